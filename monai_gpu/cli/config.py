@@ -1,0 +1,129 @@
+"""Read a chain from MONAI bundle configs. A config is code: reading it runs whatever it says."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from monai.bundle import ConfigParser
+from monai.bundle.utils import merge_kv
+from monai.transforms import Compose
+from monai.utils.misc import CheckKeyDuplicatesYamlLoader, check_key_duplicates
+from torch.utils.data import Dataset
+
+from monai_gpu.cli.errors import InputError, one_line
+
+_USUAL_ID = "train::preprocessing"  # where the model zoo's bundles keep the training chain
+
+
+def read_chain(paths: Sequence[Path], chain_id: str | None = None, overrides: Sequence[str] = ()) -> Compose:
+    """Build the chain with this id from the configs, later ones overriding earlier ones, then ``ID=VALUE`` pairs."""
+    where = ", ".join(map(str, paths))
+    parser = ConfigParser()
+    for path in paths:
+        _merge(parser, _read(path), str(path))
+    for override in overrides:
+        _merge(parser, _parse_override(override), f"--set {override}")
+    if chain_id is None:
+        chain_id = _default_id(parser, where)
+    elif chain_id not in parser:
+        raise InputError(f"{where}: has no id '{chain_id}'{_id_hint(parser)}")
+    _expose_bundle_code(paths[0])
+    try:
+        chain = parser.get_parsed_content(chain_id)
+    except Exception as error:  # the config's own code can raise anything
+        raise InputError(f"{where}: cannot build '{chain_id}': {one_line(error)}") from error
+    steps = chain if isinstance(chain, (list, tuple)) else [chain]
+    for step in steps:
+        if not callable(step) or isinstance(step, Dataset):
+            raise InputError(f"{where}: '{chain_id}' holds a {type(step).__name__}, not transforms{_id_hint(parser)}")
+    chain = chain if isinstance(chain, Compose) else Compose(steps)
+    for index, step in enumerate(chain.transforms):
+        if not callable(step):
+            raise InputError(f"{where}: step {index} of '{chain_id}' is no transform; does it lack `_target_`?")
+    return chain
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".yaml", ".yml"):
+        hint = "; give scans with --images" if path.is_dir() or ".nii" in path.name.lower() else ""
+        raise InputError(f"{path}: a config must be a .json, .yaml or .yml file{hint}")
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8, -16 or -32, with or without a byte-order mark
+        if suffix == ".json":
+            config = json.loads(text, object_pairs_hook=check_key_duplicates)
+        else:
+            config = yaml.load(text, CheckKeyDuplicatesYamlLoader)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8; save the file in that encoding") from error
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}: line {error.lineno} is not valid JSON: {error.msg}") from error
+    except yaml.MarkedYAMLError as error:
+        place = f"line {error.problem_mark.line + 1} " if error.problem_mark else ""
+        raise InputError(f"{path}: {place}is not valid YAML: {error.problem}") from error
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: {one_line(error)}") from error
+    if not isinstance(config, dict):
+        raise InputError(f'{path}: a config maps ids to components, like {{"transforms": [...]}}')
+    return config
+
+
+def _parse_override(override: str) -> Mapping[str, Any]:
+    key, equals, value = override.partition("=")
+    if not (key and equals):
+        raise InputError(f"--set {override}: write it as ID=VALUE, for example device=cpu")
+    try:
+        return {key: json.loads(value)}
+    except json.JSONDecodeError:
+        return {key: value}
+
+
+def _merge(parser: ConfigParser, config: Mapping[str, Any], where: str) -> None:
+    for key, value in config.items():
+        try:
+            merge_kv(parser, str(key), value)
+        except (LookupError, ValueError) as error:
+            raise InputError(f"{where}: cannot set '{key}', as the config so far has no such place") from error
+
+
+def _chain_ids(node: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the ids of the outermost ``Compose`` components, and of lists of components that are named like chains."""
+    if isinstance(node, dict):
+        if str(node.get("_target_")).rpartition(".")[2] == "Compose":
+            yield "::".join(path)
+        else:
+            for key, child in node.items():
+                yield from _chain_ids(child, (*path, str(key)))
+    elif isinstance(node, list) and "transform" in path[-1] and any(isinstance(step, dict) for step in node):
+        yield "::".join(path)
+
+
+def _default_id(parser: ConfigParser, where: str) -> str:
+    ids = list(_chain_ids(parser.get()))
+    if _USUAL_ID in ids:
+        return _USUAL_ID
+    if len(ids) != 1:
+        raise InputError(f"{where}: say which chain to use with --id{_id_hint(parser)}")
+    return ids[0]
+
+
+def _id_hint(parser: ConfigParser) -> str:
+    ids = ", ".join(_chain_ids(parser.get()))
+    return f" (its chains: {ids})" if ids else " (it holds no Compose)"
+
+
+def _expose_bundle_code(config: Path) -> None:
+    """Let ``_target_: scripts.MyTransform`` resolve, as it does under ``python -m monai.bundle`` in the bundle."""
+    folder = config.resolve().parent
+    for root in (Path.cwd(), folder.parent if folder.name == "configs" else folder):
+        if str(root) not in sys.path:
+            sys.path.append(str(root))

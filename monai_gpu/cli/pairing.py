@@ -1,0 +1,129 @@
+"""Match the NIfTI files of an image folder and a label folder by name."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from monai_gpu.cli.errors import InputError
+
+NIFTI_SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
+_CHANNEL = re.compile(r"(.+)_(00\d\d)")  # nnU-Net's naming
+
+
+def _affix(words: str) -> re.Pattern[str]:
+    return re.compile(rf"^(?:{words})(?![a-z])[-_. ]?|[-_. ]?(?<![a-z])(?:{words})$")
+
+
+_IMAGE_WORD = _affix("image|img|volume")
+_LABEL_WORD = _affix("labels?|masks?|segmentation|seg|gt")
+
+
+@dataclass(frozen=True)
+class Case:
+    """The files of one scan: an image per channel (usually one), and perhaps a label."""
+
+    name: str
+    images: tuple[Path, ...]
+    label: Path | None = None
+
+
+def pair_files(images: Path, labels: Path | None = None) -> list[Case]:
+    """List the cases in order of name. Each argument is a folder or one file; both may be the same folder."""
+    image_files = _list_scans(images)
+    if labels is None:
+        return _group_unlabelled(image_files)
+    label_files = _list_scans(labels)
+    if images.is_file() and labels.is_file():
+        return [Case(_stem(images), (images,), labels)]
+    if images.samefile(labels):
+        label_files = {name: path for name, path in label_files.items() if _LABEL_WORD.search(name)}
+        image_files = {name: path for name, path in image_files.items() if name not in label_files}
+        if not (image_files and label_files):
+            raise InputError(f"{images}: images and labels that share a folder need names like a.nii and a_label.nii")
+    return _pair(image_files, label_files, images, labels)
+
+
+def _stem(path: Path) -> str:
+    return NIFTI_SUFFIX.sub("", path.name)
+
+
+def _list_scans(place: Path) -> dict[str, Path]:
+    """Index the scans by a name that ignores letter case and how accents are stored (macOS splits them)."""
+    if not place.exists():
+        raise InputError(f"{place}: no such folder or file")
+    paths = sorted(place.iterdir()) if place.is_dir() else [place]
+    scans: dict[str, Path] = {}
+    for path in paths:
+        if path.name.startswith(".") or path.is_dir() or not NIFTI_SUFFIX.search(path.name):
+            continue
+        name = unicodedata.normalize("NFC", _stem(path)).casefold()
+        if scans.setdefault(name, path) != path:
+            raise InputError(f"{path}: names the same case as {scans[name].name}; remove or rename one")
+    if not scans:
+        hint = "holds no .nii or .nii.gz file (subfolders are not searched)"
+        raise InputError(f"{place}: {hint if place.is_dir() else 'is not a .nii or .nii.gz file'}")
+    return scans
+
+
+def _channels_are_whole(names: Iterable[str]) -> bool:
+    numbers = [int(match[2]) if (match := _CHANNEL.fullmatch(name)) else None for name in sorted(names)]
+    return numbers == list(range(len(numbers)))
+
+
+def _case(files: dict[str, Path], label: Path | None = None) -> Case:
+    paths = tuple(files[name] for name in sorted(files))
+    stem = _stem(paths[0])
+    return Case(stem if len(paths) == 1 else stem.rpartition("_")[0], paths, label)
+
+
+def _group_unlabelled(images: dict[str, Path]) -> list[Case]:
+    groups: dict[str, dict[str, Path]] = defaultdict(dict)
+    for name, path in images.items():
+        groups[match[1] if (match := _CHANNEL.fullmatch(name)) else name][name] = path
+    # With no label to say otherwise, scan_0000, scan_0001, ... are numbered cases. Channels repeat for several names.
+    are_channels = len(groups) > 1 and all(_channels_are_whole(group) for group in groups.values())
+    if are_channels and len({len(group) for group in groups.values()}) == 1:
+        return [_case(group) for group in groups.values()]
+    return [_case({name: path}) for name, path in images.items()]
+
+
+def _pair(images: dict[str, Path], labels: dict[str, Path], image_place: Path, label_place: Path) -> list[Case]:
+    by_bare_name = defaultdict(list)
+    for name in labels:
+        by_bare_name[_LABEL_WORD.sub("", name)].append(name)
+
+    def label_of(name: str) -> str | None:
+        for candidate in [name, match[1]] if (match := _CHANNEL.fullmatch(name)) else [name]:
+            if candidate in labels:
+                return candidate
+            if len(found := by_bare_name.get(_IMAGE_WORD.sub("", candidate), [])) == 1:
+                return found[0]
+        return None
+
+    groups: dict[str | None, dict[str, Path]] = defaultdict(dict)
+    for name, path in images.items():
+        groups[label_of(name)][name] = path
+    problems = [f"{path}: no label of the same name in {label_place}" for path in groups.pop(None, {}).values()]
+    cases = []
+    for name, label in labels.items():
+        group = groups.get(name)
+        if not group:
+            problems.append(f"{label}: no image of the same name in {image_place}")
+        elif _channels_are_whole(group) or (len(group) == 1 and not _lacks_first_channel(*group, name)):
+            cases.append(_case(group, label))
+        else:
+            names = ", ".join(path.name for path in group.values())
+            problems.append(f"{label}: matches {names}, which are not the channels _0000, _0001, ... of one scan")
+    if problems:
+        raise InputError(*problems)
+    return cases
+
+
+def _lacks_first_channel(image: str, label: str) -> bool:
+    match = _CHANNEL.fullmatch(image)
+    return match is not None and not _LABEL_WORD.sub("", label).endswith(match[2])

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+import yaml
+from monai.transforms import RandFlipd
+
+from monai_gpu.cli.config import read_chain
+from monai_gpu.cli.errors import InputError
+
+FLIP = {"_target_": "RandFlipd", "keys": "@key", "prob": "@prob"}
+CONFIG = {"key": "névé", "prob": 0.25, "chain": {"_target_": "Compose", "transforms": [FLIP]}}
+
+
+def write(path, config):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(config))
+    return path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["train.json", "my train.YAML"])
+def test_reads_what_windows_saves(tmp_path, name, encoding):
+    text = json.dumps(CONFIG, indent=2, ensure_ascii=False) if "json" in name else yaml.dump(CONFIG, allow_unicode=True)
+    (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    (flip,) = read_chain([tmp_path / name]).transforms
+    assert (type(flip), flip.keys, flip.prob) == (RandFlipd, ("névé",), 0.25)
+
+
+def test_later_configs_and_overrides_win(tmp_path):
+    paths = [write(tmp_path / "a.json", CONFIG), write(tmp_path / "b.json", {"key": "b", "+chain#transforms": [FLIP]})]
+    steps = read_chain(paths, "chain", ["prob=0.5"]).transforms
+    assert [(step.keys, step.prob) for step in steps] == [(("b",), 0.5)] * 2
+
+
+def test_takes_a_bundles_training_chain_and_its_own_code(tmp_path):
+    (tmp_path / "bundle_steps.py").write_text("class Step:\n    def __call__(self, data):\n        return data\n")
+    chain = {"_target_": "Compose", "transforms": [{"_target_": "bundle_steps.Step"}]}
+    config = {"validate": {"preprocessing": CONFIG["chain"]}, "train": {"preprocessing": chain}}
+    (step,) = read_chain([write(tmp_path / "configs" / "train.json", config)]).transforms
+    assert type(step).__name__ == "Step"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "chain_id", "message"),
+    [
+        ("c.json", b'{\n"a": 1\n"b": 2}', None, "line 3 is not valid JSON"),
+        ("c.yaml", b"a: 1\n\tb: 2", None, "line 2 is not valid YAML"),
+        ("c.yaml", "a: 1\nb: é".encode("cp1252"), None, "line 2 is not UTF-8"),
+        ("c.yaml", b"", None, "maps ids to components"),
+        ("c.txt", b"{}", None, "must be a .json"),
+        ("c.json", CONFIG, "chian", r"no id 'chian' \(its chains: chain\)"),
+        ("c.json", CONFIG, "prob", "holds a float, not transforms"),
+        ("c.json", {**CONFIG, "other": CONFIG["chain"]}, None, r"--id \(its chains: chain, other\)"),
+        ("c.json", {"chain": CONFIG["chain"]}, None, "cannot build 'chain'.*key"),
+        ("c.json", {"transforms": [{"_target_": "RandFlop"}]}, None, "cannot build 'transforms'.*RandFlop"),
+        ("c.json", {"a": {"_target_": "Compose", "transforms": [{"keys": "x"}]}}, None, "lack `_target_`"),
+        ("c.json", {"a::b": 1}, None, "cannot set 'a::b'"),
+    ],
+)
+def test_a_bad_config_gets_one_line(tmp_path, name, content, chain_id, message):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    with pytest.raises(InputError, match=f"{name}: .*{message}") as caught:
+        read_chain([tmp_path / name], chain_id)
+    assert "\n" not in str(caught.value)
