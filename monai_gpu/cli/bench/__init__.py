@@ -1,0 +1,1 @@
+"""Benchmarks, each a plain function that returns its figures."""

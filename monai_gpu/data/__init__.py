@@ -1,0 +1,1 @@
+"""Loaders, and the threads, workers and streams behind them."""

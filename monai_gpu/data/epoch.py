@@ -1,0 +1,162 @@
+"""One pass over a loader: the iterator that the training loop holds, and the clean-up behind it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.profiler import record_function
+
+from monai_gpu.data.prefetch import Prefetcher, join_all
+from monai_gpu.data.reader import Cancelled, Task
+from monai_gpu.data.stats import LoaderStats
+from monai_gpu.data.streams import Handoff
+from monai_gpu.data.workers import Workers, WorkerTimeout
+
+_PATIENCE = 5.0  # seconds for a read to end, so that stopping does not cut a cache file short
+_HASTE = 0.2  # the same, when the user or a timeout has given up on it
+
+_running: set[Pipeline] = set()
+
+
+class TaskFeed:
+    """Runs the sampler in the training loop's thread, a fixed number of batches ahead of it.
+
+    Samplers draw from generators that the loop shares. In the producer, what they get would depend on timing.
+    """
+
+    def __init__(self, tasks: Iterator[Task], ahead: int) -> None:
+        self._tasks: Iterator[Task] | None = tasks
+        self._queue: queue.SimpleQueue[Task | BaseException | None] = queue.SimpleQueue()
+        for _ in range(ahead):
+            self.advance()
+
+    def advance(self) -> None:
+        if self._tasks is None:
+            return
+        task: Task | BaseException | None
+        try:
+            task = next(self._tasks, None)
+        except Exception as error:
+            task = error
+        if task is None or isinstance(task, BaseException):
+            self._tasks = None
+        self._queue.put(task)
+
+    def cancel(self) -> None:
+        self._queue.put(Cancelled())
+
+    def __iter__(self) -> Iterator[Task]:
+        while (task := self._queue.get()) is not None:
+            if isinstance(task, BaseException):
+                raise task
+            yield task
+
+
+class Pipeline:
+    """Everything that runs during an epoch. It refers to no iterator, so dropping the iterator can stop it.
+
+    Args:
+        keep: is offered the workers if they end the epoch in good order, and says whether it takes them.
+    """
+
+    def __init__(self, workers: Workers, feed: TaskFeed, keep: Callable[[Workers], bool]) -> None:
+        self.workers, self.feed, self._keep = workers, feed, keep
+        self.stopping = threading.Event()
+        self.prefetcher: Prefetcher[Handoff] | None = None
+        self._owner = os.getpid()
+        _running.add(self)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        if os.getpid() != self._owner:  # a forked child only has a picture of it
+            return
+        try:
+            _running.remove(self)
+        except KeyError:
+            return
+        patience = _HASTE if isinstance(error, KeyboardInterrupt | WorkerTimeout) else _PATIENCE
+        deadline = time.monotonic() + patience
+        kept = False
+        try:
+            self.stopping.set()
+            self.feed.cancel()
+            if self.prefetcher is not None:
+                self.prefetcher.stop()
+            self.workers.cancel()
+            ended = self.prefetcher is None or self.prefetcher.join(patience)
+            kept = ended and error is None and self._keep(self.workers)
+        except BaseException:
+            deadline = 0
+            raise
+        finally:
+            if not kept:
+                self.workers.close(max(deadline - time.monotonic(), 0))
+
+
+@atexit.register
+def _stop_all() -> None:
+    for pipeline in list(_running):
+        pipeline.stop()
+    join_all()
+
+
+class Epoch:
+    """The iterator over one epoch's batches. It stops everything when it ends, fails, is closed or is dropped."""
+
+    def __init__(self, pipeline: Pipeline, repeats: int, stats: LoaderStats, started: float, owner: Any) -> None:
+        self._pipeline, self._repeats, self._stats, self._started = pipeline, repeats, stats, started
+        self._owner = owner  # keeps the loader, and its persistent workers, alive
+        self._repeated: list[Any] = []
+        self._ended = False
+        stats.waiting = time.perf_counter() - started
+
+    def __iter__(self) -> Epoch:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._owner)
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        start = time.perf_counter()
+        try:
+            with record_function("monai_gpu.wait"):
+                batch = self._next_batch()
+            self._stats.batches += 1
+            return batch
+        except StopIteration:
+            self._ended = True
+            self._pipeline.stop()
+            raise
+        except BaseException as error:
+            self._pipeline.stop(error)
+            raise
+        finally:
+            now = time.perf_counter()
+            self._stats.waiting += now - start
+            self._stats.elapsed = now - self._started
+            self._stats.startup = self._stats.startup or self._stats.waiting
+
+    def _next_batch(self) -> Any:
+        if self._pipeline.stopping.is_set() or self._pipeline.prefetcher is None:
+            self._repeated.clear()
+            self._ended = True  # said once, so that a loop which skips over errors still ends
+            raise RuntimeError("This epoch was closed or has failed, and cannot go on. Iterate over the loader anew.")
+        if not self._repeated:
+            handoff = next(self._pipeline.prefetcher)
+            self._pipeline.feed.advance()
+            self._repeated = [handoff.accept()] * self._repeats
+        return self._repeated.pop()
+
+    def close(self) -> None:
+        """Stop the epoch's thread and workers."""
+        self._pipeline.stop()
+
+    def __del__(self) -> None:
+        self._pipeline.stop()

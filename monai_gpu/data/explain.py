@@ -1,0 +1,72 @@
+"""A loader's plan in words: what the workers run, and what the device does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from monai_gpu.batch.explain import explain_chain
+from monai_gpu.data.blame import name_step
+from monai_gpu.data.finish import Finisher
+from monai_gpu.data.reader import Item, Parcel, Reader
+from monai_gpu.data.view import DatasetView, cached_steps, head_of, is_resident, members, tail_number
+
+
+def explain_loader(
+    view: DatasetView, finisher: Finisher, samples: Sequence[Any] | None, batch_size: int, workers: int, kind: str
+) -> str:
+    """Describe each distinct chain in the view, on ``samples`` or on the first items of a member that has it."""
+    place = f"{workers} worker {kind}{'' if workers == 1 else 'es' if kind == 'process' else 's'}"
+    parts = {(type(member), id(head_of(member))): member for member in members(view.dataset)}
+    sections = []
+    for member in parts.values():
+        lines = [f"{type(member).__name__}, per sample, in {place if workers else 'the loader thread'}"]
+        if is_resident(member) and finisher.tails and not workers:
+            lines[0] += " (every item is in memory, so workers are not needed)"
+        lines += _head_lines(member)
+        if samples is not None:
+            parcel = Parcel([Item(sample, i, tail_number(member)) for i, sample in enumerate(samples)], None, [], 0)
+        else:
+            parcel = _peek(view, member, batch_size)
+        sections.append("\n".join([*lines, *_tail_lines(finisher, parcel)]))
+    return "\n\n".join(sections)
+
+
+def _head_lines(member: Any) -> list[str]:
+    if (head := head_of(member)) is None:
+        return ["  (the dataset's own code)"]
+    cached = cached_steps(member)
+    lines = [f"  {name_step(step)}{'  [cached]' if k < cached else ''}" for k, step in enumerate(head.transforms)]
+    return lines or ["  (no steps)"]
+
+
+def _peek(view: DatasetView, member: Any, batch_size: int) -> Parcel:
+    if isinstance(member, IterableDataset):
+        if not isinstance(getattr(member, "data", None), list | tuple):  # a stream may never give its items again
+            return Parcel([], None, [], 0)
+    else:
+        batch_size = min(batch_size, len(member))
+    reader = Reader(view.of_member(member), collate=None, drop_last=False)
+    reader.begin(seed=0, worker=0)
+    return reader.read(range(batch_size), cancelled=lambda: False) or Parcel([], None, [], 0)
+
+
+def _tail_lines(finisher: Finisher, parcel: Parcel) -> list[str]:
+    lines = []
+    if parcel.deferred:
+        lines.append(
+            f"The chain cannot be split at {name_step(parcel.deferred[0])}: the steps after it run per sample on the "
+            "CPU, and the collated batch is copied. Pass them as device_transform= to run them on the device."
+        )
+    if finisher.tails and parcel.items:
+        plan = explain_chain(finisher.chain_for(parcel.items), [item.sample for item in parcel.items], finisher.options)
+        lines += ["Then on whole batches, in the loader thread", *(f"  {line}" for line in plan.splitlines())]
+    elif finisher.tails:
+        lines.append("To see the device's steps, pass `samples`: this dataset is empty, or can only be read once.")
+    elif finisher.device is not None:
+        lines.append(f"Then the collated batch is copied to {finisher.device}.")
+    elif not parcel.deferred:
+        lines.append("Nothing is copied: add CopyToDeviced to the chain, or pass device=.")
+    return lines

@@ -1,0 +1,136 @@
+"""What the producer thread does with a parcel: copy it, run its tail, collate it."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from monai.transforms import Compose
+from torch.profiler import record_function
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from monai_gpu import transfer
+from monai_gpu.batch.engine import Options, run_chain
+from monai_gpu.data.blame import name_item
+from monai_gpu.data.forking import defer_forks
+from monai_gpu.data.reader import Item, Parcel, blame_batch
+from monai_gpu.data.stats import LoaderStats
+from monai_gpu.data.streams import Handoff, SideStreams
+from monai_gpu.data.tail import Tail, choose_device
+from monai_gpu.data.upload import upload_batch
+from monai_gpu.devices import DeviceLike
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass
+class Finisher:
+    """Turns one epoch's parcels into batches.
+
+    Attributes:
+        dataset: the view's dataset, to name items by.
+        tails: one for each cut.
+        from_dataset: whether they were cut from the dataset's chains. Then they say what is copied; otherwise all is.
+        device: the loader's argument.
+        reported: names of the unreachable boundaries that this loader has warned of.
+    """
+
+    dataset: Any
+    tails: list[Tail]
+    from_dataset: bool
+    collate: Collate
+    options: Options
+    device: DeviceLike
+    pin: bool
+    streams: SideStreams
+    reported: set[str]
+    stats: LoaderStats = field(default_factory=LoaderStats)
+
+    def __post_init__(self) -> None:
+        self._device = None
+        if self.tails or self.device is not None:
+            boundaries = [tail.boundary for tail in self.tails if tail.boundary is not None]
+            self._device = choose_device(boundaries, self.device)
+
+    def __call__(self, parcel: Parcel) -> Handoff:
+        start, copying = time.perf_counter(), transfer.seconds_copying()
+        with defer_forks():
+            handoff = self._finish(parcel)
+        copying = transfer.seconds_copying() - copying
+        self.stats.workers += parcel.seconds
+        self.stats.copy += copying
+        if parcel.items is not None:
+            self.stats.device_transforms += time.perf_counter() - start - copying
+        return handoff
+
+    def _finish(self, parcel: Parcel) -> Handoff:
+        device, batch = self._device, parcel.batch
+        if parcel.deferred:
+            device = choose_device(parcel.deferred, device)
+            self._report_unreachable(type(parcel.deferred[0]).__name__)
+        if device is None:
+            return Handoff(pin_memory(batch) if self.pin else batch)
+        with self.streams.running(device, parcel):
+            if parcel.items is not None:
+                with record_function("monai_gpu.device_transforms"):
+                    batch = self._run_tails(parcel.items)
+            if not self.from_dataset:
+                with record_function("monai_gpu.copy"):
+                    batch = upload_batch(batch, device)
+            return Handoff(batch, device)
+
+    def _run_tails(self, items: list[Item]) -> Any:
+        runs = [list(run) for _, run in itertools.groupby(items, self._route)]
+        if len(runs) == 1:
+            return self._run(items, self.collate)
+        finished = [sample for run in runs for sample in self._run(run, list)]
+        try:
+            return self.collate(finished)
+        except Exception as error:
+            blame_batch(error, self.dataset, items)
+            raise
+
+    def _route(self, item: Item) -> tuple[int | None, int]:
+        return item.tail, 0 if item.seed is None else id(item)
+
+    def _run(self, items: Sequence[Item], collate: Collate) -> Any:
+        def describe(i: int) -> str:
+            return name_item(self.dataset, items[i].index, items[i].sample)
+
+        return run_chain(self.chain_for(items), [item.sample for item in items], self.options, collate, describe)
+
+    def chain_for(self, items: Sequence[Item]) -> Compose:
+        """The chain that finishes these items, which all come from one member of the dataset."""
+        item, tail = items[0], self.tails[items[0].tail or 0]
+        if item.tail is None and self.from_dataset:  # a member without a boundary must still join the batch
+            return tail.copy_only()
+        if item.seed is not None:
+            tail.seed_item(item.seed)
+        return tail.chain([item.sample for item in items])
+
+    def _report_unreachable(self, name: str) -> None:
+        if not self.reported:
+            self.reported.add(name)
+            warnings.warn(
+                f"The loader cannot split this dataset's chain at {name}, so the steps after it run per sample on the "
+                "CPU and the batch is copied afterwards. To run them batched on the device, take them and the copy "
+                "out of the chain and pass them as ThreadDataLoader(..., device_transform=).",
+                stacklevel=1,
+            )
+
+
+@dataclass
+class CollateOne:
+    """Applies ``collate_fn`` as ``batch_size=None`` asks: to the item, not to a list of items."""
+
+    collate_fn: Collate
+    is_default: bool
+
+    def __call__(self, samples: list[Any]) -> Any:
+        (item,) = samples
+        return item if self.is_default and isinstance(item, Mapping | torch.Tensor) else self.collate_fn(item)

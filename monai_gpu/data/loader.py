@@ -1,0 +1,262 @@
+"""The loader: it checks its arguments and wires one epoch together."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import monai.data
+import torch
+from monai.data import list_data_collate
+from torch.utils.data import IterableDataset, IterDataPipe
+
+from monai_gpu.batch.engine import Options
+from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
+from monai_gpu.data.explain import explain_loader
+from monai_gpu.data.finish import Collate, CollateOne, Finisher
+from monai_gpu.data.prefetch import Prefetcher
+from monai_gpu.data.processes import ProcessWorkers
+from monai_gpu.data.reader import Reader, Task
+from monai_gpu.data.seeding import draw_epoch_seed
+from monai_gpu.data.stats import LoaderStats
+from monai_gpu.data.streams import SideStreams
+from monai_gpu.data.tail import DeviceTransform, Tail, cuts_for
+from monai_gpu.data.view import DatasetView, Snapshot, is_resident, members
+from monai_gpu.data.workers import InitFn, InlineWorker, ThreadWorkers, Workers, deal
+from monai_gpu.devices import DeviceLike, parse_device
+
+
+class ThreadDataLoader(monai.data.DataLoader):
+    """Runs a dataset's chain in workers up to `CopyToDeviced`, and from there on whole batches on the device.
+
+    The copy and the steps after it run in a thread of the main process, on a side stream, while the loop trains on the
+    previous batch. Without such a step, this is a drop-in replacement for MONAI's `ThreadDataLoader`. Errors reach the
+    loop, and name the item and the step. The dataset and its transforms are never reseeded.
+
+    Args:
+        dataset: any map-style or iterable dataset.
+        buffer_size: how many finished batches may wait for the loop.
+        buffer_timeout: seconds between a waiting thread's checks that it should still wait.
+        repeats: how many times in a row each batch is yielded.
+        use_thread_workers: make the workers threads instead of processes.
+        device: copy batches to this device. It also stands in for a `CopyToDeviced` step's `device=None`.
+        device_transform: a transform, list or `Compose` to run on the device after the dataset's own chain.
+        lazy: merge neighbouring geometric steps into one resampling, as in `BatchCompose`.
+        strict: raise where a step would run per sample, as in `BatchCompose`.
+        backend: "torch", "numba" or "triton"; None chooses by device.
+        track_meta: False gives plain tensors from the device's steps; None follows MONAI's switch.
+        memory_format: the layout of the device steps' output, such as `torch.channels_last`.
+        **kwargs: the arguments of `torch.utils.data.DataLoader`. `collate_fn` applies after the last step, and
+            `worker_init_fn` after the worker's transforms are seeded.
+
+    Example:
+        >>> from monai.data import Dataset
+        >>> from monai.transforms import Compose, RandFlipd
+        >>> from monai_gpu import CopyToDeviced
+        >>> chain = Compose([CopyToDeviced("image"), RandFlipd("image", prob=0.5)])
+        >>> dataset = Dataset([{"image": torch.rand(1, 8, 8)} for _ in range(4)], chain)
+        >>> [tuple(batch["image"].shape) for batch in ThreadDataLoader(dataset, batch_size=2)]
+        [(2, 1, 8, 8), (2, 1, 8, 8)]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        buffer_size: int = 1,
+        buffer_timeout: float = 0.01,
+        repeats: int = 1,
+        use_thread_workers: bool = False,
+        *,
+        device: DeviceLike = None,
+        device_transform: DeviceTransform = None,
+        lazy: bool = False,
+        strict: bool = False,
+        backend: str | None = None,
+        track_meta: bool | None = None,
+        memory_format: torch.memory_format | None = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs["collate_fn"] = kwargs.get("collate_fn") or list_data_collate
+        # Not MONAI's constructor, which reseeds the dataset and rewinds the generator.
+        torch.utils.data.DataLoader.__init__(self, dataset, **kwargs)
+        # Lightning rebuilds a loader from the attributes that are named like its arguments.
+        self.buffer_size, self.buffer_timeout, self.repeats = buffer_size, buffer_timeout, repeats
+        self.use_thread_workers, self.device, self.device_transform = use_thread_workers, device, device_transform
+        self.lazy, self.strict, self.backend = lazy, strict, backend
+        self.track_meta, self.memory_format = track_meta, memory_format
+        self._session = _Session()
+        self._check(dataset)
+
+    def _check(self, dataset: Any) -> None:
+        counts = {"buffer_size": self.buffer_size, "repeats": self.repeats, "prefetch_factor": self.prefetch_factor}
+        for name, value in counts.items():
+            if not (isinstance(value, int) and value >= 1) and (value is not None or name != "prefetch_factor"):
+                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if self.timeout and not self.num_workers:
+            raise ValueError("timeout limits the wait for a worker: set num_workers too, or leave timeout out.")
+        if isinstance(dataset, IterDataPipe):
+            raise TypeError("DataPipes are not supported. Use a monai.data.IterableDataset, which shards by worker.")
+        parse_device(self.device)
+        self._options()
+        cuts_for(DatasetView(dataset), self.device_transform)
+
+    @property
+    def stats(self) -> LoaderStats:
+        """How long the loop waited and each stage took, in the current or last epoch. It prints as a summary."""
+        return self._session.stats
+
+    def __len__(self) -> int:
+        return super().__len__() * self.repeats
+
+    def __iter__(self) -> Epoch:  # type: ignore[override]
+        started = time.perf_counter()
+        view = DatasetView(self.dataset)
+        finisher = self._finisher(view)
+        count = self._worker_count(view, finisher)
+        depth = self.prefetch_factor or 1 if count else 1
+        tasks = self._tasks()
+        seed = draw_epoch_seed(self.generator)  # before the sampler's first draw, as in torch
+        feed = TaskFeed(tasks, ahead=depth * max(count, 1) + self.buffer_size + 1)
+        for tail in finisher.tails:
+            tail.seed_epoch(seed)
+        self._session.stats = finisher.stats
+        self._session.streams.begin()
+
+        snapshot = Snapshot(self.dataset) if self.persistent_workers else None
+        workers = self._session.take(snapshot, count) or self._start_workers(view, finisher, count)
+        session = self._session
+        pipeline = Pipeline(workers, feed, keep=lambda workers: session.keep(workers, snapshot))
+        try:
+            workers.begin(seed)
+            poll = max(self.buffer_timeout, 1e-3)
+            parcels = deal(
+                workers,
+                iter(feed),
+                depth=depth,
+                in_order=getattr(self, "in_order", True),
+                timeout=self.timeout,
+                poll=poll,
+                cancelled=pipeline.stopping.is_set,
+            )
+            pipeline.prefetcher = Prefetcher((finisher(parcel) for parcel in parcels), self.buffer_size, poll)
+            epoch = Epoch(pipeline, self.repeats, finisher.stats, started, owner=self)
+        except BaseException as error:
+            pipeline.stop(error)
+            raise
+        session.pipelines.add(pipeline)
+        return epoch
+
+    def explain(self, samples: Sequence[Any] | None = None) -> str:
+        """Say where each step runs, which steps share a pass, and what falls back. It consumes no random draws.
+
+        Args:
+            samples: outputs of the steps before the copy. By default the first batch is read to get some.
+        """
+        view = DatasetView(self.dataset)
+        finisher = self._finisher(view)
+        count = self._worker_count(view, finisher)
+        kind = "thread" if self.use_thread_workers else "process"
+        return explain_loader(view, finisher, samples, self.batch_size or 1, count, kind)
+
+    def close(self) -> None:
+        """Stop every running epoch and any persistent workers. Iterating again starts new ones."""
+        self._session.close()
+
+    def __enter__(self) -> ThreadDataLoader:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_session"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _session=_Session())
+
+    def _options(self) -> Options:
+        return Options(self.lazy, self.strict, self.backend, self.track_meta, self.memory_format)
+
+    def _finisher(self, view: DatasetView) -> Finisher:
+        collate: Collate = self.collate_fn
+        if self.batch_sampler is None:
+            collate = CollateOne(collate, is_default=collate is list_data_collate)
+        return Finisher(
+            dataset=view.dataset,
+            tails=[Tail(cut, self.device, k) for k, cut in enumerate(cuts_for(view, self.device_transform))],
+            from_dataset=bool(view.cuts),
+            collate=collate,
+            options=self._options(),
+            device=self.device,
+            pin=self.pin_memory and torch.cuda.is_available(),
+            streams=self._session.streams,
+            reported=self._session.reported,
+        )
+
+    def _tasks(self) -> Iterator[Task]:
+        if isinstance(self.dataset, IterableDataset):
+            return itertools.repeat(range(self.batch_size or 1))
+        if self.batch_sampler is None:
+            return ([index] for index in self.sampler)
+        return iter(self.batch_sampler)
+
+    def _init_fn(self) -> InitFn:
+        return None if self.worker_init_fn is monai.data.worker_init_fn else self.worker_init_fn  # seeded already
+
+    def _worker_count(self, view: DatasetView, finisher: Finisher) -> int:
+        if finisher.tails and self._init_fn() is None and all(map(is_resident, members(view.dataset))):
+            return 0  # workers would have nothing to do but copy whole volumes that the tail reads a window of
+        if self.use_thread_workers and isinstance(self.dataset, IterableDataset):
+            return min(self.num_workers, 1)  # it shards by `get_worker_info()`, which cannot tell threads apart
+        return self.num_workers
+
+    def _start_workers(self, view: DatasetView, finisher: Finisher, count: int) -> Workers:
+        def reader(view: DatasetView) -> Reader:
+            return Reader(view, None if finisher.tails else finisher.collate, self.drop_last)
+
+        if count == 0:
+            return InlineWorker(reader(view))
+        if self.use_thread_workers:
+            views = [view, *(DatasetView(self.dataset) for _ in range(count - 1))]
+            return ThreadWorkers([reader(view) for view in views], self._init_fn())
+        return ProcessWorkers(reader(view), count, self._init_fn(), self.multiprocessing_context)
+
+
+class _Session:
+    """What a loader keeps between epochs. It is neither pickled nor copied with the loader."""
+
+    def __init__(self) -> None:
+        self.stats = LoaderStats()
+        self.streams = SideStreams()
+        self.reported: set[str] = set()
+        self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+        self._idle: list[tuple[ProcessWorkers, Snapshot]] = []
+        weakref.finalize(self, _dismiss, self._idle)
+
+    def keep(self, workers: Workers, snapshot: Snapshot | None) -> bool:
+        if snapshot is None or self._idle or not isinstance(workers, ProcessWorkers):
+            return False
+        self._idle.append((workers, snapshot))
+        return True
+
+    def take(self, snapshot: Snapshot | None, count: int) -> Workers | None:
+        """The idle workers, unless they are dead or hold a dataset that has changed since."""
+        if self._idle and snapshot is not None:
+            workers, known = self._idle[0]
+            if workers.size == count and workers.alive() and known.matches(snapshot):
+                return self._idle.pop(0)[0]
+        _dismiss(self._idle)
+        return None
+
+    def close(self) -> None:
+        for pipeline in list(self.pipelines):
+            pipeline.stop()
+        _dismiss(self._idle)
+
+
+def _dismiss(idle: list[tuple[ProcessWorkers, Snapshot]]) -> None:
+    while idle:
+        idle.pop()[0].close(patience=5)
