@@ -1,0 +1,155 @@
+"""Walkers for separable filters. They combine whole rows along z and y, and apply the taps along x last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from monai_gpu.backends import table
+from monai_gpu.backends.numba_backend import tiles
+from monai_gpu.backends.numba_backend.compiling import inline, piece
+from monai_gpu.backends.numba_backend.memory import address_of, gather, load, on_stack, pointer, store
+from monai_gpu.backends.numba_backend.tiles import ROW, finish, read, words
+from monai_gpu.backends.numba_backend.vectors import LANES, all_lanes, convert, lane_numbers, multiply_add, where
+from monai_gpu.ops import Filter
+
+_FIRST, _COUNT, _DIVISOR, _WEIGHTS = range(4)  # the rows of `Taps.packed`
+
+
+def scratch_bytes(op: Filter, width: int) -> int:
+    """Room for the rows that the walkers keep, given the width of the window."""
+    tall, wide = (1 if taps.weights is None else len(taps.weights) for taps in op.taps[-2:])
+    return 8 * (tall + (tall + 2) * (width + 2 * wide + 2 * LANES))
+
+
+@inline
+def _taps(tile: Any, axis: int) -> tuple[Any, int, int]:
+    """An axis's packed taps from the first output used, the length of their rows, and the most taps of an output."""
+    entry = words(tile[tiles.JOB]) + (table.TAPS + 4 * axis)
+    return pointer(tile[tiles.TABLE] + 8 * entry[0], "int32", "int32") + entry[3], entry[1], entry[2]
+
+
+@inline
+def _columns(taps: Any, length: int, count: int, starts: Any) -> tuple[int, int]:
+    """The range of columns that `count` outputs read. Each output's place in that range goes to `starts`."""
+    low, high = 1 << 31, -(1 << 31)
+    for i in range(count):
+        if taps[_COUNT * length + i]:
+            low, high = min(low, taps[i]), max(high, taps[i] + taps[_COUNT * length + i])
+    for i in range(count + -count % LANES):
+        starts[i] = taps[i] - low if i < count and taps[_COUNT * length + i] else 0
+    return (low, high) if low < high else (0, 0)
+
+
+@inline
+def _fetch(line: Any, starts: Any, consecutive: bool) -> Any:
+    return load(line + starts[0]) if consecutive else gather(line, starts)
+
+
+@inline
+def _is_consecutive(starts: Any) -> bool:
+    return all_lanes(load(starts) == lane_numbers() + starts[0])
+
+
+@piece
+def taker(work: str) -> Callable[..., None]:
+    def walk(address: int) -> None:
+        tile, row, starts = words(address), on_stack(ROW, work), on_stack(ROW, "int32")
+        job, line = words(tile[tiles.JOB]), pointer(tile[tiles.SCRATCH], work, work)
+        fill = convert(pointer(address_of(job + table.FILL), work, work)[0], row)
+        (z_taps, z_length, _), (y_taps, y_length, _), (x_taps, x_length, _) = (
+            _taps(tile, 0),
+            _taps(tile, 1),
+            _taps(tile, 2),
+        )
+        for x in range(0, job[table.SIZE + 2], ROW):
+            count = min(ROW, job[table.SIZE + 2] - x)
+            low, high = _columns(x_taps + x, x_length, count, starts)
+            for c in range(job[table.CHANNELS]):
+                for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
+                    for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
+                        inside = z_taps[_COUNT * z_length + z] * y_taps[_COUNT * y_length + y]
+                        if inside:
+                            read(tile, line, c, z_taps[z], y_taps[y], low, high - low)
+                        for i in range(0, count, LANES):
+                            used = load(x_taps + (_COUNT * x_length + x + i)) * inside > 0
+                            store(row + i, where(used, _fetch(line, starts + i, _is_consecutive(starts + i)), fill))
+                        finish(tile, row, c, z, y, x, count)
+
+    return walk
+
+
+@inline
+def _clear(line: Any, count: int) -> None:
+    for i in range(0, count, LANES):
+        store(line + i, convert(0, line))
+
+
+@inline
+def _accumulate(line: Any, term: Any, weight: float, count: int, replace: bool) -> None:
+    for i in range(0, count, LANES):
+        store(line + i, load(term + i) * weight if replace else multiply_add(load(term + i), weight, load(line + i)))
+
+
+@inline
+def _reach(taps: Any, length: int, i: int, size: int) -> tuple[int, int]:
+    """Which of output `i`'s taps fall inside the window."""
+    return max(0, -taps[i]), min(taps[_COUNT * length + i], size - taps[i])
+
+
+@piece
+def filterer(work: str) -> Callable[..., None]:
+    def walk(address: int) -> None:
+        tile, row, starts = words(address), on_stack(ROW, work), on_stack(ROW, "int32")
+        job = words(tile[tiles.JOB])
+        z_taps, z_length, _ = _taps(tile, 0)
+        y_taps, y_length, slots = _taps(tile, 1)
+        x_taps, x_length, most = _taps(tile, 2)
+        z_floats = pointer(address_of(z_taps), "float32", work)
+        y_floats = pointer(address_of(y_taps), "float32", work)
+        x_floats = pointer(address_of(x_taps), "float32", work)
+        # Rows that are combined along z wait in a ring, as neighbouring outputs share most of them.
+        held = words(tile[tiles.SCRATCH])
+        pitch = job[table.WINDOW + 2] + 2 * most + 2 * LANES
+        line = pointer(address_of(held + slots), work, work)
+        term, ring = line + pitch, line + 2 * pitch
+        for x in range(0, job[table.SIZE + 2], ROW):
+            count = min(ROW, job[table.SIZE + 2] - x)
+            low, high = _columns(x_taps + x, x_length, count, starts)
+            left = max(low, 0)
+            span = max(min(high, job[table.WINDOW + 2]) - left, 0)
+            _clear(line, left - low)
+            inner = line + (left - low)
+            for c in range(job[table.CHANNELS]):
+                for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
+                    z_start, z_stop = _reach(z_taps, z_length, z, job[table.WINDOW])
+                    for slot in range(slots):
+                        held[slot] = -1
+                    for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
+                        y_start, y_stop = _reach(y_taps, y_length, y, job[table.WINDOW + 1])
+                        if z_start >= z_stop or y_start >= y_stop:
+                            y_stop = y_start
+                            _clear(inner, span)
+                        slot = (y_taps[y] + y_start) % slots
+                        for j in range(y_start, y_stop):
+                            kept = ring + slot * pitch
+                            if held[slot] != y_taps[y] + j:
+                                held[slot] = y_taps[y] + j
+                                for k in range(z_start, z_stop):
+                                    read(tile, term, c, z_taps[z] + k, y_taps[y] + j, left, span)
+                                    _accumulate(kept, term, z_floats[(_WEIGHTS + k) * z_length + z], span, k == z_start)
+                            _accumulate(inner, kept, y_floats[(_WEIGHTS + j) * y_length + y], span, j == y_start)
+                            slot = slot + 1 if slot + 1 < slots else 0
+                        _clear(inner + span, high - left - span)
+                        divisor = z_floats[_DIVISOR * z_length + z] * y_floats[_DIVISOR * y_length + y]
+                        for i in range(0, count, LANES):
+                            counts, consecutive = load(x_taps + (_COUNT * x_length + x + i)), _is_consecutive(starts + i)
+                            floats, total = x_floats + (x + i), convert(0, row)
+                            for k in range(most):
+                                values = _fetch(line + k, starts + i, consecutive)
+                                weights = load(floats + (_WEIGHTS + k) * x_length)
+                                total = where(counts > k, multiply_add(values, weights, total), total)
+                            store(row + i, total / (load(floats + _DIVISOR * x_length) * divisor))
+                        finish(tile, row, c, z, y, x, count)
+
+    return walk

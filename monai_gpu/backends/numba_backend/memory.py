@@ -1,0 +1,200 @@
+"""Raw memory for the kernels: typed pointers that convert as they load and store, and calls by address.
+
+Nothing here checks bounds. The job table's sizes and the kernels' clamping keep every access inside its tensor.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from monai_gpu.backends.numba_backend.vectors import ELEMENTS, I32, I64, LANES, Vector, resize, shuffle
+
+_F32 = ir.FloatType()
+_BYTES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "uint16": 2, "float16": 2, "bfloat16": 2}
+_BYTES |= {"int32": 4, "float32": 4, "int64": 8, "float64": 8}
+
+
+class Pointer(types.Type):
+    """The address of `stored` values, which kernels see as `element`s. Adding an integer counts values."""
+
+    def __init__(self, stored: str, element: str) -> None:
+        self.stored, self.element, self.bytes = stored, element, _BYTES[stored]
+        self.llvm = ELEMENTS[stored] if stored in ("float32", "float64") else ir.IntType(8 * self.bytes)
+        super().__init__(f"Pointer[{stored}, {element}]")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pointer, (self.stored, self.element)
+
+    def decode(self, builder: ir.IRBuilder, raw: ir.Value) -> ir.Value:
+        if self.stored == "float16":
+            raw = resize(builder, builder.bitcast(raw, _like(raw, ir.HalfType())), _F32)
+        elif self.stored == "bfloat16":
+            wide = resize(builder, raw, I32, signed=False)
+            raw = builder.bitcast(builder.shl(wide, wide.type(16)), _like(raw, _F32))
+        return resize(builder, raw, ELEMENTS[self.element], signed=self.stored.startswith("int"))
+
+    def encode(self, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        if self.stored == "bool":
+            return builder.zext(builder.fcmp_unordered("!=", value, value.type(0)), _like(value, self.llvm))
+        if self.stored == "float16":
+            return builder.bitcast(resize(builder, resize(builder, value, _F32), ir.HalfType()), _like(value, self.llvm))
+        if self.stored == "bfloat16":
+            value = resize(builder, value, _F32)
+            bits = builder.bitcast(value, _like(value, I32))
+            odd = builder.and_(builder.lshr(bits, bits.type(16)), bits.type(1))
+            rounded = builder.lshr(builder.add(builder.add(bits, bits.type(0x7FFF)), odd), bits.type(16))
+            value = builder.select(builder.fcmp_unordered("uno", value, value), bits.type(0x7FC0), rounded)
+        return resize(builder, value, self.llvm)
+
+
+def _like(value: ir.Value, element: ir.Type) -> ir.Type:
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+@register_model(Pointer)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Pointer) -> None:
+        super().__init__(manager, kind, kind.llvm.as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def pointer(_: Any, address: Any, stored: Any, element: Any) -> Any:
+    if not (isinstance(stored, types.StringLiteral) and isinstance(element, types.StringLiteral)):
+        return None
+    kind = Pointer(stored.literal_value, element.literal_value)
+    signature = kind(types.int64, stored, element)
+    return signature, lambda _, builder, __, args: builder.inttoptr(args[0], kind.llvm.as_pointer())
+
+
+@intrinsic
+def address_of(_: Any, place: Any) -> Any:
+    return types.int64(place), lambda _, builder, __, args: builder.ptrtoint(args[0], I64)
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, count: Any, element: Any) -> Any:
+    """Room for `count` values, until the calling function returns."""
+    if not (isinstance(count, types.IntegerLiteral) and isinstance(element, types.StringLiteral)):
+        return None
+    kind = Pointer(element.literal_value, element.literal_value)
+
+    def generate(_: Any, builder: ir.IRBuilder, *__: Any) -> ir.Value:
+        room = cgutils.alloca_once(builder, kind.llvm, size=count.literal_value)
+        room.align = 64
+        return room
+
+    return kind(count, element), generate
+
+
+def _moved(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    return builder.gep(args[0], [context.cast(builder, args[1], signature.args[1], types.int64)])
+
+
+def _indexes(place: types.Type, index: types.Type) -> bool:
+    return isinstance(place, Pointer) and isinstance(index, types.Integer)
+
+
+type_callable(operator.add)(lambda _: lambda place, index: place if _indexes(place, index) else None)
+type_callable(operator.getitem)(
+    lambda _: lambda place, index: getattr(types, place.element) if _indexes(place, index) else None
+)
+type_callable(operator.setitem)(lambda _: lambda place, index, value: types.none if _indexes(place, index) else None)
+lower_builtin(operator.add, Pointer, types.Integer)(_moved)
+
+
+@lower_builtin(operator.getitem, Pointer, types.Integer)
+def _get(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    return signature.args[0].decode(builder, builder.load(_moved(context, builder, signature, args), align=1))
+
+
+@lower_builtin(operator.setitem, Pointer, types.Integer, types.Number)
+def _set(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    kind = signature.args[0]
+    value = context.cast(builder, args[2], signature.args[2], getattr(types, kind.element))
+    builder.store(kind.encode(builder, value), _moved(context, builder, signature, args), align=1)
+    return context.get_dummy_value()
+
+
+def _read(builder: ir.IRBuilder, place: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.load(builder.bitcast(place, kind.as_pointer()), align=1)
+
+
+@intrinsic
+def load(_: Any, place: Any) -> Any:
+    whole = ir.VectorType(place.llvm, LANES)
+    return Vector(place.element)(place), lambda _, builder, __, args: place.decode(
+        builder, _read(builder, args[0], whole)
+    )
+
+
+@intrinsic
+def store(_: Any, place: Any, values: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        raw = place.encode(builder, args[1])
+        builder.store(raw, builder.bitcast(args[0], raw.type.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.none(place, Vector(place.element)), generate
+
+
+@intrinsic
+def reverse(_: Any, values: Any) -> Any:
+    return values(values), lambda _, builder, __, args: shuffle(builder, args[0], range(LANES - 1, -1, -1))
+
+
+def _collect(builder: ir.IRBuilder, base: ir.Value, offsets: ir.Value, kind: ir.Type) -> ir.Value:
+    # Scalar loads beat the gather instruction on AMD, and on Intel since its microcode fix for Downfall.
+    values = ir.VectorType(kind, LANES)(ir.Undefined)
+    for lane in range(LANES):
+        offset = resize(builder, builder.load(builder.gep(offsets, [I64(lane)]), align=1), I64)
+        values = builder.insert_element(values, _read(builder, builder.gep(base, [offset]), kind), I32(lane))
+    return values
+
+
+@intrinsic
+def gather(_: Any, base: Any, offsets: Any) -> Any:
+    """`base[offset]` for the `LANES` integers at `offsets`."""
+    return Vector(base.element)(base, offsets), lambda _, builder, __, args: base.decode(
+        builder, _collect(builder, *args, base.llvm)
+    )
+
+
+@intrinsic
+def gather_pairs(_: Any, base: Any, offsets: Any) -> Any:
+    """`gather` at `base` and at `base + 1`, with one load for both neighbours."""
+    result = types.UniTuple(Vector(base.element), 2)
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        if base.bytes == 8:
+            halves = [_collect(builder, builder.gep(args[0], [I64(i)]), args[1], base.llvm) for i in (0, 1)]
+        else:
+            pair = {1: ir.IntType(16), 2: _F32, 4: ir.DoubleType()}[base.bytes]
+            both = builder.bitcast(_collect(builder, *args, pair), ir.VectorType(base.llvm, 2 * LANES))
+            halves = [shuffle(builder, both, range(i, 2 * LANES, 2)) for i in (0, 1)]
+        return context.make_tuple(builder, result, [base.decode(builder, half) for half in halves])
+
+    return result(base, offsets), generate
+
+
+@intrinsic
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the kernel at an address with a tuple of integers and pointers."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        values = cgutils.unpack_tuple(builder, args[1])
+        words = [builder.ptrtoint(one, I64) if one.type.is_pointer else resize(builder, one, I64) for one in values]
+        builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()), words)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, arguments), generate
+
+
+@intrinsic
+def claim(_: Any, counter: Any) -> Any:
+    """Add 1 to a counter that threads share, and return what it held."""
+    return types.int64(counter), lambda _, builder, __, args: builder.atomic_rmw("add", args[0], I64(1), "monotonic")

@@ -1,0 +1,116 @@
+"""Deals a job table out to threads in tiles, and finishes the rows that a tile's walker makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from monai_gpu.backends import table
+from monai_gpu.backends.numba_backend.compiling import inline, piece
+from monai_gpu.backends.numba_backend.memory import address_of, call, claim, load, on_stack, pointer, reverse, store
+from monai_gpu.backends.numba_backend.vectors import LANES
+
+# A recipe says how to run one job. The first five are addresses of pieces.
+WALK, READ, LOCATE, EVALUATE, WRITE, SOURCE_BYTES, TARGET_BYTES, TILE_DEPTH, TILE_HEIGHT = range(9)
+RECIPE_WORDS = 9
+# A tile, as its walker gets it: the recipe, then these.
+TABLE, JOB, SCRATCH, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, RECIPE_WORDS + 8)
+_TILE_WORDS = RECIPE_WORDS + 8
+
+ROW = 256  # walkers make rows in parts of this many voxels, which stay in the first-level cache
+
+
+@inline
+def words(address: int) -> Any:
+    return pointer(address, "int64", "int64")
+
+
+@piece
+def dealer() -> Callable[..., None]:
+    def deal(jobs: int, recipes: int, count: int, counter: int, scratch: int) -> None:
+        """Run tiles until the `counter`, which all threads share, has passed the last."""
+        tile = on_stack(_TILE_WORDS, "int64")
+        tile[TABLE], tile[SCRATCH] = jobs, scratch
+        number = claim(words(counter))
+        passed = 0
+        for index in range(count):
+            job = words(jobs) + index * table.JOB_WORDS
+            for word in range(RECIPE_WORDS):
+                tile[word] = words(recipes)[index * RECIPE_WORDS + word]
+            tile[JOB] = address_of(job)
+            depth, height = job[table.SIZE], job[table.SIZE + 1]
+            across = (height + tile[TILE_HEIGHT] - 1) // tile[TILE_HEIGHT]
+            tiles = (depth + tile[TILE_DEPTH] - 1) // tile[TILE_DEPTH] * across
+            while number < passed + tiles:
+                tile[NUMBER] = number - passed
+                tile[Z_START] = tile[NUMBER] // across * tile[TILE_DEPTH]
+                tile[Y_START] = tile[NUMBER] % across * tile[TILE_HEIGHT]
+                tile[Z_STOP] = min(tile[Z_START] + tile[TILE_DEPTH], depth)
+                tile[Y_STOP] = min(tile[Y_START] + tile[TILE_HEIGHT], height)
+                call(tile[WALK], (tile,))
+                number = claim(words(counter))
+            passed += tiles
+
+    return deal
+
+
+@inline
+def offset(strides: Any, c: int, z: int, y: int, x: int) -> int:
+    return c * strides[0] + z * strides[1] + y * strides[2] + x * strides[3]
+
+
+@inline
+def read(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> None:
+    """Fill `row` with voxels of the job's window."""
+    job = words(tile[JOB])
+    start = job[table.SOURCE] + offset(job + table.SOURCE_STRIDES, c, z, y, x) * tile[SOURCE_BYTES]
+    call(tile[READ], (row, start, job[table.SOURCE_STRIDES + 3], count))
+
+
+@inline
+def finish(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> None:
+    """Run the job's program on `row`, and store it."""
+    job = words(tile[JOB])
+    if job[table.PROGRAM_LENGTH]:
+        program = words(tile[TABLE]) + (job[table.PROGRAM] + c * job[table.PROGRAM_STRIDE])
+        call(tile[EVALUATE], (row, count, program, job[table.PROGRAM_LENGTH], c, z, y, x))
+    start = job[table.TARGET] + offset(job + table.TARGET_STRIDES, c, z, y, x) * tile[TARGET_BYTES]
+    call(tile[WRITE], (row, start, job[table.TARGET_STRIDES + 3], count))
+
+
+@piece
+def reader(source: str, work: str) -> Callable[..., None]:
+    def read_row(to: int, start: int, stride: int, count: int) -> None:
+        row, voxels = pointer(to, work, work), pointer(start, source, work)
+        if count >= LANES and stride == 1:
+            for step in range(0, count, LANES):
+                x = min(step, count - LANES)  # the last vector overlaps the one before
+                store(row + x, load(voxels + x))
+        elif count >= LANES and stride == -1:
+            for step in range(0, count, LANES):
+                x = min(step, count - LANES)
+                store(row + x, reverse(load(voxels + (1 - LANES - x))))
+        else:
+            for x in range(count):
+                row[x] = voxels[x * stride]
+
+    return read_row
+
+
+@piece
+def writer(work: str, target: str) -> Callable[..., None]:
+    def write_row(values: int, start: int, stride: int, count: int) -> None:
+        row, voxels = pointer(values, work, work), pointer(start, target, work)
+        if count >= LANES and stride == 1:
+            for step in range(0, count, LANES):
+                x = min(step, count - LANES)
+                store(voxels + x, load(row + x))
+        elif count >= LANES and stride == -1:
+            for step in range(0, count, LANES):
+                x = min(step, count - LANES)
+                store(voxels + (1 - LANES - x), reverse(load(row + x)))
+        else:
+            for x in range(count):
+                voxels[x * stride] = row[x]
+
+    return write_row

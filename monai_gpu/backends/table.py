@@ -1,0 +1,243 @@
+"""The job table: a batch's stages as one array of 64-bit words, which the numba and Triton kernels both read.
+
+It starts with `JOB_WORDS` words for each job; programs and taps follow, and jobs point at them by word offset.
+Tensors are given by address, so samples need not share a shape or an allocation. Strides count elements and may be
+negative or zero. A 2D sample is a 3D one with a first axis of size 1. Axes are called z, y and x.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from monai_gpu.backends.base import Job, Probe
+from monai_gpu.ops import Filter, Measured, Operand, Pointwise, Statistic, Taps, View, Warp
+from monai_gpu.planner import Pass, is_lossless
+
+# A job. A kernel visits CHANNELS x SIZE voxels, and stores voxel (c, z, y, x) by the target's strides.
+SOURCE = 0  # address of the window's first voxel
+SOURCE_STRIDES = 1  # c, z, y, x
+WINDOW = 5  # sizes z, y, x
+CHANNELS = 8
+SIZE = 9  # z, y, x
+TARGET = 12  # address
+TARGET_STRIDES = 13  # c, z, y, x
+PROGRAM = 17  # offset of the first instruction for channel 0
+PROGRAM_LENGTH = 18  # instructions
+PROGRAM_STRIDE = 19  # words from one channel's program to the next; 0 if they share one
+MODE = 20  # a warp's Padding; 1 if a survey skips zeros
+MATRIX = 21  # a warp's rows for z, y and x, each with factors of z, y, x and 1, as float64
+TAPS = 21  # for each axis of a filter: offset of `Taps.packed`, its row length, its most taps, the first output used
+FILL = 33  # a filter's fill in the kernel's work dtype, in the low bytes
+JOB_WORDS = 34
+
+# An instruction.
+CODE = 0
+OPERANDS = 1  # a, b, c, d; each is an address (or 0), a float64 scale and a float64 offset: scale * *address + offset
+OPERAND_WORDS = 3
+KEY = 13
+COUNTER = 14
+COUNTER_STRIDES = 15  # c, z, y, x
+INSTRUCTION_WORDS = 19
+
+DTYPES = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+
+_PLAIN_JOB = struct.Struct(f"{MATRIX}q{(JOB_WORDS - MATRIX) * 8}x")
+_WARP_JOB = struct.Struct(f"{MATRIX}q12d8x")
+_FILTER_JOB = struct.Struct(f"{FILL}q8s")
+_INSTRUCTION = struct.Struct("q" + "qdd" * 4 + "6q")
+_NO_STREAM = (0,) * 6
+_SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
+_CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.float32, 8: torch.float64}
+
+
+class Sampler(IntEnum):
+    COPY = 0
+    TAKE = 1  # a Filter without weights
+    FILTER = 2
+    NEAREST_2D = 3
+    NEAREST_3D = 4
+    LINEAR_2D = 5
+    LINEAR_3D = 6
+
+
+class Kernel(NamedTuple):
+    """What a job needs compiled: it loads `source`, holds values as `work` (float32 or float64), stores `target`.
+
+    Voxels that are only moved travel as some dtype of their size: int64 as the float64 of the same bits, say.
+    """
+
+    sampler: Sampler
+    source: torch.dtype
+    work: torch.dtype
+    target: torch.dtype
+
+
+def accepts(source: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether a table can describe a stage from `source` to `dtype`."""
+    return (
+        2 < source.ndim < 5
+        and source.dtype in DTYPES
+        and dtype in DTYPES
+        and source.numel() > 0
+        and not (source.requires_grad or source.is_neg())
+    )
+
+
+def kernel_of(job: Job) -> Kernel:
+    stage = job.stage
+    sampler = stage.sampler
+    if sampler is None:
+        kind = Sampler.COPY
+    elif type(sampler) is Filter:
+        kind = Sampler.FILTER if sampler.linear else Sampler.TAKE
+    elif sampler.linear:
+        kind = Sampler.LINEAR_2D if len(sampler.shape) == 2 else Sampler.LINEAR_3D
+    else:
+        kind = Sampler.NEAREST_2D if len(sampler.shape) == 2 else Sampler.NEAREST_3D
+    return _kernel(kind, job.source.dtype, stage.arithmetic, stage.dtype)
+
+
+def survey_kernel(probe: Probe) -> Kernel:
+    work = torch.float32 if is_lossless(probe.source.dtype, torch.float32) else torch.float64
+    return Kernel(Sampler.COPY, probe.source.dtype, work, work)
+
+
+@lru_cache(None)
+def _kernel(sampler: Sampler, source: torch.dtype, arithmetic: torch.dtype | None, target: torch.dtype) -> Kernel:
+    if arithmetic is None and source is target:
+        source = target = _CARRIERS[source.itemsize]
+    narrow = is_lossless(source, torch.float32) or target is torch.float32
+    return Kernel(sampler, source, arithmetic or (torch.float32 if narrow else torch.float64), target)
+
+
+def encode_jobs(jobs: Sequence[Job]) -> np.ndarray:
+    """The table for `jobs`, in their order. The caller keeps their tensors alive until the kernels are queued."""
+    heap = _Heap(len(jobs) * JOB_WORDS)
+    return _join([_encode_job(job, heap) for job in jobs] + heap.parts)
+
+
+def encode_probes(probes: Sequence[Probe]) -> np.ndarray:
+    """The table for `probes`: jobs that copy their window to no target."""
+    unused = (0,) * (MODE - TARGET)
+    rows = []
+    for source, stage in probes:
+        window = _window(source, stage.window)
+        rows.append(_PLAIN_JOB.pack(*window, source.shape[0], *window[WINDOW:], *unused, stage.measure.nonzero))
+    return _join(rows)
+
+
+def _join(parts: list[bytes]) -> np.ndarray:
+    # The spare words let a kernel read a whole vector at the end of the last taps.
+    return np.frombuffer(bytearray().join([*parts, bytes(64)]), np.int64)
+
+
+class _Heap:
+    """The part of a table after the jobs."""
+
+    def __init__(self, start: int) -> None:
+        self.parts: list[bytes] = []
+        self._end = start
+        self._taps: dict[Taps, int] = {}
+
+    def add(self, data: bytes) -> int:
+        start = self._end
+        self.parts.append(data + bytes(-len(data) % 8))
+        self._end += (len(data) + 7) // 8
+        return start
+
+    def add_taps(self, taps: Taps) -> int:
+        if taps not in self._taps:
+            self._taps[taps] = self.add(taps.packed.tobytes())
+        return self._taps[taps]
+
+
+def _window(source: torch.Tensor, window: View) -> tuple[int, ...]:
+    strides = source.stride()
+    offset, walked = window.locate(strides[1:])
+    address = source.data_ptr() + offset * source.element_size()
+    if len(walked) == 2:
+        return address, strides[0], 0, *walked, 1, *window.shape
+    return address, strides[0], *walked, *window.shape
+
+
+def _walk(strides: Sequence[int], turn: View | None) -> tuple[int, list[int]]:
+    """The offset and c, z, y, x strides that visit an output-shaped array in the order before `turn`."""
+    offset, walked = 0, list(strides[1:])
+    if turn is not None:
+        for axis, start, step, stride in zip(turn.axes, turn.starts, turn.steps, strides[1:], strict=True):
+            offset += start * stride
+            walked[axis] = step * stride
+    return offset, [strides[0], 0, *walked] if len(walked) == 2 else [strides[0], *walked]
+
+
+def _encode_job(job: Job, heap: _Heap) -> bytes:
+    source, stage, target = job
+    sampler = stage.sampler
+    crop, turn = stage.view.split() if stage.view else (View.whole(stage.shape), None)
+    planar = len(crop.shape) == 2
+    offset, strides = _walk(target.stride(), turn)
+    words = (
+        *_window(source, stage.window),
+        *stage.channels,
+        *((1, *crop.shape) if planar else crop.shape),
+        target.data_ptr() + offset * target.element_size(),
+        *strides,
+        *(_encode_program(stage, turn, heap) if stage.program else (0, 0, 0)),
+    )
+    if sampler is None:
+        return _PLAIN_JOB.pack(*words, 0)
+    if isinstance(sampler, Warp):
+        m = sampler.matrix.ravel().tolist()
+        return _WARP_JOB.pack(*words, sampler.padding, *((0, 0, 0, 0, 0, *m[:3], 0, *m[3:6]) if planar else m[:12]))
+    axes = [heap.add_taps(_SINGLE), 1, 1, 0] if planar else []
+    for taps, start in zip(sampler.taps, crop.starts, strict=True):
+        axes += heap.add_taps(taps), len(taps.first), 1 if taps.weights is None else len(taps.weights), start
+    return _FILTER_JOB.pack(*words, 0, *axes, _fill_bytes(sampler.fill, job) if sampler.fill else b"")
+
+
+def _fill_bytes(fill: float, job: Job) -> bytes:
+    kernel = kernel_of(job)
+    value = torch.tensor([fill], dtype=torch.float64)
+    if job.stage.arithmetic is None and job.source.dtype is job.stage.dtype:
+        value = value.to(job.source.dtype).view(kernel.source)
+    return value.to(kernel.work).numpy().tobytes()
+
+
+def _encode_program(stage: Pass, turn: View | None, heap: _Heap) -> tuple[int, int, int]:
+    varies = any(_varies(operand) for op in stage.program for operand in op[1:5])
+    channels = range(math.prod(stage.channels) if varies else 1)
+    start = heap.add(b"".join([_encode_instruction(op, c, turn) for c in channels for op in stage.program]))
+    return start, len(stage.program), len(stage.program) * INSTRUCTION_WORDS if varies else 0
+
+
+def _varies(operand: object) -> bool:
+    return type(operand) is list or (type(operand) is Measured and operand.measure.channel_wise)
+
+
+def _encode_instruction(op: Pointwise, channel: int, turn: View | None) -> bytes:
+    stream: Sequence[int] = _NO_STREAM
+    if op.stream:
+        offset, strides = _walk(op.stream.strides, turn)
+        stream = op.stream.key, op.stream.counter + offset, *strides
+    a, b, c, d = [_encode_operand(operand, channel) for operand in (op.a, op.b, op.c, op.d)]
+    return _INSTRUCTION.pack(op.code, *a, *b, *c, *d, *stream)
+
+
+def _encode_operand(operand: Operand, channel: int) -> tuple[int, float, float]:
+    if isinstance(operand, Measured):
+        result = operand.measure.result
+        assert result is not None, "a plan measures before it reads the result"
+        row = channel if operand.measure.channel_wise else 0
+        return result.data_ptr() + 8 * (row * len(Statistic) + operand.statistic), operand.scale, operand.offset
+    return 0, 0.0, operand[channel] if isinstance(operand, list) else operand

@@ -1,0 +1,52 @@
+"""From what users write for a device to a device that exists."""
+
+from __future__ import annotations
+
+import torch
+
+DeviceLike = torch.device | str | int | None
+
+
+def parse_device(device: DeviceLike) -> torch.device | None:
+    """Check the spelling of `device` without touching an accelerator. A number is a CUDA index."""
+    if device is None or isinstance(device, torch.device):
+        return device
+    try:
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(
+            f'{device!r} is not a device. Use "cuda" or "cuda:1" for an NVIDIA or AMD GPU, "mps" for an Apple one, '
+            '"cpu", or None for the current accelerator if there is one.'
+        ) from None
+
+
+def default_device_type() -> str:
+    """The kind of accelerator that this machine has, else "cpu"."""
+    for kind in ("cuda", "mps", "xpu"):
+        module = getattr(torch, kind, None)
+        if module is not None and module.device_count() > 0:  # unlike is_available(), safe before a fork
+            return kind
+    return "cpu"
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """The device as its tensors will report it. None is the calling thread's accelerator, else the CPU."""
+    parsed = parse_device(device) or torch.device(default_device_type())
+    if parsed.type in ("cpu", "meta"):
+        return torch.device(parsed.type)
+    module = getattr(torch, parsed.type, None)
+    if not hasattr(module, "device_count"):
+        return parsed
+    assert module is not None
+    count = module.device_count()
+    if count == 0:
+        raise RuntimeError(
+            f'device "{parsed}" was asked for, but torch {torch.__version__} finds no {parsed.type.upper()} device. '
+            'Use device=None, which takes an accelerator if there is one, or device="cpu"; or check the driver and '
+            "that this build of torch supports the GPU."
+        )
+    if parsed.index is None:
+        return torch.device(parsed.type, module.current_device() if hasattr(module, "current_device") else 0)
+    if parsed.index >= count:
+        raise RuntimeError(f'device "{parsed}" was asked for, but the last one here is "{parsed.type}:{count - 1}".')
+    return parsed

@@ -1,0 +1,1 @@
+"""From MONAI transforms to ops and history records. The only code that reads MONAI's internals."""

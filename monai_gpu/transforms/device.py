@@ -1,0 +1,191 @@
+"""The boundary of a chain: where data leaves the CPU workers for the device."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from monai.config import KeysCollection
+from monai.data import MetaTensor
+from monai.transforms import MapTransform, RandomizableTrait, Transform
+from monai.utils import TransformBackends
+
+from monai_gpu.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
+from monai_gpu.devices import DeviceLike, default_device_type, parse_device, resolve_device
+from monai_gpu.errors import add_context
+from monai_gpu.lowering.keys import present_keys
+from monai_gpu.transforms.arguments import per_key
+
+
+class _Deferral(threading.local):
+    called: list[Boundary] | None = None
+
+
+_deferral = _Deferral()
+
+
+@contextmanager
+def defer_copies() -> Iterator[list[Boundary]]:
+    """Make boundaries in this thread leave data on the CPU. Each one that is called adds itself to the list."""
+    outer = _deferral.called
+    _deferral.called = called = []
+    try:
+        yield called
+    finally:
+        _deferral.called = outer
+
+
+def copy_to_device(obj: Any, device: DeviceLike = None) -> Any:
+    """Copy every tensor and numeric array in `obj` to a device.
+
+    Args:
+        obj: a tensor, a NumPy array, or dicts, lists and (named) tuples of them. Other values pass through.
+        device: where to. None is the current accelerator, else the CPU.
+
+    Returns:
+        The same structure. MetaTensors keep their metadata, arrays become tensors, and a tensor that is on the
+        device already is not copied.
+
+    Example:
+        >>> copy_to_device({"image": np.ones((1, 2)), "name": "ct"}, "cpu")
+        {'image': tensor([[1., 1.]], dtype=torch.float64), 'name': 'ct'}
+    """
+    return _move(obj, _target(device, "copy_to_device"), None)
+
+
+def _target(device: DeviceLike, caller: str) -> torch.device:
+    kind = (parse_device(device) or torch.device(default_device_type())).type
+    if kind not in ("cpu", "meta") and _in_worker_process():
+        raise RuntimeError(
+            f'{caller} cannot copy to "{kind}" inside a DataLoader worker process. Load with '
+            "monai_gpu.ThreadDataLoader, which keeps the workers on the CPU and copies in the main process."
+        )
+    try:
+        return resolve_device(device)
+    except RuntimeError as error:
+        add_context(error, f"in {caller}")
+        raise
+
+
+def _in_worker_process() -> bool:
+    # MONAI's thread workers set the worker info too, but live in the process that owns the device.
+    return torch.utils.data.get_worker_info() is not None and torch.multiprocessing.parent_process() is not None
+
+
+def _move(item: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+    if is_numeric(item):
+        return _move_tensor(from_numpy(item) if isinstance(item, np.ndarray) else item, device, dtype)
+    if isinstance(item, Mapping):
+        moved = copy.copy(item) if isinstance(item, dict) else {}
+        moved.update({key: _move(value, device, dtype) for key, value in item.items()})
+        return moved
+    if isinstance(item, list | tuple):
+        parts = [_move(part, device, dtype) for part in item]
+        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+    return item
+
+
+def _move_tensor(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
+    with plain_torch():
+        moved = tensor
+        if device.type == "mps" and tensor.dtype is torch.float64:  # MPS has no float64
+            moved = moved.to(dtype or torch.float32)
+        moved = moved.to(device).to(dtype)
+        if moved is tensor or not isinstance(tensor, MetaTensor):
+            return moved
+        wrapped = moved.as_subclass(type(tensor))
+    wrapped.copy_meta_from(tensor)
+    return wrapped
+
+
+class Boundary(Transform, RandomizableTrait):
+    """What `CopyToDevice` and `CopyToDeviced` share.
+
+    The bare `RandomizableTrait` makes caching datasets stop before the boundary. Being a full `Randomizable` would
+    shift the seed of every later step.
+    """
+
+    backend: ClassVar = [TransformBackends.TORCH, TransformBackends.NUMPY]
+    device: DeviceLike
+    dtype: Any
+
+    def _set_device(self, device: DeviceLike) -> None:
+        try:
+            parse_device(device)
+        except ValueError as error:
+            add_context(error, f"in {self._title()}")
+            raise
+        self.device = device
+
+    def _title(self) -> str:
+        return type(self).__name__
+
+    def _destination(self) -> torch.device:
+        if _deferral.called is None:
+            return _target(self.device, self._title())
+        _deferral.called.append(self)
+        return torch.device("cpu")
+
+
+class CopyToDevice(Boundary):
+    """Copy an image to a device, and mark where a chain's work leaves the CPU workers.
+
+    `ThreadDataLoader` runs the steps before it in workers, and the copy and the steps after it on whole batches in
+    the main process. Caching datasets cache only the steps before it.
+
+    Args:
+        device: where to. None is the accelerator that is current when the copy happens, else the CPU.
+        dtype: applied after the copy, so that data travels in its stored, narrower type.
+
+    Example:
+        >>> CopyToDevice("cpu", dtype=torch.float32)(np.ones((1, 4, 4), np.int16)).dtype
+        torch.float32
+    """
+
+    def __init__(self, device: DeviceLike = None, dtype: Any = None) -> None:
+        self._set_device(device)
+        self.dtype = None if dtype is None else torch_dtype(dtype)
+
+    def __call__(self, img: Any) -> Any:
+        return _move(img, self._destination(), self.dtype)
+
+
+class CopyToDeviced(Boundary, MapTransform):
+    """The dictionary form of `CopyToDevice`.
+
+    Args:
+        keys: the items to copy. Others stay where they are.
+        device: where to. None is the accelerator that is current when the copy happens, else the CPU.
+        dtype: one dtype or one for each key, applied after the copy. None keeps an item's own.
+        allow_missing_keys: skip keys that a sample lacks.
+
+    Example:
+        >>> boundary = CopyToDeviced(["image", "label"], "cpu", dtype=(torch.float32, None))
+        >>> boundary({"image": np.ones((1, 4), np.int16), "label": np.ones((1, 4), np.uint8)})["label"].dtype
+        torch.uint8
+    """
+
+    def __init__(
+        self, keys: KeysCollection, device: DeviceLike = None, dtype: Any = None, allow_missing_keys: bool = False
+    ) -> None:
+        MapTransform.__init__(self, keys, allow_missing_keys)
+        self._set_device(device)
+        self.dtype = tuple(None if one is None else torch_dtype(one) for one in per_key(self, "dtype", dtype))
+
+    def _title(self) -> str:
+        return f"{type(self).__name__}(keys={list(self.keys)})"
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> MutableMapping[Hashable, Any]:
+        present = present_keys(self, data)
+        device, result = self._destination(), dict(data)
+        for index, key in present:
+            result[key] = _move(data[key], device, self.dtype[index])
+        return result
+
+
+CopyToDeviceD = CopyToDeviceDict = CopyToDeviced
