@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 from monai_gpu.batch.explain import explain_chain
 from monai_gpu.data.blame import name_step
+from monai_gpu.data.cache_reads import copy_windows
 from monai_gpu.data.finish import Finisher
 from monai_gpu.data.reader import Item, Parcel, Reader
 from monai_gpu.data.view import DatasetView, cached_steps, head_of, is_resident, members, tail_number
@@ -38,7 +39,8 @@ def _head_lines(member: Any) -> list[str]:
     if (head := head_of(member)) is None:
         return ["  (the dataset's own code)"]
     cached = cached_steps(member)
-    lines = [f"  {name_step(step)}{'  [cached]' if k < cached else ''}" for k, step in enumerate(head.transforms)]
+    steps = [step for step in head.transforms if step is not copy_windows]
+    lines = [f"  {name_step(step)}{'  [cached]' if k < cached else ''}" for k, step in enumerate(steps)]
     return lines or ["  (no steps)"]
 
 

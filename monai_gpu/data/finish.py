@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from monai.transforms import Compose
 from torch.profiler import record_function
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -17,6 +16,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from monai_gpu import transfer
 from monai_gpu.batch.engine import Options, run_chain
 from monai_gpu.data.blame import name_item
+from monai_gpu.data.collate import Collate
 from monai_gpu.data.forking import defer_forks
 from monai_gpu.data.reader import Item, Parcel, blame_batch
 from monai_gpu.data.stats import LoaderStats
@@ -24,8 +24,6 @@ from monai_gpu.data.streams import Handoff, SideStreams
 from monai_gpu.data.tail import Tail, choose_device
 from monai_gpu.data.upload import upload_batch
 from monai_gpu.devices import DeviceLike
-
-Collate = Callable[[list[Any]], Any]
 
 
 @dataclass
@@ -122,15 +120,3 @@ class Finisher:
                 "out of the chain and pass them as ThreadDataLoader(..., device_transform=).",
                 stacklevel=1,
             )
-
-
-@dataclass
-class CollateOne:
-    """Applies ``collate_fn`` as ``batch_size=None`` asks: to the item, not to a list of items."""
-
-    collate_fn: Collate
-    is_default: bool
-
-    def __call__(self, samples: list[Any]) -> Any:
-        (item,) = samples
-        return item if self.is_default and isinstance(item, Mapping | torch.Tensor) else self.collate_fn(item)

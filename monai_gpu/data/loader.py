@@ -14,9 +14,10 @@ from monai.data import list_data_collate
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from monai_gpu.batch.engine import Options
+from monai_gpu.data.collate import Unbatched
 from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
 from monai_gpu.data.explain import explain_loader
-from monai_gpu.data.finish import Collate, CollateOne, Finisher
+from monai_gpu.data.finish import Finisher
 from monai_gpu.data.prefetch import Prefetcher
 from monai_gpu.data.processes import ProcessWorkers
 from monai_gpu.data.reader import Reader, Task
@@ -181,14 +182,11 @@ class ThreadDataLoader(monai.data.DataLoader):
         return Options(self.lazy, self.strict, self.backend, self.track_meta, self.memory_format)
 
     def _finisher(self, view: DatasetView) -> Finisher:
-        collate: Collate = self.collate_fn
-        if self.batch_sampler is None:
-            collate = CollateOne(collate, is_default=collate is list_data_collate)
         return Finisher(
             dataset=view.dataset,
             tails=[Tail(cut, self.device, k) for k, cut in enumerate(cuts_for(view, self.device_transform))],
             from_dataset=bool(view.cuts),
-            collate=collate,
+            collate=Unbatched(self.collate_fn) if self.batch_sampler is None else self.collate_fn,
             options=self._options(),
             device=self.device,
             pin=self.pin_memory and torch.cuda.is_available(),

@@ -22,6 +22,7 @@ from monai.data import get_track_meta, set_track_meta
 from torch.utils.data._utils import worker as torch_worker
 
 from monai_gpu.data import transport
+from monai_gpu.data.collate import collating_to_send
 from monai_gpu.data.forking import forking
 from monai_gpu.data.reader import Cancelled, Parcel, Reader, Task
 from monai_gpu.data.remote_error import RemoteError
@@ -144,6 +145,7 @@ class _Worker:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         torch.set_num_threads(1)
         set_track_meta(self._track_meta)
+        self._reader.collate = collating_to_send(self._reader.collate)
         orders: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(pipe, orders), daemon=True).start()
         with contextlib.suppress(ConnectionError):

@@ -11,6 +11,7 @@ from torch.profiler import record_function
 from torch.utils.data import IterableDataset
 
 from monai_gpu.data.blame import blame_item, name_item
+from monai_gpu.data.collate import Collate
 from monai_gpu.data.forking import defer_forks
 from monai_gpu.data.view import DatasetView, item_seed, locate, members, tail_number
 from monai_gpu.errors import add_context
@@ -58,8 +59,8 @@ class Reader:
         drop_last: whether to drop the short batch at the end of an iterable dataset.
     """
 
-    def __init__(self, view: DatasetView, collate: Callable[[list[Any]], Any] | None, drop_last: bool) -> None:
-        self.view, self._collate, self._drop_last = view, collate, drop_last
+    def __init__(self, view: DatasetView, collate: Collate | None, drop_last: bool) -> None:
+        self.view, self.collate, self._drop_last = view, collate, drop_last
         self._stream: Iterator[Item] | None = None
 
     def begin(self, seed: int, worker: int) -> None:
@@ -75,7 +76,7 @@ class Reader:
             if self._stream is None and _reads_whole_batches(self.view.dataset):
                 samples = _fetch_together(self.view.dataset, task)
                 # Such a dataset may return a finished batch, in any form, for its own `collate_fn` to pass on.
-                items = [] if self._collate else [Item(*pair) for pair in zip(samples, task, strict=True)]
+                items = [] if self.collate else [Item(*pair) for pair in zip(samples, task, strict=True)]
             else:
                 items = self._items(task, cancelled)
                 samples = [item.sample for item in items]
@@ -83,12 +84,12 @@ class Reader:
                 return None
             try:
                 with defer_forks():
-                    batch = self._collate(samples) if self._collate else None
+                    batch = self.collate(samples) if self.collate else None
             except Exception as error:
                 blame_batch(error, self.view.dataset, items)
                 raise
         deferred = list({id(boundary): boundary for boundary in called}.values())
-        return Parcel(None if self._collate else items, batch, deferred, time.perf_counter() - start)
+        return Parcel(None if self.collate else items, batch, deferred, time.perf_counter() - start)
 
     def _items(self, task: Task, cancelled: Callable[[], bool]) -> list[Item]:
         items = []

@@ -19,7 +19,8 @@ import socket
 import struct
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -30,11 +31,19 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-_SMALL = 1 << 15  # bytes; up to here, a copy through the pipe is cheaper than a mapping
+SMALL = 1 << 15  # bytes; up to here, a copy through the pipe is cheaper than a mapping
 _ALIGNMENT = 64
 _HEADER = struct.Struct("<qq")  # where in the block the pickle lies: (0, 0) if it follows this header instead
 _FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
-_CAN_SEND_FILES = sys.platform != "win32"
+CAN_SEND_FILES = sys.platform != "win32"
+
+
+@dataclass
+class Stack:
+    """Arrives as ``torch.stack(parts)``, and as a MetaTensor with these attributes if ``state`` is given."""
+
+    parts: list[Tensor]
+    state: dict[str, Any] | None = None
 
 
 class Message:
@@ -49,10 +58,10 @@ class Message:
         try:
             _Pickler(stream, self._block).dump(obj)
             payload = stream.getvalue()
-            if self._block.file is None and (inline or len(payload) <= _SMALL or not _CAN_SEND_FILES):
+            if self._block.file is None and (inline or len(payload) <= SMALL or not CAN_SEND_FILES):
                 self._data = _HEADER.pack(0, 0) + payload
             else:  # a short message never fills the pipe, so the worker goes on without waiting for the receiver
-                self._data = _HEADER.pack(self._block.append(payload), len(payload))
+                self._data = _HEADER.pack(self._block.append([payload]), len(payload))
         except BaseException:
             self._block.close()
             raise
@@ -88,7 +97,7 @@ def receive(connection: Connection) -> Any:
 
 def hang_up(connection: Connection) -> None:
     """Close a pipe so that a blocked sender notices, even though forked processes hold copies of this end."""
-    if _CAN_SEND_FILES:
+    if CAN_SEND_FILES:
         with contextlib.suppress(OSError), _socket_of(connection) as channel:
             channel.shutdown(socket.SHUT_RD)
     connection.close()
@@ -132,7 +141,7 @@ class _Block:
         self.file: io.FileIO | None = None
         self._size = 0
 
-    def append(self, *parts: Any) -> int:
+    def append(self, parts: Iterable[Any]) -> int:
         """Write buffers end to end and return where they start. Unlike a store to a mapping, a write fails politely."""
         start = self._size = -(-self._size // _ALIGNMENT) * _ALIGNMENT
         try:
@@ -164,10 +173,16 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is MetaTensor:
             return _as_meta_tensor, (obj.as_tensor(), vars(obj))
-        if type(obj) is Tensor and obj.layout == torch.strided and obj.is_cpu and not obj.is_quantized:
+        if type(obj) is Tensor and is_dense(obj):
             return self._reduce_tensor(obj)
+        if type(obj) is Stack:
+            if obj.state is not None:
+                return _as_meta_tensor, (Stack(obj.parts), obj.state)
+            first, count = obj.parts[0], len(obj.parts)
+            span = _Span(self._block.append(_bytes_of(part) for part in obj.parts), first.nbytes * count)
+            return _as_tensor, (span, first.dtype, (count, *first.shape), None)
         if isinstance(obj, np.ndarray) and type(obj) in (np.ndarray, np.memmap) and obj.dtype.kind in "biufc":
-            if obj.nbytes <= _SMALL:
+            if obj.nbytes <= SMALL:
                 return NotImplemented
             flipped = obj.flags.f_contiguous and not obj.flags.c_contiguous
             raw = np.ascontiguousarray(obj.T if flipped else obj).reshape(-1).view(np.uint8)
@@ -180,25 +195,35 @@ class _Pickler(pickle.Pickler):
         shape, dtype = tuple(tensor.shape), tensor.dtype
         if tensor.requires_grad:
             return Tensor.requires_grad_, (tensor.detach(),)
-        if tensor.nbytes > _SMALL and tensor.is_shared():
+        if tensor.nbytes > SMALL and tensor.is_shared():
             return _as_window, (tensor.untyped_storage(), dtype, tensor.storage_offset(), shape, tensor.stride())
         if tensor.numel() == 0:
             return _as_tensor, (bytearray(), dtype, shape, None)
         # NIfTI voxels are in Fortran order and a batch may be channels-last: write them as they lie in memory.
         order = None if tensor.is_contiguous() else sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        dense = (tensor if order is None else tensor.permute(order)).resolve_conj().resolve_neg().contiguous()
-        raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-        return _as_tensor, (self._store(raw), dtype, tuple(dense.shape), order)
+        ordered = tensor if order is None else tensor.permute(order)
+        return _as_tensor, (self._store(_bytes_of(ordered)), dtype, tuple(ordered.shape), order)
 
     def _store(self, raw: np.ndarray) -> _Span | bytearray:
-        if raw.nbytes <= _SMALL or not _CAN_SEND_FILES:
+        if raw.nbytes <= SMALL or not CAN_SEND_FILES:
             return bytearray(raw.data)
-        return _Span(self._block.append(raw), raw.nbytes)
+        return _Span(self._block.append([raw]), raw.nbytes)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a plain tensor is an ordinary array of numbers on the host."""
+    return tensor.layout == torch.strided and tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+@dataclass
 class _Span:
-    def __init__(self, offset: int, size: int) -> None:
-        self.offset, self.size = offset, size
+    offset: int
+    size: int
 
 
 class _Unpickler(pickle.Unpickler):

@@ -20,6 +20,7 @@ import torch
 from monai.transforms import Compose, Randomizable, RandomizableTrait, Transform
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
+from monai_gpu.data.cache_reads import copy_after_crop
 from monai_gpu.data.seeding import Place, Seeder, draws
 from monai_gpu.lowering.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
@@ -267,6 +268,10 @@ class _Builder:
             changes.update(_update_lock=None, _replace_mgr=None)  # a view never updates, and these do not pickle
         twin = copy.copy(item)
         vars(twin).update(changes)
+        if through and isinstance(twin, md.CacheDataset) and twin.copy_cache is True:
+            cropping = copy_after_crop(twin.transform, cached_steps(twin))
+            if cropping is not None:
+                twin.transform, twin.copy_cache = cropping, False
         if hasattr(item, "__del__"):  # the copy must not close what the original still uses
             weakref.finalize(item, id, twin)
         self.copies.append((item, twin, dict(vars(twin))))
