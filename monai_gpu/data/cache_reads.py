@@ -24,7 +24,7 @@ def copy_after_crop(chain: mt.Compose, first_uncached: int) -> mt.Compose | None
     steps, at = chain.transforms, first_uncached + 1
     if at > len(steps) or type(steps[at - 1]) not in _CROPS:
         return None
-    if chain.lazy or steps[at - 1].lazy:  # type: ignore[attr-defined]
+    if chain.lazy or steps[at - 1].lazy:
         return None  # a lazy crop notes itself down on its input
     twin = copy.copy(chain)
     twin.transforms = (*steps[:at], copy_windows, *steps[at:])

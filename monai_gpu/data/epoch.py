@@ -33,10 +33,17 @@ class TaskFeed:
     def __init__(self, tasks: Iterator[Task], ahead: int) -> None:
         self._tasks: Iterator[Task] | None = tasks
         self._queue: queue.SimpleQueue[Task | BaseException | None] = queue.SimpleQueue()
+        self._unanswered = 0
         for _ in range(ahead):
-            self.advance()
+            self._draw()
 
-    def advance(self) -> None:
+    def advance(self) -> bool:
+        """Note that the loop has received a batch, and say whether more are to come."""
+        self._unanswered -= 1
+        self._draw()
+        return self._unanswered > 0
+
+    def _draw(self) -> None:
         if self._tasks is None:
             return
         task: Task | BaseException | None
@@ -46,6 +53,7 @@ class TaskFeed:
             task = error
         if task is None or isinstance(task, BaseException):
             self._tasks = None
+        self._unanswered += task is not None
         self._queue.put(task)
 
     def cancel(self) -> None:
@@ -122,7 +130,7 @@ class Epoch:
         return len(self._owner)
 
     def __next__(self) -> Any:
-        if self._ended:
+        if self._ended and not self._repeated:
             raise StopIteration
         start = time.perf_counter()
         try:
@@ -144,14 +152,15 @@ class Epoch:
             self._stats.startup = self._stats.startup or self._stats.waiting
 
     def _next_batch(self) -> Any:
+        if self._repeated:
+            return self._repeated.pop()
         if self._pipeline.stopping.is_set() or self._pipeline.prefetcher is None:
-            self._repeated.clear()
             self._ended = True  # said once, so that a loop which skips over errors still ends
             raise RuntimeError("This epoch was closed or has failed, and cannot go on. Iterate over the loader anew.")
-        if not self._repeated:
-            handoff = next(self._pipeline.prefetcher)
-            self._pipeline.feed.advance()
-            self._repeated = [handoff.accept()] * self._repeats
+        self._repeated = [next(self._pipeline.prefetcher).accept()] * self._repeats
+        if not self._pipeline.feed.advance():  # Lightning and ignite count batches, and never ask for the end
+            self._ended = True
+            self._pipeline.stop()
         return self._repeated.pop()
 
     def close(self) -> None:

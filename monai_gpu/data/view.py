@@ -115,7 +115,7 @@ def record_of(member: Any, index: Any) -> Any:
     """What item ``index`` is made from (usually file names), if that can be looked up without loading anything."""
     if isinstance(member, md.SmartCacheDataset):
         index = (member._start_pos + index) % len(member.data)
-    records = getattr(member, "image_files", None) or getattr(member, "data", None)
+    records: Any = getattr(member, "image_files", None) or getattr(member, "data", None)
     return records[index] if type(records) in (list, tuple) else None
 
 
