@@ -1,0 +1,132 @@
+"""Check a backend against the torch one on tiny inputs, on the device that it is to serve."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from monai_gpu import backends
+from monai_gpu.backends import fallback, statistics, torch_backend
+from monai_gpu.backends.base import Backend, Job, Probe
+from monai_gpu.ops import (
+    Cast,
+    Code,
+    Filter,
+    Measure,
+    Measured,
+    Op,
+    Padding,
+    Pointwise,
+    Shape,
+    Statistic,
+    Stream,
+    Taps,
+    View,
+    Warp,
+)
+from monai_gpu.planner import Pass, Survey, plan
+
+_CHANNELS = 2
+_VOLUME, _PLANE = (5, 9, 19), (11, 21)
+_CPU = torch.device("cpu")
+
+
+class _Case(NamedTuple):
+    """Chains of ops for the samples of one call. Each chain is one pass, after at most one survey."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    chains: list[list[Op]]
+    channels_last: bool = False
+
+
+def difference(name: str, device: torch.device) -> str | None:
+    """How backend `name` on `device` differs from torch on the CPU, over every sampler, op and moment. None if not."""
+    return _first_difference(name, device, [*_essential_cases(), *_further_cases()])
+
+
+def first_use(name: str, device: torch.device) -> str | None:
+    """Why backend `name` should not be trusted on `device`, or None. It compiles only three much-used kernels."""
+    try:
+        return _first_difference(name, device, list(_essential_cases()))
+    except Exception as error:  # whatever went wrong, torch can still do the work
+        return f"its self-test failed ({fallback.describe(error)})"
+
+
+def _first_difference(name: str, device: torch.device, cases: list[_Case]) -> str | None:
+    backend = backends.load(name)
+    for case in cases:
+        with fallback.forbidden():
+            found = _run(backend, device, case)
+        for mine, reference in zip(found, _run(torch_backend, _CPU, case), strict=True):
+            gaps = (mine.cpu().double() - reference.double()).abs()
+            tolerance = 1e-4 * reference.abs().max().item() if reference.is_floating_point() else 0
+            if not (gaps <= tolerance).all():
+                return f"its {case.name} differs from torch's by up to {gaps.max().item():.3g}"
+    return None
+
+
+def _run(backend: Backend, device: torch.device, case: _Case) -> list[torch.Tensor]:
+    """The statistics and the outputs of `case`."""
+    full_shape = (_CHANNELS, *case.shape)
+    voxels = np.random.default_rng(0).integers(0, 100, full_shape)
+    source = torch.from_numpy(voxels).to(case.dtype).to(device)
+    results, jobs = [], []
+    for chain in case.chains:
+        for stage in plan(chain, full_shape, case.dtype):
+            if isinstance(stage, Survey):
+                moments = backend.moments([Probe(source, stage)])
+                stage.measure.result = statistics.summarise(moments, stage.measure.channel_wise)[0]
+                results.append(stage.measure.result)
+            elif isinstance(stage, Pass):
+                target = torch.zeros((_CHANNELS, *stage.shape), dtype=stage.dtype, device=device)
+                if case.channels_last:
+                    target = target.movedim(0, -1).contiguous().movedim(-1, 0)
+                jobs.append(Job(source, stage, target))
+    backend.run(jobs)
+    return results + [job.target for job in jobs]
+
+
+def _essential_cases() -> Iterator[_Case]:
+    measure = Measure(channel_wise=True, nonzero=True)
+    strides = tuple(math.prod(_VOLUME[axis:]) for axis in range(4))
+    program: list[Op] = [
+        Pointwise(Code.SCALE_NONZERO, Measured(measure, Statistic.MEAN), Measured(measure, Statistic.STD), 0.5, 1.0),
+        Pointwise(Code.CLAMP, 0.25, [1.5, 1.75]),
+        Pointwise(Code.POWER, 1.5),
+        Pointwise(Code.NOISE, 0.1, 0.5, stream=Stream(0x89ABCDEF, (1 << 40) - 99, strides)),
+    ]
+    warps = _warps(_VOLUME, linear=True)
+    yield _Case("linear 3D warp", torch.float32, _VOLUME, [[measure, *warps[Padding.BORDER], *program], *warps])
+    yield _Case("nearest 3D warp", torch.uint8, _VOLUME, _warps(_VOLUME, linear=False))
+
+
+def _further_cases() -> Iterator[_Case]:
+    yield _Case("linear 2D warp", torch.uint8, _PLANE, _warps(_PLANE, linear=True), channels_last=True)
+    yield _Case("nearest 2D warp", torch.int64, _PLANE, _warps(_PLANE, linear=False))
+    turn = View.rot90(_VOLUME, 1, (1, 2))
+    halve = Pointwise(Code.SCALE, 50.0, 2.0)
+    steps = [[turn, halve, last, Cast(torch.int16)] for last in (Pointwise(Code.ROUND), Pointwise(Code.THRESHOLD, 3.0))]
+    yield _Case("rounding", torch.bfloat16, _VOLUME, steps)
+    padding = Filter(tuple(Taps.copying(np.array([-1, *range(size), -1])) for size in _VOLUME), fill=-7.0)
+    yield _Case("padding", torch.int16, _VOLUME, [[padding]])
+    for name, width in (("narrow filter", 2), ("wide filter", 5)):
+        yield _Case(name, torch.float32, _VOLUME, [[Filter(tuple(_ramp(size, width) for size in _VOLUME)), turn]])
+
+
+def _warps(shape: Shape, linear: bool) -> list[list[Op]]:
+    """A sheared zoom that leaves the input on every side, with each padding. Eighths are exact, so ties are ties."""
+    matrix = np.eye(len(shape) + 1)
+    matrix[:-1, :-1] = 1.25 * np.eye(len(shape)) + 0.125 * np.eye(len(shape))[::-1]
+    matrix[:-1, -1] = -2.5
+    return [[Warp(shape, matrix, linear, padding)] for padding in Padding]
+
+
+def _ramp(size: int, width: int) -> Taps:
+    weights = np.tile(np.arange(1.0, width + 1)[:, None], size)
+    return Taps(np.arange(size) - width // 2, np.full(size, width), weights, weights.sum(0))

@@ -1,0 +1,130 @@
+"""Views, warps and filters in torch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.functional import grid_sample
+
+from monai_gpu import transfer
+from monai_gpu.ops import Filter, Padding, Taps, View, Warp
+
+_SLAB_VOXELS = 1 << 19  # a warp's coordinates are made for this many voxels at a time
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def _movable(data: torch.Tensor) -> torch.Tensor:
+    """The same bits in a dtype that torch can flip and index."""
+    return data.view(_SIGNED[data.dtype]) if data.dtype in _SIGNED else data
+
+
+def _restored(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return data.view(like.dtype) if like.dtype in _SIGNED else data
+
+
+def apply_view(data: torch.Tensor, view: View) -> torch.Tensor:
+    """`view` of channel-first `data`; a copy only if it flips."""
+    if not view.shape:
+        return data
+    crop = view.split()[0]
+    ranges = (slice(start, start + size) for start, size in zip(crop.starts, crop.shape, strict=True))
+    data = data[(slice(None), *ranges)].permute(0, *(axis + 1 for axis in view.axes))
+    flipped = [axis + 1 for axis, step in enumerate(view.steps) if step < 0]
+    return _restored(_movable(data).flip(flipped), data) if flipped else data
+
+
+def apply_warp(data: torch.Tensor, warp: Warp) -> torch.Tensor:
+    source = data.contiguous() if warp.linear else _movable(data)
+    result = source.new_empty((len(data), *warp.shape))
+    precision = torch.float64 if data.dtype is torch.float64 else torch.float32
+    ramps = [torch.arange(size, dtype=precision, device=data.device) for size in warp.shape]
+    ramps = [ramp.view(-1, *[1] * (len(ramps) - 1 - axis)) for axis, ramp in enumerate(ramps)]
+    sample = _nearest if not warp.linear else _linear_by_taps if data.device.type == "mps" else _linear
+    height = max(1, _SLAB_VOXELS // max(1, math.prod(warp.shape[1:])))
+    for top in range(0, warp.shape[0], height):
+        indices = [ramps[0][top : top + height], *ramps[1:]]
+        points = [
+            sum((index * factor for index, factor in zip(indices, row, strict=False)), start=row[-1])
+            for row in warp.matrix[:-1].tolist()
+        ]
+        result[:, top : top + height] = sample(source, points, warp.padding)
+    return _restored(result, data)
+
+
+def _linear(data: torch.Tensor, points: list[torch.Tensor], padding: Padding) -> torch.Tensor:
+    # Reflecting here, in voxels, is exact where `grid_sample` would reflect coordinates that it has already rounded.
+    grid = [(2 * _pad(point, size, padding) + 1) / size - 1 for point, size in zip(points, data.shape[1:], strict=True)]
+    mode = "zeros" if padding is Padding.ZEROS else "border"
+    return grid_sample(data[None], torch.stack(grid[::-1], -1)[None], padding_mode=mode, align_corners=False)[0]
+
+
+def _linear_by_taps(data: torch.Tensor, points: list[torch.Tensor], padding: Padding) -> torch.Tensor:
+    """`_linear` for MPS, whose `grid_sample` lacks volumes and border padding in many versions of torch."""
+    axes = []
+    for point, size in zip(points, data.shape[1:], strict=True):
+        point = _pad(point, size, padding)
+        low = point.floor()
+        axes.append([(low, 1 - (point - low)), (low + 1, point - low)])
+    total = data.new_zeros((len(data), *points[0].shape))
+    for corner in itertools.product(*axes):
+        indices, weights = zip(*corner, strict=True)
+        total += _gather(data, indices) * math.prod(weights)
+    return total
+
+
+def _nearest(data: torch.Tensor, points: list[torch.Tensor], padding: Padding) -> torch.Tensor:
+    sizes = data.shape[1:]
+    return _gather(data, [_pad(point, size, padding).round() for point, size in zip(points, sizes, strict=True)])
+
+
+def _pad(point: torch.Tensor, size: int, padding: Padding) -> torch.Tensor:
+    """Coordinates moved inside an axis of `size`, unless the padding is zeros."""
+    if padding in (Padding.REFLECTION, Padding.MIRROR):
+        edge = 0.5 if padding is Padding.REFLECTION else 0.0
+        period, shifted = max(2 * (size - 1) + 4 * edge, 1), point + edge
+        point = (shifted - period * (shifted / period).round()).abs() - edge
+    return point if padding is Padding.ZEROS else point.clamp(0, size - 1)
+
+
+def _gather(data: torch.Tensor, points: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The voxels at whole-numbered `points`, and 0 for those outside."""
+    indices, outside = [], torch.zeros_like(points[0], dtype=torch.bool)
+    for point, size in zip(points, data.shape[1:], strict=True):
+        inside = point.clamp(0, size - 1)
+        outside |= inside != point
+        indices.append(inside.long())
+    return data[(slice(None), *indices)].masked_fill_(outside, 0)
+
+
+def apply_filter(data: torch.Tensor, op: Filter, view: View | None) -> torch.Tensor:
+    crop, turn = (view or View.whole(op.shape)).split()
+    result, divisor = _movable(data), None
+    fill = _movable(torch.tensor(op.fill, dtype=torch.float64).to(data.dtype)).item()
+    for axis, (taps, start, size) in enumerate(zip(op.taps, crop.starts, crop.shape, strict=True), 1):
+        used = taps.pick(np.arange(start, start + size))
+        along = (-1, *[1] * (data.ndim - 1 - axis))
+        result = _filter_axis(result, used, axis, along, fill)
+        if used.divisor is not None:
+            part = transfer.upload([torch.from_numpy(used.divisor).to(data.dtype)], data.device)[0].view(along)
+            divisor = part if divisor is None else divisor * part
+    return apply_view(_restored(result if divisor is None else result / divisor, data), turn)
+
+
+def _filter_axis(data: torch.Tensor, taps: Taps, axis: int, along: tuple[int, ...], fill: float) -> torch.Tensor:
+    weights = np.ones((1, len(taps)), np.float32) if taps.weights is None else taps.weights.astype(np.float32)
+    steps = np.arange(len(weights))[:, None]
+    reached = taps.first + steps
+    indices = reached.clip(0, data.shape[axis] - 1)
+    tables = [torch.from_numpy(table) for table in (indices, (steps >= taps.count) | (indices != reached), weights)]
+    total = None
+    for index, unused, weight in zip(*transfer.upload(tables, data.device), strict=True):
+        term = data.index_select(axis, index).masked_fill_(unused.view(along), fill)
+        if taps.weights is not None:
+            term = term * weight.view(along)
+        total = term if total is None else total.add_(term)
+    assert total is not None, "taps have at least one weight"
+    return total

@@ -1,0 +1,143 @@
+"""What each op means, one op at a time on the CPU. It shares no code with the planner or with any backend."""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn.functional import grid_sample
+
+from monai_gpu.ops import Apply, Cast, Code, Filter, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
+
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(x):
+    return x.view(_SAME_SIZE[x.itemsize])
+
+
+def apply(ops, x):
+    measured = {}
+    for op in ops:
+        if isinstance(op, View):
+            x = _copy(x, _view(_numbered(x), op))
+        elif isinstance(op, Warp):
+            x = _warp(x.double(), op).to(_arithmetic(x)) if op.linear else _copy(x, _warp(_numbered(x).double(), op))
+        elif isinstance(op, Filter):
+            x = _filter(x.double(), op).to(_arithmetic(x)) if op.linear else _copy(x, _take(_numbered(x), op), op.fill)
+        elif isinstance(op, Measure):
+            measured[op] = statistics(x, op.channel_wise, op.nonzero)
+        elif isinstance(op, Pointwise):
+            x = _pointwise(x.to(_arithmetic(x)), op, measured)
+        elif isinstance(op, Cast):
+            x = x.to(op.dtype)
+        else:
+            assert isinstance(op, Apply)
+            x = op.function(x)
+    return x
+
+
+def _arithmetic(x):
+    return torch.float64 if x.dtype is torch.float64 else torch.float32
+
+
+def _numbered(x):
+    """Voxel numbers from 1. Moving these, and then copying by them, moves any dtype exactly."""
+    return torch.arange(1, x.numel() + 1).view(x.shape)
+
+
+def _copy(x, numbers, fill=0.0):
+    voxels = [bits(torch.tensor([fill], dtype=torch.float64).to(x.dtype)), bits(x).flatten()]
+    return torch.cat(voxels)[numbers.long()].view(x.dtype)
+
+
+def _view(x, view):
+    x = x.permute(0, *(axis + 1 for axis in view.axes))
+    for axis, (size, start, step) in enumerate(zip(view.shape, view.starts, view.steps, strict=True), 1):
+        x = x.index_select(axis, start + step * torch.arange(size))
+    return x
+
+
+def _warp(x, warp):
+    indices = np.stack([*np.indices(warp.shape), np.ones(warp.shape)], -1)
+    points, sizes = (indices @ warp.matrix.T)[..., :-1], np.array(x.shape[1:])
+    corners = warp.padding is Padding.MIRROR
+    grid = 2 * points / np.maximum(sizes - 1, 1) - 1 if corners else (2 * points + 1) / sizes - 1
+    padding = ("zeros", "border", "reflection", "reflection")[warp.padding]
+    grid = torch.from_numpy(grid).flip(-1)[None]
+    return grid_sample(x[None], grid, "bilinear" if warp.linear else "nearest", padding, corners)[0]
+
+
+def _take(x, op):
+    for axis, taps in enumerate(op.taps, 1):
+        x = x.movedim(axis, -1)[..., torch.tensor(taps.first)] * torch.tensor(taps.count)
+        x = x.movedim(-1, axis)
+    return x
+
+
+def _filter(x, op):
+    for axis, taps in enumerate(op.taps, 1):
+        x, outputs = x.movedim(axis, 0), []
+        for i, (first, count) in enumerate(zip(taps.first, taps.count, strict=True)):
+            terms = [taps.weights[k, i] * x[first + k] for k in range(count) if 0 <= first + k < len(x)]
+            outputs.append(sum(terms, torch.zeros_like(x[0])) / (1 if taps.divisor is None else taps.divisor[i]))
+        x = torch.stack(outputs).movedim(0, axis)
+    return x
+
+
+def statistics(x, channel_wise, nonzero):
+    rows = []
+    for voxels in x.double().reshape(len(x) if channel_wise else 1, -1):
+        voxels = voxels[voxels != 0] if nonzero else voxels
+        low, high, mean = voxels.min().item(), voxels.max().item(), voxels.mean().item()
+        flat = low == high
+        std = 0.0 if flat else voxels.std(correction=0).item()
+        row = {
+            Statistic.MIN: low,
+            Statistic.MAX: high,
+            Statistic.RANGE: high - low,
+            Statistic.MEAN: mean,
+            Statistic.STD: std,
+            Statistic.SAMPLE_STD: std * math.sqrt(len(voxels) / (len(voxels) - 1)) if len(voxels) > 1 else math.nan,
+            Statistic.RANGE_OR_ONE: 1.0 if flat else high - low,
+            Statistic.STD_OR_ONE: 1.0 if flat else std,
+            Statistic.FLAT_VALUE_OR_ONE: low if flat or math.isnan(low) else 1.0,
+        }
+        rows.append([row[statistic] for statistic in Statistic])
+    return torch.tensor(rows, dtype=torch.float64)
+
+
+def _pointwise(x, op, measured):
+    def operand(value):
+        if isinstance(value, Measured):
+            value = measured[value.measure][:, value.statistic] * value.scale + value.offset
+        return torch.as_tensor(value, dtype=torch.float64).to(x.dtype).view(-1, *[1] * (x.ndim - 1))
+
+    a, b, c, d = map(operand, (op.a, op.b, op.c, op.d))
+    formulas = {
+        Code.SCALE: lambda: (x - a) / b * c + d,
+        Code.SCALE_NONZERO: lambda: torch.where(x == 0, x, (x - a) / b * c + d),
+        Code.CLAMP: lambda: torch.minimum(torch.maximum(x, a), b),
+        Code.POWER: lambda: x**a,
+        Code.NOISE: lambda: x + a + b * _normal(op.stream, x.shape).to(x.dtype),
+        Code.THRESHOLD: lambda: (x >= a).to(x.dtype),
+        Code.ROUND: x.round,
+    }
+    return formulas[op.code]()
+
+
+def philox(counter, key):
+    left, right = counter % 2**32, counter // 2**32 % 2**32
+    for step in range(10):
+        high, low = divmod(left * 0xD256D193, 2**32)
+        left, right = high ^ right ^ ((key + step * 0x9E3779B9) % 2**32), low
+    return left, right
+
+
+def box_muller(left, right):
+    return math.sqrt(-2 * math.log(((left >> 8) + 1) / 2**24)) * math.cos(math.tau * (right >> 8) / 2**24)
+
+
+def _normal(stream, shape):
+    steps = np.tensordot(stream.strides, np.indices(shape), 1).ravel().tolist()
+    numbers = [box_muller(*philox(stream.counter + step, stream.key)) for step in steps]
+    return torch.tensor(numbers, dtype=torch.float64).view(shape)
