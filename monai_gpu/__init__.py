@@ -1,5 +1,26 @@
 """Batched, fused, on-device augmentation for ordinary MONAI chains."""
 
+from monai_gpu.batch.compose import BatchCompose
+from monai_gpu.checks import check
+from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.transforms.device import CopyToDevice, CopyToDeviceD, CopyToDeviced, CopyToDeviceDict, copy_to_device
+from monai_gpu.transforms.input_size import rotation_input_size
+from monai_gpu.transforms.rotate_flip import RandRotateFlip, RandRotateFlipD, RandRotateFlipd, RandRotateFlipDict
+
 __version__ = "0.1.0"
 
-__all__: list[str] = []
+__all__ = [
+    "BatchCompose",
+    "CopyToDevice",
+    "CopyToDeviceD",
+    "CopyToDeviceDict",
+    "CopyToDeviced",
+    "RandRotateFlip",
+    "RandRotateFlipD",
+    "RandRotateFlipDict",
+    "RandRotateFlipd",
+    "ThreadDataLoader",
+    "check",
+    "copy_to_device",
+    "rotation_input_size",
+]

@@ -37,5 +37,5 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     except (TypeError, ValueError):
         found = None
     if not isinstance(found, torch.dtype):
-        raise ValueError(f'{dtype!r} is not a dtype that torch has. Use one such as torch.float32 or "uint8".')  # noqa: TRY004
+        raise ValueError(f'{dtype!r} is not a dtype that torch has. Use one such as torch.float32 or "uint8".')
     return found

@@ -194,8 +194,8 @@ class Measure:
 
     channel_wise: bool = False
     nonzero: bool = False
-    # Called once `result` is there, with the tensor and the view of it that was measured.
-    report: Callable[[torch.Tensor, View], None] | None = None
+    # Called with the result, the tensor, and the view of it that was measured.
+    report: Callable[[torch.Tensor, torch.Tensor, View], None] | None = None
     # Set when the op runs, on the data's device: a contiguous row of `Statistic`s per channel, or one for all.
     result: torch.Tensor | None = None
 
@@ -262,6 +262,7 @@ class Apply(NamedTuple):
     function: Callable[[torch.Tensor], torch.Tensor]
     full_shape: Shape  # of the result, channels included
     dtype: torch.dtype
+    interpolates: bool = False
 
 
 Op = View | Warp | Filter | Measure | Pointwise | Cast | Apply

@@ -29,6 +29,10 @@ class Pass:
     def shape(self) -> Shape:
         return (self.view or self.sampler or self.window).shape
 
+    @property
+    def full_shape(self) -> Shape:
+        return self.channels + self.shape
+
 
 @dataclass(slots=True)
 class Survey:
@@ -71,7 +75,7 @@ def plan(ops: Sequence[Op], full_shape: Shape, dtype: torch.dtype) -> list[Stage
         current.ops = opened = done
         stages.append(current)
         dtype = current.dtype
-        current = _open(current.channels + current.shape, dtype)
+        current = _open(current.full_shape, dtype)
 
     def rounds() -> bool:
         return not is_lossless(current.arithmetic or dtype, current.dtype)
@@ -193,12 +197,19 @@ def merge_geometry(ops: Sequence[Op]) -> list[Op]:
     merged: list[Op] = []
     run: list[Op] = []
     for op in ops:
-        if isinstance(op, View | Warp | Cast) or (isinstance(op, Filter) and op.as_warp):
+        if is_mergeable(op):
             run.append(op)
         else:
             merged += [*_merge_run(run), op]
             run = []
     return merged + _merge_run(run)
+
+
+def is_mergeable(op: Op) -> bool:
+    """Whether `merge_geometry` can take `op` into a run."""
+    if isinstance(op, Cast):
+        return op.dtype.is_floating_point
+    return isinstance(op, View | Warp) or (isinstance(op, Filter) and op.as_warp is not None)
 
 
 def _merge_run(run: list[Op]) -> list[Op]:

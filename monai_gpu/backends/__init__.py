@@ -17,6 +17,7 @@ NAMES = ("torch", "numba", "triton")
 _DEFAULTS = {"cpu": "numba", "cuda": "triton"}
 
 
+@cache
 def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"monai_gpu.backends.{name}_backend"))
 

@@ -62,6 +62,8 @@ _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.float32, 8: torch.float64
 
 
 class Sampler(IntEnum):
+    """How a kernel gets a voxel's value from the window."""
+
     COPY = 0
     TAKE = 1  # a Filter without weights
     FILTER = 2

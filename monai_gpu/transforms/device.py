@@ -18,7 +18,9 @@ from monai.utils import TransformBackends
 from monai_gpu.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
 from monai_gpu.devices import DeviceLike, default_device_type, parse_device, resolve_device
 from monai_gpu.errors import add_context
+from monai_gpu.lowering.context import Call, can_unwrap, volumes_in
 from monai_gpu.lowering.keys import present_keys
+from monai_gpu.lowering.registry import Decline, lowers
 from monai_gpu.transforms.arguments import per_key
 
 
@@ -186,6 +188,23 @@ class CopyToDeviced(Boundary, MapTransform):
         for index, key in present:
             result[key] = _move(data[key], device, self.dtype[index])
         return result
+
+
+@lowers(CopyToDevice, CopyToDeviced)
+def _lower(t: Boundary, call: Call) -> None:
+    device = call.context.devices.get(t.device)
+    if device is None or _deferral.called is not None:
+        device = call.context.devices[t.device] = t._destination()
+    if call.keys is None and type(call.data) is dict:  # the array form takes whole dictionaries too
+        call.keys, call.data = [(0, key) for key in call.data], dict(call.data)
+    for slot, key, item in call.items():
+        dtype = t.dtype[slot] if isinstance(t, MapTransform) else t.dtype
+        if can_unwrap(item):
+            call.volume(slot, key, item).to(device, dtype)
+        elif volumes_in(item):
+            raise Decline("the sample is a list of images")
+        else:
+            call.put(key, _move(item, device, dtype))
 
 
 CopyToDeviceD = CopyToDeviceDict = CopyToDeviced

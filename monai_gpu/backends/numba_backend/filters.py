@@ -143,7 +143,10 @@ def filterer(work: str) -> Callable[..., None]:
                         _clear(inner + span, high - left - span)
                         divisor = z_floats[_DIVISOR * z_length + z] * y_floats[_DIVISOR * y_length + y]
                         for i in range(0, count, LANES):
-                            counts, consecutive = load(x_taps + (_COUNT * x_length + x + i)), _is_consecutive(starts + i)
+                            counts, consecutive = (
+                                load(x_taps + (_COUNT * x_length + x + i)),
+                                _is_consecutive(starts + i),
+                            )
                             floats, total = x_floats + (x + i), convert(0, row)
                             for k in range(most):
                                 values = _fetch(line + k, starts + i, consecutive)

@@ -42,7 +42,9 @@ class Pointer(types.Type):
         if self.stored == "bool":
             return builder.zext(builder.fcmp_unordered("!=", value, value.type(0)), _like(value, self.llvm))
         if self.stored == "float16":
-            return builder.bitcast(resize(builder, resize(builder, value, _F32), ir.HalfType()), _like(value, self.llvm))
+            return builder.bitcast(
+                resize(builder, resize(builder, value, _F32), ir.HalfType()), _like(value, self.llvm)
+            )
         if self.stored == "bfloat16":
             value = resize(builder, value, _F32)
             bits = builder.bitcast(value, _like(value, I32))

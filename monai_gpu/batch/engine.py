@@ -1,0 +1,169 @@
+"""Runs a chain on a list of samples and collates the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+from monai.data import get_track_meta, list_data_collate
+
+from monai_gpu import backends, transfer
+from monai_gpu.arrays import plain_torch
+from monai_gpu.batch.collate import Collator
+from monai_gpu.batch.realise import realise
+from monai_gpu.batch.runner import Runner
+from monai_gpu.batch.steps import Step, bind
+from monai_gpu.lowering.context import Call, Context, volumes_in
+from monai_gpu.lowering.volume import Volume
+
+_MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `BatchCompose`, which the loaders share."""
+
+    lazy: bool = False
+    strict: bool = False
+    backend: str | None = None
+    track_meta: bool | None = None
+    memory_format: torch.memory_format | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend is not None and self.backend not in backends.NAMES:
+            raise ValueError(f"backend={self.backend!r} is unknown. Use one of {backends.NAMES}, or None for the best.")
+        if self.memory_format not in _MEMORY_FORMATS:
+            raise ValueError(f"memory_format={self.memory_format!r} is unknown. Use one of {_MEMORY_FORMATS}.")
+
+
+class Run:
+    """One pass of a batch through a chain. It draws from the chain's own transforms, and never reseeds them."""
+
+    def __init__(self, chain: mt.Compose, options: Options, describe: Callable[[int], str] | None = None) -> None:
+        self.chain, self.options = chain, options
+        self.describe = describe or "sample {}".format
+        self.tracks = get_track_meta() if options.track_meta is None else bool(options.track_meta)
+        lazy = options.lazy or chain.lazy
+        context = Context(options.backend, self.tracks or get_track_meta(), self.tracks, lazy is not False)
+        context.overrides = chain.overrides
+        self.runner = Runner(context, options.strict, lazy)
+        root = bind(chain)
+        self.steps: Sequence[Step] = (root.children or ()) if type(chain) is mt.Compose else [root]
+
+    def draw(self, samples: Sequence[Any], before: Callable[[int], object] | None = None) -> list[Any]:
+        """Each sample with its ops waiting, or a list where a step made patches of it."""
+        results = []
+        for index, sample in enumerate(samples):
+            if before:
+                before(index)
+            self.runner.label = partial(self.describe, index)
+            is_pair = isinstance(sample, tuple) and sample and self.chain.map_items
+            results.append(self._pair(sample) if is_pair else self.runner(self.steps, self.chain, sample))
+        return results
+
+    def _pair(self, sample: tuple[Any, ...]) -> Any:
+        """Run `(image, class, ...)`. The chain is for the image; MONAI would try it on the class too."""
+        make, run = getattr(sample, "_make", tuple), partial(self.runner, self.steps, self.chain)
+        if any(map(_is_image, sample[1:])) and _is_random(self.chain):
+            raise ValueError(
+                f"{self.runner.label()} is a tuple of several images, and a random chain would draw anew for each, so "
+                "they would no longer line up. Use dictionaries and dictionary transforms."
+            )
+        first, rest = run(sample[0]), [run(item) if _is_image(item) else item for item in sample[1:]]
+        if not isinstance(first, list):
+            return make([first, *rest])
+        patches = [item if isinstance(item, list) and volumes_in(item) else [item] * len(first) for item in rest]
+        return [make(row) for row in zip(first, *patches, strict=True)]
+
+    def collate(self, results: Sequence[Any], collate_fn: Callable[..., Any] | None = None) -> Any:
+        context = self.runner.context
+        if collate_fn not in (None, list_data_collate):
+            return collate_fn([realise(result, context, "", self.tracks) for result in results])
+        rows, origins = list(results), list(range(len(results)))
+        if isinstance(results[0], list):
+            origins = [index for index, result in enumerate(results) for _ in _patches(result)]
+            rows = [row for result in results for row in _patches(result)]
+        if not rows:
+            raise ValueError("The chain left no sample in this batch: it returned an empty list for each.")
+        collator = Collator(
+            context,
+            self.tracks,
+            self.options.memory_format,
+            lambda row: self.describe(origins[row]),
+            self.runner.resized_by,
+        )
+        batch = collator(rows)
+        return _beside_images(batch) if isinstance(rows[0], tuple) else batch
+
+
+def run_chain(
+    chain: mt.Compose,
+    samples: Sequence[Any],
+    options: Options,
+    collate_fn: Callable[..., Any] | None = None,
+    describe: Callable[[int], str] | None = None,
+    before: Callable[[int], object] | None = None,
+) -> Any:
+    """The batch that `chain` and `collate_fn` make of `samples`, in memory of its own.
+
+    Args:
+        chain: the transforms.
+        samples: what the chain gets, one at a time. They are only read.
+        options: how to run it.
+        collate_fn: gets the list of finished samples. None and `list_data_collate` are fused with the chain.
+        describe: names a sample in errors, given its index.
+        before: called with each sample's index before anything is drawn for it.
+    """
+    run = Run(chain, options, describe)
+    return run.collate(run.draw(samples, before), collate_fn)
+
+
+def run_alone(lowering: Callable[..., None], transform: Any, sample: Any) -> Any:
+    """Apply one of our own transforms to one sample through its `lowering`. Other keys are passed on as they are."""
+    call = Call(transform, sample, Context())
+    lowering(transform, call)
+    if call.keys is None:
+        return realise(call.data, call.context)
+
+    def finished(data: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: realise(item, call.context) if type(item) is Volume else item for key, item in data.items()}
+
+    return [finished(patch) for patch in call.data] if isinstance(call.data, list) else finished(call.data)
+
+
+def _patches(result: Any) -> list[Any]:
+    return result if isinstance(result, list) else [result]
+
+
+def _is_image(item: Any) -> bool:
+    with plain_torch():
+        return isinstance(item, torch.Tensor | np.ndarray | Volume) and item.ndim > 2
+
+
+def _is_random(transform: Any) -> bool:
+    if type(transform) is mt.Compose:
+        return any(map(_is_random, transform.transforms))
+    return isinstance(transform, mt.Randomizable)
+
+
+def _beside_images(columns: Any) -> Any:
+    """Move the classes of an `(image, class)` batch to the device of its images."""
+    images = columns[0].values() if isinstance(columns[0], Mapping) else columns[:1]
+    with plain_torch():
+        device = next((one.device for one in images if isinstance(one, torch.Tensor) and not one.is_cpu), None)
+    if device is None:
+        return columns
+
+    def moved(column: Any) -> Any:
+        if not isinstance(column, torch.Tensor):
+            return column
+        if column.dtype is torch.float64 and device.type == "mps":
+            column = column.float()
+        return transfer.upload([column], device)[0] if type(column) is torch.Tensor else column.to(device)
+
+    return getattr(columns, "_make", list)([columns[0], *map(moved, columns[1:])])

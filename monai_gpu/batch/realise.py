@@ -1,0 +1,31 @@
+"""Turns a sample with waiting ops back into what MONAI works on."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_gpu.lowering.context import Context, can_unwrap, unwrap
+
+
+def realise(data: Any, context: Context, reason: str = "", keep_metadata: bool = True) -> Any:
+    """`data` with all its ops applied. Its arrays and containers are new, so whoever gets it may write to them."""
+    if isinstance(data, np.ndarray):
+        return data.copy()
+    if can_unwrap(data):
+        volume = unwrap(data)
+        if context.watch:
+            context.watch(volume, reason)
+        tensor = volume.compute_on(volume.device, context.backend)
+        return volume.metadata.wrap(tensor) if volume.metadata and keep_metadata else tensor
+    if isinstance(data, dict):
+        result = copy.copy(data)
+        result.update({key: realise(item, context, reason, keep_metadata) for key, item in data.items()})
+        return result
+    if type(data) in (list, tuple) or hasattr(data, "_make"):
+        items = [realise(item, context, reason, keep_metadata) for item in data]
+        return getattr(data, "_make", type(data))(items)
+    return data.clone() if isinstance(data, torch.Tensor) else data

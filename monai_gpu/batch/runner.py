@@ -1,0 +1,135 @@
+"""Walks one sample through a chain as `Compose` would, piling up ops wherever a step has a lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import monai.transforms as mt
+from monai.data import MetaTensor
+
+from monai_gpu.arrays import plain_torch
+from monai_gpu.batch.realise import realise
+from monai_gpu.batch.steps import Step, title
+from monai_gpu.errors import add_context
+from monai_gpu.lowering.context import Call, Context, unwrap, volumes_in
+from monai_gpu.lowering.history import push, record
+from monai_gpu.lowering.registry import Decline, NoKeys
+from monai_gpu.lowering.volume import Volume
+
+
+class Runner:
+    """Runs the samples of one batch, in turn, so that every draw falls where MONAI's would.
+
+    Attributes:
+        label: names the current sample in errors.
+        watch: told of each step that ran, and if it fell back, why.
+        resized_by: for each key, the last step that fell back and changed its shape.
+    """
+
+    def __init__(self, context: Context, strict: bool = False, lazy: bool | None = False) -> None:
+        self.context, self.strict = context, strict
+        self.lazy = lazy  # None leaves it to each transform's own flag
+        self.label: Callable[[], str] = lambda: "the sample"
+        self.watch: Callable[[Any, str | None], None] | None = None
+        self.resized_by: dict[Hashable, Any] = {}
+        self._private: dict[int, Any] = {}  # what fallbacks returned, and the next may write to
+
+    def __call__(self, steps: Sequence[Step], chain: mt.Compose, data: Any) -> Any:
+        data = self._sequence(steps, chain, data)
+        self._private.clear()
+        if self.context.lazy:
+            self.context.merge(volumes_in(data))
+        return data
+
+    def _sequence(self, steps: Sequence[Step], chain: mt.Compose, data: Any) -> Any:
+        for step in steps:
+            data = self._map(step, chain, data, int(chain.map_items))
+        return data
+
+    def _map(self, step: Step, chain: mt.Compose, data: Any, depth: int) -> Any:
+        if depth > 0 and isinstance(data, list | tuple) and not step.takes_lists:
+            return [self._map(step, chain, item, depth - 1) for item in data]
+        if step.children is not None:
+            return self._container(step.transform, step.children, data)
+        try:
+            return self._step(step, data, chain.unpack_items)
+        except Exception as error:
+            add_context(error, f"in {title(step.transform)} on {self.label()}")
+            raise
+
+    def _container(self, chain: Any, children: Sequence[Step], data: Any) -> Any:
+        if type(chain) is mt.Compose or not children:
+            return self._sequence(children, chain, data)
+        if type(chain) is mt.OneOf:
+            order = [chain.R.multinomial(1, chain.weights).argmax()]
+        elif type(chain) is mt.RandomOrder:
+            order = chain.R.permutation(range(len(children)))
+        else:
+            count = chain.R.randint(chain.min_num_transforms, chain.max_num_transforms + 1)
+            order = chain.R.choice(len(children), count, replace=chain.replace, p=chain.weights).tolist()
+        data = self._sequence([children[index] for index in order], chain, data)
+        header = self.context.header(chain)
+        if header is None:
+            return data
+
+        def noted(item: Any) -> Any:
+            if isinstance(item, Volume | MetaTensor):
+                item = unwrap(item)
+                extra = {"index": order[0]} if type(chain) is mt.OneOf else {"applied_order": order}
+                push(item, record(header, item.size, extra))
+            return item
+
+        return {key: noted(item) for key, item in data.items()} if isinstance(data, Mapping) else noted(data)
+
+    def _step(self, step: Step, data: Any, unpack: bool) -> Any:
+        transform, reason = step.transform, step.lowering
+        if callable(reason):
+            call = Call(transform, data, self.context)
+            try:
+                reason(transform, call)
+            except Decline as declined:
+                if isinstance(declined, NoKeys) and not isinstance(transform, mt.MultiSampleTrait):
+                    return transform(call.data)  # for its draws
+                data, reason = call.data, str(declined)
+            else:
+                if self.context.lazy:
+                    self._extend_geometry(transform, volumes_in(call.data))
+                if self.watch:
+                    self.watch(transform, None)
+                return call.data
+        return self._fall_back(transform, data, reason, unpack)
+
+    def _extend_geometry(self, transform: Any, volumes: list[Volume]) -> None:
+        eager = self.lazy is None and not getattr(transform, "lazy", False)
+        interrupted = eager or any(volume.interrupts_geometry() for volume in volumes)
+        if interrupted:
+            self.context.merge(volumes)  # which takes in this step's ops, unmerged
+        for volume in volumes:
+            volume.mark()
+
+    def _fall_back(self, transform: Any, data: Any, reason: str, unpack: bool) -> Any:
+        if self.strict:
+            raise RuntimeError(
+                f"{title(transform)} would run one sample at a time, because {reason}. Move it before the copy to the "
+                "device, replace it, or pass strict=False."
+            )
+        if self._private.pop(id(data), None) is None:
+            if self.context.lazy:
+                self.context.merge(volumes_in(data))
+            data = realise(data, self.context, f"{title(transform)} needs it")
+        if self.watch:
+            self.watch(transform, reason)
+        before = _shapes(data)
+        options = {"lazy": False} if isinstance(transform, mt.LazyTrait) else {}
+        data = transform(*data, **options) if unpack and isinstance(data, tuple) else transform(data, **options)
+        after = _shapes(data[0] if isinstance(data, list) and data else data)
+        self.resized_by |= {key: transform for key, shape in after.items() if before.get(key) != shape}
+        self._private[id(data)] = data
+        return data
+
+
+def _shapes(data: Any) -> dict[Hashable, Any]:
+    items = data.items() if isinstance(data, Mapping) else [(None, data)]
+    with plain_torch():
+        return {key: item.shape for key, item in items if hasattr(item, "shape")}

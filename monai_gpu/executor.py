@@ -1,0 +1,106 @@
+"""Runs the plans of many samples together: one upload, then one call to the backend for each round of stages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.profiler import record_function
+
+from monai_gpu import backends, transfer
+from monai_gpu.backends import table
+from monai_gpu.backends.base import Backend, Job, Probe
+from monai_gpu.backends.statistics import summarise
+from monai_gpu.backends.torch_backend.geometry import apply_view
+from monai_gpu.memory import allocate
+from monai_gpu.ops import Op
+from monai_gpu.planner import Pass, Stage, Survey, narrow, plan
+
+_CHUNK_VOXELS = 1 << 20  # on the CPU, samples with several stages go this much at a time, to stay in the cache
+
+
+@dataclass(slots=True)
+class _Task:
+    number: int
+    data: torch.Tensor
+    stages: list[Stage]
+
+
+def execute(
+    work: Sequence[tuple[torch.Tensor, Sequence[Op]]],
+    target: Callable[[int], torch.Tensor],
+    device: torch.device,
+    backend: str | None,
+) -> None:
+    """Apply each list of ops to its plain tensor, which may be on any device and is only read.
+
+    Args:
+        work: the tensors with their ops.
+        target: gives the tensor on `device` that receives a result. It is asked as late as possible.
+        device: where the work is done.
+        backend: a backend's name, or None for the device's default.
+    """
+    tasks = []
+    for number, (source, ops) in enumerate(work):
+        if source.dtype is torch.float64 and device.type == "mps":
+            source = source.float()
+        tasks.append(_Task(number, source, plan(ops, tuple(source.shape), source.dtype)))
+    _upload([task for task in tasks if task.data.device != device], device)
+    fast = backends.load(backends.choose(backend, device))
+    for chunk in _chunks(tasks) if device.type == "cpu" else [tasks]:
+        # Rounds are counted from the end, so that all last passes are one call.
+        for left in range(max([len(task.stages) for task in chunk]), 0, -1):
+            _advance([task for task in chunk if len(task.stages) >= left], left, target, fast)
+        for task in chunk:
+            del task.data
+
+
+def _upload(tasks: list[_Task], device: torch.device) -> None:
+    if not tasks:
+        return
+    for task in tasks:
+        if task.data.ndim > 2 and (narrowed := narrow(task.stages)):
+            crop, task.stages = narrowed
+            task.data = apply_view(task.data, crop)
+    with record_function("monai_gpu.copy"):
+        moved = transfer.upload([task.data for task in tasks], device)
+    for task, data in zip(tasks, moved, strict=True):
+        task.data = data
+
+
+def _chunks(tasks: list[_Task]) -> Iterator[list[_Task]]:
+    start = voxels = 0
+    for stop, task in enumerate(tasks, 1):
+        for stage in task.stages[:-1]:
+            voxels += math.prod(stage.window.shape if type(stage) is Survey else stage.full_shape)
+        if voxels >= _CHUNK_VOXELS or stop == len(tasks):
+            yield tasks[start:stop]
+            start, voxels = stop, 0
+
+
+def _advance(tasks: list[_Task], left: int, target: Callable[[int], torch.Tensor], fast: Backend) -> None:
+    jobs: dict[Backend, list[Job]] = {}
+    probes: dict[tuple[Backend, int, bool], list[Probe]] = {}
+    for task in tasks:
+        source, stage = task.data, task.stages[-left]
+        if isinstance(stage, Pass):
+            task.data = target(task.number) if left == 1 else allocate(stage.full_shape, stage.dtype, source.device)
+            jobs.setdefault(_able(fast, source, stage.dtype), []).append(Job(source, stage, task.data))
+        elif isinstance(stage, Survey):
+            group = (_able(fast, source, source.dtype), len(source), stage.measure.channel_wise)
+            probes.setdefault(group, []).append(Probe(source, stage))
+        else:
+            task.data = stage.function(source)
+    for backend, some in jobs.items():
+        backend.run(some)
+    for (backend, _, channel_wise), surveyed in probes.items():
+        for (source, survey), result in zip(surveyed, summarise(backend.moments(surveyed), channel_wise), strict=True):
+            survey.measure.result = result
+            if survey.measure.report:
+                survey.measure.report(result, source, survey.window)
+
+
+def _able(fast: Backend, source: torch.Tensor, dtype: torch.dtype) -> Backend:
+    return fast if table.accepts(source, dtype) else backends.load("torch")

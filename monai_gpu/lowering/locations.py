@@ -1,0 +1,99 @@
+"""Where a label's voxels are, without the lists of all their indices that MONAI builds."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_HOST_SLAB, _DEVICE_SLAB = 1 << 17, 1 << 24  # voxels; on the host a slab's masks stay in the cache
+
+# Given slabs of a label and of an image (or None), NumPy's or torch's, this yields a mask for each kind of voxel.
+Masks = Callable[[Any, Any], Iterator[Any]]
+
+
+class Locations:
+    """Stands in for the sorted flat indices of a mask. It keeps a count for each slab, and looks into one on demand."""
+
+    def __init__(self, counts: Sequence[int], slab_voxels: int, slab_mask: Callable[[int], Any]) -> None:
+        self._ends = list(itertools.accumulate(counts))
+        self._slab_voxels, self._slab_mask = slab_voxels, slab_mask
+
+    def __len__(self) -> int:
+        return self._ends[-1]
+
+    def __getitem__(self, rank: int) -> np.int64:
+        slab = bisect.bisect_right(self._ends, rank)
+        mask = self._slab_mask(slab).reshape(-1)
+        found = mask.nonzero()[0] if isinstance(mask, np.ndarray) else mask.nonzero()
+        return np.int64(slab * self._slab_voxels + int(found[rank - (self._ends[slab - 1] if slab else 0)]))
+
+
+class Thinned:
+    """At most `limit` evenly spaced `locations`, as MONAI's `max_samples_per_class` keeps them."""
+
+    def __init__(self, locations: Locations, limit: int) -> None:
+        self._locations = locations
+        self._ranks = np.round(np.linspace(0, len(locations) - 1, min(limit, len(locations)))).astype(int)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __getitem__(self, rank: int) -> np.int64:
+        return self._locations[self._ranks[rank]]
+
+
+def locate(label: torch.Tensor, image: torch.Tensor | None, masks: Masks) -> list[Locations]:
+    """The `Locations` of each of `masks`. For data on an accelerator this waits for the device."""
+    tensors = [label.detach()] if image is None else [label.detach(), image.detach()]
+    on_host = all(one.device.type == "cpu" and one.dtype is not torch.bfloat16 for one in tensors)
+    device = next((one.device for one in tensors if one.device.type != "cpu"), label.device)
+    arrays = [one.numpy() if on_host else one.to(device) for one in tensors]
+    plane = math.prod(label.shape[2:])
+    height = max(1, (_HOST_SLAB if on_host else _DEVICE_SLAB) // plane)
+
+    def masks_of(slab: int) -> Iterator[Any]:
+        first, *rest = (array[:, slab * height : (slab + 1) * height] for array in arrays)
+        return masks(first, rest[0] if rest else None)
+
+    def mask_of(kind: int) -> Callable[[int], Any]:
+        return lambda slab: next(itertools.islice(masks_of(slab), kind, None))
+
+    slabs = range(-(-label.shape[1] // height))
+    if on_host:
+        counts = [[np.count_nonzero(mask) for mask in masks_of(slab)] for slab in slabs]
+    else:
+        counts = torch.stack([torch.stack([mask.sum() for mask in masks_of(slab)]) for slab in slabs]).tolist()
+    return [Locations(column, height * plane, mask_of(kind)) for kind, column in enumerate(zip(*counts, strict=True))]
+
+
+def _any_channel(mask: Any) -> Any:
+    return mask[0] if len(mask) == 1 else mask.any(0)
+
+
+def foreground_and_background(threshold: float) -> Masks:
+    """The masks of MONAI's `map_binary_to_indices`."""
+
+    def masks(label: Any, image: Any) -> Iterator[Any]:
+        foreground = _any_channel((label[1:] if len(label) > 1 else label) != 0)
+        yield foreground
+        yield ~foreground if image is None else _any_channel(image > threshold) > foreground
+
+    return masks
+
+
+def classes(count: int, threshold: float) -> Masks:
+    """The masks of MONAI's `map_classes_to_indices`."""
+
+    def masks(label: Any, image: Any) -> Iterator[Any]:
+        valid = None if image is None else _any_channel(image > threshold)
+        for number in range(count):
+            mask = label[number] != 0 if len(label) > 1 else label[0] == number
+            yield mask if valid is None else mask & valid
+
+    return masks

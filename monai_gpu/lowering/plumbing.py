@@ -1,0 +1,167 @@
+"""Transforms that convert, copy, drop or relabel items."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+from monai.networks import one_hot
+
+from monai_gpu.errors import add_context
+from monai_gpu.lowering.context import Call, can_unwrap
+from monai_gpu.lowering.history import push, record
+from monai_gpu.lowering.modes import dtype_or_none
+from monai_gpu.lowering.registry import Decline, lowers
+from monai_gpu.lowering.volume import Volume
+from monai_gpu.ops import Apply, Code, Pointwise
+
+
+def _own(t: Any, name: str, slot: int) -> Any:
+    """A dictionary transform's own value of an argument for one key, else its converter's."""
+    value = getattr(t, name)[slot] if isinstance(t, mt.MapTransform) else None
+    return getattr(getattr(t, "converter", t), name) if value is None else value
+
+
+def _convert(call: Call, converter: Any, slot: int, key: Any, item: Any, dtype: Any) -> Volume:
+    volume = call.tensor(slot, key, item, converter.track_meta)
+    volume.to(
+        volume.device if converter.device is None else call.context.device(converter.device), dtype_or_none(dtype)
+    )
+    return volume
+
+
+@lowers(mt.EnsureType, mt.EnsureTyped)
+def ensure_type(t: Any, call: Call) -> None:
+    converter = getattr(t, "converter", t)
+    if converter.data_type != "tensor":
+        raise Decline("it makes NumPy arrays")
+    if call.keys is None and isinstance(call.data, Mapping | list | tuple):
+        raise Decline("the sample is no single array")
+    for slot, key, item in call.items():
+        if can_unwrap(item):
+            _convert(call, converter, slot, key, item, _own(t, "dtype", slot))
+        else:
+            call.put(key, converter(item, _own(t, "dtype", slot)))
+
+
+@lowers(mt.ToTensor, mt.ToTensord)
+def to_tensor(t: Any, call: Call) -> None:
+    converter, items = getattr(t, "converter", t), call.items()
+    if not all(can_unwrap(item) or isinstance(item, int | float) for _, _, item in items):
+        raise Decline("an item is no array or number")
+    header = None if t is converter else call.header(t)
+    if header and not converter.track_meta:
+        raise Decline("it would keep its history under a key of its own")
+    for slot, key, item in items:
+        volume = _convert(call, converter, slot, key, item if can_unwrap(item) else converter(item), converter.dtype)
+        if volume.metadata:
+            volume.metadata.replace_history([])
+        push(volume, record(header, volume.size))
+
+
+def _tensors(call: Call) -> list[Volume]:
+    items = call.items()
+    if not all(can_unwrap(item) and not isinstance(item, np.ndarray) for _, _, item in items):
+        raise Decline("an item is no tensor")
+    return [call.volume(*item) for item in items]
+
+
+@lowers(mt.ToDevice, mt.ToDeviced)
+def to_device(t: Any, call: Call) -> None:
+    converter = getattr(t, "converter", t)
+    if converter.kwargs.keys() - {"non_blocking", "dtype"} or converter.device is None:
+        raise Decline(f"device={converter.device} with {converter.kwargs} is not fused")
+    for volume in _tensors(call):
+        volume.to(call.context.device(converter.device), converter.kwargs.get("dtype"))
+
+
+@lowers(mt.CastToType, mt.CastToTyped)
+def cast_to_type(t: Any, call: Call) -> None:
+    for volume in _tensors(call):
+        volume.cast(dtype_or_none(_own(t, "dtype", volume.slot)))
+
+
+@lowers(mt.CopyItemsd)
+def copy_items(t: Any, call: Call) -> None:
+    for slot, key, item in call.items():
+        if can_unwrap(item) and not isinstance(item, np.ndarray):
+            call.volume(slot, key, item)  # its deep copy shares the voxels
+    call.data = t(call.data)
+    for name in t.names:
+        if type(call.data.get(name)) is Volume:
+            call.data[name].key = name
+
+
+@lowers(mt.SelectItemsd)
+def select_items(t: Any, call: Call) -> None:
+    call.data = t(call.data)
+
+
+@lowers(mt.DeleteItemsd)
+def delete_items(t: Any, call: Call) -> None:
+    data = dict(call.data)
+    for outer in {key.split(t.sep)[0] for key in t.keys if t.sep in key} & data.keys():
+        data[outer] = copy.deepcopy(data[outer])  # MONAI deletes deep keys in place
+    call.data = t(data)
+
+
+@lowers(mt.SqueezeDim, mt.SqueezeDimd)
+def squeeze_dim(t: Any, call: Call) -> None:
+    converter, items = getattr(t, "converter", t), call.items()
+    if converter.dim is None or not all(can_unwrap(item) for _, _, item in items):
+        raise Decline("it has no dim, or an item is no array")
+    volumes = [call.tensor(*item, call.context.follows) for item in items]
+    if not all(-one.ndim <= converter.dim < one.ndim and one.shape[converter.dim] == 1 for one in volumes):
+        raise Decline(f"axis {converter.dim} is not of size 1")
+    for volume in volumes:
+        dim = converter.dim % volume.ndim
+        volume.apply(Apply(partial(torch.squeeze, dim=dim), volume.shape[:dim] + volume.shape[dim + 1 :], volume.dtype))
+        if volume.metadata:
+            affine = volume.metadata.affine()
+            squeezes_affine = converter.update_meta and dim > 0
+            if squeezes_affine and len(affine) > dim:
+                affine = np.delete(np.delete(affine, dim - 1, 0), dim - 1, 1)
+            volume.metadata.set_affine(affine)
+            if squeezes_affine:
+                volume.metadata.replace_attribute("_spatial_ndim", max(1, min(len(affine), volume.ndim) - 1))
+
+
+@lowers(mt.AsDiscrete, mt.AsDiscreted)
+def as_discrete(t: Any, call: Call) -> None:
+    kwargs, cases = getattr(t, "converter", t).kwargs, []
+    if kwargs.get("dim", 0) != 0 or not kwargs.get("keepdim", True):
+        raise Decline(f"{kwargs} is not fused")
+    for image in call.images():
+        argmax, count, threshold, rounding = (
+            _own(t, name, image.slot) for name in ("argmax", "to_onehot", "threshold", "rounding")
+        )
+        if count is not None and not (isinstance(count, int) and (argmax or image.shape[0] == 1)):
+            raise Decline("to_onehot needs a whole number and a label of one channel")
+        if rounding is not None and (rounding != "torchrounding" or threshold is not None):
+            raise Decline(f"rounding={rounding!r} is not fused here")
+        cases.append((image, argmax, count, threshold, rounding))
+    for image, argmax, count, threshold, rounding in cases:
+        if argmax:
+            image.apply(Apply(partial(torch.argmax, dim=0, keepdim=True), (1, *image.size), torch.int64))
+        if count is not None:
+            image.apply(Apply(partial(_one_hot, count=count, key=image.key), (count, *image.size), torch.uint8))
+        if threshold is not None:
+            if image.dtype in (torch.float16, torch.bfloat16):  # torch rounds the threshold to the image's dtype
+                threshold = torch.tensor(threshold, dtype=image.dtype, device="cpu")
+            image.compute(Pointwise(Code.THRESHOLD, float(threshold)))
+        if rounding is not None and image.dtype.is_floating_point:
+            image.compute(Pointwise(Code.ROUND))
+        image.cast(dtype_or_none(kwargs.get("dtype", torch.float32)))
+
+
+def _one_hot(label: torch.Tensor, count: int, key: Any) -> torch.Tensor:
+    try:
+        return one_hot(label, count, torch.uint8, dim=0)
+    except RuntimeError as error:
+        add_context(error, f"AsDiscrete(to_onehot={count}) needs the labels of key {key!r} to be 0 to {count - 1}.")
+        raise

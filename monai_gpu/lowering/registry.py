@@ -1,0 +1,70 @@
+"""Which function lowers which transform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from monai import config
+
+Function = TypeVar("Function", bound=Callable[..., None])
+
+
+class Decline(Exception):
+    """Raised by a lowering, before it draws or adds anything, to have the transform itself run. Says why."""
+
+
+class NoKeys(Decline):
+    """The sample has none of the transform's keys, so running the transform will touch no image."""
+
+
+class Lowering(NamedTuple):
+    """What `lowers` was told."""
+
+    function: Callable[..., None]  # takes the transform and a `Call`
+    needs: tuple[str, ...]
+    dense: bool
+
+
+LOWERINGS: dict[type, Lowering] = {}
+
+
+def lowers(*kinds: type, needs: str = "", dense: bool = False) -> Callable[[Function], Function]:
+    """Register a function that draws what transforms of exactly these `kinds` would draw, and adds their ops.
+
+    Args:
+        kinds: the transform classes. Subclasses do not count, as they may override anything.
+        needs: the private attributes that the function reads, dotted and separated by spaces.
+        dense: whether a dense random field is made from a seed, so that only its distribution equals MONAI's.
+    """
+
+    def register(function: Function) -> Function:
+        for kind in kinds:
+            if kind in LOWERINGS:
+                raise ValueError(f"{kind.__name__} has a lowering already.")
+            LOWERINGS[kind] = Lowering(function, tuple(needs.split()), dense)
+        return function
+
+    return register
+
+
+def find(transform: Any) -> Callable[..., None] | str:
+    """The function that lowers `transform`, or the reason why there is none."""
+    lowering = LOWERINGS.get(type(transform))
+    if lowering is None:
+        parent = next((kind for kind in type(transform).__mro__ if kind in LOWERINGS), None)
+        return f"it is a subclass of {parent.__name__}, and may behave otherwise" if parent else "it has no fused form"
+    if config.USE_META_DICT:
+        return "MONAI's USE_META_DICT is set"
+    for path in lowering.needs:
+        owner = transform
+        for name in path.split("."):
+            if not hasattr(owner, name):
+                return f"it has no attribute `{path}` in this version of MONAI"
+            owner = getattr(owner, name)
+    return lowering.function
+
+
+def draws_dense_field(transform: Any) -> bool:
+    """Whether the fused form of `transform` equals MONAI's in distribution only."""
+    return type(transform) in LOWERINGS and LOWERINGS[type(transform)].dense

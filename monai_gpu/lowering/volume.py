@@ -1,0 +1,156 @@
+"""One key of one sample on its way through a chain."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+from monai_gpu.arrays import from_numpy, plain_torch
+from monai_gpu.executor import execute
+from monai_gpu.lowering.metadata import Metadata
+from monai_gpu.memory import allocate
+from monai_gpu.ops import Apply, Cast, Filter, Measure, Op, Pointwise, Shape, View, Warp
+from monai_gpu.planner import arithmetic_dtype, is_mergeable, merge_geometry
+
+
+class Volume:
+    """A plain tensor that is never written to, the ops that wait to be applied to it, and what they will give.
+
+    Attributes:
+        shape: of the result, channels first. `dtype` and `device` are the result's too.
+        metadata: None if the result is a plain tensor.
+        step: the transform that is being lowered. `key` and `slot` are this volume's key and its place in `step.keys`.
+        authors: the transforms behind each op.
+        resized_by: the last transform that changed the shape.
+    """
+
+    __slots__ = (
+        *("source", "ops", "shape", "dtype", "device", "metadata"),
+        *("step", "key", "slot", "authors", "resized_by", "_merged", "_seen"),
+    )
+
+    def __init__(self, data: torch.Tensor | np.ndarray) -> None:
+        self.metadata: Metadata | None = None
+        if isinstance(data, MetaTensor):
+            self.metadata = Metadata(vars(data), type(data))
+            with plain_torch():
+                data = data.as_subclass(torch.Tensor)
+        elif isinstance(data, np.ndarray):
+            data = from_numpy(data)
+        self._restart(data)
+        self.shape: Shape = tuple(data.shape)
+        self.dtype, self.device = data.dtype, data.device
+        self.step: Any = None
+        self.key: Hashable = None
+        self.slot = 0
+        self.resized_by: Any = None
+
+    def _restart(self, source: torch.Tensor) -> None:
+        self.source = source
+        self.ops: list[Op] = []
+        self.authors: list[tuple[Any, ...]] = []
+        self._merged = self._seen = 0
+
+    @property
+    def size(self) -> Shape:
+        """The spatial shape."""
+        return self.shape[1:]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def _add(self, op: Op, shape: Shape | None = None) -> None:
+        self.ops.append(op)
+        self.authors.append((self.step,))
+        if shape is not None and shape != self.shape:
+            self.shape, self.resized_by = shape, self.step
+
+    def view(self, view: View) -> None:
+        self._add(view, self.shape[:1] + view.shape)
+        self.move(view)
+
+    def resample(self, op: Warp | Filter) -> None:
+        """Add `op`. The caller says with `move` what becomes of the affine, as MONAI does not always follow the op."""
+        self._add(op, self.shape[:1] + op.shape)
+        if op.linear:
+            self.dtype = arithmetic_dtype(self.dtype)
+
+    def move(self, index_map: View | np.ndarray) -> None:
+        if self.metadata:
+            self.metadata.moves.append(index_map)
+
+    def measure(self, channel_wise: bool = False, nonzero: bool = False) -> Measure:
+        measure = Measure(bool(channel_wise), bool(nonzero))
+        self._add(measure)
+        return measure
+
+    def compute(self, *ops: Pointwise) -> None:
+        """Add `ops`. As with torch and a Python float, floats keep their dtype and all else becomes float32."""
+        before, self.dtype = self.dtype, arithmetic_dtype(self.dtype)
+        for op in ops:
+            self._add(op)
+        if before.is_floating_point:
+            self.cast(before)
+
+    def cast(self, dtype: torch.dtype | None) -> None:
+        if dtype is not None and dtype is not self.dtype:
+            self._add(Cast(dtype))
+            self.dtype = dtype
+
+    def apply(self, op: Apply) -> None:
+        self._add(op, op.full_shape)
+        self.dtype = op.dtype
+
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        """Have the ops run on `device`. Nothing is copied yet, so a later crop still decides what is."""
+        self.device = device
+        self.cast(dtype)
+        if self.dtype is torch.float64 and device.type == "mps":
+            self.cast(torch.float32)
+
+    def fork(self) -> Volume:
+        twin = object.__new__(Volume)
+        for name in Volume.__slots__:
+            setattr(twin, name, getattr(self, name))
+        twin.ops, twin.authors = self.ops.copy(), self.authors.copy()
+        twin.metadata = self.metadata and self.metadata.fork()
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Volume:
+        return self.fork()
+
+    def compute_on(self, device: torch.device, backend: str | None) -> torch.Tensor:
+        """The result so far, in memory of its own."""
+        result = allocate(self.shape, self.dtype, device)
+        execute([(self.source, self.ops)], lambda _: result, device, backend)
+        return result
+
+    def settle(self, backend: str | None) -> None:
+        """Run the waiting ops now, and go on from their result."""
+        if self.ops:
+            self._restart(self.compute_on(self.device, backend))
+
+    def interrupts_geometry(self) -> bool:
+        """Whether an op that cannot be merged was added since `mark` was last called."""
+        return not all(map(is_mergeable, self.ops[self._seen :]))
+
+    def mark(self) -> None:
+        self._seen = len(self.ops)
+
+    def merge(self, overrides: Mapping[str, Any]) -> None:
+        """Merge the geometry from the last merge up to the mark, and keep later ops out of any future merge.
+
+        Args:
+            overrides: fields to replace in the warps that result.
+        """
+        span = slice(self._merged, self._seen)
+        merged = [op._replace(**overrides) if isinstance(op, Warp) else op for op in merge_geometry(self.ops[span])]
+        if len(merged) != len(self.ops[span]):
+            self.authors[span] = [tuple(step for steps in self.authors[span] for step in steps)] * len(merged)
+        self.ops[span] = merged
+        self._merged = self._seen = len(self.ops)

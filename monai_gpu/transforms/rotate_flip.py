@@ -1,0 +1,218 @@
+"""A random rotation, a centre crop and random flips, in one pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import monai.transforms as mt
+import numpy as np
+import torch
+from monai.config import KeysCollection
+from monai.utils import TransformBackends, ensure_tuple
+
+from monai_gpu.batch.engine import run_alone
+from monai_gpu.lowering.context import Call
+from monai_gpu.lowering.crops import centre_box, margins
+from monai_gpu.lowering.history import push, record
+from monai_gpu.lowering.modes import LINEAR, fit, warp_mode, warp_padding
+from monai_gpu.lowering.pads import padding
+from monai_gpu.lowering.registry import lowers
+from monai_gpu.lowering.volume import Volume
+from monai_gpu.lowering.warps import about_centres, rotation, warp
+from monai_gpu.ops import View
+from monai_gpu.transforms.arguments import AngleRange, angle_ranges, choice, per_key, probability, sizes
+from monai_gpu.transforms.images import images_of
+
+_MODES = ("nearest", *LINEAR)
+_PADDINGS = ("zeros", "border", "reflection")
+
+
+class _RotateFlip(mt.Randomizable, mt.InvertibleTransform):
+    """Draws as the stock chain that it equals, by holding that chain's random steps."""
+
+    backend: ClassVar = [TransformBackends.TORCH]
+
+    def __init__(
+        self,
+        rotate: mt.RandRotate | mt.RandRotated,
+        flip_prob: float,
+        flip_axes: Sequence[int] | int | None,
+        spatial_size: Sequence[int] | int | None,
+        modes: Sequence[str],
+        padding_modes: Sequence[str],
+    ) -> None:
+        self.flip_axes = None if flip_axes is None else tuple(ensure_tuple(flip_axes))
+        if not all(isinstance(axis, int | np.integer) and -3 <= axis < 3 for axis in self.flip_axes or ()):
+            raise ValueError(f"{type(self).__name__} got flip_axes={flip_axes!r}. Give spatial axes, from 0 to 2.")
+        self.spatial_size = None if spatial_size is None else sizes(self, "spatial_size", spatial_size)
+        self._modes = [choice(self, "mode", mode, _MODES) for mode in modes]
+        self._padding_modes = [choice(self, "padding_mode", mode, _PADDINGS) for mode in padding_modes]
+        count = 3 if self.flip_axes is None else len(self.flip_axes)
+        flips = [mt.RandFlip(probability(self, "flip_prob", flip_prob)) for _ in range(count)]
+        self._steps = mt.Compose([rotate, *flips])
+
+    def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Any:
+        self._steps.set_random_state(seed, state)
+        return self
+
+    def _draw(self, rank: int) -> tuple[np.ndarray | None, tuple[int, ...]]:
+        """The rotation, unless it did not fire, and the axes to flip."""
+        rotate, *flips = self._steps.transforms
+        angles = getattr(rotate, "rand_rotate", rotate)
+        rotate.randomize(None)
+        if angles is not rotate:
+            angles.randomize(None)
+        flipped: set[int] = set()
+        for axis, flip in zip(range(rank) if self.flip_axes is None else self.flip_axes, flips, strict=False):
+            flip.randomize(None)
+            flipped ^= {axis % rank} if flip._do_transform else set()
+        return rotation(rank, angles.x, angles.y, angles.z) if rotate._do_transform else None, tuple(sorted(flipped))
+
+    def _lower(self, call: Call) -> None:
+        images = images_of(call, self.spatial_size)
+        if not images:
+            self._draw(3)
+            return
+        size = images[0].size
+        if not all(-len(size) <= axis < len(size) for axis in self.flip_axes or ()):
+            raise ValueError(f"{type(self).__name__} has flip_axes={self.flip_axes}, but the image is {len(size)}D.")
+        turn, flipped = self._draw(len(size))
+        matrix = None if turn is None else about_centres(turn, size, size)
+        box, header = centre_box(fit(self.spatial_size, size), size), call.header(self)
+        view = box.then(View.flip(box.shape, flipped))
+        for image in images:
+            mode, padding_mode = self._modes[image.slot], self._padding_modes[image.slot]
+            _resample(image, matrix, mode, padding_mode)
+            image.view(view)
+            extra = {"rot_mat": matrix, "cropped": margins(size, box), "axes": flipped} if header else {}
+            push(image, record(header, size, {**extra, "mode": mode, "padding_mode": padding_mode}))
+
+    def _lower_inverse(self, call: Call) -> None:
+        for slot, key, item in call.items():
+            history = getattr(item, "applied_operations", None)
+            mine = [index for index, entry in enumerate(history or ()) if self._wrote(entry)]
+            if not (history and mine):
+                raise RuntimeError(
+                    f"{type(self).__name__} cannot invert {'the image' if key is None else f'key {key!r}'}, whose "
+                    "history has no record of it. Invert one sample of decollate_batch(batch), with metadata tracked."
+                )
+            extra, image = history[mine[-1]]["extra_info"], call.volume(slot, key, item)
+            assert image.metadata is not None, "only a MetaTensor has a history"
+            image.metadata.replace_history(history[: mine[-1]] + history[mine[-1] + 1 :])
+            image.view(View.flip(image.size, tuple(extra["axes"])))
+            if any(cropped := extra["cropped"]):
+                op, matrix = padding(image.size, tuple(zip(cropped[::2], cropped[1::2], strict=True)), "constant")
+                image.resample(op)
+                image.move(matrix)
+            back = None if extra["rot_mat"] is None else np.linalg.inv(extra["rot_mat"])
+            _resample(image, back, extra["mode"], extra["padding_mode"])
+
+    def _wrote(self, entry: Mapping[str, Any]) -> bool:
+        # A record holds all that the inverse needs, so one from a copy in a worker process serves as well.
+        return bool(entry.get("class") == type(self).__name__)
+
+    def __call__(self, data: Any) -> Any:
+        return run_alone(_RotateFlip._lower, self, data)
+
+    def inverse(self, data: Any) -> Any:
+        """Undo the flips, pad with zeros to the size before the crop, and rotate back."""
+        return run_alone(_RotateFlip._lower_inverse, self, data)
+
+
+def _resample(image: Volume, matrix: np.ndarray | None, mode: str, padding_mode: str) -> None:
+    dtype = image.dtype if mode == "nearest" or image.dtype.is_floating_point else torch.float32
+    if matrix is not None:
+        warp(image, image.size, matrix, warp_mode(mode, len(image.size)), warp_padding(padding_mode))
+        image.move(matrix)
+    image.cast(dtype)
+
+
+class RandRotateFlip(_RotateFlip):
+    """Rotate by random angles, keep the centre, and flip at random, computing only the voxels that are kept.
+
+    For a seed it gives the values of `Compose([RandRotate, CenterSpatialCrop, RandFlip for each axis])`. Floats keep
+    their dtype, as does anything in nearest mode; interpolated integers become float32.
+
+    Args:
+        range_x: the angle about the first axis (in 2D, in the plane) is drawn from `(-range_x, range_x)`, or from a
+            pair. In radians.
+        range_y: likewise about the second axis, in 3D.
+        range_z: likewise about the third axis, in 3D.
+        prob: the chance of rotating. The crop and the flips do not depend on it.
+        flip_prob: the chance of flipping, for each axis.
+        flip_axes: the spatial axes that may flip. None is all of them.
+        spatial_size: the size of the centre to keep. None keeps all. See `rotation_input_size`.
+        mode: "bilinear" or "nearest".
+        padding_mode: "border", "zeros" or "reflection".
+
+    Example:
+        >>> RandRotateFlip(spatial_size=(64, 64))(torch.rand(3, 92, 92)).shape
+        torch.Size([3, 64, 64])
+    """
+
+    def __init__(
+        self,
+        range_x: AngleRange = math.pi,
+        range_y: AngleRange = 0.0,
+        range_z: AngleRange = 0.0,
+        prob: float = 1.0,
+        flip_prob: float = 0.5,
+        flip_axes: Sequence[int] | int | None = None,
+        spatial_size: Sequence[int] | int | None = None,
+        mode: str = "bilinear",
+        padding_mode: str = "border",
+    ) -> None:
+        ranges = angle_ranges(type(self).__name__, range_x, range_y, range_z)
+        rotate = mt.RandRotate(*ranges, probability(self, "prob", prob))
+        super().__init__(rotate, flip_prob, flip_axes, spatial_size, [mode], [padding_mode])
+
+
+class RandRotateFlipd(_RotateFlip, mt.MapTransform):
+    """The dictionary form of `RandRotateFlip`: one geometry for all keys, and a mode for each.
+
+    For a seed it gives the values of `Compose([RandRotated, CenterSpatialCropd, RandFlipd for each axis])`.
+
+    Args:
+        keys: the images, all of one spatial size.
+        range_x: as in `RandRotateFlip`.
+        range_y: as in `RandRotateFlip`.
+        range_z: as in `RandRotateFlip`.
+        prob: the chance of rotating.
+        flip_prob: the chance of flipping, for each axis.
+        flip_axes: the spatial axes that may flip. None is all of them.
+        spatial_size: the size of the centre to keep. None keeps all.
+        mode: "bilinear" or "nearest", or one for each key. Labels need "nearest".
+        padding_mode: "border", "zeros" or "reflection", or one for each key.
+        allow_missing_keys: skip keys that a sample lacks.
+
+    Example:
+        >>> turn = RandRotateFlipd(["image", "label"], 0.3, 0.3, 0.3, mode=("bilinear", "nearest"))
+        >>> turn({"image": torch.rand(1, 8, 8, 8), "label": torch.ones(1, 8, 8, 8, dtype=torch.uint8)})["label"].dtype
+        torch.uint8
+    """
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        range_x: AngleRange = math.pi,
+        range_y: AngleRange = 0.0,
+        range_z: AngleRange = 0.0,
+        prob: float = 1.0,
+        flip_prob: float = 0.5,
+        flip_axes: Sequence[int] | int | None = None,
+        spatial_size: Sequence[int] | int | None = None,
+        mode: Sequence[str] | str = "bilinear",
+        padding_mode: Sequence[str] | str = "border",
+        allow_missing_keys: bool = False,
+    ) -> None:
+        mt.MapTransform.__init__(self, keys, allow_missing_keys)
+        ranges = angle_ranges(type(self).__name__, range_x, range_y, range_z)
+        rotate = mt.RandRotated(self.keys, *ranges, probability(self, "prob", prob))
+        modes, padding_modes = per_key(self, "mode", mode), per_key(self, "padding_mode", padding_mode)
+        _RotateFlip.__init__(self, rotate, flip_prob, flip_axes, spatial_size, modes, padding_modes)
+
+
+lowers(RandRotateFlip, RandRotateFlipd)(_RotateFlip._lower)
+RandRotateFlipD = RandRotateFlipDict = RandRotateFlipd
