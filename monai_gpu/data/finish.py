@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from monai.transforms import Compose
@@ -14,11 +15,11 @@ from torch.profiler import record_function
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from monai_gpu import transfer
-from monai_gpu.batch.engine import Options, run_chain
+from monai_gpu.batch.engine import Options, Run
 from monai_gpu.data.blame import name_item
 from monai_gpu.data.collate import Collate
 from monai_gpu.data.forking import defer_forks
-from monai_gpu.data.reader import Item, Parcel, blame_batch
+from monai_gpu.data.reader import Item, Parcel
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.streams import Handoff, SideStreams
 from monai_gpu.data.tail import Tail, choose_device
@@ -50,10 +51,9 @@ class Finisher:
     stats: LoaderStats = field(default_factory=LoaderStats)
 
     def __post_init__(self) -> None:
-        self._device = None
-        if self.tails or self.device is not None:
-            boundaries = [tail.boundary for tail in self.tails if tail.boundary is not None]
-            self._device = choose_device(boundaries, self.device)
+        self._device = self.tails[0].device if self.tails else None
+        if self._device is None and self.device is not None:
+            self._device = choose_device([], self.device)
 
     def __call__(self, parcel: Parcel) -> Handoff:
         start, copying = time.perf_counter(), transfer.seconds_copying()
@@ -83,32 +83,29 @@ class Finisher:
             return Handoff(batch, device)
 
     def _run_tails(self, items: list[Item]) -> Any:
-        runs = [list(run) for _, run in itertools.groupby(items, self._route)]
-        if len(runs) == 1:
-            return self._run(items, self.collate)
-        finished = [sample for run in runs for sample in self._run(run, list)]
-        try:
-            return self.collate(finished)
-        except Exception as error:
-            blame_batch(error, self.dataset, items)
-            raise
+        groups = [list(group) for _, group in itertools.groupby(items, lambda item: item.tail)]
+        results = []
+        for group in groups:
+            run = self._run(group)
+            results += run.draw([item.sample for item in group], before=partial(self._seed_item, group))
+        return (run if len(groups) == 1 else self._run(items)).collate(results, self.collate)
 
-    def _route(self, item: Item) -> tuple[int | None, int]:
-        return item.tail, 0 if item.seed is None else id(item)
-
-    def _run(self, items: Sequence[Item], collate: Collate) -> Any:
+    def _run(self, items: Sequence[Item]) -> Run:
         def describe(i: int) -> str:
             return name_item(self.dataset, items[i].index, items[i].sample)
 
-        return run_chain(self.chain_for(items), [item.sample for item in items], self.options, collate, describe)
+        return Run(self.chain_for(items), self.options, describe)
+
+    def _seed_item(self, items: Sequence[Item], i: int) -> None:
+        item = items[i]
+        if item.tail is not None and item.seed is not None:
+            self.tails[item.tail].seed_item(item.seed)
 
     def chain_for(self, items: Sequence[Item]) -> Compose:
-        """The chain that finishes these items, which all come from one member of the dataset."""
+        """The chain that finishes the first of these items."""
         item, tail = items[0], self.tails[items[0].tail or 0]
         if item.tail is None and self.from_dataset:  # a member without a boundary must still join the batch
             return tail.copy_only()
-        if item.seed is not None:
-            tail.seed_item(item.seed)
         return tail.chain([item.sample for item in items])
 
     def _report_unreachable(self, name: str) -> None:

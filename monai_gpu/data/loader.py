@@ -24,7 +24,7 @@ from monai_gpu.data.reader import Reader, Task
 from monai_gpu.data.seeding import draw_epoch_seed
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.streams import SideStreams
-from monai_gpu.data.tail import DeviceTransform, Tail, cuts_for
+from monai_gpu.data.tail import DeviceTransform, cuts_for, tails_for
 from monai_gpu.data.view import DatasetView, Snapshot, is_resident, members
 from monai_gpu.data.workers import InitFn, InlineWorker, ThreadWorkers, Workers, deal
 from monai_gpu.devices import DeviceLike, parse_device
@@ -184,7 +184,7 @@ class ThreadDataLoader(monai.data.DataLoader):
     def _finisher(self, view: DatasetView) -> Finisher:
         return Finisher(
             dataset=view.dataset,
-            tails=[Tail(cut, self.device, k) for k, cut in enumerate(cuts_for(view, self.device_transform))],
+            tails=tails_for(view, self.device_transform, self.device),
             from_dataset=bool(view.cuts),
             collate=Unbatched(self.collate_fn) if self.batch_sampler is None else self.collate_fn,
             options=self._options(),
@@ -199,7 +199,7 @@ class ThreadDataLoader(monai.data.DataLoader):
             return itertools.repeat(range(self.batch_size or 1))
         if self.batch_sampler is None:
             return ([index] for index in self.sampler)
-        return iter(self.batch_sampler)
+        return map(list, self.batch_sampler)  # a copy, since we read ahead and the sampler may reuse its list
 
     def _init_fn(self) -> InitFn:
         return None if self.worker_init_fn is monai.data.worker_init_fn else self.worker_init_fn  # seeded already

@@ -7,6 +7,7 @@ a signal handler at any point of the training loop, and seeds persistent workers
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import queue
@@ -67,7 +68,7 @@ class ProcessWorkers:
         self._processes.append(process)
 
     def alive(self) -> bool:
-        return bool(self._processes) and all(process.is_alive() for process in self._processes)
+        return os.getpid() == self._owner and all(process.is_alive() for process in self._processes)
 
     def begin(self, seed: int) -> None:
         self._epoch += 1
@@ -141,6 +142,7 @@ class _Worker:
         self._cancelled = 0  # the last epoch that is over
 
     def run(self, pipe: Connection) -> None:
+        gc.freeze()  # the parent's garbage may hold CUDA tensors, and freeing one here would abort the process
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the parent to decide
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         torch.set_num_threads(1)
@@ -172,7 +174,7 @@ class _Worker:
 
         try:
             if kind == "begin":
-                self._begin(argument, first=epoch == 1)
+                self._begin(argument)
             elif kind == "read" and not cancelled():
                 return _pack(epoch, self._reader.read(argument, cancelled))
         except Cancelled:
@@ -183,14 +185,15 @@ class _Worker:
             return transport.Message((epoch, RemoteError(error, f"DataLoader worker {self._number}")), inline=True)
         return None
 
-    def _begin(self, seed: int, first: bool) -> None:
+    def _begin(self, seed: int) -> None:
         seed_process(seed, self._number)
         torch_worker._worker_info = torch_worker.WorkerInfo(  # what `get_worker_info()` returns
             id=self._number, num_workers=self._size, seed=seed + self._number, dataset=self._reader.view.dataset
         )
         self._reader.begin(seed, self._number)
-        if first and self._init_fn is not None:
+        if self._init_fn is not None:
             self._init_fn(self._number)
+            self._init_fn = None
 
 
 def _pack(epoch: int, parcel: Parcel | None) -> transport.Message:

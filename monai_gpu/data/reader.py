@@ -86,7 +86,7 @@ class Reader:
                 with defer_forks():
                     batch = self.collate(samples) if self.collate else None
             except Exception as error:
-                blame_batch(error, self.view.dataset, items)
+                _blame_batch(error, self.view.dataset, items)
                 raise
         deferred = list({id(boundary): boundary for boundary in called}.values())
         return Parcel(None if self.collate else items, batch, deferred, time.perf_counter() - start)
@@ -104,8 +104,7 @@ class Reader:
         return items
 
 
-def blame_batch(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
-    """Name the items that could not be collated."""
+def _blame_batch(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
     names = ", ".join(name_item(dataset, item.index, item.sample) for item in items[:8])
     add_context(error, f"Failed to collate {names or 'a batch'}{', ...' if len(items) > 8 else ''}")
 

@@ -11,7 +11,7 @@ class LoaderStats:
 
     Attributes:
         batches: how many the loop has received.
-        elapsed: from ``iter(loader)`` to the last batch received, or to the end of the epoch.
+        elapsed: from ``iter(loader)`` to the last batch received.
         waiting: the part of ``elapsed`` that the loop spent inside the loader.
         startup: the part of ``waiting`` up to the first batch, which includes starting workers and compiling.
         workers: reading items and running the head, summed over all workers.

@@ -25,16 +25,16 @@ class Tail:
 
     Args:
         cut: the chain. If the tail does not start with a boundary, one is made to fit each batch.
-        device: the loader's ``device`` argument.
+        device: where it runs.
         number: tells this tail's random streams from those of the dataset and of other tails.
     """
 
-    def __init__(self, cut: Cut, device: DeviceLike, number: int) -> None:
+    def __init__(self, cut: Cut, device: torch.device, number: int) -> None:
         self._whole = clone_chain(cut.chain)
         self._steps = tuple(self._whole.transforms[cut.start :])
         self._seeder = Seeder([(self._whole, cut.place)], salt=number + 1)
         self.boundary = self._steps[0] if self._steps and isinstance(self._steps[0], Boundary) else None
-        self.device = choose_device([] if self.boundary is None else [self.boundary], device)
+        self.device = device
         if self.boundary is not None:
             self.boundary.device = self.device
 
@@ -54,6 +54,13 @@ class Tail:
         if isinstance(self.boundary, CopyToDeviced):
             return _with_steps(self._whole, (CopyToDeviced(self.boundary.keys, self.device, allow_missing_keys=True),))
         return _with_steps(self._whole, (CopyToDevice(self.device),))
+
+
+def tails_for(view: DatasetView, device_transform: DeviceTransform, device: DeviceLike) -> list[Tail]:
+    """One tail for each cut, all on the device that is meant in the calling thread."""
+    cuts = cuts_for(view, device_transform)
+    boundaries = [step for cut in cuts for step in cut.chain.transforms[cut.start :][:1] if isinstance(step, Boundary)]
+    return [Tail(cut, choose_device(boundaries, device), number) for number, cut in enumerate(cuts)]
 
 
 def cuts_for(view: DatasetView, device_transform: DeviceTransform) -> list[Cut]:
@@ -115,12 +122,11 @@ def _boundary_for(samples: Sequence[Any], device: torch.device) -> Boundary:
         if not keys:
             raise ValueError(f"device_transform needs tensors or arrays, but none of {list(flat[0])} is one.")
         return CopyToDeviced(list(keys), device, allow_missing_keys=True)
-    if isinstance(flat[0], tuple) and is_numeric(image := flat[0][0]) and image.ndim > 2:
-        grid = tuple(image.shape[1:])
-        if any(is_numeric(other) and tuple(other.shape[-len(grid) :]) == grid for other in flat[0][1:]):
+    if isinstance(flat[0], tuple):
+        image, *others = (tuple(getattr(part, "shape", ())) for part in flat[0])
+        if len(image) == 3 and image[1:] in others:  # a 2D mask without a channel axis would pass for a class
             raise ValueError(
-                "device_transform applies to the first element of a tuple, so the second image in this dataset's items "
-                'would no longer match it. Return dictionaries such as {"image": ..., "label": ...} and use '
-                "dictionary transforms."
+                "device_transform applies to the image in a tuple, so the mask beside it would no longer match. Return "
+                'dictionaries such as {"image": ..., "label": ...} and use dictionary transforms.'
             )
     return CopyToDevice(device)

@@ -26,6 +26,7 @@ from monai_gpu.lowering.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
 
 _OPAQUE = (torch.Tensor, np.ndarray, type, types.ModuleType, types.FunctionType, types.MethodType)
+_RECORDS = 1000  # a longer list or dict is data, and is not searched for transforms
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,8 @@ class _Builder:
     def copy(self, item: Any, place: Place, reachable: bool = False) -> tuple[Any, Place]:
         if type(item) not in (list, tuple, dict) and (isinstance(item, _OPAQUE) or not hasattr(item, "__dict__")):
             return item, place
+        if type(item) in (list, tuple, dict) and len(item) > _RECORDS:
+            return item, place
         key = id(item), reachable
         if key in self._seen:
             return self._seen[key], place
@@ -228,7 +231,7 @@ class _Builder:
         """All start from one seed, which keeps zipped datasets in step; joined ones must differ, and are told apart."""
         changed, after = {}, place
         for i, item in enumerate(items):
-            if hasattr(item, "__dict__") or type(item) in (list, tuple):  # not the million records of a data list
+            if type(item) is not dict:  # a record
                 start = replace(place, member=(*place.member, len(place.member), i)) if joined and i else place
                 twin, end = self.copy(item, start, reachable and joined)
                 if twin is not item:
@@ -249,7 +252,7 @@ class _Builder:
         return twin, _next(place) if hasattr(transform, "set_random_state") else place
 
     def _object(self, item: Any, place: Place, reachable: bool) -> tuple[Any, Place]:
-        seeds_itself = hasattr(item, "set_random_state")
+        seeds_itself = hasattr(type(item), "set_random_state")
         inner = replace(place, offset=None) if seeds_itself else place
         through = ("dataset" if _selects(item) else _chain_attribute(item)) if reachable else None
         changes = {}
@@ -266,19 +269,29 @@ class _Builder:
             _check_cache_ends_in_head(item)
         if isinstance(item, md.SmartCacheDataset):
             changes.update(_update_lock=None, _replace_mgr=None)  # a view never updates, and these do not pickle
-        twin = copy.copy(item)
+        twin = _shallow_copy(item)
         vars(twin).update(changes)
         if through and isinstance(twin, md.CacheDataset) and twin.copy_cache is True:
             cropping = copy_after_crop(twin.transform, cached_steps(twin))
             if cropping is not None:
                 twin.transform, twin.copy_cache = cropping, False
-        if hasattr(item, "__del__"):  # the copy must not close what the original still uses
+        if hasattr(type(item), "__del__"):  # the copy must not close what the original still uses
             weakref.finalize(item, id, twin)
         self.copies.append((item, twin, dict(vars(twin))))
         if not seeds_itself:
             return twin, inner
         self.targets.append((twin, place))
         return twin, _next(place)
+
+
+def _shallow_copy(item: Any) -> Any:
+    """``copy.copy`` goes through pickling's hooks, which drop open files, and loops in a forwarding ``__getattr__``."""
+    cls = type(item)
+    if cls.__new__ is not object.__new__ or any(vars(base).get("__slots__") for base in cls.__mro__):
+        return copy.copy(item)
+    twin = object.__new__(cls)
+    vars(twin).update(vars(item))
+    return twin
 
 
 def _next(place: Place) -> Place:

@@ -67,7 +67,7 @@ def deal(
         assign(k % workers.size)
     while pending:
         deadline = time.monotonic() + (timeout or math.inf)
-        wanted = {pending[0][0]} if in_order else {worker for worker, _ in pending}
+        wanted = [pending[0][0]] if in_order else list(dict.fromkeys(worker for worker, _ in pending))
         answer = None
         while answer is None:
             if cancelled():

@@ -1,0 +1,15 @@
+import pytest
+from monai.utils import set_determinism
+
+from tests.data.support import write_scans
+
+
+@pytest.fixture(scope="session")
+def scans(tmp_path_factory):
+    return write_scans(tmp_path_factory.mktemp("scans"))
+
+
+@pytest.fixture
+def determinism():
+    yield set_determinism
+    set_determinism(None)
