@@ -18,12 +18,12 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 def caught(monkeypatch):
     """The warnings of a process that has not chosen any backend yet."""
     monkeypatch.setattr(fallback, "_failed", set())
-    for cached in (backends.choose, backends._default):
+    for cached in (backends.load, backends.choose, backends._default):
         cached.cache_clear()
     with warnings.catch_warnings(record=True) as records:
         warnings.filterwarnings("always", "monai_gpu")
         yield records
-    for cached in (backends.choose, backends._default):
+    for cached in (backends.load, backends.choose, backends._default):
         cached.cache_clear()
 
 

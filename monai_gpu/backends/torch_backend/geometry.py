@@ -57,7 +57,8 @@ def apply_warp(data: torch.Tensor, warp: Warp) -> torch.Tensor:
 
 def _linear(data: torch.Tensor, points: list[torch.Tensor], padding: Padding) -> torch.Tensor:
     # Reflecting here, in voxels, is exact where `grid_sample` would reflect coordinates that it has already rounded.
-    grid = [(2 * _pad(point, size, padding) + 1) / size - 1 for point, size in zip(points, data.shape[1:], strict=True)]
+    axes = zip(points, data.shape[1:], strict=True)
+    grid = [(2 * _reflect(point, size, padding) + 1) / size - 1 for point, size in axes]
     mode = "zeros" if padding is Padding.ZEROS else "border"
     return grid_sample(data[None], torch.stack(grid[::-1], -1)[None], padding_mode=mode, align_corners=False)[0]
 
@@ -83,11 +84,15 @@ def _nearest(data: torch.Tensor, points: list[torch.Tensor], padding: Padding) -
 
 def _pad(point: torch.Tensor, size: int, padding: Padding) -> torch.Tensor:
     """Coordinates moved inside an axis of `size`, unless the padding is zeros."""
-    if padding in (Padding.REFLECTION, Padding.MIRROR):
-        edge = 0.5 if padding is Padding.REFLECTION else 0.0
-        period, shifted = max(2 * (size - 1) + 4 * edge, 1), point + edge
-        point = (shifted - period * (shifted / period).round()).abs() - edge
-    return point if padding is Padding.ZEROS else point.clamp(0, size - 1)
+    return point if padding is Padding.ZEROS else _reflect(point, size, padding).clamp(0, size - 1)
+
+
+def _reflect(point: torch.Tensor, size: int, padding: Padding) -> torch.Tensor:
+    if padding not in (Padding.REFLECTION, Padding.MIRROR):
+        return point
+    edge = 0.5 if padding is Padding.REFLECTION else 0.0
+    period, shifted = max(2 * (size - 1) + 4 * edge, 1), point + edge
+    return (shifted - period * (shifted / period).round()).abs() - edge
 
 
 def _gather(data: torch.Tensor, points: Sequence[torch.Tensor]) -> torch.Tensor:

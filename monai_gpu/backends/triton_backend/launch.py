@@ -63,7 +63,7 @@ def block_size(variant: Variant) -> int:
 
 
 @lru_cache(1024)
-def tile(variant: Variant, size: Shape, long_axis: int | None = None) -> tuple[Shape, int]:
+def tile(variant: Variant, size: Shape, long_axis: int = 2) -> tuple[Shape, int]:
     """The logarithms of a tile's sides for jobs of up to `size`, and how many tiles cover that.
 
     Rows are as wide as a warp of threads. The rest makes a box, so that turned reads and neighbouring taps meet in the
@@ -75,14 +75,11 @@ def tile(variant: Variant, size: Shape, long_axis: int | None = None) -> tuple[S
     bits = [0, 0, min(needed[2], 4 if turned else 5)]
     while sum(bits) < block_size(variant).bit_length() - 1:
         short = [axis for axis in (1, 0) if bits[axis] < needed[axis]]
-        if long_axis is not None and bits[long_axis] < needed[long_axis]:
-            bits[long_axis] += 1
-        else:
-            bits[min(short, key=bits.__getitem__, default=2)] += 1
+        bits[long_axis if long_axis in short else min(short, key=bits.__getitem__, default=2)] += 1
     return tuple(bits), math.prod(((length - 1) >> side) + 1 for length, side in zip(size, bits, strict=True))
 
 
-def lay_out(variant: Variant, start: int, jobs: int, size: Sequence[int], long_axis: int | None = None) -> Launch:
+def lay_out(variant: Variant, start: int, jobs: int, size: Sequence[int], long_axis: int = 2) -> Launch:
     """The launch of a pass for jobs of up to `size`."""
     bits, tiles = tile(variant, tuple(size), long_axis)
     return Launch(variant, start, jobs, max(1, min(tiles, MOST_PROGRAMS // jobs)), bits)

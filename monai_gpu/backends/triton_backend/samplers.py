@@ -40,10 +40,7 @@ def warp_axis(
     # Zeros are clamped too, beyond the reach of any tap, so that the index fits an integer.
     margin = tl.where(padding == ops.Padding.ZEROS, 2.0, 0.0).to(POINT)
     point = tl.minimum(tl.maximum(point, -margin), last + margin)
-    if LINEAR:
-        index = tl.floor(point)
-    else:
-        index = round_to_even(point)
+    index = tl.floor(point) if LINEAR else round_to_even(point)
     return index.to(tl.int32), point - index
 
 

@@ -20,6 +20,8 @@ from monai_gpu.planner import Pass
 
 
 class Sweeps(NamedTuple):
+    """What a group of wide filters needs."""
+
     rows: np.ndarray  # to be appended to the table
     launches: list[Launch]
     scratch: torch.Tensor  # to be kept until they are queued
