@@ -137,6 +137,8 @@ class Epoch:
             with record_function("monai_gpu.wait"):
                 batch = self._next_batch()
             self._stats.batches += 1
+            if self._pipeline.prefetcher is not None:
+                self._pipeline.prefetcher.refill()
             return batch
         except StopIteration:
             self._ended = True
@@ -157,7 +159,7 @@ class Epoch:
         if self._pipeline.stopping.is_set() or self._pipeline.prefetcher is None:
             self._ended = True  # said once, so that a loop which skips over errors still ends
             raise RuntimeError("This epoch was closed or has failed, and cannot go on. Iterate over the loader anew.")
-        self._repeated = [next(self._pipeline.prefetcher).accept()] * self._repeats
+        self._repeated = [self._pipeline.prefetcher.take().accept()] * self._repeats
         if not self._pipeline.feed.advance():  # Lightning and ignite count batches, and never ask for the end
             self._ended = True
             self._pipeline.stop()

@@ -39,7 +39,7 @@ class ThreadDataLoader(monai.data.DataLoader):
 
     Args:
         dataset: any map-style or iterable dataset.
-        buffer_size: how many finished batches may wait for the loop.
+        buffer_size: how many finished batches may wait for the loop, besides the one being made.
         buffer_timeout: seconds between a waiting thread's checks that it should still wait.
         repeats: how many times in a row each batch is yielded.
         use_thread_workers: make the workers threads instead of processes.
@@ -120,7 +120,8 @@ class ThreadDataLoader(monai.data.DataLoader):
         depth = self.prefetch_factor or 1 if count else 1
         tasks = self._tasks()
         seed = draw_epoch_seed(self.generator)  # before the sampler's first draw, as in torch
-        feed = TaskFeed(tasks, ahead=depth * max(count, 1) + self.buffer_size + 1)
+        slots = self.buffer_size + 1  # as in MONAI, one more is in the making; it evens out slow and fast batches
+        feed = TaskFeed(tasks, ahead=depth * max(count, 1) + slots + 1)
         for tail in finisher.tails:
             tail.seed_epoch(seed)
         self._session.stats = finisher.stats
@@ -142,7 +143,7 @@ class ThreadDataLoader(monai.data.DataLoader):
                 poll=poll,
                 cancelled=pipeline.stopping.is_set,
             )
-            pipeline.prefetcher = Prefetcher((finisher(parcel) for parcel in parcels), self.buffer_size, poll)
+            pipeline.prefetcher = Prefetcher((finisher(parcel) for parcel in parcels), slots, poll)
             epoch = Epoch(pipeline, self.repeats, finisher.stats, started, owner=self)
         except BaseException as error:
             pipeline.stop(error)
@@ -220,7 +221,9 @@ class ThreadDataLoader(monai.data.DataLoader):
         if self.use_thread_workers:
             views = [view, *(DatasetView(self.dataset) for _ in range(count - 1))]
             return ThreadWorkers([reader(view) for view in views], self._init_fn())
-        return ProcessWorkers(reader(view), count, self._init_fn(), self.multiprocessing_context)
+        return ProcessWorkers(
+            reader(view), count, self._init_fn(), self.multiprocessing_context, self.persistent_workers
+        )
 
 
 class _Session:

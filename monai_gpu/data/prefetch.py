@@ -68,20 +68,19 @@ def _autocasts_on(kind: str) -> bool:
 
 
 class Prefetcher(Generic[T]):
-    """Runs ``source`` in a thread, at most ``buffer_size`` items ahead.
+    """Runs ``source`` in a thread, at most ``slots`` items ahead.
 
     Items, an error and the end all travel through one queue, so they arrive in the order they happened.
     """
 
-    def __init__(self, source: Iterator[T], buffer_size: int, poll: float) -> None:
+    def __init__(self, source: Iterator[T], slots: int, poll: float) -> None:
         self._poll = poll
         # Simple queues, because `stop` may be called by the garbage collector, in the middle of anything.
         self._slots: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[tuple[T] | BaseException | None] = queue.SimpleQueue()
-        self._stopped = False
-        for _ in range(buffer_size):
-            self._slots.put(None)
+        self._stopped, self._taken = False, slots
         self._thread = start_thread("monai_gpu-producer", self._produce, source, ThreadState())
+        self.refill()
 
     def _produce(self, source: Iterator[T], state: ThreadState) -> None:
         try:
@@ -99,10 +98,8 @@ class Prefetcher(Generic[T]):
         except BaseException as error:
             self._results.put(error)
 
-    def __iter__(self) -> Prefetcher[T]:
-        return self
-
-    def __next__(self) -> T:
+    def take(self) -> T:
+        """The next item. Raises the source's error, or ``StopIteration``, in its place."""
         while True:
             alive = self._thread.is_alive() and not self._stopped
             try:
@@ -118,8 +115,14 @@ class Prefetcher(Generic[T]):
                 raise result
             finally:
                 del result  # or the traceback and this frame would keep each other, and the batches, alive
-        self._slots.put(None)
+        self._taken += 1
         return result[0]
+
+    def refill(self) -> None:
+        """Let the thread replace what was taken. Do this last: once awake, it competes for the interpreter."""
+        while self._taken:
+            self._taken -= 1
+            self._slots.put(None)
 
     def stop(self) -> None:
         self._stopped = True

@@ -38,10 +38,10 @@ _SIGNAL_HINTS = {
 
 
 class ProcessWorkers:
-    """One process per worker, each with a copy of ``reader``. They can serve one epoch after another."""
+    """One process per worker, each with a copy of ``reader``. ``persistent`` ones serve epoch after epoch."""
 
-    def __init__(self, reader: Reader, size: int, init_fn: InitFn, context: Any) -> None:
-        self.size = size
+    def __init__(self, reader: Reader, size: int, init_fn: InitFn, context: Any, persistent: bool) -> None:
+        self.size, self._persistent = size, persistent
         self._epoch = 0
         self._owner = os.getpid()
         self._telling = threading.RLock()  # the loop's thread cancels while the producer sends tasks
@@ -96,7 +96,7 @@ class ProcessWorkers:
         return None
 
     def cancel(self) -> None:
-        self._tell_all(("cancel", self._epoch, None))
+        self._tell_all(("cancel" if self._persistent else "exit", self._epoch, None))
 
     def close(self, patience: float) -> None:
         if os.getpid() != self._owner:

@@ -36,7 +36,7 @@ class Workers(Protocol):
         """The next answer from one of ``workers``, or None after ``timeout`` seconds. Raises what the reader raised."""
 
     def cancel(self) -> None:
-        """Drop the epoch's remaining tasks, without waiting."""
+        """End the epoch and drop its remaining tasks, without waiting."""
 
     def close(self, patience: float) -> None:
         """Stop for good, giving items that are being read ``patience`` seconds."""
@@ -81,6 +81,8 @@ def deal(
         del pending[next(k for k, (owner, _) in enumerate(pending) if owner == worker)]
         if parcel is not None:  # a worker whose iterable has run out gets no more tasks
             assign(worker)
+            if not pending:
+                workers.cancel()  # they wind down while the last batch is finished and trained on
             yield parcel
 
 

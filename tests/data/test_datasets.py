@@ -72,7 +72,7 @@ def test_persistent_cache_holds_the_head_alone(tmp_path):
     dataset = md.PersistentDataset(zeros(4), Compose([add(1), CopyToDeviced("x", "cpu"), add(10)]), tmp_path)
     for workers in (2, 0):
         assert draws(epoch(dataset, batch_size=2, num_workers=workers)) == [11] * 4
-    assert [float(torch.load(file)["x"].max()) for file in tmp_path.iterdir()] == [1] * 4
+    assert [float(torch.load(file, weights_only=False)["x"].max()) for file in tmp_path.iterdir()] == [1] * 4
 
 
 def test_cache_that_would_hold_the_tail_is_refused(tmp_path):

@@ -267,10 +267,10 @@ def test_read_ahead_fills_its_bound_and_stops_there(mode, queued, tmp_path):
     with ThreadDataLoader(Hooked(100, count), buffer_size=2, **options) as loader:
         epoch = iter(loader)
         next(epoch)
-        while len(list(tmp_path.iterdir())) < 1 + 2 + queued:
+        while len(list(tmp_path.iterdir())) < 1 + 3 + queued:
             time.sleep(0.01)
         time.sleep(0.1)
-        assert len(list(tmp_path.iterdir())) == 1 + 2 + queued
+        assert len(list(tmp_path.iterdir())) == 1 + 3 + queued
 
 
 @every_mode

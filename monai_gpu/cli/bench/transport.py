@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,15 @@ def transport(batches: int = 60, rounds: int = 3) -> dict[str, float]:
     }
 
 
-def overlap(batches: int = 100, rounds: int = 3, workers: int = WORKERS) -> dict[str, float]:
+def overlap(batches: int = 100, rounds: int = 3, workers: int = WORKERS, latency: float = 0.0) -> dict[str, float]:
     """The share of the loading time that is hidden when a training step takes as long as loading a batch.
 
-    The step sleeps, as a loop does that waits for its GPU.
+    The step sleeps, as a loop does that waits for its GPU. ``latency`` adds that many seconds to reading each item,
+    as a file server would; without it, loading is bound by the CPU and drifts with the machine's speed.
     """
     with tempfile.TemporaryDirectory() as folder:
-        dataset = _dataset(_write_files(Path(folder)), CopyToDeviced(KEYS, "cpu"), RandFlipd(KEYS, prob=0.5))
+        steps = partial(_delay, latency), CopyToDeviced(KEYS, "cpu"), RandFlipd(KEYS, prob=0.5)
+        dataset = _dataset(_write_files(Path(folder)), *steps)
     loader = _loader(ThreadDataLoader, dataset, batches, workers)
     _seconds_per_batch(loader)  # compiles
     results = []
@@ -65,6 +68,12 @@ def overlap(batches: int = 100, rounds: int = 3, workers: int = WORKERS) -> dict
         results.append((1 - waiting / loading, loading, waiting))
     hidden, loading, waiting = statistics.median_low(results)
     return {"loading_ms": 1e3 * loading, "waiting_ms": 1e3 * waiting, "hidden": hidden}
+
+
+def _delay(seconds: float, item: Any) -> Any:
+    if seconds:
+        time.sleep(seconds)
+    return item
 
 
 def _write_files(folder: Path, count: int = 8) -> list[dict[str, str]]:
@@ -98,5 +107,6 @@ def _seconds_per_batch(loader: Iterable[Any], step: float = 0.0) -> float:
 
 
 if __name__ == "__main__":
-    for benchmark in (transport, overlap):
-        print(f"{benchmark.__name__}: " + ", ".join(f"{name} {value:.2f}" for name, value in benchmark().items()))
+    results = {"transport": transport(), "overlap": overlap(), "overlap, 20 ms per read": overlap(latency=0.02)}
+    for title, figures in results.items():
+        print(f"{title}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
