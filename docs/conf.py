@@ -22,3 +22,11 @@ autodoc_preserve_defaults = True
 html_theme = "furo"
 html_title = f"monai_gpu {release}"
 html_show_copyright = False
+
+
+def skip_aliases(app, what, name, member, skip, options):
+    return True if what == "module" and getattr(member, "__name__", name) != name else None
+
+
+def setup(app):
+    app.connect("autodoc-skip-member", skip_aliases)

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+import tests.backends.engines  # noqa: F401  # selects Triton's interpreter, which must precede its import
+
 
 def pytest_configure(config):
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))

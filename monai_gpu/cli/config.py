@@ -15,7 +15,8 @@ from monai.transforms import Compose
 from monai.utils.misc import CheckKeyDuplicatesYamlLoader, check_key_duplicates
 from torch.utils.data import Dataset
 
-from monai_gpu.cli.errors import InputError, one_line
+from monai_gpu.checks.errors import one_line
+from monai_gpu.cli.errors import InputError
 
 _USUAL_ID = "train::preprocessing"  # where the model zoo's bundles keep the training chain
 

@@ -9,11 +9,3 @@ class InputError(ValueError):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
-
-
-def one_line(error: BaseException) -> str:
-    """The message of the error at the root of ``error``: MONAI wraps that in layers that say little."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
-    return " ".join(text.split()) or type(error).__name__

@@ -31,6 +31,11 @@ class Case:
     images: tuple[Path, ...]
     label: Path | None = None
 
+    @property
+    def image(self) -> str | list[str]:
+        """The image as ``LoadImage`` takes it, which stacks a list of files as channels."""
+        return str(self.images[0]) if len(self.images) == 1 else [str(path) for path in self.images]
+
 
 def pair_files(images: Path, labels: Path | None = None) -> list[Case]:
     """List the cases in order of name. Each argument is a folder or one file; both may be the same folder."""
@@ -75,10 +80,9 @@ def _channels_are_whole(names: Iterable[str]) -> bool:
     return numbers == list(range(len(numbers)))
 
 
-def _case(files: dict[str, Path], label: Path | None = None) -> Case:
+def _case_of_channels(files: dict[str, Path], label: Path | None = None) -> Case:
     paths = tuple(files[name] for name in sorted(files))
-    stem = _stem(paths[0])
-    return Case(stem if len(paths) == 1 else stem.rpartition("_")[0], paths, label)
+    return Case(_stem(paths[0]).rpartition("_")[0], paths, label)
 
 
 def _group_unlabelled(images: dict[str, Path]) -> list[Case]:
@@ -88,8 +92,8 @@ def _group_unlabelled(images: dict[str, Path]) -> list[Case]:
     # With no label to say otherwise, scan_0000, scan_0001, ... are numbered cases. Channels repeat for several names.
     are_channels = len(groups) > 1 and all(_channels_are_whole(group) for group in groups.values())
     if are_channels and len({len(group) for group in groups.values()}) == 1:
-        return [_case(group) for group in groups.values()]
-    return [_case({name: path}) for name, path in images.items()]
+        return [_case_of_channels(group) for group in groups.values()]
+    return [Case(_stem(path), (path,)) for path in images.values()]
 
 
 def _pair(images: dict[str, Path], labels: dict[str, Path], image_place: Path, label_place: Path) -> list[Case]:
@@ -114,8 +118,10 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], image_place: Path, l
         group = groups.get(name)
         if not group:
             problems.append(f"{label}: no image of the same name in {image_place}")
-        elif _channels_are_whole(group) or (len(group) == 1 and not _lacks_first_channel(*group, name)):
-            cases.append(_case(group, label))
+        elif not any(_is_channel_of(image, name) for image in group) and len(group) == 1:
+            cases += [Case(_stem(path), (path,), label) for path in group.values()]
+        elif _channels_are_whole(group):
+            cases.append(_case_of_channels(group, label))
         else:
             names = ", ".join(path.name for path in group.values())
             problems.append(f"{label}: matches {names}, which are not the channels _0000, _0001, ... of one scan")
@@ -124,6 +130,7 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], image_place: Path, l
     return cases
 
 
-def _lacks_first_channel(image: str, label: str) -> bool:
-    match = _CHANNEL.fullmatch(image)
-    return match is not None and not _LABEL_WORD.sub("", label).endswith(match[2])
+def _is_channel_of(image: str, label: str) -> bool:
+    """Whether the image ends in a channel's number, rather than in the case's, which the label would share."""
+    same_name = image == label or _IMAGE_WORD.sub("", image) == _LABEL_WORD.sub("", label)
+    return not same_name and _CHANNEL.fullmatch(image) is not None

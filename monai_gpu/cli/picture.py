@@ -112,12 +112,19 @@ def _tiles(column: Column, window: tuple[float, float], orientation: np.ndarray)
     pixels = pixels[np.argsort(orientation[:, 0])]
     tiles = []
     for axis in (2, 1, 0):  # axial, coronal, sagittal
-        counts = np.count_nonzero(np.moveaxis(classes, axis, 0), axis=(1, 2))
-        fullest = np.flatnonzero(counts == counts.max())  # so that a small lesion is not missed
-        index = fullest[len(fullest) // 2]
+        index = _richest_slice(np.moveaxis(classes, axis, 0))
         planes = (np.flip(volume.take(index, axis), 1) for volume in (image, classes))  # rows count downwards
         tiles.append(_tile(next(planes), next(planes), window, np.delete(pixels, axis)))
     return tiles
+
+
+def _richest_slice(classes: np.ndarray) -> int:
+    """The slice with the most classes, so that a small lesion is not missed, then with the most labelled voxels."""
+    labelled = (plane[plane > 0] for plane in classes)
+    scores = [(len(np.unique(values)), len(values)) for values in labelled]
+    best = max(scores)
+    ties = [index for index, score in enumerate(scores) if score == best]
+    return ties[len(ties) // 2]
 
 
 def _tile(image: np.ndarray, classes: np.ndarray, window: tuple[float, float], pixels: np.ndarray) -> Image.Image:

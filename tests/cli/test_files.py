@@ -27,6 +27,7 @@ def paired(folder, images, labels=None):
         {"a.nii.gz": ["a.nii"], "b.nii": ["B.NII.GZ"]},
         {unicodedata.normalize("NFD", "Zoé 1.5T.nii"): [unicodedata.normalize("NFC", "Zoé 1.5T.nii")]},
         {"la_003.nii.gz": ["la_003_0000.nii.gz"], "la_0004.nii.gz": ["la_0004_0000.nii.gz"]},
+        {"a_0000.nii": ["a_0000_0000.nii"], "a_0001.nii": ["a_0001_0000.nii"]},
         {"brats_1.nii": ["brats_1_0000.nii", "brats_1_0001.nii"]},
         {"case_0000.nii": ["case_0000.nii"], "case_0001.nii": ["case_0001.nii"]},
         {"label0001.nii": ["img0001.nii"], "label0002.nii": ["img0002.nii"]},

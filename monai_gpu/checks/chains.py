@@ -1,0 +1,92 @@
+"""Take a private copy of a user's chain apart into numbered steps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from monai.transforms import Compose, RandomizableTrait
+
+from monai_gpu.checks.errors import ChainError, one_line
+from monai_gpu.devices import DeviceLike, resolve_device
+from monai_gpu.lowering.clone import clone_chain
+from monai_gpu.transforms.device import Boundary
+
+Step = Callable[..., Any]
+
+
+def flat_copy(transforms: Step | Sequence[Step]) -> Compose:
+    """A copy of the chain that runs eagerly, with plain nested ``Compose`` objects opened."""
+    chain = clone_chain(transforms if callable(transforms) else list(transforms))
+    if type(chain) is not Compose:
+        chain = Compose(chain)
+    chain.lazy = False
+    return with_steps(chain, _open(chain))
+
+
+def _open(chain: Compose) -> Iterator[Step]:
+    for step in chain.transforms:
+        if type(step) is Compose and (step.map_items, step.unpack_items) == (chain.map_items, chain.unpack_items):
+            yield from _open(step)
+        else:
+            yield step
+
+
+def with_steps(chain: Compose, steps: Iterable[Step]) -> Compose:
+    """A chain with the options of ``chain`` and other steps. Constructing one would reseed them."""
+    other = clone_chain(chain)
+    other.transforms = tuple(steps)
+    return other
+
+
+def leaves(step: Step) -> Iterator[Step]:
+    """Every step inside ``step``, looking into ``Compose``, ``OneOf`` and their kin."""
+    if isinstance(step, Compose):
+        for inner in step.transforms:
+            yield from leaves(inner)
+    else:
+        yield step
+
+
+def first_random(chain: Compose) -> int:
+    """Where MONAI's caches stop: at the first random step or boundary, else at the end."""
+    index = chain.get_index_of_first(lambda step: isinstance(step, RandomizableTrait))
+    return len(chain.transforms) if index is None else index
+
+
+def place_boundaries(chain: Compose, device: DeviceLike) -> torch.device:
+    """Point the chain's boundaries at ``device``, or at the first one's own if that is None, and return it."""
+    boundaries = [step for step in leaves(chain) if isinstance(step, Boundary)]
+    try:
+        device = resolve_device(boundaries[0].device if device is None and boundaries else device)
+    except RuntimeError as error:
+        raise ChainError(f"{name_of(boundaries[0])}: {one_line(error)}") from error
+    for boundary in boundaries:
+        boundary.device = device
+    return device
+
+
+def name_of(step: Step) -> str:
+    return getattr(step, "__name__", type(step).__name__)
+
+
+def run_steps(
+    chain: Compose, data: Any, where: str, start: int = 0, end: int | None = None, offset: int = 0
+) -> list[Any]:
+    """Return the samples that some steps make in MONAI. A failure names ``where`` and the step, from ``offset``."""
+    for index in range(len(chain.transforms))[start:end]:
+        try:
+            data = chain(data, start=index, end=index + 1)
+        except Exception as error:  # a user's step can raise anything
+            step = name_of(chain.transforms[index])
+            raise ChainError(f"{where}: step {offset + index}, {step}, fails on it: {one_line(error)}") from error
+    return data if isinstance(data, list) else [data]
+
+
+def describe_item(item: Any, index: int) -> str:
+    """The item's first file, else its position."""
+    values = item.values() if isinstance(item, Mapping) else [item]
+    parts = (part for value in values for part in (value if isinstance(value, (list, tuple)) else [value]))
+    return next((str(part) for part in parts if isinstance(part, (str, os.PathLike))), f"item {index}")

@@ -1,0 +1,137 @@
+"""Check that this machine's device, backends and streams give right answers."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from importlib import metadata
+
+import monai
+import monai.transforms as mt
+import torch
+from monai.data import Dataset, MetaTensor
+
+from monai_gpu import backends
+from monai_gpu.checks.errors import one_line
+from monai_gpu.checks.pipeline import check_pipeline
+from monai_gpu.checks.report import Line, Report
+from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.transforms.device import CopyToDeviced
+
+_KEYS = ("image", "label")
+_STALL_CYCLES = 2_000_000  # about a millisecond of GPU time, so that the host runs well ahead
+
+
+def check_machine(device: torch.device, seed: int) -> Report:
+    report = Report()
+    report.add("versions", _versions())
+    report.add("device", describe_device(device))
+    for place in dict.fromkeys([torch.device("cpu"), device]):
+        names = [name for name in backends.available(place) if name != "torch"]
+        for name in names:
+            report.lines.append(_attempt("backend", _check_backend, name, place))
+        if not names:
+            report.add("backend", f"only torch, the reference, is available on {place}")
+    report.lines.append(_attempt("ordering", _check_ordering, device))
+    try:
+        chain = _check_example_chain(device, seed)
+    except Exception as error:
+        report.add("values", one_line(error), False)
+    else:
+        report.lines += [line for line in chain.lines if line.topic != "plan"]
+        report.speedup = chain.speedup
+    if device.type != "cuda":
+        report.add("cuda", "not checked: this run used no NVIDIA GPU")
+    return report
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"{device} ({platform.machine()}, {torch.get_num_threads()} threads)"
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{device} ({gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
+
+
+def _versions() -> str:
+    found = [f"Python {platform.python_version()}", f"torch {torch.__version__}", f"MONAI {monai.__version__}"]
+    for name in ("numpy", "numba", "triton"):
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            found.append(f"no {name}")
+    return ", ".join(found)
+
+
+def _attempt(topic: str, run: Callable[..., tuple[str, bool]], *args: object) -> Line:
+    """A broken driver or compiler is a finding, and must not hide the findings after it."""
+    try:
+        return Line(topic, *run(*args))
+    except Exception as error:
+        return Line(topic, f"{' on '.join(map(str, args))}: {type(error).__name__}: {one_line(error)}", False)
+
+
+def _check_backend(name: str, device: torch.device) -> tuple[str, bool]:
+    from monai_gpu.backends import selftest
+
+    problem = selftest.difference(name, device)
+    return f"{name} on {device}: {problem or 'agrees with the torch reference'}", problem is None
+
+
+def _stall(image: torch.Tensor) -> torch.Tensor:
+    if image.is_cuda:
+        with torch.cuda.device(image.device):
+            torch.cuda._sleep(_STALL_CYCLES)
+    return image
+
+
+def _check_ordering(device: torch.device) -> tuple[str, bool]:
+    """Verify every voxel of many batches on the device, while its memory is reused as fast as possible.
+
+    With a stalled loader, a missing wait shows as a batch read too early. With a stalled consumer, a missing
+    ``record_stream`` or a pinned buffer reused too soon shows as a batch that was overwritten.
+    """
+    count, batch_size = (1000 if device.type == "cuda" else 50), 2
+    pattern = torch.arange(32**3, dtype=torch.float32).reshape(1, 32, 32, 32)
+    wanted = pattern.flip(1).to(device)
+    wrong = torch.zeros((), dtype=torch.int64, device=device)
+    received = 0
+    for stalled_loader in (True, False):
+        stall = [mt.Lambdad("image", _stall)] if stalled_loader else []
+        chain = mt.Compose(
+            [lambda i: {"image": pattern + i}, CopyToDeviced("image", device), *stall, mt.Flipd("image", 0)]
+        )
+        dataset = Dataset(range(count * batch_size), chain)
+        with ThreadDataLoader(dataset, batch_size=batch_size, buffer_size=4, track_meta=False) as loader:
+            for index, batch in enumerate(loader):
+                image = batch["image"] if stalled_loader else _stall(batch["image"])
+                offsets = torch.arange(index * batch_size, (index + 1) * batch_size, device=device)
+                wrong += (image != wanted + offsets.view(-1, 1, 1, 1, 1)).any()
+                received += 1
+                del batch, image
+                for _ in range(4):  # take whatever was just freed, and spoil it
+                    torch.full((batch_size, *pattern.shape), -1.0, device=device)
+    bad = int(wrong) + abs(2 * count - received)
+    scope = "" if device.type == "cuda" else f" (threads only: no streams are used on {device})"
+    outcome = f"{bad} of {2 * count} batches were wrong or missing" if bad else f"{2 * count} batches arrived intact"
+    return f"{outcome} under allocator pressure{scope}", not bad
+
+
+def _check_example_chain(device: torch.device, seed: int) -> Report:
+    """A typical 3D segmentation chain, on a synthetic volume."""
+    size = 128 if device.type == "cuda" else 48
+    x, y, z = torch.meshgrid(*[torch.linspace(0, 1, size + 16)] * 3, indexing="ij")
+    image = (torch.sin(9 * x) * torch.cos(7 * y) + z)[None]
+    item = {"image": MetaTensor(image), "label": MetaTensor((image > 0.5).to(torch.uint8) + (image > 1.2))}
+    chain = [
+        CopyToDeviced(_KEYS, device),
+        mt.RandSpatialCropd(_KEYS, (size,) * 3),
+        mt.RandRotated(_KEYS, 0.5, 0.5, 0.5, prob=1.0, mode=("bilinear", "nearest")),
+        mt.RandFlipd(_KEYS, 0.5, 0),
+        mt.RandGaussianSmoothd("image", prob=0.5),
+        mt.NormalizeIntensityd("image"),
+        mt.RandAdjustContrastd("image", 0.5),
+    ]
+    report = Report()
+    report.add("chain", f"crop to {size}^3, rotate, flip, smooth, normalise and gamma, on a synthetic volume")
+    checked = check_pipeline(chain, [item], device, 2, 2, seed)
+    return Report(report.lines + checked.lines, checked.speedup)

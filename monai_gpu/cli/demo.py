@@ -1,0 +1,118 @@
+"""Train a small UNet through the loader, time the loader beside MONAI's, and draw one batch.
+
+By default it uses a brain MRI that nibabel installs, so nothing is downloaded. Scans that come without labels get
+synthetic ones, made by thresholding.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import monai.data
+import torch
+from monai.losses import DiceCELoss
+from monai.networks.nets import UNet
+from monai.transforms import Compose
+from monai.utils import set_determinism
+from torch.utils.data import DataLoader, RandomSampler
+from tqdm import tqdm
+
+from monai_gpu.checks.chains import describe_item, first_random, run_steps, with_steps
+from monai_gpu.checks.machine import describe_device
+from monai_gpu.checks.pipeline import synchronize
+from monai_gpu.cli.columns import column, samples_of
+from monai_gpu.cli.errors import InputError
+from monai_gpu.cli.example import EXAMPLE
+from monai_gpu.cli.inputs import open_cases
+from monai_gpu.cli.options import add_scan_options, make_folder, path, save_picture, whole_number
+from monai_gpu.cli.picture import render
+from monai_gpu.cli.recipe import Recipe
+from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.devices import resolve_device
+
+_BATCH_SIZE = 4
+_MOST_CASES = 8  # they are all kept in memory
+_TIMED_BATCHES = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_scan_options(parser)
+    add = parser.add_argument
+    add("--steps", type=whole_number(1), default=60, metavar="N", help="training steps (default: %(default)s)")
+    add("--workers", type=whole_number(0), default=0, metavar="N", help="of both loaders (default: %(default)s)")
+    add("--out", type=path, default=Path("monai_gpu_demo"), metavar="DIR", help="for the PNG (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    device = resolve_device(args.device)
+    set_determinism(args.seed)
+    with open_cases(args, _MOST_CASES) as cases:
+        recipe = Recipe.fit(cases, make_labels=True)
+        if len(recipe.label_values) < 2:
+            raise InputError(f"{args.labels}: the labels hold nothing but background")
+        if max(recipe.patch) < 8:
+            raise InputError(f"{args.images}: the scans share only {recipe.patch} voxels, too few to train on")
+        make_folder(args.out)
+        chain = recipe.chain(device)
+        start = first_random(chain)
+        volumes = [run_steps(chain, item, describe_item(item, 0), end=start)[0] for item in recipe.items]
+    labels = "synthetic labels, made by thresholding" if recipe.synthetic or not args.images else "your labels"
+    print(f"Batches: {_BATCH_SIZE} patches of {recipe.patch}; {len(recipe.label_values)} classes in {labels}")
+    print(f"Device: {describe_device(device)}", flush=True)
+
+    def loader(kind: type[DataLoader[Any]], chain: Compose, batches: int) -> DataLoader[Any]:
+        dataset = monai.data.Dataset(volumes, with_steps(chain, chain.transforms[start:]))
+        sampler = RandomSampler(dataset, num_samples=batches * _BATCH_SIZE)
+        return kind(dataset, batch_size=_BATCH_SIZE, sampler=sampler, num_workers=args.workers)
+
+    losses, batch = _train(loader(ThreadDataLoader, chain, args.steps), recipe, device)
+    print(f"Loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")
+
+    ours = loader(ThreadDataLoader, chain, _TIMED_BATCHES)
+    stock = loader(monai.data.DataLoader, recipe.chain(device, stock=True), _TIMED_BATCHES)
+    rounds = [(_throughput(ours, device), _throughput(stock, device)) for _ in range(3)]
+    fast, slow = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"Loading alone, with {args.workers} workers: {fast:.0f} patches/s from monai_gpu.ThreadDataLoader, "
+        f"{slow:.0f} from MONAI's DataLoader ({fast / slow:.1f}x)"
+    )
+
+    columns = [column(f"patch {n}", sample, "image", "label") for n, sample in enumerate(samples_of(batch), 1)]
+    caption = f"One augmented batch of {f'your scans, with {labels}' if args.images else EXAMPLE}"
+    save_picture(render([columns], caption), args.out / "batch.png")
+    return 0
+
+
+def _train(loader: Iterable[Any], recipe: Recipe, device: torch.device) -> tuple[list[float], Any]:
+    """Return the loss at each step, and the last batch."""
+    stride = tuple(2 if size >= 8 else 1 for size in recipe.patch)
+    classes = len(recipe.label_values)
+    model = UNet(len(stride), recipe.channels, classes, (8, 16, 32), (stride, stride))  # type: ignore[arg-type]
+    model.to(device)
+    criterion = DiceCELoss(to_onehot_y=True, softmax=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    losses = []
+    with tqdm(loader, desc="Training", unit="step") as progress:
+        for batch in progress:  # already on the device
+            loss = criterion(model(batch["image"]), batch["label"])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    return losses, batch
+
+
+def _throughput(loader: Iterable[Any], device: torch.device) -> float:
+    """Patches a second that reach the device over one epoch."""
+    count, started = 0, time.perf_counter()
+    for batch in loader:
+        image, _ = (batch[key].to(device) for key in ("image", "label"))
+        count += len(image)
+    synchronize(device)
+    return count / (time.perf_counter() - started)

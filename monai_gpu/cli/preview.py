@@ -1,0 +1,84 @@
+"""Draw a scan and several augmented versions of it into a PNG.
+
+Labels are overlaid, volumes are shown in three planes, and voxels keep their true aspect.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import monai.transforms as mt
+import torch
+
+from monai_gpu.batch.compose import BatchCompose
+from monai_gpu.checks.chains import (
+    describe_item,
+    first_random,
+    flat_copy,
+    leaves,
+    place_boundaries,
+    run_steps,
+    with_steps,
+)
+from monai_gpu.checks.errors import ChainError, one_line
+from monai_gpu.cli.columns import affine_of, column, image_of, samples_of
+from monai_gpu.cli.errors import InputError
+from monai_gpu.cli.example import EXAMPLE
+from monai_gpu.cli.inputs import open_cases, prepare
+from monai_gpu.cli.options import add_config_options, add_scan_options, make_folder, path, save_picture, whole_number
+from monai_gpu.cli.picture import render
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_options(parser)
+    add_scan_options(parser)
+    add = parser.add_argument
+    add("--case", metavar="NAME", help="the scan to draw, by its file name without the suffix (default: the first)")
+    add("--draws", type=whole_number(1, 64), default=4, metavar="N", help="augmented versions (default: %(default)s)")
+    add("--out", type=path, default=Path("preview.png"), metavar="FILE", help="(default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.out.suffix.lower() != ".png":  # which also keeps a slip from overwriting a scan or a config
+        raise InputError(f"--out {args.out}: name a .png file")
+    with open_cases(args, 1, args.case) as cases:
+        inputs = prepare(args, cases)
+        chain = flat_copy(inputs.chain).set_random_state(args.seed)
+        place_boundaries(chain, args.device)
+        _keep_metadata(chain)
+        torch.manual_seed(args.seed)
+        start, name = first_random(chain), describe_item(inputs.items[0], 0)
+        original = run_steps(chain, inputs.items[0], name, end=start)[0]
+    draws = _draw(with_steps(chain, chain.transforms[start:]), original, args.draws, name)
+    keys = inputs.image_key, inputs.label_key
+    groups = [
+        [column("before the random steps", original, *keys)],
+        [column(f"draw {number}", draw, *keys) for number, draw in enumerate(draws, 1)],
+    ]
+    caption = f"{cases[0].name if args.images else EXAMPLE}; seed {args.seed}"
+    picture = render(groups, caption, affine_of(image_of(original, inputs.image_key)))
+    make_folder(args.out.parent)
+    save_picture(picture, args.out)
+    return 0
+
+
+def _keep_metadata(chain: mt.Compose) -> None:
+    """Undo ``track_meta=False``, which changes no voxel but drops the spacing that the picture needs."""
+    for step in leaves(chain):
+        converter = getattr(step, "converter", step)
+        if isinstance(converter, (mt.EnsureType, mt.ToTensor)):
+            converter.track_meta = True
+
+
+def _draw(tail: mt.Compose, original: Any, count: int, name: str) -> list[Any]:
+    run = BatchCompose(tail)
+    try:
+        try:
+            samples = samples_of(run([original] * count))  # as one batch, for the steps that mix samples
+        except (ValueError, RuntimeError):  # draws may differ in size
+            samples = [sample for _ in range(count) for sample in samples_of(run([original]))]
+    except Exception as error:  # a user's step can raise anything
+        raise ChainError(f"{name}: the random steps fail on it: {one_line(error)}") from error
+    return samples[:count]

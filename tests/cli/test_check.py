@@ -1,0 +1,159 @@
+import copy
+import itertools
+import random
+
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+
+from monai_gpu import CopyToDeviced, check
+from monai_gpu.backends import selftest
+from monai_gpu.checks import machine, pipeline
+from monai_gpu.checks.errors import ChainError
+
+CPU = torch.device("cpu")
+
+
+def items(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [{"image": torch.rand(1, *shape, generator=generator)} for shape in shapes or [(8, 8)] * 2]
+
+
+def said(report, topic):
+    return " ".join(line.text for line in report.lines if line.topic == topic)
+
+
+def add_call_count():
+    """A function that no seed controls."""
+    calls = itertools.count()
+    return lambda image: image + next(calls)
+
+
+def test_passes_times_and_explains_without_touching_its_arguments():
+    flip = mt.RandFlipd("image", 0.5)
+    chain, data = mt.Compose([mt.NormalizeIntensityd("image"), CopyToDeviced("image"), flip]), items()
+    states = copy.deepcopy(flip.R).rand(), torch.get_rng_state(), random.getstate(), np.random.get_state()[1]
+    report = check(chain, data, device="cpu")
+    assert report
+    assert report.speedup > 0
+    assert "RandFlipd" in said(report, "plan")
+    assert not said(report, "boundary")
+    assert (flip.R.rand(), flip.prob, chain.transforms[1].device) == (states[0], 0.5, None)
+    assert torch.equal(torch.get_rng_state(), states[1])
+    assert random.getstate() == states[2]
+    assert np.array_equal(np.random.get_state()[1], states[3])
+    assert torch.equal(data[0]["image"], items()[0]["image"])
+
+
+def test_names_the_step_at_which_results_part():
+    report = check(
+        [mt.ScaleIntensityd("image"), mt.RandFlipd("image"), mt.Lambdad("image", add_call_count()), mt.Flipd("image")],
+        items(),
+    )
+    assert not report
+    assert report.speedup is None
+    assert "100.00% of voxels differ" in said(report, "values")
+    assert "step 2, Lambdad" in said(report, "cause")
+
+
+def test_finds_a_fault_in_a_step_that_rarely_fires():
+    rare = mt.RandLambdad("image", add_call_count(), prob=1e-9)
+    report = check([rare], items())
+    assert [line.topic for line in report.lines if line.passed is False] == ["prob=1"]
+
+
+def test_a_crash_on_our_side_is_a_failure(monkeypatch):
+    monkeypatch.setattr(pipeline.BatchCompose, "__call__", lambda self, samples: 1 / 0)
+    report = check([mt.RandFlipd("image")], items())
+    assert not report
+    assert "division by zero" in said(report, "values")
+
+
+def test_finds_a_write_to_the_input(monkeypatch):
+    run = pipeline.BatchCompose.__call__
+
+    def spoil(self, samples):
+        batch = run(self, samples)
+        samples[0]["image"] += 1
+        return batch
+
+    monkeypatch.setattr(pipeline.BatchCompose, "__call__", spoil)
+    assert "input: was modified" in said(check([mt.RandFlipd("image")], items()), "values")
+
+
+def test_leaves_out_dense_fields_wherever_they_are_and_says_so():
+    either = mt.OneOf([mt.RandGaussianNoised("image", 1.0), mt.RandFlipd("image", 1.0)], (0.7, 0.3))
+    report = check([either], items())
+    assert report
+    assert "RandGaussianNoised is left out" in said(report, "note")
+
+
+def test_a_step_that_draws_from_a_global_generator_gets_the_same_draws():
+    assert check([mt.RandFlipd("image"), mt.Lambdad("image", lambda image: image + np.random.rand())], items())
+
+
+def test_suggests_the_boundary_before_the_first_random_step_of_nested_chains():
+    inner = mt.Compose([mt.NormalizeIntensityd("image"), mt.RandSpatialCropd("image", 4)])
+    suggestion = said(check([mt.ScaleIntensityd("image"), inner], items((8, 8), (9, 7))), "boundary")
+    assert "CopyToDeviced(['image']) before step 2, RandSpatialCropd" in suggestion
+    assert "only the crops" in suggestion
+
+
+def test_array_transforms():
+    report = check(mt.RandFlip(0.5), [item["image"].numpy() for item in items()])
+    assert report
+    assert "CopyToDevice() before step 0" in said(report, "boundary")
+
+
+def test_several_crops_before_the_boundary():
+    assert check([mt.RandSpatialCropSamplesd("image", 4, 3), CopyToDeviced("image"), mt.RandFlipd("image")], items())
+
+
+@pytest.mark.parametrize(
+    ("chain", "data", "message"),
+    [
+        ([mt.RandFlipd("image")], items((8, 8), (9, 7)), "item 0, item 1: .* do not stack .* batch size 1"),
+        ([mt.RandFlipd("image"), mt.Flipd("label")], items(), "item 0: step 1, Flipd, fails on it: .*label"),
+        ([mt.LoadImaged("image")], [{"image": "absent.nii"}], "absent.nii: step 0, LoadImaged, fails"),
+        ([mt.RandFlipd("image")], [{"image": "a.nii"}], "start with LoadImaged"),
+    ],
+)
+def test_a_chain_that_stock_monai_cannot_run_is_an_error(chain, data, message):
+    with pytest.raises(ChainError, match=message):
+        check(chain, data)
+
+
+@pytest.mark.parametrize("arguments", [([mt.RandFlip()],), ([mt.RandFlip()], []), (None, items())])
+def test_needs_both_a_chain_and_data(arguments):
+    with pytest.raises(ValueError, match="list of items"):
+        check(*arguments)
+
+
+def test_the_ordering_check_notices_a_spoiled_and_a_missing_batch(monkeypatch):
+    iterate = machine.ThreadDataLoader.__iter__
+
+    def faulty(loader):
+        batches = list(iterate(loader))
+        batches[3]["image"][1, 0, 5, 5, 5] = -1
+        return iter(batches[:-1])
+
+    monkeypatch.setattr(machine.ThreadDataLoader, "__iter__", faulty)
+    text, passed = machine._check_ordering(CPU)
+    assert (text[:8], passed) == ("4 of 100", False)
+
+
+@pytest.mark.slow
+def test_a_wrong_backend_fails_the_machine(monkeypatch):
+    monkeypatch.setattr(selftest, "difference", lambda name, device: "a warp is off")
+    report = check(device="cpu")
+    assert [line.text for line in report.lines if line.passed is False] == ["numba on cpu: a warp is off"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_this_machine(device):
+    report = check(device=device)
+    assert report, report
+    assert {"backend", "ordering", "values"} <= {line.topic for line in report.lines if line.passed}
+    assert ("not checked" in said(report, "cuda")) == (device == "cpu")

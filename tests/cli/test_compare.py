@@ -1,0 +1,49 @@
+import pytest
+import torch
+from monai.data import MetaTensor
+
+from monai_gpu.checks.compare import compare
+
+IMAGE = torch.linspace(0, 10, 10_000).reshape(1, 100, 100)
+LABEL = IMAGE.round()
+
+
+def changed(tensor, count, by):
+    result = tensor.clone()
+    result.view(-1)[:count] += by
+    return result
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "problem"),
+    [
+        (IMAGE + 0.009, IMAGE, None),
+        (IMAGE + 0.011, IMAGE, "100.00% of voxels differ"),
+        (changed(LABEL, 10, 1), LABEL, None),
+        (changed(LABEL, 11, 1), LABEL, "0.11% of voxels differ"),
+        (changed(LABEL, 1, 0.5), LABEL, "whole numbers were blended"),
+        (changed(IMAGE, 1, torch.nan), changed(IMAGE, 1, torch.nan), None),
+        (changed(IMAGE, 1, torch.nan), IMAGE, "has NaNs or infinities in other places"),
+        (changed(IMAGE, 1, torch.nan), changed(IMAGE, 1, torch.inf), "has NaNs or infinities in other places"),
+        (changed(IMAGE + 1, 1, torch.inf), changed(IMAGE, 1, torch.inf), "100.00% of voxels differ"),
+        (IMAGE.double(), IMAGE, "is (1, 100, 100) torch.float64, not (1, 100, 100) torch.float32"),
+        (IMAGE, MetaTensor(IMAGE), "has no affine for each sample"),
+        (MetaTensor(IMAGE, affine=2 * torch.eye(4)), MetaTensor(IMAGE), "has another affine"),
+        (
+            MetaTensor(IMAGE),
+            MetaTensor(IMAGE, applied_operations=[{"class": "Flip"}]),
+            "records other steps for its inverse",
+        ),
+        (["a"], ["b"], "is 'a', not 'b'"),
+        ([], ["b"], "has 0 items, not 1"),
+        ({}, {"label": LABEL}, "has the keys [], not ['label']"),
+        (None, IMAGE, "is a NoneType, not a Tensor"),
+    ],
+)
+def test_tolerance(got, want, problem):
+    assert [difference.problem for difference in compare({"x": got}, {"x": want})] == [problem]
+
+
+def test_reports_the_largest_difference():
+    (difference,) = compare({"image": changed(IMAGE, 1, 0.004)}, {"image": IMAGE})
+    assert str(difference) == "image: largest difference 0.004 in a range of 10"
