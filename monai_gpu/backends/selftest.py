@@ -111,8 +111,8 @@ def _further_cases() -> Iterator[_Case]:
     yield _Case("nearest 2D warp", torch.int64, _PLANE, _warps(_PLANE, linear=False))
     turn = View.rot90(_VOLUME, 1, (1, 2))
     halve = Pointwise(Code.SCALE, 50.0, 2.0)
-    steps = [[turn, halve, last, Cast(torch.int16)] for last in (Pointwise(Code.ROUND), Pointwise(Code.THRESHOLD, 3.0))]
-    yield _Case("rounding", torch.bfloat16, _VOLUME, steps)
+    lasts = Pointwise(Code.ROUND), Pointwise(Code.THRESHOLD, 3.0)
+    yield _Case("rounding", torch.bfloat16, _VOLUME, [[turn, halve, last, Cast(torch.int16)] for last in lasts])
     padding = Filter(tuple(Taps.copying(np.array([-1, *range(size), -1])) for size in _VOLUME), fill=-7.0)
     yield _Case("padding", torch.int16, _VOLUME, [[padding]])
     for name, width in (("narrow filter", 2), ("wide filter", 5)):

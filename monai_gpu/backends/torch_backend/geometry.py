@@ -97,18 +97,19 @@ def _reflect(point: torch.Tensor, size: int, padding: Padding) -> torch.Tensor:
 
 def _gather(data: torch.Tensor, points: Sequence[torch.Tensor]) -> torch.Tensor:
     """The voxels at whole-numbered `points`, and 0 for those outside."""
-    indices, outside = [], torch.zeros_like(points[0], dtype=torch.bool)
+    indices: list[slice | torch.Tensor] = [slice(None)]
+    outside = torch.zeros_like(points[0], dtype=torch.bool)
     for point, size in zip(points, data.shape[1:], strict=True):
         inside = point.clamp(0, size - 1)
         outside |= inside != point
         indices.append(inside.long())
-    return data[(slice(None), *indices)].masked_fill_(outside, 0)
+    return data[tuple(indices)].masked_fill_(outside, 0)
 
 
 def apply_filter(data: torch.Tensor, op: Filter, view: View | None) -> torch.Tensor:
     crop, turn = (view or View.whole(op.shape)).split()
     result, divisor = _movable(data), None
-    fill = _movable(torch.tensor(op.fill, dtype=torch.float64).to(data.dtype)).item()
+    fill = _movable(torch.tensor(op.fill, dtype=torch.float64, device="cpu").to(data.dtype)).item()
     for axis, (taps, start, size) in enumerate(zip(op.taps, crop.starts, crop.shape, strict=True), 1):
         used = taps.pick(np.arange(start, start + size))
         along = (-1, *[1] * (data.ndim - 1 - axis))

@@ -40,7 +40,7 @@ def _operand(operand: Operand, x: torch.Tensor) -> torch.Tensor:
         assert operand.measure.result is not None, "a plan measures before it reads the result"
         values = operand.measure.result[:, operand.statistic] * operand.scale + operand.offset
     elif isinstance(operand, list):
-        values = transfer.upload([torch.tensor(operand, dtype=x.dtype)], x.device)[0]
+        values = transfer.upload([torch.tensor(operand, dtype=x.dtype, device="cpu")], x.device)[0]
     else:
         # `full` refuses a number that overflows the dtype, where a cast gives infinity.
         return x.new_full((), operand * math.inf if abs(operand) > torch.finfo(x.dtype).max else operand)

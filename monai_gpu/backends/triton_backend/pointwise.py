@@ -56,7 +56,7 @@ def _normal(instruction: tl.tensor, channel: tl.tensor, z: tl.tensor, y: tl.tens
     counters = counter + z * tl.load(strides + 1) + y * tl.load(strides + 2) + x * tl.load(strides + 3)
     key = tl.load(instruction + table.KEY)
     left, right = counters.to(tl.uint32), (counters >> 32).to(tl.uint32)
-    for _ in tl.static_range(10):
+    for _ in tl.static_range(10):  # the rounds of Philox2x32-10
         product = left.to(tl.uint64) * reference.PHILOX_MULTIPLIER
         left = (product >> 32).to(tl.uint32) ^ right ^ key.to(tl.uint32)
         right = product.to(tl.uint32)
