@@ -69,7 +69,7 @@ class Finisher:
     def _finish(self, parcel: Parcel) -> Handoff:
         device, batch = self._device, parcel.batch
         if parcel.deferred:
-            device = choose_device(parcel.deferred, device)
+            device = self._device = choose_device(parcel.deferred, device)  # also for batches that skip it
             self._report_unreachable(type(parcel.deferred[0]).__name__)
         if device is None:
             return Handoff(pin_memory(batch) if self.pin else batch)

@@ -286,7 +286,7 @@ class _Builder:
 
 def _shallow_copy(item: Any) -> Any:
     """``copy.copy`` goes through pickling's hooks, which drop open files, and loops in a forwarding ``__getattr__``."""
-    cls = type(item)
+    cls: Any = type(item)
     if cls.__new__ is not object.__new__ or any(vars(base).get("__slots__") for base in cls.__mro__):
         return copy.copy(item)
     twin = object.__new__(cls)

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -334,7 +335,10 @@ def test_missing_gpu_is_reported_before_any_worker_starts():
 @pytest.mark.slow
 @linux
 @pytest.mark.parametrize("workers", [0, 2])
-def test_memory_is_flat_over_10000_batches(workers):
+def test_memory_is_flat_over_10000_batches(workers, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on a busy machine, thread pools make tiny batches very slow
+
     def usage():
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         return resident, sys.getallocatedblocks(), len(list(Path("/proc/self/fd").iterdir()))

@@ -3,7 +3,6 @@
 #   python -m monai.bundle run --config_file examples/bundle/configs/train.yaml
 
 imports:
-  - $import logging
   - $import torch
 device: $torch.device("cuda" if torch.cuda.is_available() else "cpu")
 keys: [image, label]
@@ -38,13 +37,11 @@ trainer:
   loss_function: {_target_: DiceLoss, sigmoid: true}
   train_handlers:
     - _target_: StatsHandler
-      name: train
       tag_name: loss
       output_transform: $monai.handlers.from_engine(["loss"], first=True)
 
 initialize:
   - $monai.utils.set_determinism(0)
-  - $logging.getLogger("train").setLevel("INFO")
 run:
   - $@trainer.run()
   - $print(@dataloader.stats)
