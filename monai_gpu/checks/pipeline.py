@@ -45,6 +45,8 @@ def check_pipeline(
     transforms: Step | Sequence[Step], data: Sequence[Any], device: DeviceLike, batch_size: int, count: int, seed: int
 ) -> Report:
     report = Report()
+    if isinstance(transforms, BatchCompose):
+        transforms = transforms.transforms
     chain = flat_copy(transforms).set_random_state(seed)
     if getattr(transforms, "lazy", False) is not False:
         report.add("note", "The chain is lazy. Both sides run it eagerly here, since lazy results differ by design.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import monai.transforms as mt
 import nibabel
@@ -17,9 +17,11 @@ from monai_gpu.cli.example import synthetic_label
 from monai_gpu.cli.pairing import Case
 from monai_gpu.devices import DeviceLike
 from monai_gpu.transforms.device import CopyToDeviced
+from monai_gpu.transforms.input_size import rotation_input_size
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd
 
 _LARGEST_PATCH = {2: (128, 128), 3: (64, 64, 24)}
+_ANGLE = math.pi / 6
 _MOST_CLASSES = 256
 _AIR, _SOFT_TISSUE = -900, (-200, 300)  # in Hounsfield units
 
@@ -55,20 +57,18 @@ class Recipe:
         """The chain with a boundary or, for ``stock``, the same one in MONAI's own transforms."""
         keys = ("image", "label") if self.label_values else ("image",)
         modes = ("bilinear", "nearest")[: len(keys)]
-        angles: dict[str, Any] = {"range_x" if len(self.patch) == 2 else "range_z": math.pi / 6}
+        angles = (_ANGLE, 0.0, 0.0) if len(self.patch) == 2 else (0.0, 0.0, _ANGLE)
         # Cropping wider than the patch keeps padding out of its corners, where the scan is large enough.
-        crop = [*(math.ceil(size * math.sqrt(2)) for size in self.patch[:2]), *self.patch[2:]]
+        crop = rotation_input_size(self.patch, *angles)
         geometry: list[Any]
         if stock:
             geometry = [
-                mt.RandRotated(keys, **angles, prob=1.0, mode=modes),
+                mt.RandRotated(keys, *angles, prob=1.0, mode=modes),
                 mt.CenterSpatialCropd(keys, self.patch),
                 *(mt.RandFlipd(keys, 0.5, axis) for axis in (0, 1)),
             ]
         else:
-            geometry = [
-                RandRotateFlipd(keys, **{"range_x": 0} | angles, flip_axes=(0, 1), spatial_size=self.patch, mode=modes)
-            ]
+            geometry = [RandRotateFlipd(keys, *angles, flip_axes=(0, 1), spatial_size=self.patch, mode=modes)]
         return mt.Compose(
             [
                 *self._preparation(keys),
@@ -95,7 +95,7 @@ class Recipe:
 
 def _form(case: Case) -> tuple[int, tuple[int, ...]]:
     """The number of channels, and the spatial shape once upright."""
-    scan = nibabel.load(case.images[0])
+    scan = cast(nibabel.Nifti1Image, nibabel.load(case.images[0]))
     if len(scan.shape) > 4 and math.prod(scan.shape[4:]) > 1:
         raise InputError(f"{case.images[0]}: has the shape {scan.shape}; more than one channel axis needs a CONFIG")
     shape = scan.shape[:3]
@@ -110,7 +110,7 @@ def _label_values(cases: Sequence[Case]) -> tuple[int, ...]:
     for case in cases:
         if case.label is None:
             return ()
-        label = np.asarray(nibabel.load(case.label).dataobj)
+        label = np.asarray(cast(nibabel.Nifti1Image, nibabel.load(case.label)).dataobj)
         values = np.unique(label)
         found |= {0, *values.tolist()}
         whole = np.isfinite(values).all() and (values == values.round()).all()

@@ -30,12 +30,13 @@ def vet_cases(cases: Sequence[Case], limit: int, scratch: Path) -> list[Case]:
 
     Every file has its header and length checked, which is quick. Those returned are also read to the end.
     """
-    vetted, problems = [], []
+    vetted = []
+    problems: list[str] = []
     for index, case in enumerate(cases):
         try:
             vetted.append(_vet(case, scratch, thorough=index < limit))
         except InputError as error:
-            problems += error.problems
+            problems.extend(error.problems)
     if problems:
         raise InputError(*problems)
     return vetted[:limit]

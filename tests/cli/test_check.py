@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from monai_gpu import CopyToDeviced, check
+from monai_gpu import BatchCompose, CopyToDeviced, check
 from monai_gpu.backends import selftest
-from monai_gpu.checks import machine, pipeline
+from monai_gpu.checks import machine
 from monai_gpu.checks.errors import ChainError
 
 CPU = torch.device("cpu")
@@ -64,21 +64,21 @@ def test_finds_a_fault_in_a_step_that_rarely_fires():
 
 
 def test_a_crash_on_our_side_is_a_failure(monkeypatch):
-    monkeypatch.setattr(pipeline.BatchCompose, "__call__", lambda self, samples: 1 / 0)
+    monkeypatch.setattr(BatchCompose, "__call__", lambda self, samples: 1 / 0)
     report = check([mt.RandFlipd("image")], items())
     assert not report
     assert "division by zero" in said(report, "values")
 
 
 def test_finds_a_write_to_the_input(monkeypatch):
-    run = pipeline.BatchCompose.__call__
+    run = BatchCompose.__call__
 
     def spoil(self, samples):
         batch = run(self, samples)
         samples[0]["image"] += 1
         return batch
 
-    monkeypatch.setattr(pipeline.BatchCompose, "__call__", spoil)
+    monkeypatch.setattr(BatchCompose, "__call__", spoil)
     assert "input: was modified" in said(check([mt.RandFlipd("image")], items()), "values")
 
 
@@ -98,6 +98,10 @@ def test_suggests_the_boundary_before_the_first_random_step_of_nested_chains():
     suggestion = said(check([mt.ScaleIntensityd("image"), inner], items((8, 8), (9, 7))), "boundary")
     assert "CopyToDeviced(['image']) before step 2, RandSpatialCropd" in suggestion
     assert "only the crops" in suggestion
+
+
+def test_takes_the_steps_of_a_batch_compose():
+    assert "RandFlipd" in said(check(BatchCompose([mt.RandFlipd("image")]), items()), "plan")
 
 
 def test_array_transforms():
