@@ -74,7 +74,7 @@ def _chunks(tasks: list[_Task]) -> Iterator[list[_Task]]:
     start = voxels = 0
     for stop, task in enumerate(tasks, 1):
         for stage in task.stages[:-1]:
-            voxels += math.prod(stage.window.shape if type(stage) is Survey else stage.full_shape)
+            voxels += math.prod(stage.window.shape if isinstance(stage, Survey) else stage.full_shape)
         if voxels >= _CHUNK_VOXELS or stop == len(tasks):
             yield tasks[start:stop]
             start, voxels = stop, 0

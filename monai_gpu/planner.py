@@ -181,9 +181,14 @@ def _trim(stage: Pass) -> Pass:
         crop, turn = (stage.view or View.whole(sampler.shape)).split()
         axes = zip(sampler.taps, crop.starts, crop.shape, strict=True)
         used = [taps.pick(np.arange(start, start + size)) for taps, start, size in axes]
-        low = np.clip([taps.first.min() for taps in used], 0, sizes - 1)
-        high = np.clip([(taps.first + taps.count).max() for taps in used], low + 1, sizes)
-        moved = tuple(replace(taps, first=taps.first - start) for taps, start in zip(used, low, strict=True))
+        low = np.clip([taps.first.min(where=taps.count > 0, initial=sizes.max()) for taps in used], 0, sizes - 1)
+        high = np.clip(
+            [(taps.first + taps.count).max(where=taps.count > 0, initial=0) for taps in used], low + 1, sizes
+        )
+        moved = tuple(
+            replace(taps, first=np.where(taps.count > 0, taps.first - start, 0))
+            for taps, start in zip(used, low, strict=True)
+        )
         stage = replace(stage, sampler=Filter(moved, sampler.fill), view=turn)
     return replace(stage, window=stage.window.then(View.crop(tuple(low.tolist()), tuple((high - low).tolist()))))
 

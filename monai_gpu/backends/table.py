@@ -58,6 +58,7 @@ _FILTER_JOB = struct.Struct(f"{FILL}q8s")
 _INSTRUCTION = struct.Struct("q" + "qdd" * 4 + "6q")
 _NO_STREAM = (0,) * 6
 _SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
+_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
 _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.float32, 8: torch.float64}
 
 
@@ -119,8 +120,15 @@ def survey_kernel(probe: Probe) -> Kernel:
 def _kernel(sampler: Sampler, source: torch.dtype, arithmetic: torch.dtype | None, target: torch.dtype) -> Kernel:
     if arithmetic is None and source is target:
         source = target = _CARRIERS[source.itemsize]
+    elif _reads_low_half(source, arithmetic, target):
+        source = torch.int32
     narrow = is_lossless(source, torch.float32) or target is torch.float32
     return Kernel(sampler, source, arithmetic or (torch.float32 if narrow else torch.float64), target)
+
+
+def _reads_low_half(source: torch.dtype, arithmetic: torch.dtype | None, target: torch.dtype) -> bool:
+    """Narrowing int64 keeps its low bits, which a float64 would lose. So only the low, first half is loaded."""
+    return source is torch.int64 and arithmetic is None and target in _NARROW_INTEGERS
 
 
 def encode_jobs(jobs: Sequence[Job]) -> np.ndarray:
@@ -164,10 +172,12 @@ class _Heap:
         return self._taps[taps]
 
 
-def _window(source: torch.Tensor, window: View) -> tuple[int, ...]:
-    strides = source.stride()
+def _window(source: torch.Tensor, window: View, in_halves: bool = False) -> tuple[int, ...]:
+    strides, itemsize = source.stride(), source.element_size()
+    if in_halves:
+        strides, itemsize = tuple(2 * stride for stride in strides), itemsize // 2
     offset, walked = window.locate(strides[1:])
-    address = source.data_ptr() + offset * source.element_size()
+    address = source.data_ptr() + offset * itemsize
     if len(walked) == 2:
         return address, strides[0], 0, *walked, 1, *window.shape
     return address, strides[0], *walked, *window.shape
@@ -190,7 +200,7 @@ def _encode_job(job: Job, heap: _Heap) -> bytes:
     planar = len(crop.shape) == 2
     offset, strides = _walk(target.stride(), turn)
     words = (
-        *_window(source, stage.window),
+        *_window(source, stage.window, _reads_low_half(source.dtype, stage.arithmetic, stage.dtype)),
         *stage.channels,
         *((1, *crop.shape) if planar else crop.shape),
         target.data_ptr() + offset * target.element_size(),

@@ -81,7 +81,7 @@ def _take_shared(results: list[Any], shared: dict[Hashable, Any]) -> dict[Hashab
     rows = [row for result in results for row in (result if isinstance(result, list) else [result])] if shared else []
     kept = {key: item for key, item in shared.items() if all(isinstance(row, dict) and key in row for row in rows)}
     for key, item in kept.items():
-        if len(rows) != len(results) and (isinstance(item, list | tuple) or getattr(item, "ndim", 0)):
+        if len(rows) != len(results) and (isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0):
             raise ValueError(
                 f"The chain makes several patches of each sample, but key {key!r} of the collated batch has no row for "
                 "each sample to repeat with them. Pass a list of samples instead."

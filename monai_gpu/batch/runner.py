@@ -61,6 +61,7 @@ class Runner:
     def _container(self, chain: Any, children: Sequence[Step], data: Any) -> Any:
         if type(chain) is mt.Compose or not children:
             return self._sequence(children, chain, data)
+        order: Any
         if type(chain) is mt.OneOf:
             order = [chain.R.multinomial(1, chain.weights).argmax()]
         elif type(chain) is mt.RandomOrder:

@@ -80,7 +80,7 @@ def _rows(item: Any, size: int, key: Hashable) -> list[Any] | None:
 
 def _with_metadata(rows: list[torch.Tensor], batch: MetaTensor) -> list[Volume]:
     columns = {name: _rows(value, len(rows), name) for name, value in batch.meta.items()}
-    histories = batch.applied_operations if len(batch.applied_operations) == len(rows) else [[]] * len(rows)
+    histories: list[Any] = batch.applied_operations if len(batch.applied_operations) == len(rows) else [[]] * len(rows)
     volumes = []
     for index, (row, history) in enumerate(zip(rows, histories, strict=True)):
         meta = {name: column[index] if column else batch.meta[name] for name, column in columns.items()}

@@ -28,7 +28,8 @@ def _clone(item: Any, memo: dict[int, Any]) -> Any:
     if isinstance(item, np.random.RandomState | np.random.Generator):
         memo[id(item)] = copy.deepcopy(item)
     elif isinstance(item, Transform | Randomizable):
-        twin = memo[id(item)] = copy.copy(item)
+        twin: Any = copy.copy(item)
+        memo[id(item)] = twin
         state = vars(twin)
         state.update({name: _clone(value, memo) for name, value in state.items()})
         if isinstance(item, Randomizable):

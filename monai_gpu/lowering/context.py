@@ -103,7 +103,7 @@ class Call:
         self.keys: list[tuple[int, Hashable]] | None = None
         if isinstance(transform, MapTransform):  # the keys of DeleteItemsd are patterns, which need not match
             self.keys = [] if type(transform) is DeleteItemsd else present_keys(transform, data)
-        self.data = data if self.keys is None else dict(data)
+        self.data: Any = data if self.keys is None else dict(data)
 
     def items(self) -> list[tuple[int, Hashable, Any]]:
         """The place, key and value of each item that the transform acts on. A bare image has the key None."""

@@ -133,7 +133,7 @@ def rand_gaussian_noise(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_gaussian_noise", t), call.images()
     if any(image.shape != images[0].shape for image in images):
         raise Decline("its keys differ in shape")
-    if not (isinstance(inner.mean, Real) and isinstance(inner.std, Real) and inner.std >= 0):
+    if not (isinstance(inner.mean, Real) and isinstance(inner.std, Real) and float(inner.std) >= 0):
         raise Decline("its mean or std is no plain number")
     dtypes = [working_dtype(inner.dtype, image.dtype) for image in images]
     if fires(t, inner, images, lambda: mt.RandomizableTransform.randomize(inner, None)):

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import monai.transforms as mt
+import numpy as np
 import torch
 from monai.transforms.utils import generate_label_classes_crop_centers, generate_pos_neg_label_crop_centers
 
@@ -28,6 +29,7 @@ class _Guide:
 
     def __init__(self, t: Any, call: Call) -> None:
         self.call, self.cropper = call, getattr(t, "cropper", t)
+        self.label_is_array = isinstance(t.label if call.keys is None else call.data.get(t.label_key), np.ndarray)
         images = call.images()
         found = [t.label, t.image] if call.keys is None else [self._item(t.label_key), self._item(t.image_key)]
         if not all(item is None or can_unwrap(item) for item in found):
@@ -51,7 +53,7 @@ class _Guide:
     def locate(self, masks: locations.Masks) -> list[locations.Locations]:
         if self.label is None:
             raise Decline("it has no label")
-        return locations.locate(self._voxels(self.label), self.image and self._voxels(self.image), masks)
+        return locations.locate(self._voxels(self.label), self._voxels(self.image) if self.image else None, masks)
 
     def _voxels(self, volume: Volume) -> torch.Tensor:
         context = self.call.context
@@ -84,7 +86,8 @@ def rand_crop_by_pos_neg_label(t: Any, call: Call) -> None:
     c, keys = guide.cropper, [getattr(t, name, None) for name in ("fg_indices_key", "bg_indices_key")]
     fg, bg = guide.given(keys[0], c.fg_indices), guide.given(keys[1], c.bg_indices)
     if fg is None or bg is None:
-        fg, bg = guide.locate(locations.foreground_and_background(c.image_threshold))
+        bytewise = guide.label is not None and guide.label.dtype is torch.uint8 and not guide.label_is_array
+        fg, bg = guide.locate(locations.foreground_and_background(c.image_threshold, bytewise))
     centres = generate_pos_neg_label_crop_centers(
         c.spatial_size, c.num_samples, c.pos_ratio, guide.size, fg, bg, c.R, c.allow_smaller
     )

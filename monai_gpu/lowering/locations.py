@@ -76,13 +76,19 @@ def _any_channel(mask: Any) -> Any:
     return mask[0] if len(mask) == 1 else mask.any(0)
 
 
-def foreground_and_background(threshold: float) -> Masks:
-    """The masks of MONAI's `map_binary_to_indices`."""
+def foreground_and_background(threshold: float, bytewise: bool) -> Masks:
+    """The masks of MONAI's `map_binary_to_indices`.
+
+    For a uint8 tensor (`bytewise`) and no image, MONAI negates bytes instead of booleans, so every voxel is background.
+    """
 
     def masks(label: Any, image: Any) -> Iterator[Any]:
         foreground = _any_channel((label[1:] if len(label) > 1 else label) != 0)
         yield foreground
-        yield ~foreground if image is None else _any_channel(image > threshold) > foreground
+        if image is not None:
+            yield _any_channel(image > threshold) > foreground
+        else:
+            yield foreground | ~foreground if bytewise else ~foreground
 
     return masks
 

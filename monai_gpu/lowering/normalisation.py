@@ -48,12 +48,14 @@ def scale_intensity(t: Any, call: Call) -> None:
         image.cast(dtype)
         of = partial(Measured, image.measure(s.channel_wise))
         start = of(Statistic.FLAT_VALUE_OR_ONE, float(s.minv))  # MONAI multiplies a constant image by minv
-        image.compute(Pointwise(Code.SCALE, of(Statistic.MIN), of(Statistic.RANGE_OR_ONE), s.maxv - s.minv, start))
+        image.compute(
+            Pointwise(Code.SCALE, of(Statistic.MIN), of(Statistic.RANGE_OR_ONE), float(s.maxv) - float(s.minv), start)
+        )
 
 
 @lowers(mt.RandScaleIntensityFixedMean, mt.RandScaleIntensityFixedMeand, needs="_do_transform")
 def rand_scale_intensity_fixed_mean(t: Any, call: Call) -> None:
-    inner, images = t.scaler if isinstance(t, mt.MapTransform) else t, call.images()
+    inner, images = t.scaler if hasattr(t, "keys") else t, call.images()
     channel_wise = getattr(inner, "channel_wise", False)  # not in older versions of MONAI
     check_channels(images, channel_wise)
     dtypes = [dtype_or_none(inner.dtype) or image.dtype for image in images]

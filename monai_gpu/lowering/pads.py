@@ -78,15 +78,15 @@ def _pad(image: Volume, op: tuple[Filter, np.ndarray] | None) -> None:
     image.move(op[1] if op else View.whole(image.size))
 
 
-def _modes(t: Any, padder: Any, images: Sequence[Volume]) -> list[Any]:
-    given = [t.mode[image.slot] if isinstance(t, mt.MapTransform) else None for image in images]
-    return [padder.mode if mode is None else mode for mode in given]
+def _modes(t: Any, padder: Any, default: Any, images: Sequence[Volume]) -> list[Any]:
+    given = [t.mode[image.slot] if t is not padder else None for image in images]
+    return [default if mode is None else mode for mode in given]
 
 
 @lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd)
 def pad(t: Any, call: Call) -> None:
     padder, images = getattr(t, "padder", t), call.images()
-    modes = _modes(t, padder, images)
+    modes = _modes(t, padder, padder.mode, images)
     prepared = [_prepare(padder, image.size, image.dtype, mode) for image, mode in zip(images, modes, strict=True)]
     header = call.header(padder)
     for image, mode, (widths, op) in zip(images, modes, prepared, strict=True):
@@ -96,8 +96,8 @@ def pad(t: Any, call: Call) -> None:
 
 @lowers(mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd)
 def resize_with_pad_or_crop(t: Any, call: Call) -> None:
-    both, images = t.padder if isinstance(t, mt.MapTransform) else t, call.images()
-    modes = _modes(t, both.padder, images)
+    both, images = t.padder if hasattr(t, "keys") else t, call.images()
+    modes = _modes(t, both, both.padder.mode, images)
     boxes = [centre_box(fit(both.cropper.roi_size, image.size), image.size) for image in images]
     cases = list(zip(images, modes, boxes, strict=True))
     prepared = [_prepare(both.padder, box.shape, image.dtype, mode) for image, mode, box in cases]

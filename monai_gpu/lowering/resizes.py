@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from monai.transforms.spatial import functional
 from monai.transforms.utils import scale_affine
-from monai.utils import TraceKeys, ensure_tuple, ensure_tuple_rep
+from monai.utils import TraceKeys, ensure_tuple
 
 from monai_gpu.lowering import taps
 from monai_gpu.lowering.context import Call
@@ -166,10 +166,10 @@ def _resized_shape(resizer: mt.Resize, size: Shape) -> Shape:
 
 
 def _anti_aliasing(size: Shape, shape: Shape, sigma: Any) -> Filter | None:
-    factors = np.float32(size) / np.float32(shape)
+    factors = np.array(size, np.float32) / np.array(shape, np.float32)
     if (factors <= 1).all():
         return None
-    sigmas = np.maximum(0, (factors - 1) / 2) if sigma is None else (factors > 1) * ensure_tuple_rep(sigma, len(size))
+    sigmas = np.maximum(0, (factors - 1) / 2) if sigma is None else np.multiply(factors > 1, sigma)
     return Filter(tuple(map(taps.gaussian, size, sigmas)))
 
 

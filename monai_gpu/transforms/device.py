@@ -6,14 +6,13 @@ import copy
 import threading
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
-from monai.transforms import MapTransform, RandomizableTrait, Transform
-from monai.utils import TransformBackends
+from monai.transforms import EnsureType, MapTransform, RandomizableTrait, Transform
 
 from monai_gpu.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
 from monai_gpu.devices import DeviceLike, default_device_type, parse_device, resolve_device
@@ -35,7 +34,8 @@ _deferral = _Deferral()
 def defer_copies() -> Iterator[list[Boundary]]:
     """Make boundaries in this thread leave data on the CPU. Each one that is called adds itself to the list."""
     outer = _deferral.called
-    _deferral.called = called = []
+    called: list[Boundary] = []
+    _deferral.called = called
     try:
         yield called
     finally:
@@ -112,7 +112,7 @@ class Boundary(Transform, RandomizableTrait):
     shift the seed of every later step.
     """
 
-    backend: ClassVar = [TransformBackends.TORCH, TransformBackends.NUMPY]
+    backend = EnsureType.backend
     device: DeviceLike
     dtype: Any
 

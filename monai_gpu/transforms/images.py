@@ -14,7 +14,8 @@ _ADD_CHANNEL = "Add a channel axis first, with EnsureChannelFirst(d) or LoadImag
 
 def images_of(call: Call, spatial_size: Sequence[int] | int | None = None) -> list[Volume]:
     """The call's items as channel-first 2D or 3D images of one size, with as many axes as `spatial_size` has."""
-    name, images = type(call.transform).__name__, []
+    name = type(call.transform).__name__
+    images: list[Volume] = []
     for slot, key, item in call.items():
         subject = "its input" if key is None else f"key {key!r}"
         if not can_unwrap(item):

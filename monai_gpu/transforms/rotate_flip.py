@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import monai.transforms as mt
 import numpy as np
 import torch
 from monai.config import KeysCollection
-from monai.utils import TransformBackends, ensure_tuple
+from monai.utils import ensure_tuple
 
 from monai_gpu.batch.engine import run_alone
 from monai_gpu.lowering.context import Call
@@ -32,7 +32,7 @@ _PADDINGS = ("zeros", "border", "reflection")
 class _RotateFlip(mt.Randomizable, mt.InvertibleTransform):
     """Draws as the stock chain that it equals, by holding that chain's random steps."""
 
-    backend: ClassVar = [TransformBackends.TORCH]
+    backend = mt.RandRotate.backend
 
     def __init__(
         self,
@@ -164,8 +164,8 @@ class RandRotateFlip(_RotateFlip):
         mode: str = "bilinear",
         padding_mode: str = "border",
     ) -> None:
-        ranges = angle_ranges(type(self).__name__, range_x, range_y, range_z)
-        rotate = mt.RandRotate(*ranges, probability(self, "prob", prob))
+        x, y, z = angle_ranges(type(self).__name__, range_x, range_y, range_z)
+        rotate = mt.RandRotate(x, y, z, probability(self, "prob", prob))
         super().__init__(rotate, flip_prob, flip_axes, spatial_size, [mode], [padding_mode])
 
 
@@ -208,8 +208,8 @@ class RandRotateFlipd(_RotateFlip, mt.MapTransform):
         allow_missing_keys: bool = False,
     ) -> None:
         mt.MapTransform.__init__(self, keys, allow_missing_keys)
-        ranges = angle_ranges(type(self).__name__, range_x, range_y, range_z)
-        rotate = mt.RandRotated(self.keys, *ranges, probability(self, "prob", prob))
+        x, y, z = angle_ranges(type(self).__name__, range_x, range_y, range_z)
+        rotate = mt.RandRotated(self.keys, x, y, z, probability(self, "prob", prob))
         modes, padding_modes = per_key(self, "mode", mode), per_key(self, "padding_mode", padding_mode)
         _RotateFlip.__init__(self, rotate, flip_prob, flip_axes, spatial_size, modes, padding_modes)
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
+from monai_gpu.backends.numba_backend.compiling import intrinsic
 from monai_gpu.backends.numba_backend.vectors import ELEMENTS, I32, I64, LANES, Vector, resize, shuffle
 
 _F32 = ir.FloatType()
@@ -162,7 +163,7 @@ def _collect(builder: ir.IRBuilder, base: ir.Value, offsets: ir.Value, kind: ir.
 def gather(_: Any, base: Any, offsets: Any) -> Any:
     """`base[offset]` for the `LANES` integers at `offsets`."""
     return Vector(base.element)(base, offsets), lambda _, builder, __, args: base.decode(
-        builder, _collect(builder, *args, base.llvm)
+        builder, _collect(builder, args[0], args[1], base.llvm)
     )
 
 
@@ -176,7 +177,7 @@ def gather_pairs(_: Any, base: Any, offsets: Any) -> Any:
             halves = [_collect(builder, builder.gep(args[0], [I64(i)]), args[1], base.llvm) for i in (0, 1)]
         else:
             pair = {1: ir.IntType(16), 2: _F32, 4: ir.DoubleType()}[base.bytes]
-            both = builder.bitcast(_collect(builder, *args, pair), ir.VectorType(base.llvm, 2 * LANES))
+            both = builder.bitcast(_collect(builder, args[0], args[1], pair), ir.VectorType(base.llvm, 2 * LANES))
             halves = [shuffle(builder, both, range(i, 2 * LANES, 2)) for i in (0, 1)]
         return context.make_tuple(builder, result, [base.decode(builder, half) for half in halves])
 

@@ -19,24 +19,27 @@ _POWER, _NOISE, _THRESHOLD, _ROUND = int(Code.POWER), int(Code.NOISE), int(Code.
 
 
 @inline
-def _operand(instruction: Any, number: int, like: Any) -> Any:
+def _operand(instruction: Any, number: int) -> float:
     place = instruction + (table.OPERANDS + number * table.OPERAND_WORDS)
     floats = pointer(address_of(place), "float64", "float64")
     value = floats[2]
     if place[0]:
         value += floats[1] * pointer(place[0], "float64", "float64")[0]
-    return convert(value, like)
+    return value
 
 
 @piece
 def evaluator(work: str) -> Callable[..., None]:
+    is_double = work == "float64"
+
     def evaluate(row_at: int, count: int, program: int, length: int, channel: int, z: int, y: int, x: int) -> None:
         row = pointer(row_at, work, work)
         for number in range(length):
             instruction = words(program) + number * table.INSTRUCTION_WORDS
-            code, a, b = instruction[table.CODE], _operand(instruction, 0, row), _operand(instruction, 1, row)
+            code = instruction[table.CODE]
+            a, b = convert(_operand(instruction, 0), row), convert(_operand(instruction, 1), row)
             if code in (_SCALE, _SCALE_NONZERO):
-                c, d = _operand(instruction, 2, row), _operand(instruction, 3, row)
+                c, d = convert(_operand(instruction, 2), row), convert(_operand(instruction, 3), row)
                 for i in range(0, count, LANES):
                     values = load(row + i)
                     scaled = (values - a) / b * c + d
@@ -45,6 +48,10 @@ def evaluator(work: str) -> Callable[..., None]:
                 undefined = (a != a) | (b != b)
                 for i in range(0, count, LANES):
                     store(row + i, where(undefined, math.nan, least(b, greatest(a, load(row + i)))))
+            elif code == _POWER and is_double:
+                exponent = _operand(instruction, 0)
+                for i in range(count):
+                    row[i] = math.pow(row[i], exponent)
             elif code == _POWER:
                 for i in range(0, count, LANES):
                     result = power(convert(load(row + i), "float32"), convert(a, "float32"))

@@ -12,7 +12,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from monai_gpu.backends.numba_backend.compiling import intrinsic
 
 LANES = 16
 I32, I64 = ir.IntType(32), ir.IntType(64)

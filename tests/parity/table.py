@@ -1,0 +1,217 @@
+"""A row for each lowered transform and each family of its arguments. Rows drive the array and dictionary forms."""
+
+from dataclasses import dataclass, field
+
+import monai.transforms as mt
+import numpy as np
+import torch
+
+from tests.parity.harness import KEYS, SIZES, scan
+
+
+class PerKey(tuple):
+    """An argument with a value for the image and one for the label. The array form takes the image's."""
+
+    __slots__ = ()
+
+
+class ByRank(tuple):
+    """An argument with a value for 2D and one for 3D."""
+
+    __slots__ = ()
+
+
+@dataclass
+class Row:
+    name: str  # of the array form
+    arguments: dict = field(default_factory=dict)
+    keys: tuple = KEYS
+    ranks: tuple = (2, 3)
+    forms: tuple = ("array", "dict")
+    sizes: dict = field(default_factory=lambda: SIZES)
+    dtype: torch.dtype = torch.float32
+    unequal: bool = False  # whether the samples may differ in size
+    batches: bool = True  # whether the results are of one size
+    inverse: bool = True
+
+    def __str__(self):
+        return f"{self.name}-{'-'.join(self.arguments)}"
+
+    def kind(self, form):
+        return getattr(mt, self.name + "d" * (form == "dict"))
+
+    def transform(self, form, rank):
+        arguments = {}
+        for name, value in self.arguments.items():
+            value = value[rank - 2] if isinstance(value, ByRank) else value
+            arguments[name] = (tuple(value) if form == "dict" else value[0]) if isinstance(value, PerKey) else value
+        if form == "dict":
+            return self.kind(form)(self.keys, **arguments)
+        sample = scan(self.sizes[rank])
+        for name in ("label", "image"):
+            if arguments.pop(f"{name}_key", None):
+                arguments[name] = sample[name]
+        return self.kind(form)(**arguments)
+
+    def samples(self, form, rank):
+        grows = self.unequal and form == "dict"
+        sizes = [
+            tuple(side + 3 * index * grows for side in self.sizes[rank]) for index in range(3 if self.batches else 1)
+        ]
+        scans = [scan(size, seed, dtype=self.dtype) for seed, size in enumerate(sizes)]
+        return scans if form == "dict" else [one["image"] for one in scans]
+
+
+def intensity(name, dtype=torch.float32, **arguments):
+    return Row(name, arguments, keys=("image",), dtype=dtype)
+
+
+ROI = ByRank([(8, 7), (6, 9, 5)])
+LARGER = ByRank([(30, 21), (16, 18, 14)])
+SQUARE = {2: (17, 17), 3: (9, 9, 9)}
+WARP = PerKey(["bilinear", "nearest"])
+LINEAR = ByRank([PerKey(["bilinear", "nearest"]), PerKey(["trilinear", "nearest"])])
+ANGLES = {"range_x": 0.7, "range_y": (0.1, 0.4), "range_z": 0.3, "prob": 0.7}
+AFFINE = {"rotate_range": (0.4, 0.3, 0.2), "scale_range": (0.2, (0, 0.1), 0.1), "prob": 0.7}
+ZOOMS = {"min_zoom": 0.6, "max_zoom": 1.5, "prob": 0.8}
+LABEL = {"spatial_size": ROI, "label_key": "label", "num_samples": 3}
+
+CROPS = [
+    Row("RandSpatialCrop", {"roi_size": ROI}, unequal=True),
+    Row("RandSpatialCrop", {"roi_size": 5, "max_roi_size": 9, "random_size": True}, batches=False),
+    Row("RandSpatialCrop", {"roi_size": ByRank([(-1, 7), (40, 9, -1)]), "random_center": False}),
+    Row("RandSpatialCrop", {"roi_size": ByRank([(50, 7), (6, 50, 5)])}),
+    Row("RandSpatialCropSamples", {"roi_size": ROI, "num_samples": 3}, unequal=True, inverse=False),
+    Row("RandCropByPosNegLabel", LABEL, unequal=True, inverse=False),
+    Row(
+        "RandCropByPosNegLabel",
+        {**LABEL, "image_key": "image", "image_threshold": 30, "pos": 1, "neg": 3},
+        inverse=False,
+    ),
+    Row("RandCropByPosNegLabel", {**LABEL, "spatial_size": 15, "allow_smaller": True}, inverse=False),
+    Row("RandCropByLabelClasses", {**LABEL, "num_classes": 4}, unequal=True, inverse=False),
+    Row(
+        "RandCropByLabelClasses",
+        {
+            **LABEL,
+            "num_classes": 5,
+            "ratios": [0, 1, 2, 3, 4],
+            "image_key": "image",
+            "warn": False,
+            "max_samples_per_class": 7,
+        },
+        inverse=False,
+    ),
+    Row("CenterSpatialCrop", {"roi_size": ROI}, unequal=True),
+    Row("CenterSpatialCrop", {"roi_size": 14}),
+    Row("SpatialCrop", {"roi_center": ByRank([(3, 16), (5, 5, 10)]), "roi_size": ROI}),
+    Row("SpatialCrop", {"roi_start": (1, 2), "roi_end": (9, 30)}),
+    Row("SpatialCrop", {"roi_slices": [slice(-7, None), slice(2, -3)]}),
+    *(
+        Row("SpatialPad", {"spatial_size": LARGER, "mode": mode})
+        for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
+    ),
+    Row("SpatialPad", {"spatial_size": 32, "method": "end", "constant_values": 7}, unequal=True),
+    Row("SpatialPad", {"spatial_size": 4, "mode": "minimum"}),
+    Row("DivisiblePad", {"k": 8, "mode": PerKey(["replicate", "constant"])}),
+    Row("DivisiblePad", {"k": 5, "value": -2.5}, keys=("image",)),
+    Row("ResizeWithPadOrCrop", {"spatial_size": ByRank([(26, 9), (16, 9, 12)])}, unequal=True),
+    Row("ResizeWithPadOrCrop", {"spatial_size": 20, "mode": "edge"}),
+]
+
+GEOMETRY = [
+    Row("Flip"),
+    Row("Flip", {"spatial_axis": -1}),
+    Row("RandFlip", {"prob": 0.5, "spatial_axis": [0, 1]}),
+    Row("RandAxisFlip", {"prob": 0.7}),
+    *(
+        Row("Rotate90", {"k": k, "spatial_axes": ByRank([(1, 0), axes])})
+        for k, axes in [(1, (0, 2)), (2, (2, 1)), (-1, (2, 0))]
+    ),
+    Row("RandRotate90", {"prob": 0.7}, sizes=SQUARE),
+    Row("RandRotate90", {"prob": 0.7, "max_k": 5, "spatial_axes": (-2, -1)}, batches=False),
+    *(Row("RandRotate", {**ANGLES, "mode": WARP, "padding_mode": mode}) for mode in ("zeros", "border", "reflection")),
+    Row("RandRotate", {**ANGLES, "mode": WARP, "padding_mode": "reflection", "align_corners": True}),
+    Row("RandRotate", {**ANGLES, "mode": WARP, "keep_size": False, "dtype": np.float64}, batches=False),
+    Row("RandRotate", {**ANGLES, "mode": PerKey(["bicubic", "nearest"])}, ranks=(2,)),
+    Row("RandRotate", ANGLES, dtype=torch.int16),
+    *(Row("RandAffine", {**AFFINE, "mode": WARP, "padding_mode": mode}) for mode in ("zeros", "border", "reflection")),
+    Row("RandAffine", {**AFFINE, "mode": WARP, "shear_range": [0.2] * 6, "translate_range": (30, (-2, 4))}),
+    Row("RandAffine", {**AFFINE, "mode": WARP, "spatial_size": ROI, "cache_grid": True, "prob": 0.4}, unequal=True),
+    Row(
+        "RandAffine", {"prob": 0.3, "translate_range": 3, "mode": WARP, "spatial_size": LARGER, "padding_mode": "zeros"}
+    ),
+    Row("RandAffine", {**AFFINE, "mode": PerKey(["bicubic", "nearest"])}, ranks=(2,)),
+    Row("RandZoom", ZOOMS),
+    Row("RandZoom", {**ZOOMS, "mode": LINEAR, "align_corners": PerKey([True, None])}),
+    Row(
+        "RandZoom",
+        {**ZOOMS, "mode": LINEAR, "padding_mode": "constant", "min_zoom": (0.7, 0.8), "max_zoom": (1.3, 1.2)},
+    ),
+    Row("RandZoom", {**ZOOMS, "mode": "nearest-exact", "padding_mode": "reflect"}),
+    Row("RandZoom", {**ZOOMS, "mode": LINEAR, "keep_size": False}, batches=False),
+    Row("RandZoom", {**ZOOMS, "mode": "bicubic", "align_corners": False}, ranks=(2,)),
+    *(
+        Row("Resize", {"spatial_size": ByRank([(9, 27), (20, 9, 11)]), "mode": mode}, unequal=True)
+        for mode in ("area", "nearest", "nearest-exact", LINEAR)
+    ),
+    Row("Resize", {"spatial_size": 30, "size_mode": "longest", "mode": LINEAR, "align_corners": PerKey([True, None])}),
+    Row("Resize", {"spatial_size": ROI, "mode": LINEAR, "anti_aliasing": PerKey([True, False])}),
+    Row("Resize", {"spatial_size": (40, 7), "mode": "bicubic", "align_corners": True}, ranks=(2,)),
+]
+
+INTENSITY = [
+    intensity("ShiftIntensity", offset=2.5),
+    intensity("ShiftIntensity", torch.uint8, offset=200),
+    intensity("ShiftIntensity", torch.uint8, offset=200.5, safe=True),
+    intensity("RandShiftIntensity", offsets=9, prob=0.7),
+    intensity("RandShiftIntensity", torch.int16, offsets=(-30, 9), prob=0.7, channel_wise=True),
+    intensity("RandShiftIntensity", torch.float16, offsets=9, prob=0.7),
+    intensity("RandStdShiftIntensity", factors=2, prob=0.7),
+    intensity("RandStdShiftIntensity", torch.int16, factors=2, prob=0.7, nonzero=True, channel_wise=True),
+    intensity("RandScaleIntensity", factors=0.4, prob=0.7),
+    intensity("RandScaleIntensity", torch.int16, factors=0.4, prob=0.7, channel_wise=True),
+    intensity("RandScaleIntensityFixedMean", factors=0.6, prob=0.7),
+    intensity(
+        "RandScaleIntensityFixedMean", torch.float64, factors=0.6, prob=0.7, preserve_range=True, fixed_mean=False
+    ),
+    intensity("ScaleIntensity"),
+    intensity("ScaleIntensity", torch.int16, minv=-1, maxv=3, channel_wise=True),
+    intensity("ScaleIntensity", minv=None, maxv=None, factor=0.5),
+    intensity("ScaleIntensityRange", a_min=-5, a_max=60, b_min=0.0, b_max=1.0, clip=True),
+    intensity("ScaleIntensityRange", torch.uint8, a_min=10, a_max=60),
+    intensity("ScaleIntensityRange", torch.int16, a_min=-5.0, a_max=60, b_min=0.25, clip=True),
+    intensity("NormalizeIntensity"),
+    intensity("NormalizeIntensity", nonzero=True, channel_wise=True),
+    intensity("NormalizeIntensity", torch.int16, subtrahend=7, divisor=3, nonzero=True),
+    intensity("NormalizeIntensity", subtrahend=[1.0, 2.0], divisor=np.array([4.0, 0.0]), channel_wise=True),
+    intensity("RandAdjustContrast", prob=0.7),
+    intensity("RandAdjustContrast", torch.int16, prob=1.0, gamma=2.0),
+    intensity("RandAdjustContrast", prob=0.7, gamma=(0.7, 1.5), invert_image=True),
+    intensity("RandAdjustContrast", prob=0.7, gamma=(0.7, 1.5), invert_image=True, retain_stats=True),
+    intensity("RandGaussianNoise", torch.int16, prob=1.0, mean=3.5, std=0.0, sample_std=False),
+    intensity("RandGaussianSmooth", prob=0.7),
+    intensity("RandGaussianSmooth", torch.int16, prob=0.7, sigma_x=(3, 5), sigma_y=(0, 0), approx="erf"),
+    intensity("RandGaussianSmooth", prob=0.7, approx="sampled"),
+]
+
+PLUMBING = [
+    Row("EnsureType", {"dtype": PerKey([torch.float16, torch.int64])}),
+    Row("EnsureType", {"track_meta": False, "device": "cpu"}),
+    Row("EnsureType", keys=("image", "grade"), forms=("dict",)),
+    Row("ToTensor", {"dtype": torch.float64}),
+    Row("ToTensor", keys=("label", "grade"), forms=("dict",), inverse=False),
+    Row("ToDevice", {"device": "cpu"}),
+    Row("CastToType", {"dtype": PerKey([np.int16, torch.bool])}),
+    Row("CopyItems", {"times": 2, "names": ["a", "b", "c", "d"]}, forms=("dict",)),
+    Row("SelectItems", keys=("label", "name"), forms=("dict",)),
+    Row("DeleteItems", keys=("label", "absent"), forms=("dict",)),
+    Row("SqueezeDim", {"dim": -1}, ranks=(3,), sizes={3: (9, 12, 1)}),
+    Row("SqueezeDim", {"dim": 2, "update_meta": False}, ranks=(3,), sizes={3: (9, 1, 12)}),
+    Row("SqueezeDim", keys=("label",), forms=("dict",)),
+    Row("AsDiscrete", {"threshold": 2.0}),
+    Row("AsDiscrete", {"rounding": "torchrounding"}, keys=("image",)),
+    Row("AsDiscrete", {"argmax": PerKey([True, False]), "to_onehot": 4}),
+]
+
+ROWS = CROPS + GEOMETRY + INTENSITY + PLUMBING

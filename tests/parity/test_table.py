@@ -1,0 +1,72 @@
+import pickle
+import re
+from pathlib import Path
+
+import monai.transforms as mt
+import pytest
+import torch
+
+from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
+from monai_gpu.lowering.registry import LOWERINGS
+from tests.backends.engines import ENGINES
+from tests.parity.harness import KEYS, assert_same, check_parity
+from tests.parity.table import ROWS
+
+pytestmark = pytest.mark.filterwarnings("ignore:inverse has been called", "ignore::RuntimeWarning:triton")
+each_row = pytest.mark.parametrize("row", ROWS, ids=str)
+STOCK = {kind for kind in LOWERINGS if kind.__module__.startswith("monai.")}
+
+
+def cases(row):
+    return [(form, rank) for form in row.forms for rank in row.ranks]
+
+
+@each_row
+def test_same_seed_same_batch_and_inverse(row):
+    for form, rank in cases(row):
+        check_parity(lambda: [row.transform(form, rank)], row.samples(form, rank), inverse=row.inverse)  # noqa: B023
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+@each_row
+def test_every_backend(row, engine):
+    for form, rank in cases(row):
+        options = {"seeds": (2,), "backend": engine.name, "device": str(engine.device)}
+        check_parity(lambda: [row.transform(form, rank)], row.samples(form, rank), **options)  # noqa: B023
+
+
+@each_row
+def test_a_pickled_chain_goes_on_with_the_same_draws(row):
+    form, rank = cases(row)[-1]
+    samples, ours = row.samples(form, rank), BatchCompose([row.transform(form, rank)]).set_random_state(3)
+    ours(samples)
+    twin = pickle.loads(pickle.dumps(ours))
+    assert_same(twin(samples), ours(samples))
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if "device" not in row.arguments], ids=str)
+def test_the_tail_never_reads_from_the_device(row):
+    """The meta device holds no values, so any sync raises, as does a stray CPU tensor."""
+    for form, rank in cases(row):
+        samples = row.samples(form, rank)
+        boundary = CopyToDeviced(KEYS, "meta") if form == "dict" else CopyToDevice("meta")
+        want = BatchCompose([row.transform(form, rank)]).set_random_state(0)(samples)
+        got = BatchCompose([boundary, row.transform(form, rank)], strict=True).set_random_state(0)(samples)
+        for key in set(KEYS) & set(want) if form == "dict" else [None]:
+            a, b = (got, want) if key is None else (got[key], want[key])
+            assert (a.device, a.shape, a.dtype) == (torch.device("meta"), b.shape, b.dtype)
+
+
+def test_every_lowering_has_a_row():
+    assert {row.kind(form) for row in ROWS for form in row.forms} == STOCK
+
+
+def test_the_manual_lists_exactly_the_lowered_transforms():
+    page = (Path(__file__).parents[2] / "docs" / "transforms.md").read_text(encoding="utf-8")
+    table = page.split("## Fused transforms")[1].split("\n## ")[0]
+    listed = set()
+    for first_cell in re.findall(r"^\|([^|]*)\|", table, re.MULTILINE):
+        for name, both in re.findall(r"`(\w+)(\(d\))?`", first_cell):
+            listed |= {getattr(mt, name), getattr(mt, name + "d")} if both else {getattr(mt, name)}
+    assert listed == STOCK
