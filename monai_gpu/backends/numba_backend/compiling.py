@@ -22,7 +22,7 @@ _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child forked in mid-compilation would inherit numba's lock, held for good
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
-_INLINE_OPTIONS = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INLINE_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_INLINE_OPTIONS)
 intrinsic: Callable[..., Any] = numba.extending.intrinsic  # whose own annotations count the typing context
 
