@@ -62,7 +62,7 @@ def place_boundaries(chain: Compose, device: DeviceLike) -> torch.device:
     try:
         device = resolve_device(boundaries[0].device if device is None and boundaries else device)
     except RuntimeError as error:
-        raise ChainError(f"{name_of(boundaries[0])}: {one_line(error)}") from error
+        raise ChainError(f"{name_of(boundaries[0])}: {one_line(error)} The device option overrides it.") from error
     for boundary in boundaries:
         boundary.device = device
     return device

@@ -171,14 +171,20 @@ class _Tail:
 
     def _run_stock(self, chain: Compose, batch: Batch) -> Any:
         outputs = [run_steps(chain, copy.deepcopy(sample), name, offset=self.offset) for name, sample in batch]
-        try:
+        with _blame_chain(batch):
             return list_data_collate(outputs)
-        except Exception as error:
-            names = ", ".join(dict.fromkeys(name for name, _ in batch))
-            cause = one_line(error).partition(" Collate error")[0]
-            raise ChainError(
-                f"{names}: the chain's outputs do not stack ({cause}); crop or pad to one size, or use batch size 1"
-            ) from error
+
+
+@contextmanager
+def _blame_chain(batch: Batch) -> Iterator[None]:
+    """Around stock MONAI's work, so that its failures are not put down to this package."""
+    try:
+        yield
+    except Exception as error:
+        names = ", ".join(dict.fromkeys(name for name, _ in batch))
+        cause = one_line(error)
+        hint = "; crop or pad to one size, or use batch size 1" if "equal size" in cause else ""
+        raise ChainError(f"{names}: stock MONAI cannot make a batch of these ({cause}){hint}") from error
 
 
 def _leave_out(step: Step) -> Step:
@@ -246,22 +252,25 @@ def _plan(tail: _Tail) -> str:
 def _report_speed(report: Report, tail: _Tail, device: torch.device) -> None:
     stock, ours = tail.seeded(), BatchCompose(tail.seeded()).set_random_state(tail.seed)
 
-    def milliseconds(run: Callable[[list[Any]], Any]) -> float:
+    def milliseconds(run: Callable[[Batch, list[Any]], Any]) -> float:
         total = 0.0
         for batch in tail.batches:
             samples = copy.deepcopy([sample for _, sample in batch])  # stock MONAI may write in place
             synchronize(device)
             started = time.perf_counter()
-            run(samples)
+            run(batch, samples)
             synchronize(device)
             total += time.perf_counter() - started
         return 1e3 * total / len(tail.batches)
 
-    def run_stock(samples: list[Any]) -> Any:
-        return list_data_collate([stock(sample) for sample in samples])
+    def run_stock(batch: Batch, samples: list[Any]) -> Any:
+        with _blame_chain(batch):
+            return list_data_collate([stock(sample) for sample in samples])
 
     with _global_seed(tail.seed):  # the first round compiles kernels and warms caches
-        rounds = [(milliseconds(run_stock), milliseconds(ours)) for _ in range(_ROUNDS + 1)][1:]
+        rounds = [
+            (milliseconds(run_stock), milliseconds(lambda _, samples: ours(samples))) for _ in range(_ROUNDS + 1)
+        ][1:]
     slow, fast = map(statistics.median, zip(*rounds, strict=True))
     report.speedup = statistics.median(before / after for before, after in rounds)
     threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""

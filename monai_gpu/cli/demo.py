@@ -37,7 +37,7 @@ from monai_gpu.devices import resolve_device
 
 _BATCH_SIZE = 4
 _MOST_CASES = 8  # they are all kept in memory
-_TIMED_BATCHES = 20
+_TIMED_BATCHES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

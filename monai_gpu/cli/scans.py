@@ -59,6 +59,8 @@ def _open(path: Path, scratch: Path, thorough: bool) -> nibabel.Nifti1Image:
         scan = nibabel.load(_openable(path, scratch))
         if not isinstance(scan, nibabel.Nifti1Image) or scan.ndim < 2:
             raise InputError(f"{path}: holds no 2D or 3D image")
+        if scan.get_data_dtype().names:
+            raise InputError(f"{path}: holds RGB records, which MONAI cannot load; store the colours as a fourth axis")
         needed = scan.dataobj.offset + math.prod(scan.shape) * scan.get_data_dtype().itemsize  # type: ignore[attr-defined]
         if _length(path, needed, thorough) < needed:
             raise EOFError

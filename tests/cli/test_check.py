@@ -117,7 +117,11 @@ def test_several_crops_before_the_boundary():
 @pytest.mark.parametrize(
     ("chain", "data", "message"),
     [
-        ([mt.RandFlipd("image")], items((8, 8), (9, 7)), "item 0, item 1: .* do not stack .* batch size 1"),
+        (
+            [mt.RandFlipd("image")],
+            items((8, 8), (9, 7)),
+            "item 0, item 1: stock MONAI cannot make a batch .* batch size 1",
+        ),
         ([mt.RandFlipd("image"), mt.Flipd("label")], items(), "item 0: step 1, Flipd, fails on it: .*label"),
         ([mt.LoadImaged("image")], [{"image": "absent.nii"}], "absent.nii: step 0, LoadImaged, fails"),
         ([mt.RandFlipd("image")], [{"image": "a.nii"}], "start with LoadImaged"),
@@ -126,6 +130,13 @@ def test_several_crops_before_the_boundary():
 def test_a_chain_that_stock_monai_cannot_run_is_an_error(chain, data, message):
     with pytest.raises(ChainError, match=message):
         check(chain, data)
+
+
+def test_a_stock_failure_that_only_the_timing_meets_is_not_put_down_to_us():
+    calls = itertools.count()
+    tiring = mt.Lambdad("image", lambda image: image if next(calls) < 4 else 1 / 0)
+    with pytest.raises(ChainError, match=r"stock MONAI cannot .*division by zero"):
+        check([CopyToDeviced("image"), tiring], items(), batches=1)
 
 
 @pytest.mark.parametrize("arguments", [([mt.RandFlip()],), ([mt.RandFlip()], []), (None, items())])

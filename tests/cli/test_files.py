@@ -1,6 +1,7 @@
 import gzip
 import unicodedata
 
+import nibabel
 import numpy as np
 import pytest
 from monai.transforms import LoadImage
@@ -95,6 +96,13 @@ def test_a_truncated_file_is_named_even_if_unused(tmp_path, write_scan, name, ke
     with pytest.raises(InputError, match=f"{name}: is (truncated|damaged)") as caught:
         vet_cases(pair_files(tmp_path), 1, tmp_path)
     assert "\n" not in str(caught.value)
+
+
+def test_rgb_records_are_refused(tmp_path):
+    colours = np.zeros((4, 4, 4), [("R", "u1"), ("G", "u1"), ("B", "u1")])
+    nibabel.save(nibabel.Nifti1Image(colours, np.eye(4)), tmp_path / "a.nii")
+    with pytest.raises(InputError, match=r"a\.nii: holds RGB records"):
+        vet_cases(pair_files(tmp_path), 1, tmp_path)
 
 
 def test_a_wrong_checksum_is_found(tmp_path, write_scan):
