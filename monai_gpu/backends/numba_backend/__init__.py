@@ -69,18 +69,18 @@ def _recipe(kernel: Kernel, has_program: bool) -> bytes:
     recipe = np.zeros(tiles.RECIPE_WORDS, np.int64)
     walkers = {Sampler.COPY: copies.copier, Sampler.TAKE: filters.taker, Sampler.FILTER: filters.filterer}
     if kernel.sampler in walkers:
-        walker, reader, tile = walkers[kernel.sampler](work), tiles.reader(source, work), (4, 256)
+        walker, reader, tile = walkers[kernel.sampler](work), tiles.reader(source, work), (16, 128)
     else:
         rank = 2 if kernel.sampler in (Sampler.NEAREST_2D, Sampler.LINEAR_2D) else 3
         linear = kernel.sampler in (Sampler.LINEAR_2D, Sampler.LINEAR_3D)
-        walker, tile = warps.warper(work), (1, 64) if rank == 2 else (16, 16)
+        walker, tile = warps.warper(work), (1, 256) if rank == 2 else (64, 8)
         reader = warps.linear_gatherer(rank, source, work) if linear else warps.nearest_gatherer(source, work)
         recipe[tiles.LOCATE] = warps.locator(rank, linear, work).address
     if has_program:
         recipe[tiles.EVALUATE] = pointwise.evaluator(work).address
     recipe[[tiles.WALK, tiles.READ, tiles.WRITE]] = walker.address, reader.address, tiles.writer(work, target).address
     recipe[[tiles.SOURCE_BYTES, tiles.TARGET_BYTES]] = kernel.source.itemsize, kernel.target.itemsize
-    recipe[[tiles.TILE_DEPTH, tiles.TILE_HEIGHT]] = tile
+    recipe[[tiles.SOURCE_IS_WORK, tiles.TILE_DEPTH, tiles.TILE_HEIGHT]] = source == work, *tile
     return recipe.tobytes()
 
 

@@ -8,14 +8,21 @@ from __future__ import annotations
 import hashlib
 import inspect
 import os
+import platform
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
 import numba.extending
+
+if platform.machine() in ("x86_64", "AMD64"):
+    _features = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+    if "+f16c" not in (llvmlite.binding.get_host_cpu_features().flatten() if _features is None else _features):
+        raise ImportError("the kernels need a CPU with the F16C instructions")  # LLVM would abort at a float16
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _lock = threading.RLock()

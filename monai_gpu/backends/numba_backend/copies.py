@@ -4,30 +4,62 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
-from monai_gpu.backends.numba_backend.compiling import piece
-from monai_gpu.backends.numba_backend.memory import load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.tiles import ROW, finish, read, words
+from monai_gpu.backends.numba_backend.compiling import inline, piece
+from monai_gpu.backends.numba_backend.memory import call, gather, load, on_stack, pointer, store
+from monai_gpu.backends.numba_backend.tiles import ROW, finish, locate_row, read, words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, greatest, lane_numbers, least, multiply_add, where
 
+_BLOCK = ROW * LANES
 _MOMENT_LANES = 5 * LANES
+
+
+@inline
+def _copy_rows(tile: Any, row: Any, c: int) -> None:
+    width = words(tile[tiles.JOB])[table.SIZE + 2]
+    for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
+        for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
+            for x in range(0, width, ROW):
+                count = min(ROW, width - x)
+                read(tile, row, c, z, y, x, count)
+                finish(tile, row, c, z, y, x, count)
+
+
+@inline
+def _copy_turned(tile: Any, row: Any, block: Any, c: int, along_z: bool) -> None:
+    """For a source that is contiguous along z or y: read whole vectors along that axis, and turn them in `block`."""
+    job, places = words(tile[tiles.JOB]), on_stack(LANES, "int32")
+    store(places, lane_numbers() * LANES)
+    width, stride = job[table.SIZE + 2], job[table.SOURCE_STRIDES + (1 if along_z else 2)]
+    step = job[table.SOURCE_STRIDES + 3] * tile[tiles.SOURCE_BYTES]
+    for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP], LANES if along_z else 1):
+        for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP], 1 if along_z else LANES):
+            rows = min(LANES, tile[tiles.Z_STOP] - z if along_z else tile[tiles.Y_STOP] - y)
+            for x in range(0, width, ROW):
+                count, start = min(ROW, width - x), locate_row(tile, c, z, y, x)
+                for i in range(count):
+                    call(tile[tiles.READ], (block + i * LANES, start + i * step, stride, rows))
+                for lane in range(rows):
+                    for i in range(0, count, LANES):
+                        store(row + i, gather(block + (i * LANES + lane), places))
+                    finish(tile, row, c, z + lane * along_z, y + lane * (not along_z), x, count)
 
 
 @piece
 def copier(work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
-        tile, row = words(address), on_stack(ROW, work)
+        tile, row, block = words(address), on_stack(ROW, work), on_stack(_BLOCK, work)
         job = words(tile[tiles.JOB])
-        width = job[table.SIZE + 2]
-        for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
-            for c in range(job[table.CHANNELS]):
-                for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
-                    for x in range(0, width, ROW):
-                        count = min(ROW, width - x)
-                        read(tile, row, c, z, y, x, count)
-                        finish(tile, row, c, z, y, x, count)
+        strides, sizes = job + (table.SOURCE_STRIDES + 1), job + table.SIZE
+        along_z, along_y = abs(strides[0]) == 1 and sizes[0] >= LANES, abs(strides[1]) == 1 and sizes[1] >= LANES
+        for c in range(job[table.CHANNELS]):
+            if abs(strides[2]) >= LANES and (along_z or along_y):
+                _copy_turned(tile, row, block, c, along_z)
+            else:
+                _copy_rows(tile, row, c)
 
     return walk
 

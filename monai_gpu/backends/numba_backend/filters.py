@@ -9,7 +9,7 @@ from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import address_of, gather, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.tiles import ROW, finish, read, words
+from monai_gpu.backends.numba_backend.tiles import ROW, finish, locate_row, read, words
 from monai_gpu.backends.numba_backend.vectors import LANES, all_lanes, convert, lane_numbers, multiply_add, where
 from monai_gpu.ops import Filter
 
@@ -18,8 +18,9 @@ _FIRST, _COUNT, _DIVISOR, _WEIGHTS = range(4)  # the rows of `Taps.packed`
 
 def scratch_bytes(op: Filter, width: int) -> int:
     """Room for the rows that the walkers keep, given the width of the window."""
-    tall, wide = (1 if taps.weights is None else len(taps.weights) for taps in op.taps[-2:])
-    return 8 * (tall + (tall + 2) * (width + 2 * wide + 2 * LANES))
+    *depth, tall, wide = (1 if taps.weights is None else len(taps.weights) for taps in op.taps)
+    deep = depth[0] if depth else 1
+    return 64 + 8 * (2 * tall + deep + (tall + deep + 1) * (width + 2 * wide + 3 * LANES))
 
 
 @inline
@@ -86,9 +87,14 @@ def _clear(line: Any, count: int) -> None:
 
 
 @inline
-def _accumulate(line: Any, term: Any, weight: float, count: int, replace: bool) -> None:
-    for i in range(0, count, LANES):
-        store(line + i, load(term + i) * weight if replace else multiply_add(load(term + i), weight, load(line + i)))
+def _combine(line: Any, rows: Any, weights: Any, pitch: int, taps: int, count: int) -> None:
+    """Store the weighted sum of the `taps` rows whose addresses are in `rows`. Weights lie `pitch` apart."""
+    for step in range(0, count, LANES):
+        i = max(min(step, count - LANES), 0)
+        total = convert(0, line)
+        for k in range(taps):
+            total = multiply_add(load(pointer(rows[k], line, line) + i), weights[k * pitch], total)
+        store(line + i, total)
 
 
 @inline
@@ -97,62 +103,68 @@ def _reach(taps: Any, length: int, i: int, size: int) -> tuple[int, int]:
     return max(0, -taps[i]), min(taps[_COUNT * length + i], size - taps[i])
 
 
+@inline
+def _along_x(row: Any, line: Any, starts: Any, taps: Any, length: int, most: int, count: int, divisor: float) -> None:
+    floats = pointer(address_of(taps), "float32", line)
+    for i in range(0, count, LANES):
+        counts, consecutive, total = load(taps + (_COUNT * length + i)), _is_consecutive(starts + i), convert(0, row)
+        for k in range(most):
+            values, weights = _fetch(line + k, starts + i, consecutive), load(floats + ((_WEIGHTS + k) * length + i))
+            total = where(counts > k, multiply_add(values, weights, total), total)
+        store(row + i, total / (load(floats + (_DIVISOR * length + i)) * divisor))
+
+
 @piece
 def filterer(work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
         tile, row, starts = words(address), on_stack(ROW, work), on_stack(ROW, "int32")
         job = words(tile[tiles.JOB])
-        z_taps, z_length, _ = _taps(tile, 0)
+        z_taps, z_length, deep = _taps(tile, 0)
         y_taps, y_length, slots = _taps(tile, 1)
         x_taps, x_length, most = _taps(tile, 2)
         z_floats = pointer(address_of(z_taps), "float32", work)
         y_floats = pointer(address_of(y_taps), "float32", work)
-        x_floats = pointer(address_of(x_taps), "float32", work)
         # Rows that are combined along z wait in a ring, as neighbouring outputs share most of them.
         held = words(tile[tiles.SCRATCH])
-        pitch = job[table.WINDOW + 2] + 2 * most + 2 * LANES
-        line = pointer(address_of(held + slots), work, work)
-        term, ring = line + pitch, line + 2 * pitch
+        y_rows, z_rows = held + slots, held + 2 * slots
+        pitch = (job[table.WINDOW + 2] + 2 * most + 3 * LANES) // LANES * LANES
+        line = pointer((address_of(z_rows + deep) + 63) // 64 * 64, work, work)
+        ring, terms = line + pitch, line + (1 + slots) * pitch
         for x in range(0, job[table.SIZE + 2], ROW):
             count = min(ROW, job[table.SIZE + 2] - x)
             low, high = _columns(x_taps + x, x_length, count, starts)
             left = max(low, 0)
             span = max(min(high, job[table.WINDOW + 2]) - left, 0)
-            _clear(line, left - low)
+            in_place = tile[tiles.SOURCE_IS_WORK] and job[table.SOURCE_STRIDES + 3] == 1 and span >= LANES
+            _clear(line, high - low)
             inner = line + (left - low)
             for c in range(job[table.CHANNELS]):
                 for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                     z_start, z_stop = _reach(z_taps, z_length, z, job[table.WINDOW])
+                    z_weights = z_floats + ((_WEIGHTS + z_start) * z_length + z)
                     for slot in range(slots):
                         held[slot] = -1
                     for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
                         y_start, y_stop = _reach(y_taps, y_length, y, job[table.WINDOW + 1])
-                        if z_start >= z_stop or y_start >= y_stop:
-                            y_stop = y_start
-                            _clear(inner, span)
                         slot = (y_taps[y] + y_start) % slots
-                        for j in range(y_start, y_stop):
-                            kept = ring + slot * pitch
-                            if held[slot] != y_taps[y] + j:
-                                held[slot] = y_taps[y] + j
-                                for k in range(z_start, z_stop):
-                                    read(tile, term, c, z_taps[z] + k, y_taps[y] + j, left, span)
-                                    _accumulate(kept, term, z_floats[(_WEIGHTS + k) * z_length + z], span, k == z_start)
-                            _accumulate(inner, kept, y_floats[(_WEIGHTS + j) * y_length + y], span, j == y_start)
+                        for j in range(y_stop - y_start):
+                            source_y = y_taps[y] + y_start + j
+                            y_rows[j] = address_of(ring + slot * pitch)
+                            if held[slot] != source_y:
+                                held[slot] = source_y
+                                for k in range(z_stop - z_start):
+                                    z_rows[k] = locate_row(tile, c, z_taps[z] + z_start + k, source_y, left)
+                                    if not in_place:
+                                        read(tile, terms + k * pitch, c, z_taps[z] + z_start + k, source_y, left, span)
+                                        z_rows[k] = address_of(terms + k * pitch)
+                                _combine(ring + slot * pitch, z_rows, z_weights, z_length, z_stop - z_start, span)
                             slot = slot + 1 if slot + 1 < slots else 0
-                        _clear(inner + span, high - left - span)
+                        y_weights = y_floats + ((_WEIGHTS + y_start) * y_length + y)
+                        _combine(inner, y_rows, y_weights, y_length, y_stop - y_start, span)
+                        if span < LANES:  # the one vector spilled into the padding
+                            _clear(inner + span, LANES)
                         divisor = z_floats[_DIVISOR * z_length + z] * y_floats[_DIVISOR * y_length + y]
-                        for i in range(0, count, LANES):
-                            counts, consecutive = (
-                                load(x_taps + (_COUNT * x_length + x + i)),
-                                _is_consecutive(starts + i),
-                            )
-                            floats, total = x_floats + (x + i), convert(0, row)
-                            for k in range(most):
-                                values = _fetch(line + k, starts + i, consecutive)
-                                weights = load(floats + (_WEIGHTS + k) * x_length)
-                                total = where(counts > k, multiply_add(values, weights, total), total)
-                            store(row + i, total / (load(floats + _DIVISOR * x_length) * divisor))
+                        _along_x(row, line, starts, x_taps + x, x_length, most, count, divisor)
                         finish(tile, row, c, z, y, x, count)
 
     return walk

@@ -13,7 +13,7 @@ from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from monai_gpu.backends.numba_backend.compiling import intrinsic
-from monai_gpu.backends.numba_backend.vectors import ELEMENTS, I32, I64, LANES, Vector, resize, shuffle
+from monai_gpu.backends.numba_backend.vectors import ELEMENTS, I32, I64, LANES, Vector, element_of, resize, shuffle
 
 _F32 = ir.FloatType()
 _BYTES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "uint16": 2, "float16": 2, "bfloat16": 2}
@@ -67,9 +67,11 @@ class _PointerModel(models.PrimitiveModel):
 
 @intrinsic(prefer_literal=True)
 def pointer(_: Any, address: Any, stored: Any, element: Any) -> Any:
-    if not (isinstance(stored, types.StringLiteral) and isinstance(element, types.StringLiteral)):
+    """A pointer to `address`. Both dtypes are names, or taken from another pointer or a vector."""
+    names = element_of(stored), element_of(element)
+    if names[0] is None or names[1] is None:
         return None
-    kind = Pointer(stored.literal_value, element.literal_value)
+    kind = Pointer(names[0], names[1])
     signature = kind(types.int64, stored, element)
     return signature, lambda _, builder, __, args: builder.inttoptr(args[0], kind.llvm.as_pointer())
 
@@ -182,6 +184,19 @@ def gather_pairs(_: Any, base: Any, offsets: Any) -> Any:
         return context.make_tuple(builder, result, [base.decode(builder, half) for half in halves])
 
     return result(base, offsets), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Ask for the cache line at `address`, which need not be valid."""
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], signature)
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), I32(0), I32(3), I32(1)])
+        return context.get_dummy_value()
+
+    return types.none(types.int64), generate
 
 
 @intrinsic

@@ -7,17 +7,29 @@ from typing import Any
 
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.memory import address_of, call, claim, load, on_stack, pointer, reverse, store
+from monai_gpu.backends.numba_backend.memory import (
+    address_of,
+    call,
+    claim,
+    load,
+    on_stack,
+    pointer,
+    prefetch,
+    reverse,
+    store,
+)
 from monai_gpu.backends.numba_backend.vectors import LANES
 
 # A recipe says how to run one job. The first five are addresses of pieces.
-WALK, READ, LOCATE, EVALUATE, WRITE, SOURCE_BYTES, TARGET_BYTES, TILE_DEPTH, TILE_HEIGHT = range(9)
-RECIPE_WORDS = 9
+WALK, READ, LOCATE, EVALUATE, WRITE, SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT = range(10)
+RECIPE_WORDS = 10
 # A tile, as its walker gets it: the recipe, then these.
 TABLE, JOB, SCRATCH, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, RECIPE_WORDS + 8)
 _TILE_WORDS = RECIPE_WORDS + 8
 
 ROW = 256  # walkers make rows in parts of this many voxels, which stay in the first-level cache
+_ROWS_AHEAD = 6
+_SHORT_TILE = 32  # in tiles no taller than this, the row to ask for is the one in the next plane
 
 
 @inline
@@ -60,11 +72,28 @@ def offset(strides: Any, c: int, z: int, y: int, x: int) -> int:
 
 
 @inline
+def _prefetch_later_row(tile: Any, start: int, strides: Any, itemsize: int, count: int) -> None:
+    """Rows of a window are too short and far apart for the CPU to see the next ones coming."""
+    if abs(strides[3]) == 1:
+        ahead = strides[1] if tile[TILE_HEIGHT] <= _SHORT_TILE else _ROWS_AHEAD * strides[2]
+        start += (ahead + min(0, strides[3] * count)) * itemsize
+        for byte in range(0, count * itemsize + 63, 64):
+            prefetch(start + byte)
+
+
+@inline
+def locate_row(tile: Any, c: int, z: int, y: int, x: int) -> int:
+    """The address of a voxel of the job's window."""
+    job = words(tile[JOB])
+    return job[table.SOURCE] + offset(job + table.SOURCE_STRIDES, c, z, y, x) * tile[SOURCE_BYTES]
+
+
+@inline
 def read(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> None:
     """Fill `row` with voxels of the job's window."""
-    job = words(tile[JOB])
-    start = job[table.SOURCE] + offset(job + table.SOURCE_STRIDES, c, z, y, x) * tile[SOURCE_BYTES]
-    call(tile[READ], (row, start, job[table.SOURCE_STRIDES + 3], count))
+    start, strides = locate_row(tile, c, z, y, x), words(tile[JOB]) + table.SOURCE_STRIDES
+    _prefetch_later_row(tile, start, strides, tile[SOURCE_BYTES], count)
+    call(tile[READ], (row, start, strides[3], count))
 
 
 @inline
@@ -75,6 +104,7 @@ def finish(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> N
         program = words(tile[TABLE]) + (job[table.PROGRAM] + c * job[table.PROGRAM_STRIDE])
         call(tile[EVALUATE], (row, count, program, job[table.PROGRAM_LENGTH], c, z, y, x))
     start = job[table.TARGET] + offset(job + table.TARGET_STRIDES, c, z, y, x) * tile[TARGET_BYTES]
+    _prefetch_later_row(tile, start, job + table.TARGET_STRIDES, tile[TARGET_BYTES], count)
     call(tile[WRITE], (row, start, job[table.TARGET_STRIDES + 3], count))
 
 

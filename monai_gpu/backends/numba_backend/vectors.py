@@ -157,7 +157,7 @@ def lane_numbers(_: Any) -> Any:
     return vector(), lambda *_: ir.Constant(vector.llvm, list(range(LANES)))
 
 
-def _element(like: types.Type) -> str | None:
+def element_of(like: types.Type) -> str | None:
     return like.literal_value if isinstance(like, types.StringLiteral) else getattr(like, "element", None)
 
 
@@ -184,7 +184,7 @@ def resize(builder: ir.IRBuilder, value: ir.Value, element: ir.Type, signed: boo
 @intrinsic(prefer_literal=True)
 def convert(_: Any, x: Any, like: Any) -> Any:
     """`x`, a vector or a scalar, as a vector of the element type that `like` names, holds or points to."""
-    element = _element(like)
+    element = element_of(like)
     if element is None:
         return None
     vector = Vector(element)
@@ -200,7 +200,7 @@ def convert(_: Any, x: Any, like: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def reinterpret(_: Any, x: Any, like: Any) -> Any:
     """The bits of `x` as another element type of the same width."""
-    element = _element(like)
+    element = element_of(like)
     if element is None:
         return None
     vector = Vector(element)

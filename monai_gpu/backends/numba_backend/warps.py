@@ -8,7 +8,17 @@ from typing import Any
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.memory import call, gather, gather_pairs, load, on_stack, pointer, store
+from monai_gpu.backends.numba_backend.memory import (
+    address_of,
+    call,
+    gather,
+    gather_pairs,
+    load,
+    on_stack,
+    pointer,
+    prefetch,
+    store,
+)
 from monai_gpu.backends.numba_backend.tiles import finish, words
 from monai_gpu.backends.numba_backend.vectors import (
     LANES,
@@ -31,20 +41,33 @@ _UNUSED = -1.0  # the weight of a voxel that must not count even if it is NaN
 _ZEROS, _REFLECTION, _MIRROR = int(Padding.ZEROS), int(Padding.REFLECTION), int(Padding.MIRROR)
 
 
+@inline
+def _offset_ahead(job: Any) -> int:
+    """How far from a voxel's source lies that of a voxel which the walk will reach a little later."""
+    column, distance = (0, 3) if job[table.SIZE] > 1 else (1, 16)
+    factors, total = pointer(address_of(job + table.MATRIX), "float64", "float64"), 0
+    for axis in range(3):
+        total += round(factors[4 * axis + column] * distance) * job[table.SOURCE_STRIDES + 1 + axis]
+    return total
+
+
 @piece
 def warper(work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
         tile, row = words(address), on_stack(_ROW, work)
         offsets, weights = on_stack(_ROW, "int64"), on_stack(_WEIGHTS, work)
         job = words(tile[tiles.JOB])
-        width = job[table.SIZE + 2]
+        width, itemsize = job[table.SIZE + 2], tile[tiles.SOURCE_BYTES]
+        ahead = _offset_ahead(job)
         for x in range(0, width, _ROW):
             count = min(_ROW, width - x)
             for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                 for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
                     call(tile[tiles.LOCATE], (job, offsets, weights, z, y, x, count))
                     for c in range(job[table.CHANNELS]):
-                        start = job[table.SOURCE] + c * job[table.SOURCE_STRIDES] * tile[tiles.SOURCE_BYTES]
+                        start = job[table.SOURCE] + c * job[table.SOURCE_STRIDES] * itemsize
+                        for i in range((3 * y + z) & 7, count, 8):  # a cache line serves many voxels
+                            prefetch(start + (offsets[i] + ahead) * itemsize)
                         call(tile[tiles.READ], (job, offsets, weights, start, row, count))
                         finish(tile, row, c, z, y, x, count)
 
