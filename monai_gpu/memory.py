@@ -1,32 +1,69 @@
-"""Allocates what passes write to."""
+"""Allocates what passes write to.
+
+The first write to fresh host memory costs more than most kernels. So large results come from NumPy, which asks Linux
+for huge pages, and some that were freed are kept for the next batch, as CUDA's allocator does.
+"""
 
 from __future__ import annotations
 
 import math
+import weakref
+from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
-_HUGE_PAGE_BYTES = 4 << 20  # from this size NumPy asks Linux for huge pages, which halves the cost of a first write
+_LARGE_BYTES = 1 << 20
+_SPARE_BYTES = 512 << 20
 _CHECKED_BYTES = 256 << 20  # smaller requests are not worth a look at the free memory
 _ALIGNMENT = 64
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
+_spares: deque[np.ndarray] = deque()
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An uninitialised contiguous tensor. One that cannot fit is refused here, not by the kernel's OOM killer."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE_BYTES:
+    if device.type != "cpu" or size < _LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)  # accelerators refuse by themselves
-    if size >= _CHECKED_BYTES and size > (free := free_host_bytes()):
+    block = _take_spare(size + _ALIGNMENT)
+    if block is None and size >= _CHECKED_BYTES and size > (free := free_host_bytes()):
         raise MemoryError(
             f"A result of shape {shape} and dtype {dtype} needs {size / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB of "
             "memory are free. Check the sizes and zoom factors in the chain, or use a smaller batch."
         )
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return torch.from_numpy(raw[start : start + size]).view(dtype).view(shape)
+    if block is None:
+        block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    lease = block[start : start + size]  # lives exactly as long as the tensor's storage
+    weakref.finalize(lease, _keep_spare, block).atexit = False
+    return torch.from_numpy(lease).view(dtype).view(shape)
+
+
+def _take_spare(size: int) -> np.ndarray | None:
+    """A freed block of `size`. Failing that, as much is given back to the system, so spares never raise the peak."""
+    with suppress(IndexError):  # the deque is shared with other threads, and with finalizers in this one
+        for _ in range(len(_spares)):
+            if len(block := _spares.popleft()) == size:
+                return block
+            _spares.append(block)
+        while size > 0:
+            size -= len(_spares.popleft())
+    return None
+
+
+def _keep_spare(block: np.ndarray) -> None:
+    _spares.append(block)
+    with suppress(IndexError):
+        while sum(map(len, _spares.copy())) > _SPARE_BYTES:
+            _spares.popleft()
+
+
+def release_spares() -> None:
+    """Give the freed host memory that is kept for reuse back to the system."""
+    _spares.clear()
 
 
 def allocate_batch(
