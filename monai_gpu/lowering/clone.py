@@ -11,6 +11,8 @@ from monai.transforms import Randomizable, TraceableTransform, Transform
 
 T = TypeVar("T")
 
+_ID_METHODS = ("get_transform_info", "check_transforms_match", "_transforms_match")  # the first takes no record
+
 
 def clone_chain(transform: T) -> T:
     """A copy of `transform` and the transforms in it, each with its own random state, from where it stands now.
@@ -36,7 +38,8 @@ def _clone(item: Any, memo: dict[int, Any]) -> Any:
             state["R"] = _clone(item.R, memo)  # until it is seeded, a transform uses its class's generator
         if isinstance(item, TraceableTransform):
             twin.tracing = item.tracing
-            state["get_transform_info"] = _OriginalInfo(twin, item.get_transform_info()["id"])
+            original_id = item.get_transform_info()["id"]
+            state |= {name: _AsOriginal(twin, name, original_id) for name in _ID_METHODS if hasattr(item, name)}
     elif type(item) in (list, tuple) and any(isinstance(part, Transform | Randomizable) for part in item):
         memo[id(item)] = type(item)(_clone(part, memo) for part in item)
     elif type(item) is dict and any(isinstance(part, Transform | Randomizable) for part in item.values()):
@@ -44,18 +47,20 @@ def _clone(item: Any, memo: dict[int, Any]) -> Any:
     return memo.get(id(item), item)
 
 
-class _OriginalInfo:
-    """Stands in for a clone's `get_transform_info`. It holds the clone weakly, so no cycle keeps either alive."""
+class _AsOriginal:
+    """One of a clone's `_ID_METHODS`, using the original's id. It holds the clone weakly, so there is no cycle."""
 
-    def __init__(self, clone: TraceableTransform, original_id: int) -> None:
-        self._clone, self._id = weakref.ref(clone), original_id
+    def __init__(self, clone: TraceableTransform, method: str, original_id: int) -> None:
+        self._clone, self._method, self._id = weakref.ref(clone), method, original_id
 
-    def __call__(self) -> dict[str, Any]:
+    def __call__(self, record: dict[str, Any] | None = None) -> Any:
         clone = self._clone()
-        assert clone is not None, "only the clone calls this"
-        info = type(clone).get_transform_info(clone)
-        info["id"] = self._id
-        return info
+        method = getattr(type(clone), self._method)
+        if record is None:
+            info = method(clone)
+            info["id"] = self._id
+            return info
+        return method(clone, record | {"id": id(clone)} if record.get("id") == self._id else record)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _OriginalInfo, (self._clone(), self._id)
+        return _AsOriginal, (self._clone(), self._method, self._id)
