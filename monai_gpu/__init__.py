@@ -3,8 +3,19 @@
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.checks import check
 from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviceD, CopyToDeviced, CopyToDeviceDict, copy_to_device
 from monai_gpu.transforms.input_size import rotation_input_size
+from monai_gpu.transforms.mixing import (
+    RandCutMix,
+    RandCutMixD,
+    RandCutMixd,
+    RandCutMixDict,
+    RandMixUp,
+    RandMixUpD,
+    RandMixUpd,
+    RandMixUpDict,
+)
 from monai_gpu.transforms.rotate_flip import RandRotateFlip, RandRotateFlipD, RandRotateFlipd, RandRotateFlipDict
 
 __version__ = "0.1.0"
@@ -15,6 +26,17 @@ __all__ = [
     "CopyToDeviceD",
     "CopyToDeviceDict",
     "CopyToDeviced",
+    "RandCopyPasteD",
+    "RandCopyPasteDict",
+    "RandCopyPasted",
+    "RandCutMix",
+    "RandCutMixD",
+    "RandCutMixDict",
+    "RandCutMixd",
+    "RandMixUp",
+    "RandMixUpD",
+    "RandMixUpDict",
+    "RandMixUpd",
     "RandRotateFlip",
     "RandRotateFlipD",
     "RandRotateFlipDict",

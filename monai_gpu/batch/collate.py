@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from monai.data import list_data_collate
@@ -20,6 +20,20 @@ from monai_gpu.memory import allocate_batch
 from monai_gpu.ops import Cast
 
 
+class Stacked(NamedTuple):
+    """A batch that a mixing step made, and the views of it that the samples go on from."""
+
+    batch: torch.Tensor
+    rows: list[torch.Tensor]
+
+    def holds(self, volumes: Sequence[Volume]) -> bool:
+        """Whether `volumes` are still just these rows."""
+        return len(volumes) == len(self.rows) and all(
+            volume.source is row and not volume.ops and volume.device == row.device
+            for volume, row in zip(volumes, self.rows, strict=True)
+        )
+
+
 @dataclass
 class Collator:
     """Collates the rows of one batch.
@@ -27,6 +41,7 @@ class Collator:
     Attributes:
         label: names a row in errors.
         resized_by: for each key, a step that changed its shape without a volume knowing.
+        stacked: batches that can be results as they are, each for one key only.
     """
 
     context: Context
@@ -34,6 +49,7 @@ class Collator:
     memory_format: torch.memory_format | None
     label: Callable[[int], str]
     resized_by: Mapping[Hashable, Any]
+    stacked: dict[Hashable, Stacked] = field(default_factory=dict)
 
     def __call__(self, rows: Sequence[Any]) -> Any:
         first = rows[0]
@@ -59,6 +75,15 @@ class Collator:
         return list_data_collate([{key: realise(item, self.context, "", self.keep_metadata)} for item in items])[key]
 
     def _stack(self, volumes: list[Volume], key: Hashable) -> torch.Tensor:
+        self.unify(volumes, key)
+        ready = [name for name, stacked in self.stacked.items() if stacked.holds(volumes)]
+        batch = self.stacked.pop(ready[0]).batch if ready else self.fill(volumes, key)
+        if not (self.keep_metadata and any(volume.metadata for volume in volumes)):
+            return batch
+        return wrap_batch(batch, [volume.metadata or Metadata.blank(volumes[0].ndim - 1) for volume in volumes])
+
+    def unify(self, volumes: list[Volume], key: Hashable) -> torch.dtype:
+        """Check that `volumes` can be stacked, and give them one dtype."""
         first = volumes[0]
         for index, volume in enumerate(volumes):
             if volume.shape != first.shape or volume.device != first.device:
@@ -66,23 +91,27 @@ class Collator:
         dtype = reduce(torch.promote_types, {volume.dtype for volume in volumes})
         for volume in volumes:
             volume.cast(dtype)
-            if self.context.watch:
+        return dtype
+
+    def fill(self, volumes: list[Volume], key: Hashable) -> torch.Tensor:
+        """A new batch of unified `volumes`."""
+        first = volumes[0]
+        if self.context.watch:
+            for volume in volumes:
                 volume.key = key
                 self.context.watch(volume, "")
 
         @cache
         def batch() -> torch.Tensor:
-            return allocate_batch((len(volumes), *first.shape), dtype, first.device, self.memory_format)
+            return allocate_batch((len(volumes), *first.shape), first.dtype, first.device, self.memory_format)
 
         if first.ndim < 3 and all(_is_cast_like(volume, first) for volume in volumes):  # classes, boxes, points
             stacked = torch.stack([volume.source for volume in volumes]).reshape(1, 1, -1)
             execute([(stacked, first.ops)], lambda _: batch().view(1, 1, -1), first.device, "torch")
         else:
-            work = [(volume.source, volume.ops) for volume in volumes]
+            work = [(volume.stored, volume.ops) for volume in volumes]
             execute(work, lambda index: batch()[index], first.device, self.context.backend)
-        if not (self.keep_metadata and any(volume.metadata for volume in volumes)):
-            return batch()
-        return wrap_batch(batch(), [volume.metadata or Metadata.blank(first.ndim - 1) for volume in volumes])
+        return batch()
 
     def _mismatch(self, key: Hashable, first: Volume, other: Volume, index: int) -> str:
         def state(volume: Volume, index: int) -> str:

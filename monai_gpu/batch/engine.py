@@ -15,6 +15,7 @@ from monai.data import get_track_meta, list_data_collate
 from monai_gpu import backends, transfer
 from monai_gpu.arrays import plain_torch
 from monai_gpu.batch.collate import Collator
+from monai_gpu.batch.mixing import Mixer, flattened, regrouped, stages
 from monai_gpu.batch.realise import realise
 from monai_gpu.batch.runner import Runner
 from monai_gpu.batch.steps import Step, bind
@@ -52,23 +53,67 @@ class Run:
         context = Context(options.backend, self.tracks or get_track_meta(), self.tracks, lazy is not False)
         context.overrides = chain.overrides
         self.runner = Runner(context, options.strict, lazy)
+        self.mixer = Mixer(self.runner)
         root = bind(chain)
+        self._mixes = root.mixes
         self.steps: Sequence[Step] = (root.children or ()) if type(chain) is mt.Compose else [root]
 
     def draw(self, samples: Sequence[Any], before: Callable[[int], object] | None = None) -> list[Any]:
         """Each sample with its ops waiting, or a list where a step made patches of it."""
+        if not self._mixes:
+            return self._each(self.steps, samples, before, self._sample)
+        first, later = stages(self.steps)
+        results = self._each(first, samples, before, self._sample)
+        for stage in later:
+            results = (
+                self._each(stage, results, before, self._resume)
+                if isinstance(stage, list)
+                else self._mix(stage, results)
+            )
+        return results
+
+    def _each(
+        self,
+        steps: Sequence[Step],
+        samples: Sequence[Any],
+        before: Callable[[int], object] | None,
+        run: Callable[..., Any],
+    ) -> list[Any]:
         results = []
         for index, sample in enumerate(samples):
             if before:
                 before(index)
             self.runner.label = partial(self.describe, index)
-            is_pair = isinstance(sample, tuple) and sample and self.chain.map_items
-            results.append(self._pair(sample) if is_pair else self.runner(self.steps, self.chain, sample))
+            results.append(run(steps, sample))
         return results
 
-    def _pair(self, sample: tuple[Any, ...]) -> Any:
+    def _sample(self, steps: Sequence[Step], sample: Any) -> Any:
+        is_pair = isinstance(sample, tuple) and sample and self.chain.map_items
+        return self._pair(steps, sample) if is_pair else self.runner(steps, self.chain, sample)
+
+    def _resume(self, steps: Sequence[Step], result: Any) -> Any:
+        """Go on after a mixing step. By then, a pair may have become a list of them."""
+        if isinstance(result, list) and result and isinstance(result[0], tuple):
+            return [row for pair in result for row in _patches(self._sample(steps, pair))]
+        return self._sample(steps, result)
+
+    def _mix(self, step: Step, results: list[Any]) -> list[Any]:
+        origins = [index for index, result in enumerate(results) for _ in flattened(result)]
+        if not origins:
+            return results
+        rows = iter(self.mixer(step, flattened(results), self._collator(origins)))
+        return [regrouped(result, rows) for result in results]
+
+    def _collator(self, origins: Sequence[int]) -> Collator:
+        def label(row: int) -> str:
+            return self.describe(origins[row])
+
+        context, layout = self.runner.context, self.options.memory_format
+        return Collator(context, self.tracks, layout, label, self.runner.resized_by, self.mixer.stacked)
+
+    def _pair(self, steps: Sequence[Step], sample: tuple[Any, ...]) -> Any:
         """Run `(image, class, ...)`. The chain is for the image; MONAI would try it on the class too."""
-        make, run = getattr(sample, "_make", tuple), partial(self.runner, self.steps, self.chain)
+        make, run = getattr(sample, "_make", tuple), partial(self.runner, steps, self.chain)
         if any(map(_is_image, sample[1:])) and _is_random(self.chain):
             raise ValueError(
                 f"{self.runner.label()} is a tuple of several images, and a random chain would draw anew for each, so "
@@ -90,14 +135,7 @@ class Run:
             rows = [row for result in results for row in _patches(result)]
         if not rows:
             raise ValueError("The chain left no sample in this batch: it returned an empty list for each.")
-        collator = Collator(
-            context,
-            self.tracks,
-            self.options.memory_format,
-            lambda row: self.describe(origins[row]),
-            self.runner.resized_by,
-        )
-        batch = collator(rows)
+        batch = self._collator(origins)(rows)
         return _beside_images(batch) if isinstance(rows[0], tuple) else batch
 
 
@@ -117,7 +155,7 @@ def run_chain(
         options: how to run it.
         collate_fn: gets the list of finished samples. None and `list_data_collate` are fused with the chain.
         describe: names a sample in errors, given its index.
-        before: called with each sample's index before anything is drawn for it.
+        before: called with each sample's index before anything is drawn for it, and again after a mixing step.
     """
     run = Run(chain, options, describe)
     return run.collate(run.draw(samples, before), collate_fn)

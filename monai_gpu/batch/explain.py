@@ -32,6 +32,7 @@ def explain_chain(chain: mt.Compose, samples: Sequence[Any], options: Options) -
             step.transform.prob = 1.0
     report = _Report(options.backend)
     run.runner.watch, run.runner.context.watch = report.step, report.volume
+    run.mixer.watch = report.mixed
     with _global_generators_kept():
         (result,) = run.draw(samples[:1])
         run.collate([result[:1] if isinstance(result, list) else result])
@@ -66,22 +67,27 @@ class _Report:
     def step(self, transform: Any, reason: str | None) -> None:
         self._reasons[id(transform)] = self._reasons.get(id(transform)) or reason
 
+    def mixed(self, key: Hashable, transform: Any) -> None:
+        self.passes.setdefault(key, []).append(f"{type(transform).__name__} mixes the whole batch, in place")
+
     def verdict(self, step: Step) -> str:
         if step.children is not None:
             return ""
+        if step.mixes:
+            return "on the whole batch"
         reason = self._reasons.get(id(step.transform)) or (step.lowering if isinstance(step.lowering, str) else None)
         if reason:
             return f"falls back to one sample at a time: {reason}"
         return "fused" if id(step.transform) in self._reasons else "fused (not reached by this sample)"
 
     def volume(self, volume: Volume, reason: str) -> None:
-        if not volume.ops and volume.source.device == volume.device and (reason or volume.step is None):
+        if not volume.ops and volume.stored.device == volume.device and (reason or volume.step is None):
             return
         where = f"{volume.device}, {backends.choose(self._backend, volume.device)}"
         texts, done = [], 0
-        if volume.source.device != volume.device:
-            texts.append(f"copy from {volume.source.device} to {volume.device}, only the window that is read")
-        for stage in plan(volume.ops, tuple(volume.source.shape), volume.source.dtype):
+        if volume.stored.device != volume.device:
+            texts.append(f"copy from {volume.stored.device} to {volume.device}, only the window that is read")
+        for stage in plan(volume.ops, tuple(volume.stored.shape), volume.stored.dtype):
             if isinstance(stage, Pass):
                 names = dict.fromkeys(
                     type(step).__name__ for steps in volume.authors[done : stage.ops] for step in steps
@@ -104,7 +110,7 @@ class _Report:
         return next(type(steps[0]).__name__ for one, steps in zip(volume.ops, volume.authors, strict=True) if one is op)
 
     def _check_label(self, volume: Volume) -> None:
-        if not (_LABEL_NAME.search(str(volume.key)) or volume.source.dtype in (torch.bool, torch.int64)):
+        if not (_LABEL_NAME.search(str(volume.key)) or volume.stored.dtype in (torch.bool, torch.int64)):
             return
         for op, steps in zip(volume.ops, volume.authors, strict=True):
             interpolates = op.linear if isinstance(op, Warp | Filter) else isinstance(op, Apply) and op.interpolates

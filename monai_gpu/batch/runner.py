@@ -69,7 +69,10 @@ class Runner:
         else:
             count = chain.R.randint(chain.min_num_transforms, chain.max_num_transforms + 1)
             order = chain.R.choice(len(children), count, replace=chain.replace, p=chain.weights).tolist()
-        data = self._sequence([children[index] for index in order], chain, data)
+        return self.note_order(chain, order, self._sequence([children[index] for index in order], chain, data))
+
+    def note_order(self, chain: Any, order: Any, data: Any) -> Any:
+        """Record which of its steps a `OneOf`, `SomeOf` or `RandomOrder` ran, for its inverse."""
         header = self.context.header(chain)
         if header is None:
             return data

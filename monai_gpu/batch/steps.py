@@ -2,15 +2,47 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import monai.transforms as mt
 
 from monai_gpu.lowering import registry
 
+if TYPE_CHECKING:
+    from monai_gpu.batch.rows import Rows
+
 CONTAINERS = (mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder)
+
+
+class Mixing(mt.RandomizableTransform):
+    """A transform of ours that reads other samples of the batch. Being random, it is never cached."""
+
+    @abstractmethod
+    def mix(self, rows: Rows, chosen: Sequence[int]) -> None:
+        """Add edits for the `chosen` rows to the columns of `rows`. Any row may be a partner."""
+
+    def __call__(self, data: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{title(self)} mixes the samples of a batch, so it cannot be called on a lone sample. Put it after "
+            "CopyToDevice(d) in a chain that monai_gpu.ThreadDataLoader loads, or in that loader's device_transform=, "
+            "or run it on a batch with monai_gpu.BatchCompose."
+        )
+
+
+_MIXING = (Mixing, mt.MixUp, mt.MixUpd, mt.CutMix, mt.CutMixd, mt.CutOut, mt.CutOutd)
+
+
+def is_mixing(transform: Any) -> bool:
+    """Whether `transform` itself needs the whole batch."""
+    return _is_mixing(type(transform))
+
+
+@cache
+def _is_mixing(kind: type) -> bool:
+    return issubclass(kind, _MIXING)
 
 
 class Step(NamedTuple):
@@ -20,6 +52,7 @@ class Step(NamedTuple):
     lowering: Callable[..., None] | str
     children: tuple[Step, ...] | None
     takes_lists: bool  # whether MONAI hands it all the patches of a sample at once
+    mixes: bool = False  # whether it, or a step inside it, needs the whole batch
 
 
 def bind(transform: Any) -> Step:
@@ -27,9 +60,12 @@ def bind(transform: Any) -> Step:
         isinstance(transform, mt.Compose) and _nested_chains_take_lists()
     )
     if type(transform) in CONTAINERS:
-        return Step(transform, "", tuple(map(bind, transform.transforms)), takes_lists)
+        children = tuple(map(bind, transform.transforms))
+        return Step(transform, "", children, takes_lists, any(child.mixes for child in children))
     if not callable(transform):
         raise TypeError(f"A chain holds transforms and other callables, but {transform!r} cannot be called.")
+    if is_mixing(transform):
+        return Step(transform, "", None, takes_lists, True)
     return Step(transform, registry.find(transform), None, takes_lists)
 
 

@@ -17,6 +17,7 @@ from monai.transforms import Compose, Cropd, MapTransform, MultiSampleTrait, Ran
 
 from monai_gpu.arrays import is_numeric
 from monai_gpu.batch.compose import BatchCompose
+from monai_gpu.batch.steps import is_mixing
 from monai_gpu.checks.chains import (
     Step,
     describe_item,
@@ -61,9 +62,13 @@ def check_pipeline(
     tail = _Tail(with_steps(chain, steps), start - (found is None), batches, seed)
     report.add("data", f"items: {min(len(data), count * batch_size)}, batches: {count} of {batch_size}, on {device}")
 
-    exact = tail.changed(_leave_out)
+    unmixed = tail.changed(lambda step: Compose() if is_mixing(step) else step)
+    exact = unmixed.changed(_leave_out)
     for step in leaves(tail.chain):
-        if draws_dense_field(step):
+        if is_mixing(step):
+            reason = "it needs a batch, and stock MONAI runs a chain on one sample at a time"
+            report.add("note", f"{name_of(step)} is left out of the comparison and the timing: {reason}.")
+        elif draws_dense_field(step):
             reason = "its random field has MONAI's distribution, but other values"
             report.add("note", f"{name_of(step)} is left out of the comparison: {reason}.")
         elif type(step).__module__.startswith("monai_gpu.") and not isinstance(step, Boundary):
@@ -72,7 +77,7 @@ def check_pipeline(
         _report_parity(report, "values", exact)
         _report_rare_steps(report, exact)
         if report.passed:
-            _report_speed(report, tail, device)
+            _report_speed(report, unmixed, device)
     except ChainError:
         raise
     except Exception as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 import warnings
 from collections.abc import Sequence
@@ -83,11 +82,14 @@ class Finisher:
             return Handoff(batch, device)
 
     def _run_tails(self, items: list[Item]) -> Any:
-        groups = [list(group) for _, group in itertools.groupby(items, lambda item: item.tail)]
-        results = []
-        for group in groups:
+        groups: dict[int | None, list[Item]] = {}  # a tail gets all its items at once, as it may mix them
+        for item in items:
+            groups.setdefault(item.tail, []).append(item)
+        drawn = {}
+        for tail, group in groups.items():
             run = self._run(group)
-            results += run.draw([item.sample for item in group], before=partial(self._seed_item, group))
+            drawn[tail] = iter(run.draw([item.sample for item in group], before=partial(self._seed_item, group)))
+        results = [next(drawn[item.tail]) for item in items]
         return (run if len(groups) == 1 else self._run(items)).collate(results, self.collate)
 
     def _run(self, items: Sequence[Item]) -> Run:

@@ -1,0 +1,140 @@
+"""Pasting labelled structures from one sample of a batch into another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from numbers import Integral, Real
+
+import monai.transforms as mt
+import torch
+from monai.config import KeysCollection
+from monai.utils import ensure_tuple
+
+from monai_gpu.batch.edits import Blend, select
+from monai_gpu.batch.rows import Column, Rows
+from monai_gpu.executor import execute
+from monai_gpu.lowering.taps import gaussian
+from monai_gpu.memory import allocate
+from monai_gpu.ops import Code, Filter, Pointwise
+from monai_gpu.transforms.mixing import PairMixing
+
+
+class RandCopyPasted(PairMixing, mt.MapTransform):
+    """Copy-paste (Ghiasi et al., 2021): give each sample the chosen classes of another sample of its batch.
+
+    Voxels keep their place, and the label is overwritten wherever the partner has one of the classes. It belongs after
+    `CopyToDeviced` in a chain that `ThreadDataLoader` loads, or in `BatchCompose`.
+
+    Args:
+        keys: the images.
+        label_key: the label, with class numbers in one channel or with a channel for each class. It is never blended,
+            also if it is in `keys`.
+        classes: the class numbers or channels to paste. None is all but 0, for a label of one channel.
+        prob: the chance that a sample is pasted into.
+        sigma: the Gaussian, in voxels, with which the images fade from the partner's to their own around what is
+            pasted: one for all axes, or one for each. Labelled voxels are always the partner's alone, so that a small
+            lesion does not fade. Integer images become float32 unless it is 0.
+        mask_keys: further masks, which are pasted like the label.
+        allow_missing_keys: skip those of `keys` and `mask_keys` that no sample of the batch has.
+
+    Example:
+        >>> from monai_gpu import BatchCompose
+        >>> samples = [{"image": torch.rand(1, 4, 4), "label": torch.eye(4)[None] * number} for number in (0, 2)]
+        >>> BatchCompose(RandCopyPasted("image", "label", classes=2, sigma=1))(samples)["label"].sum((1, 2, 3))
+        tensor([8., 8.])
+    """
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        label_key: Hashable,
+        classes: Sequence[int] | int | None = None,
+        prob: float = 1.0,
+        sigma: Sequence[float] | float = 0.0,
+        mask_keys: KeysCollection | None = None,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        mt.MapTransform.__init__(self, keys, allow_missing_keys)
+        PairMixing.__init__(self, prob)
+        name = type(self).__name__
+        if isinstance(label_key, list | tuple):
+            raise ValueError(f"{name} got label_key={label_key!r}. Give one key, and the others as mask_keys.")
+        self.label_key, self.mask_keys = label_key, () if mask_keys is None else ensure_tuple(mask_keys)
+        given = ensure_tuple(sorted(classes) if isinstance(classes, set | frozenset) else classes)
+        if classes is not None and not (given and all(isinstance(one, Integral) for one in given)):
+            raise ValueError(f"{name} got classes={classes!r}. Give a whole number or several, or None for all but 0.")
+        self.classes = None if classes is None else tuple(dict.fromkeys(map(int, given)))
+        self.sigma = ensure_tuple(sigma)
+        if not (self.sigma and all(isinstance(one, Real) and 0 <= float(one) < math.inf for one in self.sigma)):
+            raise ValueError(f"{name} got sigma={sigma!r}. Give 0 or more voxels, once or for each axis.")
+
+    def mix(self, rows: Rows, chosen: Sequence[int]) -> None:
+        label = rows.column(self.label_key)
+        named = [key for key in self.mask_keys if rows.has(key) or not self.allow_missing_keys]
+        masks = list(dict.fromkeys([label, *map(rows.column, named)]))
+        images = [column for column in rows.of(self) if column not in masks]
+        self._check(label, masks + images)
+        for column in images if any(self.sigma) else ():
+            column.make_float()
+        mixed, partners = self.draw_pairs(len(rows), chosen)
+        if not mixed:
+            return
+        pasted = select(self._structures(label.unmixed()), partners)
+        faded = self._fade(pasted, rows.backend) if images and any(self.sigma) else pasted
+        for column in masks + images:
+            column.blends.append(Blend(mixed, partners, pasted if column in masks else faded))
+
+    def _check(self, label: Column, columns: list[Column]) -> None:
+        name = type(self).__name__
+        self.check_images(columns, "Add a channel axis with EnsureChannelFirstd.")
+        for column in columns:
+            if column.device != label.device:
+                raise ValueError(
+                    f"{name} needs its keys on one device, but {label} is on {label.device} and {column} is on "
+                    f"{column.device}. Name both in CopyToDeviced."
+                )
+        if len(self.sigma) not in (1, len(label.size)):
+            raise ValueError(f"{name} has sigma={self.sigma}, but the images are {len(label.size)}D.")
+        channels = label.shape[0]
+        if channels > 1 and not (self.classes and all(0 <= one < channels for one in self.classes)):
+            raise ValueError(
+                f"{name} has classes={self.classes}, but {label} has {channels} channels, of which any might be the "
+                f"background. Give the channels to paste, from 0 to {channels - 1}."
+            )
+
+    def _structures(self, labels: torch.Tensor) -> torch.Tensor:
+        """Where each sample has one of the classes."""
+        if self.classes is None:
+            return labels.to(torch.bool)  # only ever read through a copy
+        if labels.shape[1] > 1:
+            found = (labels[:, channel : channel + 1].to(torch.bool, copy=True) for channel in self.classes)
+        else:
+            # Torch would wrap a number that the dtype cannot hold, and find another class.
+            found = (labels == one for one in self.classes if _holds(labels.dtype, one))
+        union = next(found, None)
+        if union is None:
+            raise ValueError(f"{type(self).__name__} has classes={self.classes}, which no {labels.dtype} label holds.")
+        for more in found:
+            union |= more
+        return union
+
+    def _fade(self, pasted: torch.Tensor, backend: str | None) -> torch.Tensor:
+        """1 where pasted, and falling off outside. A blurred edge is at a half, so doubling it leaves no step."""
+        size = pasted.shape[2:]
+        sigmas = self.sigma * (len(size) // len(self.sigma))
+        # The padding of a single slice would only dilute it.
+        taps = tuple(gaussian(n, sigma if sigma and n > 1 else 1e-3) for n, sigma in zip(size, sigmas, strict=True))
+        ops = Filter(taps), Pointwise(Code.SCALE, c=2.0), Pointwise(Code.CLAMP, 0.0, 1.0)
+        shares = allocate(tuple(pasted.shape), torch.float32, pasted.device)
+        execute([(row, ops) for row in pasted.view(torch.uint8)], shares.__getitem__, pasted.device, backend)
+        return shares.masked_fill_(pasted, 1.0)
+
+
+def _holds(dtype: torch.dtype, number: int) -> bool:
+    if dtype.is_floating_point or dtype is torch.bool:
+        return dtype is not torch.bool or number in (0, 1)
+    return torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+RandCopyPasteD = RandCopyPasteDict = RandCopyPasted
