@@ -17,6 +17,7 @@ from monai_gpu.transforms.mixing import (
     RandMixUpDict,
 )
 from monai_gpu.transforms.rotate_flip import RandRotateFlip, RandRotateFlipD, RandRotateFlipd, RandRotateFlipDict
+from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropD, RandValidCropd, RandValidCropDict
 
 __version__ = "0.1.0"
 
@@ -41,6 +42,10 @@ __all__ = [
     "RandRotateFlipD",
     "RandRotateFlipDict",
     "RandRotateFlipd",
+    "RandValidCrop",
+    "RandValidCropD",
+    "RandValidCropDict",
+    "RandValidCropd",
     "ThreadDataLoader",
     "check",
     "copy_to_device",

@@ -10,9 +10,9 @@ import torch
 from torch.profiler import record_function
 
 from monai_gpu import backends, transfer
+from monai_gpu.arrays import HostArray
 from monai_gpu.backends import table
 from monai_gpu.backends.base import Backend, Job, Probe
-from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.memory import allocate
 from monai_gpu.ops import Op
@@ -29,7 +29,7 @@ class _Task:
 
 
 def execute(
-    work: Sequence[tuple[torch.Tensor, Sequence[Op]]],
+    work: Sequence[tuple[torch.Tensor | HostArray, Sequence[Op]]],
     target: Callable[[int], torch.Tensor],
     device: torch.device,
     backend: str | None,
@@ -44,6 +44,11 @@ def execute(
     """
     tasks = []
     for number, (source, ops) in enumerate(work):
+        if isinstance(source, HostArray):
+            if (source.dtype, device.type) != (torch.float64, "mps") and source.needs_converting:
+                tasks.append(_Task(number, *_convert_window(source, ops)))
+                continue
+            source = source.whole
         if source.dtype is torch.float64 and device.type == "mps":
             source = source.float()
         tasks.append(_Task(number, source, plan(ops, tuple(source.shape), source.dtype)))
@@ -55,6 +60,12 @@ def execute(
             _advance([task for task in chunk if len(task.stages) >= left], left, target, fast)
         for task in chunk:
             del task.data
+
+
+def _convert_window(source: HostArray, ops: Sequence[Op]) -> tuple[torch.Tensor, list[Stage]]:
+    stages = plan(ops, source.shape, source.dtype)
+    narrowed = narrow(stages)
+    return (source.read(narrowed[0].starts, narrowed[0].shape), narrowed[1]) if narrowed else (source.whole, stages)
 
 
 def _upload(tasks: list[_Task], device: torch.device) -> None:
@@ -96,7 +107,8 @@ def _advance(tasks: list[_Task], left: int, target: Callable[[int], torch.Tensor
     for backend, some in jobs.items():
         backend.run(some)
     for (backend, _, channel_wise), surveyed in probes.items():
-        for (source, survey), result in zip(surveyed, summarise(backend.moments(surveyed), channel_wise), strict=True):
+        results = backend.summarise(backend.moments(surveyed), channel_wise).unbind()
+        for (source, survey), result in zip(surveyed, results, strict=True):
             survey.measure.result = result
             if survey.measure.report:
                 survey.measure.report(result, source, survey.window)

@@ -8,18 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_gpu import mapped
+from monai_gpu.arrays import HostArray, from_numpy
 from monai_gpu.lowering.context import Context, can_unwrap, unwrap
 
 
 def realise(data: Any, context: Context, reason: str = "", keep_metadata: bool = True) -> Any:
     """`data` with all its ops applied. Its arrays and containers are new, so whoever gets it may write to them."""
     if isinstance(data, np.ndarray):
-        return data.copy()
+        return mapped.private_copy(data)
     if can_unwrap(data):
         volume = unwrap(data)
         if context.watch:
             context.watch(volume, reason)
-        tensor = volume.compute_on(volume.device, context.backend)
+        if isinstance(volume.stored, HostArray) and not volume.ops and volume.device.type == "cpu":
+            tensor = from_numpy(mapped.private_copy(volume.stored.array))
+        else:
+            tensor = volume.compute_on(volume.device, context.backend)
         return volume.metadata.wrap(tensor) if volume.metadata and keep_metadata else tensor
     if isinstance(data, dict):
         result = copy.copy(data)

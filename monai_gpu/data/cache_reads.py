@@ -12,11 +12,13 @@ from typing import Any
 import monai.transforms as mt
 import torch
 
+from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
+
 _CROPS = {
     getattr(mt, name + suffix)
     for name in ("RandSpatialCrop", "RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses")
     for suffix in ("", "d")
-}
+} | {RandValidCrop, RandValidCropd}
 
 
 def copy_after_crop(chain: mt.Compose, first_uncached: int) -> mt.Compose | None:
@@ -24,7 +26,7 @@ def copy_after_crop(chain: mt.Compose, first_uncached: int) -> mt.Compose | None
     steps, at = chain.transforms, first_uncached + 1
     if at > len(steps) or type(steps[at - 1]) not in _CROPS:
         return None
-    if chain.lazy or steps[at - 1].lazy:
+    if chain.lazy or getattr(steps[at - 1], "lazy", False):
         return None  # a lazy crop notes itself down on its input
     twin = copy.copy(chain)
     twin.transforms = (*steps[:at], copy_windows, *steps[at:])

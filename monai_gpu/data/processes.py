@@ -30,6 +30,7 @@ from monai_gpu.data.remote_error import RemoteError
 from monai_gpu.data.seeding import seed_process
 from monai_gpu.data.workers import InitFn
 from monai_gpu.errors import add_context
+from monai_gpu.mapped import spawning_by_name
 
 _SIGNAL_HINTS = {
     "SIGKILL": " That is usually the system running out of memory: lower num_workers or prefetch_factor.",
@@ -49,7 +50,7 @@ class ProcessWorkers:
         self._processes: list[multiprocessing.Process] = []
         context = context or multiprocessing.get_context()
         try:
-            with forking() if context.get_start_method() == "fork" else contextlib.nullcontext():
+            with forking() if context.get_start_method() == "fork" else spawning_by_name():
                 for worker in range(size):
                     self._start(context, _Worker(reader, worker, size, init_fn))
         except BaseException as error:

@@ -3,7 +3,8 @@
 torch gives every tensor a shared-memory file of its own and has the receiver fetch each handle from the worker, which
 is slow for the dozens of tiny tensors in a NIfTI header. Here small tensors travel inside the pickle. Large tensors and
 arrays are copied once, in their own dtype, into a nameless file that the receiver maps; it is gone with the last tensor
-that uses it, or with the processes if they crash. Tensors that are in shared memory already are not copied at all.
+that uses it, or with the processes if they crash. Tensors that are in shared memory already, and huge arrays that are
+mapped from a file, are not copied at all.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
+
+from monai_gpu import mapped
 
 SMALL = 1 << 15  # bytes; up to here, a copy through the pipe is cheaper than a mapping
 _ALIGNMENT = 64
@@ -184,6 +187,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, np.ndarray) and type(obj) in (np.ndarray, np.memmap) and obj.dtype.kind in "biufc":
             if obj.nbytes <= SMALL:
                 return NotImplemented
+            if place := mapped.place_of(obj):
+                return mapped.Place.open, (place,)
             flipped = obj.flags.f_contiguous and not obj.flags.c_contiguous
             raw = np.ascontiguousarray(obj.T if flipped else obj).reshape(-1).view(np.uint8)
             return _as_array, (self._store(raw), obj.dtype, obj.shape, "F" if flipped else "C")
@@ -197,6 +202,8 @@ class _Pickler(pickle.Pickler):
             return Tensor.requires_grad_, (tensor.detach(),)
         if tensor.nbytes > SMALL and tensor.is_shared():
             return _as_window, (tensor.untyped_storage(), dtype, tensor.storage_offset(), shape, tensor.stride())
+        if tensor.nbytes >= mapped.HUGE and (place := _place_of(tensor)):
+            return _as_mapped_tensor, (place, dtype)
         if tensor.numel() == 0:
             return _as_tensor, (bytearray(), dtype, shape, None)
         # NIfTI voxels are in Fortran order and a batch may be channels-last: write them as they lie in memory.
@@ -213,6 +220,13 @@ class _Pickler(pickle.Pickler):
 def is_dense(tensor: Tensor) -> bool:
     """Whether a plain tensor is an ordinary array of numbers on the host."""
     return tensor.layout == torch.strided and tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _place_of(tensor: Tensor) -> mapped.Place | None:
+    if tensor.dtype.is_complex or tensor.is_neg():
+        return None
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), torch.uint8)
+    return mapped.place_of(tensor.view(bits).numpy())
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:
@@ -245,6 +259,10 @@ def _as_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list
 
 def _as_window(storage: Any, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: Any) -> Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+
+
+def _as_mapped_tensor(place: mapped.Place, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(place.open_private()).view(dtype)
 
 
 def _as_array(raw: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:

@@ -30,4 +30,4 @@ def fan_out(call: Call, count: int) -> list[tuple[int, Volume]]:
 
 def _is_costly_to_repeat(volume: Volume) -> bool:
     """Whether the volume's ops need more than one pass; a crop after them shrinks only the last."""
-    return bool(volume.ops) and len(plan(volume.ops, tuple(volume.source.shape), volume.source.dtype)) > 1
+    return bool(volume.ops) and len(plan(volume.ops, tuple(volume.stored.shape), volume.stored.dtype)) > 1

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu.arrays import from_numpy, plain_torch
+from monai_gpu.arrays import HostArray, for_reading, plain_torch
 from monai_gpu.executor import execute
 from monai_gpu.lowering.metadata import Metadata
 from monai_gpu.memory import allocate
@@ -21,16 +21,18 @@ class Volume:
     """A plain tensor that is never written to, the ops that wait to be applied to it, and what they will give.
 
     Attributes:
+        stored: what the ops start from. `execute` takes it, and reads only the window that they need.
         shape: of the result, channels first. `dtype` and `device` are the result's too.
         metadata: None if the result is a plain tensor.
         step: the transform that is being lowered. `key` and `slot` are this volume's key and its place in `step.keys`.
+        checked: whether it was found to be an image, and only steps for images have met it since.
         authors: the transforms behind each op.
         resized_by: the last transform that changed the shape.
     """
 
     __slots__ = (
-        *("source", "ops", "shape", "dtype", "device", "metadata"),
-        *("step", "key", "slot", "authors", "resized_by", "_merged", "_seen"),
+        *("stored", "ops", "shape", "dtype", "device", "metadata"),
+        *("step", "key", "slot", "checked", "authors", "resized_by", "_merged", "_seen"),
     )
 
     def __init__(self, data: torch.Tensor | np.ndarray) -> None:
@@ -39,21 +41,26 @@ class Volume:
             self.metadata = Metadata(vars(data), type(data))
             with plain_torch():
                 data = data.as_subclass(torch.Tensor)
-        elif isinstance(data, np.ndarray):
-            data = from_numpy(data)
-        self._restart(data)
-        self.shape: Shape = tuple(data.shape)
-        self.dtype, self.device = data.dtype, data.device
+        stored = for_reading(data) if isinstance(data, np.ndarray) else data
+        self._restart(stored)
+        self.shape: Shape = tuple(stored.shape)
+        self.dtype: torch.dtype = stored.dtype
+        self.device: torch.device = stored.device
         self.step: Any = None
         self.key: Hashable = None
-        self.slot = 0
+        self.slot, self.checked = 0, False
         self.resized_by: Any = None
 
-    def _restart(self, source: torch.Tensor) -> None:
-        self.source = source
+    def _restart(self, stored: torch.Tensor | HostArray) -> None:
+        self.stored = stored
         self.ops: list[Op] = []
         self.authors: list[tuple[Any, ...]] = []
         self._merged = self._seen = 0
+
+    @property
+    def source(self) -> torch.Tensor:
+        """`stored` as a tensor, which may take a copy of all of it."""
+        return self.stored.whole if isinstance(self.stored, HostArray) else self.stored
 
     @property
     def size(self) -> Shape:
@@ -72,7 +79,8 @@ class Volume:
 
     def view(self, view: View) -> None:
         self._add(view, self.shape[:1] + view.shape)
-        self.move(view)
+        if self.metadata:
+            self.metadata.moves.append(view)
 
     def resample(self, op: Warp | Filter) -> None:
         """Add `op`. The caller says with `move` what becomes of the affine, as MONAI does not always follow the op."""
@@ -127,7 +135,7 @@ class Volume:
     def compute_on(self, device: torch.device, backend: str | None) -> torch.Tensor:
         """The result so far, in memory of its own."""
         result = allocate(self.shape, self.dtype, device)
-        execute([(self.source, self.ops)], lambda _: result, device, backend)
+        execute([(self.stored, self.ops)], lambda _: result, device, backend)
         return result
 
     def settle(self, backend: str | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monai_gpu.lowering.context import Call, can_unwrap
+from monai_gpu.lowering.context import Call, can_unwrap, unwrap
 from monai_gpu.lowering.volume import Volume
 
 _ADD_CHANNEL = "Add a channel axis first, with EnsureChannelFirst(d) or LoadImage(d)(ensure_channel_first=True)."
@@ -18,13 +18,8 @@ def images_of(call: Call, spatial_size: Sequence[int] | int | None = None) -> li
     images: list[Volume] = []
     for slot, key, item in call.items():
         subject = "its input" if key is None else f"key {key!r}"
-        if not can_unwrap(item):
-            raise TypeError(
-                f"{name} needs a tensor or an array, but {subject} is a {type(item).__name__}. Load it first."
-            )
-        image = call.volume(slot, key, item)
-        if problem := _problem(image, spatial_size):
-            raise ValueError(f"{name} cannot take {subject}, of shape {image.shape}. {problem}")
+        image = image_of(call.transform, subject, item, spatial_size)
+        call.put(key, image)
         if images and image.size != images[0].size:
             raise ValueError(
                 f"{name} gives all its keys one geometry, but key {images[0].key!r} has size {images[0].size} and "
@@ -32,6 +27,17 @@ def images_of(call: Call, spatial_size: Sequence[int] | int | None = None) -> li
             )
         images.append(call.tensor(slot, key, image, call.context.follows))
     return images
+
+
+def image_of(transform: object, subject: str, item: object, spatial_size: Sequence[int] | int | None) -> Volume:
+    """`item` as a channel-first 2D or 3D image. `subject` names it in errors."""
+    name = type(transform).__name__
+    if not can_unwrap(item):
+        raise TypeError(f"{name} needs a tensor or an array, but {subject} is a {type(item).__name__}. Load it first.")
+    image = unwrap(item)
+    if problem := _problem(image, spatial_size):
+        raise ValueError(f"{name} cannot take {subject}, of shape {image.shape}. {problem}")
+    return image
 
 
 def _problem(image: Volume, spatial_size: Sequence[int] | int | None) -> str | None:
