@@ -39,3 +39,6 @@ class Backend(Protocol):
         They are float64 wherever the device has it. A part without voxels is (0, 0, 0, inf, -inf). A NaN voxel must
         reach the sum of squares, and may or may not reach the minimum and maximum.
         """
+
+    def summarise(self, moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
+        """Turn what `moments` gave into (probe, channel or 1, `Statistic`), contiguous and on the same device."""

@@ -56,9 +56,7 @@ class Step(NamedTuple):
 
 
 def bind(transform: Any) -> Step:
-    takes_lists = isinstance(transform, getattr(mt.traits, "ReduceTrait", ())) or (
-        isinstance(transform, mt.Compose) and _nested_chains_take_lists()
-    )
+    takes_lists = _takes_lists(type(transform))
     if type(transform) in CONTAINERS:
         children = tuple(map(bind, transform.transforms))
         return Step(transform, "", children, takes_lists, any(child.mixes for child in children))
@@ -77,6 +75,11 @@ def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
 
 
 @cache
+def _takes_lists(kind: type) -> bool:
+    reduces = issubclass(kind, getattr(mt.traits, "ReduceTrait", ()))
+    return reduces or (issubclass(kind, mt.Compose) and _nested_chains_take_lists())
+
+
 def _nested_chains_take_lists() -> bool:
     """Newer versions of MONAI leave the mapping over patches to a nested chain, so its `OneOf` picks once for all."""
     return bool(mt.apply_transform(mt.Compose([len], map_items=False), ["a"], lazy=False) == 1)

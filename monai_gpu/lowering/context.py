@@ -22,6 +22,7 @@ from monai_gpu.lowering.volume import Volume
 
 # MONAI's spatial and intensity transforms widen these when they meet them in a NumPy array.
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+_BARE = ((0, None),)
 _DENSE = (None, torch.strided)
 
 
@@ -43,6 +44,7 @@ class Context:
     overrides: Mapping[Any, Any] | None = None
     watch: Callable[[Volume, str], None] | None = None
     devices: dict[DeviceLike, torch.device] = field(default_factory=dict)
+    _headers: dict[tuple[int, bool], Record | None] = field(default_factory=dict)
 
     def device(self, device: DeviceLike) -> torch.device:
         if device not in self.devices:
@@ -53,8 +55,11 @@ class Context:
         """What `transform` starts its history records with now, or None if it writes none."""
         if not self.records:
             return None
-        header: Record = transform.get_transform_info()
-        return header if header["tracing"] else None
+        state = id(transform), getattr(transform, "_do_transform", True)
+        if state not in self._headers:
+            header = transform.get_transform_info()
+            self._headers[state] = header if header["tracing"] else None
+        return self._headers[state]
 
     def merge(self, volumes: list[Volume]) -> None:
         """End a run of lazy geometry. It ends for all keys at once, or they would no longer line up."""
@@ -122,7 +127,7 @@ class Call:
         if type(item) is not Volume:
             item = unwrap(item)
             self.put(key, item)
-        item.step, item.key, item.slot = self.transform, key, slot
+        item.step, item.key, item.slot, item.checked = self.transform, key, slot, False
         return item
 
     def tensor(self, slot: int, key: Hashable, item: Any, tracked: bool) -> Volume:
@@ -138,19 +143,28 @@ class Call:
 
     def images(self) -> list[Volume]:
         """The transform's items as 2D or 3D images. Declines if any is something else."""
-        images = []
-        for slot, key, item in self.items():
-            if type(item) is not Volume and not can_unwrap(item):
-                raise Decline(f"{_name(key)} is a {type(item).__name__}, not an array")
-            image = self.tensor(slot, key, item, self.context.follows)
-            if not 2 < len(image.shape) < 5 or 0 in image.shape or image.dtype.is_complex:
-                raise Decline(f"{_name(key)} is no real 2D or 3D image with a channel axis: {image.shape}")
-            if image.metadata and not image.metadata.moves and image.metadata.rank < len(image.shape) - 1:
-                raise Decline(f"the affine of {_name(key)} has fewer axes than its shape {image.shape}")
+        images, data = [], self.data
+        for slot, key in _BARE if self.keys is None else self.keys:
+            image = data if self.keys is None else data[key]
+            if type(image) is Volume and image.checked:
+                image.step, image.key, image.slot = self.transform, key, slot
+            else:
+                image = self._image(slot, key, image)
             images.append(image)
         if not images:
             raise NoKeys("the sample has none of its keys")
         return images
+
+    def _image(self, slot: int, key: Hashable, item: Any) -> Volume:
+        if not can_unwrap(item):
+            raise Decline(f"{_name(key)} is a {type(item).__name__}, not an array")
+        image = self.tensor(slot, key, item, self.context.follows)
+        if not 2 < len(image.shape) < 5 or 0 in image.shape or image.dtype.is_complex:
+            raise Decline(f"{_name(key)} is no real 2D or 3D image with a channel axis: {image.shape}")
+        if image.metadata and image.metadata.rank < len(image.shape) - 1:
+            raise Decline(f"the affine of {_name(key)} has fewer axes than its shape {image.shape}")
+        image.checked = True
+        return image
 
 
 def _name(key: Hashable) -> str:

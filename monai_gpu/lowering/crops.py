@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import monai.transforms as mt
@@ -42,9 +42,11 @@ def centre_box(roi: Shape, size: Shape) -> View:
 
 def box_of(slices: Sequence[slice], size: Shape) -> View:
     """The box of a slice for each leading axis."""
-    padded = [*slices, *[slice(None)] * len(size)]
-    ranges = [range(whole)[part] for whole, part in zip(size, padded, strict=False)]
-    return View.crop(tuple([part.start for part in ranges]), tuple([len(part) for part in ranges]))
+    starts, shape = [0] * len(size), list(size)
+    for axis, part in enumerate(slices[: len(size)]):
+        starts[axis], stop, _ = part.indices(size[axis])
+        shape[axis] = max(stop - starts[axis], 0)
+    return View.crop(tuple(starts), tuple(shape))
 
 
 @lowers(mt.SpatialCrop, mt.SpatialCropd)
@@ -68,8 +70,17 @@ def center_spatial_crop(t: Any, call: Call) -> None:
         push(image, crop(image, centre_box(fit(cropper.roi_size, image.size), image.size), header))
 
 
-def _drawn_box(cropper: mt.RandSpatialCrop, size: Shape) -> View:
-    return box_of(cropper._slices, size) if cropper.random_center else centre_box(fit(cropper._size, size), size)
+def _draw_box(cropper: mt.RandSpatialCrop, size: Shape) -> Callable[[Shape], View]:
+    """Draw for an image of `size`. The result gives the box in any image that is no smaller."""
+    if cropper.random_center and not cropper.random_size:  # the usual case, at a third of `randomize`'s cost
+        shape, draw = tuple(map(min, fit(cropper.roi_size, size), size)), cropper.R.randint
+        spare = map(int.__sub__, size, shape)
+        box = View.crop(tuple([draw(0, room + 1) if room else 0 for room in spare]), shape)
+        return lambda _: box
+    cropper.randomize(size)
+    if cropper.random_center:
+        return partial(box_of, cropper._slices)
+    return lambda whole: centre_box(fit(cropper._size, whole), whole)
 
 
 def check_fits(images: Sequence[Volume], size: Shape) -> None:
@@ -82,10 +93,9 @@ def check_fits(images: Sequence[Volume], size: Shape) -> None:
 def _random_crop(cropper: mt.RandSpatialCrop, call: Call) -> None:
     images = call.images()
     check_fits(images, images[0].size)
-    cropper.randomize(images[0].size)
-    header = call.header(cropper)
+    box_in, header = _draw_box(cropper, images[0].size), call.header(cropper)
     for image in images:
-        push(image, crop(image, _drawn_box(cropper, image.size), header))
+        push(image, crop(image, box_in(image.size), header))
 
 
 @lowers(mt.RandSpatialCrop, needs="_size")
@@ -99,11 +109,7 @@ def rand_spatial_crop_d(t: Any, call: Call) -> None:
 
 
 def _drawn_boxes(sampler: mt.RandSpatialCropSamples, size: Shape) -> list[View]:
-    boxes = []
-    for _ in range(sampler.num_samples):
-        sampler.cropper.randomize(size)
-        boxes.append(_drawn_box(sampler.cropper, size))
-    return boxes
+    return [_draw_box(sampler.cropper, size)(size) for _ in range(sampler.num_samples)]
 
 
 def _cut_samples(sampler: mt.RandSpatialCropSamples, call: Call, boxes: dict[Shape, list[View]]) -> None:

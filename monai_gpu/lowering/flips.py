@@ -19,7 +19,7 @@ from monai_gpu.ops import Shape, View
 def spatial_axes(given: Any, rank: int) -> Shape:
     """`given` as distinct axes from 0; None is all of them."""
     if given is not None and not isinstance(given, int):
-        given = tuple(int(axis) for axis in ensure_tuple(given))
+        given = tuple(map(int, given if isinstance(given, tuple | list) else ensure_tuple(given)))
     return _spatial_axes(given, rank)
 
 
@@ -33,7 +33,8 @@ def _spatial_axes(given: int | Shape | None, rank: int) -> Shape:
 
 
 def _with_axes(call: Call, given: Any) -> list[tuple[Volume, Shape]]:
-    return [(image, spatial_axes(given, len(image.shape) - 1)) for image in call.images()]
+    axes_of = _spatial_axes if given is None or type(given) is int else spatial_axes
+    return [(image, axes_of(given, len(image.shape) - 1)) for image in call.images()]
 
 
 def _flip(image: Volume, axes: Shape, header: Record | None, given: Any) -> Record | None:

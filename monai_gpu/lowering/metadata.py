@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -67,19 +67,14 @@ class Metadata:
     def affine(self) -> np.ndarray:
         """The current affine, in memory of its own."""
         stored = self.meta.get("affine", _BLANK["_meta"]["affine"])
-        affine = np.array(stored.numpy(force=True) if isinstance(stored, torch.Tensor) else stored, np.float64)
+        affine = np.asarray(stored.numpy(force=True) if isinstance(stored, torch.Tensor) else stored, np.float64)
         if not self.moves:
-            return affine
-        total, *later = [move.matrix if isinstance(move, View) else move for move in self.moves]
-        for matrix in later:
-            total = total.dot(matrix)
-        if len(total) == len(affine):
-            return affine.dot(total)
-        rank = len(total) - 1  # a 2D image with a 3D affine
-        moved = affine[:, :rank].dot(total[:rank])
-        affine[:, :rank] = moved[:, :rank]
-        affine[:, -1] += moved[:, rank]
-        return affine
+            return affine.copy()
+        total = reduce(np.ndarray.dot, [move.matrix if isinstance(move, View) else move for move in self.moves])
+        if len(total) != len(affine):  # a 2D image with a 3D affine
+            widen, rest = _embedding(len(total), len(affine))
+            total = widen.dot(total).dot(widen.T) + rest
+        return affine.dot(total)
 
     def history(self) -> list[Record]:
         # Inverses write to the records that they pop, and the old ones may belong to a cache.
@@ -123,6 +118,13 @@ def _dress(
     state = {"_meta": meta, "_applied_operations": history, "_pending_operations": [], "_is_batch": is_batch}
     wrapped.__dict__ = like.attributes | state
     return wrapped
+
+
+@cache
+def _embedding(small: int, large: int) -> tuple[np.ndarray, np.ndarray]:
+    """A matrix that puts the leading axes and the homogeneous one in a larger space, and the identity on the others."""
+    widen = np.eye(large)[:, [*range(small - 1), -1]]
+    return widen, np.eye(large) - widen.dot(widen.T)
 
 
 def _collate(values: list[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from monai import config
@@ -57,11 +58,10 @@ def find(transform: Any) -> Callable[..., None] | str:
     if config.USE_META_DICT:
         return "MONAI's USE_META_DICT is set"
     for path in lowering.needs:
-        owner = transform
-        for name in path.split("."):
-            if not hasattr(owner, name):
-                return f"it has no attribute `{path}` in this version of MONAI"
-            owner = getattr(owner, name)
+        try:
+            attrgetter(path)(transform)
+        except AttributeError:
+            return f"it has no attribute `{path}` in this version of MONAI"
     return lowering.function
 
 

@@ -79,11 +79,11 @@ def _scale(image: Volume, how: _Scaling) -> None:
     image.move(how.matrix)
 
 
-def _extra(image: Volume, mode: Any, align_corners: Any, dtype: Any) -> dict[str, Any]:
+def _extra(mode: Any, align_corners: Any, dtype: Any, own: torch.dtype) -> dict[str, Any]:
     return {
         "mode": mode,
         "align_corners": TraceKeys.NONE if align_corners is None else align_corners,
-        "dtype": "float32" if working_dtype(dtype, image.dtype) is torch.float32 else "float64",
+        "dtype": "float32" if working_dtype(dtype, own) is torch.float32 else "float64",
     }
 
 
@@ -96,13 +96,18 @@ class _Zooming(NamedTuple):
 
 
 def _zooming(t: mt.RandZoom, image: Volume, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Zooming:
-    rank, smallest = len(image.shape) - 1, min(*t.min_zoom, *t.max_zoom)
-    if len(t.min_zoom) > rank or min(image.size) * smallest < 1:
-        raise Decline(f"its zoom factors do not suit an image of size {image.size}")
-    padding = pad_mode(padding_mode) if t.keep_size and smallest < 1 else "edge"
-    if t.kwargs and _monai_takes(functional.zoom, "kwargs") and constant_of(padding, t.kwargs):
+    size, smallest = image.size, min(t.min_zoom + t.max_zoom)
+    if len(t.min_zoom) > len(size) or min(size) * smallest < 1:
+        raise Decline(f"its zoom factors do not suit an image of size {size}")
+    zooming = _zooming_in(len(size), mode, padding_mode, align_corners, dtype, t.keep_size and smallest < 1)
+    if t.kwargs and _monai_takes(functional.zoom, "kwargs") and constant_of(zooming.padding, t.kwargs):
         raise Decline("padding a zoom with a constant other than 0 is not fused")
-    extra = _extra(image, mode, align_corners, dtype or torch.float32)
+    return zooming
+
+
+@lru_cache(256, typed=True)
+def _zooming_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any, pads: bool) -> _Zooming:
+    extra, padding = _extra(mode, align_corners, dtype, torch.float32), pad_mode(padding_mode) if pads else "edge"
     return _Zooming(extra, resize_mode(mode, align_corners, rank), bool(align_corners), padding, padding_mode)
 
 
@@ -183,7 +188,7 @@ def resize(t: Any, call: Call) -> None:
             getattr(resizer, name) if value is None else value for name, value in zip(names, own, strict=True)
         )
         shape = _resized_shape(resizer, image.size)
-        extra = {**_extra(image, mode, aligned, dtype), "new_dim": 0}
+        extra = {**_extra(mode, aligned, dtype, image.dtype), "new_dim": 0}
         blur = _anti_aliasing(image.size, shape, sigma) if smooths else None
         cases.append((image, shape, resize_mode(mode, aligned, len(shape)), bool(aligned), blur, extra))
     header = call.header(resizer)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
@@ -45,10 +46,14 @@ def rotation(rank: int, x: float = 0.0, y: float = 0.0, z: float = 0.0) -> np.nd
 
 def about_centres(matrix: np.ndarray, size: Shape, shape: Shape) -> np.ndarray:
     """The index map from `shape` to `size` for a `matrix` that has both their centres at the origin."""
-    rows = matrix.tolist()
-    for row, whole in zip(rows, size, strict=False):
-        row[-1] += (whole - 1 - sum([factor * (length - 1) for factor, length in zip(row, shape, strict=False)])) / 2
-    return np.array(rows, np.float64)
+    return _from_centre(size, 1).dot(matrix).dot(_from_centre(shape, -1))
+
+
+@lru_cache(1024)
+def _from_centre(size: Shape, sign: int) -> np.ndarray:
+    shift = np.eye(len(size) + 1)
+    shift[:-1, -1] = [sign * (whole - 1) / 2 for whole in size]
+    return shift
 
 
 def warp(image: Volume, shape: Shape, matrix: np.ndarray, mode: str, padding: Padding) -> None:
@@ -81,18 +86,23 @@ class _Sampling(NamedTuple):
 
 
 def _sampling(image: Volume, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Sampling:
-    padding = warp_padding(padding_mode)
     if align_corners and 1 in image.size:
         raise Decline("align_corners=True is not fused for an axis of one voxel")
+    return _sampling_in(len(image.shape) - 1, mode, padding_mode, align_corners, working_dtype(dtype, image.dtype))
+
+
+@lru_cache(256, typed=True)
+def _sampling_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: torch.dtype) -> _Sampling:
+    padding = warp_padding(padding_mode)
     extra = {
         "mode": mode,
         "padding_mode": padding_mode,
         "align_corners": TraceKeys.NONE if align_corners is None else align_corners,
-        "dtype": "float32" if working_dtype(dtype, image.dtype) is torch.float32 else "float64",
+        "dtype": "float32" if dtype is torch.float32 else "float64",
     }
     if align_corners and padding is Padding.REFLECTION:
         padding = Padding.MIRROR
-    return _Sampling(extra, warp_mode(mode, len(image.shape) - 1), padding, bool(align_corners))
+    return _Sampling(extra, warp_mode(mode, rank), padding, bool(align_corners))
 
 
 def _rotate(t: mt.RandRotate, image: Volume, sampling: _Sampling, header: Record | None) -> Record | None:
@@ -158,6 +168,27 @@ def rand_rotate_d(t: Any, call: Call) -> None:
             skip_as_float(image, header)
 
 
+def _intervals(grid: mt.RandAffineGrid) -> list[list[tuple[float, float]]]:
+    """Where `grid` draws its angles, shears, shifts and scales from."""
+    groups = []
+    for given in (grid.rotate_range, grid.shear_range, grid.translate_range, grid.scale_range):
+        pairs = [(-one, one) if isinstance(one, float | Real) else one for one in given if one is not None]
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 and math.isfinite(sum(pair)) for pair in pairs):
+            raise Decline(f"{given} are not finite numbers or pairs of them")
+        groups.append(pairs)
+    return groups
+
+
+def _draw_second(grid: mt.RandAffineGrid, intervals: list[list[tuple[float, float]]], draws: int) -> None:
+    """Use up `draws` calls of `grid.randomize()`, and keep the parameters of the second, which MONAI builds from."""
+    count = sum(map(len, intervals))
+    shares = iter(grid.R.random_sample(draws * count).tolist()[count:])
+    if draws > 1:
+        drawn = [[low + (high - low) * next(shares) for low, high in group] for group in intervals]
+        grid.rotate_params, grid.shear_params, grid.translate_params = drawn[:3]
+        grid.scale_params = [scale + 1 for scale in drawn[3]]
+
+
 def drawn_affine(grid: mt.RandAffineGrid, rank: int) -> np.ndarray:
     """The float32 matrix of the parameters that `grid` drew last."""
     matrix = rotation(rank, *(grid.rotate_params or ())[:3])
@@ -166,7 +197,7 @@ def drawn_affine(grid: mt.RandAffineGrid, rank: int) -> np.ndarray:
     if shift := (grid.translate_params or [])[:rank]:
         matrix[:, -1] += matrix[:, : len(shift)].dot(shift)
     if scale := (grid.scale_params or [])[:rank]:
-        matrix[:, : len(scale)] *= scale
+        matrix *= scale + [1.0] * (rank + 1 - len(scale))
     return matrix.astype(np.float32)
 
 
@@ -190,14 +221,14 @@ def _affine(
         axes = [taps.centring(*pair, sampling.padding, len(size)) for pair in zip(size, shape, strict=True)]
         image.resample(Filter(tuple(axes), as_warp=Warp(shape, matrix, False, sampling.padding)))
     elif resamples:
-        warp(image, shape, _as_sampled(matrix, size), sampling.mode, sampling.padding)
+        warp(image, shape, as_sampled(matrix, size), sampling.mode, sampling.padding)
     image.cast(torch.float32)
     image.move(matrix)
     extra = header and {"affine": torch.from_numpy(centred), "do_resampling": resamples, **sampling.extra}
     return record(header, size, extra)
 
 
-def _as_sampled(matrix: np.ndarray, size: Sequence[int]) -> np.ndarray:
+def as_sampled(matrix: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """MONAI normalises an axis of one voxel as if it had two, which halves its coordinates."""
     return matrix * np.array([[0.5 if whole == 1 else 1] for whole in (*size, 0)]) if 1 in size else matrix
 
@@ -206,9 +237,10 @@ def _as_sampled(matrix: np.ndarray, size: Sequence[int]) -> np.ndarray:
 def rand_affine(t: Any, call: Call) -> None:
     (image,) = call.images()
     sampling, shape, drawn = _affine_modes(t, image, None, None), fit(t.spatial_size, image.size), None
-    t.randomize()
+    intervals = _intervals(t.rand_affine_grid)
+    mt.RandomizableTransform.randomize(t, None)
     if t._do_transform:
-        t.rand_affine_grid.randomize()  # MONAI draws again as it builds the grid
+        _draw_second(t.rand_affine_grid, intervals, 2)
         drawn = drawn_affine(t.rand_affine_grid, len(shape))
     elif shape == image.size and t.resampler.device is not None:
         image.to(call.context.device(t.resampler.device))
@@ -219,19 +251,20 @@ def rand_affine(t: Any, call: Call) -> None:
 def rand_affine_d(t: Any, call: Call) -> None:
     inner, images = t.rand_affine, call.images()
     samplings = [_affine_modes(inner, image, t.mode[image.slot], t.padding_mode[image.slot]) for image in images]
-    shape, drawn = fit(inner.spatial_size, images[0].size), None
-    if any(image.ndim != len(shape) + 1 or fit(inner.spatial_size, image.size) != shape for image in images):
+    shape = fit(inner.spatial_size, images[0].size)
+    others = {image.size for image in images} - {images[0].size}
+    if any(len(size) != len(shape) or fit(inner.spatial_size, size) != shape for size in others):
         raise Decline("its keys differ in shape")
+    grid, intervals = inner.rand_affine_grid, _intervals(inner.rand_affine_grid)
     t.randomize(None)
-    inner.randomize()
-    if t._do_transform:
-        inner.rand_affine_grid.randomize()  # the draw that counts
-        drawn = drawn_affine(inner.rand_affine_grid, len(shape))
-    t._do_transform = t._do_transform or shape != images[0].size
+    fired, t._do_transform = t._do_transform, t._do_transform or shape != images[0].size
+    repeats = len(images) if t._do_transform else 0  # MONAI draws once more for each key, and ignores the result
+    inner.R.random_sample(1 + repeats)  # a gate that always opens
+    _draw_second(grid, intervals, 1 + fired + repeats)
+    drawn = drawn_affine(grid, len(shape)) if fired else None
     header, inner_header = call.header(t), call.header(inner)
     for image, sampling in zip(images, samplings, strict=True):
         if t._do_transform:
-            inner.randomize()  # MONAI draws once more for each key, and ignores the result
             push(image, nest(header, image, _affine(image, drawn, shape, sampling, True, inner_header)))
         else:
             skip_as_float(image, header)

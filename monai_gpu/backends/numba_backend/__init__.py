@@ -12,9 +12,12 @@ import torch
 from monai_gpu.backends import table
 from monai_gpu.backends.base import Job, Probe
 from monai_gpu.backends.numba_backend import copies, filters, pointwise, tiles, warps
+from monai_gpu.backends.numba_backend.summary import summarise
 from monai_gpu.backends.numba_backend.threads import run_together
 from monai_gpu.backends.table import Kernel, Sampler
 from monai_gpu.ops import Filter
+
+__all__ = ["moments", "run", "summarise"]
 
 _VOXELS_PER_THREAD = 1 << 16  # waking a thread costs about as much as this many voxels
 _SURVEY_TILE = (8, 64)
@@ -35,14 +38,14 @@ def run(jobs: Sequence[Job]) -> None:
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
     words = table.encode_probes(probes)
     rows = words[: len(probes) * table.JOB_WORDS].reshape(len(probes), -1)
-    sizes = rows[:, table.SIZE : table.SIZE + 3]
-    parts = (-(-sizes[:, :2] // _SURVEY_TILE)).prod(1).max()
-    result = np.empty((len(probes), len(probes[0].source), parts, len(_NO_VOXELS)))
+    sizes = rows[:, table.SIZE : table.SIZE + 3].tolist()
+    parts = max([-(-depth // _SURVEY_TILE[0]) * -(-height // _SURVEY_TILE[1]) for depth, height, _ in sizes])
+    result = np.empty((len(probes), probes[0].source.shape[0], parts, len(_NO_VOXELS)))
     result[:] = _NO_VOXELS
     rows[:, table.TARGET] = result.ctypes.data + result.strides[0] * np.arange(len(probes))
     rows[:, table.TARGET_STRIDES : table.TARGET_STRIDES + 2] = result[0, 0].size, len(_NO_VOXELS)
     recipes = b"".join([_survey_recipe(table.survey_kernel(probe)) for probe in probes])
-    _launch(words, recipes, result.shape[1] * int(sizes.prod(1).sum()), 0, [*probes, result])
+    _launch(words, recipes, result.shape[1] * sum(map(math.prod, sizes)), 0, [*probes, result])
     return torch.from_numpy(result)
 
 

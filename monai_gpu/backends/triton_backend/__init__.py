@@ -19,6 +19,10 @@ from monai_gpu.backends.base import MOMENTS, Job, Probe
 from monai_gpu.backends.table import Sampler
 from monai_gpu.backends.triton_backend import launch, sweeps
 from monai_gpu.backends.triton_backend.launch import Launch, Variant
+from monai_gpu.backends.triton_backend.summary import summarise
+from monai_gpu.ops import Warp
+
+__all__ = ["moments", "run", "summarise"]
 
 _LONGEST_AXIS = 1 << 30  # kernels hold a position along one axis in 32 bits
 
@@ -87,15 +91,18 @@ def _group_of(job: Job) -> tuple[Variant, int]:
     kernel, target = table.kernel_of(job), job.target
     swept = kernel.sampler is Sampler.FILTER and sweeps.pay_off(job.stage)
     channels_last = target.stride(0) == 1 and target.shape[0] > 1
-    return _variant(kernel, swept, job.source.dtype is torch.float64, channels_last), target.ndim if swept else 0
+    displaced = type(job.stage.sampler) is Warp and job.stage.sampler.displacement is not None
+    variant = _variant(kernel, swept, job.source.dtype is torch.float64, channels_last, displaced)
+    return variant, target.ndim if swept else 0
 
 
 @lru_cache(None)
-def _variant(kernel: table.Kernel, swept: bool, precise: bool, channels_last: bool) -> Variant:
+def _variant(kernel: table.Kernel, swept: bool, precise: bool, channels_last: bool, displaced: bool) -> Variant:
     method, _, axes = kernel.sampler.name.lower().partition("_")
     # int64 labels travel as float64, but must settle ties as every other label does.
     point = kernel.work if method == "linear" or (method == "nearest" and precise) else torch.float32
-    return Variant("sweep" if swept else method, *kernel[1:], point, axes == "2d", channels_last=channels_last)
+    method = "sweep" if swept else method
+    return Variant(method, *kernel[1:], point, axes == "2d", channels_last=channels_last, displaced=displaced)
 
 
 def _narrow_matrices(rows: np.ndarray) -> None:

@@ -1,0 +1,49 @@
+"""`statistics.summarise` as one call, which costs a tenth of its many small torch ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from monai_gpu.backends.base import MOMENTS
+from monai_gpu.backends.numba_backend.compiling import piece
+from monai_gpu.backends.numba_backend.memory import pointer
+from monai_gpu.ops import Statistic
+
+_COLUMNS = len(Statistic)
+
+
+@piece
+def _summariser() -> Callable[..., None]:
+    def summary(moments_at: int, results_at: int, lines: int, parts: int) -> None:
+        """Write a row of `Statistic`s, in their order, from each `parts` rows of moments."""
+        for line in range(lines):
+            count = total = squares = 0.0
+            low, high = math.inf, -math.inf
+            for part in range(line * parts, (line + 1) * parts):
+                row = pointer(moments_at, "float64", "float64") + part * MOMENTS
+                count, total, squares = count + row[0], total + row[1], squares + row[2]
+                low, high = min(low, row[3]), max(high, row[4])
+            flat, size = low >= high, max(count, 1.0)
+            mean = total / size
+            spread = squares - total * mean
+            spread = 0.0 if flat or spread < 0 else spread
+            std, span = math.sqrt(spread / size), high - low
+            plain = (low, high, span, mean, std, math.sqrt(spread / (count - 1)))
+            guarded = (1.0 if flat else span, 1.0 if std == 0 else std, low if flat else 1.0)
+            result = pointer(results_at, "float64", "float64") + line * _COLUMNS
+            for column, value in enumerate(plain + guarded):
+                result[column] = math.nan if math.isnan(squares) else value
+
+    return summary
+
+
+def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
+    moments = moments.contiguous()
+    probes, channels, parts, _ = moments.shape
+    rows = channels if channel_wise else 1
+    results = moments.new_empty((probes, rows, _COLUMNS))
+    _summariser().ctypes(moments.data_ptr(), results.data_ptr(), probes * rows, parts * channels // rows)
+    return results
