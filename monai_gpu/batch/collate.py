@@ -29,7 +29,7 @@ class Stacked(NamedTuple):
     def holds(self, volumes: Sequence[Volume]) -> bool:
         """Whether `volumes` are still just these rows."""
         return len(volumes) == len(self.rows) and all(
-            volume.source is row and not volume.ops and volume.device == row.device
+            volume.stored is row and not volume.ops and volume.device == row.device
             for volume, row in zip(volumes, self.rows, strict=True)
         )
 

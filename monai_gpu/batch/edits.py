@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +15,7 @@ from monai_gpu.memory import allocate
 from monai_gpu.ops import View
 from monai_gpu.planner import arithmetic_dtype
 
-_CPU_SLAB_BYTES = 1 << 20  # a slab and its partners stay in the cache
-_DEVICE_SLABS = 4  # a fixed number, so that launches do not grow with the batch
+_SLABS = 4  # a fixed number, so that launches do not grow with the batch
 _SAME_BITS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -48,21 +48,71 @@ def _indices(lists: Sequence[Sequence[int]], device: torch.device) -> list[torch
     return transfer.upload([torch.tensor(one, dtype=torch.int64, device="cpu") for one in lists], device)
 
 
-def blend_rows(sources: Sequence[torch.Tensor], blends: Sequence[Blend], batch: torch.Tensor) -> None:
-    """Fill `batch` from `sources` in one pass, with a call for each row. Shares are numbers."""
-    mixed = {row: rest for blend in blends for row, *rest in zip(*blend, strict=True)}
-    for row, (source, target) in enumerate(zip(sources, batch.unbind(), strict=True)):
-        if row in mixed:
-            partner, share = mixed[row]
-            torch.lerp(source, sources[partner], share, out=target)
-        else:
-            target.copy_(source)
+def edit_rows(
+    rows: list[torch.Tensor], sources: list[torch.Tensor] | None, blends: Sequence[Blend], pastes: Sequence[Paste]
+) -> None:
+    """Edit with torch calls for each row, which on the CPU are cheap and touch the least memory.
+
+    Args:
+        rows: receive the results. Each has one edit at most.
+        sources: the unmixed samples, or None if `rows` hold them.
+        blends: edits of some rows.
+        pastes: edits of others.
+    """
+    todo: dict[int, tuple[int | None, Any]] = {row: (partner, box) for row, partner, box in pastes}
+    todo |= {row: (partner, share) for blend in blends for row, partner, share in zip(*blend, strict=True)}
+    unmixed = list(sources or rows)
+    for row in range(len(rows)) if sources else _readers_first(todo, unmixed):
+        target, (partner, how) = rows[row], todo.get(row, (None, None))
+        theirs = None if partner is None else unmixed[partner]
+        if theirs is not None and isinstance(how, float) and target.dtype in (torch.float32, torch.float64):
+            torch.lerp((sources or rows)[row], theirs, how, out=target)
+            continue
+        if sources:
+            target.copy_(sources[row])
+        if isinstance(how, View):
+            box = _slices(how)
+            target[box] = 0 if theirs is None else theirs[box]
+        elif theirs is not None:
+            _mix(target, theirs, torch.as_tensor(how, device="cpu"))
 
 
-def blend_in_place(batch: torch.Tensor, blends: Sequence[Blend]) -> None:
+def _readers_first(todo: Mapping[int, tuple[int | None, Any]], unmixed: list[torch.Tensor]) -> Iterator[int]:
+    """The rows of `todo`, each after those that read it. To open a ring, one row of `unmixed` is a copy meanwhile."""
+    readers = Counter(partner for partner, _ in todo.values())
+    left = dict(todo)
+    for start in sorted(todo, key=readers.__getitem__):  # first those that nobody reads, so that only rings remain
+        if start not in left:
+            continue
+        original = unmixed[start]
+        if readers[start]:
+            unmixed[start] = original.clone()
+        row: int | None = start
+        while row is not None and row in left and (row == start or not readers[row]):
+            yield row
+            row = left.pop(row)[0]
+            readers[row] -= 1
+        unmixed[start] = original
+
+
+def edit_batch(
+    batch: torch.Tensor,
+    sources: list[torch.Tensor] | None,
+    blends: Sequence[Blend],
+    pastes: Sequence[Paste],
+    backend: str | None,
+) -> None:
+    """Edit the unmixed `batch` in a fixed number of launches. `sources`, if known, spare a copy of the boxes."""
+    pieces = _cut_out(sources or list(batch), pastes, not sources, backend) if pastes else []
+    if blends and batch.numel():
+        _blend_in_place(batch, blends)
+    if pastes:
+        targets = [batch[paste.row][_slices(paste.box)] for paste in pastes]
+        execute([(piece, ()) for piece in pieces], targets.__getitem__, batch.device, backend)
+
+
+def _blend_in_place(batch: torch.Tensor, blends: Sequence[Blend]) -> None:
     """Blend slab by slab, reading all rows of a slab before writing any. So only a slab is ever held twice."""
-    if not blends or not batch.numel():
-        return
     ready = [_on_device(blend, batch) for blend in blends]
     for slab in _slabs(batch):
         part = batch[slab]
@@ -87,8 +137,7 @@ def _on_device(blend: Blend, batch: torch.Tensor) -> tuple[torch.Tensor | None, 
 def _slabs(batch: torch.Tensor) -> list[tuple[slice, ...]]:
     if batch.ndim < 4:
         return [(slice(None),)]
-    count = -(-batch.nbytes // _CPU_SLAB_BYTES) if batch.is_cpu else _DEVICE_SLABS
-    depth = -(-batch.shape[2] // count)
+    depth = -(-batch.shape[2] // _SLABS)
     return [(slice(None), slice(None), slice(start, start + depth)) for start in range(0, batch.shape[2], depth)]
 
 
@@ -105,7 +154,7 @@ def _mix(mine: torch.Tensor, theirs: torch.Tensor, shares: torch.Tensor) -> None
     work = arithmetic_dtype(mine.dtype)
     if shares.dtype is torch.bool:
         _movable(mine).copy_(torch.where(shares, _movable(theirs), _movable(mine)))
-    elif shares[0].numel() > 1:  # a NaN must not come over from where nothing is taken
+    elif math.prod(shares.shape[1:]) > 1:  # a NaN must not come over from where nothing is taken
         mine.copy_(torch.where(shares > 0, mine.to(work).lerp(theirs.to(work), shares.to(work)), mine))
     elif mine.dtype is work:
         mine.lerp_(theirs, shares.to(work))
@@ -113,7 +162,7 @@ def _mix(mine: torch.Tensor, theirs: torch.Tensor, shares: torch.Tensor) -> None
         mine.copy_(mine.to(work).lerp_(theirs.to(work), shares.to(work)))
 
 
-def cut_out(
+def _cut_out(
     sources: Sequence[torch.Tensor], pastes: Sequence[Paste], copy: bool, backend: str | None
 ) -> list[torch.Tensor]:
     """What each paste will write. With `copy`, it no longer depends on `sources`."""
@@ -133,12 +182,6 @@ def cut_out(
         for index, piece in zip(taken, saved, strict=True):
             pieces[index] = piece
     return pieces
-
-
-def paste_in(batch: torch.Tensor, pastes: Sequence[Paste], pieces: Sequence[torch.Tensor], backend: str | None) -> None:
-    """Write all pieces with one call to the backend."""
-    targets = [batch[(paste.row, *_slices(paste.box))] for paste in pastes]
-    execute([(piece, ()) for piece in pieces], targets.__getitem__, batch.device, backend)
 
 
 def _slices(box: View) -> tuple[slice, ...]:

@@ -71,29 +71,23 @@ class Column:
         """Carry out the edits. Without any, and unless `always`, the samples' ops may go on waiting."""
         if not (always or self.blends or self.pastes or self._batch is not None):
             return None
-        backend, sources = self._collator.context.backend, [volume.source for volume in self.volumes]
-        as_they_came = not any(volume.ops or volume.source.device != self.device for volume in self.volumes)
-        if as_they_came and self._blends_in_one_pass():
+        as_they_came = not any(volume.ops or volume.stored.device != self.device for volume in self.volumes)
+        sources = [volume.source for volume in self.volumes] if as_they_came else None
+        by_row = works_by_row(self) and not any(getattr(one.stored, "requires_grad", False) for one in self.volumes)
+        if by_row and sources and self._batch is None:
             batch = allocate_batch((len(sources), *self.shape), self.dtype, self.device, self._collator.memory_format)
-            edits.blend_rows(sources, self.blends, batch)
-            blends = []
         else:
-            batch, blends = self.unmixed(), self.blends
-        rows = [batch[index] for index in range(len(batch))]
-        pieces = self.pastes and edits.cut_out(
-            sources if as_they_came else rows, self.pastes, not as_they_came, backend
-        )
-        edits.blend_in_place(batch, blends)
-        if pieces:
-            edits.paste_in(batch, self.pastes, pieces, backend)
-        return Stacked(batch, rows)
+            batch, sources = self.unmixed(), None if by_row else sources
+        if by_row:
+            edits.edit_rows(rows := list(batch.unbind()), sources, self.blends, self.pastes)
+            return Stacked(batch, rows)
+        edits.edit_batch(batch, sources, self.blends, self.pastes, self._collator.context.backend)
+        return Stacked(batch, list(batch.unbind()))
 
-    def _blends_in_one_pass(self) -> bool:
-        """Calls for each row are cheap on the CPU, where they save stacking the images first."""
-        if self.device.type != "cpu" or len(self.shape) < 3 or self.dtype not in (torch.float32, torch.float64):
-            return False
-        plain = bool(self.blends) and all(isinstance(blend.shares, list) for blend in self.blends)
-        return plain and self._batch is None and not any(volume.source.requires_grad for volume in self.volumes)
+
+def works_by_row(column: Column) -> bool:
+    """Whether a call for each sample costs little beside its voxels."""
+    return column.device.type == "cpu" and len(column.shape) > 2
 
 
 class Rows:
@@ -135,9 +129,7 @@ class Rows:
     def _volume(self, row: int, key: Hashable) -> Volume:
         items, name = self._items[row], self._collator.label
         if key not in items:
-            raise KeyError(
-                f"{name(row)} lacks the key {key!r}, and has only {list(items)}. All mixed samples need it."
-            )
+            raise KeyError(f"{name(row)} lacks the key {key!r}, and has only {list(items)}. All mixed samples need it.")
         array = _as_array(items[key])
         if array is None:
             raise TypeError(

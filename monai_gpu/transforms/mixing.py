@@ -64,7 +64,7 @@ class _BetaMixing(PairMixing):
         super().__init__(prob)
         if not (isinstance(alpha, Real) and 0 < alpha < math.inf):
             raise ValueError(f"{type(self).__name__} got alpha={alpha!r}. Give a positive number, such as 0.2 or 1.")
-        self.alpha = float(alpha)
+        self.alpha: float = float(alpha)
 
     def _blend(self, column: Column, blend: Blend) -> None:
         name = type(self).__name__
