@@ -15,7 +15,7 @@ from monai_gpu.backends import table
 from monai_gpu.backends.base import Backend, Job, Probe
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.memory import allocate
-from monai_gpu.ops import Op
+from monai_gpu.ops import Dense, Op
 from monai_gpu.planner import Pass, Stage, Survey, narrow, plan
 
 _CHUNK_VOXELS = 1 << 20  # on the CPU, samples with several stages go this much at a time, to stay in the cache
@@ -55,11 +55,34 @@ def execute(
     _upload([task for task in tasks if task.data.device != device], device)
     fast = backends.load(backends.choose(backend, device))
     for chunk in _chunks(tasks) if device.type == "cpu" else [tasks]:
+        needed = [dense for task in chunk for stage in task.stages if type(stage) is Pass for dense in stage.needs]
+        if needed:
+            _provide(needed, device, backend)
         # Rounds are counted from the end, so that all last passes are one call.
         for left in range(max([len(task.stages) for task in chunk]), 0, -1):
             _advance([task for task in chunk if len(task.stages) >= left], left, target, fast)
         for task in chunk:
             del task.data
+        for dense in needed:
+            if not dense.shared:
+                dense.result = None
+
+
+def _provide(needed: list[Dense], device: torch.device, backend: str | None) -> None:
+    """Make the arrays that are not on `device` yet, all together."""
+    missing = {
+        dense: dense.source
+        for dense in needed
+        if dense.source is not None and (dense.result is None or dense.result.device != device)
+    }
+    given = [dense for dense in missing if not dense.ops]
+    for dense, moved in zip(given, transfer.upload([missing.pop(dense) for dense in given], device), strict=True):
+        dense.result = moved.contiguous()
+    if missing:
+        results = [allocate(dense.full_shape, torch.float32, device) for dense in missing]
+        execute([(source, dense.ops) for dense, source in missing.items()], results.__getitem__, device, backend)
+        for dense, result in zip(missing, results, strict=True):
+            dense.result = result
 
 
 def _convert_window(source: HostArray, ops: Sequence[Op]) -> tuple[torch.Tensor, list[Stage]]:
@@ -86,6 +109,8 @@ def _chunks(tasks: list[_Task]) -> Iterator[list[_Task]]:
     for stop, task in enumerate(tasks, 1):
         for stage in task.stages[:-1]:
             voxels += math.prod(stage.window.shape if isinstance(stage, Survey) else stage.full_shape)
+        if type(last := task.stages[-1]) is Pass and last.needs:
+            voxels += math.prod(last.full_shape)
         if voxels >= _CHUNK_VOXELS or stop == len(tasks):
             yield tasks[start:stop]
             start, voxels = stop, 0

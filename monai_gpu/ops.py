@@ -7,6 +7,7 @@ else; the others keep the dtype. Most are named tuples because thousands are mad
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -95,6 +96,56 @@ def _view_matrix(axes: Shape, starts: Shape, steps: Shape) -> np.ndarray:
     return matrix
 
 
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+@dataclass(eq=False)
+class Dense:
+    """A float32 array that ops read beside their input: what `ops` make of `source`, on the device that needs it.
+
+    Without a `source` it is the input itself at an earlier point, where an `Apply` of `keep` stood.
+    """
+
+    full_shape: Shape
+    source: torch.Tensor | None = None
+    ops: Sequence[Op] = ()
+    shared: bool = False  # whether it is worth holding on to for other keys
+    result: torch.Tensor | None = None  # contiguous; set before the ops that read it run
+
+    def keep(self, data: torch.Tensor) -> torch.Tensor:
+        self.result = data.contiguous()
+        return data
+
+
+class Field(NamedTuple):
+    """An operand with a value per voxel: `(c, *i)` reads element `offset + dot(strides, (c, *i))` of `dense`."""
+
+    dense: Dense
+    offset: int
+    strides: Shape  # the channel's first
+
+    @staticmethod
+    def of(dense: Dense) -> Field:
+        """All of `dense`, repeated along its axes of size 1."""
+        axes = zip(dense.full_shape, contiguous_strides(dense.full_shape), strict=True)
+        return Field(dense, 0, tuple([stride if size > 1 else 0 for size, stride in axes]))
+
+    def viewed(self, view: View) -> Field:
+        offset, strides = view.locate(self.strides[1:])
+        return Field(self.dense, self.offset + offset, (self.strides[0], *strides))
+
+
+class Displacement(NamedTuple):
+    """Adds `directions @ field[:, *i]` to a `Warp`'s coordinates for output `i`. Both have a row for each axis."""
+
+    field: Field
+    directions: np.ndarray
+
+    def viewed(self, view: View) -> Displacement:
+        return Displacement(self.field.viewed(view), self.directions)
+
+
 class Padding(IntEnum):
     """What a `Warp` reads outside its input."""
 
@@ -114,6 +165,7 @@ class Warp(NamedTuple):
     matrix: np.ndarray
     linear: bool
     padding: Padding
+    displacement: Displacement | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,7 +257,7 @@ class Measured(NamedTuple):
 
     measure: Measure
     statistic: Statistic
-    scale: float = 1.0
+    scale: float | list[float] = 1.0  # a list has a value per channel
     offset: float = 0.0
 
 
@@ -222,6 +274,10 @@ class Code(IntEnum):
     NOISE = 4  # x + a + b * (a standard normal number)
     THRESHOLD = 5  # 1 where x >= a, else 0
     ROUND = 6  # to the nearest integer, ties to even
+    QUADRATURE = 7  # the hypotenuse of x and a + b * (a standard normal number)
+    MIX = 8  # a * x + b * v + d, where v is the field, a uniform number in [0, 1) or 0; a = 0 drops even a NaN
+    GAIN = 9  # x * exp(the field)
+    CURVE = 10  # the polyline through the first c + 1 values of the field's array, spread over x from a to a + b
 
 
 class Stream(NamedTuple):
@@ -239,8 +295,30 @@ class Stream(NamedTuple):
         return Stream(self.key, self.counter + offset, (self.strides[0], *strides))
 
 
+class Region(NamedTuple):
+    """The voxels in any of `boxes`, or those `outside` them all. A box is its first corner and the one past its end."""
+
+    boxes: tuple[tuple[Shape, Shape], ...]
+    outside: bool = False
+
+    def viewed(self, view: View) -> Region:
+        boxes = []
+        for lows, highs in self.boxes:
+            spans = [
+                (lows[axis] - start, highs[axis] - start)
+                if step > 0
+                else (start + 1 - highs[axis], start + 1 - lows[axis])
+                for axis, start, step in zip(view.axes, view.starts, view.steps, strict=True)
+            ]
+            boxes.append((tuple([low for low, _ in spans]), tuple([high for _, high in spans])))
+        return Region(tuple(boxes), self.outside)
+
+
 class Pointwise(NamedTuple):
-    """One formula for each voxel. The operands' defaults leave `Code.SCALE` without effect."""
+    """One formula for each voxel, or for those of a `region`. The defaults leave `Code.SCALE` without effect.
+
+    It has a `stream` or a `field`, not both. A field need only reach as far as the smallest box around the region.
+    """
 
     code: Code
     a: Operand = 0.0
@@ -248,6 +326,19 @@ class Pointwise(NamedTuple):
     c: Operand = 1.0
     d: Operand = 0.0
     stream: Stream | None = None
+    field: Field | None = None
+    region: Region | None = None
+
+    def viewed(self, view: View) -> Pointwise:
+        """The op that does after `view` what this one does before it."""
+        stream, field, region = self.stream, self.field, self.region
+        if not (stream or field or region):
+            return self
+        return self._replace(
+            stream=stream and stream.viewed(view),
+            field=field and field.viewed(view),
+            region=region and region.viewed(view),
+        )
 
 
 class Cast(NamedTuple):
@@ -263,6 +354,7 @@ class Apply(NamedTuple):
     full_shape: Shape  # of the result, channels included
     dtype: torch.dtype
     interpolates: bool = False
+    free: bool = False  # whether it touches no voxel
 
 
 Op = View | Warp | Filter | Measure | Pointwise | Cast | Apply

@@ -5,11 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from monai_gpu.ops import Apply, Cast, Filter, Measure, Op, Padding, Pointwise, Shape, View, Warp
+from monai_gpu.ops import (
+    Apply,
+    Cast,
+    Dense,
+    Displacement,
+    Field,
+    Filter,
+    Measure,
+    Op,
+    Padding,
+    Pointwise,
+    Shape,
+    View,
+    Warp,
+)
 
 
 @dataclass(slots=True)
@@ -23,6 +38,7 @@ class Pass:
     view: View | None = None  # only after a Filter: a Warp takes its view into the matrix
     program: tuple[Pointwise, ...] = ()
     arithmetic: torch.dtype | None = None  # None where voxels are only moved and cast
+    needs: tuple[Dense, ...] = ()  # what the sampler and the program read beside the window
     ops: int = 0  # how many of the planned ops are done once this pass has run
 
     @property
@@ -90,6 +106,8 @@ def plan(ops: Sequence[Op], full_shape: Shape, dtype: torch.dtype) -> list[Stage
             if rounds_beyond_arithmetic():
                 close(index)
             current.program += (op,)
+            if op.field:
+                current.needs += (op.field.dense,)
             _compute(current)
         elif type(op) is Cast:
             if op.dtype is not current.dtype and rounds():
@@ -101,6 +119,8 @@ def plan(ops: Sequence[Op], full_shape: Shape, dtype: torch.dtype) -> list[Stage
             if current.sampler or current.program or fills_after_cast or rounds_beyond_arithmetic():
                 close(index)
             current.sampler = op
+            if type(op) is Warp and op.displacement:
+                current.needs += (op.displacement.field.dense,)
             if op.linear:
                 _compute(current)
         elif type(op) is Measure:
@@ -132,13 +152,14 @@ def _add_view(current: Pass, view: View) -> None:
     if sampler is None:
         current.window = current.window.then(view)
     elif type(sampler) is Warp:
-        current.sampler = sampler._replace(shape=view.shape, matrix=sampler.matrix.dot(view.matrix))
+        displacement = sampler.displacement and sampler.displacement.viewed(view)
+        current.sampler = Warp(
+            view.shape, sampler.matrix.dot(view.matrix), sampler.linear, sampler.padding, displacement
+        )
     else:
         current.view = current.view.then(view) if current.view else view
     if current.program:
-        current.program = tuple(
-            [op._replace(stream=op.stream.viewed(view)) if op.stream else op for op in current.program]
-        )
+        current.program = tuple([op.viewed(view) for op in current.program])
 
 
 def narrow(stages: Sequence[Stage]) -> tuple[View, list[Stage]] | None:
@@ -163,7 +184,7 @@ def narrow(stages: Sequence[Stage]) -> tuple[View, list[Stage]] | None:
 def _trim(stage: Pass) -> Pass:
     """The same pass with its window cut down to what the sampler reaches."""
     sampler, sizes = stage.sampler, np.array(stage.window.shape)
-    if sampler is None or 0 in stage.shape:
+    if sampler is None or 0 in stage.shape or (isinstance(sampler, Warp) and sampler.displacement):
         return stage
     if isinstance(sampler, Warp):
         spans = sampler.matrix[:-1, :-1] * (np.array(sampler.shape) - 1)
@@ -197,12 +218,16 @@ def merge_geometry(ops: Sequence[Op]) -> list[Op]:
     """Replace each run of geometric ops that interpolates by one `Warp`, which may read past the run's crops.
 
     This changes results, so only `lazy=True` asks for it. The warp copies the nearest voxel if any part does, so that
-    labels never blend, and it pads as the last part that pads.
+    labels never blend, and it pads as the last part that pads. A warp has room for one displacement, so a second
+    starts a new run.
     """
     merged: list[Op] = []
     run: list[Op] = []
     for op in ops:
-        if is_mergeable(op):
+        if _is_displaced(op) and any(map(_is_displaced, run)):
+            merged += _merge_run(run)
+            run = [op]
+        elif is_mergeable(op):
             run.append(op)
         else:
             merged += [*_merge_run(run), op]
@@ -221,12 +246,43 @@ def _merge_run(run: list[Op]) -> list[Op]:
     parts = [op.as_warp if isinstance(op, Filter) else op for op in run if not isinstance(op, Cast)]
     geometry = [part for part in parts if isinstance(part, View | Warp)]
     warps = [part for part in geometry if isinstance(part, Warp)]
-    interpolating = [warp for warp in warps if not _is_shift(warp.matrix)]
+    interpolating = [warp for warp in warps if warp.displacement or not _is_shift(warp.matrix)]
     if not interpolating or (len(warps) == 1 and geometry[0] is warps[0]):
         return run
     matrix = reduce(np.dot, [part.matrix for part in geometry])
-    warp = Warp(geometry[-1].shape, matrix, all(warp.linear for warp in interpolating), warps[-1].padding)
+    linear = all(warp.linear for warp in interpolating)
+    warp = Warp(geometry[-1].shape, matrix, linear, warps[-1].padding, _merge_displacement(geometry))
     return [warp, *(op for op in run if isinstance(op, Cast))]
+
+
+def _is_displaced(op: Op) -> bool:
+    return type(op) is Warp and op.displacement is not None
+
+
+def _merge_displacement(geometry: list[View | Warp]) -> Displacement | None:
+    """The run's displacement, pointing along the axes of the run's input and laid over the voxels of its output."""
+    for place, part in enumerate(geometry):
+        if isinstance(part, Warp) and part.displacement:
+            field, directions = part.displacement
+            for earlier in reversed(geometry[:place]):
+                directions = earlier.matrix[:-1, :-1].dot(directions)
+            later = geometry[place + 1 :]
+            views = [one for one in later if isinstance(one, View)]
+            if len(views) == len(later):
+                return Displacement(reduce(Field.viewed, views, field), directions)
+            matrix = reduce(np.dot, [one.matrix for one in later])
+            return Displacement(Field.of(_resampled(field.dense, later[-1].shape, matrix)), directions)
+    return None
+
+
+_RESAMPLED: WeakKeyDictionary[Dense, dict[tuple[Shape, bytes], Dense]] = WeakKeyDictionary()
+
+
+def _resampled(dense: Dense, shape: Shape, matrix: np.ndarray) -> Dense:
+    """`dense` through a warp. Keys are merged one by one, and all of them get the one array."""
+    warp = Warp(shape, matrix, True, Padding.BORDER)
+    fresh = Dense((dense.full_shape[0], *shape), dense.source, (*dense.ops, warp), dense.shared)
+    return _RESAMPLED.setdefault(dense, {}).setdefault((shape, matrix.tobytes()), fresh)
 
 
 def _is_shift(matrix: np.ndarray) -> bool:

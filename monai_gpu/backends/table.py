@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from monai_gpu.backends.base import Job, Probe
-from monai_gpu.ops import Filter, Measured, Operand, Pointwise, Statistic, Taps, View, Warp
+from monai_gpu.ops import Displacement, Field, Filter, Measured, Operand, Pointwise, Region, Statistic, Taps, View, Warp
 from monai_gpu.planner import Pass, is_lossless
 
 # A job. A kernel visits CHANNELS x SIZE voxels, and stores voxel (c, z, y, x) by the target's strides.
@@ -36,16 +36,30 @@ MODE = 20  # a warp's Padding; 1 if a survey skips zeros
 MATRIX = 21  # a warp's rows for z, y and x, each with factors of z, y, x and 1, as float64
 TAPS = 21  # for each axis of a filter: offset of `Taps.packed`, its row length, its most taps, the first output used
 FILL = 33  # a filter's fill in the kernel's work dtype, in the low bytes
+DISPLACEMENT = 33  # offset of a warp's displacement from the job's own first word, or 0
 JOB_WORDS = 34
+
+# A displacement.
+SHIFTS = 0  # address of the field's first element
+SHIFT_STRIDES = 1  # c, z, y, x
+DIRECTIONS = 5  # rows for z, y and x, each with factors of up to three channels, as float32
 
 # An instruction.
 CODE = 0
 OPERANDS = 1  # a, b, c, d; each is an address (or 0), a float64 scale and a float64 offset: scale * *address + offset
 OPERAND_WORDS = 3
-KEY = 13
+KEY = 13  # negative without a stream
 COUNTER = 14
-COUNTER_STRIDES = 15  # c, z, y, x
-INSTRUCTION_WORDS = 19
+COUNTER_STRIDES = 15  # c, z, y, x, of the stream or the field
+FIELD = 19  # address of the element for the first voxel, or 0
+REGION = 20  # how many words before this instruction its region starts, or 0
+INSTRUCTION_WORDS = 21
+
+# A region.
+OUTSIDE = 0
+BOX_COUNT = 1
+BOXES = 2  # each is the start and the stop along z, then y, then x
+BOX_WORDS = 6
 
 DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64}
@@ -53,10 +67,11 @@ DTYPES = frozenset(
 )
 
 _PLAIN_JOB = struct.Struct(f"{MATRIX}q{(JOB_WORDS - MATRIX) * 8}x")
-_WARP_JOB = struct.Struct(f"{MATRIX}q12d8x")
+_WARP_JOB = struct.Struct(f"{MATRIX}q12dq")
 _FILTER_JOB = struct.Struct(f"{FILL}q8s")
-_INSTRUCTION = struct.Struct("q" + "qdd" * 4 + "6q")
-_NO_STREAM = (0,) * 6
+_INSTRUCTION = struct.Struct("q" + "qdd" * 4 + "8q")
+_DISPLACEMENT = struct.Struct("5q9f")
+_NO_STREAM = (-1, *(0,) * 6)
 _SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
 _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.float32, 8: torch.float64}
@@ -134,7 +149,7 @@ def _reads_low_half(source: torch.dtype, arithmetic: torch.dtype | None, target:
 def encode_jobs(jobs: Sequence[Job]) -> np.ndarray:
     """The table for `jobs`, in their order. The caller keeps their tensors alive until the kernels are queued."""
     heap = _Heap(len(jobs) * JOB_WORDS)
-    return _join([_encode_job(job, heap) for job in jobs] + heap.parts)
+    return _join([_encode_job(job, index * JOB_WORDS, heap) for index, job in enumerate(jobs)] + heap.parts)
 
 
 def encode_probes(probes: Sequence[Probe]) -> np.ndarray:
@@ -157,13 +172,13 @@ class _Heap:
 
     def __init__(self, start: int) -> None:
         self.parts: list[bytes] = []
-        self._end = start
+        self.end = start
         self._taps: dict[Taps, int] = {}
 
     def add(self, data: bytes) -> int:
-        start = self._end
+        start = self.end
         self.parts.append(data + bytes(-len(data) % 8))
-        self._end += (len(data) + 7) // 8
+        self.end += (len(data) + 7) // 8
         return start
 
     def add_taps(self, taps: Taps) -> int:
@@ -193,7 +208,7 @@ def _walk(strides: Sequence[int], turn: View | None) -> tuple[int, list[int]]:
     return offset, [strides[0], 0, *walked] if len(walked) == 2 else [strides[0], *walked]
 
 
-def _encode_job(job: Job, heap: _Heap) -> bytes:
+def _encode_job(job: Job, place: int, heap: _Heap) -> bytes:
     source, stage, target = job
     sampler = stage.sampler
     crop, turn = stage.view.split() if stage.view else (View.whole(stage.shape), None)
@@ -211,11 +226,37 @@ def _encode_job(job: Job, heap: _Heap) -> bytes:
         return _PLAIN_JOB.pack(*words, 0)
     if isinstance(sampler, Warp):
         m = sampler.matrix.ravel().tolist()
-        return _WARP_JOB.pack(*words, sampler.padding, *((0, 0, 0, 0, 0, *m[:3], 0, *m[3:6]) if planar else m[:12]))
+        displacement = heap.add(_encode_displacement(sampler.displacement)) - place if sampler.displacement else 0
+        matrix = (0, 0, 0, 0, 0, *m[:3], 0, *m[3:6]) if planar else m[:12]
+        return _WARP_JOB.pack(*words, sampler.padding, *matrix, displacement)
     axes = [heap.add_taps(_SINGLE), 1, 1, 0] if planar else []
     for taps, start in zip(sampler.taps, crop.starts, strict=True):
         axes += heap.add_taps(taps), len(taps.first), 1 if taps.weights is None else len(taps.weights), start
     return _FILTER_JOB.pack(*words, 0, *axes, _fill_bytes(sampler.fill, job) if sampler.fill else b"")
+
+
+def _locate(field: Field, turn: View | None) -> tuple[int, list[int]]:
+    """The address and the c, z, y, x strides of `field`."""
+    assert field.dense.result is not None, "a field is made before it is read"
+    offset, strides = _walk(field.strides, turn)
+    return field.dense.result.data_ptr() + 4 * (field.offset + offset), strides
+
+
+def _encode_displacement(displacement: Displacement) -> bytes:
+    address, strides = _locate(displacement.field, None)
+    rank, directions = len(displacement.directions), np.zeros((3, 3))
+    directions[-rank:, :rank] = displacement.directions
+    return _DISPLACEMENT.pack(address, *strides, *directions.flat)
+
+
+def _encode_region(region: Region, turn: View | None) -> bytes:
+    if turn is not None:  # back to the order in which the kernel visits the voxels
+        back = sorted(range(len(turn.axes)), key=turn.axes.__getitem__)
+        region = region.viewed(View((), tuple(back), *(tuple(part[k] for k in back) for part in turn[2:])))
+    words = [region.outside, len(region.boxes)]
+    for lows, highs in region.boxes:
+        words += [0, 1] * (3 - len(lows)) + [end for span in zip(lows, highs, strict=True) for end in span]
+    return struct.pack(f"{len(words)}q", *words)
 
 
 def _fill_bytes(fill: float, job: Job) -> bytes:
@@ -229,21 +270,30 @@ def _fill_bytes(fill: float, job: Job) -> bytes:
 def _encode_program(stage: Pass, turn: View | None, heap: _Heap) -> tuple[int, int, int]:
     varies = any(_varies(operand) for op in stage.program for operand in op[1:5])
     channels = range(math.prod(stage.channels) if varies else 1)
-    start = heap.add(b"".join([_encode_instruction(op, c, turn) for c in channels for op in stage.program]))
+    regions = [op.region and heap.add(_encode_region(op.region, turn)) for op in stage.program]
+    start = heap.end
+    for channel in channels:
+        for op, region in zip(stage.program, regions, strict=False):
+            heap.add(_encode_instruction(op, channel, turn, heap.end - region if region else 0))
     return start, len(stage.program), len(stage.program) * INSTRUCTION_WORDS if varies else 0
 
 
 def _varies(operand: object) -> bool:
-    return type(operand) is list or (type(operand) is Measured and operand.measure.channel_wise)
+    if type(operand) is Measured:
+        return operand.measure.channel_wise or type(operand.scale) is list
+    return type(operand) is list
 
 
-def _encode_instruction(op: Pointwise, channel: int, turn: View | None) -> bytes:
-    stream: Sequence[int] = _NO_STREAM
+def _encode_instruction(op: Pointwise, channel: int, turn: View | None, region: int) -> bytes:
+    supply: Sequence[int] = _NO_STREAM
     if op.stream:
         offset, strides = _walk(op.stream.strides, turn)
-        stream = op.stream.key, op.stream.counter + offset, *strides
+        supply = op.stream.key, op.stream.counter + offset, *strides, 0
+    elif op.field:
+        address, strides = _locate(op.field, turn)
+        supply = -1, 0, *strides, address
     a, b, c, d = [_encode_operand(operand, channel) for operand in (op.a, op.b, op.c, op.d)]
-    return _INSTRUCTION.pack(op.code, *a, *b, *c, *d, *stream)
+    return _INSTRUCTION.pack(op.code, *a, *b, *c, *d, *supply, region)
 
 
 def _encode_operand(operand: Operand, channel: int) -> tuple[int, float, float]:
@@ -251,5 +301,6 @@ def _encode_operand(operand: Operand, channel: int) -> tuple[int, float, float]:
         result = operand.measure.result
         assert result is not None, "a plan measures before it reads the result"
         row = channel if operand.measure.channel_wise else 0
-        return result.data_ptr() + 8 * (row * len(Statistic) + operand.statistic), operand.scale, operand.offset
+        scale = operand.scale[channel] if isinstance(operand.scale, list) else operand.scale
+        return result.data_ptr() + 8 * (row * len(Statistic) + operand.statistic), scale, operand.offset
     return 0, 0.0, operand[channel] if isinstance(operand, list) else operand

@@ -97,7 +97,7 @@ class _Report:
                 done = stage.ops
             elif isinstance(stage, Survey):
                 texts.append(f"statistics for {self._author(volume, stage.measure)} [{where}]")
-            else:
+            elif not stage.free:
                 texts.append(f"{self._author(volume, stage)} [{volume.device}, torch, one sample at a time]")
         texts[-1] += f", early because {reason}" if reason else ""
         passes = self.passes.setdefault(volume.key, [])

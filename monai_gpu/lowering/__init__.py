@@ -2,7 +2,10 @@
 
 # Importing a family of lowerings registers it.
 from monai_gpu.lowering import (  # noqa: F401
+    artefacts,
     crops,
+    deformations,
+    dropout,
     flips,
     intensity,
     label_crops,

@@ -16,7 +16,7 @@ from monai_gpu.lowering.context import Call
 from monai_gpu.lowering.modes import dtype_or_none, working_dtype
 from monai_gpu.lowering.registry import Decline, lowers
 from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Code, Filter, Operand, Pointwise, Shape, Stream
+from monai_gpu.ops import Code, Filter, Operand, Pointwise, Shape, Stream, contiguous_strides
 
 
 def fires(t: Any, inner: Any, images: Sequence[Volume], draw: Callable[[], None] | None = None) -> bool:
@@ -125,7 +125,7 @@ def scale_intensity_range(t: Any, call: Call) -> None:
 def draw_stream(generator: np.random.RandomState, shape: Shape) -> Stream:
     """Fresh random numbers for an array of `shape`, from 62 drawn bits."""
     key, start = divmod(int(generator.randint(1 << 62, dtype=np.int64)), 1 << 30)
-    return Stream(key, start << 32, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return Stream(key, start << 32, contiguous_strides(shape))
 
 
 @lowers(mt.RandGaussianNoise, mt.RandGaussianNoised, needs="_do_transform", dense=True)

@@ -49,7 +49,7 @@ def resizing(size: int, length: int, mode: str, align_corners: bool, beside: tup
         count = -(-(outputs + 1) * size // length) - first
         return Taps(first, count, np.ones((count.max(), length), np.float32), count)
     if size == length and mode == "linear":
-        return Taps(outputs, np.ones(length, int), np.ones((1, length), np.float32))
+        return identity(size)
     if align_corners:
         points = outputs.astype(np.float32) * np.float32((size - 1) / max(length - 1, 1) if length > 1 else 0)
     else:
@@ -80,11 +80,32 @@ def centring(size: int, length: int, padding: Padding, rank: int) -> Taps:
 
     Where the two differ in parity, every point is a tie that rounding errors settle. So this repeats MONAI's sums.
     """
-    points = (torch.arange(length, dtype=torch.float64, device="cpu") - (length - 1) / 2) * (2.0 / max(2, size))
-    grid = torch.stack([points, *[torch.zeros_like(points)] * (rank - 1)], -1).view(*[1] * rank, length, rank)
+    return nearest(size, np.arange(length) - (length - 1) / 2, padding, rank)
+
+
+def nearest(size: int, centred: np.ndarray, padding: Padding, rank: int) -> Taps:
+    """One axis of MONAI's `Resample` by nearest neighbour, at float64 coordinates from the centre of `size`."""
+    points = torch.from_numpy(centred) * (2.0 / max(2, size))
+    grid = torch.stack([points, *[torch.zeros_like(points)] * (rank - 1)], -1).view(*[1] * rank, -1, rank)
     ramp = torch.arange(1, size + 1, dtype=torch.float64, device="cpu").view(*[1] * (rank + 1), size)
     found = grid_sample(ramp, grid, "nearest", padding.name.lower(), align_corners=False)
     return Taps.copying(found.flatten().long().numpy() - 1)
+
+
+def linear(size: int, centred: np.ndarray, padding: Padding) -> Taps:
+    """Like `nearest`, with linear interpolation."""
+    points = centred * (size / max(2, size)) + (size - 1) / 2
+    if padding is Padding.REFLECTION:
+        points = np.abs((points + 0.5 + size) % (2 * size) - size) - 0.5
+    points = points.clip(-1, size) if padding is Padding.ZEROS else points.clip(0, size - 1)
+    below = np.floor(points)
+    return Taps(below.astype(int), np.full(len(points), 2), np.stack([1 - (points - below), points - below]))
+
+
+@_cached
+def identity(size: int) -> Taps:
+    """The axis of a weighted filter that changes nothing."""
+    return Taps(np.arange(size), np.ones(size, int), np.ones((1, size), np.float32))
 
 
 def gaussian(size: int, sigma: float, approx: str = "erf", truncated: float = 4.0) -> Taps:

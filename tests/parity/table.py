@@ -195,6 +195,51 @@ INTENSITY = [
     intensity("RandGaussianSmooth", prob=0.7, approx="sampled"),
 ]
 
+HOLES = {"holes": 2, "spatial_size": 4, "max_holes": 5, "max_spatial_size": 9, "prob": 0.7}
+LOW_RESOLUTION = {"prob": 0.7, "upsample_mode": ByRank(["bilinear", "trilinear"])}
+DISTORTION = {"prob": 0.7, "distort_limit": 0.4, "mode": WARP}
+# Without a magnitude, all that is left of an elastic step is drawn as MONAI draws it. test_elastic.py has the rest.
+ELASTIC_2D = {**AFFINE, "spacing": (5, 3.5), "magnitude_range": (0, 0), "mode": WARP, "translate_range": (3, 2)}
+ELASTIC_3D = {**AFFINE, "sigma_range": (1, 5), "magnitude_range": (0, 0), "mode": WARP, "shear_range": [0.2] * 6}
+
+ARTEFACTS = [
+    intensity("RandBiasField", prob=0.7),
+    Row("RandBiasField", {"prob": 0.7, "degree": 12, "coeff_range": (-0.1, 0.1), "dtype": np.float64}),
+    intensity("RandGibbsNoise", prob=0.7),
+    intensity("RandGibbsNoise", torch.int16, prob=1.0, alpha=(0.5, 0.8)),
+    intensity("RandHistogramShift", prob=0.7),
+    intensity("RandHistogramShift", torch.float64, prob=0.7, num_control_points=(3, 40)),
+    intensity("RandGaussianSharpen", prob=0.7),
+    intensity("RandGaussianSharpen", torch.int16, prob=0.7, sigma2_x=(1, 2), alpha=(1, 2), approx="sampled"),
+    intensity("RandRicianNoise", torch.int16, prob=1.0, mean=3.5, std=0.0),
+    intensity("RandRicianNoise", prob=1.0, mean=(-4, 9), std=0.0, channel_wise=True, relative=True),
+    Row("RandSimulateLowResolution", LOW_RESOLUTION),
+    Row("RandSimulateLowResolution", {**LOW_RESOLUTION, "downsample_mode": "area", "zoom_range": (0.2, 1.3)}),
+    intensity(
+        "RandSimulateLowResolution",
+        torch.int16,
+        **LOW_RESOLUTION,
+        downsample_mode=LOW_RESOLUTION["upsample_mode"],
+        align_corners=True,
+    ),
+    Row("RandCoarseDropout", HOLES),
+    Row("RandCoarseDropout", {**HOLES, "fill_value": 3.5}, dtype=torch.float16),
+    Row("RandCoarseDropout", {**HOLES, "dropout_holes": False, "fill_value": (2, 9)}, dtype=torch.int64),
+    Row("RandCoarseDropout", {"holes": 3, "spatial_size": 15, "dropout_holes": False, "fill_value": 7, "prob": 1.0}),
+    *(Row("RandGridDistortion", {**DISTORTION, "padding_mode": mode}) for mode in ("zeros", "border", "reflection")),
+    Row("RandGridDistortion", {**DISTORTION, "num_cells": ByRank([(3, 6), (2, 6, 7)]), "distort_limit": 0}),
+    Row("Rand2DElastic", ELASTIC_2D, ranks=(2,)),
+    Row("Rand2DElastic", {**ELASTIC_2D, "spatial_size": (8, 21), "padding_mode": "zeros"}, ranks=(2,), unequal=True),
+    Row("Rand3DElastic", {**ELASTIC_3D, "prob": 1.0}, ranks=(3,)),
+    Row(
+        "Rand3DElastic",
+        {**ELASTIC_3D, "spatial_size": (7, 20, 5), "padding_mode": "border"},
+        ranks=(3,),
+        forms=("dict",),
+        unequal=True,
+    ),
+]
+
 PLUMBING = [
     Row("EnsureType", {"dtype": PerKey([torch.float16, torch.int64])}),
     Row("EnsureType", {"track_meta": False, "device": "cpu"}),
@@ -214,4 +259,4 @@ PLUMBING = [
     Row("AsDiscrete", {"argmax": PerKey([True, False]), "to_onehot": 4}),
 ]
 
-ROWS = CROPS + GEOMETRY + INTENSITY + PLUMBING
+ROWS = CROPS + GEOMETRY + INTENSITY + ARTEFACTS + PLUMBING

@@ -8,14 +8,25 @@ from typing import Any
 
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.functions import normal, power
-from monai_gpu.backends.numba_backend.memory import address_of, load, pointer, store
-from monai_gpu.backends.numba_backend.tiles import offset, words
-from monai_gpu.backends.numba_backend.vectors import LANES, convert, greatest, lane_numbers, least, rint, where
+from monai_gpu.backends.numba_backend.functions import exp, normal, power, uniform
+from monai_gpu.backends.numba_backend.memory import address_of, gather_pairs, load, on_stack, pointer, store
+from monai_gpu.backends.numba_backend.tiles import ROW, offset, words
+from monai_gpu.backends.numba_backend.vectors import (
+    LANES,
+    convert,
+    floor,
+    greatest,
+    lane_numbers,
+    least,
+    rint,
+    sqrt,
+    where,
+)
 from monai_gpu.ops import Code
 
 _SCALE, _SCALE_NONZERO, _CLAMP = int(Code.SCALE), int(Code.SCALE_NONZERO), int(Code.CLAMP)
 _POWER, _NOISE, _THRESHOLD, _ROUND = int(Code.POWER), int(Code.NOISE), int(Code.THRESHOLD), int(Code.ROUND)
+_QUADRATURE, _GAIN, _CURVE = int(Code.QUADRATURE), int(Code.GAIN), int(Code.CURVE)
 
 
 @inline
@@ -28,15 +39,70 @@ def _operand(instruction: Any, number: int) -> float:
     return value
 
 
+@inline
+def _choose(region: Any, chosen: Any, z: int, y: int, x: int, count: int) -> tuple[int, int]:
+    """Mark the row's voxels that are in `region`, and give a range that holds them all. It is empty without any."""
+    outside = region[table.OUTSIDE]
+    low, high, blank = count, 0, True
+    for number in range(region[table.BOX_COUNT]):
+        box = region + (table.BOXES + number * table.BOX_WORDS)
+        start, stop = max(box[4] - x, 0), min(box[5] - x, count)
+        if box[0] <= z < box[1] and box[2] <= y < box[3] and start < stop:
+            for i in range(0, count, LANES):
+                lanes = lane_numbers() + i
+                others = convert(outside, chosen) if blank else load(chosen + i)
+                store(chosen + i, where((lanes >= start) & (lanes < stop), 1 - outside, others))
+            low, high, blank = min(low, start), max(high, stop), False
+    if not outside:
+        return low, high
+    for i in range(0, count if blank else 0, LANES):
+        store(chosen + i, convert(1, chosen))
+    return 0, count
+
+
+@inline
+def _counters(instruction: Any, channel: int, z: int, y: int, x: int) -> tuple[Any, int]:
+    """The counters of a row's first voxels, and their step along it."""
+    strides = instruction + table.COUNTER_STRIDES
+    first = instruction[table.COUNTER] + offset(strides, channel, z, y, x)
+    return convert(lane_numbers(), "int64") * strides[3] + first, strides[3]
+
+
+@inline
+def _supply(instruction: Any, values: Any, channel: int, z: int, y: int, x: int, low: int, high: int) -> None:
+    """Fill `values` from `low` to `high` with the instruction's field, else its uniform numbers, else 0."""
+    if instruction[table.FIELD]:
+        strides = instruction + table.COUNTER_STRIDES
+        field = pointer(instruction[table.FIELD], "float32", "float32") + offset(strides, channel, z, y, x)
+        if strides[3] == 1 and high - low >= LANES:
+            for step in range(low, high, LANES):
+                i = min(step, high - LANES)
+                store(values + i, load(field + i))
+        else:
+            for i in range(low, high):
+                values[i] = field[i * strides[3]]
+    else:
+        key, (counters, stride) = instruction[table.KEY], _counters(instruction, channel, z, y, x)
+        for i in range(0, high, LANES):
+            store(values + i, uniform(counters + i * stride, key) if key >= 0 else convert(0, values))
+
+
 @piece
 def evaluator(work: str) -> Callable[..., None]:
     is_double = work == "float64"
 
     def evaluate(row_at: int, count: int, program: int, length: int, channel: int, z: int, y: int, x: int) -> None:
         row = pointer(row_at, work, work)
+        before, chosen, supplied = on_stack(ROW, work), on_stack(ROW, "int32"), on_stack(ROW, "float32")
         for number in range(length):
             instruction = words(program) + number * table.INSTRUCTION_WORDS
-            code = instruction[table.CODE]
+            code, low, high = instruction[table.CODE], 0, count
+            if instruction[table.REGION]:
+                low, high = _choose(instruction + -instruction[table.REGION], chosen, z, y, x, count)
+                if low >= high:
+                    continue
+                for i in range(0, count, LANES):
+                    store(before + i, load(row + i))
             a, b = convert(_operand(instruction, 0), row), convert(_operand(instruction, 1), row)
             if code in (_SCALE, _SCALE_NONZERO):
                 c, d = convert(_operand(instruction, 2), row), convert(_operand(instruction, 3), row)
@@ -56,18 +122,38 @@ def evaluator(work: str) -> Callable[..., None]:
                 for i in range(0, count, LANES):
                     result = power(convert(load(row + i), "float32"), convert(a, "float32"))
                     store(row + i, convert(result, row))
-            elif code == _NOISE:
-                strides = instruction + table.COUNTER_STRIDES
-                first = instruction[table.COUNTER] + offset(strides, channel, z, y, x)
-                counters = convert(lane_numbers(), "int64") * strides[3] + first
+            elif code in (_NOISE, _QUADRATURE):
+                counters, stride = _counters(instruction, channel, z, y, x)
                 for i in range(0, count, LANES):
-                    noise = convert(normal(counters + i * strides[3], instruction[table.KEY]), row)
-                    store(row + i, load(row + i) + (a + b * noise))
+                    noise = a + b * convert(normal(counters + i * stride, instruction[table.KEY]), row)
+                    values = load(row + i)
+                    store(row + i, values + noise if code == _NOISE else sqrt(values * values + noise * noise))
             elif code == _THRESHOLD:
                 for i in range(0, count, LANES):
                     store(row + i, convert(load(row + i) >= a, row))
             elif code == _ROUND:
                 for i in range(0, count, LANES):
                     store(row + i, rint(load(row + i)))
+            elif code == _CURVE:
+                knots, c = pointer(instruction[table.FIELD], "float32", work), convert(_operand(instruction, 2), row)
+                segments = pointer(address_of(supplied), "int32", "int32")
+                for i in range(0, count, LANES):
+                    place = (load(row + i) - a) / b * c
+                    segment = least(greatest(floor(place), 0), c - 1)
+                    store(segments + i, convert(segment, segments))
+                    lower, upper = gather_pairs(knots, segments + i)
+                    store(row + i, lower + (upper - lower) * (place - segment))
+            else:
+                _supply(instruction, supplied, channel, z, y, x, low, high)
+                d = convert(_operand(instruction, 3), row)
+                for i in range(0, count, LANES):
+                    values, other = load(row + i), load(supplied + i)
+                    if code == _GAIN:
+                        store(row + i, values * convert(exp(other), row))
+                    else:
+                        store(row + i, where(a == 0, 0, a * values) + b * convert(other, row) + d)
+            if instruction[table.REGION]:
+                for i in range(0, count, LANES):
+                    store(row + i, where(load(chosen + i) != 0, load(row + i), load(before + i)))
 
     return evaluate

@@ -8,6 +8,7 @@ from typing import Any
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
+from monai_gpu.backends.numba_backend.displacements import read_shifts, shift_along
 from monai_gpu.backends.numba_backend.memory import (
     address_of,
     call,
@@ -37,6 +38,7 @@ from monai_gpu.ops import Padding
 # Rows are cut short so that a tile's footprint in the source stays cached, whatever the angle.
 _ROW = 128
 _WEIGHTS = 6 * _ROW  # for each axis, a row for the lower neighbour and one for the upper
+_SHIFTS = 3 * _ROW
 _UNUSED = -1.0  # the weight of a voxel that must not count even if it is NaN
 _ZEROS, _REFLECTION, _MIRROR = int(Padding.ZEROS), int(Padding.REFLECTION), int(Padding.MIRROR)
 
@@ -97,7 +99,9 @@ def locator(rank: int, linear: bool, work: str) -> Callable[..., None]:
     def locate(job_at: int, offsets_at: int, weights_at: int, z: int, y: int, x: int, count: int) -> None:
         """Store each voxel's offset, and for a linear warp the weights of the cell that starts there."""
         job, offsets, weights = words(job_at), words(offsets_at), pointer(weights_at, work, work)
-        padding = job[table.MODE]
+        padding, displaced, shifts = job[table.MODE], job[table.DISPLACEMENT] != 0, on_stack(_SHIFTS, "float32")
+        if displaced:
+            read_shifts(job, rank, shifts, _ROW, z, y, x, count)
         for axis in range(3 - rank, 3):
             factors = pointer(job_at, "float64", "float64") + (table.MATRIX + 4 * axis)
             slope, origin = factors[2], factors[0] * z + factors[1] * y + factors[2] * x + factors[3]
@@ -109,7 +113,10 @@ def locator(rank: int, linear: bool, work: str) -> Callable[..., None]:
                 if stride < 0:  # a cell starts at its lowest address
                     lower, upper, shift = upper, lower, 1
             for i in range(0, count, LANES):
-                points = _pad(multiply_add(convert(lane_numbers() + i, weights), slope, origin), size, padding)
+                points = multiply_add(convert(lane_numbers() + i, weights), slope, origin)
+                if displaced:
+                    points = points + convert(shift_along(job, rank, axis, shifts + i, _ROW), weights)
+                points = _pad(points, size, padding)
                 whole = floor(points) if linear else rint(points)
                 wanted = convert(whole, "int32")
                 index = least(greatest(wanted, 0), last)

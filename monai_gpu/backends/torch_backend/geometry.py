@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import grid_sample
 
 from monai_gpu import transfer
-from monai_gpu.ops import Filter, Padding, Taps, View, Warp
+from monai_gpu.ops import Field, Filter, Padding, Shape, Taps, View, Warp
 
 _SLAB_VOXELS = 1 << 19  # a warp's coordinates are made for this many voxels at a time
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -37,6 +37,16 @@ def apply_view(data: torch.Tensor, view: View) -> torch.Tensor:
     return _restored(_movable(data).flip(flipped), data) if flipped else data
 
 
+def read_field(field: Field, full_shape: Shape) -> torch.Tensor:
+    """The values of `field` for the voxels of `full_shape`; a copy only if it runs backwards."""
+    data = field.dense.result
+    assert data is not None, "a field is made before it is read"
+    backwards = [axis for axis, stride in enumerate(field.strides) if stride < 0]
+    first = field.offset + sum(field.strides[axis] * (full_shape[axis] - 1) for axis in backwards)
+    values = data.as_strided(full_shape, [abs(stride) for stride in field.strides], data.storage_offset() + first)
+    return values.flip(backwards) if backwards else values
+
+
 def apply_warp(data: torch.Tensor, warp: Warp) -> torch.Tensor:
     source = data.contiguous() if warp.linear else _movable(data)
     result = source.new_empty((len(data), *warp.shape))
@@ -51,6 +61,13 @@ def apply_warp(data: torch.Tensor, warp: Warp) -> torch.Tensor:
             sum((index * factor for index, factor in zip(indices, row, strict=False)), start=row[-1])
             for row in warp.matrix[:-1].tolist()
         ]
+        if warp.displacement:
+            slab = View.crop((top, *[0] * (len(ramps) - 1)), tuple(points[0].shape))
+            shifts = read_field(warp.displacement.field.viewed(slab), (len(ramps), *slab.shape)).to(precision)
+            points = [
+                sum((shift * factor for shift, factor in zip(shifts, row, strict=True)), start=point)
+                for point, row in zip(points, warp.displacement.directions.tolist(), strict=True)
+            ]
         result[:, top : top + height] = sample(source, points, warp.padding)
     return _restored(result, data)
 

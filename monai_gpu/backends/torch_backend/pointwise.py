@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 
 from monai_gpu import transfer
-from monai_gpu.ops import Code, Measured, Operand, Pointwise, Stream
+from monai_gpu.backends.torch_backend.geometry import read_field
+from monai_gpu.ops import Code, Measured, Operand, Pointwise, Stream, View
 
 PHILOX_MULTIPLIER = 0xD256D193
 PHILOX_KEY_STEP = 0x9E3779B9
@@ -16,6 +18,25 @@ _LOW = 0xFFFFFFFF
 
 
 def apply_pointwise(x: torch.Tensor, op: Pointwise) -> torch.Tensor:
+    if op.region is None:
+        return _apply_everywhere(x, op)
+    # Only the hull of the region is computed, as a field may reach no further.
+    size = np.array(x.shape[1:])
+    boxes = np.array(op.region.boxes, int).reshape(-1, 2, len(size)).clip(0, size)
+    boxes = boxes[(boxes[:, 0] < boxes[:, 1]).all(1)]
+    if not (len(boxes) or op.region.outside):
+        return x
+    low, high = (0 * size, size) if op.region.outside else (boxes[:, 0].min(0), boxes[:, 1].max(0))
+    hull = View.crop(tuple(low.tolist()), tuple((high - low).tolist()))
+    chosen = torch.full(hull.shape, op.region.outside, device=x.device)
+    for box in (boxes - low).tolist():
+        chosen[tuple(map(slice, *box))] = not op.region.outside
+    result, part = x.clone(), (slice(None), *map(slice, low.tolist(), high.tolist()))
+    result[part] = torch.where(chosen, _apply_everywhere(x[part], op.viewed(hull)), x[part])
+    return result
+
+
+def _apply_everywhere(x: torch.Tensor, op: Pointwise) -> torch.Tensor:
     a, b, c, d = (_operand(operand, x) for operand in (op.a, op.b, op.c, op.d))
     match op.code:
         case Code.SCALE:
@@ -33,12 +54,35 @@ def apply_pointwise(x: torch.Tensor, op: Pointwise) -> torch.Tensor:
             return (x >= a).to(x.dtype)
         case Code.ROUND:
             return x.round()
+        case Code.QUADRATURE:
+            assert op.stream is not None, "noise has a stream"
+            return (x.square() + (a + b * normal(op.stream, x).to(x.dtype)).square()).sqrt()
+        case Code.MIX:
+            return torch.where(a == 0, 0, a * x) + b * _supply(op, x) + d
+        case Code.GAIN:
+            return x * _supply(op, x).exp()
+        case Code.CURVE:
+            values = op.field.dense.result if op.field else None
+            assert values is not None, "a curve has its values"
+            knots, place = values.flatten().to(x.dtype), (x - a) / b * c
+            segment = place.detach().floor().nan_to_num(0).clamp(min=0).minimum(c - 1).long()
+            lower = knots[segment]
+            return lower + (knots[segment + 1] - lower) * (place - segment)
+
+
+def _supply(op: Pointwise, x: torch.Tensor) -> torch.Tensor:
+    """The field of `op`, else its uniform numbers, else 0."""
+    if op.field:
+        return read_field(op.field, tuple(x.shape)).to(x.dtype)
+    return uniform(op.stream, x).to(x.dtype) if op.stream else x.new_zeros(())
 
 
 def _operand(operand: Operand, x: torch.Tensor) -> torch.Tensor:
     if isinstance(operand, Measured):
         assert operand.measure.result is not None, "a plan measures before it reads the result"
-        values = operand.measure.result[:, operand.statistic] * operand.scale + operand.offset
+        values = operand.measure.result[:, operand.statistic]
+        scale = _operand(operand.scale, values) if isinstance(operand.scale, list) else operand.scale
+        values = values * scale + operand.offset
     elif isinstance(operand, list):
         values = transfer.upload([torch.tensor(operand, dtype=x.dtype, device="cpu")], x.device)[0]
     else:
@@ -58,11 +102,20 @@ def philox(counter: torch.Tensor, key: int) -> tuple[torch.Tensor, torch.Tensor]
     return left, right
 
 
-def normal(stream: Stream, like: torch.Tensor) -> torch.Tensor:
-    """A float32 standard normal number for each voxel of `like`: Box-Muller on the top 24 bits of the two words."""
+def _random_words(stream: Stream, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     counter = torch.full((), stream.counter, dtype=torch.int64, device=like.device)
     for size, stride in zip(like.shape, stream.strides, strict=True):
         counter = counter[..., None] + torch.arange(size, device=like.device) * stride
-    left, right = philox(counter, stream.key)
+    return philox(counter, stream.key)
+
+
+def uniform(stream: Stream, like: torch.Tensor) -> torch.Tensor:
+    """A float32 number in [0, 1) for each voxel of `like`: the top 24 bits of the first word."""
+    return (_random_words(stream, like)[0] >> 8).float().mul_(2.0**-24)
+
+
+def normal(stream: Stream, like: torch.Tensor) -> torch.Tensor:
+    """A float32 standard normal number for each voxel of `like`: Box-Muller on the top 24 bits of the two words."""
+    left, right = _random_words(stream, like)
     radius = ((left >> 8) + 1).float().mul_(2.0**-24).log_().mul_(-2).sqrt_()
     return radius.mul_((right >> 8).float().mul_(math.tau * 2.0**-24).cos_())

@@ -73,6 +73,7 @@ def resample(
     X_BITS: tl.constexpr,
     METHOD: tl.constexpr,
     PLANAR: tl.constexpr,
+    DISPLACED: tl.constexpr,
     SOURCE: tl.constexpr,
     WORK: tl.constexpr,
     TARGET: tl.constexpr,
@@ -94,9 +95,9 @@ def resample(
         k, j, i = z, y, x
         if METHOD == "nearest" or METHOD == "linear":
             if not PLANAR:
-                k, k_past = warp_axis(job, 0, depth, z, y, x, POINT, PLANAR, METHOD == "linear")
-            j, j_past = warp_axis(job, 1, height, z, y, x, POINT, PLANAR, METHOD == "linear")
-            i, i_past = warp_axis(job, 2, width, z, y, x, POINT, PLANAR, METHOD == "linear")
+                k, k_past = warp_axis(job, 0, depth, z, y, x, POINT, PLANAR, METHOD == "linear", DISPLACED)
+            j, j_past = warp_axis(job, 1, height, z, y, x, POINT, PLANAR, METHOD == "linear", DISPLACED)
+            i, i_past = warp_axis(job, 2, width, z, y, x, POINT, PLANAR, METHOD == "linear", DISPLACED)
         elif METHOD == "take" or METHOD == "filter":
             k, k_count = filter_axis(words, job, 0, z)
             j, j_count = filter_axis(words, job, 1, y)

@@ -29,7 +29,7 @@ _LAYOUT = zlib.crc32(repr((_CONSTANTS, list(Code), list(Padding), base.MOMENTS))
 _TYPES = {
     dtype: tl.int1 if dtype is torch.bool else getattr(tl, str(dtype).removeprefix("torch.")) for dtype in table.DTYPES
 }
-_lock = threading.Lock()  # neither Triton's first compilation nor its interpreter is safe across threads
+lock = threading.Lock()  # neither Triton's first compilation nor its interpreter is safe across threads
 
 
 class Variant(NamedTuple):
@@ -43,6 +43,7 @@ class Variant(NamedTuple):
     planar: bool = False  # whether a warp is 2D
     program: bool = False
     channels_last: bool = False  # whether channels are held back and stored side by side
+    displaced: bool = False  # whether a warp has a displacement
 
 
 class Launch(NamedTuple):
@@ -92,18 +93,18 @@ def specialise(variant: Variant, bits: Shape) -> tuple[Any, dict[str, Any]]:
     constants |= {"Z_BITS": bits[0], "Y_BITS": bits[1], "X_BITS": bits[2], "BLOCK": 1 << sum(bits), "LAYOUT": _LAYOUT}
     # Contracting a * b + c would move points across ties, and results off torch's. Kernels ask for `fma` by name.
     constants |= {"num_warps": 4, "enable_fp_fusion": False}
-    if (variant.program or variant.method in ("filter", "sweep")) and not torch.version.hip:
+    if (variant.program or variant.displaced or variant.method in ("filter", "sweep")) and not torch.version.hip:
         constants["maxnreg"] = 255  # left to itself, ptxas spills from these to fit in one more block
     if variant.method == "survey":
         return kernels.survey, constants
     constants |= {"METHOD": variant.method, "TARGET": _TYPES[variant.target], "POINT": _TYPES[variant.point]}
     constants |= {"PLANAR": variant.planar, "PROGRAM": variant.program, "BUNDLE": 4 if variant.channels_last else 1}
-    return kernels.resample, constants
+    return kernels.resample, constants | {"DISPLACED": variant.displaced}
 
 
 def enqueue(words: torch.Tensor, launches: Sequence[Launch]) -> None:
     """Queue `launches` on the current stream of the device that holds the table `words`."""
-    with _lock, torch.cuda.device(words.device) if words.is_cuda else nullcontext():
+    with lock, torch.cuda.device(words.device) if words.is_cuda else nullcontext():
         for variant, start, jobs, programs, bits, channels in launches:
             kernel, constants = specialise(variant, bits)
             extra = (channels,) if variant.method == "survey" else ()

@@ -20,6 +20,8 @@ def run_program(
     remaining = tl.load(job + table.PROGRAM_LENGTH).to(tl.int32)
     while remaining > 0:
         code = tl.load(instruction + table.CODE).to(tl.int32)
+        before = value
+        chosen = _in_region(instruction, z, y, x)
         a, b = _operand(instruction, 0).to(value.dtype), _operand(instruction, 1).to(value.dtype)
         if (code == ops.Code.SCALE) | (code == ops.Code.SCALE_NONZERO):
             c, d = _operand(instruction, 2).to(value.dtype), _operand(instruction, 3).to(value.dtype)
@@ -29,12 +31,22 @@ def run_program(
             value = tl.where((value <= b) | (value != value), value, b)
         elif code == ops.Code.POWER:
             value = tl.where(a == 0, 1.0, tl.exp2(a * tl.log2(value)))
-        elif code == ops.Code.NOISE:
-            value += a + b * _normal(instruction, channel, z, y, x).to(value.dtype)
+        elif (code == ops.Code.NOISE) | (code == ops.Code.QUADRATURE):
+            noise = a + b * _normal(instruction, channel, z, y, x).to(value.dtype)
+            value = value + noise if code == ops.Code.NOISE else tl.sqrt(value * value + noise * noise)
         elif code == ops.Code.THRESHOLD:
             value = (value >= a).to(value.dtype)
-        else:
+        elif code == ops.Code.ROUND:
             value = round_to_even(value)
+        elif code == ops.Code.CURVE:
+            value = _curve(instruction, divide(value - a, b))
+        else:
+            other = _supply(instruction, chosen, channel, z, y, x).to(value.dtype)
+            if code == ops.Code.GAIN:
+                value *= tl.exp(other)
+            else:
+                value = tl.where(a == 0, 0.0, a * value) + b * other + _operand(instruction, 3).to(value.dtype)
+        value = tl.where(chosen, value, before)
         instruction += table.INSTRUCTION_WORDS
         remaining -= 1
     return value
@@ -50,17 +62,73 @@ def _operand(instruction: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _normal(instruction: tl.tensor, channel: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+def _in_region(instruction: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Which voxels the instruction is for."""
+    chosen, distance = tl.full(x.shape, 1, tl.int1), tl.load(instruction + table.REGION)
+    if distance != 0:
+        region = instruction - distance
+        box, remaining = region + table.BOXES, tl.load(region + table.BOX_COUNT).to(tl.int32)
+        hit = tl.full(x.shape, 0, tl.int1)
+        while remaining > 0:
+            hit |= _between(box, z) & _between(box + 2, y) & _between(box + 4, x)
+            box += table.BOX_WORDS
+            remaining -= 1
+        chosen = hit != (tl.load(region + table.OUTSIDE) != 0)
+    return chosen
+
+
+@triton.jit
+def _between(span: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return (index >= tl.load(span).to(tl.int32)) & (index < tl.load(span + 1).to(tl.int32))
+
+
+@triton.jit
+def _curve(instruction: tl.tensor, share: tl.tensor) -> tl.tensor:
+    segments = _operand(instruction, 2).to(share.dtype)
+    place = share * segments
+    segment = tl.minimum(tl.where(place > 0, tl.floor(place), 0.0), segments - 1)
+    knots = tl.load(instruction + table.FIELD).to(tl.pointer_type(tl.float32)) + segment.to(tl.int32)
+    lower = tl.load(knots).to(share.dtype)
+    return lower + (tl.load(knots + 1).to(share.dtype) - lower) * (place - segment)
+
+
+@triton.jit
+def _supply(
+    instruction: tl.tensor, chosen: tl.tensor, channel: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor
+) -> tl.tensor:
+    """The instruction's field, else its uniform numbers, else 0."""
+    address, values = tl.load(instruction + table.FIELD), tl.full(x.shape, 0, tl.float32)
+    if address != 0:
+        field = address.to(tl.pointer_type(tl.float32)) + _counters(instruction, channel, z, y, x)
+        values = tl.load(field, mask=chosen, other=0)
+    elif tl.load(instruction + table.KEY) >= 0:
+        first, _ = _random_words(instruction, channel, z, y, x)
+        values = (first >> 8).to(tl.float32) * 2.0**-24
+    return values
+
+
+@triton.jit
+def _counters(instruction: tl.tensor, channel: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
     strides = instruction + table.COUNTER_STRIDES
     counter = tl.load(instruction + table.COUNTER) + channel * tl.load(strides)
-    counters = counter + z * tl.load(strides + 1) + y * tl.load(strides + 2) + x * tl.load(strides + 3)
-    key = tl.load(instruction + table.KEY)
+    return counter + z * tl.load(strides + 1) + y * tl.load(strides + 2) + x * tl.load(strides + 3)
+
+
+@triton.jit
+def _random_words(instruction: tl.tensor, channel: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor) -> tuple:
+    counters, key = _counters(instruction, channel, z, y, x), tl.load(instruction + table.KEY)
     left, right = counters.to(tl.uint32), (counters >> 32).to(tl.uint32)
     for _ in tl.static_range(10):  # the rounds of Philox2x32-10
         product = left.to(tl.uint64) * reference.PHILOX_MULTIPLIER
         left = (product >> 32).to(tl.uint32) ^ right ^ key.to(tl.uint32)
         right = product.to(tl.uint32)
         key += reference.PHILOX_KEY_STEP
+    return left, right
+
+
+@triton.jit
+def _normal(instruction: tl.tensor, channel: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    left, right = _random_words(instruction, channel, z, y, x)
     radius = tl.sqrt(-2.0 * tl.log(((left >> 8) + 1).to(tl.float32) * 2.0**-24))
     # The cosine of a turn, as a sine within a quarter turn of 0. `tl.cos` would bring a stack frame for huge angles.
     angle = (tl.abs((right >> 8).to(tl.float32) * 2.0**-24 - 0.5) - 0.25) * math.tau

@@ -14,6 +14,22 @@ def within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _shift(
+    job: tl.tensor, AXIS: tl.constexpr, z: tl.tensor, y: tl.tensor, x: tl.tensor, PLANAR: tl.constexpr
+) -> tl.tensor:
+    """The job's displacement along `AXIS`. All axes load the same words, which the compiler sees."""
+    displacement = job + tl.load(job + table.DISPLACEMENT)
+    strides = displacement + table.SHIFT_STRIDES
+    field = tl.load(displacement + table.SHIFTS).to(tl.pointer_type(tl.float32))
+    field += z * tl.load(strides + 1) + y * tl.load(strides + 2) + x * tl.load(strides + 3)
+    factors = (displacement + table.DIRECTIONS).to(tl.pointer_type(tl.float32)) + 3 * AXIS
+    total = tl.load(field) * tl.load(factors)
+    for channel in tl.static_range(1, 2 if PLANAR else 3):
+        total = tl.fma(tl.load(field + channel * tl.load(strides)), tl.load(factors + channel), total)
+    return total
+
+
+@triton.jit
 def warp_axis(
     job: tl.tensor,
     AXIS: tl.constexpr,
@@ -24,6 +40,7 @@ def warp_axis(
     POINT: tl.constexpr,
     PLANAR: tl.constexpr,
     LINEAR: tl.constexpr,
+    DISPLACED: tl.constexpr,
 ) -> tuple:
     """The first index that a warp reads along `AXIS`, and how far past it the point lies."""
     row = (job + table.MATRIX).to(tl.pointer_type(POINT)) + 4 * AXIS
@@ -31,6 +48,8 @@ def warp_axis(
     if not PLANAR:
         point = point + z.to(POINT) * tl.load(row)
     point = point + y.to(POINT) * tl.load(row + 1) + x.to(POINT) * tl.load(row + 2)
+    if DISPLACED:
+        point += _shift(job, AXIS, z, y, x, PLANAR).to(POINT)
     padding, last = tl.load(job + table.MODE).to(tl.int32), (size - 1).to(POINT)
     if (padding == ops.Padding.REFLECTION) | (padding == ops.Padding.MIRROR):
         edge = tl.where(padding == ops.Padding.REFLECTION, 0.5, 0.0).to(POINT)
