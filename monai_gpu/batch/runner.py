@@ -48,7 +48,7 @@ class Runner:
         return data
 
     def _map(self, step: Step, chain: mt.Compose, data: Any, depth: int) -> Any:
-        if depth > 0 and isinstance(data, list | tuple) and not step.takes_lists:
+        if depth > 0 and isinstance(data, (list, tuple)) and not step.takes_lists:
             return [self._map(step, chain, item, depth - 1) for item in data]
         if step.children is not None:
             return self._container(step.transform, step.children, data)

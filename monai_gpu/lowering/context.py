@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,7 @@ class Call:
     def __init__(self, transform: Any, data: Any, context: Context) -> None:
         self.transform, self.context, self.header = transform, context, context.header
         self.keys: list[tuple[int, Hashable]] | None = None
-        if isinstance(transform, MapTransform):  # the keys of DeleteItemsd are patterns, which need not match
+        if _takes_dictionaries(type(transform)):  # the keys of DeleteItemsd are patterns, which need not match
             self.keys = [] if type(transform) is DeleteItemsd else present_keys(transform, data)
         self.data: Any = data if self.keys is None else dict(data)
 
@@ -165,6 +166,11 @@ class Call:
             raise Decline(f"the affine of {_name(key)} has fewer axes than its shape {image.shape}")
         image.checked = True
         return image
+
+
+@cache
+def _takes_dictionaries(kind: type) -> bool:
+    return issubclass(kind, MapTransform)  # which is slow, as the class is abstract
 
 
 def _name(key: Hashable) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from monai_gpu.lowering.metadata import Record
@@ -20,12 +21,18 @@ def record(header: Record | None, size: Shape, extra: dict[str, Any] | None = No
 
 def temporary(name: str, header: Record | None) -> Record | None:
     """The header of a transform that MONAI makes and drops within the step that has `header`."""
-    return header and {"class": name, "id": "none", "tracing": True, "do_transforms": True}
+    return header and _temporary(name)
+
+
+@cache
+def _temporary(name: str) -> Record:
+    return {"class": name, "id": "none", "tracing": True, "do_transforms": True}
 
 
 def nest(header: Record | None, image: Volume, inner: Record | None) -> Record | None:
     """The record of a step around that of the transform which did its work. None is for a step that did not fire."""
-    return record(header, inner["orig_size"] if inner else image.size, inner or {})
+    size = inner["orig_size"] if inner else image.shape[1:]
+    return header and {**header, "orig_size": size, "lazy": False, "extra_info": inner or {}}
 
 
 def push(image: Volume, entry: Record | None) -> None:

@@ -13,11 +13,13 @@ from monai.transforms import Resize
 from monai.utils import SpaceKeys, TraceKeys
 from torch.utils.data import default_collate
 
+from monai_gpu.arrays import plain_torch
 from monai_gpu.ops import View
 
 Record = dict[str, Any]
 
 _BLANK = vars(MetaTensor(torch.empty(1, 1, 1, 1)))
+_IDENTITY = _BLANK["_meta"]["affine"]
 
 
 class Metadata:
@@ -60,21 +62,13 @@ class Metadata:
     @property
     def rank(self) -> int:
         """The most spatial axes that this metadata can follow."""
-        affine = self.meta.get("affine")
-        size = 4 if affine is None else affine.shape[-1] if affine.ndim == 2 else 0
-        return min(size - 1, self.attributes.get("_spatial_ndim", 3))
+        shape = self.meta.get("affine", _IDENTITY).shape
+        return min(shape[0] - 1, self.attributes.get("_spatial_ndim", 3)) if len(shape) == 2 else 0
 
     def affine(self) -> np.ndarray:
         """The current affine, in memory of its own."""
-        stored = self.meta.get("affine", _BLANK["_meta"]["affine"])
-        affine = np.asarray(stored.numpy(force=True) if isinstance(stored, torch.Tensor) else stored, np.float64)
-        if not self.moves:
-            return affine.copy()
-        total = reduce(np.ndarray.dot, [move.matrix if isinstance(move, View) else move for move in self.moves])
-        if len(total) != len(affine):  # a 2D image with a 3D affine
-            widen, rest = _embedding(len(total), len(affine))
-            total = widen.dot(total).dot(widen.T) + rest
-        return affine.dot(total)
+        affine: np.ndarray = _affines([self])[0]
+        return affine
 
     def history(self) -> list[Record]:
         # Inverses write to the records that they pop, and the old ones may belong to a cache.
@@ -99,11 +93,11 @@ class Metadata:
 
 def wrap_batch(tensor: torch.Tensor, rows: Sequence[Metadata]) -> MetaTensor:
     """`tensor` with the metadata that MONAI's collation would make of `rows`."""
-    affines = [row.affine() for row in rows]
+    affines = _affines(rows)
     metas = [row._current_meta(affine) for row, affine in zip(rows, affines, strict=True)]
     shared = set(metas[0]).intersection(*metas) - {"affine"}
     meta = {name: _collate([one[name] for one in metas]) for name in metas[0] if name in shared}
-    meta["affine"] = _collate(affines)
+    meta["affine"] = torch.from_numpy(affines)
     batch = _dress(tensor, rows[0], meta, [row.history() or TraceKeys.NONE for row in rows], is_batch=True)
     if "_spatial_ndim" in _BLANK:
         ranks = [row.attributes.get("_spatial_ndim", 3) for row in rows]
@@ -118,6 +112,26 @@ def _dress(
     state = {"_meta": meta, "_applied_operations": history, "_pending_operations": [], "_is_batch": is_batch}
     wrapped.__dict__ = like.attributes | state
     return wrapped
+
+
+def _affines(rows: Sequence[Metadata]) -> np.ndarray:
+    """The current affines of `rows`, worked out together."""
+    stored = [row.meta.get("affine", _IDENTITY) for row in rows]
+    with plain_torch():
+        stacked = torch.stack([one if type(one) is torch.Tensor else torch.as_tensor(one) for one in stored])
+        affines = stacked.numpy(force=True).astype(np.float64, copy=False)
+    by_size: dict[int, dict[int, np.ndarray]] = {}
+    for index, row in enumerate(rows):
+        if row.moves:
+            total = reduce(np.ndarray.dot, [move.matrix if isinstance(move, View) else move for move in row.moves])
+            by_size.setdefault(len(total), {})[index] = total
+    for size, totals in by_size.items():
+        moves, moved = np.array(list(totals.values())), list(totals)
+        if size != affines.shape[-1]:  # a 2D image with a 3D affine
+            widen, rest = _embedding(size, affines.shape[-1])
+            moves = widen @ moves @ widen.T + rest
+        affines[moved] = affines[moved] @ moves
+    return affines
 
 
 @cache

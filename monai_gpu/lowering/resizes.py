@@ -33,6 +33,7 @@ class _Scaling(NamedTuple):
     op: Filter | None  # None if it changes nothing
     matrix: np.ndarray  # for the affine
     box: View
+    cropped: list[int]
     widths: Widths
 
 
@@ -60,7 +61,7 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     options = {"align_corners": aligned} if _monai_takes(scale_affine, "align_corners") else {}
     matrix = np.asarray(scale_affine(size, scaled, **options)).dot(shift)
     if size == scaled:
-        return _Scaling(None, matrix, box, widths)
+        return _Scaling(None, matrix, box, margins(scaled, box), widths)
     axes = tuple(
         _axis(*lengths, mode, aligned, padding, taps.resizing_context(scaled, axis, mode))
         for axis, lengths in enumerate(zip(size, scaled, final, strict=True))
@@ -69,7 +70,7 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     if padding in WARP_PADDINGS and mode != "bicubic":
         edge = WARP_PADDINGS[padding] if any(gaps) else Padding.BORDER
         as_warp = Warp(final, matrix, not mode.startswith("nearest"), edge)
-    return _Scaling(Filter(axes, as_warp=as_warp), matrix, box, widths)
+    return _Scaling(Filter(axes, as_warp=as_warp), matrix, box, margins(scaled, box), widths)
 
 
 def _scale(image: Volume, how: _Scaling) -> None:
@@ -122,7 +123,7 @@ def _zoom(t: mt.RandZoom, image: Volume, zooming: _Zooming, header: Record | Non
     if image.size != scaled:
         parts = {
             "pad_info": pad_record(temporary("SpatialPad", header), how.box.shape, how.widths, zooming.padding_mode),
-            "crop_info": record(temporary("CenterSpatialCrop", header), scaled, {"cropped": margins(scaled, how.box)}),
+            "crop_info": record(temporary("CenterSpatialCrop", header), scaled, {"cropped": how.cropped.copy()}),
         }
         refit = record(temporary("ResizeWithPadOrCrop", header), scaled, parts)
     extra = {**zooming.extra, "do_padcrop": refit is not None, "padcrop": refit or {}}

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu.arrays import HostArray, for_reading, plain_torch
+from monai_gpu.arrays import HostArray, for_reading
 from monai_gpu.executor import execute
 from monai_gpu.lowering.metadata import Metadata
+from monai_gpu.lowering.origins import Origin
 from monai_gpu.memory import allocate
 from monai_gpu.ops import Apply, Cast, Filter, Measure, Op, Pointwise, Shape, View, Warp
 from monai_gpu.planner import arithmetic_dtype, is_mergeable, merge_geometry
@@ -28,19 +29,19 @@ class Volume:
         checked: whether it was found to be an image, and only steps for images have met it since.
         authors: the transforms behind each op.
         resized_by: the last transform that changed the shape.
+        origin: set while `stored` is data that a loader keeps between batches.
     """
 
     __slots__ = (
         *("stored", "ops", "shape", "dtype", "device", "metadata"),
-        *("step", "key", "slot", "checked", "authors", "resized_by", "_merged", "_seen"),
+        *("step", "key", "slot", "checked", "authors", "resized_by", "origin", "_merged", "_seen"),
     )
 
     def __init__(self, data: torch.Tensor | np.ndarray) -> None:
         self.metadata: Metadata | None = None
         if isinstance(data, MetaTensor):
             self.metadata = Metadata(vars(data), type(data))
-            with plain_torch():
-                data = data.as_subclass(torch.Tensor)
+            data = data.as_subclass(torch.Tensor)
         stored = for_reading(data) if isinstance(data, np.ndarray) else data
         self._restart(stored)
         self.shape: Shape = tuple(stored.shape)
@@ -53,6 +54,7 @@ class Volume:
 
     def _restart(self, stored: torch.Tensor | HostArray) -> None:
         self.stored = stored
+        self.origin: Origin | None = None
         self.ops: list[Op] = []
         self.authors: list[tuple[Any, ...]] = []
         self._merged = self._seen = 0
