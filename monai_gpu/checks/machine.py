@@ -24,7 +24,7 @@ _STALL_CYCLES = 2_000_000  # about a millisecond of GPU time, so that the host r
 
 def check_machine(device: torch.device, seed: int) -> Report:
     report = Report()
-    report.add("versions", _versions())
+    report.add("versions", versions())
     report.add("device", describe_device(device))
     for place in dict.fromkeys([torch.device("cpu"), device]):
         names = [name for name in backends.available(place) if name != "torch"]
@@ -52,7 +52,7 @@ def describe_device(device: torch.device) -> str:
     return f"{device} ({gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
 
 
-def _versions() -> str:
+def versions() -> str:
     found = [f"Python {platform.python_version()}", f"torch {torch.__version__}", f"MONAI {monai.__version__}"]
     for name in ("numpy", "numba", "triton"):
         try:

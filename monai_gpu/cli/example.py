@@ -15,12 +15,17 @@ from monai_gpu.cli.pairing import Case
 EXAMPLE = "the brain MRI that nibabel installs, with synthetic labels made by thresholding"
 
 
-def write_example(folder: Path) -> list[Case]:
-    """Write the two time points of nibabel's functional MRI as two cases."""
+def example_series() -> nibabel.Nifti1Image:
+    """The functional MRI that nibabel installs, which has two time points."""
     source = Path(nibabel.__file__).parent / "tests" / "data" / "example4d.nii.gz"
     if not source.is_file():
         raise InputError(f"{source}: this install of nibabel lacks its example scan; give your own with --images")
-    series = nibabel.Nifti1Image.from_filename(source)
+    return nibabel.Nifti1Image.from_filename(source)
+
+
+def write_example(folder: Path) -> list[Case]:
+    """Write the two time points of nibabel's functional MRI as two cases."""
+    series = example_series()
     cases = []
     for index, volume in enumerate(np.moveaxis(np.asarray(series.dataobj), -1, 0)):
         image, label = folder / f"brain{index}.nii", folder / f"brain{index}_label.nii"

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import monai_gpu
 from monai_gpu.checks.errors import ChainError
 from monai_gpu.cli import check, demo, preview
+from monai_gpu.cli.bench import command as bench
 from monai_gpu.cli.errors import InputError
 
 # A command is a module: its docstring is the help, `add_arguments(parser)` declares its options, and `run(args)`
@@ -18,6 +19,7 @@ from monai_gpu.cli.errors import InputError
 COMMANDS = {
     "demo": demo,
     "check": check,
+    "bench": bench,
     "preview": preview,
 }
 

@@ -1,0 +1,96 @@
+"""Time monai_gpu beside MONAI and every installed peer.
+
+Contenders take turns in one run, so compare the figures within a run, on a machine that does nothing else. A time is
+the median of the rounds. `ms@N` is per batch with N threads, and `vs_ours` is a contender's time over monai_gpu's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import random
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_gpu.checks.errors import one_line
+from monai_gpu.cli.bench import machine, workloads
+from monai_gpu.cli.bench.sections import SECTIONS
+from monai_gpu.cli.bench.tables import Settings, Table
+from monai_gpu.cli.bench.timing import using_threads
+from monai_gpu.cli.errors import InputError
+from monai_gpu.cli.options import device, path, whole_number
+from monai_gpu.devices import resolve_device
+
+_GROUPS = {"workloads": workloads.NAMES}
+_MOST_WORKERS = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, whole_number(1)
+    add("sections", nargs="*", metavar="SECTION", help=f"{', '.join([*_GROUPS, *SECTIONS])} (default: all)")
+    add("--device", type=device, help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add("--json", type=path, metavar="FILE", help="also write the figures there")
+    add("--threads", type=count, action="append", metavar="N", help="repeatable (default: 1 and all)")
+    add(
+        "--workers",
+        type=count,
+        metavar="N",
+        help=f"of the loaders (default: as many as threads, up to {_MOST_WORKERS})",
+    )
+    add("--rounds", type=count, metavar="N", help="timings of each contender (default: each section's own)")
+    add("--layers", type=count, default=Settings.layers, metavar="N", help="of `huge` (default: %(default)s)")
+    add("--small", action="store_true", help="shrink the inputs, to try the command; the figures mean little")
+
+
+def run(args: argparse.Namespace) -> int:
+    names = list(dict.fromkeys(one for name in args.sections or SECTIONS for one in _GROUPS.get(name, [name])))
+    if unknown := [name for name in names if name not in SECTIONS]:
+        raise InputError(*(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}" for name in unknown))
+    threads = tuple(sorted(set(args.threads or [1, torch.get_num_threads()])))
+    workers = args.workers or min(threads[-1], _MOST_WORKERS)
+    settings = Settings(resolve_device(args.device), threads, workers, args.rounds, args.layers, args.small)
+    with warnings.catch_warnings():
+        # The peers have much to say, but ours tell that a slower backend is being timed.
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("default", module="monai_gpu")
+        report: dict[str, Any] = {"machine": machine.describe(settings.device), "sections": {}, "failed": []}
+        report["settings"] = dataclasses.asdict(settings) | {"device": str(settings.device)}
+        _save(report, args.json)  # finds a bad path before the long part
+        for topic, text in report["machine"].items():
+            print(f"{topic:9} {text}")
+        print("ms@N: median ms per batch with N threads. vs_ours: that time over monai_gpu's; above 1 is slower.")
+        if settings.small:
+            print("The inputs are shrunk (--small): do not quote these figures.")
+        for name in names:
+            try:
+                table = _measure(name, settings)
+            except Exception as error:  # the sections after it are still worth having
+                traceback.print_exc()
+                table = Table(f"failed: {type(error).__name__}: {one_line(error)}")
+                report["failed"].append(name)
+            print(f"\n{name}: {table}", flush=True)
+            report["sections"][name] = dataclasses.asdict(table)
+            _save(report, args.json)
+    return 1 if report["failed"] else 0
+
+
+def _measure(name: str, settings: Settings) -> Table:
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002  # the peers draw from the global generators
+    torch.manual_seed(0)
+    with using_threads(settings.threads[-1]):
+        return SECTIONS[name](settings)
+
+
+def _save(report: dict[str, Any], file: Path | None) -> None:
+    try:
+        if file is not None:
+            file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
+    except OSError as error:
+        raise InputError(f"{file}: cannot be written ({error.strerror}); choose another --json") from error

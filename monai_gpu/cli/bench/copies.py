@@ -1,0 +1,49 @@
+"""Whether it is faster to copy samples to a CUDA device one by one or as a batch."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from monai_gpu import transfer
+from monai_gpu.cli.bench import workloads
+from monai_gpu.cli.bench.race import plain
+from monai_gpu.cli.bench.tables import Settings, Table
+from monai_gpu.cli.bench.timing import CPU, milliseconds, ratio, take_turns
+
+Tensors = Sequence[torch.Tensor]
+_OURS = "per batch, packed (monai_gpu)"
+
+
+def _pinned(parts: Tensors, device: torch.device) -> torch.Tensor:
+    staged = torch.empty((len(parts), *parts[0].shape), dtype=parts[0].dtype, device=CPU, pin_memory=True)
+    return torch.stack(list(parts), out=staged).to(device, non_blocking=True)
+
+
+# Each starts from pageable samples and ends with them on the device.
+WAYS: dict[str, Callable[[Tensors, torch.device], object]] = {
+    _OURS: transfer.upload,
+    "per batch, pinned": _pinned,
+    "per batch, pageable": lambda parts, device: torch.stack(list(parts)).to(device),
+    "per sample, pinned": lambda parts, device: [_pinned([part], device) for part in parts],
+    "per sample, pageable": lambda parts, device: [part.to(device) for part in parts],
+}
+
+
+def copies(settings: Settings) -> Table:
+    table, device = Table("copying a batch of images from ordinary host memory to the device"), settings.device
+    if device.type != "cuda":
+        table.notes.append("Not measured: it needs an NVIDIA GPU.")
+        return table
+    for name in ("mednist", "tiles2d", "rotate3d"):
+        images = [plain(sample)["image"] for sample in workloads.load(name, settings.small).samples(CPU)]
+        timers = {way: partial(milliseconds, device, copy, images, device) for way, copy in WAYS.items()}
+        times = take_turns(timers, settings.rounds or 30, warm_up=3)
+        medians = {way: statistics.median(times[way]) for way in times}
+        for way, median in medians.items():
+            table.rows.append({"inputs": name, "copy": way, "ms": median, "vs_ours": ratio(times[way], times[_OURS])})
+        table.notes.append(f"Fastest for {name}: {min(medians, key=medians.__getitem__)}")
+    return table

@@ -1,0 +1,63 @@
+"""A workload in words that belong to no library, from which each peer builds its own chain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import torch
+
+Sample = dict[str, torch.Tensor]  # "image", and "label" where the workload has one
+
+
+class Chance(NamedTuple):
+    """A step that fires with probability `prob`, by an amount from `low` to `high`."""
+
+    prob: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The steps of a chain, in their order. Images are interpolated linearly, and labels by nearest neighbour.
+
+    Attributes:
+        size: the spatial size of the result. After a rotation or zoom, the centre is kept.
+        crop: whether a patch is cut at a random place.
+        label_crops: how many patches are cut around voxels of the label, half of them foreground.
+        rotate: in radians, about each axis.
+        blur: the standard deviation, in voxels.
+        normalise: whether each channel's nonzero voxels get mean 0 and variance 1.
+        scale: a factor for the intensities.
+        noise: its standard deviation.
+        flips: the axes that each flip with `flip_prob`.
+        turn: by quarter turns.
+    """
+
+    size: tuple[int, ...]
+    crop: bool = False
+    label_crops: int = 0
+    rotate: Chance | None = None
+    zoom: Chance | None = None
+    blur: Chance | None = None
+    normalise: bool = False
+    scale: Chance | None = None
+    shift: Chance | None = None
+    noise: Chance | None = None
+    gamma: Chance | None = None
+    flips: tuple[int, ...] = ()
+    flip_prob: float = 0.5
+    turn: Chance | None = None
+
+    @property
+    def steps(self) -> set[str]:
+        return {one.name for one in fields(self) if getattr(self, one.name)} - {"size", "flip_prob"}
+
+
+class Contender(NamedTuple):
+    """One way to make a batch. `prepare` gives it the samples in the form that it likes best, and is not timed."""
+
+    run: Callable[[Any], Any]
+    prepare: Callable[[Any], Any] = lambda samples: samples

@@ -1,0 +1,65 @@
+"""Time contenders in turns, so that a drift in the machine's speed hits all of them alike."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from monai_gpu.checks.pipeline import synchronize
+
+Name = TypeVar("Name")
+CPU = torch.device("cpu")
+
+
+def milliseconds(device: torch.device, run: Callable[..., Any], *arguments: Any) -> float:
+    """From calling `run` on an idle device until the device has finished, so the host's work counts too."""
+    synchronize(device)
+    if device.type == "cuda":
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream = torch.cuda.current_stream(device)
+        start.record(stream)
+        run(*arguments)
+        end.record(stream)
+        end.synchronize()
+        return float(start.elapsed_time(end))
+    started = time.perf_counter()
+    run(*arguments)
+    synchronize(device)
+    return 1e3 * (time.perf_counter() - started)
+
+
+def take_turns(timers: Mapping[Name, Callable[[], float]], rounds: int, warm_up: int = 1) -> dict[Name, list[float]]:
+    """What each timer returns in each round, after `warm_up` rounds that do not count."""
+    times = [{name: timer() for name, timer in timers.items()} for _ in range(warm_up + rounds)]
+    return {name: [one[name] for one in times[warm_up:]] for name in timers}
+
+
+def ratio(slow: Sequence[float], fast: Sequence[float]) -> float:
+    """The median of the ratios within each round."""
+    return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Give `count` threads to torch, which our kernels follow, and to the loaded libraries with pools of their own."""
+    pools: list[tuple[Callable[[], int], Callable[[int], Any]]] = [(torch.get_num_threads, torch.set_num_threads)]
+    if cv2 := sys.modules.get("cv2"):
+        pools.append((cv2.getNumThreads, cv2.setNumThreads))
+    if itk := sys.modules.get("SimpleITK"):
+        pools.append(
+            (itk.ProcessObject.GetGlobalDefaultNumberOfThreads, itk.ProcessObject.SetGlobalDefaultNumberOfThreads)
+        )
+    before = [(set_count, get_count()) for get_count, set_count in pools]
+    try:
+        for set_count, _ in before:
+            set_count(count)
+        yield
+    finally:
+        for set_count, old in before:
+            set_count(old)
