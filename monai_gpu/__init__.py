@@ -2,9 +2,11 @@
 
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.checks import check
+from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviceD, CopyToDeviced, CopyToDeviceDict, copy_to_device
+from monai_gpu.transforms.erase import RandErase, RandEraseD, RandErased, RandEraseDict
 from monai_gpu.transforms.input_size import rotation_input_size
 from monai_gpu.transforms.mixing import (
     RandCutMix,
@@ -23,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchCompose",
+    "ContinuousDataLoader",
     "CopyToDevice",
     "CopyToDeviceD",
     "CopyToDeviceDict",
@@ -34,6 +37,10 @@ __all__ = [
     "RandCutMixD",
     "RandCutMixDict",
     "RandCutMixd",
+    "RandErase",
+    "RandEraseD",
+    "RandEraseDict",
+    "RandErased",
     "RandMixUp",
     "RandMixUpD",
     "RandMixUpDict",

@@ -15,6 +15,7 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.batch.engine import Options, Run
+from monai_gpu.batch.rows import Column
 from monai_gpu.batch.steps import Step, title, walk
 from monai_gpu.lowering.clone import clone_chain
 from monai_gpu.lowering.volume import Volume
@@ -67,8 +68,14 @@ class _Report:
     def step(self, transform: Any, reason: str | None) -> None:
         self._reasons[id(transform)] = self._reasons.get(id(transform)) or reason
 
-    def mixed(self, key: Hashable, transform: Any) -> None:
+    def mixed(self, column: Column, transform: Any) -> None:
+        key = column.key
         self.passes.setdefault(key, []).append(f"{type(transform).__name__} mixes the whole batch, in place")
+        if column.blended and len(column.shape) > 2 and column.shape[0] == 1 and _LABEL_NAME.search(str(key)):
+            self.warnings[
+                f"Warning: {key!r} looks like a label, but {type(transform).__name__} blends its one channel. Unless "
+                "it is binary, put AsDiscreted(to_onehot=...) first."
+            ] = None
 
     def verdict(self, step: Step) -> str:
         if step.children is not None:

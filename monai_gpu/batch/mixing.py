@@ -9,7 +9,7 @@ from typing import Any
 import monai.transforms as mt
 
 from monai_gpu.batch.collate import Collator, Stacked
-from monai_gpu.batch.rows import Rows
+from monai_gpu.batch.rows import Column, Rows
 from monai_gpu.batch.runner import Runner
 from monai_gpu.batch.steps import Mixing, Step, title, walk
 from monai_gpu.batch.stock_mixers import mix_as_stock, run_subclass
@@ -66,7 +66,7 @@ class Mixer:
 
     runner: Runner
     stacked: dict[Hashable, Stacked] = field(default_factory=dict)
-    watch: Callable[[Hashable, Any], None] | None = None
+    watch: Callable[[Column, Any], None] | None = None
 
     def __call__(self, step: Step, samples: Sequence[Any], collator: Collator) -> list[Any]:
         choices, branches = [0] * len(samples), step.children or (step,)
@@ -79,8 +79,8 @@ class Mixer:
         mixed, stacked = rows.finish(always=self.watch is not None)
         self.stacked |= stacked
         if self.watch:
-            for key in rows.columns:
-                self.watch(key, step.transform)
+            for column in rows.columns.values():
+                self.watch(column, step.transform)
         if step.children:
             mixed = [
                 self._rest_of_choice(step, *each, collator) for each in enumerate(zip(mixed, choices, strict=True))

@@ -32,12 +32,14 @@ class Column:
 
     Attributes:
         shape: of each sample. All have one `dtype` and one `device` too.
+        blended: whether the step blends whole samples of this key, when it fires.
     """
 
     def __init__(self, key: Hashable, volumes: list[Volume], collator: Collator) -> None:
         self.key, self.volumes, self._collator = key, volumes, collator
         self.dtype = collator.unify(volumes, key)
         self.shape, self.device = volumes[0].shape, volumes[0].device
+        self.blended = False
         self.blends: list[Blend] = []
         self.pastes: list[Paste] = []
         self._batch: torch.Tensor | None = None

@@ -30,6 +30,7 @@ def mix_as_stock(transform: Any, rows: Rows) -> bool:
 
 def _mix_up(mixer: Any, columns: list[Column], count: int) -> None:
     for column in columns:
+        column.blended = True
         if len(column.shape) < 3 and not column.dtype.is_floating_point:
             raise TypeError(
                 f"MixUp cannot blend the integer classes of {column}. Make them vectors first, with "

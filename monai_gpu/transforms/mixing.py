@@ -37,12 +37,10 @@ class PairMixing(Mixing):
 
         Partners follow each other in one random ring, so no sample is its own, and none is given to two others.
         """
-        ring = self.R.permutation(count)
-        partner_of = np.empty(count, int)
-        partner_of[ring] = np.roll(ring, 1)
-        fires = self.R.random_sample(count) < self.prob
-        rows = [row for row in chosen if fires[row] and count > 1]
-        return rows, partner_of[rows].tolist()
+        ring, gates = self.R.permutation(count).tolist(), self.R.random_sample(count).tolist()
+        partner_of = {row: ring[place - 1] for place, row in enumerate(ring)}
+        rows = [row for row in chosen if gates[row] < self.prob and count > 1]
+        return rows, [partner_of[row] for row in rows]
 
     def check_images(self, columns: Sequence[Column], advice: str) -> None:
         """Refuse what is no 2D or 3D image, with `advice`, and images of unequal size."""
@@ -78,6 +76,7 @@ class _BetaMixing(PairMixing):
                 + (" If it is an image, make it float32, with CopyToDeviced(dtype=...) or CastToTyped." * is_image)
             )
         column.make_float()
+        column.blended = True
         if blend.rows:
             column.blends.append(blend)
 
@@ -185,12 +184,17 @@ class RandCutMix(_BetaMixing):
         return []
 
     def _draw_boxes(self, count: int, size: tuple[int, ...]) -> list[View]:
-        lengths = np.array(size)
-        spans = np.maximum(np.count_nonzero(lengths > 1), 1)  # a single slice is a 2D image
-        sides = lengths * self.R.beta(self.alpha, self.alpha, (count, 1)) ** ((lengths > 1) / spans)
-        centres = lengths * self.R.random_sample((count, len(size)))
-        starts, stops = (np.clip(np.rint(centres + sides * half), 0, lengths).astype(int) for half in (-0.5, 0.5))
-        return [View.crop(tuple(a), tuple(b)) for a, b in zip(starts.tolist(), (stops - starts).tolist(), strict=True)]
+        rank = max(len(size) - size.count(1), 1)  # a single slice is a 2D image
+        shares, centres = self.R.beta(self.alpha, self.alpha, count), self.R.random_sample((count, len(size)))
+        boxes = []
+        for share, centre in zip(shares.tolist(), centres.tolist(), strict=True):
+            reach, starts, sides = share ** (1 / rank) / 2, [], []
+            for length, middle in zip(size, centre, strict=True):
+                start, stop = round(length * max(middle - reach, 0)), round(length * min(middle + reach, 1))
+                starts.append(start if length > 1 else 0)
+                sides.append(stop - start if length > 1 else 1)
+            boxes.append(View.crop(tuple(starts), tuple(sides)))
+        return boxes
 
 
 class RandCutMixd(RandCutMix, mt.MapTransform):

@@ -122,6 +122,11 @@ class TestChains:
         assert text.index("1. RandFlipd") < text.index("2. RandMixUpd mixes") < text.index("3. ShiftIntensityd")
         assert torch.equal(batch["image"], chain.set_random_state(0)(cases())["image"])
 
+    def test_explain_warns_of_blending_class_numbers_that_are_floats(self):
+        samples = [one | {"mask": one["mask"].float()} for one in cases()]
+        assert "'mask' looks like a label" in BatchCompose(RandMixUpd(KEYS)).explain(samples)
+        assert "Warning" not in BatchCompose(cut_mix()).explain(samples)
+
 
 class TestOneOf:
     @both_routes
