@@ -276,7 +276,7 @@ class Code(IntEnum):
     ROUND = 6  # to the nearest integer, ties to even
     QUADRATURE = 7  # the hypotenuse of x and a + b * (a standard normal number)
     MIX = 8  # a * x + b * v + d, where v is the field, a uniform number in [0, 1) or 0; a = 0 drops even a NaN
-    GAIN = 9  # x * exp(the field)
+    GAIN = 9  # x * exp(the sum of field * factors over their first c channels, for every channel of x)
     CURVE = 10  # the polyline through the first c + 1 values of the field's array, spread over x from a to a + b
 
 
@@ -328,6 +328,7 @@ class Pointwise(NamedTuple):
     stream: Stream | None = None
     field: Field | None = None
     region: Region | None = None
+    factors: Field | None = None  # in the array of `field`. Two flat fields can so stand for a full one.
 
     def viewed(self, view: View) -> Pointwise:
         """The op that does after `view` what this one does before it."""
@@ -338,6 +339,7 @@ class Pointwise(NamedTuple):
             stream=stream and stream.viewed(view),
             field=field and field.viewed(view),
             region=region and region.viewed(view),
+            factors=self.factors and self.factors.viewed(view),
         )
 
 

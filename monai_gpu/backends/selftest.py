@@ -10,17 +10,21 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends import fallback, statistics, torch_backend
+from monai_gpu.backends import fallback, torch_backend
 from monai_gpu.backends.base import Backend, Job, Probe
 from monai_gpu.ops import (
     Cast,
     Code,
+    Dense,
+    Displacement,
+    Field,
     Filter,
     Measure,
     Measured,
     Op,
     Padding,
     Pointwise,
+    Region,
     Shape,
     Statistic,
     Stream,
@@ -81,9 +85,11 @@ def _run(backend: Backend, device: torch.device, case: _Case) -> list[torch.Tens
         for stage in plan(chain, full_shape, case.dtype):
             if isinstance(stage, Survey):
                 moments = backend.moments([Probe(source, stage)])
-                stage.measure.result = statistics.summarise(moments, stage.measure.channel_wise)[0]
+                stage.measure.result = backend.summarise(moments, stage.measure.channel_wise)[0]
                 results.append(stage.measure.result)
             elif isinstance(stage, Pass):
+                for dense in stage.needs:
+                    dense.result = None if dense.source is None else dense.source.to(device)
                 target = torch.zeros((_CHANNELS, *stage.shape), dtype=stage.dtype, device=device)
                 if case.channels_last:
                     target = target.movedim(0, -1).contiguous().movedim(-1, 0)
@@ -101,14 +107,27 @@ def _essential_cases() -> Iterator[_Case]:
         Pointwise(Code.POWER, 1.5),
         Pointwise(Code.NOISE, 0.1, 0.5, stream=Stream(0x89ABCDEF, (1 << 40) - 99, strides)),
     ]
+    field, holes = _field(_CHANNELS, _VOLUME), (((1, 2, 3), (4, 7, 18)), ((0, 5, -2), (2, 12, 6)))
+    artefacts: list[Op] = [
+        Pointwise(Code.CURVE, 0.0, 100.0, 6.0, field=Field(field.dense, 0, (0,) * 4)),
+        Pointwise(Code.GAIN, c=2.0, field=field, factors=Field(field.dense, 0, (7, 0, 0, 1))),
+        Pointwise(Code.MIX, 0.5, 2.0, d=1.0, field=field, region=Region(holes)),
+        Pointwise(Code.MIX, 1.0, 3.0, stream=Stream(7, 99, strides), region=Region(holes, outside=True)),
+        Pointwise(Code.QUADRATURE, 0.1, 2.0, stream=Stream(8, 99, strides)),
+    ]
     warps = _warps(_VOLUME, linear=True)
-    yield _Case("linear 3D warp", torch.float32, _VOLUME, [[measure, *warps[Padding.BORDER], *program], *warps])
+    chains: list[list[Op]] = [[measure, *warps[Padding.BORDER], *program], [*warps[Padding.BORDER], *artefacts]]
+    yield _Case("linear 3D warp", torch.float32, _VOLUME, chains + warps)
     yield _Case("nearest 3D warp", torch.uint8, _VOLUME, _warps(_VOLUME, linear=False))
 
 
 def _further_cases() -> Iterator[_Case]:
     yield _Case("linear 2D warp", torch.uint8, _PLANE, _warps(_PLANE, linear=True), channels_last=True)
     yield _Case("nearest 2D warp", torch.int64, _PLANE, _warps(_PLANE, linear=False))
+    for shape, linear in ((_VOLUME, True), (_VOLUME, False), (_PLANE, True), (_PLANE, False)):
+        displacement = Displacement(_field(len(shape), shape), np.tri(len(shape)) - 0.5)
+        warp = Warp(shape, np.eye(len(shape) + 1), linear, Padding.REFLECTION, displacement)
+        yield _Case(f"displaced {len(shape)}D warp", torch.float32, shape, [[warp, View.flip(shape, (1,))]])
     turn = View.rot90(_VOLUME, 1, (1, 2))
     halve = Pointwise(Code.SCALE, 50.0, 2.0)
     lasts = Pointwise(Code.ROUND), Pointwise(Code.THRESHOLD, 3.0)
@@ -125,6 +144,12 @@ def _warps(shape: Shape, linear: bool) -> list[list[Op]]:
     matrix[:-1, :-1] = 1.25 * np.eye(len(shape)) + 0.125 * np.eye(len(shape))[::-1]
     matrix[:-1, -1] = -2.5
     return [[Warp(shape, matrix, linear, padding)] for padding in Padding]
+
+
+def _field(channels: int, shape: Shape) -> Field:
+    """Quarters from -2 to 2."""
+    values = np.random.default_rng(1).integers(-8, 9, (channels, *shape)).astype(np.float32) / 4
+    return Field.of(Dense(values.shape, torch.from_numpy(values)))
 
 
 def _ramp(size: int, width: int) -> Taps:

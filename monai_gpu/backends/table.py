@@ -52,8 +52,10 @@ KEY = 13  # negative without a stream
 COUNTER = 14
 COUNTER_STRIDES = 15  # c, z, y, x, of the stream or the field
 FIELD = 19  # address of the element for the first voxel, or 0
-REGION = 20  # how many words before this instruction its region starts, or 0
-INSTRUCTION_WORDS = 21
+FACTORS = 20  # likewise
+FACTOR_STRIDES = 21  # c, z, y, x
+REGION = 25  # how many words before this instruction its region starts, or 0
+INSTRUCTION_WORDS = 26
 
 # A region.
 OUTSIDE = 0
@@ -69,9 +71,10 @@ DTYPES = frozenset(
 _PLAIN_JOB = struct.Struct(f"{MATRIX}q{(JOB_WORDS - MATRIX) * 8}x")
 _WARP_JOB = struct.Struct(f"{MATRIX}q12dq")
 _FILTER_JOB = struct.Struct(f"{FILL}q8s")
-_INSTRUCTION = struct.Struct("q" + "qdd" * 4 + "8q")
+_INSTRUCTION = struct.Struct("q" + "qdd" * 4 + "13q")
 _DISPLACEMENT = struct.Struct("5q9f")
-_NO_STREAM = (-1, *(0,) * 6)
+_NO_FIELD = (0,) * 5
+_NO_STREAM = (-1, *(0,) * 11)
 _SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
 _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.float32, 8: torch.float64}
@@ -235,18 +238,17 @@ def _encode_job(job: Job, place: int, heap: _Heap) -> bytes:
     return _FILTER_JOB.pack(*words, 0, *axes, _fill_bytes(sampler.fill, job) if sampler.fill else b"")
 
 
-def _locate(field: Field, turn: View | None) -> tuple[int, list[int]]:
+def _locate(field: Field, turn: View | None) -> tuple[int, ...]:
     """The address and the c, z, y, x strides of `field`."""
     assert field.dense.result is not None, "a field is made before it is read"
     offset, strides = _walk(field.strides, turn)
-    return field.dense.result.data_ptr() + 4 * (field.offset + offset), strides
+    return field.dense.result.data_ptr() + 4 * (field.offset + offset), *strides
 
 
 def _encode_displacement(displacement: Displacement) -> bytes:
-    address, strides = _locate(displacement.field, None)
     rank, directions = len(displacement.directions), np.zeros((3, 3))
     directions[-rank:, :rank] = displacement.directions
-    return _DISPLACEMENT.pack(address, *strides, *directions.flat)
+    return _DISPLACEMENT.pack(*_locate(displacement.field, None), *directions.flat)
 
 
 def _encode_region(region: Region, turn: View | None) -> bytes:
@@ -288,10 +290,10 @@ def _encode_instruction(op: Pointwise, channel: int, turn: View | None, region: 
     supply: Sequence[int] = _NO_STREAM
     if op.stream:
         offset, strides = _walk(op.stream.strides, turn)
-        supply = op.stream.key, op.stream.counter + offset, *strides, 0
+        supply = op.stream.key, op.stream.counter + offset, *strides, 0, *_NO_FIELD
     elif op.field:
-        address, strides = _locate(op.field, turn)
-        supply = -1, 0, *strides, address
+        address, *strides = _locate(op.field, turn)
+        supply = -1, 0, *strides, address, *(_locate(op.factors, turn) if op.factors else _NO_FIELD)
     a, b, c, d = [_encode_operand(operand, channel) for operand in (op.a, op.b, op.c, op.d)]
     return _INSTRUCTION.pack(op.code, *a, *b, *c, *d, *supply, region)
 

@@ -19,7 +19,19 @@ from monai_gpu.lowering.intensity import draw_stream, fires, smooth
 from monai_gpu.lowering.modes import LINEAR, dtype_or_none, resize_mode, working_dtype
 from monai_gpu.lowering.registry import Decline, lowers
 from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Apply, Code, Dense, Field, Filter, Measured, Operand, Pointwise, Shape, Statistic, Taps
+from monai_gpu.ops import (
+    Apply,
+    Code,
+    Dense,
+    Field,
+    Filter,
+    Measured,
+    Operand,
+    Pointwise,
+    Shape,
+    Statistic,
+    contiguous_strides,
+)
 from monai_gpu.planner import arithmetic_dtype
 
 
@@ -29,10 +41,9 @@ def check_ranks(images: list[Volume]) -> None:
 
 
 @lru_cache(256)
-def _legendre(size: int, degree: int) -> Taps:
-    """From the coefficients of a Legendre series to its values at `size` points from -1 to 1."""
-    weights = np.polynomial.legendre.legvander(np.linspace(-1.0, 1.0, size), degree).T
-    return Taps(np.zeros(size, int), np.full(size, degree + 1), weights)
+def _legendre(size: int, degree: int) -> np.ndarray:
+    """A row for each Legendre polynomial up to `degree`, at `size` points from -1 to 1."""
+    return np.polynomial.legendre.legvander(np.linspace(-1.0, 1.0, size), degree).T.astype(np.float32, order="C")
 
 
 @cache
@@ -43,13 +54,18 @@ def _terms(degree: int, rank: int) -> tuple[np.ndarray, ...]:
     return tuple(np.array([term for term in itertools.product(range(degree + 1), repeat=3) if sum(term) <= degree]).T)
 
 
-def _log_bias(size: Shape, degree: int, drawn: list[float]) -> Dense:
-    series = np.zeros((degree + 1,) * len(size))
+def _bias(size: Shape, degree: int, drawn: list[float]) -> Pointwise:
+    """The logarithm of the field is a series along each row, so only the coefficients of every row are stored."""
+    series = np.zeros((degree + 1,) * len(size), np.float32)
     series[_terms(degree, len(size))] = drawn
-    # The last axis is expanded here, while the array is tiny. What is left adds whole rows.
-    rows = series.dot(_legendre(size[-1], degree).weights).astype(np.float32)  # type: ignore[arg-type]
-    expand = Filter((*(_legendre(length, degree) for length in size[:-1]), taps.identity(size[-1])))
-    return Dense((1, *size), torch.from_numpy(rows[None]), [expand])
+    rows = np.moveaxis(series, -1, 0) @ _legendre(size[-2], degree)
+    if len(size) == 3:
+        rows = _legendre(size[0], degree).T @ rows
+    values = np.concatenate([rows.ravel(), _legendre(size[-1], degree).ravel()])
+    dense = Dense(values.shape, torch.from_numpy(values))
+    coefficients = Field(dense, 0, (*contiguous_strides(rows.shape), 0))
+    polynomials = Field(dense, rows.size, (size[-1], *[0] * (len(size) - 1), 1))
+    return Pointwise(Code.GAIN, c=degree + 1.0, field=coefficients, factors=polynomials)
 
 
 @lowers(mt.RandBiasField, needs="_do_transform _coeff")
@@ -61,7 +77,7 @@ def rand_bias_field(t: Any, call: Call) -> None:
         for image in images:
             result = dtype_or_none(inner.dtype) or image.dtype
             image.cast(arithmetic_dtype(image.dtype))
-            image.compute(Pointwise(Code.GAIN, field=Field.of(_log_bias(image.size, inner.degree, inner._coeff))))
+            image.compute(_bias(image.size, inner.degree, inner._coeff))
             image.cast(result)
 
 

@@ -24,6 +24,7 @@ from monai_gpu.ops import Code, Dense, Displacement, Field, Filter, Op, Padding,
 
 _TRUNCATED = 3.0  # sigmas, in the Gaussian of Rand3DElastic
 _CELLS_PER_SIGMA = 2.0  # noise on finer cells than this looks the same once it is smoothed
+_FEWEST_CELLS = 16  # along an axis, however wide the Gaussian
 
 
 class _Key(NamedTuple):
@@ -160,6 +161,7 @@ def smoothing_from_cells(size: int, sigma: float) -> tuple[int, Taps]:
     does. A wide Gaussian needs few cells, so the cost does not grow with `sigma`.
     """
     cells = size if sigma <= _CELLS_PER_SIGMA else math.ceil(size * _CELLS_PER_SIGMA / sigma)
+    cells = max(cells, min(size, _FEWEST_CELLS))
     fine = taps.gaussian(size, sigma, truncated=_TRUNCATED)
     if cells == size:
         return size, fine

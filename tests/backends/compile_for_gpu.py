@@ -19,15 +19,17 @@ from triton.backends.compiler import GPUTarget
 
 from monai_gpu.backends import fallback, triton_backend
 from monai_gpu.backends.base import Job, Probe
-from monai_gpu.backends.triton_backend import kernels
+from monai_gpu.backends.triton_backend import kernels, summary
 from monai_gpu.ops import Cast, Code, Measure, Padding, Pointwise, View
 from monai_gpu.planner import Survey, plan
-from tests.backends.harness import DTYPES, blur, padded, skew
+from tests.backends.harness import DTYPES, blur, displaced, padded, skew
 
 
 def run(shape, dtype, ops, channels_last=False, batch=1):
     source = torch.empty(2, *shape, dtype=dtype)
     (stage,) = plan(ops, source.shape, dtype)
+    for dense in stage.needs:
+        dense.result = dense.source
     target = torch.empty(*stage.shape, 2, dtype=stage.dtype).movedim(-1, 0)
     triton_backend.run([Job(source, stage, target if channels_last else target.contiguous())] * batch)
 
@@ -38,7 +40,7 @@ def survey(shape, dtype, channels=2):
 
 def samplers(shape):
     warps = [skew(shape, shape, linear, Padding.BORDER) for linear in (False, True)]
-    return [View.whole(shape), padded(shape, 1, 1), *warps, blur(shape, 2), blur(shape, 13)]
+    return [View.whole(shape), padded(shape, 1, 1), *warps, *map(displaced, warps), blur(shape, 2), blur(shape, 13)]
 
 
 def everyday(size, batch):
@@ -46,6 +48,7 @@ def everyday(size, batch):
     for op in samplers(shape):
         run(shape, torch.float32, [op], batch=batch)
     survey(shape, torch.float32, batch)
+    triton_backend.summarise(torch.empty(batch, 1, size, 5, dtype=torch.float64), False)
 
 
 def families():
@@ -84,7 +87,7 @@ def main(capability):
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
     compiled = {}
-    for kernel in (kernels.resample, kernels.survey):
+    for kernel in (kernels.resample, kernels.survey, summary.summary):
 
         def compile_only(*args, real=kernel.run, **kwargs):
             binary = real(*args, **kwargs | {"warmup": True})

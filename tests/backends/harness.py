@@ -8,7 +8,7 @@ import torch
 from monai_gpu import backends
 from monai_gpu.backends.base import Job, Probe
 from monai_gpu.backends.statistics import summarise
-from monai_gpu.ops import Apply, Code, Filter, Pointwise, Stream, Taps, Warp
+from monai_gpu.ops import Apply, Code, Dense, Displacement, Field, Filter, Pointwise, Stream, Taps, Warp
 from monai_gpu.planner import Pass, plan
 from tests.backends import oracle
 from tests.backends.oracle import bits
@@ -61,6 +61,18 @@ def noise(full_shape, key=0x9234ABCD, counter=2**32 - 50):
     return Pointwise(Code.NOISE, 1.0, 5.0, stream=Stream(key, counter, strides))
 
 
+def field(full_shape, seed=0):
+    """Quarters from -3 to 3, which keep `skew`'s points exact."""
+    values = torch.from_numpy(np.random.default_rng(seed).integers(-12, 13, full_shape).astype(np.float32) / 4)
+    return Field.of(Dense(tuple(full_shape), values))
+
+
+def displaced(warp, seed=0):
+    rank = len(warp.shape)
+    directions = np.random.default_rng(seed).integers(-3, 4, (rank, rank)) / 2
+    return warp._replace(displacement=Displacement(field((rank, *warp.shape), seed), directions))
+
+
 def on_device(x, device):
     """`x` on `device` with the same strides."""
     if x.device == device:
@@ -98,6 +110,8 @@ def run_stages(engine, sources, plans, layout="contiguous"):
         for index, stages in enumerate(plans):
             stage = stages[step] if step < len(stages) else None
             if isinstance(stage, Pass):
+                for dense in stage.needs:
+                    dense.result = dense.source.to(engine.device)
                 target, intact = _guarded(stage.channels + stage.shape, stage.dtype, engine.device, layout)
                 jobs.append(Job(data[index], stage, target))
                 checks.append((intact, bits(data[index]).clone()))

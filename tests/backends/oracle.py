@@ -60,11 +60,21 @@ def _view(x, view):
 def _warp(x, warp):
     indices = np.stack([*np.indices(warp.shape), np.ones(warp.shape)], -1)
     points, sizes = (indices @ warp.matrix.T)[..., :-1], np.array(x.shape[1:])
+    if warp.displacement:
+        shifts = _field(warp.displacement.field, (len(sizes), *warp.shape)).numpy()
+        points = points + np.moveaxis(shifts, 0, -1) @ warp.displacement.directions.T
     corners = warp.padding is Padding.MIRROR
     grid = 2 * points / np.maximum(sizes - 1, 1) - 1 if corners else (2 * points + 1) / sizes - 1
     padding = ("zeros", "border", "reflection", "reflection")[warp.padding]
     grid = torch.from_numpy(grid).flip(-1)[None]
     return grid_sample(x[None], grid, "bilinear" if warp.linear else "nearest", padding, corners)[0]
+
+
+def _field(field, shape):
+    """NaN where the field does not reach."""
+    values = apply(field.dense.ops, field.dense.source).double().flatten()
+    places = torch.from_numpy(field.offset + np.tensordot(field.strides, np.indices(shape), 1))
+    return torch.where((places >= 0) & (places < len(values)), values[places.clamp(0, len(values) - 1)], math.nan)
 
 
 def _take(x, op):
@@ -109,7 +119,10 @@ def statistics(x, channel_wise, nonzero):
 def _pointwise(x, op, measured):
     def operand(value):
         if isinstance(value, Measured):
-            value = measured[value.measure][:, value.statistic] * value.scale + value.offset
+            value = (
+                measured[value.measure][:, value.statistic] * torch.tensor(value.scale, dtype=torch.float64)
+                + value.offset
+            )
         return torch.as_tensor(value, dtype=torch.float64).to(x.dtype).view(-1, *[1] * (x.ndim - 1))
 
     a, b, c, d = map(operand, (op.a, op.b, op.c, op.d))
@@ -121,8 +134,36 @@ def _pointwise(x, op, measured):
         Code.NOISE: lambda: x + a + b * _normal(op.stream, x.shape).to(x.dtype),
         Code.THRESHOLD: lambda: (x >= a).to(x.dtype),
         Code.ROUND: x.round,
+        Code.QUADRATURE: lambda: torch.hypot(x, a + b * _normal(op.stream, x.shape).to(x.dtype)),
+        Code.MIX: lambda: torch.where(a == 0, 0, a * x) + b * _supplied(op, x.shape).to(x.dtype) + d,
+        Code.GAIN: lambda: x * _series(op, (int(op.c), *x.shape[1:])).exp().to(x.dtype),
+        Code.CURVE: lambda: _curve((x - a) / b, op.field.dense.source.tolist()[: int(op.c) + 1]),
     }
-    return formulas[op.code]()
+    result = formulas[op.code]()
+    return result if op.region is None else torch.where(_inside(op.region, x.shape[1:]), result, x)
+
+
+def _supplied(op, shape):
+    if op.field:
+        return _field(op.field, shape)
+    if op.stream is None:
+        return torch.zeros(shape)
+    return _random(op.stream, shape, lambda left, _: (left >> 8) / 2**24)
+
+
+def _series(op, shape):
+    return (_field(op.field, shape) * _field(op.factors, shape)).sum(0)
+
+
+def _curve(share, knots):
+    return torch.from_numpy(np.interp(share.numpy(), np.linspace(0, 1, len(knots)), knots)).to(share.dtype)
+
+
+def _inside(region, size):
+    indices, hit = np.moveaxis(np.indices(size), 0, -1), np.zeros(size, bool)
+    for lows, highs in region.boxes:
+        hit |= ((indices >= lows) & (indices < highs)).all(-1)
+    return torch.from_numpy(hit != region.outside)
 
 
 def philox(counter, key):
@@ -138,6 +179,10 @@ def box_muller(left, right):
 
 
 def _normal(stream, shape):
+    return _random(stream, shape, box_muller)
+
+
+def _random(stream, shape, shape_words):
     steps = np.tensordot(stream.strides, np.indices(shape), 1).ravel().tolist()
-    numbers = [box_muller(*philox(stream.counter + step, stream.key)) for step in steps]
+    numbers = [shape_words(*philox(stream.counter + step, stream.key)) for step in steps]
     return torch.tensor(numbers, dtype=torch.float64).view(shape)

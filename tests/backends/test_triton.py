@@ -91,6 +91,7 @@ def test_every_family_of_kernels_compiles_without_spills(capability):
     kernels = report["kernels"]
     methods = {kernel.get("METHOD", "survey") for kernel in kernels}
     assert methods == {"copy", "take", "nearest", "linear", "filter", "sweep", "survey"}
+    assert {kernel["METHOD"] for kernel in kernels if kernel.get("DISPLACED") == "True"} == {"nearest", "linear"}
     assert [kernel for kernel in kernels if kernel["STACK"] or kernel["LOCAL"]] == []
     assert report["compiled_again"] == 0, "another size or batch size needed another kernel"
     assert all(kernel["ieee"] for kernel in kernels if kernel.get("PROGRAM") == "True")

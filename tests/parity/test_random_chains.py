@@ -59,6 +59,26 @@ def _intensity(rng, rank):
     )
 
 
+def _artefact(rng, rank):
+    padding, turn = rng.choice(["zeros", "border", "reflection"]), {"rotate_range": (0.3,) * rank, "prob": 0.8}
+    # Without a magnitude, an elastic step is exact. Its field is still made, and carried through the later steps.
+    elastic = mt.Rand2DElasticd if rank == 2 else mt.Rand3DElasticd
+    return rng.choice(
+        [
+            mt.RandBiasFieldd("image", coeff_range=(-0.2, 0.2), prob=0.8),
+            mt.RandGibbsNoised("image", 0.8, (0.0, 0.5)),
+            mt.RandHistogramShiftd("image", (3, 8), prob=0.8),
+            mt.RandGaussianSharpend("image", alpha=(1, 5), prob=0.8),
+            mt.RandRicianNoised("image", 0.8, mean=3.0, std=0.0),
+            mt.RandSimulateLowResolutiond("image", 0.8, upsample_mode="bilinear" if rank == 2 else "trilinear"),
+            mt.RandCoarseDropoutd(KEYS, 3, 4, rng.random() < 0.7, 2, prob=0.8),
+            mt.RandCoarseDropoutd("image", 3, 4, rng.random() < 0.7, prob=0.8),
+            mt.RandGridDistortiond(KEYS, 3, 0.8, 0.3, MODES, padding),
+            elastic(KEYS, (3, 4), (0, 0), mode=MODES, padding_mode=padding, **turn),
+        ]
+    )
+
+
 def _other(rng, rank):
     options = [_geometry(rng, rank) for _ in range(2)] + [_intensity(rng, rank)]
     options = [step for step in options if not isinstance(step, mt.Rotate90d)] or [mt.Flipd(KEYS)]
@@ -75,7 +95,7 @@ def _other(rng, rank):
 
 def random_chain(seed, rank):
     rng = random.Random(seed)
-    kinds = rng.choices([_crop, _geometry, _intensity, _other], [2, 4, 3, 1], k=rng.randint(2, 7))
+    kinds = rng.choices([_crop, _geometry, _intensity, _artefact, _other], [2, 4, 3, 3, 1], k=rng.randint(2, 7))
     steps = [kind(rng, rank) for kind in kinds]
     if rng.random() < 0.3:
         steps.insert(rng.randrange(len(steps)), mt.RandSpatialCropSamplesd(KEYS, 9, num_samples=2))

@@ -8,6 +8,7 @@ from typing import Any
 
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend.compiling import inline, piece
+from monai_gpu.backends.numba_backend.fields import read_lanes
 from monai_gpu.backends.numba_backend.functions import exp, normal, power, uniform
 from monai_gpu.backends.numba_backend.memory import address_of, gather_pairs, load, on_stack, pointer, store
 from monai_gpu.backends.numba_backend.tiles import ROW, offset, words
@@ -18,6 +19,7 @@ from monai_gpu.backends.numba_backend.vectors import (
     greatest,
     lane_numbers,
     least,
+    multiply_add,
     rint,
     sqrt,
     where,
@@ -69,22 +71,8 @@ def _counters(instruction: Any, channel: int, z: int, y: int, x: int) -> tuple[A
 
 
 @inline
-def _supply(instruction: Any, values: Any, channel: int, z: int, y: int, x: int, low: int, high: int) -> None:
-    """Fill `values` from `low` to `high` with the instruction's field, else its uniform numbers, else 0."""
-    if instruction[table.FIELD]:
-        strides = instruction + table.COUNTER_STRIDES
-        field = pointer(instruction[table.FIELD], "float32", "float32") + offset(strides, channel, z, y, x)
-        if strides[3] == 1 and high - low >= LANES:
-            for step in range(low, high, LANES):
-                i = min(step, high - LANES)
-                store(values + i, load(field + i))
-        else:
-            for i in range(low, high):
-                values[i] = field[i * strides[3]]
-    else:
-        key, (counters, stride) = instruction[table.KEY], _counters(instruction, channel, z, y, x)
-        for i in range(0, high, LANES):
-            store(values + i, uniform(counters + i * stride, key) if key >= 0 else convert(0, values))
+def _row_of(address: int, strides: Any, channel: int, z: int, y: int, x: int) -> Any:
+    return pointer(address, "float32", "float32") + offset(strides, channel, z, y, x)
 
 
 @piece
@@ -93,7 +81,7 @@ def evaluator(work: str) -> Callable[..., None]:
 
     def evaluate(row_at: int, count: int, program: int, length: int, channel: int, z: int, y: int, x: int) -> None:
         row = pointer(row_at, work, work)
-        before, chosen, supplied = on_stack(ROW, work), on_stack(ROW, "int32"), on_stack(ROW, "float32")
+        before, chosen, spare = on_stack(ROW, work), on_stack(ROW, "int32"), on_stack(LANES, "float32")
         for number in range(length):
             instruction = words(program) + number * table.INSTRUCTION_WORDS
             code, low, high = instruction[table.CODE], 0, count
@@ -136,22 +124,35 @@ def evaluator(work: str) -> Callable[..., None]:
                     store(row + i, rint(load(row + i)))
             elif code == _CURVE:
                 knots, c = pointer(instruction[table.FIELD], "float32", work), convert(_operand(instruction, 2), row)
-                segments = pointer(address_of(supplied), "int32", "int32")
+                segments = pointer(address_of(spare), "int32", "int32")
                 for i in range(0, count, LANES):
                     place = (load(row + i) - a) / b * c
                     segment = least(greatest(floor(place), 0), c - 1)
-                    store(segments + i, convert(segment, segments))
-                    lower, upper = gather_pairs(knots, segments + i)
+                    store(segments, convert(segment, segments))
+                    lower, upper = gather_pairs(knots, segments)
                     store(row + i, lower + (upper - lower) * (place - segment))
-            else:
-                _supply(instruction, supplied, channel, z, y, x, low, high)
-                d = convert(_operand(instruction, 3), row)
+            elif code == _GAIN:
+                strides, others = instruction + table.COUNTER_STRIDES, instruction + table.FACTOR_STRIDES
+                field = _row_of(instruction[table.FIELD], strides, 0, z, y, x)
+                factors, terms = _row_of(instruction[table.FACTORS], others, 0, z, y, x), int(_operand(instruction, 2))
+                term_step, step, factor_term_step, factor_step = strides[0], strides[3], others[0], others[3]
                 for i in range(0, count, LANES):
-                    values, other = load(row + i), load(supplied + i)
-                    if code == _GAIN:
-                        store(row + i, values * convert(exp(other), row))
+                    total = convert(0, spare)
+                    for k in range(terms):
+                        term = read_lanes(field + k * term_step, step, i, low, high, spare)
+                        factor = read_lanes(factors + k * factor_term_step, factor_step, i, low, high, spare)
+                        total = multiply_add(term, factor, total)
+                    store(row + i, load(row + i) * convert(exp(total), row))
+            else:
+                d, key = convert(_operand(instruction, 3), row), instruction[table.KEY]
+                counters, stride = _counters(instruction, channel, z, y, x)
+                field = _row_of(instruction[table.FIELD], instruction + table.COUNTER_STRIDES, channel, z, y, x)
+                for i in range(low - low % LANES, high, LANES):
+                    if instruction[table.FIELD]:
+                        other = read_lanes(field, stride, i, low, high, spare)
                     else:
-                        store(row + i, where(a == 0, 0, a * values) + b * convert(other, row) + d)
+                        other = uniform(counters + i * stride, key) if key >= 0 else convert(0, spare)
+                    store(row + i, where(a == 0, 0, a * load(row + i)) + b * convert(other, row) + d)
             if instruction[table.REGION]:
                 for i in range(0, count, LANES):
                     store(row + i, where(load(chosen + i) != 0, load(row + i), load(before + i)))

@@ -8,7 +8,7 @@ from typing import Any
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.displacements import read_shifts, shift_along
+from monai_gpu.backends.numba_backend.fields import read_shifts, shift_along
 from monai_gpu.backends.numba_backend.memory import (
     address_of,
     call,

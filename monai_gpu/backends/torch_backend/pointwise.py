@@ -60,7 +60,9 @@ def _apply_everywhere(x: torch.Tensor, op: Pointwise) -> torch.Tensor:
         case Code.MIX:
             return torch.where(a == 0, 0, a * x) + b * _supply(op, x) + d
         case Code.GAIN:
-            return x * _supply(op, x).exp()
+            assert isinstance(op.c, float | int), "the number of terms is plain"
+            first, second = (read_field(one, (int(op.c), *x.shape[1:])) for one in (op.field, op.factors) if one)
+            return x * sum(map(torch.mul, first[1:], second[1:]), start=first[0] * second[0]).exp().to(x.dtype)
         case Code.CURVE:
             values = op.field.dense.result if op.field else None
             assert values is not None, "a curve has its values"

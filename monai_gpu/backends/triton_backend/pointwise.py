@@ -40,12 +40,11 @@ def run_program(
             value = round_to_even(value)
         elif code == ops.Code.CURVE:
             value = _curve(instruction, divide(value - a, b))
+        elif code == ops.Code.GAIN:
+            value *= tl.exp(_series(instruction, chosen, z, y, x)).to(value.dtype)
         else:
             other = _supply(instruction, chosen, channel, z, y, x).to(value.dtype)
-            if code == ops.Code.GAIN:
-                value *= tl.exp(other)
-            else:
-                value = tl.where(a == 0, 0.0, a * value) + b * other + _operand(instruction, 3).to(value.dtype)
+            value = tl.where(a == 0, 0.0, a * value) + b * other + _operand(instruction, 3).to(value.dtype)
         value = tl.where(chosen, value, before)
         instruction += table.INSTRUCTION_WORDS
         remaining -= 1
@@ -93,6 +92,25 @@ def _curve(instruction: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _series(instruction: tl.tensor, chosen: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    strides, others = instruction + table.COUNTER_STRIDES, instruction + table.FACTOR_STRIDES
+    field = tl.load(instruction + table.FIELD).to(tl.pointer_type(tl.float32)) + _offsets(strides, z, y, x)
+    factors = tl.load(instruction + table.FACTORS).to(tl.pointer_type(tl.float32)) + _offsets(others, z, y, x)
+    total, remaining = tl.full(x.shape, 0, tl.float32), _operand(instruction, 2).to(tl.int32)
+    while remaining > 0:
+        total = tl.fma(tl.load(field, mask=chosen, other=0), tl.load(factors, mask=chosen, other=0), total)
+        field += tl.load(strides)
+        factors += tl.load(others)
+        remaining -= 1
+    return total
+
+
+@triton.jit
+def _offsets(strides: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return z * tl.load(strides + 1) + y * tl.load(strides + 2) + x * tl.load(strides + 3)
+
+
+@triton.jit
 def _supply(
     instruction: tl.tensor, chosen: tl.tensor, channel: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor
 ) -> tl.tensor:
@@ -110,8 +128,7 @@ def _supply(
 @triton.jit
 def _counters(instruction: tl.tensor, channel: tl.tensor, z: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
     strides = instruction + table.COUNTER_STRIDES
-    counter = tl.load(instruction + table.COUNTER) + channel * tl.load(strides)
-    return counter + z * tl.load(strides + 1) + y * tl.load(strides + 2) + x * tl.load(strides + 3)
+    return tl.load(instruction + table.COUNTER) + channel * tl.load(strides) + _offsets(strides, z, y, x)
 
 
 @triton.jit
