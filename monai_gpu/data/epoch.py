@@ -43,6 +43,11 @@ class TaskFeed:
         self._draw()
         return self._unanswered > 0
 
+    @property
+    def done(self) -> bool:
+        """Whether the loop has received every batch."""
+        return not self._unanswered
+
     def _draw(self) -> None:
         if self._tasks is None:
             return

@@ -12,11 +12,18 @@ from monai_gpu.data.blame import name_step
 from monai_gpu.data.cache_reads import copy_windows
 from monai_gpu.data.finish import Finisher
 from monai_gpu.data.reader import Item, Parcel, Reader
+from monai_gpu.data.sizes import format_size
 from monai_gpu.data.view import DatasetView, cached_steps, head_of, is_resident, members, tail_number
 
 
 def explain_loader(
-    view: DatasetView, finisher: Finisher, samples: Sequence[Any] | None, batch_size: int, workers: int, kind: str
+    view: DatasetView,
+    finisher: Finisher,
+    samples: Sequence[Any] | None,
+    batch_size: int,
+    workers: int,
+    kind: str,
+    budget: int,
 ) -> str:
     """Describe each distinct chain in the view, on ``samples`` or on the first items of a member that has it."""
     place = f"{workers} worker {kind}{'' if workers == 1 else 'es' if kind == 'process' else 's'}"
@@ -27,6 +34,8 @@ def explain_loader(
         if is_resident(member) and finisher.tails and not workers:
             lines[0] += " (every item is in memory, so workers are not needed)"
         lines += _head_lines(member)
+        if budget:
+            lines.append(f"Up to {format_size(budget)} of these items stay on the device, and skip all this next time")
         if samples is not None:
             parcel = Parcel([Item(sample, i, tail_number(member)) for i, sample in enumerate(samples)], None, [], 0)
         else:

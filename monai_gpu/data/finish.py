@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -36,6 +36,7 @@ class Finisher:
         from_dataset: whether they were cut from the dataset's chains. Then they say what is copied; otherwise all is.
         device: the loader's argument.
         reported: names of the unreachable boundaries that this loader has warned of.
+        through: if set, is called with a parcel's items and the function that finishes them, and returns the batch.
     """
 
     dataset: Any
@@ -48,6 +49,7 @@ class Finisher:
     streams: SideStreams
     reported: set[str]
     stats: LoaderStats = field(default_factory=LoaderStats)
+    through: Callable[[list[Item], Callable[[list[Item]], Any]], Any] | None = None
 
     def __post_init__(self) -> None:
         self._device = self.tails[0].device if self.tails else None
@@ -75,7 +77,8 @@ class Finisher:
         with self.streams.running(device, parcel):
             if parcel.items is not None:
                 with record_function("monai_gpu.device_transforms"):
-                    batch = self._run_tails(parcel.items)
+                    run = self._run_tails
+                    batch = self.through(parcel.items, run) if self.through else run(parcel.items)
             if not self.from_dataset:
                 with record_function("monai_gpu.copy"):
                     batch = upload_batch(batch, device)

@@ -14,14 +14,18 @@ from monai.data import list_data_collate
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from monai_gpu.batch.engine import Options
+from monai_gpu.data.cache import CacheEpoch, DeviceCache
 from monai_gpu.data.collate import Unbatched
 from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
 from monai_gpu.data.explain import explain_loader
 from monai_gpu.data.finish import Finisher
+from monai_gpu.data.packing import PackingReader
 from monai_gpu.data.prefetch import Prefetcher
 from monai_gpu.data.processes import ProcessWorkers
 from monai_gpu.data.reader import Reader, Task
+from monai_gpu.data.repeatable import check_repeatable
 from monai_gpu.data.seeding import draw_epoch_seed
+from monai_gpu.data.sizes import parse_size
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.streams import SideStreams
 from monai_gpu.data.tail import DeviceTransform, cuts_for, tails_for
@@ -45,6 +49,8 @@ class ThreadDataLoader(monai.data.DataLoader):
         use_thread_workers: make the workers threads instead of processes.
         device: copy batches to this device. It also stands in for a `CopyToDeviced` step's `device=None`.
         device_transform: a transform, list or `Compose` to run on the device after the dataset's own chain.
+        device_cache: a budget in bytes, or with a unit as in "8GB", for keeping items on the device as they are just
+            before the copy. Later epochs read only the others. No step before the copy may be random.
         lazy: merge neighbouring geometric steps into one resampling, as in `BatchCompose`.
         strict: raise where a step would run per sample, as in `BatchCompose`.
         backend: "torch", "numba" or "triton"; None chooses by device.
@@ -73,6 +79,7 @@ class ThreadDataLoader(monai.data.DataLoader):
         *,
         device: DeviceLike = None,
         device_transform: DeviceTransform = None,
+        device_cache: int | float | str | None = None,
         lazy: bool = False,
         strict: bool = False,
         backend: str | None = None,
@@ -86,7 +93,7 @@ class ThreadDataLoader(monai.data.DataLoader):
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
         self.buffer_size, self.buffer_timeout, self.repeats = buffer_size, buffer_timeout, repeats
         self.use_thread_workers, self.device, self.device_transform = use_thread_workers, device, device_transform
-        self.lazy, self.strict, self.backend = lazy, strict, backend
+        self.device_cache, self.lazy, self.strict, self.backend = device_cache, lazy, strict, backend
         self.track_meta, self.memory_format = track_meta, memory_format
         self._session = _Session()
         self._check(dataset)
@@ -102,7 +109,21 @@ class ThreadDataLoader(monai.data.DataLoader):
             raise TypeError("DataPipes are not supported. Use a monai.data.IterableDataset, which shards by worker.")
         parse_device(self.device)
         self._options()
-        cuts_for(DatasetView(dataset), self.device_transform)
+        view = DatasetView(dataset)
+        cuts_for(view, self.device_transform)
+        self._budget(view)
+
+    def _budget(self, view: DatasetView) -> int:
+        """The bytes that the device cache may take, once it is sure that keeping items changes no batch."""
+        budget = 0 if self.device_cache is None else parse_size(self.device_cache, "device_cache")
+        if budget:
+            check_repeatable(view)
+            if not view.cuts and self.device_transform is None and self.device is None:
+                raise ValueError(
+                    "device_cache keeps what is copied to a device, but nothing is. Add CopyToDeviced to the dataset's "
+                    "chain, before its first random step, or pass device= or device_transform=."
+                )
+        return budget
 
     @property
     def stats(self) -> LoaderStats:
@@ -115,8 +136,10 @@ class ThreadDataLoader(monai.data.DataLoader):
     def __iter__(self) -> Epoch:  # type: ignore[override]
         started = time.perf_counter()
         view = DatasetView(self.dataset)
-        finisher = self._finisher(view)
-        count = self._worker_count(view, finisher)
+        budget = self._budget(view)
+        finisher = self._finisher(view, budget)
+        cache = self._session.open_cache(budget, self.dataset, finisher)
+        count = self._worker_count(view, finisher, cache)
         depth = self.prefetch_factor or 1 if count else 1
         tasks = self._tasks()
         seed = draw_epoch_seed(self.generator)  # before the sampler's first draw, as in torch
@@ -128,7 +151,7 @@ class ThreadDataLoader(monai.data.DataLoader):
         self._session.streams.begin()
 
         snapshot = Snapshot(self.dataset) if self.persistent_workers else None
-        workers = self._session.take(snapshot, count) or self._start_workers(view, finisher, count)
+        workers = self._session.take(snapshot, count) or self._start_workers(view, finisher, count, cache)
         session = self._session
         pipeline = Pipeline(workers, feed, keep=lambda workers: session.keep(workers, snapshot))
         try:
@@ -136,7 +159,7 @@ class ThreadDataLoader(monai.data.DataLoader):
             poll = max(self.buffer_timeout, 1e-3)
             parcels = deal(
                 workers,
-                iter(feed),
+                map(cache.request, feed) if cache else iter(feed),
                 depth=depth,
                 in_order=getattr(self, "in_order", True),
                 timeout=self.timeout,
@@ -158,13 +181,14 @@ class ThreadDataLoader(monai.data.DataLoader):
             samples: outputs of the steps before the copy. By default the first batch is read to get some.
         """
         view = DatasetView(self.dataset)
-        finisher = self._finisher(view)
-        count = self._worker_count(view, finisher)
+        budget = self._budget(view)
+        finisher = self._finisher(view, budget)
+        count = self._worker_count(view, finisher, None)
         kind = "thread" if self.use_thread_workers else "process"
-        return explain_loader(view, finisher, samples, self.batch_size or 1, count, kind)
+        return explain_loader(view, finisher, samples, self.batch_size or 1, count, kind, budget)
 
     def close(self) -> None:
-        """Stop every running epoch and any persistent workers. Iterating again starts new ones."""
+        """Stop every running epoch and any persistent workers, and empty the device cache. Iterating starts anew."""
         self._session.close()
 
     def __enter__(self) -> ThreadDataLoader:
@@ -182,10 +206,13 @@ class ThreadDataLoader(monai.data.DataLoader):
     def _options(self) -> Options:
         return Options(self.lazy, self.strict, self.backend, self.track_meta, self.memory_format)
 
-    def _finisher(self, view: DatasetView) -> Finisher:
+    def _finisher(self, view: DatasetView, budget: int) -> Finisher:
+        steps = self.device_transform
+        if steps is None and budget and not view.cuts:
+            steps = []  # items are kept one by one, so they are collated on the device
         return Finisher(
             dataset=view.dataset,
-            tails=tails_for(view, self.device_transform, self.device),
+            tails=tails_for(view, steps, self.device),
             from_dataset=bool(view.cuts),
             collate=Unbatched(self.collate_fn) if self.batch_sampler is None else self.collate_fn,
             options=self._options(),
@@ -205,15 +232,19 @@ class ThreadDataLoader(monai.data.DataLoader):
     def _init_fn(self) -> InitFn:
         return None if self.worker_init_fn is monai.data.worker_init_fn else self.worker_init_fn  # seeded already
 
-    def _worker_count(self, view: DatasetView, finisher: Finisher) -> int:
+    def _worker_count(self, view: DatasetView, finisher: Finisher, cache: CacheEpoch | None) -> int:
+        if cache is not None and self.num_workers and cache.needs_no_workers():
+            return 0
         if finisher.tails and self._init_fn() is None and all(map(is_resident, members(view.dataset))):
             return 0  # workers would have nothing to do but copy whole volumes that the tail reads a window of
         if self.use_thread_workers and isinstance(self.dataset, IterableDataset):
             return min(self.num_workers, 1)  # it shards by `get_worker_info()`, which cannot tell threads apart
         return self.num_workers
 
-    def _start_workers(self, view: DatasetView, finisher: Finisher, count: int) -> Workers:
+    def _start_workers(self, view: DatasetView, finisher: Finisher, count: int, cache: CacheEpoch | None) -> Workers:
         def reader(view: DatasetView) -> Reader:
+            if cache is not None:
+                return PackingReader(view)
             return Reader(view, None if finisher.tails else finisher.collate, self.drop_last)
 
         if count == 0:
@@ -233,9 +264,25 @@ class _Session:
         self.stats = LoaderStats()
         self.streams = SideStreams()
         self.reported: set[str] = set()
+        self.cache: DeviceCache | None = None
         self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         self._idle: list[tuple[ProcessWorkers, Snapshot]] = []
         weakref.finalize(self, _dismiss, self._idle)
+
+    def open_cache(self, budget: int, dataset: Any, finisher: Finisher) -> CacheEpoch | None:
+        """Put the device cache in ``finisher``'s way: the last epoch's, unless what it was made from has changed."""
+        fresh = DeviceCache(budget, dataset, finisher.tails) if budget else None
+        if not (self.cache and fresh and self.cache.matches(fresh)):
+            if self.cache or fresh:
+                _dismiss(self._idle)  # their readers may be of the other kind
+            self.cache = fresh
+        if self.cache is None:
+            return None
+        epoch = CacheEpoch(self.cache, dataset, finisher.tails, finisher.stats)
+        finisher.through = epoch.finish
+        if epoch.outdated:
+            _dismiss(self._idle)  # they would fill the cache from the old records
+        return epoch
 
     def keep(self, workers: Workers, snapshot: Snapshot | None) -> bool:
         if snapshot is None or self._idle or not isinstance(workers, ProcessWorkers):
@@ -256,6 +303,9 @@ class _Session:
         for pipeline in list(self.pipelines):
             pipeline.stop()
         _dismiss(self._idle)
+        if self.cache is not None:
+            self.cache.clear()
+            self.cache = None
 
 
 def _dismiss(idle: list[tuple[ProcessWorkers, Snapshot]]) -> None:

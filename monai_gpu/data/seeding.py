@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +93,22 @@ class Seeder:
                 start = _derive(seed, _MEMBER, *place.member) if place.member else seed
                 start += worker * self._stride + place.offset
             target.set_random_state(seed=start % MAX_SEED)
+
+
+def checkpoint(transforms: Iterable[Any]) -> Callable[[], None]:
+    """A function that takes the generators of ``transforms`` back to where they are now."""
+    seen: set[int] = set()
+    generators: list[Any] = [generator for transform in transforms for generator in _generators(transform, seen)]
+    states = [g.get_state(legacy=False) if hasattr(g, "get_state") else g.bit_generator.state for g in generators]
+
+    def rewind() -> None:
+        for generator, state in zip(generators, states, strict=True):
+            if hasattr(generator, "set_state"):
+                generator.set_state(state)
+            else:
+                generator.bit_generator.state = state
+
+    return rewind
 
 
 def _derive(seed: int, *reasons: int) -> int:

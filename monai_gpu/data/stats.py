@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from monai_gpu.data.sizes import format_size
+
 
 @dataclass
 class LoaderStats:
@@ -17,6 +19,10 @@ class LoaderStats:
         workers: reading items and running the head, summed over all workers.
         copy: packing data and queueing its copy to the device.
         device_transforms: planning and queueing the tail. On the CPU, that includes running it.
+        cache_hits: items that came from the device cache. ``cache_misses`` counts those that were read.
+        cache_items: how many items the cache holds now.
+        cache_bytes: their size, which counts against the budget.
+        location_bytes: the host memory that their foreground locations take.
     """
 
     batches: int = 0
@@ -26,6 +32,11 @@ class LoaderStats:
     workers: float = 0.0
     copy: float = 0.0
     device_transforms: float = 0.0
+    cache_hits: int = 0
+    cache_misses: int = 0
+    cache_items: int = 0
+    cache_bytes: int = 0
+    location_bytes: int = 0
 
     @property
     def waiting_fraction(self) -> float:
@@ -40,4 +51,47 @@ class LoaderStats:
         return (
             f"{self.batches} batches in {self.elapsed:.2f} s; the loop waited {self.waiting:.2f} s "
             f"({self.waiting_fraction:.0%}), {self.startup:.2f} s of it for the first batch\nper batch: {per_batch}"
+            + self._kept()
+        )
+
+    def _kept(self) -> str:
+        if not self.cache_hits + self.cache_misses:
+            return ""
+        return (
+            f"\ndevice cache: {self.cache_hits} hits, {self.cache_misses} misses; it holds {self.cache_items} items "
+            f"in {format_size(self.cache_bytes)}, and {format_size(self.location_bytes)} of locations on the host"
+        )
+
+
+@dataclass
+class PoolStats(LoaderStats):
+    """`LoaderStats` for the current or last epoch, and what the pool has done up to its latest batch.
+
+    Attributes:
+        pool_items: how many samples the pool holds, in ``pool_bytes`` bytes.
+        produced: samples that have entered it, in all epochs.
+        used: how many of them have been in a batch.
+        uses: how many times, all together.
+        most_uses: the most for any one sample.
+        source_ended: whether the source has run out.
+    """
+
+    pool_items: int = 0
+    pool_bytes: int = 0
+    produced: int = 0
+    used: int = 0
+    uses: int = 0
+    most_uses: int = 0
+    source_ended: bool = False
+
+    @property
+    def reuse(self) -> float:
+        """In how many batches a sample has been, on average. 1 means that the source keeps up."""
+        return self.uses / self.used if self.used else 0.0
+
+    def _kept(self) -> str:
+        return (
+            f"\npool: {self.pool_items} samples in {format_size(self.pool_bytes)}, of {self.produced} produced"
+            f"{' before the source ended' if self.source_ended else ''}; each was used {self.reuse:.1f} times on "
+            f"average, and {self.most_uses} at most"
         )

@@ -22,17 +22,21 @@ class SideStreams:
         self._caught_up = set()
 
     @contextmanager
-    def running(self, device: torch.device, inputs: Any) -> Iterator[None]:
-        """Run the block on the side stream of ``device``, where it may read the device tensors in ``inputs``."""
+    def running(self, device: torch.device, inputs: Any, only_copies: bool = False) -> Iterator[None]:
+        """Run the block on the side stream of ``device``, where it may read the device tensors in ``inputs``.
+
+        A block that ``only_copies`` runs no transform, and leaves the wait that starts an epoch to one that does.
+        """
         if device.type != "cuda":
             yield
             return
         if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
+            self._streams.setdefault(device, torch.cuda.Stream(device))  # two threads must end up with the same one
         side = self._streams[device]
         borrowed = [tensor for tensor in cuda_tensors(inputs) if tensor.device == device]
-        if borrowed or device not in self._caught_up:
+        if borrowed or not (only_copies or device in self._caught_up):
             side.wait_stream(torch.cuda.current_stream(device))
+        if not only_copies:
             self._caught_up.add(device)
         for tensor in borrowed:
             tensor.record_stream(side)

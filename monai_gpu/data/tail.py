@@ -15,6 +15,7 @@ from monai_gpu.data.view import Cut, DatasetView
 from monai_gpu.devices import DeviceLike, resolve_device
 from monai_gpu.errors import add_context
 from monai_gpu.lowering.clone import clone_chain
+from monai_gpu.lowering.volume import Volume
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 
 DeviceTransform = Callable[..., Any] | Sequence[Callable[..., Any]] | None
@@ -31,9 +32,10 @@ class Tail:
 
     def __init__(self, cut: Cut, device: torch.device, number: int) -> None:
         self._whole = clone_chain(cut.chain)
-        self._steps = tuple(self._whole.transforms[cut.start :])
+        self.steps = tuple(self._whole.transforms[cut.start :])
         self._seeder = Seeder([(self._whole, cut.place)], salt=number + 1)
-        self.boundary = self._steps[0] if self._steps and isinstance(self._steps[0], Boundary) else None
+        self.boundary = self.steps[0] if self.steps and isinstance(self.steps[0], Boundary) else None
+        self.map_items = int(self._whole.map_items)
         self.device = device
         if self.boundary is not None:
             self.boundary.device = self.device
@@ -46,8 +48,8 @@ class Tail:
 
     def chain(self, samples: Sequence[Any]) -> Compose:
         """The boundary and the steps after it."""
-        first = () if self.boundary is not None else (_boundary_for(samples, self.device),)
-        return _with_steps(self._whole, (*first, *self._steps))
+        first = () if self.boundary is not None else (_boundary_for(samples, self.device, bool(self.steps)),)
+        return _with_steps(self._whole, (*first, *self.steps))
 
     def copy_only(self) -> Compose:
         """A chain that moves what this one moves, and does nothing else."""
@@ -109,7 +111,7 @@ def _with_steps(chain: Compose, steps: tuple[Any, ...]) -> Compose:
     return twin
 
 
-def _boundary_for(samples: Sequence[Any], device: torch.device) -> Boundary:
+def _boundary_for(samples: Sequence[Any], device: torch.device, has_steps: bool) -> Boundary:
     flat = [sample for item in samples for sample in (item if isinstance(item, list) else [item])]
     if isinstance(flat[0], Mapping):
         # Precomputed crop centres ("label_fg_indices") are for the host to choose from.
@@ -117,12 +119,12 @@ def _boundary_for(samples: Sequence[Any], device: torch.device) -> Boundary:
             key: None
             for sample in flat
             for key, value in sample.items()
-            if is_numeric(value) and not str(key).endswith("_indices")
+            if (is_numeric(value) or type(value) is Volume) and not str(key).endswith("_indices")
         }
         if not keys:
             raise ValueError(f"device_transform needs tensors or arrays, but none of {list(flat[0])} is one.")
         return CopyToDeviced(list(keys), device, allow_missing_keys=True)
-    if isinstance(flat[0], tuple):
+    if isinstance(flat[0], tuple) and has_steps:
         image, *others = (tuple(getattr(part, "shape", ())) for part in flat[0])
         if len(image) == 3 and image[1:] in others:  # a 2D mask without a channel axis would pass for a class
             raise ValueError(

@@ -112,6 +112,12 @@ def item_seed(member: Any) -> int | None:
     return member._seed if isinstance(member, md.ImageDataset) else None
 
 
+def skip_item(member: Any) -> None:
+    """Make the draws that reading an item would."""
+    if isinstance(member, md.ImageDataset):
+        member.randomize()
+
+
 def record_of(member: Any, index: Any) -> Any:
     """What item ``index`` is made from (usually file names), if that can be looked up without loading anything."""
     if isinstance(member, md.SmartCacheDataset):
@@ -145,17 +151,23 @@ class Snapshot:
     def __init__(self, dataset: Any) -> None:
         self._objects: list[Any] = []
         self._numbers: list[Any] = []
-        self._note(dataset)
+        self._note(dataset, set())
 
-    def _note(self, dataset: Any) -> None:
+    def _note(self, dataset: Any, seen: set[int]) -> None:
         for member in members(dataset):
+            if id(member) in seen:
+                continue
+            seen.add(id(member))
             state = getattr(member, "__dict__", {})
-            self._objects += [member, *(state.get(name) for name in ("data", "_cache", "transform"))]
+            self._objects += [member, *(state.get(name) for name in ("data", "_cache", "transform", "image_files"))]
             self._objects += getattr(state.get("transform"), "transforms", ())
             data = state.get("data")
             self._numbers += [state.get("_start_pos"), len(data) if type(data) is list else None]
-            if isinstance(data, torch.utils.data.Dataset):
-                self._note(data)
+            for value in state.values():
+                for inner in value if type(value) in (list, tuple) and len(value) <= _RECORDS else [value]:
+                    if isinstance(inner, torch.utils.data.Dataset):
+                        self._objects.append(inner.indices if isinstance(inner, Subset) else inner)
+                        self._note(inner, seen)
 
     def matches(self, other: Snapshot) -> bool:
         return self._numbers == other._numbers and [*map(id, self._objects)] == [*map(id, other._objects)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import monai.transforms as mt
@@ -15,10 +15,11 @@ from monai_gpu.lowering.context import Call, can_unwrap, unwrap, volumes_in
 from monai_gpu.lowering.crops import box_around, check_fits, crop
 from monai_gpu.lowering.history import nest, push, temporary
 from monai_gpu.lowering.modes import fit
+from monai_gpu.lowering.origins import question_about
 from monai_gpu.lowering.patches import fan_out
 from monai_gpu.lowering.registry import Decline, lowers
 from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Cast, Filter, Shape, View
+from monai_gpu.ops import Cast, Filter, Shape, View, Warp
 from monai_gpu.planner import is_lossless
 
 _CPU = torch.device("cpu")
@@ -50,10 +51,26 @@ class _Guide:
         item = None if self.call.keys is None else self.call.data.get(key)
         return default if item is None else self._voxels(item) if type(item) is Volume else item
 
-    def locate(self, masks: locations.Masks) -> list[locations.Locations]:
+    def locate(self, kind: Callable[..., locations.Masks], *settings: Any) -> list[locations.Locations]:
+        """The locations of the masks `kind(*settings)`. In data that a loader keeps, they are looked for only once."""
         if self.label is None:
             raise Decline("it has no label")
-        return locations.locate(self._voxels(self.label), self._voxels(self.image) if self.image else None, masks)
+        context, origin, masks = self.call.context, self.label.origin, kind(*settings)
+        if context.lazy:
+            context.merge(volumes_in(self.call.data))
+        volumes = [self.label, self.image] if self.image else [self.label]
+        question = question_about(volumes, (kind.__name__, *settings))
+        if origin is None or question is None:
+            return locations.locate(self._voxels(self.label), self._voxels(self.image) if self.image else None, masks)
+        packed = origin.answers.get(question)
+        if packed is None:
+            label, *rest = (self._voxels(volume).cpu().to(volume.dtype) for volume in volumes)
+            packed = locations.pack(label, rest[0] if rest else None, masks)
+            origin.remember(question, packed)
+        for volume in volumes:
+            if any(isinstance(op, Warp) for op in volume.ops):  # with the crop in its matrix, it would round otherwise
+                context.settle(volume, "a crop reads it")
+        return [mask.locations() for mask in packed]
 
     def _voxels(self, volume: Volume) -> torch.Tensor:
         context = self.call.context
@@ -87,7 +104,7 @@ def rand_crop_by_pos_neg_label(t: Any, call: Call) -> None:
     fg, bg = guide.given(keys[0], c.fg_indices), guide.given(keys[1], c.bg_indices)
     if fg is None or bg is None:
         bytewise = guide.label is not None and guide.label.dtype is torch.uint8 and not guide.label_is_array
-        fg, bg = guide.locate(locations.foreground_and_background(c.image_threshold, bytewise))
+        fg, bg = guide.locate(locations.foreground_and_background, c.image_threshold, bytewise)
     centres = generate_pos_neg_label_crop_centers(
         c.spatial_size, c.num_samples, c.pos_ratio, guide.size, fg, bg, c.R, c.allow_smaller
     )
@@ -103,7 +120,7 @@ def rand_crop_by_label_classes(t: Any, call: Call) -> None:
         count = guide.label.shape[0] if guide.label and guide.label.shape[0] > 1 else c.num_classes
         if count is None:
             raise Decline("it lacks num_classes")
-        indices = guide.locate(locations.classes(count, c.image_threshold))
+        indices = guide.locate(locations.classes, count, c.image_threshold)
         if c.max_samples_per_class:
             indices = [locations.Thinned(one, c.max_samples_per_class) for one in indices]
     centres = generate_label_classes_crop_centers(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -70,6 +71,46 @@ def locate(label: torch.Tensor, image: torch.Tensor | None, masks: Masks) -> lis
     else:
         counts = torch.stack([torch.stack([mask.sum() for mask in masks_of(slab)]) for slab in slabs]).tolist()
     return [Locations(column, height * plane, mask_of(kind)) for kind, column in enumerate(zip(*counts, strict=True))]
+
+
+class PackedMask:
+    """A mask as compressed bits, slab by slab. Its `Locations` need no voxels any more."""
+
+    def __init__(self, slab_voxels: int) -> None:
+        self._slab_voxels = slab_voxels
+        self._counts: list[int] = []
+        self._slabs: list[bytes] = []
+
+    def append(self, mask: np.ndarray) -> None:
+        self._counts.append(int(np.count_nonzero(mask)))
+        self._slabs.append(zlib.compress(np.packbits(mask).tobytes(), 1) if self._counts[-1] else b"")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._slabs)) + 8 * len(self._counts)
+
+    def locations(self) -> Locations:
+        return Locations(self._counts, self._slab_voxels, self._mask)
+
+    def _mask(self, slab: int) -> np.ndarray:
+        return np.unpackbits(np.frombuffer(zlib.decompress(self._slabs[slab]), np.uint8)).view(bool)
+
+
+def pack(label: torch.Tensor, image: torch.Tensor | None, masks: Masks) -> list[PackedMask]:
+    """What `locate` finds in tensors on the host, in a form that is small enough to keep."""
+    tensors = [label.detach()] if image is None else [label.detach(), image.detach()]
+    in_numpy = all(one.dtype is not torch.bfloat16 for one in tensors)
+    arrays = [one.numpy() if in_numpy else one for one in tensors]
+    plane = math.prod(label.shape[2:])
+    height = max(1, _HOST_SLAB // plane)
+    packed: list[PackedMask] = []
+    for top in range(0, label.shape[1], height):
+        first, *rest = (array[:, top : top + height] for array in arrays)
+        found = list(masks(first, rest[0] if rest else None))
+        packed = packed or [PackedMask(height * plane) for _ in found]
+        for one, mask in zip(packed, found, strict=True):
+            one.append(np.asarray(mask))
+    return packed
 
 
 def _any_channel(mask: Any) -> Any:

@@ -108,3 +108,35 @@ def running():
     """The loader's threads, and all child processes."""
     threads = {thread for thread in threading.enumerate() if thread.name.startswith(_THREADS)}
     return threads | set(multiprocessing.active_children())
+
+
+def scanned(n=6, shape=(1, 9, 8, 7)):
+    """Whole numbers in float32, as `LoadImaged` makes of CT and its labels."""
+    generator = torch.Generator().manual_seed(n)
+    return [
+        {
+            "i": i,
+            "image": MetaTensor(torch.randint(-1000, 1000, shape, generator=generator).float()),
+            "label": MetaTensor((torch.randint(12, shape, generator=generator) - 9).clamp(0).float()),
+        }
+        for i in range(n)
+    ]
+
+
+def assert_identical(ours, theirs):
+    """Equal to the last bit, in metadata too."""
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, torch.Tensor | np.ndarray):
+        plain = [torch.as_tensor(one).as_subclass(torch.Tensor) for one in (ours, theirs)]
+        torch.testing.assert_close(*plain, rtol=0, atol=0, equal_nan=True)
+        if isinstance(theirs, MetaTensor):
+            assert_identical(ours.meta, theirs.meta)
+            assert repr(ours.applied_operations) == repr(theirs.applied_operations)
+    elif isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys()
+        assert_identical([ours[key] for key in theirs], list(theirs.values()))
+    elif isinstance(theirs, list | tuple):
+        for one, other in zip(ours, theirs, strict=True):
+            assert_identical(one, other)
+    else:
+        assert repr(ours) == repr(theirs)  # NaN equals NaN

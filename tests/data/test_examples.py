@@ -50,3 +50,11 @@ def test_bundle(tmp_path):
     assert len(losses) == 3 * 8
     assert sum(losses[-8:]) < sum(losses[:8])
     assert "8 batches in" in output
+
+
+def test_particles(tmp_path):
+    output = run(tmp_path, EXAMPLES / "train_particles.py")
+    errors, reuse = zip(*re.findall(r"epoch \d error (\S+) pixels, reuse (\S+)", output), strict=True)
+    assert len(errors) == 4
+    assert float(errors[-1]) < 1  # always guessing the centre misses by 8.6
+    assert float(reuse[-1]) > 1
