@@ -85,6 +85,7 @@ def _with_metadata(rows: list[torch.Tensor], batch: MetaTensor) -> list[Volume]:
     for index, (row, history) in enumerate(zip(rows, histories, strict=True)):
         meta = {name: column[index] if column else batch.meta[name] for name, column in columns.items()}
         volume = Volume(row)
-        volume.metadata = Metadata(vars(batch) | {"_meta": meta, "_applied_operations": history}, type(batch))
+        own = {"_meta": meta, "_applied_operations": history, "_is_batch": False}
+        volume.metadata = Metadata(vars(batch) | own, type(batch))
         volumes.append(volume)
     return volumes

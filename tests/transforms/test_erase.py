@@ -96,6 +96,11 @@ def test_the_rest_of_the_image_is_exactly_as_it_was(dtype, value):
     assert plain(erased).unique().tolist() == [0, image[0, 0, 0].item()]
 
 
+def test_a_collated_batch_of_metatensors_is_taken_sample_by_sample():
+    samples = [scan((12, 14), seed) for seed in range(3)]
+    assert_same(run(RandErased(KEYS, 1.0), list_data_collate(samples)), run(RandErased(KEYS, 1.0), samples))
+
+
 def test_runs_on_a_device_and_inside_any_container():
     steps = [
         CopyToDeviced(KEYS, "meta"),
