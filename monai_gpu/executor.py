@@ -109,7 +109,7 @@ def _chunks(tasks: list[_Task]) -> Iterator[list[_Task]]:
     for stop, task in enumerate(tasks, 1):
         for stage in task.stages[:-1]:
             voxels += math.prod(stage.window.shape if isinstance(stage, Survey) else stage.full_shape)
-        if type(last := task.stages[-1]) is Pass and last.needs:
+        if type(last := task.stages[-1]) is Pass and last.needs and any(dense.ops for dense in last.needs):
             voxels += math.prod(last.full_shape)
         if voxels >= _CHUNK_VOXELS or stop == len(tasks):
             yield tasks[start:stop]

@@ -200,6 +200,12 @@ class Taps:
         )
 
     @cached_property
+    def step(self) -> int:
+        """How far apart the voxels lie that these taps copy. 0 if that varies, or if they do more than copy."""
+        steps = np.diff(self.first) if len(self) > 1 else np.ones(1, int)
+        return int(steps[0]) if self.weights is None and self.count.all() and (steps == steps[0]).all() else 0
+
+    @cached_property
     def packed(self) -> np.ndarray:
         """`first` and `count` as int32, then `divisor` and `weights` as float32: one array with a row for each."""
         rows = np.empty((2 if self.weights is None else 3 + len(self.weights), len(self)), np.int32)

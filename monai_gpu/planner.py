@@ -113,6 +113,8 @@ def plan(ops: Sequence[Op], full_shape: Shape, dtype: torch.dtype) -> list[Stage
             if op.dtype is not current.dtype and rounds():
                 close(index)
             current.dtype = op.dtype
+        elif type(op) is Filter and (thinned := _thinned(current, op)):
+            current.sampler = thinned
         elif type(op) is Warp or type(op) is Filter:
             # Pointwise ops and casts that round must not see padding, nor values between voxels.
             fills_after_cast = type(op) is Filter and op.fill and current.dtype is not dtype
@@ -145,6 +147,16 @@ def _compute(current: Pass) -> None:
     current.dtype = arithmetic_dtype(current.dtype)
     if current.arithmetic is not torch.float64:
         current.arithmetic = current.dtype
+
+
+def _thinned(current: Pass, op: Filter) -> Warp | None:
+    """The warp of `current` for only the voxels that `op` keeps, if they are evenly spaced, as in a label pyramid."""
+    warp = current.sampler
+    if type(warp) is not Warp or warp.displacement or current.program or not all(taps.step for taps in op.taps):
+        return None
+    spacing = np.diag([*(taps.step for taps in op.taps), 1.0])
+    spacing[:-1, -1] = [taps.first[0] for taps in op.taps]
+    return warp._replace(shape=op.shape, matrix=warp.matrix.dot(spacing))
 
 
 def _add_view(current: Pass, view: View) -> None:

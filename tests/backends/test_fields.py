@@ -71,7 +71,7 @@ def test_each_code_through_views(engine, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize("outside", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_region_gates_any_code(engine, dtype, outside):
     samples = []
     for shape in [*SHAPES, (7, 305)]:

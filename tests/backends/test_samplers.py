@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from monai_gpu.ops import Cast, Code, Filter, Padding, Pointwise, Taps, View, Warp
+from monai_gpu.planner import plan
 from tests.backends.harness import DTYPES, any_bits, assert_close, blur, check, noise, padded, run, skew, voxels
 
 ranks = pytest.mark.parametrize("rank", [2, 3])
@@ -211,3 +212,13 @@ def test_an_empty_output_is_left_alone(engine):
     found = run(engine, [(x, [View.crop((1, 1), (0, 3))]), (x, [])])
     assert found[0].shape == (2, 0, 3)
     assert torch.equal(found[1], x)
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_a_warp_computes_only_the_voxels_that_an_even_subsampling_keeps(engine, linear):
+    shape = (6, 9, 20)
+    x, warp = voxels((2, *shape), torch.int16), skew(shape, shape, linear, Padding.ZEROS)
+    even, uneven, filled = ([[4], [7, 4, 1], last] for last in (range(1, 20, 2), [1, 3, 6], [-1, 1, 2]))
+    chains = [[warp, Filter(tuple(Taps.copying(np.array(axis)) for axis in axes))] for axes in (even, uneven, filled)]
+    assert [len(plan(chain, x.shape, x.dtype)) for chain in chains] == [1, 2, 2]
+    check(engine, [(x, chain) for chain in chains])

@@ -10,19 +10,10 @@ from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import address_of, gather, load, on_stack, pointer, store
 from monai_gpu.backends.numba_backend.tiles import ROW, finish, locate_row, read, words
-from monai_gpu.backends.numba_backend.vectors import (
-    LANES,
-    all_lanes,
-    convert,
-    lane_numbers,
-    multiply_add,
-    permute,
-    where,
-)
+from monai_gpu.backends.numba_backend.vectors import LANES, all_lanes, convert, lane_numbers, multiply_add, where
 from monai_gpu.ops import Filter
 
 _FIRST, _COUNT, _DIVISOR, _WEIGHTS = range(4)  # the rows of `Taps.packed`
-_CONSECUTIVE, _CLOSE, _SCATTERED = range(3)
 
 
 def scratch_bytes(op: Filter, width: int) -> int:
@@ -52,19 +43,13 @@ def _columns(taps: Any, length: int, count: int, starts: Any) -> tuple[int, int]
 
 
 @inline
-def _fetch(line: Any, starts: Any, pattern: int) -> Any:
-    if pattern == _CONSECUTIVE:
-        return load(line + starts[0])
-    return permute(load(line + starts[0]), load(starts) - starts[0]) if pattern == _CLOSE else gather(line, starts)
+def _fetch(line: Any, starts: Any, consecutive: bool) -> Any:
+    return load(line + starts[0]) if consecutive else gather(line, starts)
 
 
 @inline
-def _pattern(starts: Any) -> int:
-    """How a vector of `starts` is best fetched. Those of an enlargement all lie in one vector of the line."""
-    steps = load(starts) - starts[0]
-    if all_lanes(steps == lane_numbers()):
-        return _CONSECUTIVE
-    return _CLOSE if all_lanes((steps >= 0) & (steps < LANES)) else _SCATTERED
+def _is_consecutive(starts: Any) -> bool:
+    return all_lanes(load(starts) == lane_numbers() + starts[0])
 
 
 @piece
@@ -89,7 +74,7 @@ def taker(work: str) -> Callable[..., None]:
                             read(tile, line, c, z_taps[z], y_taps[y], low, high - low)
                         for i in range(0, count, LANES):
                             used = load(x_taps + (_COUNT * x_length + x + i)) * inside > 0
-                            store(row + i, where(used, _fetch(line, starts + i, _pattern(starts + i)), fill))
+                            store(row + i, where(used, _fetch(line, starts + i, _is_consecutive(starts + i)), fill))
                         finish(tile, row, c, z, y, x, count)
 
     return walk
@@ -122,9 +107,9 @@ def _reach(taps: Any, length: int, i: int, size: int) -> tuple[int, int]:
 def _along_x(row: Any, line: Any, starts: Any, taps: Any, length: int, most: int, count: int, divisor: float) -> None:
     floats = pointer(address_of(taps), "float32", line)
     for i in range(0, count, LANES):
-        counts, pattern, total = load(taps + (_COUNT * length + i)), _pattern(starts + i), convert(0, row)
+        counts, consecutive, total = load(taps + (_COUNT * length + i)), _is_consecutive(starts + i), convert(0, row)
         for k in range(most):
-            values, weights = _fetch(line + k, starts + i, pattern), load(floats + ((_WEIGHTS + k) * length + i))
+            values, weights = _fetch(line + k, starts + i, consecutive), load(floats + ((_WEIGHTS + k) * length + i))
             total = where(counts > k, multiply_add(values, weights, total), total)
         store(row + i, total / (load(floats + (_DIVISOR * length + i)) * divisor))
 

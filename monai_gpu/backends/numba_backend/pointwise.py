@@ -10,7 +10,7 @@ from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.fields import read_lanes
 from monai_gpu.backends.numba_backend.functions import exp, normal, power, uniform
-from monai_gpu.backends.numba_backend.memory import address_of, gather_pairs, load, on_stack, pointer, store
+from monai_gpu.backends.numba_backend.memory import address_of, gather_pairs, load, on_stack, pointer, reverse, store
 from monai_gpu.backends.numba_backend.tiles import ROW, offset, words
 from monai_gpu.backends.numba_backend.vectors import (
     LANES,
@@ -136,7 +136,16 @@ def evaluator(work: str) -> Callable[..., None]:
                 field = _row_of(instruction[table.FIELD], strides, 0, z, y, x)
                 factors, terms = _row_of(instruction[table.FACTORS], others, 0, z, y, x), int(_operand(instruction, 2))
                 term_step, step, factor_term_step, factor_step = strides[0], strides[3], others[0], others[3]
-                for i in range(0, count, LANES):
+                start = 0
+                if step == 0 and abs(factor_step) == 1 and low == 0:  # as a bias field lies, unless it is turned
+                    start = high - high % LANES
+                    for i in range(0, start, LANES):
+                        total, first = convert(0, spare), factors + (i if factor_step == 1 else 1 - LANES - i)
+                        for k in range(terms):
+                            total = multiply_add(load(first + k * factor_term_step), field[k * term_step], total)
+                        gain = exp(total if factor_step == 1 else reverse(total))
+                        store(row + i, load(row + i) * convert(gain, row))
+                for i in range(start, high, LANES):
                     total = convert(0, spare)
                     for k in range(terms):
                         term = read_lanes(field + k * term_step, step, i, low, high, spare)

@@ -143,20 +143,6 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def permute(_: Any, values: Any, lanes: Any) -> Any:
-    """`values[lane]` for each of `lanes`, all below `LANES`. LLVM makes one instruction of it where the CPU has one."""
-
-    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
-        result = values.llvm(ir.Undefined)
-        for lane in map(I32, range(LANES)):
-            picked = builder.extract_element(args[0], builder.extract_element(args[1], lane))
-            result = builder.insert_element(result, picked, lane)
-        return result
-
-    return values(values, lanes), generate
-
-
-@intrinsic
 def all_lanes(_: Any, mask: Any) -> Any:
     bits = ir.IntType(LANES)
     return types.boolean(mask), lambda _, builder, __, args: builder.icmp_signed(
