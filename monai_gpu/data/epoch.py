@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import queue
 import threading
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.profiler import record_function
 
 from monai_gpu.data.prefetch import Prefetcher, join_all
@@ -139,7 +141,8 @@ class Epoch:
             raise StopIteration
         start = time.perf_counter()
         try:
-            with record_function("monai_gpu.wait"):
+            # A range lets go of the interpreter, and the producer may then keep it for milliseconds.
+            with record_function("monai_gpu.wait") if torch.autograd._profiler_enabled() else contextlib.nullcontext():
                 batch = self._next_batch()
             self._stats.batches += 1
             if self._pipeline.prefetcher is not None:

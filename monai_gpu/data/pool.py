@@ -49,7 +49,7 @@ class Pool:
     def wait_for_room(self, timeout: float) -> bool:
         """Whether a sample can be added without throwing away one that was never used."""
         with self._changed:
-            return self._changed.wait_for(lambda: len(self._members) < self.maximum or self._uses.any(), timeout)
+            return bool(self._changed.wait_for(lambda: len(self._members) < self.maximum or self._uses.any(), timeout))
 
     def make_room(self) -> None:
         """If the pool is full, drop the most-used sample, and of several the oldest."""

@@ -16,7 +16,7 @@ def parse_size(size: Any, name: str) -> int:
         number, prefix, binary = match.groups()
         return round(float(number) * math.pow(1024 if binary else 1000, " kmgt".index((prefix or " ").lower())))
     if isinstance(size, Real) and not isinstance(size, bool) and math.isfinite(size):
-        whole = math.floor(size)
+        whole = int(float(size))
         if whole == size and whole >= 0:
             return whole
     raise ValueError(f'{name} must be a whole number of bytes, or a size with a unit such as "8GB", not {size!r}.')

@@ -24,6 +24,7 @@ from monai_gpu.data.cache_reads import copy_after_crop
 from monai_gpu.data.seeding import Place, Seeder, draws
 from monai_gpu.lowering.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
+from monai_gpu.transforms.valid_crop import lending_last
 
 _OPAQUE = (torch.Tensor, np.ndarray, type, types.ModuleType, types.FunctionType, types.MethodType)
 _RECORDS = 1000  # a longer list or dict is data, and is not searched for transforms
@@ -255,7 +256,7 @@ class _Builder:
     def _transform(self, transform: Any, place: Place, reachable: bool) -> tuple[Any, Place]:
         twin = clone_chain(transform)
         if reachable and (start := _boundary_index(transform)) is not None:
-            twin.transforms = twin.transforms[:start]  # `Compose(...)` would reseed the steps
+            twin.transforms = lending_last(twin.transforms[:start])  # `Compose(...)` would reseed the steps
             twin.tail_number = len(self.cuts)
             self.cuts.append(Cut(transform, start, place))
         self.targets.append((twin, place))

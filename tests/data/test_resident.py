@@ -67,6 +67,18 @@ def test_locations_are_found_once_and_give_the_same_crops(steps, backend, search
     assert_identical(batches, [list(plain) for _ in range(3)])
 
 
+def test_merged_geometry_before_the_crop_gives_the_same_crops(searches):
+    steps = [
+        mt.SpatialPadd(KEYS, 10),
+        mt.Resized(KEYS, (15, 7, 12), mode=("trilinear", "nearest")),
+        crop(image_key="image"),
+    ]
+    cached, plain = (loader_of(steps, budget, lazy=True) for budget in ("1MB", None))
+    batches = [list(cached) for _ in range(2)]
+    assert searches == ["pack"] * 2
+    assert_identical(batches, [list(plain) for _ in range(2)])
+
+
 @pytest.mark.filterwarnings("ignore:Num foregrounds")
 @pytest.mark.parametrize("lazy", [False, True])
 def test_other_questions_never_get_an_old_answer(lazy):

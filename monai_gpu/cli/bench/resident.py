@@ -147,5 +147,5 @@ def _simulate(seconds: float) -> dict[str, torch.Tensor]:
 
 
 if __name__ == "__main__":
-    for title, benchmark in {"device cache": device_cache, "continuous": continuous}.items():
-        print(f"{title}: " + ", ".join(f"{name} {value:.2f}" for name, value in benchmark().items()))
+    for title, figures in {"device cache": device_cache(), "continuous": continuous()}.items():
+        print(f"{title}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
