@@ -161,15 +161,15 @@ def run_chain(
     return run.collate(run.draw(samples, before), collate_fn)
 
 
-def run_alone(lowering: Callable[..., None], transform: Any, sample: Any) -> Any:
+def run_alone(lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., Any] = realise) -> Any:
     """Apply one of our own transforms to one sample through its `lowering`. Other keys are passed on as they are."""
     call = Call(transform, sample, Context())
     lowering(transform, call)
     if call.keys is None:
-        return realise(call.data, call.context)
+        return finish(call.data, call.context)
 
     def finished(data: dict[Any, Any]) -> dict[Any, Any]:
-        return {key: realise(item, call.context) if type(item) is Volume else item for key, item in data.items()}
+        return {key: finish(item, call.context) if type(item) is Volume else item for key, item in data.items()}
 
     return [finished(patch) for patch in call.data] if isinstance(call.data, list) else finished(call.data)
 

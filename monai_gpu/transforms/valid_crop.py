@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -13,8 +13,12 @@ import monai.transforms as mt
 import numpy as np
 from monai.config import KeysCollection
 
+from monai_gpu.arrays import HostArray
+from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.batch.engine import run_alone
-from monai_gpu.lowering.context import Call, volumes_in
+from monai_gpu.batch.realise import realise
+from monai_gpu.lowering.clone import clone_chain
+from monai_gpu.lowering.context import Call, Context, volumes_in
 from monai_gpu.lowering.crops import crop
 from monai_gpu.lowering.history import push
 from monai_gpu.lowering.modes import fit
@@ -32,6 +36,7 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
     spatial_size: Shape | int
     threshold: float
     num_samples: int
+    _lends = False  # set on the loader's own copy, where nothing can write to the patches
 
     def __init__(self, spatial_size: Sequence[int] | int, threshold: float, num_samples: int) -> None:
         name = type(self).__name__
@@ -41,6 +46,9 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
             raise ValueError(f"{name} got num_samples={num_samples!r}. Give a whole number of at least 1.")
         self.spatial_size = sizes(self, "spatial_size", spatial_size)
         self.threshold, self.num_samples = float(threshold), int(num_samples)
+
+    def _run(self, lowering: Callable[..., None], sample: Any) -> Any:
+        return run_alone(lowering, self, sample, _lend if self._lends else realise)
 
     def _cut(self, call: Call, images: list[Volume], source: Volume, subject: str) -> None:
         """Replace the call's sample by its patches. `subject` names `source` in messages."""
@@ -91,6 +99,28 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
         return starts
 
 
+def _lend(patch: Volume | list[Volume], context: Context) -> Any:
+    """Like `realise` for what a crop made, but as a view of the image."""
+    if isinstance(patch, list):
+        return [_lend(one, context) for one in patch]
+    (box,), stored = patch.ops, patch.stored
+    assert isinstance(box, View)
+    window = stored.read(box.starts, box.shape) if isinstance(stored, HostArray) else apply_view(stored, box)
+    return patch.metadata.wrap(window) if patch.metadata else window
+
+
+def lending_last(steps: Sequence[Any]) -> tuple[Any, ...]:
+    """`steps`, where a last one that is a valid crop returns views. Only for results that are never written to.
+
+    A worker then sends a window of shared memory as a handle, and any other with one copy.
+    """
+    if not steps or type(steps[-1]) not in (RandValidCrop, RandValidCropd) or steps.count(steps[-1]) > 1:
+        return tuple(steps)
+    lender = clone_chain(steps[-1])
+    lender._lends = True
+    return (*steps[:-1], lender)
+
+
 class RandValidCrop(_ValidCrop):
     """Cut random patches whose centre reaches a threshold, at a cost that does not depend on the image's size.
 
@@ -127,7 +157,7 @@ class RandValidCrop(_ValidCrop):
             self._cut(call, images, image_of(self, "its source", source, self.spatial_size), "its source")
 
     def __call__(self, img: Any, source: Any = None) -> Any:
-        return run_alone(partial(RandValidCrop._lower, source=source), self, img)
+        return self._run(partial(RandValidCrop._lower, source=source), img)
 
 
 class RandValidCropd(_ValidCrop, mt.MapTransform):
@@ -173,7 +203,7 @@ class RandValidCropd(_ValidCrop, mt.MapTransform):
         self._cut(call, images, image_of(self, f"key {key!r}", source, self.spatial_size), f"key {key!r}")
 
     def __call__(self, data: Any) -> Any:
-        return run_alone(RandValidCropd._lower, self, data)
+        return self._run(RandValidCropd._lower, data)
 
 
 lowers(RandValidCrop)(RandValidCrop._lower)

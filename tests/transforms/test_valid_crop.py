@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 import tracemalloc
 from collections import Counter
 
@@ -11,6 +12,7 @@ from monai.data import CacheDataset, Dataset, MetaTensor, list_data_collate
 
 from monai_gpu import (
     BatchCompose,
+    CopyToDevice,
     CopyToDeviced,
     RandRotateFlipd,
     RandValidCrop,
@@ -21,8 +23,10 @@ from monai_gpu import (
     transfer,
 )
 from monai_gpu.data import transport
+from monai_gpu.data.view import DatasetView
 from monai_gpu.lowering import valid_centres
 from tests.data.simulated_cuda import simulated_gpu
+from tests.data.test_examples import EXAMPLES, run
 from tests.parity.harness import KEYS, SIZES, assert_same, check_parity, scan
 
 SIDE = 2048
@@ -348,3 +352,32 @@ def test_bad_input():
     for name, value in [("threshold", float("nan")), ("num_samples", 0), ("spatial_size", 1.5)]:
         with pytest.raises(ValueError, match=f"RandValidCrop got {name}="):
             RandValidCrop(**{"spatial_size": 4, name: value})
+
+
+@pytest.mark.parametrize("form", ["array", "dictionary", "memmap"])
+def test_a_crop_right_before_the_boundary_lends_its_patches(form, tmp_path):
+    image = mapped_slide(tmp_path)["image"] if form == "memmap" else scan((30, 40))["image"]
+    sample, crop = {"x": image}, RandValidCropd("x", "x", 8, num_samples=2)
+    if form == "array":
+        sample, crop = image, RandValidCrop(8, num_samples=2)
+
+    def patches(*steps):
+        head = DatasetView(Dataset([sample], mt.Compose([crop, *steps]).set_random_state(0))).dataset
+        return [patch if form == "array" else patch["x"] for patch in head[0]]
+
+    lent, copied = patches(CopyToDevice("cpu")), patches(passing_on, CopyToDevice("cpu"))
+    assert_same(lent, copied)
+    shares = [np.shares_memory(patch.numpy(), np.asarray(image)) for patch in (*lent, *copied, *patches())]
+    assert shares == [True, True, False, False, False, False]
+    assert not crop._lends
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [[], ["--folder", "scroll"]], ids=["in memory", "mapped"])
+def test_the_example_learns(where, tmp_path):
+    sizes = ["--layers", 3, "--size", 900, 1100, "--tile", 64, "--batch-size", 8, "--steps", 30]
+    output = run(tmp_path, EXAMPLES / "huge_image.py", *sizes, *where)
+    assert re.search(r"batch \(8, 3, 64, 64\) torch.float16 on \S+, channels last: True", output)
+    losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", output)]
+    assert len(losses) == 30
+    assert max(losses[-5:]) < losses[0] / 2
