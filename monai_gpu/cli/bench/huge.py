@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from monai_gpu.checks.pipeline import synchronize
 from monai_gpu.cli.bench.peak import MB, megabytes, proportional_bytes, unshared_bytes
-from monai_gpu.cli.bench.peers import PEERS
+from monai_gpu.cli.bench.peers import is_usable
 from monai_gpu.cli.bench.tables import Settings, Table
 from monai_gpu.cli.bench.timing import take_turns, using_threads
 from monai_gpu.cli.bench.workloads import KEYS, MODES, pair
@@ -60,7 +60,7 @@ def huge(settings: Settings) -> Table:
         _AFTER: partial(our_loader, source, sizes, workers, device, crop_in_workers=False),
         _BEFORE: partial(our_loader, source, sizes, workers, device, crop_in_workers=True),
     }
-    if next(peer for peer in PEERS if peer.name == _PEER).problem() is None:
+    if is_usable(_PEER):
         loaders[_PEER] = partial(torchvision_loader, source, sizes, workers, device)
     with using_threads(workers):
         _epoch(partial(our_loader, source, sizes._replace(batch=1), 1, device, False), device)  # compiles
@@ -152,15 +152,13 @@ class _Epoch(NamedTuple):
 
 
 def _epoch(make_loader: Callable[[], Iterable[Any]], device: torch.device) -> _Epoch:
-    """Time a whole epoch, from starting the workers. Then look at the memory early in another, which stalls them."""
-    started, count = time.perf_counter(), 0
-    for _ in make_loader():
-        count += 1
-    synchronize(device)
-    rate = count / (time.perf_counter() - started)
-    others = set(multiprocessing.active_children())
+    """Time a whole epoch, from starting the workers, and look at the memory once they have made a batch."""
+    others, started = set(multiprocessing.active_children()), time.perf_counter()
     batches = iter(make_loader())
     next(batches)
     workers = [process.pid for process in set(multiprocessing.active_children()) - others if process.pid]
     unshared = max(filter(None, map(unshared_bytes, workers)), default=None)
-    return _Epoch(rate, unshared, sum(filter(None, map(proportional_bytes, [os.getpid(), *workers]))) or None)
+    total = sum(filter(None, map(proportional_bytes, [os.getpid(), *workers]))) or None
+    count = 1 + sum(1 for _ in batches)
+    synchronize(device)
+    return _Epoch(count / (time.perf_counter() - started), unshared, total)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from monai.data import list_data_collate
+from monai.data import list_data_collate, to_affine_nd
 from monai.transforms import Compose
 
 from monai_gpu.checks.errors import one_line
@@ -66,7 +66,7 @@ def race(name: str, settings: Settings) -> Table:
         for row, mine in zip(table.rows, times.values(), strict=True):
             row |= {f"ms@{threads}": statistics.median(mine), f"vs_ours@{threads}": ratio(mine, times[OURS])}
     for row, entry in zip(table.rows, entries.values(), strict=True):
-        row["peak_mb"] = megabytes(entry.peak_bytes())
+        row["peak_mb"] = None if row["contender"] == FLOOR else megabytes(entry.peak_bytes())
     return table
 
 
@@ -105,7 +105,16 @@ def enter(workload: Workload, device: torch.device) -> tuple[dict[str, Entry], l
 
 def _stock(workload: Workload, lazy: bool) -> Contender:
     chain = Compose(workload.stock(), lazy=lazy).set_random_state(0)
-    return Contender(lambda samples: list_data_collate([chain(sample) for sample in samples]))
+    contender = Contender(lambda samples: list_data_collate([chain(sample) for sample in samples]))
+    return contender._replace(prepare=_with_planar_affines) if lazy and len(workload.outline.size) == 2 else contender
+
+
+def _with_planar_affines(samples: list[Any]) -> list[Any]:
+    """MONAI's lazy mode fails on a 2D image whose affine is 4 x 4."""
+    for sample in samples:
+        for image in sample.values() if isinstance(sample, dict) else [sample]:
+            image.affine = to_affine_nd(2, image.affine)
+    return samples
 
 
 def _floor() -> Contender:

@@ -1,7 +1,4 @@
-"""What it costs to get batches out of the workers, and how much of the loading hides behind training.
-
-Run with ``python -m monai_gpu.cli.bench.transport``.
-"""
+"""What it costs to get batches out of the workers, and how much of the loading hides behind training."""
 
 from __future__ import annotations
 
@@ -104,9 +101,3 @@ def _seconds_per_batch(loader: Iterable[Any], step: float = 0.0) -> float:
             time.sleep(step)
         asked = time.perf_counter()
     return statistics.mean(waits[1:])
-
-
-if __name__ == "__main__":
-    results = {"transport": transport(), "overlap": overlap(), "overlap, 20 ms per read": overlap(latency=0.02)}
-    for title, figures in results.items():
-        print(f"{title}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))

@@ -51,7 +51,7 @@ class Workload:
 
     def samples(self, device: torch.device) -> list[Any]:
         pairs = {size: pair(size, self.channels) for size in set(self.sizes)}
-        samples = [{key: item.to(device, copy=True) for key, item in pairs[size].items()} for size in self.sizes]
+        samples = [{key: item.clone().to(device) for key, item in pairs[size].items()} for size in self.sizes]
         return samples if self.labelled else [sample["image"] for sample in samples]
 
     def ours(self, **options: Any) -> BatchCompose:

@@ -41,6 +41,10 @@ class Peer(NamedTuple):
         return contender
 
 
+def is_usable(name: str) -> bool:
+    return next(peer for peer in PEERS if peer.name == name).problem() is None
+
+
 PEERS = (
     Peer("batchgeneratorsv2", "with_batchgenerators", "batchgeneratorsv2", (2, 3), cpu_only=True),
     Peer("TorchIO", "with_torchio", "torchio", (2, 3), cpu_only=True),

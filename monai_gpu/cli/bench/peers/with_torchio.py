@@ -31,7 +31,8 @@ def build(outline: Outline) -> Contender:
     def augment(subject: Any) -> Sample:
         for step in steps:
             subject = step(subject)
-        return {key: subject[key].data[..., 0] if planar else subject[key].data for key in _KINDS if key in subject}
+        result = {key: subject[key].data[..., 0] if planar else subject[key].data for key in _KINDS if key in subject}
+        return {key: item.to(torch.uint8) if key == "label" else item for key, item in result.items()}
 
     return Contender(lambda subjects: stack([augment(subject) for subject in subjects]), prepare)
 

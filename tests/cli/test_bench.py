@@ -1,0 +1,261 @@
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+
+from monai_gpu import BatchCompose, backends
+from monai_gpu.checks.compare import compare
+from monai_gpu.cli.bench import command, copies, epochs, host, huge, machine, peak, race, timing, workloads
+from monai_gpu.cli.bench.outline import Chance, Contender, Outline
+from monai_gpu.cli.bench.peers import PEERS, is_usable
+from monai_gpu.cli.bench.tables import Settings, Table
+from monai_gpu.cli.main import main
+from monai_gpu.lowering import draws_dense_field
+from monai_gpu.memory import allocate
+from tests.data.simulated_cuda import CUDA, simulated_gpu
+from tests.parity.harness import stock_batch
+
+CPU = torch.device("cpu")
+TINY = Settings(CPU, threads=(1,), workers=1, rounds=1, layers=2, small=True)
+each_peer = pytest.mark.parametrize("peer", PEERS, ids=lambda peer: peer.name)
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
+
+
+def test_contenders_take_turns_and_the_warm_up_does_not_count():
+    clock = iter(range(100))
+    assert timing.take_turns({"a": clock.__next__, "b": clock.__next__}, rounds=2) == {"a": [2, 4], "b": [3, 5]}
+    assert timing.ratio([10, 40, 90], [5, 10, 9]) == 4
+
+
+def test_threads_are_restored():
+    before = torch.get_num_threads()
+    with timing.using_threads(before + 1):
+        assert torch.get_num_threads() == before + 1
+    assert torch.get_num_threads() == before
+
+
+@on_linux
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: np.ones(n, np.uint8),
+        lambda n: torch.ones(n, dtype=torch.uint8),
+        lambda n: allocate((n,), torch.uint8, CPU).zero_(),
+    ],
+    ids=["numpy", "torch", "reused by us"],
+)
+def test_the_peak_sees_a_temporary_of_any_library(make):
+    make(20_000_000)
+    assert peak.peak_bytes(CPU, lambda: float(make(20_000_000)[0])) == pytest.approx(20e6, abs=3e6)
+
+
+def test_a_table_lines_up_and_shows_gaps():
+    table = Table("title", [{"name": "a", "ms": 1234.5, "mb": None}, {"name": "bb", "ms": 0.01234}], ["note"])
+    assert str(table).splitlines() == [
+        "title",
+        "  name      ms  mb",
+        "  a       1234   -",
+        "  bb    0.0123   -",
+        "  note",
+    ]
+
+
+def test_missing_peers_are_named_in_one_line(monkeypatch):
+    for module in ("kornia", "kornia.augmentation", "cv2"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for module in ("with_kornia", "with_opencv"):
+        monkeypatch.delitem(sys.modules, f"monai_gpu.cli.bench.peers.{module}", raising=False)
+    monkeypatch.setattr(machine, "PEERS", [peer for peer in PEERS if peer.name in ("kornia", "OpenCV")])
+    assert machine.describe(CPU)["left out"].startswith("kornia (not installed), OpenCV (not installed); pip install")
+
+
+def test_bad_input_is_refused_before_anything_runs(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(machine, "PEERS", [])
+    assert main(["bench", "host", "rotate"]) == main(["bench", "--json", str(tmp_path / "no" / "out.json")]) == 2
+    out, errors = capsys.readouterr()
+    assert not out
+    assert "there is no section 'rotate'" in errors
+    assert "out.json: cannot be written" in errors
+
+
+def test_a_failing_section_does_not_stop_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "PEERS", [])
+    monkeypatch.setattr(command, "SECTIONS", {"bad": lambda _: 1 / 0, "good": lambda _: Table.of("title", {"ms": 2.0})})
+    assert main(["bench", "--json", str(tmp_path / "out.json")]) == 1
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (report["failed"], report["sections"]["good"]["rows"]) == (["bad"], [{"figure": "ms", "value": 2.0}])
+
+
+def test_the_manual_lists_every_section():
+    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text("utf-8")
+    assert [name for name in command.SECTIONS if f"`{name}`" not in page] == []
+
+
+@pytest.mark.slow
+def test_a_peer_that_does_less_work_is_left_out(monkeypatch):
+    lazy = mock.Mock(cpu_only=True, problem=lambda: None, build=lambda _: Contender(lambda samples: samples[0]))
+    lazy.name = "idle"
+    monkeypatch.setattr(race, "PEERS", [lazy])
+    entries, notes = race.enter(workloads.load("rotate3d", small=True), CPU)
+    assert "idle" not in entries
+    assert any(note.startswith("idle failed: it gave {'image': (1, 32, 32, 32)") for note in notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", workloads.NAMES)
+def test_we_are_timed_on_monais_result(name):
+    workload = workloads.load(name, small=True)
+    samples = workload.samples(CPU)
+    ours, stock = (
+        [step for step in make() if not draws_dense_field(step)]
+        for make in (workload.own or workload.stock, workload.stock)
+    )
+    got = race.plain(BatchCompose(ours, strict=True).set_random_state(0)(samples))
+    want = race.plain(stock_batch(mt.Compose(stock).set_random_state(0), samples))
+    assert got["image"].shape[2:] == workload.outline.size
+    differences = compare({key: item.to(want[key].dtype) for key, item in got.items()}, want)
+    assert [str(one) for one in differences if one.problem] == []
+
+
+def need(peer):
+    if peer.problem():
+        pytest.skip(f"{peer.name} is {peer.problem()}")
+
+
+@pytest.mark.slow
+@each_peer
+@pytest.mark.parametrize("size", [(40, 48), (24, 28, 32)])
+@pytest.mark.parametrize("step", ["rotate", "zoom", "flips"])
+def test_a_peer_moves_image_and_label_together_and_each_sample_its_own_way(peer, size, step):
+    need(peer)
+    amounts = {"rotate": Chance(1, 0.2, 1.0), "zoom": Chance(1, 1.3, 1.8), "flips": (0, 1)}
+    contender = peer.build(Outline(tuple(side - 4 for side in size), **{step: amounts[step]}))
+    if contender is None:
+        pytest.skip(f"{peer.name} has no {len(size)}D transforms")
+    label = torch.zeros(1, *size, dtype=torch.uint8)
+    label[:, 6:16, 8:20] = 4
+    batch = race.Entry(contender, [{"image": label.float(), "label": label.clone()} for _ in range(16)], CPU).batch()
+    assert batch["label"].dtype == torch.uint8
+    assert batch["label"].unique().tolist() == [0, 4]
+    assert (batch["image"] != batch["image"].round()).any() == (step != "flips")
+    assert ((batch["image"] > 2) != (batch["label"] > 2)).sum() < 0.1 * batch["label"].count_nonzero()
+    assert len(batch["label"].unique(dim=0)) > 1
+
+
+@pytest.mark.slow
+@each_peer
+@pytest.mark.parametrize("step", ["blur", "scale", "shift", "noise", "gamma"])
+def test_a_peer_applies_an_intensity_step_to_the_image_alone(peer, step):
+    need(peer)
+    contender = peer.build(Outline((12, 12, 12), **{step: Chance(1, 0.6, 0.8)}))
+    if contender is None:
+        pytest.skip(f"{peer.name} has no {step}")
+    sample = race.plain(workloads.pair((12, 12, 12)))
+    batch = race.Entry(contender, [sample], CPU).batch()
+    assert torch.equal(batch["label"][0], sample["label"])
+    assert not torch.allclose(batch["image"][0], sample["image"])
+
+
+@pytest.mark.slow
+def test_both_sides_of_huge_give_the_same_kind_of_batch():
+    sizes = huge.Sizes((500, 600), (32, 32), 8)
+    source = huge.make_source(3, sizes.source)
+    loaders = [huge.our_loader(source, sizes, 1, CPU, crop_in_workers) for crop_in_workers in (False, True)]
+    if is_usable("torchvision"):
+        loaders.append(huge.torchvision_loader(source, sizes, 1, CPU))
+    for loader in loaders:
+        batches = list(loader)
+        image, label = (batches[0][key] for key in workloads.KEYS)
+        assert (len(batches), image.shape, label.shape) == (3, (8, 3, 32, 32), (8, 1, 32, 32))
+        assert (image.dtype, label.dtype) == (torch.float16, torch.uint8)
+        assert image.is_contiguous(memory_format=torch.channels_last)
+        assert label[..., 14:18, 14:18].flatten(1).any(1).all()
+
+
+@pytest.mark.slow
+def test_launches_do_not_grow_with_the_batch():
+    pytest.importorskip("triton")
+    rows = host.launches(TINY).rows
+    assert 0 < rows[-1]["triton_kernels"] <= rows[1]["triton_kernels"]
+    assert rows[-1]["torch_ops"] <= rows[1]["torch_ops"]
+
+
+class FakeEvent:
+    """Its clock is the number of operations on the simulated device, and it must be waited for as a real one must."""
+
+    def __init__(self, enable_timing):
+        assert enable_timing
+        self.done = False
+
+    def record(self, stream):
+        self.tick = stream.clock.get(stream, 0)
+
+    def synchronize(self):
+        self.done = True
+
+    def elapsed_time(self, end):
+        assert end.done
+        return 1 + end.tick - self.tick
+
+
+@pytest.fixture
+def fake_cuda(monkeypatch):
+    monkeypatch.setattr(backends, "choose", lambda name, device: "torch")
+    memory = {"memory_allocated": lambda _: 100, "max_memory_allocated": lambda _: 2_000_100}
+    with simulated_gpu() as gpu:
+        fakes = {"Event": FakeEvent, "synchronize": lambda _: gpu.synchronize(), "reset_peak_memory_stats": mock.Mock()}
+        with mock.patch.multiple(torch.cuda, **fakes, **memory):
+            yield dataclasses.replace(TINY, device=CUDA)
+
+
+def test_on_cuda_events_and_the_allocator_are_asked(fake_cuda):
+    data = torch.ones(4).to(fake_cuda.device)
+    assert timing.milliseconds(CUDA, lambda: data.add_(1).add_(1)) == 1 + 2
+    assert peak.peak_bytes(CUDA, data.clone) == 2_000_000
+    torch.cuda.reset_peak_memory_stats.assert_called_once_with(CUDA)
+
+
+@pytest.mark.parametrize("way", copies.WAYS)
+def test_every_way_to_copy_delivers_the_samples(way, fake_cuda):
+    samples = [torch.rand(1, 3, 4) for _ in range(3)]
+    arrived = list(copies.WAYS[way](samples, fake_cuda.device))
+    assert all(
+        one.is_cuda and torch.equal(one.cpu().view(1, 3, 4), sent) for one, sent in zip(arrived, samples, strict=True)
+    )
+
+
+@pytest.mark.slow
+def test_the_cuda_sections_run_on_a_simulated_device(fake_cuda):
+    assert len(copies.copies(fake_cuda).rows) == 3 * len(copies.WAYS)
+    rows = {row["contender"]: row for row in race.race("rotate3d", fake_cuda).rows}
+    assert {race.OURS, "MONAI", "torch by hand", race.FLOOR} <= set(rows)
+    assert rows["MONAI"]["peak_mb"] == 2
+    assert rows["MONAI"]["ms@1"] > rows[race.FLOOR]["ms@1"] == 1 + 2  # they did work on the device
+    assert ("TorchIO (on the CPU)" in rows) == is_usable("TorchIO")
+    assert len(epochs.epochs(dataclasses.replace(fake_cuda, workers=0)).rows) == 10
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_tiny_run_of_every_section(device, tmp_path, capsys):
+    file = tmp_path / "figures.json"
+    assert main(["bench", "--small", "--rounds", "1", "--threads", "1", "--device", device, "--json", str(file)]) == 0
+    sections = json.loads(file.read_text())["sections"]
+    assert list(sections) == list(command.SECTIONS)
+    assert {name for name in sections if not sections[name]["rows"]} <= {
+        "copies" if device == "cpu" else "",
+        "launches",
+    }
+    for name in workloads.NAMES:
+        rows = sections[name]["rows"]
+        assert (rows[0]["contender"], rows[0]["vs_ours@1"], rows[1]["contender"]) == (race.OURS, 1, "MONAI")
+        assert all(row["vs_ours@1"] == pytest.approx(row["ms@1"] / rows[0]["ms@1"]) for row in rows)
+        assert [note for note in sections[name]["notes"] if "failed" in note and "MONAI lazy" not in note] == []
+    assert "do not quote" in capsys.readouterr().out
