@@ -1,14 +1,8 @@
-"""Deformations and MRI artefacts on the CPU, one step at a time, against stock MONAI.
-
-Run with ``python -m monai_gpu.cli.bench.artefacts [NAME ...]``.
-"""
+"""Deformations and MRI artefacts on the CPU, one step at a time, against stock MONAI."""
 
 from __future__ import annotations
 
-import copy
 import statistics
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +11,8 @@ import torch
 from monai.data import MetaTensor, list_data_collate
 
 from monai_gpu.batch.compose import BatchCompose
+from monai_gpu.cli.bench.outline import Contender
+from monai_gpu.cli.bench.timing import CPU, Entry, take_turns
 
 KEYS = ("image", "label")
 _WARPS: dict[str, Any] = {"prob": 1.0, "mode": ("bilinear", "nearest")}
@@ -52,19 +48,9 @@ def artefact(name: str, size: int = 128, batch_size: int = 2, rounds: int = 5) -
         volumes = {"image": image, "label": (image > 0.5).to(torch.uint8)}
         samples.append({key: MetaTensor(volumes[key]) for key in STEPS[name]().keys})
 
-    times = []
-    for _ in range(rounds + 1):  # the first compiles
-        asked = time.perf_counter()
-        copies = copy.deepcopy(samples)
-        start = time.perf_counter()
-        list_data_collate([stock(sample) for sample in copies])
-        middle = time.perf_counter()
-        ours(samples)
-        times.append((start - asked, middle - start, time.perf_counter() - middle))
-    copying_ms, monai_ms, ours_ms = (1e3 * statistics.median(column) for column in zip(*times[1:], strict=True))
+    def stock_batch(samples: list[Any]) -> Any:
+        return list_data_collate([stock(sample) for sample in samples])
+
+    timers = [Entry(Contender(run), samples, CPU).milliseconds for run in (stock_batch, ours)]
+    monai_ms, ours_ms = map(statistics.median, take_turns(dict(enumerate(timers)), rounds).values())
     return {"copying_ms": copying_ms, "monai_ms": monai_ms, "ours_ms": ours_ms, "speedup": monai_ms / ours_ms}
-
-
-if __name__ == "__main__":
-    for title in sys.argv[1:] or STEPS:
-        print(f"{title}: " + ", ".join(f"{name} {value:.2f}" for name, value in artefact(title).items()))
