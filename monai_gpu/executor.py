@@ -123,7 +123,10 @@ def _advance(tasks: list[_Task], left: int, target: Callable[[int], torch.Tensor
         source, stage = task.data, task.stages[-left]
         if isinstance(stage, Pass):
             task.data = target(task.number) if left == 1 else allocate(stage.full_shape, stage.dtype, source.device)
-            jobs.setdefault(_able(fast, source, stage.dtype), []).append(Job(source, stage, task.data))
+            if source.requires_grad:  # autograd needs each row of a batch written before the next is taken
+                backends.load("torch").run([Job(source, stage, task.data)])
+            else:
+                jobs.setdefault(_able(fast, source, stage.dtype), []).append(Job(source, stage, task.data))
         elif isinstance(stage, Survey):
             group = (_able(fast, source, source.dtype), len(source), stage.measure.channel_wise)
             probes.setdefault(group, []).append(Probe(source, stage))

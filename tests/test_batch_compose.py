@@ -12,7 +12,7 @@ from monai.data.utils import no_collation
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced, RandRotateFlipd, backends, memory, transfer
 from monai_gpu.batch.engine import Options, run_chain
 from monai_gpu.lowering.registry import LOWERINGS
-from tests.parity.harness import KEYS, assert_same, assert_untouched, check_parity, plain, scan, stock_batch
+from tests.parity.harness import KEYS, assert_same, assert_untouched, assert_values, check_parity, plain, scan, stock_batch
 
 MODES = ("bilinear", "nearest")
 
@@ -92,13 +92,17 @@ class TestFusion:
         BatchCompose([CopyToDeviced(KEYS, "meta"), *steps]).set_random_state(0)(scans((40, 40, 40), 2))
         assert 0 < max(sides) <= most
 
-    def test_gradients_flow_as_through_monai(self):
-        image = torch.rand(1, 9, 8, requires_grad=True)
-        steps = lambda: [mt.RandRotate(1.0, prob=1.0), mt.RandScaleIntensity(0.5, 1.0)]  # noqa: E731
-        ours, stock = BatchCompose(steps()).set_random_state(0)([image]), mt.Compose(steps()).set_random_state(0)(image)
-        torch.testing.assert_close(
-            *(torch.autograd.grad(one.square().sum(), image) for one in (ours, stock)), atol=1e-4, rtol=0
-        )
+    @pytest.mark.parametrize("side", [9, 400])
+    def test_gradients_flow_as_through_monai(self, side):
+        def steps():
+            shift = mt.RandScaleIntensityFixedMean(1.0, 0.5)
+            return [mt.RandRotate(1.0, prob=1.0), shift, mt.RandGaussianSmooth(prob=1.0), mt.ScaleIntensity()]
+
+        images = torch.rand(2, 1, side, side, generator=torch.Generator().manual_seed(0)).requires_grad_()
+        chain = mt.Compose(steps()).set_random_state(0)
+        batches = BatchCompose(steps()).set_random_state(0)(images), torch.stack([chain(one) for one in images])
+        ours, stock = (torch.autograd.grad(batch.square().sum(), images)[0] for batch in batches)
+        assert_values(ours, stock)
 
     def test_autocast_changes_nothing(self):
         want = BatchCompose(typical(), backend="torch").set_random_state(0)(scans())
