@@ -12,7 +12,7 @@ import torch
 from monai_gpu import BatchCompose, backends
 from monai_gpu.checks.compare import compare
 from monai_gpu.cli.bench import command, copies, epochs, host, huge, machine, peak, race, timing, workloads
-from monai_gpu.cli.bench.outline import Chance, Contender, Outline
+from monai_gpu.cli.bench.outline import Chance, Contender, Outline, plain
 from monai_gpu.cli.bench.peers import PEERS, is_usable
 from monai_gpu.cli.bench.tables import Settings, Table
 from monai_gpu.cli.main import main
@@ -116,8 +116,8 @@ def test_we_are_timed_on_monais_result(name):
         [step for step in make() if not draws_dense_field(step)]
         for make in (workload.own or workload.stock, workload.stock)
     )
-    got = race.plain(BatchCompose(ours, strict=True).set_random_state(0)(samples))
-    want = race.plain(stock_batch(mt.Compose(stock).set_random_state(0), samples))
+    got = plain(BatchCompose(ours, strict=True).set_random_state(0)(samples))
+    want = plain(stock_batch(mt.Compose(stock).set_random_state(0), samples))
     assert got["image"].shape[2:] == workload.outline.size
     differences = compare({key: item.to(want[key].dtype) for key, item in got.items()}, want)
     assert [str(one) for one in differences if one.problem] == []
@@ -140,7 +140,7 @@ def test_a_peer_moves_image_and_label_together_and_each_sample_its_own_way(peer,
         pytest.skip(f"{peer.name} has no {len(size)}D transforms")
     label = torch.zeros(1, *size, dtype=torch.uint8)
     label[:, 6:16, 8:20] = 4
-    batch = race.Entry(contender, [{"image": label.float(), "label": label.clone()} for _ in range(16)], CPU).batch()
+    batch = timing.Entry(contender, [{"image": label.float(), "label": label.clone()} for _ in range(16)], CPU).batch()
     assert batch["label"].dtype == torch.uint8
     assert batch["label"].unique().tolist() == [0, 4]
     assert (batch["image"] != batch["image"].round()).any() == (step != "flips")
@@ -156,8 +156,8 @@ def test_a_peer_applies_an_intensity_step_to_the_image_alone(peer, step):
     contender = peer.build(Outline((12, 12, 12), **{step: Chance(1, 0.6, 0.8)}))
     if contender is None:
         pytest.skip(f"{peer.name} has no {step}")
-    sample = race.plain(workloads.pair((12, 12, 12)))
-    batch = race.Entry(contender, [sample], CPU).batch()
+    sample = plain(workloads.pair((12, 12, 12)))
+    batch = timing.Entry(contender, [sample], CPU).batch()
     assert torch.equal(batch["label"][0], sample["label"])
     assert not torch.allclose(batch["image"][0], sample["image"])
 
@@ -172,7 +172,7 @@ def test_both_sides_of_huge_give_the_same_kind_of_batch():
     for loader in loaders:
         batches = list(loader)
         image, label = (batches[0][key] for key in workloads.KEYS)
-        assert (len(batches), image.shape, label.shape) == (3, (8, 3, 32, 32), (8, 1, 32, 32))
+        assert (len(batches), image.shape, label.shape) == (2, (8, 3, 32, 32), (8, 1, 32, 32))
         assert (image.dtype, label.dtype) == (torch.float16, torch.uint8)
         assert image.is_contiguous(memory_format=torch.channels_last)
         assert label[..., 14:18, 14:18].flatten(1).any(1).all()

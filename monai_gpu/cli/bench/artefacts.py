@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from monai.data import MetaTensor, list_data_collate
 
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.cli.bench.outline import Contender
-from monai_gpu.cli.bench.timing import CPU, Entry, take_turns
+from monai_gpu.cli.bench.timing import CPU, Entry, milliseconds, take_turns
 
 KEYS = ("image", "label")
 _WARPS: dict[str, Any] = {"prob": 1.0, "mode": ("bilinear", "nearest")}
@@ -52,5 +53,6 @@ def artefact(name: str, size: int = 128, batch_size: int = 2, rounds: int = 5) -
         return list_data_collate([stock(sample) for sample in samples])
 
     timers = [Entry(Contender(run), samples, CPU).milliseconds for run in (stock_batch, ours)]
-    monai_ms, ours_ms = map(statistics.median, take_turns(dict(enumerate(timers)), rounds).values())
+    timers.append(lambda: milliseconds(CPU, copy.deepcopy, samples))
+    monai_ms, ours_ms, copying_ms = map(statistics.median, take_turns(dict(enumerate(timers)), rounds).values())
     return {"copying_ms": copying_ms, "monai_ms": monai_ms, "ours_ms": ours_ms, "speedup": monai_ms / ours_ms}

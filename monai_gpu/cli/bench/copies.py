@@ -10,7 +10,7 @@ import torch
 
 from monai_gpu import transfer
 from monai_gpu.cli.bench import workloads
-from monai_gpu.cli.bench.race import plain
+from monai_gpu.cli.bench.outline import plain
 from monai_gpu.cli.bench.tables import Settings, Table
 from monai_gpu.cli.bench.timing import CPU, milliseconds, ratio, take_turns
 

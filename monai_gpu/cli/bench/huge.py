@@ -94,7 +94,7 @@ def make_source(layers: int, size: tuple[int, int]) -> dict[str, torch.Tensor]:
 
 
 def _batches(workers: int) -> int:
-    return 3 * workers  # an equal share for each
+    return 2 * workers  # an equal share for each
 
 
 def our_loader(

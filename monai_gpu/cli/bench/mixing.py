@@ -1,12 +1,8 @@
-"""Batch mixing and random erasing against torchvision's and MONAI's, on collated batches.
-
-Run with ``python -m monai_gpu.cli.bench.mixing``.
-"""
+"""Batch mixing and random erasing against torchvision's and MONAI's, on collated batches."""
 
 from __future__ import annotations
 
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,7 +12,7 @@ import monai.transforms as mt
 import torch
 
 from monai_gpu.batch.compose import BatchCompose
-from monai_gpu.checks.pipeline import synchronize
+from monai_gpu.cli.bench.timing import milliseconds
 from monai_gpu.devices import DeviceLike, resolve_device
 from monai_gpu.transforms.erase import RandErased
 from monai_gpu.transforms.mixing import RandCutMix, RandCutMixd, RandMixUpd
@@ -88,14 +84,4 @@ def _milliseconds(run: Callable[[], Any], device: torch.device, calls: int = 8) 
     """The mean of some calls, after others in which the other side's threads go to sleep and kernels compile."""
     for _ in range(calls // 2):
         run()
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    synchronize(device)
-    return 1e3 * (time.perf_counter() - start) / calls
-
-
-if __name__ == "__main__":
-    for measure in (against_monai, against_torchvision):
-        print(f"{measure.__name__}: " + ", ".join(f"{name} {value:.2f}" for name, value in measure().items()))
+    return statistics.mean(milliseconds(device, run) for _ in range(calls))

@@ -1,14 +1,16 @@
 """nnU-Net's training augmentation on the CPU: fused stock steps against batchgeneratorsv2 and against stock MONAI.
 
-Run with ``python -m monai_gpu.cli.bench.nnunet``. Every side turns the same oversized patches into a collated batch
-of images and a pyramid of labels. They draw other numbers, so the figures are means over many batches.
+Every side turns the same oversized patches into a collated batch of images and a pyramid of labels.
+They draw other numbers, so the figures are means over many batches.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-import time
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +20,8 @@ import torch
 from monai.data import list_data_collate
 
 from monai_gpu.batch.compose import BatchCompose
+from monai_gpu.cli.bench.outline import Contender
+from monai_gpu.cli.bench.timing import CPU, Entry, take_turns
 
 KEYS = ("image", "label")
 LEVELS = 5  # of the label pyramid, the full size included
@@ -32,7 +36,7 @@ def steps(patch: Sequence[int]) -> list[Any]:
     """The chain of `examples/nnunet_recipe.py`, which explains it."""
     turn, zoom = {"rotate_range": (_ANGLE,) * 3}, {"scale_range": ((-0.3, 0.4),) * 3}
     warps = [
-        mt.RandAffined(KEYS, patch, prob=1.0, mode=("bilinear", "nearest"), padding_mode="zeros", **ranges)  # type: ignore[arg-type]
+        mt.RandAffined(KEYS, patch, prob=1.0, mode=("bilinear", "nearest"), padding_mode="zeros", **ranges)
         for ranges in (turn, zoom, turn | zoom)
     ]
     pyramid = {f"label_{level}": [side >> level for side in patch] for level in range(1, LEVELS)}
@@ -120,21 +124,13 @@ def nnunet(size: int = 128, batch_size: int = 2, batches: int = 60, with_monai: 
     for first in eager[0].transforms:
         BatchCompose([first, *eager[1:]])(samples)
 
-    figures = {}
-    for name, side in sides.items():
-        seconds = []
+    def timer(side: Batcher, seeds: Iterator[int]) -> float:
         # The peer draws from the global generators. Its two variants see the same numbers.
-        torch.manual_seed(0)
-        np.random.seed(0)  # noqa: NPY002
-        for _ in range(_WARM_UP + batches):
-            copies = [{key: volume.clone() for key, volume in sample.items()} for sample in samples]  # some write
-            start = time.perf_counter()
-            side(copies)
-            seconds.append(time.perf_counter() - start)
-        figures[f"{name}_ms"] = 1e3 * sum(seconds[_WARM_UP:]) / batches
+        torch.manual_seed(seed := next(seeds))
+        np.random.seed(seed)  # noqa: NPY002
+        return Entry(Contender(side), samples, CPU).milliseconds()
+
+    timers = {name: partial(timer, side, itertools.count()) for name, side in sides.items()}
+    figures = {f"{name}_ms": statistics.mean(times) for name, times in take_turns(timers, batches, _WARM_UP).items()}
     names = {"peer_ms": "speedup", "per_class_ms": "per_class_speedup", "monai_ms": "monai_speedup"}
     return figures | {names[name]: figures[name] / figures["ours_ms"] for name in names if name in figures}
-
-
-if __name__ == "__main__":
-    print("nnunet: " + ", ".join(f"{name} {value:.2f}" for name, value in nnunet().items()))

@@ -11,6 +11,12 @@ import torch
 Sample = dict[str, torch.Tensor]  # "image", and "label" where the workload has one
 
 
+def plain(data: Any) -> Sample:
+    """A sample or a batch as a dictionary of plain tensors."""
+    items = data if isinstance(data, dict) else {"image": data}
+    return {key: item.as_subclass(torch.Tensor) for key, item in items.items()}
+
+
 class Chance(NamedTuple):
     """A step that fires with probability `prob`, by an amount from `low` to `high`."""
 

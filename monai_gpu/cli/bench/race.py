@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,42 +13,14 @@ from monai.transforms import Compose
 
 from monai_gpu.checks.errors import one_line
 from monai_gpu.cli.bench import workloads
-from monai_gpu.cli.bench.outline import Contender, Sample
-from monai_gpu.cli.bench.peak import megabytes, peak_bytes
+from monai_gpu.cli.bench.outline import Contender, Sample, plain
+from monai_gpu.cli.bench.peak import megabytes
 from monai_gpu.cli.bench.peers import PEERS
 from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import CPU, milliseconds, ratio, take_turns, using_threads
+from monai_gpu.cli.bench.timing import CPU, Entry, ratio, take_turns, using_threads
 from monai_gpu.cli.bench.workloads import Workload
 
 OURS, FLOOR = "monai_gpu", "floor: one copy"
-
-
-@dataclass
-class Entry:
-    """A contender with the samples that it starts from, and the device that they are on."""
-
-    contender: Contender
-    samples: Any
-    device: torch.device
-
-    def inputs(self) -> Any:
-        """New ones for each call, since some contenders write to theirs and none may remember anything."""
-        return self.contender.prepare(copy.deepcopy(self.samples))
-
-    def batch(self) -> Sample:
-        return plain(self.contender.run(self.inputs()))
-
-    def milliseconds(self, batches: int) -> float:
-        return statistics.mean(milliseconds(self.device, self.contender.run, self.inputs()) for _ in range(batches))
-
-    def peak_bytes(self) -> int | None:
-        return peak_bytes(self.device, self.contender.run, self.inputs())
-
-
-def plain(data: Any) -> Sample:
-    """A sample or a batch as a dictionary of plain tensors."""
-    items = data if isinstance(data, dict) else {"image": data}
-    return {key: item.as_subclass(torch.Tensor) for key, item in items.items()}
 
 
 def race(name: str, settings: Settings) -> Table:

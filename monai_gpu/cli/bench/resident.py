@@ -1,13 +1,11 @@
-"""What keeping data on the device saves: the device cache against `CacheDataset`, and the pool against a slow source.
-
-Run with ``python -m monai_gpu.cli.bench.resident``.
-"""
+"""Data that stays on the device: the cache against `CacheDataset`, and the pool against a slow source."""
 
 from __future__ import annotations
 
 import statistics
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -19,7 +17,7 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from monai_gpu.checks.pipeline import synchronize
+from monai_gpu.cli.bench.timing import milliseconds
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.devices import DeviceLike, resolve_device
@@ -132,11 +130,7 @@ def _write_scans(folder: Path, count: int) -> list[dict[str, str]]:
 
 
 def _epoch_seconds(loader: Iterable[Any], device: torch.device) -> float:
-    start = time.perf_counter()
-    for _ in loader:
-        pass
-    synchronize(device)
-    return time.perf_counter() - start
+    return milliseconds(device, deque, loader, 0) / 1e3
 
 
 def _simulate(seconds: float) -> dict[str, torch.Tensor]:
@@ -144,8 +138,3 @@ def _simulate(seconds: float) -> dict[str, torch.Tensor]:
     while time.perf_counter() < end:
         image = (image + image.roll(1, 1).roll(1, 2)) / 2
     return {"image": image}
-
-
-if __name__ == "__main__":
-    for title, figures in {"device cache": device_cache(), "continuous": continuous()}.items():
-        print(f"{title}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))

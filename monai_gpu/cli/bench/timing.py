@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from monai_gpu.checks.pipeline import synchronize
+from monai_gpu.cli.bench.outline import Contender, Sample, plain
+from monai_gpu.cli.bench.peak import peak_bytes
 
 Name = TypeVar("Name")
 CPU = torch.device("cpu")
+_SPIN_SECONDS = 0.015
 
 
 def milliseconds(device: torch.device, run: Callable[..., Any], *arguments: Any) -> float:
@@ -32,6 +37,33 @@ def milliseconds(device: torch.device, run: Callable[..., Any], *arguments: Any)
     run(*arguments)
     synchronize(device)
     return 1e3 * (time.perf_counter() - started)
+
+
+@dataclass
+class Entry:
+    """A contender with the samples that it starts from, and the device that they are on."""
+
+    contender: Contender
+    samples: Any
+    device: torch.device
+
+    def inputs(self) -> Any:
+        """New ones for each call, since some contenders write to theirs and none may remember anything."""
+        inputs = self.contender.prepare(copy.deepcopy(self.samples))
+        # torch's threads spin for a while after a copy, on cores that a contender with threads of its own needs.
+        quiet = time.perf_counter() + (_SPIN_SECONDS if torch.get_num_threads() > 1 else 0)
+        while time.perf_counter() < quiet:
+            pass
+        return inputs
+
+    def batch(self) -> Sample:
+        return plain(self.contender.run(self.inputs()))
+
+    def milliseconds(self, batches: int = 1) -> float:
+        return statistics.mean(milliseconds(self.device, self.contender.run, self.inputs()) for _ in range(batches))
+
+    def peak_bytes(self) -> int | None:
+        return peak_bytes(self.device, self.contender.run, self.inputs())
 
 
 def take_turns(timers: Mapping[Name, Callable[[], float]], rounds: int, warm_up: int = 1) -> dict[Name, list[float]]:

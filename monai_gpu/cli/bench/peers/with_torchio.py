@@ -39,15 +39,16 @@ def build(outline: Outline) -> Contender:
 
 def _warps(outline: Outline, planar: bool) -> list[Any]:
     rotate, zoom = outline.rotate, outline.zoom
-    turn, grow = {}, {}
+    turn: dict[str, Any] = {}
+    grow: dict[str, Any] = {}
     if rotate:
         ends = math.degrees(rotate.low), math.degrees(rotate.high)
         turn = {"degrees": (0, 0, 0, 0, *ends) if planar else ends, "p": rotate.prob}
     if zoom:
         grow = {"scales": zoom[1:], "p": zoom.prob}
-    parts = [turn | grow] if rotate and zoom and rotate.prob == zoom.prob == 1 else filter(None, [turn, grow])
+    parts = [turn | grow] if rotate and zoom and rotate.prob == zoom.prob == 1 else [turn, grow]
     fixed = {"scales": 0, "degrees": 0, "isotropic": True, "default_pad_value": 0, "copy": False}
-    return [tio.RandomAffine(**fixed | part) for part in parts]
+    return [tio.RandomAffine(**fixed | part) for part in parts if part]
 
 
 def _cut(subject: Any, size: tuple[int, ...]) -> Any:
