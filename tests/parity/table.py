@@ -33,6 +33,7 @@ class Row:
     unequal: bool = False  # whether the samples may differ in size
     batches: bool = True  # whether the results are of one size
     inverse: bool = True
+    graded: bool = True  # whether the samples hold a plain number too
 
     def __str__(self):
         return f"{self.name}-{'-'.join(self.arguments)}"
@@ -59,6 +60,8 @@ class Row:
             tuple(side + 3 * index * grows for side in self.sizes[rank]) for index in range(3 if self.batches else 1)
         ]
         scans = [scan(size, seed, dtype=self.dtype) for seed, size in enumerate(sizes)]
+        for one in [] if self.graded else scans:
+            del one["grade"]
         return scans if form == "dict" else [one["image"] for one in scans]
 
 
@@ -226,8 +229,14 @@ ARTEFACTS = [
     Row("RandCoarseDropout", {**HOLES, "fill_value": 3.5}, dtype=torch.float16),
     Row("RandCoarseDropout", {**HOLES, "dropout_holes": False, "fill_value": (2, 9)}, dtype=torch.int64),
     Row("RandCoarseDropout", {"holes": 3, "spatial_size": 15, "dropout_holes": False, "fill_value": 7, "prob": 1.0}),
-    *(Row("RandGridDistortion", {**DISTORTION, "padding_mode": mode}) for mode in ("zeros", "border", "reflection")),
-    Row("RandGridDistortion", {**DISTORTION, "num_cells": ByRank([(3, 6), (2, 6, 7)]), "distort_limit": 0}),
+    # Where it does not fire, MONAI 1.5 makes tensors of all numbers in the sample, and then cannot collate them.
+    *(
+        Row("RandGridDistortion", {**DISTORTION, "padding_mode": mode}, graded=False)
+        for mode in ("zeros", "border", "reflection")
+    ),
+    Row(
+        "RandGridDistortion", {**DISTORTION, "num_cells": ByRank([(3, 6), (2, 6, 7)]), "distort_limit": 0, "prob": 1.0}
+    ),
     Row("Rand2DElastic", ELASTIC_2D, ranks=(2,)),
     Row("Rand2DElastic", {**ELASTIC_2D, "spatial_size": (8, 21), "padding_mode": "zeros"}, ranks=(2,), unequal=True),
     Row("Rand3DElastic", {**ELASTIC_3D, "prob": 1.0}, ranks=(3,)),

@@ -73,7 +73,7 @@ def _artefact(rng, rank):
             mt.RandSimulateLowResolutiond("image", 0.8, upsample_mode="bilinear" if rank == 2 else "trilinear"),
             mt.RandCoarseDropoutd(KEYS, 3, 4, rng.random() < 0.7, 2, prob=0.8),
             mt.RandCoarseDropoutd("image", 3, 4, rng.random() < 0.7, prob=0.8),
-            mt.RandGridDistortiond(KEYS, 3, 0.8, 0.3, MODES, padding),
+            mt.RandGridDistortiond(KEYS, 3, 1.0, 0.3, MODES, padding),
             elastic(KEYS, (3, 4), (0, 0), mode=MODES, padding_mode=padding, **turn),
         ]
     )
