@@ -56,6 +56,8 @@ def test_triton_passes_the_check_at_first_use_and_leaves_the_generator_alone(tri
 @pytest.mark.parametrize("fault", ["no store", "one NaN", "padding", "moments"])
 def test_the_self_test_finds_a_wrong_backend(monkeypatch, fault):
     class Faulty:
+        summarise = staticmethod(torch_backend.summarise)
+
         def run(self, jobs):
             if fault == "padding":
                 jobs[-1].stage.sampler = jobs[-1].stage.sampler._replace(padding=Padding.REFLECTION)
