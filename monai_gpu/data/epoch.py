@@ -120,6 +120,10 @@ def _stop_all() -> None:
     join_all()
 
 
+def _is_profiling() -> bool:
+    return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", True))
+
+
 class Epoch:
     """The iterator over one epoch's batches. It stops everything when it ends, fails, is closed or is dropped."""
 
@@ -142,7 +146,7 @@ class Epoch:
         start = time.perf_counter()
         try:
             # A range lets go of the interpreter, and the producer may then keep it for milliseconds.
-            with record_function("monai_gpu.wait") if torch.autograd._profiler_enabled() else contextlib.nullcontext():
+            with record_function("monai_gpu.wait") if _is_profiling() else contextlib.nullcontext():
                 batch = self._next_batch()
             self._stats.batches += 1
             if self._pipeline.prefetcher is not None:
