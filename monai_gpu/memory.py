@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 _LARGE_BYTES = 1 << 20
-_SPARE_BYTES = 512 << 20
+_SPARE_BYTES = 2 << 30  # room for two batches of large tiles with many layers
 _CHECKED_BYTES = 256 << 20  # smaller requests are not worth a look at the free memory
 _ALIGNMENT = 64
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)

@@ -172,7 +172,7 @@ def test_both_sides_of_huge_give_the_same_kind_of_batch():
     for loader in loaders:
         batches = list(loader)
         image, label = (batches[0][key] for key in workloads.KEYS)
-        assert (len(batches), image.shape, label.shape) == (2, (8, 3, 32, 32), (8, 1, 32, 32))
+        assert (image.shape, label.shape) == ((8, 3, 32, 32), (8, 1, 32, 32))
         assert (image.dtype, label.dtype) == (torch.float16, torch.uint8)
         assert image.is_contiguous(memory_format=torch.channels_last)
         assert label[..., 14:18, 14:18].flatten(1).any(1).all()

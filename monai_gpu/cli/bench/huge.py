@@ -30,6 +30,7 @@ from monai_gpu.transforms.rotate_flip import RandRotateFlipd
 from monai_gpu.transforms.valid_crop import RandValidCropd
 
 _AFTER, _BEFORE, _PEER = "monai_gpu, crop after the boundary", "monai_gpu, crop in the workers", "torchvision"
+_OUR_BATCHES, _PEER_BATCHES = 8, 2  # for each worker, so that each epoch is long beside its start
 
 
 class Sizes(NamedTuple):
@@ -73,6 +74,8 @@ def huge(settings: Settings) -> Table:
         table.rows.append({"loader": name, "batches/s": rates[name], "vs_torchvision": speedup, **memory})
     table.notes += [
         f"The source has {source_bytes / MB:.0f} MB, in shared memory, and a batch {batch_bytes / MB:.0f} MB.",
+        f"Rates are over a whole epoch: {_OUR_BATCHES * workers} batches of ours, "
+        f"and {_PEER_BATCHES * workers} of torchvision's.",
         "USS is the most that one worker holds alone; PSS sums all processes, and counts shared memory once.",
         "With the crop after the boundary, workers would have nothing to do, so none is started.",
     ]
@@ -93,10 +96,6 @@ def make_source(layers: int, size: tuple[int, int]) -> dict[str, torch.Tensor]:
     return source
 
 
-def _batches(workers: int) -> int:
-    return 2 * workers  # an equal share for each
-
-
 def our_loader(
     source: dict[str, torch.Tensor], sizes: Sizes, workers: int, device: torch.device, crop_in_workers: bool
 ) -> ThreadDataLoader:
@@ -104,7 +103,7 @@ def our_loader(
     steps = [crop, CopyToDeviced(KEYS, device)] if crop_in_workers else [CopyToDeviced(KEYS, device), crop]
     chain = Compose([*steps, RandRotateFlipd(KEYS, flip_axes=1, spatial_size=sizes.tile, mode=MODES)])
     options: dict[str, Any] = {"track_meta": False, "memory_format": torch.channels_last, "strict": True}
-    dataset = Dataset([source] * _batches(workers), chain)
+    dataset = Dataset([source] * (_OUR_BATCHES * workers), chain)
     return ThreadDataLoader(dataset, num_workers=workers, prefetch_factor=1, **options)
 
 
@@ -139,7 +138,7 @@ class _Tiles(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 def torchvision_loader(
     source: dict[str, torch.Tensor], sizes: Sizes, workers: int, device: torch.device
 ) -> Iterable[dict[str, torch.Tensor]]:
-    tiles = _Tiles(source, sizes.tile, _batches(workers) * sizes.batch)
+    tiles = _Tiles(source, sizes.tile, _PEER_BATCHES * workers * sizes.batch)
     loader = DataLoader(tiles, sizes.batch, num_workers=workers, prefetch_factor=1, pin_memory=device.type == "cuda")
     for batch in loader:
         yield {key: item.to(device, non_blocking=True).permute(0, 3, 1, 2) for key, item in batch.items()}
@@ -153,6 +152,7 @@ class _Epoch(NamedTuple):
 
 def _epoch(make_loader: Callable[[], Iterable[Any]], device: torch.device) -> _Epoch:
     """Time a whole epoch, from starting the workers, and look at the memory once they have made a batch."""
+    release_spares()
     others, started = set(multiprocessing.active_children()), time.perf_counter()
     batches = iter(make_loader())
     next(batches)
