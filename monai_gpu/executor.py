@@ -123,6 +123,8 @@ def _advance(tasks: list[_Task], left: int, target: Callable[[int], torch.Tensor
         source, stage = task.data, task.stages[-left]
         if isinstance(stage, Pass):
             task.data = target(task.number) if left == 1 else allocate(stage.full_shape, stage.dtype, source.device)
+            if task.data.dtype is not stage.dtype or task.data.shape != stage.full_shape:  # kernels check nothing
+                raise AssertionError(f"monai_gpu planned {stage} for a target of {task.data.shape} {task.data.dtype}")
             if source.requires_grad:  # autograd needs each row of a batch written before the next is taken
                 backends.load("torch").run([Job(source, stage, task.data)])
             else:

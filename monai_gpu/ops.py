@@ -222,6 +222,7 @@ class Filter(NamedTuple):
     taps: tuple[Taps, ...]
     fill: float = 0.0
     as_warp: Warp | None = None  # the same geometry, for merging with its neighbours under `lazy=True`
+    pads: bool = True  # if not, the padding of `as_warp` gives way to that of a neighbour
 
     @property
     def shape(self) -> Shape:

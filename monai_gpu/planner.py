@@ -226,25 +226,25 @@ def _trim(stage: Pass) -> Pass:
     return replace(stage, window=stage.window.then(View.crop(tuple(low.tolist()), tuple((high - low).tolist()))))
 
 
-def merge_geometry(ops: Sequence[Op]) -> list[Op]:
+def merge_geometry(ops: Sequence[Op], always: bool = False) -> list[Op]:
     """Replace each run of geometric ops that interpolates by one `Warp`, which may read past the run's crops.
 
     This changes results, so only `lazy=True` asks for it. The warp copies the nearest voxel if any part does, so that
     labels never blend, and it pads as the last part that pads. A warp has room for one displacement, so a second
-    starts a new run.
+    starts a new run. A run that merging would not shorten stays as it is, unless `always` is set.
     """
     merged: list[Op] = []
     run: list[Op] = []
     for op in ops:
         if _is_displaced(op) and any(map(_is_displaced, run)):
-            merged += _merge_run(run)
+            merged += _merge_run(run, always)
             run = [op]
         elif is_mergeable(op):
             run.append(op)
         else:
-            merged += [*_merge_run(run), op]
+            merged += [*_merge_run(run, always), op]
             run = []
-    return merged + _merge_run(run)
+    return merged + _merge_run(run, always)
 
 
 def is_mergeable(op: Op) -> bool:
@@ -254,16 +254,18 @@ def is_mergeable(op: Op) -> bool:
     return isinstance(op, View | Warp) or (isinstance(op, Filter) and op.as_warp is not None)
 
 
-def _merge_run(run: list[Op]) -> list[Op]:
+def _merge_run(run: list[Op], always: bool) -> list[Op]:
     parts = [op.as_warp if isinstance(op, Filter) else op for op in run if not isinstance(op, Cast)]
     geometry = [part for part in parts if isinstance(part, View | Warp)]
     warps = [part for part in geometry if isinstance(part, Warp)]
     interpolating = [warp for warp in warps if warp.displacement or not _is_shift(warp.matrix)]
-    if not interpolating or (len(warps) == 1 and geometry[0] is warps[0]):
+    if not interpolating or (len(warps) == 1 and geometry[0] is warps[0] and not always):
         return run
     matrix = reduce(np.dot, [part.matrix for part in geometry])
     linear = all(warp.linear for warp in interpolating)
-    warp = Warp(geometry[-1].shape, matrix, linear, warps[-1].padding, _merge_displacement(geometry))
+    inside = [op.as_warp for op in run if isinstance(op, Filter) and not op.pads]
+    padding = ([warp for warp in warps if not any(warp is one for one in inside)] or warps)[-1].padding
+    warp = Warp(geometry[-1].shape, matrix, linear, padding, _merge_displacement(geometry))
     return [warp, *(op for op in run if isinstance(op, Cast))]
 
 

@@ -12,7 +12,16 @@ from monai.data.utils import no_collation
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced, RandRotateFlipd, backends, memory, transfer
 from monai_gpu.batch.engine import Options, run_chain
 from monai_gpu.lowering.registry import LOWERINGS
-from tests.parity.harness import KEYS, assert_same, assert_untouched, assert_values, check_parity, plain, scan, stock_batch
+from tests.parity.harness import (
+    KEYS,
+    assert_same,
+    assert_untouched,
+    assert_values,
+    check_parity,
+    plain,
+    scan,
+    stock_batch,
+)
 
 MODES = ("bilinear", "nearest")
 
@@ -143,14 +152,19 @@ class TestFallback:
             BatchCompose([make()], strict=True)(scans())
 
     def test_fusion_resumes(self, launches):
-        BatchCompose([mt.Identityd(KEYS), mt.Identityd(KEYS), *typical()])(scans(count=5))
+        BatchCompose([dict, dict, *typical()])(scans(count=5))
         assert launches == [1] * 10 + [5, 5]
 
     def test_a_function_cannot_write_to_the_input(self):
         samples = [{**one, "notes": {"seen": []}, "boxes": np.zeros((2, 6))} for one in scans()]
         check_parity(lambda: [scribble], samples, strict=False)
-        patches = BatchCompose([mt.Identityd(KEYS), mt.RandSpatialCropSamplesd(KEYS, 6, 2), scribble])(samples)
+        patches = BatchCompose([dict, mt.RandSpatialCropSamplesd(KEYS, 6, 2), scribble])(samples)
         assert patches["boxes"].unique().tolist() == [1]
+
+    def test_a_function_may_reuse_its_buffer(self):
+        buffer = torch.empty(2, 12, 12, 10)
+        batch = BatchCompose([mt.Lambdad("image", lambda x: buffer.copy_(plain(x))), mt.Flipd("image", 0)])(scans())
+        assert torch.equal(plain(batch["image"]), torch.stack([plain(one["image"]).flip(1) for one in scans()]))
 
     def test_a_lowering_that_misses_an_attribute_falls_back(self, monkeypatch):
         monkeypatch.setitem(LOWERINGS, mt.Flipd, LOWERINGS[mt.Flipd]._replace(needs=("flipper._gone",)))
@@ -180,6 +194,14 @@ class TestInputs:
     def test_a_bare_tensor_is_a_batch(self):
         images = torch.rand(3, 1, 4, 5)
         assert torch.equal(plain(BatchCompose([mt.Flip(0)])(images)), images.flip(2))
+
+    def test_collated_images_and_classes_are_no_two_samples(self):
+        images, classes = torch.rand(3, 1, 4, 5), torch.arange(3)
+        assert_same(BatchCompose([mt.Flip(0)], track_meta=False)([images, classes]), [images.flip(2), classes])
+
+    def test_a_missing_channel_axis_is_named(self):
+        with pytest.raises(ValueError, match=r"(?s)EnsureChannelFirst.*RandSpatialCrop on sample 0"):
+            BatchCompose([mt.RandSpatialCrop((4, 4, 4))])([torch.rand(8, 8, 8)])
 
     def test_a_lone_sample_is_refused(self):
         with pytest.raises(ValueError, match="'image' that is one sample"):
@@ -316,6 +338,12 @@ class TestExplain:
         assert "falls back to one sample at a time: it has no fused form" in text
         assert "statistics for NormalizeIntensityd" in text
         assert "Warning: 'label' looks like a label, but RandRotated interpolates it" in text
+
+    @pytest.mark.parametrize("container", [mt.OneOf, lambda steps: mt.SomeOf(steps, num_transforms=1)])
+    def test_it_warns_whichever_branch_is_drawn(self, container):
+        for seed in range(6):
+            chain = BatchCompose([container([mt.RandFlipd(KEYS), mt.Flipd(KEYS), mt.RandRotated(KEYS, 0.3)])])
+            assert "RandRotated interpolates it" in chain.set_random_state(seed).explain(scans())
 
     def test_it_uses_up_no_draws_and_is_silent_about_sound_labels(self):
         chain = BatchCompose(typical()).set_random_state(0)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from monai.data import MetaTensor, decollate_batch
 
-from monai_gpu import BatchCompose
+from monai_gpu import BatchCompose, RandRotateFlipd
 from tests.parity.harness import KEYS, assert_same, plain, scan
 
 MODES = ("bilinear", "nearest")
@@ -88,3 +88,31 @@ def test_one_nearest_step_or_an_override_keeps_a_label_whole():
     ):
         batch = BatchCompose(chain)([coordinates(2)])
         assert [torch.equal(batch[key], batch[key].round()) for key in KEYS] == [False, True]
+
+
+NEAREST = {"label": {"mode": "nearest", "padding_mode": "edge"}}
+WHOLE_LABELS = {
+    "override": lambda: mt.Compose(
+        [mt.CenterSpatialCropd(KEYS, 9), mt.RandRotated(KEYS, 1, prob=1)], overrides=NEAREST
+    ),
+    "lone zoom": lambda: mt.Compose([mt.RandZoomd(KEYS, 1.0, 1.3, 1.4)], overrides=NEAREST),
+    "nested": lambda: mt.Compose([mt.Compose([mt.RandRotated(KEYS, 1.0, prob=1.0)], overrides=NEAREST)]),
+    "fallback": lambda: mt.Compose([mt.Spacingd(KEYS, (0.7, 0.8))], overrides={"label": {"mode": "nearest"}}),
+    "nearest first": lambda: mt.Compose([RandRotateFlipd(KEYS, mode=MODES), mt.RandZoomd(KEYS, 1.0, 1.3, 1.4)]),
+    "nearest last": lambda: mt.Compose([mt.Resized(KEYS, (16, 16)), RandRotateFlipd(KEYS, mode=MODES)]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+@pytest.mark.parametrize("name", WHOLE_LABELS)
+def test_an_integer_label_keeps_its_classes(name, dtype):
+    sample = scan((20, 22))
+    sample["label"] = sample["label"].to(dtype) * 10
+    label = BatchCompose(WHOLE_LABELS[name](), lazy=True).set_random_state(0)([sample] * 2)["label"]
+    assert label.dtype is torch.float32
+    assert {0, 10, 20, 30} >= set(label.flatten().tolist()) > {10}
+
+
+def test_a_resize_does_not_undo_the_padding_before_it():
+    steps = [mt.SpatialPad((16, 16)), mt.Resize((8, 8), mode="nearest")]
+    assert BatchCompose(steps, lazy=True)([torch.ones(1, 8, 16)]).mean() == 0.5

@@ -59,7 +59,10 @@ class BatchCompose(Randomizable, InvertibleTransform):
         return self
 
     def __call__(self, data: Any) -> Any:
-        """Return the collated batch for a list of samples, whose shapes may differ, or for a collated batch."""
+        """Return the collated batch for a list of samples, whose shapes may differ, or for a collated batch.
+
+        A list of plain arrays with one number of axes is a list of samples. Pass `[images, masks]` as a dictionary.
+        """
         samples, shared = split(data)
         run = Run(self._chain, self._options)
         results = run.draw(samples)

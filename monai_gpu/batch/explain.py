@@ -18,6 +18,7 @@ from monai_gpu.batch.engine import Options, Run
 from monai_gpu.batch.rows import Column
 from monai_gpu.batch.steps import Step, title, walk
 from monai_gpu.lowering.clone import clone_chain
+from monai_gpu.lowering.context import volumes_in
 from monai_gpu.lowering.volume import Volume
 from monai_gpu.ops import Apply, Filter, Warp
 from monai_gpu.planner import Pass, Survey, plan
@@ -28,15 +29,20 @@ _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNOREC
 def explain_chain(chain: mt.Compose, samples: Sequence[Any], options: Options) -> str:
     """Run a private copy of `chain`, with every random step firing, on the first sample, and tell what happened."""
     run = Run(clone_chain(chain), replace(options, strict=False))
-    for _, step in walk(run.steps):
-        if isinstance(step.transform, mt.RandomizableTransform) and step.transform.prob > 0:
-            step.transform.prob = 1.0
+    transforms = [step.transform for _, step in walk(run.steps)]
+    for transform in transforms:
+        if isinstance(transform, mt.RandomizableTransform) and transform.prob > 0:
+            transform.prob = 1.0
     report = _Report(options.backend)
     run.runner.watch, run.runner.context.watch = report.step, report.volume
     run.mixer.watch = report.mixed
     with _global_generators_kept():
         (result,) = run.draw(samples[:1])
         run.collate([result[:1] if isinstance(result, list) else result])
+        run.runner.context.watch, run.mixer.watch = lambda volume, _: report.check_label(volume), None
+        for _ in _every_branch(transforms):
+            for volume in volumes_in(run.draw(samples[:1])):
+                report.check_label(volume)
     rows = [("  " * depth + title(step.transform), report.verdict(step)) for depth, step in walk(run.steps)]
     width = max((len(name) for name, _ in rows), default=0)
     lines = ["Steps", *(f"  {name:{width}}  {verdict}".rstrip() for name, verdict in rows)]
@@ -44,6 +50,16 @@ def explain_chain(chain: mt.Compose, samples: Sequence[Any], options: Options) -
         lines += [f"Passes over {'the image' if key is None else repr(key)}, when every random step fires"]
         lines += [f"  {number}. {text}" for number, text in enumerate(passes, 1)]
     return "\n".join([*lines, *report.warnings])
+
+
+def _every_branch(transforms: Sequence[Any]) -> Iterator[None]:
+    """Have the containers pick each of their steps in turn. There are at least two: a zoom may change nothing."""
+    choosers = [one for one in transforms if type(one) in (mt.OneOf, mt.SomeOf) and one.transforms]
+    for turn in range(max([2, *(len(chooser.transforms) for chooser in choosers)])):
+        for chooser in choosers:
+            chooser.weights = np.eye(len(chooser.transforms))[turn % len(chooser.transforms)]
+            chooser.min_num_transforms = chooser.max_num_transforms = 1
+        yield
 
 
 @contextmanager
@@ -110,13 +126,13 @@ class _Report:
         passes = self.passes.setdefault(volume.key, [])
         if passes[-len(texts) :] != texts:  # the patches of a sample all tell the same
             passes += texts
-        self._check_label(volume)
+        self.check_label(volume)
 
     @staticmethod
     def _author(volume: Volume, op: object) -> str:
         return next(type(steps[0]).__name__ for one, steps in zip(volume.ops, volume.authors, strict=True) if one is op)
 
-    def _check_label(self, volume: Volume) -> None:
+    def check_label(self, volume: Volume) -> None:
         if not (_LABEL_NAME.search(str(volume.key)) or volume.stored.dtype in (torch.bool, torch.int64)):
             return
         for op, steps in zip(volume.ops, volume.authors, strict=True):

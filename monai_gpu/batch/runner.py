@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import monai.transforms as mt
+import numpy as np
 from monai.data import MetaTensor
+from monai.transforms.lazy.functional import apply_pending_transforms
 
 from monai_gpu.arrays import plain_torch
 from monai_gpu.batch.realise import realise
 from monai_gpu.batch.steps import Step, title
 from monai_gpu.errors import add_context
-from monai_gpu.lowering.context import Call, Context, unwrap, volumes_in
+from monai_gpu.lowering.context import Call, Context, can_unwrap, unwrap, volumes_in
 from monai_gpu.lowering.history import push, record
 from monai_gpu.lowering.registry import Decline, NoKeys
 from monai_gpu.lowering.volume import Volume
+
+_BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
 
 
 class Runner:
@@ -51,12 +56,22 @@ class Runner:
         if depth > 0 and isinstance(data, (list, tuple)) and not step.takes_lists:
             return [self._map(step, chain, item, depth - 1) for item in data]
         if step.children is not None:
-            return self._container(step.transform, step.children, data)
+            return self._nested(step.transform, step.children, data)
         try:
             return self._step(step, data, chain.unpack_items)
         except Exception as error:
             add_context(error, f"in {title(step.transform)} on {self.label()}")
             raise
+
+    def _nested(self, chain: Any, children: Sequence[Step], data: Any) -> Any:
+        context, outer = self.context, self.context.overrides
+        if not (context.lazy and chain.overrides):
+            return self._container(chain, children, data)
+        context.overrides = chain.overrides
+        data = self._container(chain, children, data)
+        context.merge(volumes_in(data))
+        context.overrides = outer
+        return data
 
     def _container(self, chain: Any, children: Sequence[Step], data: Any) -> Any:
         if type(chain) is mt.Compose or not children:
@@ -124,16 +139,44 @@ class Runner:
             data = realise(data, self.context, f"{title(transform)} needs it")
         if self.watch:
             self.watch(transform, reason)
-        before = _shapes(data)
-        options = {"lazy": False} if isinstance(transform, mt.LazyTrait) else {}
+        given, before = _items(data), _shapes(data)
+        overrides = self.context.overrides if self.context.lazy else None  # only MONAI's lazy mode can follow these
+        options = {"lazy": self.lazy if overrides else False} if isinstance(transform, mt.LazyTrait) else {}
         data = transform(*data, **options) if unpack and isinstance(data, tuple) else transform(data, **options)
+        if overrides:
+            data = apply_pending_transforms(data, None, dict(overrides))
+        if _runs_user_code(transform):
+            data = self._without_buffers(data, given)
         after = _shapes(data[0] if isinstance(data, list) and data else data)
         self.resized_by |= {key: transform for key, shape in after.items() if before.get(key) != shape}
         self._private[id(data)] = data
         return data
 
+    def _without_buffers(self, data: Any, given: Mapping[Hashable, Any]) -> Any:
+        """Copy the arrays that a user's function replaced: it may overwrite them for the next sample."""
+        quiet = replace(self.context, watch=None)
+        copies = {
+            key: realise(item, quiet) for key, item in _items(data).items() if _may_be_buffer(item, given.get(key))
+        }
+        return (data | copies if type(data) is dict else copies.get(None, data)) if copies else data
+
+
+def _may_be_buffer(item: Any, given: Any) -> bool:
+    if not (can_unwrap(item) and can_unwrap(given)):
+        return False
+    with plain_torch():
+        starts = {one.ctypes.data if isinstance(one, np.ndarray) else one.data_ptr() for one in (item, given)}
+        return len(starts) > 1 and item.nbytes <= _BUFFER_BYTES
+
+
+def _runs_user_code(transform: Any) -> bool:
+    return isinstance(transform, (mt.Lambda, mt.Lambdad)) or not type(transform).__module__.startswith("monai")
+
+
+def _items(data: Any) -> dict[Hashable, Any]:
+    return dict(data) if isinstance(data, Mapping) else {None: data}
+
 
 def _shapes(data: Any) -> dict[Hashable, Any]:
-    items = data.items() if isinstance(data, Mapping) else [(None, data)]
     with plain_torch():
-        return {key: item.shape for key, item in items if hasattr(item, "shape")}
+        return {key: item.shape for key, item in _items(data).items() if hasattr(item, "shape")}

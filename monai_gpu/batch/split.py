@@ -22,7 +22,7 @@ def split(batch: Any) -> tuple[Sequence[Any], dict[Hashable, Any]]:
     if isinstance(batch, list | tuple):
         if not batch:
             raise ValueError("BatchCompose got an empty list. Give it at least one sample.")
-        if not any(isinstance(item, MetaTensor) and item.is_batch for item in batch):
+        if not _looks_collated(batch):
             return batch, {}
         size = _length(batch[0])
         columns = [_rows(item, size, index) for index, item in enumerate(batch)]  # as in [images, classes]
@@ -41,6 +41,13 @@ def split(batch: Any) -> tuple[Sequence[Any], dict[Hashable, Any]]:
         f"BatchCompose takes a list of samples or a collated batch, but this {type(batch).__name__} holds no arrays "
         "with a common first axis. Put a lone sample in a list."
     )
+
+
+def _looks_collated(items: Sequence[Any]) -> bool:
+    """Whether a list is the columns of a batch. Plain arrays of one rank cannot be told from samples, so are those."""
+    if any(isinstance(item, MetaTensor) and item.is_batch for item in items):
+        return True
+    return len(items) > 1 and _rank(items[0]) > 3 and _rank(items[0]) != _rank(items[-1])
 
 
 def _rank(item: Any) -> int:

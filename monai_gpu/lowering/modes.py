@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from monai.utils import fall_back_tuple
 
@@ -29,6 +30,13 @@ def fit(wanted: Any, size: Shape) -> Shape:
 
 @lru_cache(4096)
 def _fit(wanted: Any, size: Shape) -> Shape:
+    if np.ndim(wanted) == 1 and len(wanted) != len(size):
+        hint = "If the image lacks its channel axis, add that first, with EnsureChannelFirst(d). " * (
+            len(wanted) > len(size)
+        )
+        raise ValueError(
+            f"The size {wanted} does not suit an image of spatial size {size}. {hint}Give one for each axis."
+        )
     return tuple(int(length) for length in fall_back_tuple(wanted, size))
 
 
@@ -54,7 +62,8 @@ def warp_overrides(given: Mapping[str, Any]) -> dict[str, Any]:
         if "mode" in given:
             fields["linear"] = given["mode"] != 0 and (given["mode"] == 1 or warp_mode(given["mode"], 3) == "linear")
         if "padding_mode" in given:
-            fields["padding"] = warp_padding(given["padding_mode"])
+            padding = given["padding_mode"]
+            fields["padding"] = warp_padding("border" if padding in ("edge", "replicate") else padding)
     except Decline as reason:
         raise ValueError(f"Compose(overrides={given}) cannot be followed: {reason}. Use lazy=False.") from None
     return fields

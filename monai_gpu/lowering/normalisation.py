@@ -37,7 +37,8 @@ def rand_std_shift_intensity(t: Any, call: Call) -> None:
 @lowers(mt.ScaleIntensity, mt.ScaleIntensityd)
 def scale_intensity(t: Any, call: Call) -> None:
     s, images = getattr(t, "scaler", t), call.images()
-    if s.minv is None and s.maxv is None and isinstance(s.factor, float | np.floating):
+    in_floats = isinstance(s.factor, float | np.floating) or all(image.dtype.is_floating_point for image in images)
+    if s.minv is None and s.maxv is None and isinstance(s.factor, Real) and in_floats:
         for image in images:
             scale(image, 1 + float(s.factor), s.dtype)
         return

@@ -86,6 +86,11 @@ def cast_to_type(t: Any, call: Call) -> None:
         volume.cast(dtype_or_none(_own(t, "dtype", volume.slot)))
 
 
+@lowers(mt.Identity, mt.Identityd, mt.RandIdentity)
+def identity(t: Any, call: Call) -> None:
+    """These mark where a cache stops."""
+
+
 @lowers(mt.CopyItemsd)
 def copy_items(t: Any, call: Call) -> None:
     for slot, key, item in call.items():

@@ -70,7 +70,7 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     if padding in WARP_PADDINGS and mode != "bicubic":
         edge = WARP_PADDINGS[padding] if any(gaps) else Padding.BORDER
         as_warp = Warp(final, matrix, not mode.startswith("nearest"), edge)
-    return _Scaling(Filter(axes, as_warp=as_warp), matrix, box, margins(scaled, box), widths)
+    return _Scaling(Filter(axes, as_warp=as_warp, pads=any(gaps)), matrix, box, margins(scaled, box), widths)
 
 
 def _scale(image: Volume, how: _Scaling) -> None:
@@ -98,12 +98,18 @@ class _Zooming(NamedTuple):
 
 def _zooming(t: mt.RandZoom, image: Volume, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Zooming:
     size, smallest = image.size, min(t.min_zoom + t.max_zoom)
-    if len(t.min_zoom) > len(size) or min(size) * smallest < 1:
+    if len(t.min_zoom) > len(size) or (min(size) * smallest < 1 and _may_vanish(t, size)):
         raise Decline(f"its zoom factors do not suit an image of size {size}")
     zooming = _zooming_in(len(size), mode, padding_mode, align_corners, dtype, t.keep_size and smallest < 1)
     if t.kwargs and _monai_takes(functional.zoom, "kwargs") and constant_of(zooming.padding, t.kwargs):
         raise Decline("padding a zoom with a constant other than 0 is not fused")
     return zooming
+
+
+def _may_vanish(t: mt.RandZoom, size: Shape) -> bool:
+    lows = list(map(min, t.min_zoom, t.max_zoom))
+    lows = lows[:1] * (len(size) - len(lows)) + lows  # as MONAI spreads one or two factors over the axes
+    return any(whole * low < 1 for whole, low in zip(size, lows, strict=True))
 
 
 @lru_cache(256, typed=True)

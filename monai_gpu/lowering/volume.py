@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -34,7 +35,7 @@ class Volume:
 
     __slots__ = (
         *("stored", "ops", "shape", "dtype", "device", "metadata"),
-        *("step", "key", "slot", "checked", "authors", "resized_by", "origin", "_merged", "_seen"),
+        *("step", "key", "slot", "checked", "authors", "resized_by", "origin", "_merged", "_seen", "_seen_dtype"),
     )
 
     def __init__(self, data: torch.Tensor | np.ndarray) -> None:
@@ -58,6 +59,7 @@ class Volume:
         self.ops: list[Op] = []
         self.authors: list[tuple[Any, ...]] = []
         self._merged = self._seen = 0
+        self._seen_dtype = stored.dtype
 
     @property
     def source(self) -> torch.Tensor:
@@ -150,7 +152,7 @@ class Volume:
         return not all(map(is_mergeable, self.ops[self._seen :]))
 
     def mark(self) -> None:
-        self._seen = len(self.ops)
+        self._seen, self._seen_dtype = len(self.ops), self.dtype
 
     def merge(self, overrides: Mapping[str, Any]) -> None:
         """Merge the geometry from the last merge up to the mark, and keep later ops out of any future merge.
@@ -159,8 +161,11 @@ class Volume:
             overrides: fields to replace in the warps that result.
         """
         span = slice(self._merged, self._seen)
-        merged = [op._replace(**overrides) if isinstance(op, Warp) else op for op in merge_geometry(self.ops[span])]
-        if len(merged) != len(self.ops[span]):
+        run = self.ops[span]
+        merged = [op._replace(**overrides) if type(op) is Warp else op for op in merge_geometry(run, bool(overrides))]
+        if len(merged) != len(run) or any(map(operator.is_not, merged, run)):
+            merged.append(Cast(self._seen_dtype))  # a warp that changed its mode no longer gives that by itself
             self.authors[span] = [tuple(step for steps in self.authors[span] for step in steps)] * len(merged)
-        self.ops[span] = merged
-        self._merged = self._seen = len(self.ops)
+            self.ops[span] = merged
+        self.mark()
+        self._merged = self._seen

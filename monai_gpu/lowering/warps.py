@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
-from numbers import Real
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
@@ -172,7 +171,8 @@ def _intervals(grid: mt.RandAffineGrid) -> list[list[tuple[float, float]]]:
     """Where `grid` draws its angles, shears, shifts and scales from."""
     groups = []
     for given in (grid.rotate_range, grid.shear_range, grid.translate_range, grid.scale_range):
-        pairs = [(-one, one) if isinstance(one, float | Real) else one for one in given if one is not None]
+        entries = [one.tolist() if hasattr(one, "tolist") else one for one in given if one is not None]
+        pairs = [(-one, one) if isinstance(one, (float, int)) else one for one in entries]
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 and math.isfinite(sum(pair)) for pair in pairs):
             raise Decline(f"{given} are not finite numbers or pairs of them")
         groups.append(pairs)
@@ -217,15 +217,29 @@ def _affine(
     size = image.size
     centred = np.eye(len(size) + 1, dtype=np.float32) if drawn is None else drawn
     matrix = about_centres(centred, size, shape)
-    if resamples and drawn is None and sampling.mode == "nearest":
-        axes = [taps.centring(*pair, sampling.padding, len(size)) for pair in zip(size, shape, strict=True)]
-        image.resample(Filter(tuple(axes), as_warp=Warp(shape, matrix, False, sampling.padding)))
-    elif resamples:
-        warp(image, shape, as_sampled(matrix, size), sampling.mode, sampling.padding)
+    if resamples and sampling.mode == "nearest" and size != shape:
+        _settle_ties(image, centred, shape, sampling.padding)
+    if resamples and (drawn is not None or sampling.mode != "nearest"):
+        sampled = matrix if image.size == size else about_centres(centred, image.size, shape)
+        warp(image, shape, as_sampled(sampled, image.size), sampling.mode, sampling.padding)
     image.cast(torch.float32)
     image.move(matrix)
     extra = header and {"affine": torch.from_numpy(centred), "do_resampling": resamples, **sampling.extra}
     return record(header, size, extra)
+
+
+def _settle_ties(image: Volume, centred: np.ndarray, shape: Shape, padding: Padding) -> None:
+    """Bring the axes that `centred` leaves alone to their final length, with the voxels that MONAI would pick.
+
+    Where such an axis changes its length by an odd number, every point on it is a tie. With no other motion, this is
+    all the resampling that there is.
+    """
+    size, still = image.size, (centred == np.eye(len(centred))).all(1)
+    tied = [still.all() or (still[axis] and (size[axis] - shape[axis]) % 2) for axis in range(len(size))]
+    if any(tied):
+        cut = tuple(length if tie else whole for whole, length, tie in zip(size, shape, tied, strict=True))
+        axes = tuple(taps.centring(*pair, padding, len(size)) for pair in zip(size, cut, strict=True))
+        image.resample(Filter(axes, as_warp=Warp(cut, about_centres(np.eye(len(centred)), size, cut), False, padding)))
 
 
 def as_sampled(matrix: np.ndarray, size: Sequence[int]) -> np.ndarray:

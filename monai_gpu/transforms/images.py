@@ -46,6 +46,8 @@ def _problem(image: Volume, spatial_size: Sequence[int] | int | None) -> str | N
         return "It is a batch. Run the transform on batches through monai_gpu.BatchCompose."
     if image.ndim < 3 or _is_as_loaded_without_channel(image):
         return f"It has no channel axis. {_ADD_CHANNEL}"
+    if _is_as_loaded_with_channel_last(image):
+        return f"Its channel axis is the last. {_ADD_CHANNEL}"
     if image.ndim > 4:
         return "Images are 2D or 3D, after one channel axis. For a batch, use monai_gpu.BatchCompose."
     if isinstance(spatial_size, Sequence) and len(spatial_size) != image.ndim - 1:
@@ -63,3 +65,11 @@ def _is_as_loaded_without_channel(image: Volume) -> bool:
     channel = meta.get("original_channel_dim")
     had_none = channel == "no_channel" if isinstance(channel, str) else channel is not None and channel != channel
     return bool(had_none) and image.shape[0] > 1 and np.size(meta.get("spatial_shape", ())) == image.ndim
+
+
+def _is_as_loaded_with_channel_last(image: Volume) -> bool:
+    meta = image.metadata.meta if image.metadata else {}
+    if "spatial_shape" not in meta or meta.get("original_channel_dim") != -1:
+        return False
+    loaded = tuple(np.ravel(meta["spatial_shape"]).tolist())
+    return image.shape[:-1] == loaded and image.size != loaded

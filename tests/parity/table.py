@@ -145,6 +145,9 @@ GEOMETRY = [
         "RandAffine", {"prob": 0.3, "translate_range": 3, "mode": WARP, "spatial_size": LARGER, "padding_mode": "zeros"}
     ),
     Row("RandAffine", {**AFFINE, "mode": PerKey(["bicubic", "nearest"])}, ranks=(2,)),
+    Row("RandAffine", {"prob": 1.0, "rotate_range": (0, 0.3, 0), "mode": WARP, "spatial_size": (8, 9, 6)}, ranks=(3,)),
+    Row("RandAffine", {"prob": 1.0, "scale_range": np.array([[0, 0.2]]), "mode": "nearest", "spatial_size": LARGER}),
+    Row("RandZoom", {"prob": 1.0, "min_zoom": (0.8, 1), "max_zoom": (1.2, 1)}, ranks=(3,), sizes={3: (14, 15, 1)}),
     Row("RandZoom", ZOOMS),
     Row("RandZoom", {**ZOOMS, "mode": LINEAR, "align_corners": PerKey([True, None])}),
     Row(
@@ -257,6 +260,8 @@ PLUMBING = [
     Row("ToTensor", keys=("label", "grade"), forms=("dict",), inverse=False),
     Row("ToDevice", {"device": "cpu"}),
     Row("CastToType", {"dtype": PerKey([np.int16, torch.bool])}),
+    Row("Identity"),
+    Row("RandIdentity", forms=("array",)),
     Row("CopyItems", {"times": 2, "names": ["a", "b", "c", "d"]}, forms=("dict",)),
     Row("SelectItems", keys=("label", "name"), forms=("dict",)),
     Row("DeleteItems", keys=("label", "absent"), forms=("dict",)),

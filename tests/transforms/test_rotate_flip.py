@@ -144,6 +144,12 @@ def test_a_volume_loaded_without_a_channel_axis_is_not_taken_for_2d(tmp_path):
     assert RandRotateFlip()(mt.LoadImage(ensure_channel_first=True)(tmp_path / "a.nii")).shape == (1, 6, 7, 8)
 
 
+def test_a_volume_loaded_with_its_channel_last_is_refused(tmp_path):
+    nib.save(nib.Nifti1Image(np.ones((6, 7, 8, 2), "f4"), np.eye(4)), tmp_path / "a.nii")
+    with pytest.raises(ValueError, match="channel axis is the last"):
+        RandRotateFlip()(mt.LoadImage()(tmp_path / "a.nii"))
+
+
 def padding_shows(size, spatial_size, ranges, count):
     step = RandRotateFlip(*ranges, spatial_size=spatial_size, padding_mode="zeros")
     batch = BatchCompose([step], track_meta=False).set_random_state(0)([torch.ones(1, *size)] * count)
