@@ -52,7 +52,7 @@ def artefact(name: str, size: int = 128, batch_size: int = 2, rounds: int = 5) -
     def stock_batch(samples: list[Any]) -> Any:
         return list_data_collate([stock(sample) for sample in samples])
 
-    timers = [Entry(Contender(run), samples, CPU).milliseconds for run in (stock_batch, ours)]
+    timers: list[Any] = [Entry(Contender(run), samples, CPU).milliseconds for run in (stock_batch, ours)]
     timers.append(lambda: milliseconds(CPU, copy.deepcopy, samples))
     monai_ms, ours_ms, copying_ms = map(statistics.median, take_turns(dict(enumerate(timers)), rounds).values())
     return {"copying_ms": copying_ms, "monai_ms": monai_ms, "ours_ms": ours_ms, "speedup": monai_ms / ours_ms}

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from monai.data import list_data_collate, to_affine_nd
+from monai.data import list_data_collate
 from monai.transforms import Compose
 
 from monai_gpu.checks.errors import one_line
@@ -75,16 +75,7 @@ def enter(workload: Workload, device: torch.device) -> tuple[dict[str, Entry], l
 
 def _stock(workload: Workload, lazy: bool) -> Contender:
     chain = Compose(workload.stock(), lazy=lazy).set_random_state(0)
-    contender = Contender(lambda samples: list_data_collate([chain(sample) for sample in samples]))
-    return contender._replace(prepare=_with_planar_affines) if lazy and len(workload.outline.size) == 2 else contender
-
-
-def _with_planar_affines(samples: list[Any]) -> list[Any]:
-    """MONAI's lazy mode fails on a 2D image whose affine is 4 x 4."""
-    for sample in samples:
-        for image in sample.values() if isinstance(sample, dict) else [sample]:
-            image.affine = to_affine_nd(2, image.affine)
-    return samples
+    return Contender(lambda samples: list_data_collate([chain(sample) for sample in samples]))
 
 
 def _floor() -> Contender:
