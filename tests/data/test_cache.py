@@ -78,7 +78,7 @@ def test_later_epochs_read_only_what_did_not_fit(budget, kept):
         pytest.param({"num_workers": 2, "persistent_workers": True}, marks=pytest.mark.slow),
         pytest.param({"num_workers": 1, "multiprocessing_context": "spawn"}, marks=pytest.mark.slow),
     ],
-    ids=str,
+    ids="-".join,
 )
 def test_files_give_the_batches_of_an_uncached_run(scans, options):
     dataset = md.Dataset(scans, mt.Compose([mt.LoadImaged(KEYS, ensure_channel_first=True), *tail()]))
