@@ -37,7 +37,8 @@ _MIXING = (Mixing, mt.MixUp, mt.MixUpd, mt.CutMix, mt.CutMixd, mt.CutOut, mt.Cut
 
 def is_mixing(transform: Any) -> bool:
     """Whether `transform` itself needs the whole batch."""
-    return _is_mixing(type(transform))
+    kind: type = type(transform)
+    return _is_mixing(kind)
 
 
 @cache
@@ -56,8 +57,9 @@ class Step(NamedTuple):
 
 
 def bind(transform: Any) -> Step:
-    takes_lists = _takes_lists(type(transform))
-    if type(transform) in CONTAINERS:
+    kind: type = type(transform)
+    takes_lists = _takes_lists(kind)
+    if kind in CONTAINERS:
         children = tuple(map(bind, transform.transforms))
         return Step(transform, "", children, takes_lists, any(child.mixes for child in children))
     if not callable(transform):

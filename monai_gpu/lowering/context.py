@@ -107,8 +107,9 @@ class Call:
     def __init__(self, transform: Any, data: Any, context: Context) -> None:
         self.transform, self.context, self.header = transform, context, context.header
         self.keys: list[tuple[int, Hashable]] | None = None
-        if _takes_dictionaries(type(transform)):  # the keys of DeleteItemsd are patterns, which need not match
-            self.keys = [] if type(transform) is DeleteItemsd else present_keys(transform, data)
+        kind: type = type(transform)
+        if _takes_dictionaries(kind):  # the keys of DeleteItemsd are patterns, which need not match
+            self.keys = [] if kind is DeleteItemsd else present_keys(transform, data)
         self.data: Any = data if self.keys is None else dict(data)
 
     def items(self) -> list[tuple[int, Hashable, Any]]:

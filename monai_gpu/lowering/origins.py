@@ -51,7 +51,7 @@ def question_about(volumes: Sequence[Any], settings: tuple[Any, ...]) -> Hashabl
         return None
 
 
-def _frozen(item: Any, ops: Sequence[Op]) -> Hashable:
+def _frozen(item: Any, ops: Sequence[Op]) -> tuple[Any, ...]:
     if isinstance(item, _PLAIN):
         return type(item), item
     if isinstance(item, tuple | list):

@@ -67,10 +67,10 @@ def test_torch_runs_on_the_meta_device():
     source = torch.empty(2, *shape, dtype=torch.int16, device="meta")
     for op in every_sampler(shape):
         measure = Measure(channel_wise=True, nonzero=True)
-        program = [
-            Pointwise(code, Measured(measure, Statistic.MEAN), [1.0, 2.0]) for code in Code if code != Code.NOISE
-        ]
-        survey, stage = plan([measure, op, *program, noise((2, *op.shape))], source.shape, source.dtype)
+        stream = noise((2, *op.shape)).stream
+        codes = [code for code in Code if code not in (Code.GAIN, Code.CURVE)]  # tests/parity has those on meta
+        program = [Pointwise(code, Measured(measure, Statistic.MEAN), [1.0, 2.0], stream=stream) for code in codes]
+        survey, stage = plan([measure, op, *program], source.shape, source.dtype)
         measure.result = summarise(backend.moments([Probe(source, survey)]), True)[0]
         assert measure.result.is_meta
         assert measure.result.shape == (2, len(Statistic))
