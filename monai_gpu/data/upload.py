@@ -1,4 +1,4 @@
-"""Copy a collated batch to a device in one transfer."""
+"""Copy a collated batch to a device."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from torch import Tensor
 
 from monai_gpu import transfer
 from monai_gpu.arrays import from_numpy, is_numeric
+from monai_gpu.data.transport import is_dense
+
+_SMALL = 1 << 16  # bytes; such tensors, like the dozens in an image's header, cross together
 
 
 def upload_batch(batch: Any, device: torch.device) -> Any:
     """``copy_to_device`` without blocking, for a batch that is the loader's own: its metadata moves, uncopied."""
     sources: list[Tensor] = []
     _map(batch, lambda leaf: sources.append(_plain(leaf, device)))
-    arrived = iter(transfer.upload(sources, device))
+    arrived = iter(_upload_apart(sources, device))
 
     def rewrap(leaf: Any) -> Tensor:
         tensor = next(arrived)
@@ -29,6 +32,17 @@ def upload_batch(batch: Any, device: torch.device) -> Any:
         return tensor
 
     return _map(batch, rewrap)
+
+
+def _upload_apart(sources: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Give each tensor memory of its own, which those of one transfer share.
+
+    Otherwise a kept label would keep its images, writing to it would fail ``backward``, and ``torch.save`` would raise.
+    """
+    small = [i for i, source in enumerate(sources) if is_dense(source) and source.nbytes <= _SMALL]
+    together = dict(zip(small, transfer.upload([sources[i] for i in small], device), strict=True))
+    arrived = [together[i] if i in together else transfer.upload([one], device)[0] for i, one in enumerate(sources)]
+    return [one.clone() if i in together and one is not sources[i] else one for i, one in enumerate(arrived)]
 
 
 def _plain(leaf: Any, device: torch.device) -> Tensor:

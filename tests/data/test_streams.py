@@ -132,3 +132,13 @@ def test_thousands_of_batches_survive_allocator_pressure(workers):
         if k % 500 == 0:
             torch.cuda.empty_cache()
     assert torch.equal(torch.cat(sums).cpu(), (torch.arange(10_000) % 1000 + 1).double() * 256 * 256)
+
+
+def test_tensors_of_a_copied_batch_share_no_memory():
+    item = {"x": torch.ones(1, 256, 256), "label": torch.tensor(1), "weight": torch.tensor(0.5)}
+    with simulated_gpu() as gpu:
+        (batch,) = ThreadDataLoader([item], device="cuda")
+        assert all(tensor.is_cuda for tensor in batch.values())
+        assert len({tensor.untyped_storage().data_ptr() for tensor in batch.values()}) == 3
+        assert all(batch[key].tolist() == [item[key].tolist()] for key in item)
+    assert gpu.races == set()
