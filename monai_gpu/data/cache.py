@@ -20,7 +20,7 @@ from monai_gpu.data.seeding import checkpoint
 from monai_gpu.data.sizes import format_size
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.tail import Tail
-from monai_gpu.data.view import Snapshot, locate, members, record_of
+from monai_gpu.data.view import Snapshot, locate, members, records_of
 
 _KEPT_AFTER_OOM = 0.8  # a device that the cache has filled to the brim has no room for a batch
 
@@ -114,12 +114,13 @@ class CacheEpoch:
     def __init__(self, cache: DeviceCache, dataset: Any, tails: Sequence[Tail], stats: LoaderStats) -> None:
         self._cache, self._dataset, self._tails, self._stats = cache, dataset, tails, stats
         self._members = {id(member): member for member in members(dataset)}
+        self._records = {number: records_of(member) for number, member in self._members.items()}
         self._promised: dict[Ticket, tuple[Key, Resident]] = {}
         self._awaited: dict[Hashable, tuple[Key, list[Any]]] = {}
         self._numbers = itertools.count()
         # A list of files may have been edited or shuffled in place.
-        self.outdated = [key for key, kept in list(cache.entries.items()) if not _same(kept.record, self._record(key))]
-        for key in self.outdated:
+        outdated = [key for key, kept in list(cache.entries.items()) if not _same(kept.record, self._record(key))]
+        for key in outdated:
             cache.drop(key)
         self._report()
 
@@ -214,12 +215,9 @@ class CacheEpoch:
         return None
 
     def _record(self, key: Key) -> list[Any]:
-        """The objects that an item is made from."""
-        with contextlib.suppress(LookupError, TypeError):
-            member = self._members[key[0]]
-            record = member[key[1]] if type(member) in (list, tuple) else record_of(member, key[1])
-            return [*record, *record.values()] if type(record) is dict else [record]
-        return []
+        """The objects that an item was made from when the epoch began, which is what worker processes see."""
+        records, index = self._records.get(key[0], []), key[1]
+        return [*records[index]] if isinstance(index, int) and -len(records) <= index < len(records) else []
 
     def _report(self) -> None:
         cache, stats = self._cache, self._stats

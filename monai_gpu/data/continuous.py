@@ -146,7 +146,8 @@ class ContinuousDataLoader:
             draws.begin(seed)
             cancelled = pipeline.stopping.is_set
             parcels = deal(draws, iter(feed), depth=1, in_order=True, timeout=0, poll=POLL, cancelled=cancelled)
-            pipeline.prefetcher = Prefetcher(map(finisher, parcels), slots, POLL)
+            # Not `map`, through which a `StopIteration` from the user's code would pass for the epoch's end.
+            pipeline.prefetcher = Prefetcher((finisher(parcel) for parcel in parcels), slots, POLL)
             return Epoch(pipeline, 1, stats, started, owner=self)
         except BaseException as error:
             pipeline.stop(error)
@@ -208,11 +209,12 @@ class ContinuousDataLoader:
     def _fill(self, view: DatasetView, placements: list[Placement], device: torch.device, seed: int) -> Pool:
         """The pool, with its refill running. It is the last epoch's, unless what it was made from has changed."""
         session, sizes = self._session, (self.min_data_size, self.max_data_size, self.max_uses)
-        snapshot, settings = Snapshot(session.adapt(self.dataset)), (sizes, placements, device, get_track_meta())
-        if session.made_from is None or session.made_from[1] != settings or not session.made_from[0].matches(snapshot):
+        settings = sizes, placements, device, get_track_meta()
+        snapshot = Snapshot(session.adapt(self.dataset), indices=True, settings=settings)
+        if session.made_from is None or not session.made_from.matches(snapshot):
             session.close()
         pool = session.pool = session.pool or Pool(*sizes)
-        session.made_from = snapshot, settings
+        session.made_from = snapshot
         if not (pool.ended or pool.error) and (session.refill is None or session.refill.stopped):
             indices = indices_of(view.dataset, self.shuffle, seed, pool.produced)
             session.refill = Refill(pool, self._start_workers(view), session.streams, device)
@@ -241,7 +243,7 @@ class _Session:
         self.stats = PoolStats()
         self.streams = SideStreams()
         self.pool: Pool | None = None
-        self.made_from: tuple[Snapshot, Any] | None = None
+        self.made_from: Snapshot | None = None
         self.refill: Refill | None = None
         self.pipeline: Pipeline | None = None
         self._adapted: tuple[Any, Any] | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import monai.data
 import torch
-from monai.data import list_data_collate
+from monai.data import get_track_meta, list_data_collate
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from monai_gpu.batch.engine import Options
@@ -150,7 +150,10 @@ class ThreadDataLoader(monai.data.DataLoader):
         self._session.stats = finisher.stats
         self._session.streams.begin()
 
-        snapshot = Snapshot(self.dataset) if self.persistent_workers else None
+        settings = bool(finisher.tails), self.collate_fn, get_track_meta()  # without a tail, workers collate
+        snapshot = (
+            Snapshot(self.dataset, indices=True, records=True, settings=settings) if self.persistent_workers else None
+        )
         workers = self._session.take(snapshot, count) or self._start_workers(view, finisher, count, cache)
         session = self._session
         pipeline = Pipeline(workers, feed, keep=lambda workers: session.keep(workers, snapshot))
@@ -280,8 +283,6 @@ class _Session:
             return None
         epoch = CacheEpoch(self.cache, dataset, finisher.tails, finisher.stats)
         finisher.through = epoch.finish
-        if epoch.outdated:
-            _dismiss(self._idle)  # they would fill the cache from the old records
         return epoch
 
     def keep(self, workers: Workers, snapshot: Snapshot | None) -> bool:

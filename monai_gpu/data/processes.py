@@ -191,6 +191,7 @@ class _Worker:
         torch_worker._worker_info = torch_worker.WorkerInfo(  # what `get_worker_info()` returns
             id=self._number, num_workers=self._size, seed=seed + self._number, dataset=self._reader.view.dataset
         )
+        self._reader.view.seed_originals(seed, self._number)
         self._reader.begin(seed, self._number)
         if self._init_fn is not None:
             self._init_fn(self._number)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import copy
+import itertools
 import operator
 import types
 import weakref
@@ -27,7 +28,9 @@ from monai_gpu.transforms.device import Boundary
 from monai_gpu.transforms.valid_crop import lending_last
 
 _OPAQUE = (torch.Tensor, np.ndarray, type, types.ModuleType, types.FunctionType, types.MethodType)
+_ORIGINALS = 1 << 30  # a salt that no tail has
 _RECORDS = 1000  # a longer list or dict is data, and is not searched for transforms
+_ANNOTATIONS = ("labels", "seg_files", "targets")  # lists that go with a dataset's files, entry for entry
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,14 @@ class DatasetView:
         self.cuts, self.chains, self._copies = builder.cuts, builder.chains, builder.copies
         offsets = [place.offset for _, place in self.chains if place.offset is not None] or [0]
         self.seeder = Seeder(builder.targets, stride=max(offsets) - min(offsets) + 1)
+        self._originals = [] if self.cuts else [(chain, replace(place, offset=None)) for chain, place in self.chains]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"dataset": self.dataset, "seeder": self.seeder}  # workers need neither originals nor tails
+        return {name: vars(self)[name] for name in ("dataset", "seeder", "_originals")}  # workers need no tails
+
+    def seed_originals(self, seed: int, worker: int) -> None:
+        """Seed the user's own chains, which a closure may still call. Only for a process that has copies of them."""
+        Seeder(self._originals, salt=_ORIGINALS).seed(seed, worker)
 
     def of_member(self, member: Any) -> DatasetView:
         """This view, narrowed to one of its members."""
@@ -123,8 +131,26 @@ def record_of(member: Any, index: Any) -> Any:
     """What item ``index`` is made from (usually file names), if that can be looked up without loading anything."""
     if isinstance(member, md.SmartCacheDataset):
         index = (member._start_pos + index) % len(member.data)
-    records: Any = getattr(member, "image_files", None) or getattr(member, "data", None)
-    return records[index] if type(records) in (list, tuple) else None
+    records = _listed(member)
+    return records[index] if records else None
+
+
+def records_of(member: Any) -> list[tuple[Any, ...]]:
+    """For each item in turn, the objects that it is made from as of now. Empty if they cannot be looked up."""
+    if _runs(member, md.Dataset, "__getitem__") and isinstance(member.data, md.Dataset):
+        return records_of(member.data)
+    listed = member if type(member) in (list, tuple) else _listed(member)
+    records = [(*record, *record.values()) if type(record) is dict else (record,) for record in listed]
+    for column in map(getattr(member, "__dict__", {}).get, _ANNOTATIONS):
+        if isinstance(column, list) and len(column) == len(records):
+            records = [(*record, value) for record, value in zip(records, column, strict=True)]
+    start = member._start_pos if isinstance(member, md.SmartCacheDataset) else 0
+    return records[start:] + records[:start]
+
+
+def _listed(member: Any) -> Any:
+    found = (getattr(member, name, None) for name in ("image_files", "data"))
+    return next((records for records in found if type(records) in (list, tuple)), ())
 
 
 def cached_steps(member: Any) -> int:
@@ -147,31 +173,54 @@ def is_resident(member: Any) -> bool:
 
 
 class Snapshot:
-    """Tells whether a dataset's items or chain were swapped, which workers that hold an older copy would miss."""
+    """Tells whether a dataset's items or chain were swapped, which workers that hold an older copy would miss.
 
-    def __init__(self, dataset: Any) -> None:
+    Args:
+        indices: also tell whether a `Subset` selects other items.
+        records: also tell whether an entry of a dataset's list was replaced or edited.
+        settings: whatever else must stay equal.
+    """
+
+    def __init__(self, dataset: Any, indices: bool = False, records: bool = False, settings: Any = None) -> None:
+        self._indices, self._records = indices, records
         self._objects: list[Any] = []
-        self._numbers: list[Any] = []
+        self._values: list[Any] = [settings]
         self._note(dataset, set())
 
     def _note(self, dataset: Any, seen: set[int]) -> None:
+        if self._indices:
+            self._values += _selections(dataset)
         for member in members(dataset):
             if id(member) in seen:
                 continue
             seen.add(id(member))
             state = getattr(member, "__dict__", {})
-            self._objects += [member, *(state.get(name) for name in ("data", "_cache", "transform", "image_files"))]
+            self._objects += [member, *map(state.get, ("data", "_cache", "transform", "image_files", *_ANNOTATIONS))]
             self._objects += getattr(state.get("transform"), "transforms", ())
+            if isinstance(member, md.SmartCacheDataset):  # `shutdown` rewinds its position, but not its cache
+                self._objects += member._cache[:1]
+            if self._records:
+                self._objects += itertools.chain.from_iterable(records_of(member))
             data = state.get("data")
-            self._numbers += [state.get("_start_pos"), len(data) if type(data) is list else None]
+            self._values += [state.get("_start_pos"), len(data) if type(data) is list else None]
             for value in state.values():
                 for inner in value if type(value) in (list, tuple) and len(value) <= _RECORDS else [value]:
                     if isinstance(inner, torch.utils.data.Dataset):
-                        self._objects.append(inner.indices if isinstance(inner, Subset) else inner)
+                        self._objects.append(inner)
+                        self._values += _selections(inner)
                         self._note(inner, seen)
 
     def matches(self, other: Snapshot) -> bool:
-        return self._numbers == other._numbers and [*map(id, self._objects)] == [*map(id, other._objects)]
+        alike = self._values == other._values and len(self._objects) == len(other._objects)
+        return alike and all(map(operator.is_, self._objects, other._objects))
+
+
+def _selections(dataset: Any) -> list[list[Any]]:
+    """The indices of each `Subset` on the way to the members."""
+    if isinstance(dataset, Subset):
+        indices: Any = dataset.indices
+        return [indices.tolist() if hasattr(indices, "tolist") else list(indices), *_selections(dataset.dataset)]
+    return [found for member in dataset.datasets for found in _selections(member)] if _joins(dataset) else []
 
 
 def _runs(dataset: Any, cls: type, method: str) -> bool:
@@ -284,6 +333,7 @@ class _Builder:
             changes.update(_update_lock=None, _replace_mgr=None)  # a view never updates, and these do not pickle
         twin = _shallow_copy(item)
         vars(twin).update(changes)
+        vars(twin).update({name: _rebound(value, item, twin) for name, value in vars(twin).items()})
         if through and isinstance(twin, md.CacheDataset) and twin.copy_cache is True:
             cropping = copy_after_crop(twin.transform, cached_steps(twin))
             if cropping is not None:
@@ -305,6 +355,13 @@ def _shallow_copy(item: Any) -> Any:
     twin = object.__new__(cls)
     vars(twin).update(vars(item))
     return twin
+
+
+def _rebound(value: Any, original: Any, twin: Any) -> Any:
+    """``value``, with ``twin``'s methods in the place of ``original``'s, which would use the original transforms."""
+    if isinstance(value, types.MethodType) and value.__self__ is original:
+        return types.MethodType(value.__func__, twin)
+    return value
 
 
 def _next(place: Place) -> Place:

@@ -361,3 +361,51 @@ def test_sizes():
     for size in ("8", "-1GB", "8 gigs", "", -1, 0.5, True, float("inf"), float("nan")):
         with pytest.raises(ValueError, match="device_cache must be"):
             loader_of(Hooked(2), size, device="cpu")
+
+
+@pytest.mark.parametrize("budget", [None, "1MB"])
+def test_persistent_workers_follow_a_subset_and_edited_records(budget):
+    data = scanned()
+    subset = Subset(md.Dataset(data, mt.Compose([mt.Identityd(KEYS), *tail()])), [0, 1])
+    with loader_of(subset, budget, shuffle=False, num_workers=1, persistent_workers=True) as loader:
+        assert ids(loader) == [0, 1]
+        subset.indices = [2, 3]
+        assert ids(loader) == [2, 3]
+        subset.indices[:] = [4, 5]
+        assert ids(loader) == [4, 5]
+        data[4]["i"] = 40
+        assert ids(loader) == ids(loader) == [40, 5]
+
+
+def test_a_record_edited_after_the_workers_started_is_read_again():
+    data = scanned(12)
+    loader = loader_of(
+        md.Dataset(data, mt.Compose([mt.Identityd(KEYS), *tail()])), batch_size=1, shuffle=False, num_workers=1
+    )
+    for _ in loader:
+        data[-1]["i"] = 99
+    assert ids(loader)[-1] == 99
+
+
+@pytest.mark.parametrize("container", [list, np.array])
+def test_new_labels_of_an_image_dataset_show(container, scans):
+    files = container([scan["image"] for scan in scans[:2]])
+    dataset = md.ImageDataset(
+        files, labels=[0, 1], transform=mt.Compose([mt.EnsureChannelFirst(), CopyToDevice("cpu")])
+    )
+    loader = loader_of(dataset, shuffle=False)
+    assert next(iter(loader))[1].tolist() == [0, 1]
+    dataset.labels = [2, 3]
+    assert next(iter(loader))[1].tolist() == [2, 3]
+    if container is list:
+        dataset.labels[0] = 4
+        assert next(iter(loader))[1].tolist() == [4, 3]
+
+
+def test_a_smart_cache_that_was_updated_and_shut_down_is_read_again():
+    dataset = md.SmartCacheDataset(scanned(), mt.Compose(tail()), 0.5, cache_num=2, shuffle=False, progress=False)
+    loader = loader_of(dataset, shuffle=False)
+    assert ids(loader) == [0, 1]
+    dataset.update_cache()
+    dataset.shutdown()
+    assert ids(loader) == [1, 2]

@@ -263,3 +263,17 @@ def test_a_script_that_never_closes_its_loader_ends():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (0, "3\n", "")
+
+
+def test_other_indices_in_a_subset_empty_the_pool():
+    subset = torch.utils.data.Subset(zeros(4), [0, 1])
+    with ContinuousDataLoader(subset, 2, 2, 2, 3, progress=False) as loader:
+        assert set(ids(loader)) <= {0, 1}
+        subset.indices = [2, 3]
+        assert set(ids(loader)) <= {2, 3}
+
+
+def test_stop_iteration_from_collate_fn_does_not_end_the_epoch_quietly():
+    loader = ContinuousDataLoader(zeros(2), 1, 1, 2, 3, collate_fn=lambda samples: next(iter(())), progress=False)
+    with loader, pytest.raises(RuntimeError, match="StopIteration"):
+        list(loader)

@@ -294,3 +294,10 @@ def test_users_chain_inverts_batches_during_the_epoch(mode, scans):
             assert_same(invert(sample)["prediction"], original["label"])
             assert_same(steps.inverse(sample)["image"], original["image"])
     assert next(originals, None) is None
+
+
+def test_persistent_workers_follow_a_device_transform_that_comes_and_goes():
+    with ThreadDataLoader(zeros(2), batch_size=2, num_workers=1, persistent_workers=True) as loader:
+        for steps, expected in [(None, 0), (add(1.0), 1), (None, 0)]:
+            loader.device_transform = steps
+            assert draws(loader) == [expected] * 2

@@ -177,3 +177,29 @@ def test_loader_leaves_the_users_generators_and_objects_alone():
     list(loader)
     assert states() == before
     assert dataset.transform.transforms is steps
+
+
+class Indirect(torch.utils.data.Dataset):
+    """Reaches its chain through a method or a closure that it stored."""
+
+    def __init__(self, closure):
+        self.transform = Compose([shift()])
+        self.get = (lambda i: self.augmented(int(i))) if closure else self.augmented
+
+    def augmented(self, i):
+        return self.transform(zeros(1)[0])
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        return self.get(i)
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_chain_that_is_called_indirectly_does_not_replay(closure):
+    loader = ThreadDataLoader(Indirect(closure), num_workers=2, generator=seeded())
+    first = draws(loader)
+    assert distinct(first + draws(loader))
+    if not closure:
+        assert first == draws(monai.data.DataLoader(Indirect(closure), num_workers=2, generator=seeded()))
