@@ -66,7 +66,7 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
             )
         if not is_read_in_place(source):
             if call.context.lazy:
-                call.context.merge(volumes_in(call.data))
+                call.context.merge([source, *volumes_in(call.data)])  # the sample may have lost `source`
             call.context.settle(source, "a crop reads it, which waits for the device")
         if source.stored.device.type == "meta":
             raise ValueError(f'{name} reads {subject}, but "meta" holds no values. Leave it on the CPU.')
@@ -203,7 +203,11 @@ class RandValidCropd(_ValidCrop, mt.MapTransform):
         self._cut(call, images, image_of(self, f"key {key!r}", source, self.spatial_size), f"key {key!r}")
 
     def __call__(self, data: Any) -> Any:
-        return self._run(RandValidCropd._lower, data)
+        patches = self._run(RandValidCropd._lower, data)
+        if not self._lends:  # a later step that writes in place must reach neither the input nor the other patches
+            for patch in patches:
+                patch.update(realise({key: item for key, item in patch.items() if key not in self.keys}, Context()))
+        return patches
 
 
 lowers(RandValidCrop)(RandValidCrop._lower)

@@ -186,6 +186,28 @@ def test_patches_may_be_written_to():
     assert image.all() and second.all()  # noqa: PT018
 
 
+def test_keys_that_are_not_cut_may_be_written_to():
+    sample = {"image": torch.ones(1, 8, 8), "weight": torch.ones(2), "notes": {"seen": 0}}
+    patches = RandValidCropd("image", "image", 4, num_samples=3)(sample)
+    for patch in patches:
+        patch["weight"].mul_(2)
+        patch["notes"]["seen"] += 1
+    states = [(one["weight"].tolist(), one["notes"]["seen"]) for one in (sample, *patches)]
+    assert states == [([1, 1], 0), *[([2, 2], 1)] * 3]
+
+
+def test_a_source_that_is_not_cut_is_as_lazy_as_the_image():
+    mask, keys = torch.zeros(1, 48, 48), ("image", "mask")
+    mask[:, 12:36, 12:36] = 1
+    chain = [
+        mt.CenterSpatialCropd(keys, 24),
+        mt.RandRotated(keys, (0.7, 0.8), prob=1, mode="nearest"),  # its corners read past the crop
+        RandValidCropd("image", "mask", 3, num_samples=40),
+    ]
+    batch = BatchCompose(chain, lazy=True, backend="torch").set_random_state(0)([dict.fromkeys(keys, mask)])
+    assert batch["image"][:, 0, 1, 1].all()
+
+
 def test_a_source_that_is_not_cut_stays_out_of_the_batch():
     sample = scan((20, 20))
     crop = RandValidCropd("image", "label", 4, num_samples=3)
