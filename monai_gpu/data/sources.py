@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -47,6 +48,8 @@ def as_dataset(source: Any) -> Any:
         return source
     if isinstance(source, Iterable):
         return Stream(source)
+    if inspect.isgeneratorfunction(source):
+        raise TypeError("The source is a generator function, whose calls return no sample. Pass its result: `f()`.")
     if callable(source):
         return Calls(source)
     raise TypeError(

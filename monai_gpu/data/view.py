@@ -59,13 +59,18 @@ class DatasetView:
         self.cuts, self.chains, self._copies = builder.cuts, builder.chains, builder.copies
         offsets = [place.offset for _, place in self.chains if place.offset is not None] or [0]
         self.seeder = Seeder(builder.targets, stride=max(offsets) - min(offsets) + 1)
-        self._originals = [] if self.cuts else [(chain, replace(place, offset=None)) for chain, place in self.chains]
+        # A tail may not pickle, and a smart cache's lock does not.
+        datasets = [(item, Place()) for item, _, _ in self._copies if hasattr(type(item), "set_random_state")]
+        if any(isinstance(item, md.SmartCacheDataset) for item, _ in datasets):
+            datasets = []
+        originals = [] if self.cuts else self.chains + datasets
+        self._originals = [(item, replace(place, offset=None)) for item, place in originals]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("dataset", "seeder", "_originals")}  # workers need no tails
 
     def seed_originals(self, seed: int, worker: int) -> None:
-        """Seed the user's own chains, which a closure may still call. Only for a process that has copies of them."""
+        """Seed the user's own objects, which a closure may still use. Only for a process that has copies of them."""
         Seeder(self._originals, salt=_ORIGINALS).seed(seed, worker)
 
     def of_member(self, member: Any) -> DatasetView:

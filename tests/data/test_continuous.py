@@ -277,3 +277,11 @@ def test_stop_iteration_from_collate_fn_does_not_end_the_epoch_quietly():
     loader = ContinuousDataLoader(zeros(2), 1, 1, 2, 3, collate_fn=lambda samples: next(iter(())), progress=False)
     with loader, pytest.raises(RuntimeError, match="StopIteration"):
         list(loader)
+
+
+def test_a_generator_function_is_refused():
+    def simulate():
+        yield from zeros(2)
+
+    with pytest.raises(TypeError, match="generator function"):
+        ContinuousDataLoader(simulate, 1, 1, 2, 3)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from monai.data import ArrayDataset, Dataset, ShuffleBuffer, SmartCacheDataset, ZipDataset
-from monai.transforms import Compose, Lambdad, RandShiftIntensity, Transform
+from monai.transforms import Compose, Lambdad, Randomizable, RandShiftIntensity, Transform
 from torch.utils.data import ConcatDataset, RandomSampler
 
 from monai_gpu import CopyToDeviced, ThreadDataLoader
@@ -203,3 +203,15 @@ def test_a_chain_that_is_called_indirectly_does_not_replay(closure):
     assert distinct(first + draws(loader))
     if not closure:
         assert first == draws(monai.data.DataLoader(Indirect(closure), num_workers=2, generator=seeded()))
+
+
+def test_a_step_that_is_a_method_of_a_randomizable_dataset_does_not_replay():
+    class Jittered(Dataset, Randomizable):
+        def __init__(self):
+            super().__init__(zeros(4), Compose([self.jitter]))
+
+        def jitter(self, item):
+            return {"x": item["x"] + self.R.rand()}
+
+    loader = ThreadDataLoader(Jittered(), num_workers=2)
+    assert distinct(draws(loader) + draws(loader))
