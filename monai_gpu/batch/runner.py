@@ -48,8 +48,9 @@ class Runner:
         return data
 
     def _sequence(self, steps: Sequence[Step], chain: mt.Compose, data: Any) -> Any:
+        depth = int(chain.map_items)
         for step in steps:
-            data = self._map(step, chain, data, int(chain.map_items))
+            data = self._map(step, chain, data, depth)
         return data
 
     def _map(self, step: Step, chain: mt.Compose, data: Any, depth: int) -> Any:

@@ -45,7 +45,7 @@ def split(batch: Any) -> tuple[Sequence[Any], dict[Hashable, Any]]:
 
 def _looks_collated(items: Sequence[Any]) -> bool:
     """Whether a list is the columns of a batch. Plain arrays of one rank cannot be told from samples, so are those."""
-    if any(isinstance(item, MetaTensor) and item.is_batch for item in items):
+    if any(isinstance(item, MetaTensor) and item.is_batch for item in (items[0], items[-1])):
         return True
     return len(items) > 1 and _rank(items[0]) > 3 and _rank(items[0]) != _rank(items[-1])
 

@@ -73,7 +73,7 @@ class Metadata:
     def history(self) -> list[Record]:
         # Inverses write to the records that they pop, and the old ones may belong to a cache.
         earlier = self.attributes.get("_applied_operations")
-        return [_copy_record(one) for one in earlier] + self.records if isinstance(earlier, list) else self.records
+        return [*map(_copy_record, earlier), *self.records] if earlier and isinstance(earlier, list) else self.records
 
     def _current_meta(self, affine: np.ndarray) -> dict[Any, Any]:
         if not (self.moves and "pixdim" in self.meta and _monai_updates_pixdim()):
@@ -94,7 +94,7 @@ class Metadata:
 def wrap_batch(tensor: torch.Tensor, rows: Sequence[Metadata]) -> MetaTensor:
     """`tensor` with the metadata that MONAI's collation would make of `rows`."""
     affines = _affines(rows)
-    metas = [row._current_meta(affine) for row, affine in zip(rows, affines, strict=True)]
+    metas = [row._current_meta(affines[i]) if "pixdim" in row.meta else row.meta for i, row in enumerate(rows)]
     shared = set(metas[0]).intersection(*metas) - {"affine"}
     meta = {name: _collate([one[name] for one in metas]) for name in metas[0] if name in shared}
     meta["affine"] = torch.from_numpy(affines)

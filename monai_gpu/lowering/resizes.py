@@ -107,8 +107,7 @@ def _zooming(t: mt.RandZoom, image: Volume, mode: Any, padding_mode: Any, align_
 
 
 def _may_vanish(t: mt.RandZoom, size: Shape) -> bool:
-    lows = list(map(min, t.min_zoom, t.max_zoom))
-    lows = lows[:1] * (len(size) - len(lows)) + lows  # as MONAI spreads one or two factors over the axes
+    lows = _spread(list(map(min, t.min_zoom, t.max_zoom)), len(size))
     return any(whole * low < 1 for whole, low in zip(size, lows, strict=True))
 
 
@@ -116,6 +115,19 @@ def _may_vanish(t: mt.RandZoom, size: Shape) -> bool:
 def _zooming_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any, pads: bool) -> _Zooming:
     extra, padding = _extra(mode, align_corners, dtype, torch.float32), pad_mode(padding_mode) if pads else "edge"
     return _Zooming(extra, resize_mode(mode, align_corners, rank), bool(align_corners), padding, padding_mode)
+
+
+def _draw(t: mt.RandZoom, rank: int) -> None:
+    """`t.randomize`, at a third of its cost."""
+    t._do_transform = t.R.random_sample() < t.prob
+    if t._do_transform:
+        drawn = [low + (high - low) * t.R.random_sample() for low, high in zip(t.min_zoom, t.max_zoom, strict=True)]
+        t._zoom = _spread(drawn, rank)
+
+
+def _spread(factors: list[float], rank: int) -> list[float]:
+    """One factor is for all axes; of two, the second is for the last."""
+    return factors[:1] * (rank - len(factors)) + factors
 
 
 def _zoom(t: mt.RandZoom, image: Volume, zooming: _Zooming, header: Record | None) -> Record | None:
@@ -140,7 +152,7 @@ def _zoom(t: mt.RandZoom, image: Volume, zooming: _Zooming, header: Record | Non
 def rand_zoom(t: Any, call: Call) -> None:
     (image,) = call.images()
     zooming = _zooming(t, image, t.mode, t.padding_mode, t.align_corners, t.dtype)
-    t.randomize(image)
+    _draw(t, len(image.shape) - 1)
     if t._do_transform:
         push(image, _zoom(t, image, zooming, call.header(t)))
     else:
@@ -157,7 +169,7 @@ def rand_zoom_d(t: Any, call: Call) -> None:
         given = t.mode[i] or inner.mode, t.padding_mode[i] or inner.padding_mode, t.align_corners[i], t.dtype[i]
         cases.append((image, _zooming(inner, image, *given)))
     t.randomize(None)
-    inner.randomize(images[0])
+    _draw(inner, images[0].ndim - 1)
     header, inner_header = call.header(t), call.header(inner) if t._do_transform else None
     for image, zooming in cases:
         if t._do_transform:

@@ -39,6 +39,7 @@ from monai_gpu.ops import Padding
 _ROW = 128
 _WEIGHTS = 6 * _ROW  # for each axis, a row for the lower neighbour and one for the upper
 _SHIFTS = 3 * _ROW
+_ROUNDING = 1e-5  # of an axis's length; far more than float32 coordinates can be off
 _UNUSED = -1.0  # the weight of a voxel that must not count even if it is NaN
 _ZEROS, _REFLECTION, _MIRROR = int(Padding.ZEROS), int(Padding.REFLECTION), int(Padding.MIRROR)
 
@@ -112,6 +113,19 @@ def locator(rank: int, linear: bool, work: str) -> Callable[..., None]:
                 last = size - 2
                 if stride < 0:  # a cell starts at its lowest address
                     lower, upper, shift = upper, lower, 1
+            end, margin = origin + slope * (count + LANES), size * _ROUNDING
+            if not displaced and margin < min(origin, end) and max(origin, end) < size - 1 - margin:
+                for i in range(0, count, LANES):  # most rows meet no edge
+                    points = multiply_add(convert(lane_numbers() + i, weights), slope, origin)
+                    whole = floor(points) if linear else rint(points)
+                    if linear:
+                        store(lower + i, 1 - (points - whole))
+                        store(upper + i, points - whole)
+                    elif axis == 3 - rank:
+                        store(weights + i, convert(0, weights))
+                    step = convert(convert(whole, "int32") + shift, "int64") * stride
+                    store(offsets + i, step if axis == 3 - rank else step + load(offsets + i))
+                continue
             for i in range(0, count, LANES):
                 points = multiply_add(convert(lane_numbers() + i, weights), slope, origin)
                 if displaced:
