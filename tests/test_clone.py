@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import monai.transforms as mt
 import pytest
@@ -22,3 +23,21 @@ def test_a_clone_draws_alike_but_apart_and_writes_the_originals_ids(carry):
     ids = [[record["id"] for record in one["image"].applied_operations] for one in (got, want)]
     assert ids[0] == ids[1]
     assert_same(original.inverse(got), original.inverse(want))
+
+
+class Picks(mt.RandomizableTransform):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.offset = [self.add, partial(self.add)], 0
+
+    def add(self, value):
+        return value + self.offset
+
+    def __call__(self, value):
+        self.offset = self.R.rand()
+        return self.steps[1](self.steps[0](value))
+
+
+def test_stored_methods_use_the_clones_draws():
+    original = Picks().set_random_state(0)
+    assert clone_chain(original)(0) == original(0) > 0

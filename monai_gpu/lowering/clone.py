@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import weakref
+from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,11 +42,23 @@ def _clone(item: Any, memo: dict[int, Any]) -> Any:
             twin.tracing = item.tracing
             original_id = item.get_transform_info()["id"]
             state |= {name: _AsOriginal(twin, name, original_id) for name in _ID_METHODS if hasattr(item, name)}
-    elif type(item) in (list, tuple) and any(isinstance(part, Transform | Randomizable) for part in item):
+    elif isinstance(item, MethodType) and _is_cloned(item):  # or it would use the original's draws
+        memo[id(item)] = MethodType(item.__func__, _clone(item.__self__, memo))
+    elif type(item) is partial and _is_cloned(item):
+        memo[id(item)] = partial(_clone(item.func, memo), *item.args, **item.keywords)
+    elif type(item) in (list, tuple) and any(map(_is_cloned, item)):
         memo[id(item)] = type(item)(_clone(part, memo) for part in item)
-    elif type(item) is dict and any(isinstance(part, Transform | Randomizable) for part in item.values()):
+    elif type(item) is dict and any(map(_is_cloned, item.values())):
         memo[id(item)] = {name: _clone(part, memo) for name, part in item.items()}
     return memo.get(id(item), item)
+
+
+def _is_cloned(item: Any) -> bool:
+    if type(item) is partial:
+        return _is_cloned(item.func)
+    if isinstance(item, MethodType):
+        return callable(item.__self__) and _is_cloned(item.__self__)
+    return isinstance(item, Transform | Randomizable)
 
 
 class _AsOriginal:

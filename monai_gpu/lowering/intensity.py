@@ -53,6 +53,8 @@ def _check_shift(t: Any, images: Sequence[Volume], whole: bool) -> None:
 
 def _shift(image: Volume, offset: Operand, safe: bool) -> None:
     dtype = image.dtype
+    if dtype in (torch.float16, torch.bfloat16):  # torch rounds the offset before it adds
+        offset = torch.tensor(offset, dtype=dtype, device="cpu").tolist()
     image.compute(Pointwise(Code.SCALE, d=offset))
     if safe and (dtype.is_floating_point or not isinstance(offset, int)):  # an integer sum has wrapped by then
         bounds = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)

@@ -173,6 +173,7 @@ INTENSITY = [
     intensity("RandShiftIntensity", offsets=9, prob=0.7),
     intensity("RandShiftIntensity", torch.int16, offsets=(-30, 9), prob=0.7, channel_wise=True),
     intensity("RandShiftIntensity", torch.float16, offsets=9, prob=0.7),
+    intensity("RandShiftIntensity", torch.bfloat16, offsets=60, prob=1.0),
     intensity("RandStdShiftIntensity", factors=2, prob=0.7),
     intensity("RandStdShiftIntensity", torch.int16, factors=2, prob=0.7, nonzero=True, channel_wise=True),
     intensity("RandScaleIntensity", factors=0.4, prob=0.7),
