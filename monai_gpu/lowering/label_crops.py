@@ -105,10 +105,23 @@ def rand_crop_by_pos_neg_label(t: Any, call: Call) -> None:
     if fg is None or bg is None:
         bytewise = guide.label is not None and guide.label.dtype is torch.uint8 and not guide.label_is_array
         fg, bg = guide.locate(locations.foreground_and_background, c.image_threshold, bytewise)
-    centres = generate_pos_neg_label_crop_centers(
-        c.spatial_size, c.num_samples, c.pos_ratio, guide.size, fg, bg, c.R, c.allow_smaller
-    )
-    guide.cut(centres, *keys)
+    guide.cut(_pos_neg_centres(c, guide.size, fg, bg), *keys)
+
+
+def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, fg: Any, bg: Any) -> Sequence[Sequence[int]]:
+    """MONAI's centres. Its own function, which takes 0.1 ms for each, is kept for whatever it warns or raises about."""
+    roi = fit(c.spatial_size, size)
+    if not (len(fg) and len(bg) and all(length <= whole < 65_535 for length, whole in zip(roi, size, strict=True))):
+        return generate_pos_neg_label_crop_centers(
+            c.spatial_size, c.num_samples, c.pos_ratio, size, fg, bg, c.R, c.allow_smaller
+        )
+    centres = []
+    for _ in range(c.num_samples):
+        indices = fg if c.R.rand() < c.pos_ratio else bg
+        point = np.unravel_index(int(indices[c.R.randint(len(indices))]), size)
+        axes = zip(map(int, point), roi, size, strict=True)
+        centres.append(tuple(min(max(at, length // 2), whole - (length + 1) // 2) for at, length, whole in axes))
+    return tuple(centres)
 
 
 @lowers(mt.RandCropByLabelClasses, mt.RandCropByLabelClassesd)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 _HOST_SLAB, _DEVICE_SLAB = 1 << 17, 1 << 24  # voxels; on the host a slab's masks stay in the cache
+_LISTED = 4096
 
 # Given slabs of a label and of an image (or None), NumPy's or torch's, this yields a mask for each kind of voxel.
 Masks = Callable[[Any, Any], Iterator[Any]]
@@ -30,9 +31,17 @@ class Locations:
 
     def __getitem__(self, rank: int) -> np.int64:
         slab = bisect.bisect_right(self._ends, rank)
-        mask = self._slab_mask(slab).reshape(-1)
-        found = mask.nonzero()[0] if isinstance(mask, np.ndarray) else mask.nonzero()
-        return np.int64(slab * self._slab_voxels + int(found[rank - (self._ends[slab - 1] if slab else 0)]))
+        mask, start = self._slab_mask(slab).reshape(-1), slab * self._slab_voxels
+        rank -= self._ends[slab - 1] if slab else 0
+        if not isinstance(mask, np.ndarray):
+            return np.int64(start + int(mask.nonzero()[rank]))
+        while len(mask) > _LISTED:  # counting is far cheaper than listing
+            half = len(mask) // 2
+            count = int(np.count_nonzero(mask[:half]))
+            mask, start, rank = (
+                (mask[:half], start, rank) if rank < count else (mask[half:], start + half, rank - count)
+            )
+        return np.int64(start + mask.nonzero()[0][rank])
 
 
 class Thinned:
