@@ -1,6 +1,7 @@
 """Settings shared by every test."""
 
 import os
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import tests.backends.engines  # noqa: F401  # selects Triton's interpreter, whi
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, which some tests send
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     if workers > 1:  # parallel runs would otherwise each claim every core
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))
