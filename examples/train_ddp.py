@@ -16,13 +16,8 @@ from toy import make_dataset, make_network
 from monai_gpu import ThreadDataLoader
 
 
-def main():
+def train(device):
     """Train for three epochs."""
-    device = torch.device("cpu")
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     set_determinism(0)  # the same on every rank: the loader mixes the rank into its seeds
 
     dataset = make_dataset()
@@ -41,6 +36,17 @@ def main():
             items += batch["id"].tolist()
             losses.append(loss.item())
         print(f"rank {dist.get_rank()} epoch {epoch} loss {sum(losses) / len(losses):.3f} items {items}\n", end="")
+
+
+def main():
+    """Join the other ranks, train, and leave."""
+    device = torch.device("cpu")
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(device)  # the network must go before the group: torch can deadlock if it is the group's last owner
+    dist.barrier()
     dist.destroy_process_group()
 
 
