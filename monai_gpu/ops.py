@@ -366,4 +366,17 @@ class Apply(NamedTuple):
     free: bool = False  # whether it touches no voxel
 
 
+class Selection(NamedTuple):
+    """The voxels at which a label's channels from `start` to `stop` all hold `value`, or without `equal` the others.
+
+    It is no op: crops count such voxels. If `masked`, only those count where an image exceeds a threshold.
+    """
+
+    start: int
+    stop: int
+    value: int
+    equal: bool
+    masked: bool
+
+
 Op = View | Warp | Filter | Measure | Pointwise | Cast | Apply

@@ -130,8 +130,13 @@ def kernel_of(job: Job) -> Kernel:
 
 
 def survey_kernel(probe: Probe) -> Kernel:
-    work = torch.float32 if is_lossless(probe.source.dtype, torch.float32) else torch.float64
+    work = exact_work_dtype(probe.source.dtype)
     return Kernel(Sampler.COPY, probe.source.dtype, work, work)
+
+
+def exact_work_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What a kernel that only looks at voxels holds them as."""
+    return torch.float32 if is_lossless(dtype, torch.float32) else torch.float64
 
 
 @lru_cache(None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from numbers import Real
 from typing import Any
 
 import monai.transforms as mt
@@ -19,7 +20,7 @@ from monai_gpu.lowering.origins import question_about
 from monai_gpu.lowering.patches import fan_out
 from monai_gpu.lowering.registry import Decline, lowers
 from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Cast, Filter, Shape, View, Warp
+from monai_gpu.ops import Cast, Filter, Selection, Shape, View, Warp
 from monai_gpu.planner import is_lossless
 
 _CPU = torch.device("cpu")
@@ -51,21 +52,26 @@ class _Guide:
         item = None if self.call.keys is None else self.call.data.get(key)
         return default if item is None else self._voxels(item) if type(item) is Volume else item
 
-    def locate(self, kind: Callable[..., locations.Masks], *settings: Any) -> list[locations.Locations]:
-        """The locations of the masks `kind(*settings)`. In data that a loader keeps, they are looked for only once."""
+    def locate(self, select: Callable[..., tuple[Selection, ...]], setting: Any) -> list[locations.Locations]:
+        """The locations of the voxels that `select` names. In data that a loader keeps, they are looked for once."""
         if self.label is None:
             raise Decline("it has no label")
-        context, origin, masks = self.call.context, self.label.origin, kind(*settings)
+        if self.image and not isinstance(self.cropper.image_threshold, Real):
+            raise Decline("its image_threshold is no number")
+        context, origin = self.call.context, self.label.origin
+        threshold = float(self.cropper.image_threshold) if self.image else 0.0
+        selections = select(self.label.shape[0], self.image is not None, setting)
         if context.lazy:
             context.merge(volumes_in(self.call.data))
         volumes = [self.label, self.image] if self.image else [self.label]
-        question = question_about(volumes, (kind.__name__, *settings))
+        question = origin and question_about(volumes, (select.__name__, setting, threshold))
         if origin is None or question is None:
-            return locations.locate(self._voxels(self.label), self._voxels(self.image) if self.image else None, masks)
+            label, image = self._voxels(self.label), self._voxels(self.image) if self.image else None
+            return locations.locate(label, image, threshold, selections, context.backend)
         packed = origin.answers.get(question)
         if packed is None:
             label, *rest = (self._voxels(volume).cpu().to(volume.dtype) for volume in volumes)
-            packed = locations.pack(label, rest[0] if rest else None, masks)
+            packed = locations.pack(label, rest[0] if rest else None, threshold, selections)
             origin.remember(question, packed)
         for volume in volumes:
             if any(isinstance(op, Warp) for op in volume.ops):  # with the crop in its matrix, it would round otherwise
@@ -104,7 +110,7 @@ def rand_crop_by_pos_neg_label(t: Any, call: Call) -> None:
     fg, bg = guide.given(keys[0], c.fg_indices), guide.given(keys[1], c.bg_indices)
     if fg is None or bg is None:
         bytewise = guide.label is not None and guide.label.dtype is torch.uint8 and not guide.label_is_array
-        fg, bg = guide.locate(locations.foreground_and_background, c.image_threshold, bytewise)
+        fg, bg = guide.locate(locations.foreground_and_background, bytewise)
     guide.cut(_pos_neg_centres(c, guide.size, fg, bg), *keys)
 
 
@@ -133,7 +139,7 @@ def rand_crop_by_label_classes(t: Any, call: Call) -> None:
         count = guide.label.shape[0] if guide.label and guide.label.shape[0] > 1 else c.num_classes
         if count is None:
             raise Decline("it lacks num_classes")
-        indices = guide.locate(locations.classes, count, c.image_threshold)
+        indices = guide.locate(locations.classes, count)
         if c.max_samples_per_class:
             indices = [locations.Thinned(one, c.max_samples_per_class) for one in indices]
     centres = generate_label_classes_crop_centers(

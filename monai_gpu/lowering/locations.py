@@ -2,37 +2,55 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from monai_gpu import backends
+from monai_gpu.backends import table
+from monai_gpu.ops import Selection
+
 _HOST_SLAB, _DEVICE_SLAB = 1 << 17, 1 << 24  # voxels; on the host a slab's masks stay in the cache
 _LISTED = 4096
 
-# Given slabs of a label and of an image (or None), NumPy's or torch's, this yields a mask for each kind of voxel.
-Masks = Callable[[Any, Any], Iterator[Any]]
+
+def foreground_and_background(channels: int, has_image: bool, bytewise: bool) -> tuple[Selection, ...]:
+    """The voxels that MONAI's `map_binary_to_indices` lists for a label with `channels`.
+
+    For a uint8 tensor (`bytewise`) and no image, MONAI negates bytes instead of booleans, so every voxel is background.
+    """
+    foreground = Selection(int(channels > 1), channels, 0, equal=False, masked=False)
+    if bytewise and not has_image:
+        return foreground, Selection(0, 0, 0, equal=True, masked=False)
+    return foreground, foreground._replace(equal=True, masked=has_image)
+
+
+def classes(channels: int, has_image: bool, count: int) -> tuple[Selection, ...]:
+    """The voxels that MONAI's `map_classes_to_indices` lists."""
+    if channels > 1:
+        return tuple(Selection(number, number + 1, 0, equal=False, masked=has_image) for number in range(channels))
+    return tuple(Selection(0, 1, number, equal=True, masked=has_image) for number in range(count))
 
 
 class Locations:
     """Stands in for the sorted flat indices of a mask. It keeps a count for each slab, and looks into one on demand."""
 
-    def __init__(self, counts: Sequence[int], slab_voxels: int, slab_mask: Callable[[int], Any]) -> None:
-        self._ends = list(itertools.accumulate(counts))
+    def __init__(self, counts: Sequence[int] | np.ndarray, slab_voxels: int, slab_mask: Callable[[int], Any]) -> None:
+        self._ends = np.asarray(counts).cumsum()
         self._slab_voxels, self._slab_mask = slab_voxels, slab_mask
 
     def __len__(self) -> int:
-        return self._ends[-1]
+        return int(self._ends[-1])
 
     def __getitem__(self, rank: int) -> np.int64:
-        slab = bisect.bisect_right(self._ends, rank)
+        slab = int(self._ends.searchsorted(rank, "right"))
         mask, start = self._slab_mask(slab).reshape(-1), slab * self._slab_voxels
-        rank -= self._ends[slab - 1] if slab else 0
+        rank -= int(self._ends[slab - 1]) if slab else 0
         if not isinstance(mask, np.ndarray):
             return np.int64(start + int(mask.nonzero()[rank]))
         while len(mask) > _LISTED:  # counting is far cheaper than listing
@@ -58,30 +76,6 @@ class Thinned:
         return self._locations[self._ranks[rank]]
 
 
-def locate(label: torch.Tensor, image: torch.Tensor | None, masks: Masks) -> list[Locations]:
-    """The `Locations` of each of `masks`. For data on an accelerator this waits for the device."""
-    tensors = [label.detach()] if image is None else [label.detach(), image.detach()]
-    on_host = all(one.device.type == "cpu" and one.dtype is not torch.bfloat16 for one in tensors)
-    device = next((one.device for one in tensors if one.device.type != "cpu"), label.device)
-    arrays = [one.numpy() if on_host else one.to(device) for one in tensors]
-    plane = math.prod(label.shape[2:])
-    height = max(1, (_HOST_SLAB if on_host else _DEVICE_SLAB) // plane)
-
-    def masks_of(slab: int) -> Iterator[Any]:
-        first, *rest = (array[:, slab * height : (slab + 1) * height] for array in arrays)
-        return masks(first, rest[0] if rest else None)
-
-    def mask_of(kind: int) -> Callable[[int], Any]:
-        return lambda slab: next(itertools.islice(masks_of(slab), kind, None))
-
-    slabs = range(-(-label.shape[1] // height))
-    if on_host:
-        counts = [[np.count_nonzero(mask) for mask in masks_of(slab)] for slab in slabs]
-    else:
-        counts = torch.stack([torch.stack([mask.sum() for mask in masks_of(slab)]) for slab in slabs]).tolist()
-    return [Locations(column, height * plane, mask_of(kind)) for kind, column in enumerate(zip(*counts, strict=True))]
-
-
 class PackedMask:
     """A mask as compressed bits, slab by slab. Its `Locations` need no voxels any more."""
 
@@ -105,51 +99,91 @@ class PackedMask:
         return np.unpackbits(np.frombuffer(zlib.decompress(self._slabs[slab]), np.uint8)).view(bool)
 
 
-def pack(label: torch.Tensor, image: torch.Tensor | None, masks: Masks) -> list[PackedMask]:
+def locate(
+    label: torch.Tensor,
+    image: torch.Tensor | None,
+    threshold: float,
+    selections: Sequence[Selection],
+    backend: str | None,
+) -> list[Locations]:
+    """The `Locations` of each of `selections`. For data on an accelerator this waits for the device."""
+    slabs = _Slabs(label, image, threshold)
+    counts: Any
+    if slabs.suit_kernel and backends.choose(backend, label.device) == "numba":
+        from monai_gpu.backends.numba_backend.tally import BLOCK, tally
+
+        slabs.flatten(BLOCK)
+        counts = tally(label, image, slabs.threshold, selections)
+        counts[:, -1] = slabs.counts(counts.shape[1] - 1, selections)
+    elif slabs.in_numpy:
+        counts = np.transpose([slabs.counts(slab, selections) for slab in slabs.numbers])
+    else:
+        sums = [torch.stack([mask.sum() for mask in slabs.masks(slab, selections)]) for slab in slabs.numbers]
+        counts = torch.stack(sums, 1).tolist()
+    pairs = zip(counts, selections, strict=True)
+    return [Locations(row, slabs.voxels, partial(slabs.mask, selection)) for row, selection in pairs]
+
+
+def pack(
+    label: torch.Tensor, image: torch.Tensor | None, threshold: float, selections: Sequence[Selection]
+) -> list[PackedMask]:
     """What `locate` finds in tensors on the host, in a form that is small enough to keep."""
-    tensors = [label.detach()] if image is None else [label.detach(), image.detach()]
-    in_numpy = all(one.dtype is not torch.bfloat16 for one in tensors)
-    arrays = [one.numpy() if in_numpy else one for one in tensors]
-    plane = math.prod(label.shape[2:])
-    height = max(1, _HOST_SLAB // plane)
-    packed: list[PackedMask] = []
-    for top in range(0, label.shape[1], height):
-        first, *rest = (array[:, top : top + height] for array in arrays)
-        found = list(masks(first, rest[0] if rest else None))
-        packed = packed or [PackedMask(height * plane) for _ in found]
-        for one, mask in zip(packed, found, strict=True):
+    slabs = _Slabs(label, image, threshold)
+    packed = [PackedMask(slabs.voxels) for _ in selections]
+    for slab in slabs.numbers:
+        for one, mask in zip(packed, slabs.masks(slab, selections), strict=True):
             one.append(np.asarray(mask))
     return packed
 
 
-def _any_channel(mask: Any) -> Any:
-    return mask[0] if len(mask) == 1 else mask.any(0)
+class _Slabs:
+    """A label and its image, cut along the first spatial axis. On the host they are NumPy's, which is faster."""
+
+    def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float) -> None:
+        tensors = [label.detach()] if image is None else [label.detach(), image.detach()]
+        device = next((one.device for one in tensors if not one.is_cpu), label.device)
+        self.in_numpy = device.type == "cpu" and all(one.dtype is not torch.bfloat16 for one in tensors)
+        self.suit_kernel = (
+            self.in_numpy
+            and label.numel() >= _HOST_SLAB
+            and all(table.accepts(one, one.dtype) and one.is_contiguous() for one in tensors)
+        )
+        self._arrays: list[Any] = [one.numpy() if self.in_numpy else one.to(device) for one in tensors]
+        self.threshold = 0.0 if image is None else _rounded(threshold, image.dtype)
+        plane = math.prod(label.shape[2:])
+        self._height = max(1, (_HOST_SLAB if device.type == "cpu" else _DEVICE_SLAB) // plane)
+        self.voxels = self._height * plane
+
+    def flatten(self, voxels: int) -> None:
+        """Cut contiguous arrays after every so many `voxels` instead."""
+        self._arrays = [array.reshape(len(array), -1) for array in self._arrays]
+        self._height = self.voxels = voxels
+
+    @property
+    def numbers(self) -> range:
+        return range(-(-self._arrays[0].shape[1] // self._height))
+
+    def masks(self, slab: int, selections: Sequence[Selection]) -> Iterator[Any]:
+        label, *image = (array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays)
+        valid = None
+        for start, stop, value, equal, masked in selections:
+            if stop - start == 1:
+                mask = label[start] == value if equal else label[start] != value
+            else:
+                mask = (label[start:stop] == value).all(0) if equal else (label[start:stop] != value).any(0)
+            if masked and valid is None:
+                valid = image[0][0] > self.threshold if len(image[0]) == 1 else (image[0] > self.threshold).any(0)
+            yield mask & valid if masked else mask
+
+    def mask(self, selection: Selection, slab: int) -> Any:
+        return next(self.masks(slab, [selection]))
+
+    def counts(self, slab: int, selections: Sequence[Selection]) -> list[int]:
+        return [int(np.count_nonzero(mask)) for mask in self.masks(slab, selections)]
 
 
-def foreground_and_background(threshold: float, bytewise: bool) -> Masks:
-    """The masks of MONAI's `map_binary_to_indices`.
-
-    For a uint8 tensor (`bytewise`) and no image, MONAI negates bytes instead of booleans, so every voxel is background.
-    """
-
-    def masks(label: Any, image: Any) -> Iterator[Any]:
-        foreground = _any_channel((label[1:] if len(label) > 1 else label) != 0)
-        yield foreground
-        if image is not None:
-            yield _any_channel(image > threshold) > foreground
-        else:
-            yield foreground | ~foreground if bytewise else ~foreground
-
-    return masks
-
-
-def classes(count: int, threshold: float) -> Masks:
-    """The masks of MONAI's `map_classes_to_indices`."""
-
-    def masks(label: Any, image: Any) -> Iterator[Any]:
-        valid = None if image is None else _any_channel(image > threshold)
-        for number in range(count):
-            mask = label[number] != 0 if len(label) > 1 else label[0] == number
-            yield mask if valid is None else mask & valid
-
-    return masks
+@lru_cache(64)
+def _rounded(threshold: float, dtype: torch.dtype) -> float:
+    """`threshold` as torch compares an image of `dtype` with it. NumPy and the kernel then agree with torch."""
+    precise = torch.tensor(threshold, dtype=torch.float64, device="cpu")
+    return float(precise.to(dtype if dtype.is_floating_point else torch.float32))

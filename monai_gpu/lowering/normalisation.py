@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
 from numbers import Real
@@ -18,7 +20,9 @@ from monai_gpu.lowering.intensity import check_channels, fires, per_channel, sca
 from monai_gpu.lowering.modes import dtype_or_none, working_dtype
 from monai_gpu.lowering.registry import Decline, lowers
 from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Code, Measured, Operand, Pointwise, Statistic, View
+from monai_gpu.ops import Code, Measured, Operand, Pointwise, Statistic, View, contiguous_strides
+
+_SLAB_VOXELS = 1 << 18
 
 
 @lowers(mt.RandStdShiftIntensity, mt.RandStdShiftIntensityd, needs="_do_transform")
@@ -163,12 +167,18 @@ def _zeroed(window: View, source: torch.Tensor, subtrahend: Any) -> torch.Tensor
 
     On an accelerator none are listed, because their number could only be had by waiting for the device.
     """
+    found = [np.empty(0, np.int64)]
     if source.device.type == "cpu" and subtrahend != 0:
         crop, turn = window.split()
-        voxels = apply_view(source.detach(), crop).float().numpy()
-        value = np.float32(float(subtrahend))
-        if any(
-            (slab == value).any() for channel in voxels for slab in np.array_split(channel, 1 + channel.size // 2**18)
-        ):
-            return apply_view(torch.from_numpy(voxels == value), turn).flatten().nonzero()[:, 0]
-    return torch.empty(0, dtype=torch.int64, device="cpu")
+        voxels, value = apply_view(source.detach(), crop).float().numpy(), np.float32(float(subtrahend))
+        # Slabs are searched in the source's order, and the few matches are then numbered in the window's.
+        first, strides = 0, np.zeros(len(crop.shape), np.int64)
+        for axis, start, step, stride in zip(*turn[1:], contiguous_strides(turn.shape), strict=True):
+            first, strides[axis] = first + start * stride, step * stride
+        height = max(1, _SLAB_VOXELS // math.prod(crop.shape[1:]))
+        for channel, top in itertools.product(range(len(voxels)), range(0, crop.shape[0], height)):
+            matches = voxels[channel, top : top + height] == value
+            if matches.any():
+                places = strides.dot(np.unravel_index(np.flatnonzero(matches), matches.shape))
+                found.append(channel * math.prod(crop.shape) + first + top * strides[0] + places)
+    return torch.from_numpy(np.sort(np.concatenate(found)))

@@ -83,6 +83,13 @@ def test_a_region_gates_any_code(engine, dtype, outside):
     check(engine, samples[-3:-1])  # rows longer than a kernel takes at once
 
 
+def test_a_box_in_every_place_of_a_tall_plane(engine):
+    """The CPU passes over runs of rows that no box reaches."""
+    x = voxels((1, 2, 11, 300))
+    regions = [Region((((1, top, 23 * top), (2, top + 2, 23 * top + 40)),)) for top in range(11)]
+    check(engine, [(x, [noise(x.shape)._replace(region=region)]) for region in regions])
+
+
 def test_fields_and_regions_follow_a_turn_after_a_filter(engine):
     samples = []
     for shape in SHAPES:

@@ -189,6 +189,19 @@ def test_sources_with_any_strides(engine, strides):
     check(engine, [(x, [op]) for op in movers((4, 5, 6)) + blenders((4, 5, 6))])
 
 
+@all_dtypes
+def test_crops_and_flips_of_whole_rows(engine, dtype):
+    """Widths around one vector and around the most that the CPU takes at once, in more rows than it takes at once."""
+    samples = []
+    for shape in [(3, 70, 16), (2, 35, 47), (3, 1024), (2, 1025)]:
+        crop, outer = View.crop((1,) * len(shape), shape), (2, *(size + 3 for size in shape))
+        for axes in [(0,), (len(shape) - 2, len(shape) - 1)]:
+            moves = [crop, View.flip(shape, axes)]
+            samples += [(any_bits(outer, dtype), moves), (voxels(outer, dtype), [*moves, Cast(torch.int16)])]
+        samples.append((voxels(outer, dtype), [*moves, Pointwise(Code.CLAMP, [0.0, 1.0], 50.0), Cast(dtype)]))
+    check(engine, samples, "gaps")
+
+
 def test_long_rows(engine):
     shape = (2, 2051)
     x, flip = voxels((1, *shape)), View.flip(shape, (1,))

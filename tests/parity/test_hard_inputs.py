@@ -10,6 +10,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose, CopyToDeviced
+from monai_gpu.lowering import normalisation
 from tests.parity.harness import KEYS, check_parity, plain, scan
 
 MODES = ("bilinear", "nearest")
@@ -86,6 +87,25 @@ def test_label_crops_over_many_slabs(kind):
         mt.RandCropByLabelClassesd(KEYS, "label", 8, num_classes=4, num_samples=6, image_key="image"),
     ):
         check_parity(lambda: [copy.deepcopy(crop)], [sample], seeds=(0,))  # noqa: B023
+
+
+@pytest.mark.parametrize("channel_wise", [False, True])
+def test_normalisation_lists_the_voxels_that_it_turns_into_zero(channel_wise, monkeypatch):
+    monkeypatch.setattr(normalisation, "_SLAB_VOXELS", 300)
+    image = MetaTensor(torch.randint(4, (2, 12, 14, 9), generator=torch.Generator().manual_seed(0)).float())
+    subtrahend, divisor = ([2.0, 3.0], [4.0, 5.0]) if channel_wise else (2.0, 4.0)
+    batch = check_parity(
+        lambda: [
+            mt.RandSpatialCrop((11, 11, 7)),
+            mt.Rotate90(1, (0, 2)),
+            mt.Flip(1),
+            mt.NormalizeIntensity(subtrahend, divisor, nonzero=True, channel_wise=channel_wise),
+        ],
+        [image],
+        inverse=True,
+    )
+    last = batch.applied_operations[0][-1]
+    assert last["class"] != "NormalizeIntensity" or all(map(len, last["extra_info"]["zeroed_idx"]))  # new in MONAI 1.6
 
 
 def test_precomputed_indices_are_used_and_dropped():

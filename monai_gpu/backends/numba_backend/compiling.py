@@ -42,6 +42,11 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.exists())).hexdigest()[:12]
 
 
+def names(*dtypes: object) -> list[str]:
+    """What pieces call these torch dtypes."""
+    return [str(dtype).removeprefix("torch.") for dtype in dtypes]
+
+
 def piece(factory: Callable[..., Callable[..., None]]) -> Callable[..., Any]:
     """Turn a factory of functions of int64s into one of compiled functions, with an `address` and a `ctypes`."""
 

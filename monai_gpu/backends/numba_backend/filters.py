@@ -20,7 +20,7 @@ def scratch_bytes(op: Filter, width: int) -> int:
     """Room for the rows that the walkers keep, given the width of the window."""
     *depth, tall, wide = (1 if taps.weights is None else len(taps.weights) for taps in op.taps)
     deep = depth[0] if depth else 1
-    return 64 + 8 * (2 * tall + deep + (tall + deep + 1) * (width + 2 * wide + 3 * LANES))
+    return 128 + 8 * (2 * tall + deep + (tall + deep + 1) * (width + 2 * wide + 3 * LANES))  # threads share no line
 
 
 @inline

@@ -79,24 +79,27 @@ def _row_of(address: int, strides: Any, channel: int, z: int, y: int, x: int) ->
 def evaluator(work: str) -> Callable[..., None]:
     is_double = work == "float64"
 
-    def evaluate(row_at: int, count: int, program: int, length: int, channel: int, z: int, y: int, x: int) -> None:
-        row = pointer(row_at, work, work)
+    def evaluate(row_at: int, width: int, program: int, length: int, channel: int, z: int, y: int, left: int) -> None:
+        """`width` may exceed `ROW` only if no instruction has a region."""
         before, chosen, spare = on_stack(ROW, work), on_stack(ROW, "int32"), on_stack(LANES, "float32")
         for number in range(length):
             instruction = words(program) + number * table.INSTRUCTION_WORDS
-            code, low, high = instruction[table.CODE], 0, count
+            code, low, high = instruction[table.CODE], 0, width
             if instruction[table.REGION]:
-                low, high = _choose(instruction + -instruction[table.REGION], chosen, z, y, x, count)
+                low, high = _choose(instruction + -instruction[table.REGION], chosen, z, y, left, width)
                 if low >= high:
                     continue
-                for i in range(0, count, LANES):
-                    store(before + i, load(row + i))
+            skipped = low - low % LANES  # only the vectors that reach into the region are worked on
+            row, x, low, count = pointer(row_at, work, work) + skipped, left + skipped, low - skipped, high - skipped
+            for i in range(0, count if instruction[table.REGION] else 0, LANES):
+                store(before + i, load(row + i))
             a, b = convert(_operand(instruction, 0), row), convert(_operand(instruction, 1), row)
             if code in (_SCALE, _SCALE_NONZERO):
                 c, d = convert(_operand(instruction, 2), row), convert(_operand(instruction, 3), row)
+                divides = _operand(instruction, 1) != 1
                 for i in range(0, count, LANES):
                     values = load(row + i)
-                    scaled = (values - a) / b * c + d
+                    scaled = ((values - a) / b if divides else values - a) * c + d
                     store(row + i, scaled if code == _SCALE else where(values != 0, scaled, values))
             elif code == _CLAMP:
                 undefined = (a != a) | (b != b)
@@ -138,32 +141,32 @@ def evaluator(work: str) -> Callable[..., None]:
                 term_step, step, factor_term_step, factor_step = strides[0], strides[3], others[0], others[3]
                 start = 0
                 if step == 0 and abs(factor_step) == 1 and low == 0:  # as a bias field lies, unless it is turned
-                    start = high - high % LANES
+                    start = count - count % LANES
                     for i in range(0, start, LANES):
                         total, first = convert(0, spare), factors + (i if factor_step == 1 else 1 - LANES - i)
                         for k in range(terms):
                             total = multiply_add(load(first + k * factor_term_step), field[k * term_step], total)
                         gain = exp(total if factor_step == 1 else reverse(total))
                         store(row + i, load(row + i) * convert(gain, row))
-                for i in range(start, high, LANES):
+                for i in range(start, count, LANES):
                     total = convert(0, spare)
                     for k in range(terms):
-                        term = read_lanes(field + k * term_step, step, i, low, high, spare)
-                        factor = read_lanes(factors + k * factor_term_step, factor_step, i, low, high, spare)
+                        term = read_lanes(field + k * term_step, step, i, low, count, spare)
+                        factor = read_lanes(factors + k * factor_term_step, factor_step, i, low, count, spare)
                         total = multiply_add(term, factor, total)
                     store(row + i, load(row + i) * convert(exp(total), row))
             else:
                 d, key = convert(_operand(instruction, 3), row), instruction[table.KEY]
                 counters, stride = _counters(instruction, channel, z, y, x)
                 field = _row_of(instruction[table.FIELD], instruction + table.COUNTER_STRIDES, channel, z, y, x)
-                for i in range(low - low % LANES, high, LANES):
+                for i in range(0, count, LANES):
                     if instruction[table.FIELD]:
-                        other = read_lanes(field, stride, i, low, high, spare)
+                        other = read_lanes(field, stride, i, low, count, spare)
                     else:
                         other = uniform(counters + i * stride, key) if key >= 0 else convert(0, spare)
                     store(row + i, where(a == 0, 0, a * load(row + i)) + b * convert(other, row) + d)
             if instruction[table.REGION]:
                 for i in range(0, count, LANES):
-                    store(row + i, where(load(chosen + i) != 0, load(row + i), load(before + i)))
+                    store(row + i, where(load(chosen + (skipped + i)) != 0, load(row + i), load(before + i)))
 
     return evaluate

@@ -1,11 +1,24 @@
-"""The threads that kernels run on. numba's own `parallel=True` aborts under forks and concurrent use."""
+"""The threads that kernels run on. numba's own `parallel=True` aborts under forks and concurrent use.
+
+After each of torch's operations its OpenMP threads spin for milliseconds, on the very cores that other threads would
+need. So the main thread hands its kernels to that team. Every other caller uses a pool that sleeps when it is idle.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
+_IMPORTED_IN = os.getpid()
 
 
 @cache
@@ -13,12 +26,53 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="monai_gpu-kernel")  # starts threads on demand
 
 
+@cache
+def _torch_team() -> Callable[[int, int, int, int], None] | None:
+    """What starts a parallel region in torch's OpenMP runtime. None in a forked child, where that would hang."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        start = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):  # not Linux, or a torch without OpenMP
+        return None
+    start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return None if flags & _FORKED_WITHOUT_EXEC or os.getpid() != _IMPORTED_IN else start
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_torch_team.cache_clear)
 
 
-def run_together(work: Callable[[], None], threads: int) -> None:
-    """Call `work` here and on up to `threads - 1` others. Any one call must be able to do all that is left."""
+def threads_for(shares: int) -> int:
+    """How many threads to run on, given how many `shares` of the work are each worth waking one."""
+    if not shares:
+        return 1
+    threads = torch.get_num_threads()
+    return threads if _joins_torch() else min(threads, 1 + shares)  # a smaller team would end the others' threads
+
+
+def _joins_torch() -> bool:
+    return threading.current_thread() is threading.main_thread() and _torch_team() is not None
+
+
+def run_together(kernel: Any, request: int, threads: int, memory: object) -> None:
+    """Call a piece with the address `request` on up to `threads_for` threads, this one included, without the GIL.
+
+    Any one call must be able to do all that is left. `memory` is kept until all have returned.
+    """
+
+    def work(keep_alive: object = memory) -> None:  # should Ctrl-C unwind the caller while a thread still writes
+        kernel.ctypes(request)
+
+    if threads == 1:
+        work()
+    elif _joins_torch() and (start := _torch_team()):
+        start(kernel.address, request, threads, 0)
+    else:
+        _run_on_pool(work, threads)
+
+
+def _run_on_pool(work: Callable[[], None], threads: int) -> None:
     helpers = []
     try:
         for _ in range(threads - 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +21,12 @@ from monai_gpu.backends.numba_backend.memory import (
 )
 from monai_gpu.backends.numba_backend.vectors import LANES
 
-# A recipe says how to run one job. The first five are addresses of pieces.
-WALK, READ, LOCATE, EVALUATE, WRITE, SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT = range(10)
-RECIPE_WORDS = 10
+# What the dealer gets: two counters from 0, the job table, each thread's scratch, and then a recipe for each job.
+_TILES_DEALT, _THREADS_BEGUN, _JOBS, _JOB_COUNT, _ALL_SCRATCH, _SCRATCH_BYTES, _RECIPES = range(7)
+DEAL = struct.Struct(f"{_RECIPES}q")
+# A recipe says how to run one job. It starts with the addresses of pieces.
+WALK, READ, LOCATE, EVALUATE, WRITE, MOVE = range(6)
+SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT, RECIPE_WORDS = range(6, 12)
 # A tile, as its walker gets it: the recipe, then these.
 TABLE, JOB, SCRATCH, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, RECIPE_WORDS + 8)
 _TILE_WORDS = RECIPE_WORDS + 8
@@ -39,16 +43,18 @@ def words(address: int) -> Any:
 
 @piece
 def dealer() -> Callable[..., None]:
-    def deal(jobs: int, recipes: int, count: int, counter: int, scratch: int) -> None:
-        """Run tiles until the `counter`, which all threads share, has passed the last."""
-        tile = on_stack(_TILE_WORDS, "int64")
-        tile[TABLE], tile[SCRATCH] = jobs, scratch
-        number = claim(words(counter))
+    def deal(address: int) -> None:
+        """Run tiles until the counter, which all threads share, has passed the last."""
+        request, tile = words(address), on_stack(_TILE_WORDS, "int64")
+        counter, recipes = request + _TILES_DEALT, request + _RECIPES
+        tile[TABLE] = request[_JOBS]
+        tile[SCRATCH] = request[_ALL_SCRATCH] + claim(request + _THREADS_BEGUN) * request[_SCRATCH_BYTES]
+        number = claim(counter)
         passed = 0
-        for index in range(count):
-            job = words(jobs) + index * table.JOB_WORDS
+        for index in range(request[_JOB_COUNT]):
+            job = words(tile[TABLE]) + index * table.JOB_WORDS
             for word in range(RECIPE_WORDS):
-                tile[word] = words(recipes)[index * RECIPE_WORDS + word]
+                tile[word] = recipes[index * RECIPE_WORDS + word]
             tile[JOB] = address_of(job)
             depth, height = job[table.SIZE], job[table.SIZE + 1]
             across = (height + tile[TILE_HEIGHT] - 1) // tile[TILE_HEIGHT]
@@ -60,7 +66,7 @@ def dealer() -> Callable[..., None]:
                 tile[Z_STOP] = min(tile[Z_START] + tile[TILE_DEPTH], depth)
                 tile[Y_STOP] = min(tile[Y_START] + tile[TILE_HEIGHT], height)
                 call(tile[WALK], (tile,))
-                number = claim(words(counter))
+                number = claim(counter)
             passed += tiles
 
     return deal

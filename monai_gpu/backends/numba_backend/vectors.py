@@ -151,6 +151,18 @@ def all_lanes(_: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def sum_of_lanes(_: Any, values: Any) -> Any:
+    """The sum of an int32 vector, as int64."""
+
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        signature = ir.FunctionType(I32, [values.llvm])
+        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.add.v{LANES}i32")
+        return builder.sext(builder.call(function, args), I64)
+
+    return types.int64(Vector("int32")), generate
+
+
+@intrinsic
 def lane_numbers(_: Any) -> Any:
     """0, 1, 2, ... as int32."""
     vector = Vector("int32")

@@ -1,0 +1,65 @@
+"""Which pieces run a job, and in tiles of what size. Each combination is put together once."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from monai_gpu.backends import table
+from monai_gpu.backends.base import Job
+from monai_gpu.backends.numba_backend import copies, filters, pointwise, sheets, tiles, warps
+from monai_gpu.backends.numba_backend.compiling import names
+from monai_gpu.backends.table import Kernel, Sampler
+
+SURVEY_TILE = (8, 64)
+
+
+def for_job(job: Job) -> bytes:
+    kernel = table.kernel_of(job)
+    return (_by_sheets if sheets.suit(job, kernel) else _by_rows)(kernel, bool(job.stage.program))
+
+
+@cache
+def for_survey(kernel: Kernel) -> bytes:
+    source, work = names(kernel.source, kernel.work)
+    return _packed(kernel, SURVEY_TILE, {tiles.WALK: copies.surveyor(work), tiles.READ: tiles.reader(source, work)})
+
+
+@cache
+def _by_sheets(kernel: Kernel, has_program: bool) -> bytes:
+    source, work, target = names(kernel.source, kernel.work, kernel.target)
+    pieces = {tiles.WALK: sheets.walker(work), tiles.MOVE: sheets.mover(source, work, target)}
+    if has_program:
+        pieces |= {tiles.READ: sheets.mover(source, work, work), tiles.WRITE: sheets.mover(work, work, target)}
+        pieces[tiles.EVALUATE] = pointwise.evaluator(work)
+    return _packed(kernel, (8, 256), pieces)
+
+
+@cache
+def _by_rows(kernel: Kernel, has_program: bool) -> bytes:
+    source, work, target = names(kernel.source, kernel.work, kernel.target)
+    pieces = {tiles.WRITE: tiles.writer(work, target)}
+    walkers = {Sampler.COPY: copies.copier, Sampler.TAKE: filters.taker, Sampler.FILTER: filters.filterer}
+    if kernel.sampler in walkers:
+        pieces |= {tiles.WALK: walkers[kernel.sampler](work), tiles.READ: tiles.reader(source, work)}
+        tile = 16, 128
+    else:
+        rank = 2 if kernel.sampler in (Sampler.NEAREST_2D, Sampler.LINEAR_2D) else 3
+        linear = kernel.sampler in (Sampler.LINEAR_2D, Sampler.LINEAR_3D)
+        gatherer = warps.linear_gatherer(rank, source, work) if linear else warps.nearest_gatherer(source, work)
+        locator = warps.locator(rank, linear, work)
+        pieces |= {tiles.WALK: warps.warper(work), tiles.LOCATE: locator, tiles.READ: gatherer}
+        tile = (1, 256) if rank == 2 else (64, 8)
+    if has_program:
+        pieces[tiles.EVALUATE] = pointwise.evaluator(work)
+    return _packed(kernel, tile, pieces)
+
+
+def _packed(kernel: Kernel, tile: tuple[int, int], pieces: dict[int, Any]) -> bytes:
+    recipe = np.zeros(tiles.RECIPE_WORDS, np.int64)
+    recipe[list(pieces)] = [one.address for one in pieces.values()]
+    recipe[[tiles.SOURCE_BYTES, tiles.TARGET_BYTES]] = kernel.source.itemsize, kernel.target.itemsize
+    recipe[[tiles.SOURCE_IS_WORK, tiles.TILE_DEPTH, tiles.TILE_HEIGHT]] = kernel.source is kernel.work, *tile
+    return recipe.tobytes()

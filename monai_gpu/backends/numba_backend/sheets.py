@@ -1,0 +1,100 @@
+"""The walker for crops and flips whose rows stay rows. It takes a sheet of them per call, as most are short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from monai_gpu.backends import table
+from monai_gpu.backends.base import Job
+from monai_gpu.backends.numba_backend import tiles
+from monai_gpu.backends.numba_backend.compiling import inline, piece
+from monai_gpu.backends.numba_backend.memory import address_of, call, load, on_stack, pointer, prefetch, reverse, store
+from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, offset, words
+from monai_gpu.backends.numba_backend.vectors import LANES
+
+_SHEET = 1024  # voxels; the next sheet is fetched from memory while this one is worked on
+
+
+def suit(job: Job, kernel: table.Kernel) -> bool:
+    source, stage, target = job
+    return (
+        stage.sampler is None
+        and LANES <= stage.window.shape[-1] <= _SHEET
+        and source.stride()[1 + stage.window.axes[-1]] == 1 == target.stride()[-1]
+        and kernel.source.itemsize == source.itemsize
+    )
+
+
+@piece
+def mover(source: str, work: str, target: str) -> Callable[..., None]:
+    def move(to: int, to_pitch: int, start: int, pitch: int, step: int, count: int, rows: int, ahead: int) -> None:
+        """Make `rows` of `count` voxels, which lie a `step` of 1 or -1 apart. The next ones start `ahead` of these."""
+        for row in range(rows):
+            voxels, results = pointer(start, source, work) + row * pitch, pointer(to, target, work) + row * to_pitch
+            for i in range(0, count, LANES):
+                x = min(i, count - LANES)  # the last vector overlaps the one before
+                prefetch(address_of(voxels + (ahead + step * i)))
+                prefetch(address_of(results + (rows * to_pitch + i)))
+                store(results + x, load(voxels + x) if step == 1 else reverse(load(voxels + (1 - LANES - x))))
+            prefetch(address_of(voxels + (ahead + step * (count - 1))))
+
+    return move
+
+
+@inline
+def _depends_on_place(job: Any, program: Any) -> bool:
+    for number in range(job[table.PROGRAM_LENGTH]):
+        instruction = program + number * table.INSTRUCTION_WORDS
+        if instruction[table.KEY] >= 0 or instruction[table.FIELD] or instruction[table.REGION]:
+            return True
+    return False
+
+
+@inline
+def _reaches(job: Any, program: Any, z: int, y: int, rows: int) -> bool:
+    """Whether the program may change a voxel of these rows."""
+    for number in range(job[table.PROGRAM_LENGTH]):
+        instruction = program + number * table.INSTRUCTION_WORDS
+        region = instruction + -instruction[table.REGION]
+        if not instruction[table.REGION] or region[table.OUTSIDE]:
+            return True
+        for index in range(region[table.BOX_COUNT]):
+            box = region + (table.BOXES + index * table.BOX_WORDS)
+            if box[0] <= z < box[1] and box[2] < y + rows and y < box[3]:
+                return True
+    return False
+
+
+@piece
+def walker(work: str) -> Callable[..., None]:
+    def walk(address: int) -> None:
+        tile, sheet = words(address), on_stack(_SHEET, work)
+        job, evaluate = words(tile[tiles.JOB]), tile[tiles.EVALUATE]
+        strides, to_strides = job + table.SOURCE_STRIDES, job + table.TARGET_STRIDES
+        width, length = job[table.SIZE + 2], job[table.PROGRAM_LENGTH]
+        top, bottom = tile[tiles.Y_START], tile[tiles.Y_STOP]
+        pitch, step, to_pitch, padded = strides[2], strides[3], to_strides[2], width + -width % LANES
+        height = _SHEET // padded
+        for c in range(job[table.CHANNELS]):
+            program = words(tile[tiles.TABLE]) + (job[table.PROGRAM] + c * job[table.PROGRAM_STRIDE])
+            by_row = _depends_on_place(job, program)
+            for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
+                for y in range(top, bottom, height):
+                    rows, start = min(height, bottom - y), locate_row(tile, c, z, y, 0)
+                    to = job[table.TARGET] + offset(to_strides, c, z, y, 0) * tile[tiles.TARGET_BYTES]
+                    ahead = height * pitch if y + height < bottom else strides[1] + (top - y) * pitch
+                    if not _reaches(job, program, z, y, rows):
+                        call(tile[tiles.MOVE], (to, to_pitch, start, pitch, step, width, rows, ahead))
+                        continue
+                    call(tile[tiles.READ], (sheet, padded, start, pitch, step, width, rows, ahead))
+                    if by_row:
+                        for row in range(rows):
+                            for x in range(0, width, ROW):
+                                part = sheet + (row * padded + x)
+                                call(evaluate, (part, min(ROW, width - x), program, length, c, z, y + row, x))
+                    else:
+                        call(evaluate, (sheet, rows * padded, program, length, c, z, y, 0))
+                    call(tile[tiles.WRITE], (to, to_pitch, sheet, padded, 1, width, rows, 0))
+
+    return walk
