@@ -122,15 +122,16 @@ def _advance(tasks: list[_Task], left: int, target: Callable[[int], torch.Tensor
     for task in tasks:
         source, stage = task.data, task.stages[-left]
         if isinstance(stage, Pass):
-            task.data = target(task.number) if left == 1 else allocate(stage.full_shape, stage.dtype, source.device)
-            if task.data.dtype is not stage.dtype or task.data.shape != stage.full_shape:  # kernels check nothing
+            shape = stage.full_shape
+            task.data = target(task.number) if left == 1 else allocate(shape, stage.dtype, source.device)
+            if task.data.dtype is not stage.dtype or task.data.shape != shape:  # kernels check nothing
                 raise AssertionError(f"monai_gpu planned {stage} for a target of {task.data.shape} {task.data.dtype}")
             if source.requires_grad:  # autograd needs each row of a batch written before the next is taken
                 backends.load("torch").run([Job(source, stage, task.data)])
             else:
                 jobs.setdefault(_able(fast, source, stage.dtype), []).append(Job(source, stage, task.data))
         elif isinstance(stage, Survey):
-            group = (_able(fast, source, source.dtype), len(source), stage.measure.channel_wise)
+            group = (_able(fast, source, source.dtype), source.shape[0], stage.measure.channel_wise)
             probes.setdefault(group, []).append(Probe(source, stage))
         else:
             task.data = stage.function(source)

@@ -26,7 +26,7 @@ _spares: deque[np.ndarray] = deque()
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An uninitialised contiguous tensor. One that cannot fit is refused here, not by the kernel's OOM killer."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _LARGE_BYTES:
+    if size < _LARGE_BYTES or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)  # accelerators refuse by themselves
     block = _take_spare(size + _ALIGNMENT)
     if block is None and size >= _CHECKED_BYTES and size > (free := free_host_bytes()):

@@ -57,6 +57,8 @@ class View(NamedTuple):
 
     def then(self, later: View) -> View:
         """The one view that equals this one followed by `later`."""
+        if self is View.whole(self.shape):
+            return later
         axes, starts, steps = [], [], []
         for axis, start, step in zip(later.axes, later.starts, later.steps, strict=True):
             mine = self.steps[axis]

@@ -73,6 +73,7 @@ _WARP_JOB = struct.Struct(f"{MATRIX}q12dq")
 _FILTER_JOB = struct.Struct(f"{FILL}q8s")
 _INSTRUCTION = struct.Struct("q" + "qdd" * 4 + "13q")
 _DISPLACEMENT = struct.Struct("5q9f")
+_STATISTICS = len(Statistic)
 _NO_FIELD = (0,) * 5
 _NO_STREAM = (-1, *(0,) * 11)
 _SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
@@ -160,13 +161,13 @@ def encode_jobs(jobs: Sequence[Job]) -> np.ndarray:
     return _join([_encode_job(job, index * JOB_WORDS, heap) for index, job in enumerate(jobs)] + heap.parts)
 
 
-def encode_probes(probes: Sequence[Probe]) -> np.ndarray:
-    """The table for `probes`: jobs that copy their window to no target."""
-    unused = (0,) * (MODE - TARGET)
+def encode_probes(probes: Sequence[Probe], targets: Sequence[tuple[int, int, int]] | None = None) -> np.ndarray:
+    """The table for `probes`. `targets` has an address and the first two strides for each, where they are known."""
+    unused = (0,) * (MODE - TARGET_STRIDES - 2)
     rows = []
-    for source, stage in probes:
-        window = _window(source, stage.window)
-        rows.append(_PLAIN_JOB.pack(*window, source.shape[0], *window[WINDOW:], *unused, stage.measure.nonzero))
+    for (source, stage), target in zip(probes, targets or [(0, 0, 0)] * len(probes), strict=True):
+        window, channels = _window(source, stage.window), source.shape[0]
+        rows.append(_PLAIN_JOB.pack(*window, channels, *window[WINDOW:], *target, *unused, stage.measure.nonzero))
     return _join(rows)
 
 
@@ -181,7 +182,7 @@ class _Heap:
     def __init__(self, start: int) -> None:
         self.parts: list[bytes] = []
         self.end = start
-        self._taps: dict[Taps, int] = {}
+        self._taps: dict[Taps, tuple[int, int, int]] = {}
 
     def add(self, data: bytes) -> int:
         start = self.end
@@ -189,9 +190,11 @@ class _Heap:
         self.end += (len(data) + 7) // 8
         return start
 
-    def add_taps(self, taps: Taps) -> int:
+    def add_taps(self, taps: Taps) -> tuple[int, int, int]:
+        """The first three words that a job has for an axis of its filter."""
         if taps not in self._taps:
-            self._taps[taps] = self.add(taps.packed.tobytes())
+            start = self.add(taps.packed.tobytes())
+            self._taps[taps] = start, len(taps.first), 1 if taps.weights is None else len(taps.weights)
         return self._taps[taps]
 
 
@@ -208,24 +211,27 @@ def _window(source: torch.Tensor, window: View, in_halves: bool = False) -> tupl
 
 def _walk(strides: Sequence[int], turn: View | None) -> tuple[int, list[int]]:
     """The offset and c, z, y, x strides that visit an output-shaped array in the order before `turn`."""
-    offset, walked = 0, list(strides[1:])
+    offset, walked = 0, list(strides)
     if turn is not None:
         for axis, start, step, stride in zip(turn.axes, turn.starts, turn.steps, strides[1:], strict=True):
             offset += start * stride
-            walked[axis] = step * stride
-    return offset, [strides[0], 0, *walked] if len(walked) == 2 else [strides[0], *walked]
+            walked[1 + axis] = step * stride
+    if len(walked) == 3:
+        walked.insert(1, 0)
+    return offset, walked
 
 
 def _encode_job(job: Job, place: int, heap: _Heap) -> bytes:
     source, stage, target = job
     sampler = stage.sampler
-    crop, turn = stage.view.split() if stage.view else (View.whole(stage.shape), None)
-    planar = len(crop.shape) == 2
+    crop, turn = stage.view.split() if stage.view else (None, None)
+    size = (crop or sampler or stage.window).shape
+    planar = len(size) == 2
     offset, strides = _walk(target.stride(), turn)
     words = (
         *_window(source, stage.window, _reads_low_half(source.dtype, stage.arithmetic, stage.dtype)),
         *stage.channels,
-        *((1, *crop.shape) if planar else crop.shape),
+        *((1, *size) if planar else size),
         target.data_ptr() + offset * target.element_size(),
         *strides,
         *(_encode_program(stage, turn, heap) if stage.program else (0, 0, 0)),
@@ -237,9 +243,9 @@ def _encode_job(job: Job, place: int, heap: _Heap) -> bytes:
         displacement = heap.add(_encode_displacement(sampler.displacement)) - place if sampler.displacement else 0
         matrix = (0, 0, 0, 0, 0, *m[:3], 0, *m[3:6]) if planar else m[:12]
         return _WARP_JOB.pack(*words, sampler.padding, *matrix, displacement)
-    axes = [heap.add_taps(_SINGLE), 1, 1, 0] if planar else []
-    for taps, start in zip(sampler.taps, crop.starts, strict=True):
-        axes += heap.add_taps(taps), len(taps.first), 1 if taps.weights is None else len(taps.weights), start
+    axes = [*heap.add_taps(_SINGLE), 0] if planar else []
+    for taps, start in zip(sampler.taps, crop.starts if crop else (0, 0, 0), strict=False):
+        axes += *heap.add_taps(taps), start
     return _FILTER_JOB.pack(*words, 0, *axes, _fill_bytes(sampler.fill, job) if sampler.fill else b"")
 
 
@@ -275,14 +281,16 @@ def _fill_bytes(fill: float, job: Job) -> bytes:
 
 
 def _encode_program(stage: Pass, turn: View | None, heap: _Heap) -> tuple[int, int, int]:
-    varies = any(_varies(operand) for op in stage.program for operand in op[1:5])
-    channels = range(math.prod(stage.channels) if varies else 1)
-    regions = [op.region and heap.add(_encode_region(op.region, turn)) for op in stage.program]
-    start = heap.end
-    for channel in channels:
-        for op, region in zip(stage.program, regions, strict=False):
-            heap.add(_encode_instruction(op, channel, turn, heap.end - region if region else 0))
-    return start, len(stage.program), len(stage.program) * INSTRUCTION_WORDS if varies else 0
+    program, channels = stage.program, math.prod(stage.channels)
+    if channels > 1 and not any(_varies(operand) for op in program for operand in op[1:5]):
+        channels = 1
+    regions = [op.region and heap.add(_encode_region(op.region, turn)) for op in program]
+    parts, place = [], heap.end
+    for channel in range(channels):
+        for op, region in zip(program, regions, strict=False):
+            parts.append(_encode_instruction(op, channel, turn, place - region if region else 0))
+            place += INSTRUCTION_WORDS
+    return heap.add(b"".join(parts)), len(program), len(program) * INSTRUCTION_WORDS if channels > 1 else 0
 
 
 def _varies(operand: object) -> bool:
@@ -299,8 +307,10 @@ def _encode_instruction(op: Pointwise, channel: int, turn: View | None, region: 
     elif op.field:
         address, *strides = _locate(op.field, turn)
         supply = -1, 0, *strides, address, *(_locate(op.factors, turn) if op.factors else _NO_FIELD)
-    a, b, c, d = [_encode_operand(operand, channel) for operand in (op.a, op.b, op.c, op.d)]
-    return _INSTRUCTION.pack(op.code, *a, *b, *c, *d, *supply, region)
+    words: list[float] = []
+    for operand in op[1:5]:
+        words += (0, 0.0, operand) if type(operand) is float else _encode_operand(operand, channel)
+    return _INSTRUCTION.pack(op.code, *words, *supply, region)
 
 
 def _encode_operand(operand: Operand, channel: int) -> tuple[int, float, float]:
@@ -309,5 +319,5 @@ def _encode_operand(operand: Operand, channel: int) -> tuple[int, float, float]:
         assert result is not None, "a plan measures before it reads the result"
         row = channel if operand.measure.channel_wise else 0
         scale = operand.scale[channel] if isinstance(operand.scale, list) else operand.scale
-        return result.data_ptr() + 8 * (row * len(Statistic) + operand.statistic), scale, operand.offset
+        return result.data_ptr() + 8 * (row * _STATISTICS + operand.statistic), scale, operand.offset
     return 0, 0.0, operand[channel] if isinstance(operand, list) else operand

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -101,9 +101,12 @@ class Collator:
                 volume.key = key
                 self.context.watch(volume, "")
 
-        @cache
+        made: list[torch.Tensor] = []
+
         def batch() -> torch.Tensor:
-            return allocate_batch((len(volumes), *first.shape), first.dtype, first.device, self.memory_format)
+            if not made:
+                made.append(allocate_batch((len(volumes), *first.shape), first.dtype, first.device, self.memory_format))
+            return made[0]
 
         if first.ndim < 3 and all(_is_cast_like(volume, first) for volume in volumes):  # classes, boxes, points
             stacked = torch.stack([volume.source for volume in volumes]).reshape(1, 1, -1)

@@ -57,10 +57,11 @@ class Context:
         if not self.records:
             return None
         state = id(transform), getattr(transform, "_do_transform", True)
-        if state not in self._headers:
+        try:
+            return self._headers[state]
+        except KeyError:
             header = transform.get_transform_info()
-            self._headers[state] = header if header["tracing"] else None
-        return self._headers[state]
+            return self._headers.setdefault(state, header if header["tracing"] else None)
 
     def merge(self, volumes: list[Volume]) -> None:
         """End a run of lazy geometry. It ends for all keys at once, or they would no longer line up."""

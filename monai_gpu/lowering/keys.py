@@ -16,12 +16,11 @@ def present_keys(transform: MapTransform, data: Any) -> list[tuple[int, Hashable
             f"{name} needs a dictionary with the keys {list(transform.keys)}, but the sample is no dictionary. "
             f"Use the array form, {name[:-1]}, on bare images."
         )
-    if all(map(data.__contains__, transform.keys)):
-        return list(enumerate(transform.keys))
-    if not transform.allow_missing_keys:
+    present = [pair for pair in enumerate(transform.keys) if pair[1] in data]
+    if len(present) < len(transform.keys) and not transform.allow_missing_keys:
         missing = next(key for key in transform.keys if key not in data)
         raise KeyError(
             f"{type(transform).__name__} needs the key {missing!r}, but the sample has only {list(data)}. "
             "Correct `keys`, or pass allow_missing_keys=True."
         )
-    return [(slot, key) for slot, key in enumerate(transform.keys) if key in data]
+    return present

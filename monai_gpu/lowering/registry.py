@@ -23,7 +23,7 @@ class Lowering(NamedTuple):
     """What `lowers` was told."""
 
     function: Callable[..., None]  # takes the transform and a `Call`
-    needs: tuple[str, ...]
+    needs: dict[str, Callable[[Any], Any]]  # each attribute's path, and its getter
     dense: bool
 
 
@@ -43,7 +43,7 @@ def lowers(*kinds: type, needs: str = "", dense: bool = False) -> Callable[[Func
         for kind in kinds:
             if kind in LOWERINGS:
                 raise ValueError(f"{kind.__name__} has a lowering already.")
-            LOWERINGS[kind] = Lowering(function, tuple(needs.split()), dense)
+            LOWERINGS[kind] = Lowering(function, {path: attrgetter(path) for path in needs.split()}, dense)
         return function
 
     return register
@@ -57,9 +57,9 @@ def find(transform: Any) -> Callable[..., None] | str:
         return f"it is a subclass of {parent.__name__}, and may behave otherwise" if parent else "it has no fused form"
     if config.USE_META_DICT:
         return "MONAI's USE_META_DICT is set"
-    for path in lowering.needs:
+    for path, get in lowering.needs.items():
         try:
-            attrgetter(path)(transform)
+            get(transform)
         except AttributeError:
             return f"it has no attribute `{path}` in this version of MONAI"
     return lowering.function

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu.arrays import HostArray, for_reading
+from monai_gpu.arrays import HostArray, for_reading, plain_torch
 from monai_gpu.executor import execute
 from monai_gpu.lowering.metadata import Metadata
 from monai_gpu.lowering.origins import Origin
@@ -42,7 +42,8 @@ class Volume:
         self.metadata: Metadata | None = None
         if isinstance(data, MetaTensor):
             self.metadata = Metadata(vars(data), type(data))
-            data = data.as_subclass(torch.Tensor)
+            with plain_torch():
+                data = data.as_subclass(torch.Tensor) if data.requires_grad else data.data  # at half the cost
         stored = for_reading(data) if isinstance(data, np.ndarray) else data
         self._restart(stored)
         self.shape: Shape = tuple(stored.shape)
@@ -82,7 +83,7 @@ class Volume:
             self.shape, self.resized_by = shape, self.step
 
     def view(self, view: View) -> None:
-        self._add(view, self.shape[:1] + view.shape)
+        self._add(view, (self.shape[0], *view.shape))
         if self.metadata:
             self.metadata.moves.append(view)
 

@@ -31,16 +31,24 @@ def rotation(rank: int, x: float = 0.0, y: float = 0.0, z: float = 0.0) -> np.nd
     """MONAI's homogeneous rotation: by `x` in 2D, and about each axis in turn in 3D."""
     sx, cx = math.sin(x), math.cos(x)
     if rank == 2:
-        return np.array([[cx, -sx, 0], [sx, cx, 0], [0, 0, 1]])
+        return np.array([cx, -sx, 0.0, sx, cx, 0.0, 0.0, 0.0, 1.0]).reshape(3, 3)
     sy, cy, sz, cz = math.sin(y), math.cos(y), math.sin(z), math.cos(z)
-    return np.array(
-        [
-            [cy * cz, -cy * sz, sy, 0],
-            [sx * sy * cz + cx * sz, cx * cz - sx * sy * sz, -sx * cy, 0],
-            [sx * sz - cx * sy * cz, cx * sy * sz + sx * cz, cx * cy, 0],
-            [0, 0, 0, 1],
-        ]
-    )
+    first = cy * cz, -cy * sz, sy, 0.0
+    second = sx * sy * cz + cx * sz, cx * cz - sx * sy * sz, -sx * cy, 0.0
+    third = sx * sz - cx * sy * cz, cx * sy * sz + sx * cz, cx * cy, 0.0
+    return np.array([*first, *second, *third, 0.0, 0.0, 0.0, 1.0]).reshape(4, 4)
+
+
+def draw_angles(t: mt.RandRotate) -> None:
+    """`t.randomize()`, at a third of its cost."""
+    (x, far_x), (y, far_y), (z, far_z) = t.range_x, t.range_y, t.range_z
+    spans = 0.0 + (far_x - x) + (far_y - y) + (far_z - z)
+    if not (isinstance(spans, float) and math.isfinite(spans)):
+        return t.randomize()  # NumPy rounds and refuses these in its own way
+    t._do_transform = t.R.random_sample() < t.prob
+    if t._do_transform:
+        first, second, third = t.R.random_sample(3).tolist()
+        t.x, t.y, t.z = x + (far_x - x) * first, y + (far_y - y) * second, z + (far_z - z) * third
 
 
 def about_centres(matrix: np.ndarray, size: Shape, shape: Shape) -> np.ndarray:
@@ -115,7 +123,9 @@ def _rotate(t: mt.RandRotate, image: Volume, sampling: _Sampling, header: Record
     warp(image, shape, sampled, sampling.mode, sampling.padding)
     image.cast(torch.float32)
     image.move(matrix)
-    inner = record(temporary("Rotate", header), size, header and {"rot_mat": matrix.copy(), **sampling.extra})
+    if header is None:
+        return None
+    inner = record(temporary("Rotate", header), size, {"rot_mat": matrix.copy(), **sampling.extra})
     return nest(header, image, inner)
 
 
@@ -143,7 +153,7 @@ def skip_as_float(image: Volume, header: Record | None) -> None:
 def rand_rotate(t: Any, call: Call) -> None:
     (image,) = call.images()
     sampling = _sampling(image, t.mode, t.padding_mode, t.align_corners, t.dtype)
-    t.randomize()
+    draw_angles(t)
     if t._do_transform:
         push(image, _rotate(t, image, sampling, call.header(t)))
     else:
@@ -158,7 +168,7 @@ def rand_rotate_d(t: Any, call: Call) -> None:
         given = t.mode[i] or inner.mode, t.padding_mode[i] or inner.padding_mode, t.align_corners[i] or False
         cases.append((image, _sampling(image, *given, t.dtype[i] or inner.dtype)))
     t.randomize(None)
-    inner.randomize()
+    draw_angles(inner)
     header, inner_header = call.header(t), call.header(inner) if t._do_transform else None
     for image, sampling in cases:
         if t._do_transform:

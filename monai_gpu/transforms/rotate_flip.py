@@ -20,7 +20,7 @@ from monai_gpu.lowering.modes import LINEAR, fit, warp_mode, warp_padding
 from monai_gpu.lowering.pads import padding
 from monai_gpu.lowering.registry import lowers
 from monai_gpu.lowering.volume import Volume
-from monai_gpu.lowering.warps import about_centres, rotation, warp
+from monai_gpu.lowering.warps import about_centres, draw_angles, rotation, warp
 from monai_gpu.ops import View
 from monai_gpu.transforms.arguments import AngleRange, angle_ranges, choice, per_key, probability, sizes
 from monai_gpu.transforms.images import images_of
@@ -61,9 +61,9 @@ class _RotateFlip(mt.Randomizable, mt.InvertibleTransform):
         """The rotation, unless it did not fire, and the axes to flip."""
         rotate, *flips = self._steps.transforms
         angles = getattr(rotate, "rand_rotate", rotate)
-        rotate.randomize(None)
         if angles is not rotate:
-            angles.randomize(None)
+            rotate.randomize(None)
+        draw_angles(angles)
         flipped: set[int] = set()
         for axis, flip in zip(range(rank) if self.flip_axes is None else self.flip_axes, flips, strict=False):
             flip.randomize(None)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from monai_gpu.backends import table
-from monai_gpu.backends.base import Job, Probe
+from monai_gpu.backends.base import MOMENTS, Job, Probe
 from monai_gpu.backends.numba_backend import filters, recipes, tiles
 from monai_gpu.backends.numba_backend.summary import summarise
 from monai_gpu.backends.numba_backend.threads import run_together, threads_for
@@ -20,7 +20,7 @@ from monai_gpu.ops import Filter
 __all__ = ["moments", "run", "summarise"]
 
 _VOXELS_PER_THREAD = 1 << 16  # waking a thread costs about as much as this many voxels
-_NO_VOXELS = (0, 0, 0, math.inf, -math.inf)
+_NO_VOXELS = np.array([0, 0, 0, math.inf, -math.inf])
 
 
 def run(jobs: Sequence[Job]) -> None:
@@ -35,17 +35,15 @@ def run(jobs: Sequence[Job]) -> None:
 
 
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
-    words = table.encode_probes(probes)
-    rows = words[: len(probes) * table.JOB_WORDS].reshape(len(probes), -1)
-    sizes = rows[:, table.SIZE : table.SIZE + 3].tolist()
-    deep, tall = recipes.SURVEY_TILE
+    sizes, (deep, tall) = [(1, *stage.window.shape)[-3:] for _, stage in probes], recipes.SURVEY_TILE
     parts = max([-(-depth // deep) * -(-height // tall) for depth, height, _ in sizes])
-    result = np.empty((len(probes), probes[0].source.shape[0], parts, len(_NO_VOXELS)))
+    channels = probes[0].source.shape[0]
+    result = np.empty((len(probes), channels, parts, MOMENTS))
     result[:] = _NO_VOXELS
-    rows[:, table.TARGET] = result.ctypes.data + result.strides[0] * np.arange(len(probes))
-    rows[:, table.TARGET_STRIDES : table.TARGET_STRIDES + 2] = result[0, 0].size, len(_NO_VOXELS)
+    first, pitch = _address(result), result.strides[0]
+    targets = [(first + index * pitch, parts * MOMENTS, MOMENTS) for index in range(len(probes))]
     packed = b"".join([recipes.for_survey(table.survey_kernel(probe)) for probe in probes])
-    _launch(words, packed, result.shape[1] * sum(map(math.prod, sizes)), 0, [*probes, result])
+    _launch(table.encode_probes(probes, targets), packed, channels * sum(map(math.prod, sizes)), 0, [*probes, result])
     return torch.from_numpy(result)
 
 
