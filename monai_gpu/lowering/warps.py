@@ -41,10 +41,10 @@ def rotation(rank: int, x: float = 0.0, y: float = 0.0, z: float = 0.0) -> np.nd
 
 def draw_angles(t: mt.RandRotate) -> None:
     """`t.randomize()`, at a third of its cost."""
-    (x, far_x), (y, far_y), (z, far_z) = t.range_x, t.range_y, t.range_z
-    spans = 0.0 + (far_x - x) + (far_y - y) + (far_z - z)
-    if not (isinstance(spans, float) and math.isfinite(spans)):
-        return t.randomize()  # NumPy rounds and refuses these in its own way
+    x, far_x, y, far_y, z, far_z = map(float, (*t.range_x[:2], *t.range_y[:2], *t.range_z[:2]))
+    if not math.isfinite(far_x - x + far_y - y + far_z - z):
+        t.randomize()  # for NumPy's error
+        return
     t._do_transform = t.R.random_sample() < t.prob
     if t._do_transform:
         first, second, third = t.R.random_sample(3).tolist()

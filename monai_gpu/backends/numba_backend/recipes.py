@@ -11,14 +11,18 @@ from monai_gpu.backends import table
 from monai_gpu.backends.base import Job
 from monai_gpu.backends.numba_backend import copies, filters, pointwise, sheets, tiles, warps
 from monai_gpu.backends.numba_backend.compiling import names
+from monai_gpu.backends.numba_backend.formulas import formula
 from monai_gpu.backends.table import Kernel, Sampler
+from monai_gpu.ops import Code
 
 SURVEY_TILE = (8, 64)
 
 
 def for_job(job: Job) -> bytes:
     kernel = table.kernel_of(job)
-    return (_by_sheets if sheets.suit(job, kernel) else _by_rows)(kernel, bool(job.stage.program))
+    return (_by_sheets if sheets.suit(job, kernel) else _by_rows)(
+        kernel, frozenset([op.code for op in job.stage.program])
+    )
 
 
 @cache
@@ -28,17 +32,16 @@ def for_survey(kernel: Kernel) -> bytes:
 
 
 @cache
-def _by_sheets(kernel: Kernel, has_program: bool) -> bytes:
+def _by_sheets(kernel: Kernel, codes: frozenset[Code]) -> bytes:
     source, work, target = names(kernel.source, kernel.work, kernel.target)
     pieces = {tiles.WALK: sheets.walker(work), tiles.MOVE: sheets.mover(source, work, target)}
-    if has_program:
+    if codes:
         pieces |= {tiles.READ: sheets.mover(source, work, work), tiles.WRITE: sheets.mover(work, work, target)}
-        pieces[tiles.EVALUATE] = pointwise.evaluator(work)
-    return _packed(kernel, (8, 256), pieces)
+    return _packed(kernel, (8, 256), pieces | _program(codes, work))
 
 
 @cache
-def _by_rows(kernel: Kernel, has_program: bool) -> bytes:
+def _by_rows(kernel: Kernel, codes: frozenset[Code]) -> bytes:
     source, work, target = names(kernel.source, kernel.work, kernel.target)
     pieces = {tiles.WRITE: tiles.writer(work, target)}
     walkers = {Sampler.COPY: copies.copier, Sampler.TAKE: filters.taker, Sampler.FILTER: filters.filterer}
@@ -52,9 +55,12 @@ def _by_rows(kernel: Kernel, has_program: bool) -> bytes:
         locator = warps.locator(rank, linear, work)
         pieces |= {tiles.WALK: warps.warper(work), tiles.LOCATE: locator, tiles.READ: gatherer}
         tile = (1, 256) if rank == 2 else (64, 8)
-    if has_program:
-        pieces[tiles.EVALUATE] = pointwise.evaluator(work)
-    return _packed(kernel, tile, pieces)
+    return _packed(kernel, tile, pieces | _program(codes, work))
+
+
+def _program(codes: frozenset[Code], work: str) -> dict[int, Any]:
+    pieces = {tiles.FORMULAS + code: formula(code, work) for code in codes}
+    return pieces | {tiles.EVALUATE: pointwise.evaluator(work)} if codes else {}
 
 
 def _packed(kernel: Kernel, tile: tuple[int, int], pieces: dict[int, Any]) -> bytes:

@@ -10,7 +10,7 @@ from monai_gpu.backends.base import Job
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import address_of, call, load, on_stack, pointer, prefetch, reverse, store
-from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, offset, words
+from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, offset, program_of, words
 from monai_gpu.backends.numba_backend.vectors import LANES
 
 _SHEET = 1024  # voxels; the next sheet is fetched from memory while this one is worked on
@@ -72,12 +72,11 @@ def walker(work: str) -> Callable[..., None]:
         tile, sheet = words(address), on_stack(_SHEET, work)
         job, evaluate = words(tile[tiles.JOB]), tile[tiles.EVALUATE]
         strides, to_strides = job + table.SOURCE_STRIDES, job + table.TARGET_STRIDES
-        width, length = job[table.SIZE + 2], job[table.PROGRAM_LENGTH]
-        top, bottom = tile[tiles.Y_START], tile[tiles.Y_STOP]
+        width, top, bottom = job[table.SIZE + 2], tile[tiles.Y_START], tile[tiles.Y_STOP]
         pitch, step, to_pitch, padded = strides[2], strides[3], to_strides[2], width + -width % LANES
         height = _SHEET // padded
         for c in range(job[table.CHANNELS]):
-            program = words(tile[tiles.TABLE]) + (job[table.PROGRAM] + c * job[table.PROGRAM_STRIDE])
+            program = program_of(tile, c)
             by_row = _depends_on_place(job, program)
             for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                 for y in range(top, bottom, height):
@@ -92,9 +91,9 @@ def walker(work: str) -> Callable[..., None]:
                         for row in range(rows):
                             for x in range(0, width, ROW):
                                 part = sheet + (row * padded + x)
-                                call(evaluate, (part, min(ROW, width - x), program, length, c, z, y + row, x))
+                                call(evaluate, (tile, part, min(ROW, width - x), c, z, y + row, x))
                     else:
-                        call(evaluate, (sheet, rows * padded, program, length, c, z, y, 0))
+                        call(evaluate, (tile, sheet, rows * padded, c, z, y, 0))
                     call(tile[tiles.WRITE], (to, to_pitch, sheet, padded, 1, width, rows, 0))
 
     return walk

@@ -20,13 +20,16 @@ from monai_gpu.backends.numba_backend.memory import (
     store,
 )
 from monai_gpu.backends.numba_backend.vectors import LANES
+from monai_gpu.ops import Code
 
 # What the dealer gets: two counters from 0, the job table, each thread's scratch, and then a recipe for each job.
 _TILES_DEALT, _THREADS_BEGUN, _JOBS, _JOB_COUNT, _ALL_SCRATCH, _SCRATCH_BYTES, _RECIPES = range(7)
 DEAL = struct.Struct(f"{_RECIPES}q")
 # A recipe says how to run one job. It starts with the addresses of pieces.
 WALK, READ, LOCATE, EVALUATE, WRITE, MOVE = range(6)
-SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT, RECIPE_WORDS = range(6, 12)
+SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT = range(6, 11)
+FORMULAS = 11  # the address of a piece for each pointwise code that the job uses
+RECIPE_WORDS = FORMULAS + len(Code)
 # A tile, as its walker gets it: the recipe, then these.
 TABLE, JOB, SCRATCH, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, RECIPE_WORDS + 8)
 _TILE_WORDS = RECIPE_WORDS + 8
@@ -103,12 +106,18 @@ def read(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> Non
 
 
 @inline
+def program_of(tile: Any, c: int) -> Any:
+    """The job's first instruction for a channel."""
+    job = words(tile[JOB])
+    return words(tile[TABLE]) + (job[table.PROGRAM] + c * job[table.PROGRAM_STRIDE])
+
+
+@inline
 def finish(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> None:
     """Run the job's program on `row`, and store it."""
     job = words(tile[JOB])
     if job[table.PROGRAM_LENGTH]:
-        program = words(tile[TABLE]) + (job[table.PROGRAM] + c * job[table.PROGRAM_STRIDE])
-        call(tile[EVALUATE], (row, count, program, job[table.PROGRAM_LENGTH], c, z, y, x))
+        call(tile[EVALUATE], (tile, row, count, c, z, y, x))
     start = job[table.TARGET] + offset(job + table.TARGET_STRIDES, c, z, y, x) * tile[TARGET_BYTES]
     _prefetch_later_row(tile, start, job + table.TARGET_STRIDES, tile[TARGET_BYTES], count)
     call(tile[WRITE], (row, start, job[table.TARGET_STRIDES + 3], count))
