@@ -26,18 +26,36 @@ def test_a_clone_draws_alike_but_apart_and_writes_the_originals_ids(carry):
 
 
 class Picks(mt.RandomizableTransform):
-    def __init__(self):
+    def __init__(self, stored):
         super().__init__()
-        self.steps, self.offset = [self.add, partial(self.add)], 0
+        self.steps, self.offset = [stored(self)], 0
 
     def add(self, value):
         return value + self.offset
 
     def __call__(self, value):
         self.offset = self.R.rand()
-        return self.steps[1](self.steps[0](value))
+        return self.steps[0](value)
 
 
-def test_stored_methods_use_the_clones_draws():
-    original = Picks().set_random_state(0)
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda self: self.add,
+        lambda self: partial(self.add),
+        lambda self: partial(Picks.add, self),
+        lambda self: lambda value: value + self.offset,
+        lambda self: lambda value, owner=self: value + owner.offset,
+    ],
+    ids=["method", "partial method", "partial function", "closure", "default"],
+)
+def test_stored_functions_use_the_clones_draws(stored):
+    original = Picks(stored).set_random_state(0)
     assert clone_chain(original)(0) == original(0) > 0
+
+
+def test_a_function_reads_the_clone_of_an_earlier_step_and_shares_all_else():
+    first, calls = Picks(lambda self: self.add), []
+    original = mt.Compose([first, mt.Lambda(lambda value: calls.append(value) or first.offset, track_meta=False)])
+    assert clone_chain(original)(0) == original(0) > 0
+    assert len(calls) == 2

@@ -13,10 +13,24 @@ import torch
 
 from monai_gpu.lowering.context import Call
 from monai_gpu.lowering.intensity import fires
+from monai_gpu.lowering.modes import fit
 from monai_gpu.lowering.registry import Decline, lowers
 from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Code, Dense, Field, Measured, Operand, Pointwise, Region, Statistic, contiguous_strides
+from monai_gpu.ops import Code, Dense, Field, Measured, Operand, Pointwise, Region, Shape, Statistic, contiguous_strides
 from monai_gpu.planner import is_lossless
+
+
+def _draw_holes(t: mt.RandCoarseDropout, size: Shape) -> Region:
+    """The holes of `t.randomize`, which takes longer over each than the kernel does."""
+    draw, least, boxes = t.R.randint, fit(t.spatial_size, size), []
+    for _ in range(t.holes if t.max_holes is None else draw(t.holes, t.max_holes + 1)):
+        if t.max_spatial_size is not None:  # as in MONAI, each hole's size is the least of the next
+            least = tuple([draw(low, high + 1) for low, high in zip(least, fit(t.max_spatial_size, size), strict=True)])
+        spare = [whole - min(whole, length or whole) for whole, length in zip(size, least, strict=True)]
+        lows = tuple([draw(0, room + 1) if room else 0 for room in spare])
+        boxes.append((lows, tuple([low + whole - room for low, whole, room in zip(lows, size, spare, strict=True)])))
+    t.hole_coords = [(slice(None), *map(slice, *box)) for box in boxes]
+    return Region(tuple(boxes), outside=not t.dropout_holes)
 
 
 def _random_fills(t: mt.RandCoarseDropout, image: Volume, holes: Region) -> list[Pointwise]:
@@ -58,13 +72,9 @@ def rand_coarse_dropout(t: Any, call: Call) -> None:
             bounds = torch.iinfo(image.dtype)
             if not bounds.min <= float(fill) <= bounds.max:
                 raise Decline(f"its fill_value does not fit {image.dtype}")
-    if not fires(t, inner, images, lambda: inner.randomize(images[0].size)):
+    if not fires(t, inner, images, lambda: mt.RandomizableTransform.randomize(inner, None)):
         return
-    boxes = tuple(
-        (tuple([int(side.start) for side in hole[1:]]), tuple([int(side.stop) for side in hole[1:]]))
-        for hole in inner.hole_coords
-    )
-    holes = Region(boxes, outside=not inner.dropout_holes)
+    holes = _draw_holes(inner, images[0].size)
     for image in images:
         own = image.dtype
         if not is_lossless(own, torch.float32):

@@ -39,7 +39,7 @@ def batch_size(settings: Settings) -> Table:
         one = Entry(Contender(workload.ours()), samples, settings.device)
         many = Entry(Contender(workload.ours(), _unshared), samples, settings.device)
         # With one seed, ten small batches draw what one large one does.
-        timers = {"one": partial(one.milliseconds, _TIMES), "many": partial(many.milliseconds, 1)}
+        timers = {"one": partial(_settled, one, _TIMES), "many": partial(_settled, many, 1)}
         times = take_turns(timers, settings.rounds or 3)
         output = sum(item.nbytes for item in one.batch().values())
         peaks = [one.peak_bytes() for _ in range(workload.batches)]
@@ -55,8 +55,15 @@ def batch_size(settings: Settings) -> Table:
                 f"peak/output_{_TIMES}x": None if large is None else large / (output * _TIMES),
             }
         )
+    table.notes.append("Each size is timed on its second run in a row, when it reuses its memory as in training.")
     table.notes.append("The peak is all that a call adds to the memory in use, the output included.")
     return table
+
+
+def _settled(entry: Entry, batches: int) -> float:
+    """The first batch of a new size pays for fresh pages, which ten small ones would share and one large one not."""
+    entry.milliseconds(batches)
+    return entry.milliseconds(batches)
 
 
 def _unshared(samples: list[Any]) -> list[Any]:
