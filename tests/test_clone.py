@@ -54,8 +54,55 @@ def test_stored_functions_use_the_clones_draws(stored):
     assert clone_chain(original)(0) == original(0) > 0
 
 
-def test_a_function_reads_the_clone_of_an_earlier_step_and_shares_all_else():
-    first, calls = Picks(lambda self: self.add), []
-    original = mt.Compose([first, mt.Lambda(lambda value: calls.append(value) or first.offset, track_meta=False)])
+def by_default(value, step=None):
+    return step.offset
+
+
+def by_keyword(value, *, step):
+    return step.offset
+
+
+class Reads:
+    def __init__(self, step):
+        self.step = step
+
+    def __call__(self, value):
+        return self.step.offset
+
+
+def decorated(function):
+    return lambda value: float(function(value))
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda step: lambda value: step.offset,
+        lambda step: lambda value, *, held=step: held.offset,
+        lambda step: (lambda steps: lambda value: steps["first"][0].offset)({"first": [step]}),
+        lambda step: decorated(lambda value: step.offset),
+        lambda step: partial(by_keyword, step=step),
+        lambda step: Reads(step).__call__,
+        lambda step: mt.Lambda(Reads(step), track_meta=False),
+    ],
+    ids=["closure", "keyword default", "containers", "decorated", "partial", "method", "object"],
+)
+def test_a_function_reads_the_clone_of_another_step(reader):
+    first = Picks(lambda self: self.add)
+    original = mt.Compose([first, reader(first)]).set_random_state(0)
     assert clone_chain(original)(0) == original(0) > 0
-    assert len(calls) == 2
+
+
+def test_a_rebound_function_shares_all_else_and_others_are_kept():
+    first, calls = Picks(lambda self: self.add), []
+    clone = clone_chain(mt.Compose([first, lambda value: calls.append(first.offset), str]))
+    clone(0)
+    assert calls == [clone.transforms[0].offset] != [first.offset]
+    assert clone.transforms[2] is str
+
+
+def test_a_function_with_a_rebound_default_can_be_pickled(monkeypatch):
+    first = Picks(lambda self: self.add)
+    monkeypatch.setattr(by_default, "__defaults__", (first,))
+    original = mt.Compose([first, by_default]).set_random_state(0)
+    assert pickle.loads(pickle.dumps(clone_chain(original)))(0) == original(0) > 0

@@ -5,10 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from monai.transforms import RandCropByPosNegLabeld
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
 from monai_gpu.backends.numba_backend import tally
 from monai_gpu.lowering import locations
+from tests.parity.harness import check_parity
 
 SIZE = (52, 50, 51)  # enough for the kernel, and no whole number of its blocks
 
@@ -27,13 +29,14 @@ def assert_lists(found, expected):
 
 def check(label, image, threshold, backend="numba"):
     facts = len(label), image is not None
+    exact = threshold if image is None else locations.exact_threshold(threshold, image.dtype, False)
     binary = locations.foreground_and_background(*facts, label.dtype is torch.uint8)
     for selections, expected in [
         (binary, map_binary_to_indices(label, image, threshold)),
         (locations.classes(*facts, 4), map_classes_to_indices(label, 4, image, threshold)),
     ]:
-        assert_lists(locations.locate(label, image, threshold, selections, backend), expected)
-        assert_lists([one.locations() for one in locations.pack(label, image, threshold, selections)], expected)
+        assert_lists(locations.locate(label, image, exact, selections, backend), expected)
+        assert_lists([one.locations() for one in locations.pack(label, image, exact, selections)], expected)
 
 
 @pytest.fixture
@@ -69,6 +72,32 @@ def test_channels(backend, label_channels, image_channels, kernel_calls):
 @pytest.mark.parametrize("threshold", [0.1, 1.0, -0.5, 1e6])
 def test_dtypes_and_thresholds_that_they_round(label_dtype, image_dtype, threshold):
     check(volume(1, label_dtype, [0, 0, 1, 2]), volume(1, image_dtype, [0, 0.1, 1, 2], seed=1), threshold)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "threshold", "in_numpy"),
+    [
+        (torch.float32, [0, 0.1, 0.2], np.float64(0.1), True),
+        (torch.float32, [0, 0.1, 0.2], 0.1, True),
+        (torch.int16, [2, 3, 4], 2.99999999, True),
+        (torch.int16, [2, 3, 4], 2.99999999, False),
+        (torch.int32, [2**24 + 1, 2**24 + 2, 2**24 + 9], 2**24 + 1, False),
+        (torch.int32, [2**24, 2**24 + 1, 2**24 + 9], 2.0**24, False),
+        (torch.uint8, [0, 1, 255], -2, False),
+        (torch.uint8, [0, 1, 255], -2, True),
+    ],
+)
+def test_thresholds_that_numpy_and_torch_round_or_wrap(dtype, values, threshold, in_numpy):
+    sample = {
+        "image": volume(1, dtype, values, (9, 8, 7), seed=1),
+        "label": volume(1, torch.float32, [0, 1], (9, 8, 7)),
+    }
+    options = {"num_samples": 8, "image_key": "image", "image_threshold": threshold}
+    check_parity(
+        lambda: [RandCropByPosNegLabeld(list(sample), "label", 3, **options)],
+        [{key: item.numpy() for key, item in sample.items()} if in_numpy else sample],
+        strict=False,
+    )
 
 
 def test_a_float_label_with_nans_and_fractions():

@@ -16,7 +16,7 @@ from monai_gpu.checks.chains import flat_copy, leaves, with_steps
 from monai_gpu.cli.config import read_chain
 from monai_gpu.cli.errors import InputError
 from monai_gpu.cli.example import EXAMPLE, write_example
-from monai_gpu.cli.pairing import Case, pair_files
+from monai_gpu.cli.pairing import Case, UnpairedError, folded, pair_files
 from monai_gpu.cli.recipe import Recipe
 from monai_gpu.cli.scans import vet_cases
 
@@ -43,12 +43,16 @@ def open_cases(args: argparse.Namespace, limit: int, name: str | None = None) ->
             cases = pair_files(args.images, args.labels) if args.images else write_example(Path(scratch))
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}") from error
+        except UnpairedError as error:
+            vet_cases(error.cases, 0, Path(scratch), error.problems)
+            raise
         total = len(cases)
         if name is not None:
-            names = [case.name for case in cases]
-            if name not in names:
-                raise InputError(f"--case {name}: there is no such case; the first are {', '.join(names[:5])}")
-            cases.insert(0, cases.pop(names.index(name)))
+            names = [folded(case.name) for case in cases]
+            if folded(name) not in names:
+                first = ", ".join(case.name for case in cases[:5])
+                raise InputError(f"--case {name}: there is no such case; the first are {first}")
+            cases.insert(0, cases.pop(names.index(folded(name))))
         cases = vet_cases(cases, limit, Path(scratch))
         source = f"{len(cases)} of {total} in {args.images}" if args.images else EXAMPLE
         print(f"Scans: {source}", flush=True)

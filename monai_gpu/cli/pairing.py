@@ -37,6 +37,19 @@ class Case:
         return str(self.images[0]) if len(self.images) == 1 else [str(path) for path in self.images]
 
 
+class UnpairedError(InputError):
+    """Files without a partner, beside the `cases` that did pair."""
+
+    def __init__(self, problems: list[str], cases: list[Case]) -> None:
+        super().__init__(*problems)
+        self.cases = cases
+
+
+def folded(name: str) -> str:
+    """A name without regard to letter case or to how accents are stored (macOS splits them)."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def pair_files(images: Path, labels: Path | None = None) -> list[Case]:
     """List the cases in order of name. Each argument is a folder or one file; both may be the same folder."""
     image_files = _list_scans(images)
@@ -58,7 +71,7 @@ def _stem(path: Path) -> str:
 
 
 def _list_scans(place: Path) -> dict[str, Path]:
-    """Index the scans by a name that ignores letter case and how accents are stored (macOS splits them)."""
+    """Index the scans by their `folded` names."""
     if not place.exists():
         raise InputError(f"{place}: no such folder or file")
     paths = sorted(place.iterdir()) if place.is_dir() else [place]
@@ -66,7 +79,7 @@ def _list_scans(place: Path) -> dict[str, Path]:
     for path in paths:
         if path.name.startswith(".") or path.is_dir() or not NIFTI_SUFFIX.search(path.name):
             continue
-        name = unicodedata.normalize("NFC", _stem(path)).casefold()
+        name = folded(_stem(path))
         if scans.setdefault(name, path) != path:
             raise InputError(f"{path}: names the same case as {scans[name].name}; remove or rename one")
     if not scans:
@@ -126,7 +139,7 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], image_place: Path, l
             names = ", ".join(path.name for path in group.values())
             problems.append(f"{label}: matches {names}, which are not the channels _0000, _0001, ... of one scan")
     if problems:
-        raise InputError(*problems)
+        raise UnpairedError(problems, cases)
     return cases
 
 

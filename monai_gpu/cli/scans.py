@@ -25,13 +25,14 @@ from monai_gpu.cli.pairing import NIFTI_SUFFIX, Case
 _GRID_TOLERANCE = 0.5  # voxels; tools round the same affine in different ways
 
 
-def vet_cases(cases: Sequence[Case], limit: int, scratch: Path) -> list[Case]:
+def vet_cases(cases: Sequence[Case], limit: int, scratch: Path, known: Sequence[str] = ()) -> list[Case]:
     """Return the first ``limit`` cases, under paths that MONAI can open, or raise with a line for each bad file.
 
     Every file has its header and length checked, which is quick. Those returned are also read to the end.
+    Problems that are `known` already are raised with the others.
     """
     vetted = []
-    problems: list[str] = []
+    problems = list(known)
     for index, case in enumerate(cases):
         try:
             vetted.append(_vet(case, scratch, thorough=index < limit))
@@ -44,11 +45,20 @@ def vet_cases(cases: Sequence[Case], limit: int, scratch: Path) -> list[Case]:
 
 def _vet(case: Case, scratch: Path, thorough: bool) -> Case:
     paths = [*case.images, *([case.label] if case.label else [])]
-    scans = [_open(path, scratch, thorough) for path in paths]
-    for path, scan in zip(paths[1:], scans[1:], strict=True):
-        if mismatch := _grid_mismatch(scan, scans[0]):
-            raise InputError(f"{path}: does not match {paths[0].name}: {mismatch}")
-    usable = [Path(str(scan.get_filename())) for scan in scans]
+    scans: dict[Path, nibabel.Nifti1Image] = {}
+    problems: list[str] = []
+    for path in paths:
+        try:
+            scans[path] = _open(path, scratch, thorough)
+        except InputError as error:
+            problems += error.problems
+        else:
+            first = next(iter(scans))
+            if mismatch := _grid_mismatch(scans[path], scans[first]):
+                problems.append(f"{path}: does not match {first.name}: {mismatch}")
+    if problems:
+        raise InputError(*problems)
+    usable = [Path(str(scans[path].get_filename())) for path in paths]
     return Case(case.name, tuple(usable[: len(case.images)]), usable[-1] if case.label else None)
 
 

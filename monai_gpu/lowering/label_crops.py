@@ -31,7 +31,8 @@ class _Guide:
 
     def __init__(self, t: Any, call: Call) -> None:
         self.call, self.cropper = call, getattr(t, "cropper", t)
-        self.label_is_array = isinstance(t.label if call.keys is None else call.data.get(t.label_key), np.ndarray)
+        given = (t.label, t.image) if call.keys is None else (call.data.get(t.label_key), call.data.get(t.image_key))
+        self.label_is_array, self._image_is_array = (isinstance(item, np.ndarray) for item in given)
         images = call.images()
         found = [t.label, t.image] if call.keys is None else [self._item(t.label_key), self._item(t.image_key)]
         if not all(item is None or can_unwrap(item) for item in found):
@@ -56,10 +57,11 @@ class _Guide:
         """The locations of the voxels that `select` names. In data that a loader keeps, they are looked for once."""
         if self.label is None:
             raise Decline("it has no label")
-        if self.image and not isinstance(self.cropper.image_threshold, Real):
-            raise Decline("its image_threshold is no number")
-        context, origin = self.call.context, self.label.origin
-        threshold = float(self.cropper.image_threshold) if self.image else 0.0
+        context, origin, threshold = self.call.context, self.label.origin, 0.0
+        if self.image:
+            if not isinstance(self.cropper.image_threshold, Real):
+                raise Decline("its image_threshold is no number")
+            threshold = locations.exact_threshold(self.cropper.image_threshold, self.image.dtype, self._image_is_array)
         selections = select(self.label.shape[0], self.image is not None, setting)
         if context.lazy:
             context.merge(volumes_in(self.call.data))

@@ -6,6 +6,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends import table
+from monai_gpu.lowering.registry import Decline
 from monai_gpu.ops import Selection
 
 _HOST_SLAB, _DEVICE_SLAB = 1 << 17, 1 << 24  # voxels; on the host a slab's masks stay in the cache
 _LISTED = 4096
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
 def foreground_and_background(channels: int, has_image: bool, bytewise: bool) -> tuple[Selection, ...]:
@@ -35,6 +38,24 @@ def classes(channels: int, has_image: bool, count: int) -> tuple[Selection, ...]
     if channels > 1:
         return tuple(Selection(number, number + 1, 0, equal=False, masked=has_image) for number in range(channels))
     return tuple(Selection(0, 1, number, equal=True, masked=has_image) for number in range(count))
+
+
+@lru_cache(64, typed=True)
+def exact_threshold(given: Any, dtype: torch.dtype, in_numpy: bool) -> float:
+    """What `locate` and `pack` take for MONAI's `image > given`. NumPy, torch and the kernel read it alike."""
+    precise = torch.tensor(float(given), dtype=torch.float64, device="cpu")
+    rounded = precise.to(dtype if dtype.is_floating_point else torch.float32)  # as torch compares
+    if dtype.is_floating_point:
+        if in_numpy and rounded[None].numpy() > given:  # NumPy keeps the precision of its own scalars
+            rounded = rounded.nextafter(rounded.new_tensor(-math.inf))
+        return float(rounded)
+    if in_numpy:
+        return float(np.floor(float(given)))
+    bounds = torch.iinfo(torch.uint8 if dtype is torch.bool else dtype)
+    wraps = isinstance(given, Integral) and not bounds.min <= int(given) <= bounds.max
+    if wraps or (dtype.itemsize > 2 and abs(given) >= _EXACT_IN_FLOAT32):
+        raise Decline(f"its image_threshold is too large or too small to compare with {dtype} exactly")
+    return float(rounded.floor())
 
 
 class Locations:
@@ -113,7 +134,7 @@ def locate(
         from monai_gpu.backends.numba_backend.tally import BLOCK, tally
 
         slabs.flatten(BLOCK)
-        counts = tally(label, image, slabs.threshold, selections)
+        counts = tally(label, image, threshold, selections)
         counts[:, -1] = slabs.counts(counts.shape[1] - 1, selections)
     elif slabs.in_numpy:
         counts = np.transpose([slabs.counts(slab, selections) for slab in slabs.numbers])
@@ -149,7 +170,7 @@ class _Slabs:
             and all(table.accepts(one, one.dtype) and one.is_contiguous() for one in tensors)
         )
         self._arrays: list[Any] = [one.numpy() if self.in_numpy else one.to(device) for one in tensors]
-        self.threshold = 0.0 if image is None else _rounded(threshold, image.dtype)
+        self._threshold = threshold
         plane = math.prod(label.shape[2:])
         self._height = max(1, (_HOST_SLAB if device.type == "cpu" else _DEVICE_SLAB) // plane)
         self.voxels = self._height * plane
@@ -172,7 +193,7 @@ class _Slabs:
             else:
                 mask = (label[start:stop] == value).all(0) if equal else (label[start:stop] != value).any(0)
             if masked and valid is None:
-                valid = image[0][0] > self.threshold if len(image[0]) == 1 else (image[0] > self.threshold).any(0)
+                valid = image[0][0] > self._threshold if len(image[0]) == 1 else (image[0] > self._threshold).any(0)
             yield mask & valid if masked else mask
 
     def mask(self, selection: Selection, slab: int) -> Any:
@@ -180,10 +201,3 @@ class _Slabs:
 
     def counts(self, slab: int, selections: Sequence[Selection]) -> list[int]:
         return [int(np.count_nonzero(mask)) for mask in self.masks(slab, selections)]
-
-
-@lru_cache(64)
-def _rounded(threshold: float, dtype: torch.dtype) -> float:
-    """`threshold` as torch compares an image of `dtype` with it. NumPy and the kernel then agree with torch."""
-    precise = torch.tensor(threshold, dtype=torch.float64, device="cpu")
-    return float(precise.to(dtype if dtype.is_floating_point else torch.float32))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,11 +24,12 @@ class Lowering(NamedTuple):
     """What `lowers` was told."""
 
     function: Callable[..., None]  # takes the transform and a `Call`
-    needs: dict[str, Callable[[Any], Any]]  # each attribute's path, and its getter
+    needs: tuple[str, ...]
     dense: bool
 
 
 LOWERINGS: dict[type, Lowering] = {}
+_getter = cache(attrgetter)
 
 
 def lowers(*kinds: type, needs: str = "", dense: bool = False) -> Callable[[Function], Function]:
@@ -43,7 +45,7 @@ def lowers(*kinds: type, needs: str = "", dense: bool = False) -> Callable[[Func
         for kind in kinds:
             if kind in LOWERINGS:
                 raise ValueError(f"{kind.__name__} has a lowering already.")
-            LOWERINGS[kind] = Lowering(function, {path: attrgetter(path) for path in needs.split()}, dense)
+            LOWERINGS[kind] = Lowering(function, tuple(needs.split()), dense)
         return function
 
     return register
@@ -57,9 +59,9 @@ def find(transform: Any) -> Callable[..., None] | str:
         return f"it is a subclass of {parent.__name__}, and may behave otherwise" if parent else "it has no fused form"
     if config.USE_META_DICT:
         return "MONAI's USE_META_DICT is set"
-    for path, get in lowering.needs.items():
+    for path in lowering.needs:
         try:
-            get(transform)
+            _getter(path)(transform)
         except AttributeError:
             return f"it has no attribute `{path}` in this version of MONAI"
     return lowering.function

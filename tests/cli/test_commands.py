@@ -63,7 +63,7 @@ def test_check_exits_with_1_on_a_difference(scans, config, capsys):
 
 @pytest.mark.parametrize("head", [[LOAD], [], [LOAD, {"_target_": "EnsureTyped", "keys": KEYS, "track_meta": False}]])
 def test_preview_shows_the_original_and_flipped_draws(scans, config, head):
-    assert main(["preview", config(*head, FLIP), *scans, "--draws", "2", "--case", "Zoé 1"]) == 0
+    assert main(["preview", config(*head, FLIP), *scans, "--draws", "2", "--case", "ZOÉ 1"]) == 0
     # Label 300 fills voxels 7 to 9 of 20, and the planes are 18, 20 and 20 mm high.
     assert columns_with(300) == [(90, 127), (128, 165), (128, 165)]
     with Image.open("preview.png") as picture:
@@ -153,3 +153,16 @@ def test_the_demo_on_folders_with_workers(scans):
 def test_the_demo_on_unlabelled_scans_of_any_form(tmp_path, write_scan, shape):
     write_scan(tmp_path / "images" / "a.nii", shape)
     assert "synthetic labels" in run_demo("--images", "images", "--steps", "2")
+
+
+def test_unpaired_and_broken_files_are_named_in_one_go(tmp_path, write_scan, scans, capsys):
+    write_scan(tmp_path / "my images" / "alone.nii")
+    for path in (tmp_path / "my images" / "b_0000.NII.GZ", tmp_path / "my labels" / "b.nii"):
+        path.write_bytes(path.read_bytes()[:-50])
+    assert main(["preview", *scans]) == 2
+    lines = capsys.readouterr().err.splitlines()
+    assert [re.search(r"[\w.]+(?=: (no label|is truncated))", line)[0] for line in lines] == [
+        "alone.nii",
+        "b_0000.NII.GZ",
+        "b.nii",
+    ]
