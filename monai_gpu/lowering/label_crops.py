@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from numbers import Real
 from typing import Any
 
 import monai.transforms as mt
@@ -59,9 +58,9 @@ class _Guide:
             raise Decline("it has no label")
         context, origin, threshold = self.call.context, self.label.origin, 0.0
         if self.image:
-            if not isinstance(self.cropper.image_threshold, Real):
+            if not isinstance(given := self.cropper.image_threshold, int | float | np.integer | np.floating):
                 raise Decline("its image_threshold is no number")
-            threshold = locations.exact_threshold(self.cropper.image_threshold, self.image.dtype, self._image_is_array)
+            threshold = locations.exact_threshold(given, self.image.dtype, self._image_is_array)
         selections = select(self.label.shape[0], self.image is not None, setting)
         if context.lazy:
             context.merge(volumes_in(self.call.data))
