@@ -10,7 +10,7 @@ from monai.data import MetaTensor, decollate_batch, list_data_collate, pad_list_
 from monai.data.utils import no_collation
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced, RandRotateFlipd, backends, memory, transfer
-from monai_gpu.batch.engine import Options, run_chain
+from monai_gpu.batch.engine import Options
 from monai_gpu.lowering.registry import LOWERINGS
 from tests.parity.harness import (
     KEYS,
@@ -19,6 +19,7 @@ from tests.parity.harness import (
     assert_values,
     check_parity,
     plain,
+    run_chain,
     scan,
     stock_batch,
 )

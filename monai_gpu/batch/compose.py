@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from monai.transforms import Compose, InvertibleTransform, Randomizable
 
+from monai_gpu.batch import collector
 from monai_gpu.batch.engine import Options, Run
 from monai_gpu.batch.explain import explain_chain
 from monai_gpu.batch.split import split
@@ -64,6 +65,10 @@ class BatchCompose(Randomizable, InvertibleTransform):
         A list of plain arrays with one number of axes is a list of samples. Pass `[images, masks]` as a dictionary.
         """
         samples, shared = split(data)
+        with collector.patient(len(samples)):
+            return self._run(samples, shared)
+
+    def _run(self, samples: Sequence[Any], shared: dict[Hashable, Any]) -> Any:
         run = Run(self._chain, self._options)
         results = run.draw(samples)
         named = {key for _, step in walk(run.steps) for key in getattr(step.transform, "keys", ())} if shared else ()

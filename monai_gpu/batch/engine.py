@@ -43,7 +43,13 @@ class Options:
 
 
 class Run:
-    """One pass of a batch through a chain. It draws from the chain's own transforms, and never reseeds them."""
+    """One pass of a batch through a chain. It draws from the chain's own transforms, and never reseeds them.
+
+    Args:
+        chain: the transforms.
+        options: how to run them.
+        describe: names a sample in errors, given its index.
+    """
 
     def __init__(self, chain: mt.Compose, options: Options, describe: Callable[[int], str] | None = None) -> None:
         self.chain, self.options = chain, options
@@ -59,7 +65,10 @@ class Run:
         self.steps: Sequence[Step] = (root.children or ()) if type(chain) is mt.Compose else [root]
 
     def draw(self, samples: Sequence[Any], before: Callable[[int], object] | None = None) -> list[Any]:
-        """Each sample with its ops waiting, or a list where a step made patches of it."""
+        """Each sample with its ops waiting, or a list where a step made patches of it.
+
+        `before` is called with each sample's index before anything is drawn for it, and again after a mixing step.
+        """
         if not self._mixes:
             return self._each(self.steps, samples, before, self._sample)
         first, later = stages(self.steps)
@@ -126,6 +135,7 @@ class Run:
         return [make(row) for row in zip(first, *patches, strict=True)]
 
     def collate(self, results: Sequence[Any], collate_fn: Callable[..., Any] | None = None) -> Any:
+        """The batch of what `draw` gave, in memory of its own. `list_data_collate` is fused with the chain."""
         context = self.runner.context
         if collate_fn not in (None, list_data_collate):
             return collate_fn([realise(result, context, "", self.tracks) for result in results])
@@ -137,28 +147,6 @@ class Run:
             raise ValueError("The chain left no sample in this batch: it returned an empty list for each.")
         batch = self._collator(origins)(rows)
         return _beside_images(batch) if isinstance(rows[0], tuple) else batch
-
-
-def run_chain(
-    chain: mt.Compose,
-    samples: Sequence[Any],
-    options: Options,
-    collate_fn: Callable[..., Any] | None = None,
-    describe: Callable[[int], str] | None = None,
-    before: Callable[[int], object] | None = None,
-) -> Any:
-    """The batch that `chain` and `collate_fn` make of `samples`, in memory of its own.
-
-    Args:
-        chain: the transforms.
-        samples: what the chain gets, one at a time. They are only read.
-        options: how to run it.
-        collate_fn: gets the list of finished samples. None and `list_data_collate` are fused with the chain.
-        describe: names a sample in errors, given its index.
-        before: called with each sample's index before anything is drawn for it, and again after a mixing step.
-    """
-    run = Run(chain, options, describe)
-    return run.collate(run.draw(samples, before), collate_fn)
 
 
 def run_alone(lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., Any] = realise) -> Any:

@@ -14,6 +14,7 @@ from torch.profiler import record_function
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from monai_gpu import transfer
+from monai_gpu.batch import collector
 from monai_gpu.batch.engine import Options, Run
 from monai_gpu.data.blame import name_item
 from monai_gpu.data.collate import Collate
@@ -76,7 +77,7 @@ class Finisher:
             return Handoff(pin_memory(batch) if self.pin else batch)
         with self.streams.running(device, parcel):
             if parcel.items is not None:
-                with record_function("monai_gpu.device_transforms"):
+                with record_function("monai_gpu.device_transforms"), collector.patient(len(parcel.items)):
                     run = self._run_tails
                     batch = self.through(parcel.items, run) if self.through else run(parcel.items)
             if not self.from_dataset:

@@ -8,6 +8,7 @@ import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
+from monai_gpu.batch.engine import Run
 
 KEYS = ("image", "label")
 SIZES = {2: (23, 18), 3: (13, 18, 11)}
@@ -122,6 +123,12 @@ def assert_untouched(samples, before):
         for key in then if isinstance(then, dict) else [...]:
             if isinstance(then[key], torch.Tensor):
                 torch.testing.assert_close(plain(now[key]), plain(then[key]), atol=0, rtol=0, equal_nan=True)
+
+
+def run_chain(chain, samples, options, collate_fn=None, describe=None, before=None):
+    """Run a chain as the loaders do."""
+    run = Run(chain, options, describe)
+    return run.collate(run.draw(samples, before), collate_fn)
 
 
 def check_parity(make, samples, seeds=(0, 1), backend=None, device="cpu", strict=True, inverse=False):

@@ -24,8 +24,8 @@ from monai_gpu import (
     check,
 )
 from monai_gpu.batch import collate, rows
-from monai_gpu.batch.engine import Options, run_chain
-from tests.parity.harness import assert_same, assert_untouched, plain, scan
+from monai_gpu.batch.engine import Options
+from tests.parity.harness import assert_same, assert_untouched, plain, run_chain, scan
 from tests.transforms.test_mixing import (
     KEYS,
     assert_blended,
