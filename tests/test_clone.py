@@ -2,6 +2,7 @@ import pickle
 from functools import partial
 
 import monai.transforms as mt
+import numpy as np
 import pytest
 import torch
 
@@ -23,6 +24,15 @@ def test_a_clone_draws_alike_but_apart_and_writes_the_originals_ids(carry):
     ids = [[record["id"] for record in one["image"].applied_operations] for one in (got, want)]
     assert ids[0] == ids[1]
     assert_same(original.inverse(got), original.inverse(want))
+
+
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+def test_a_clones_generator_goes_on_from_the_same_place(bits):
+    original = mt.RandFlip().set_random_state(state=np.random.RandomState(bits(5)))
+    original.R.normal()  # which keeps a second number for the next call
+    clones = [clone_chain(original), pickle.loads(pickle.dumps(clone_chain(original)))]
+    drawn = [step.R.normal(size=700).tolist() for step in (*clones, original)]
+    assert drawn[0] == drawn[1] == drawn[2]
 
 
 class Picks(mt.RandomizableTransform):

@@ -40,7 +40,7 @@ def _clone(item: Any, memo: dict[int, Any]) -> Any:
     if id(item) in memo:
         return memo[id(item)]
     if isinstance(item, np.random.RandomState | np.random.Generator):
-        memo[id(item)] = copy.deepcopy(item)
+        memo[id(item)] = _copy_generator(item)
     elif isinstance(item, Transform | Randomizable):
         twin: Any = copy.copy(item)
         memo[id(item)] = twin
@@ -61,6 +61,22 @@ def _clone(item: Any, memo: dict[int, Any]) -> Any:
     elif type(item) is dict and any(map(_is_cloned, item.values())):
         memo[id(item)] = {name: _clone(part, memo) for name, part in item.items()}
     return memo.get(id(item), item)
+
+
+def _copy_generator(generator: Any) -> Any:
+    """`copy.deepcopy`, which would spend most of an epoch's start on seeding generators only to overwrite them."""
+    state = generator.get_state(legacy=False) if type(generator) is np.random.RandomState else {}
+    if state.get("bit_generator") != "MT19937":
+        return copy.deepcopy(generator)
+    state["state"]["key"] = state["state"]["key"].tolist()  # NumPy reads it item by item
+    twin = np.random.RandomState(np.random.MT19937(_NoSeed()))  # type: ignore[arg-type]
+    twin.set_state(state)
+    return twin
+
+
+class _NoSeed(np.random.bit_generator.ISeedSequence):
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return [1] * n_words
 
 
 def _is_cloned(item: Any) -> bool:

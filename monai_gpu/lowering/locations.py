@@ -128,7 +128,7 @@ def locate(
     backend: str | None,
 ) -> list[Locations]:
     """The `Locations` of each of `selections`. For data on an accelerator this waits for the device."""
-    slabs = _Slabs(label, image, threshold)
+    slabs = _Slabs(label, image, threshold, _HOST_SLAB)
     counts: Any
     if slabs.suit_kernel and backends.choose(backend, label.device) == "numba":
         from monai_gpu.backends.numba_backend.tally import BLOCK, tally
@@ -149,7 +149,7 @@ def pack(
     label: torch.Tensor, image: torch.Tensor | None, threshold: float, selections: Sequence[Selection]
 ) -> list[PackedMask]:
     """What `locate` finds in tensors on the host, in a form that is small enough to keep."""
-    slabs = _Slabs(label, image, threshold)
+    slabs = _Slabs(label, image, threshold, _HOST_SLAB // 4)  # each lookup unpacks one
     packed = [PackedMask(slabs.voxels) for _ in selections]
     for slab in slabs.numbers:
         for one, mask in zip(packed, slabs.masks(slab, selections), strict=True):
@@ -160,7 +160,7 @@ def pack(
 class _Slabs:
     """A label and its image, cut along the first spatial axis. On the host they are NumPy's, which is faster."""
 
-    def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float) -> None:
+    def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float, host_slab: int) -> None:
         tensors = [label.detach()] if image is None else [label.detach(), image.detach()]
         device = next((one.device for one in tensors if not one.is_cpu), label.device)
         self.in_numpy = device.type == "cpu" and all(one.dtype is not torch.bfloat16 for one in tensors)
@@ -172,7 +172,7 @@ class _Slabs:
         self._arrays: list[Any] = [one.numpy() if self.in_numpy else one.to(device) for one in tensors]
         self._threshold = threshold
         plane = math.prod(label.shape[2:])
-        self._height = max(1, (_HOST_SLAB if device.type == "cpu" else _DEVICE_SLAB) // plane)
+        self._height = max(1, (host_slab if device.type == "cpu" else _DEVICE_SLAB) // plane)
         self.voxels = self._height * plane
 
     def flatten(self, voxels: int) -> None:
