@@ -75,6 +75,14 @@ class View(NamedTuple):
             walked.append(step * strides[axis])
         return offset, walked
 
+    def scatter(self, strides: Sequence[int]) -> tuple[int, list[int]]:
+        """For flips and a permutation: the offset and strides that visit a result with `strides` in input order."""
+        offset, walked = 0, list(strides)
+        for axis, start, step, stride in zip(self.axes, self.starts, self.steps, strides, strict=True):
+            offset += start * stride
+            walked[axis] = step * stride
+        return offset, walked
+
     def split(self) -> tuple[View, View]:
         """A plain crop and the flips and permutation after it, which together equal this view."""
         lows, sizes = list(self.starts), list(self.shape)

@@ -211,27 +211,20 @@ def _window(source: torch.Tensor, window: View, in_halves: bool = False) -> tupl
 
 def _walk(strides: Sequence[int], turn: View | None) -> tuple[int, list[int]]:
     """The offset and c, z, y, x strides that visit an output-shaped array in the order before `turn`."""
-    offset, walked = 0, list(strides)
-    if turn is not None:
-        for axis, start, step, stride in zip(turn.axes, turn.starts, turn.steps, strides[1:], strict=True):
-            offset += start * stride
-            walked[1 + axis] = step * stride
-    if len(walked) == 3:
-        walked.insert(1, 0)
-    return offset, walked
+    offset, walked = turn.scatter(strides[1:]) if turn else (0, strides[1:])
+    return offset, [strides[0], 0, *walked] if len(walked) == 2 else [strides[0], *walked]
 
 
 def _encode_job(job: Job, place: int, heap: _Heap) -> bytes:
     source, stage, target = job
     sampler = stage.sampler
-    crop, turn = stage.view.split() if stage.view else (None, None)
-    size = (crop or sampler or stage.window).shape
-    planar = len(size) == 2
+    crop, turn = stage.view.split() if stage.view else (View.whole(stage.shape), None)
+    planar = len(crop.shape) == 2
     offset, strides = _walk(target.stride(), turn)
     words = (
         *_window(source, stage.window, _reads_low_half(source.dtype, stage.arithmetic, stage.dtype)),
         *stage.channels,
-        *((1, *size) if planar else size),
+        *((1, *crop.shape) if planar else crop.shape),
         target.data_ptr() + offset * target.element_size(),
         *strides,
         *(_encode_program(stage, turn, heap) if stage.program else (0, 0, 0)),
@@ -244,7 +237,7 @@ def _encode_job(job: Job, place: int, heap: _Heap) -> bytes:
         matrix = (0, 0, 0, 0, 0, *m[:3], 0, *m[3:6]) if planar else m[:12]
         return _WARP_JOB.pack(*words, sampler.padding, *matrix, displacement)
     axes = [*heap.add_taps(_SINGLE), 0] if planar else []
-    for taps, start in zip(sampler.taps, crop.starts if crop else (0, 0, 0), strict=False):
+    for taps, start in zip(sampler.taps, crop.starts, strict=True):
         axes += *heap.add_taps(taps), start
     return _FILTER_JOB.pack(*words, 0, *axes, _fill_bytes(sampler.fill, job) if sampler.fill else b"")
 

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import monai.transforms as mt
+import numpy as np
 
 from monai_gpu.lowering.context import Call
 from monai_gpu.lowering.history import nest, push, record
@@ -70,12 +71,17 @@ def center_spatial_crop(t: Any, call: Call) -> None:
         push(image, crop(image, centre_box(fit(cropper.roi_size, image.size), image.size), header))
 
 
+def random_box(generator: np.random.RandomState, roi: Shape, size: Shape) -> View:
+    """The box that MONAI's `get_random_patch` draws for as much of `roi` as fits in `size`."""
+    shape = tuple(map(min, roi, size))
+    spare = map(int.__sub__, size, shape)
+    return View.crop(tuple([generator.randint(0, room + 1) if room else 0 for room in spare]), shape)
+
+
 def _draw_box(cropper: mt.RandSpatialCrop, size: Shape) -> Callable[[Shape], View]:
     """Draw for an image of `size`. The result gives the box in any image that is no smaller."""
     if cropper.random_center and not cropper.random_size:  # the usual case, at a third of `randomize`'s cost
-        shape, draw = tuple(map(min, fit(cropper.roi_size, size), size)), cropper.R.randint
-        spare = map(int.__sub__, size, shape)
-        box = View.crop(tuple([draw(0, room + 1) if room else 0 for room in spare]), shape)
+        box = random_box(cropper.R, fit(cropper.roi_size, size), size)
         return lambda _: box
     cropper.randomize(size)
     if cropper.random_center:

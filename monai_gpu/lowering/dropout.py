@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from monai_gpu.lowering.context import Call
+from monai_gpu.lowering.crops import random_box
 from monai_gpu.lowering.intensity import fires
 from monai_gpu.lowering.modes import fit
 from monai_gpu.lowering.registry import Decline, lowers
@@ -26,9 +28,8 @@ def _draw_holes(t: mt.RandCoarseDropout, size: Shape) -> Region:
     for _ in range(t.holes if t.max_holes is None else draw(t.holes, t.max_holes + 1)):
         if t.max_spatial_size is not None:  # as in MONAI, each hole's size is the least of the next
             least = tuple([draw(low, high + 1) for low, high in zip(least, fit(t.max_spatial_size, size), strict=True)])
-        spare = [whole - min(whole, length or whole) for whole, length in zip(size, least, strict=True)]
-        lows = tuple([draw(0, room + 1) if room else 0 for room in spare])
-        boxes.append((lows, tuple([low + whole - room for low, whole, room in zip(lows, size, spare, strict=True)])))
+        box = random_box(t.R, least, size)
+        boxes.append((box.starts, tuple(map(operator.add, box.starts, box.shape))))
     t.hole_coords = [(slice(None), *map(slice, *box)) for box in boxes]
     return Region(tuple(boxes), outside=not t.dropout_holes)
 

@@ -52,13 +52,11 @@ def flip(t: Any, call: Call) -> None:
 
 @lowers(mt.RandFlip, mt.RandFlipd, needs="_do_transform")
 def rand_flip(t: Any, call: Call) -> None:
-    given = t.flipper.spatial_axis
-    images = _with_axes(call, given)
-    fired = t._do_transform = t.R.random_sample() < t.prob
-    header = call.header(t)
-    inner = call.header(t.flipper) if fired else None
+    images = _with_axes(call, t.flipper.spatial_axis)
+    t.randomize(None)
+    header, inner = call.header(t), call.header(t.flipper) if t._do_transform else None
     for image, axes in images:
-        done = _flip(image, axes, inner, given) if fired else None
+        done = _flip(image, axes, inner, t.flipper.spatial_axis) if t._do_transform else None
         if header:
             push(image, nest(header, image, done))
 

@@ -65,7 +65,7 @@ class _Guide:
         if context.lazy:
             context.merge(volumes_in(self.call.data))
         volumes = [self.label, self.image] if self.image else [self.label]
-        question = origin and question_about(volumes, (select.__name__, setting, threshold))
+        question = question_about(volumes, (select.__name__, setting, threshold))
         if origin is None or question is None:
             label, image = self._voxels(self.label), self._voxels(self.image) if self.image else None
             return locations.locate(label, image, threshold, selections, context.backend)

@@ -172,13 +172,11 @@ def _zeroed(window: View, source: torch.Tensor, subtrahend: Any) -> torch.Tensor
         crop, turn = window.split()
         voxels, value = apply_view(source.detach(), crop).float().numpy(), np.float32(float(subtrahend))
         # Slabs are searched in the source's order, and the few matches are then numbered in the window's.
-        first, strides = 0, np.zeros(len(crop.shape), np.int64)
-        for axis, start, step, stride in zip(*turn[1:], contiguous_strides(turn.shape), strict=True):
-            first, strides[axis] = first + start * stride, step * stride
+        first, strides = turn.scatter(contiguous_strides(turn.shape))
         height = max(1, _SLAB_VOXELS // math.prod(crop.shape[1:]))
         for channel, top in itertools.product(range(len(voxels)), range(0, crop.shape[0], height)):
             matches = voxels[channel, top : top + height] == value
             if matches.any():
-                places = strides.dot(np.unravel_index(np.flatnonzero(matches), matches.shape))
+                places = np.dot(strides, np.unravel_index(np.flatnonzero(matches), matches.shape))
                 found.append(channel * math.prod(crop.shape) + first + top * strides[0] + places)
     return torch.from_numpy(np.sort(np.concatenate(found)))

@@ -125,10 +125,10 @@ def assert_untouched(samples, before):
                 torch.testing.assert_close(plain(now[key]), plain(then[key]), atol=0, rtol=0, equal_nan=True)
 
 
-def run_chain(chain, samples, options, collate_fn=None, describe=None, before=None):
+def run_chain(chain, samples, options, collate_fn=None):
     """Run a chain as the loaders do."""
-    run = Run(chain, options, describe)
-    return run.collate(run.draw(samples, before), collate_fn)
+    run = Run(chain, options)
+    return run.collate(run.draw(samples), collate_fn)
 
 
 def check_parity(make, samples, seeds=(0, 1), backend=None, device="cpu", strict=True, inverse=False):

@@ -38,9 +38,8 @@ def formula(code: Code, work: str) -> Any:
         return _noiser(code is Code.QUADRATURE, work)
     if code in (Code.THRESHOLD, Code.ROUND):
         return _discretiser(code is Code.ROUND, work)
-    return {Code.CLAMP: _clamper, Code.POWER: _raiser, Code.MIX: _mixer, Code.GAIN: _gainer, Code.CURVE: _curver}[code](
-        work
-    )
+    others = {Code.CLAMP: _clamper, Code.POWER: _raiser, Code.MIX: _mixer, Code.GAIN: _gainer, Code.CURVE: _curver}
+    return others[code](work)
 
 
 @inline

@@ -19,10 +19,8 @@ SURVEY_TILE = (8, 64)
 
 
 def for_job(job: Job) -> bytes:
-    kernel = table.kernel_of(job)
-    return (_by_sheets if sheets.suit(job, kernel) else _by_rows)(
-        kernel, frozenset([op.code for op in job.stage.program])
-    )
+    kernel, codes = table.kernel_of(job), frozenset([op.code for op in job.stage.program])
+    return _by_sheets(kernel, codes) if sheets.suit(job, kernel) else _by_rows(kernel, codes)
 
 
 @cache

@@ -48,11 +48,11 @@ def threads_for(shares: int) -> int:
     if not shares:
         return 1
     threads = torch.get_num_threads()
-    return threads if _joins_torch() else min(threads, 1 + shares)  # a smaller team would end the others' threads
+    return threads if _team_of_caller() else min(threads, 1 + shares)  # a smaller team would end the others' threads
 
 
-def _joins_torch() -> bool:
-    return threading.current_thread() is threading.main_thread() and _torch_team() is not None
+def _team_of_caller() -> Callable[[int, int, int, int], None] | None:
+    return _torch_team() if threading.current_thread() is threading.main_thread() else None
 
 
 def run_together(kernel: Any, request: int, threads: int, memory: object) -> None:
@@ -66,7 +66,7 @@ def run_together(kernel: Any, request: int, threads: int, memory: object) -> Non
 
     if threads == 1:
         work()
-    elif _joins_torch() and (start := _torch_team()):
+    elif start := _team_of_caller():
         start(kernel.address, request, threads, 0)
     else:
         _run_on_pool(work, threads)
