@@ -7,6 +7,8 @@ import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -117,6 +119,8 @@ def _derive(seed: int, *reasons: int) -> int:
 
 def _generators(item: Any, seen: set[int]) -> Iterator[_Generator]:
     """The NumPy generators that ``clone_chain`` made for a transform. A dataset has none of those."""
+    while isinstance(item, partial | MethodType):  # the transform behind a stored method is cloned too
+        item = item.func if isinstance(item, partial) else item.__self__
     if id(item) in seen or not isinstance(item, Transform | Randomizable) or not callable(item):
         return
     seen.add(id(item))

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from functools import partial
 
 import monai.data
 import numpy as np
@@ -215,3 +216,18 @@ def test_a_step_that_is_a_method_of_a_randomizable_dataset_does_not_replay():
 
     loader = ThreadDataLoader(Jittered(), num_workers=2)
     assert distinct(draws(loader) + draws(loader))
+
+
+@pytest.mark.parametrize("stored", [lambda step: step.__call__, lambda step: partial(step.__call__)])
+@pytest.mark.parametrize("in_tail", [False, True])
+def test_a_stored_method_of_another_transform_draws_anew_each_epoch(stored, in_tail):
+    def epochs():
+        shift = Lambdad("image", stored(RandShiftIntensity(1.0, prob=1.0).set_random_state(0)))
+        copy = CopyToDeviced("image", "cpu")
+        dataset = Dataset([{"image": torch.zeros(1, 2, 2)}] * 2, Compose([copy, shift] if in_tail else [shift, copy]))
+        loader = ThreadDataLoader(dataset, batch_size=2, generator=torch.Generator().manual_seed(0))
+        return [tuple(next(iter(loader))["image"][:, 0, 0, 0].tolist()) for _ in range(3)]
+
+    first = epochs()
+    assert len(set(first)) == 3
+    assert epochs() == first
