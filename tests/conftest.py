@@ -8,6 +8,8 @@ import torch
 
 import tests.backends.engines  # noqa: F401  # selects Triton's interpreter, which must precede its import
 
+pytest_plugins = ["tests.fallbacks"]
+
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, which some tests send

@@ -9,6 +9,7 @@ import torch
 from monai_gpu import backends
 from monai_gpu.backends import fallback, selftest, torch_backend
 from monai_gpu.ops import Code, Measure, Measured, Padding, Pointwise, Statistic, View
+from tests import fallbacks
 from tests.backends.harness import check, skew, voxels
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -73,6 +74,7 @@ def test_the_self_test_finds_a_wrong_backend(monkeypatch, fault):
 
 
 @pytest.mark.parametrize(("name", "device"), [("numba", CPU), ("triton", CUDA)])
+@pytest.mark.backend_falls_back
 def test_a_missing_library_gives_way_to_torch_with_one_warning(monkeypatch, caught, name, device):
     for module in [module for module in sys.modules if module.startswith(f"monai_gpu.backends.{name}_backend")]:
         monkeypatch.delitem(sys.modules, module)
@@ -82,6 +84,7 @@ def test_a_missing_library_gives_way_to_torch_with_one_warning(monkeypatch, caug
     assert f"pip install {name}" in str(warning.message)
 
 
+@pytest.mark.backend_falls_back
 def test_a_failed_self_test_gives_way_to_torch_with_one_warning(caught, break_launches, triton_engine, monkeypatch):
     break_launches(RuntimeError("Failed to find C compiler"), {"linear"})
     monkeypatch.setitem(backends._DEFAULTS, triton_engine.device.type, "triton")
@@ -91,6 +94,7 @@ def test_a_failed_self_test_gives_way_to_torch_with_one_warning(caught, break_la
 
 
 @pytest.mark.parametrize("method", ["linear", "survey"])
+@pytest.mark.backend_falls_back
 def test_a_kernel_that_fails_later_gives_way_with_one_warning(caught, break_launches, triton_engine, method):
     break_launches(RuntimeError("ptxas failed"), {method})
     x, measure = voxels((2, 5, 6)), Measure()
@@ -99,6 +103,7 @@ def test_a_kernel_that_fails_later_gives_way_with_one_warning(caught, break_laun
         check(triton_engine, [(x, [skew((5, 6), (7, 8), True, Padding.ZEROS)]), (x, shifted), (x, [])])
     (warning,) = caught
     assert "ptxas failed" in str(warning.message)
+    assert str(warning.message).startswith(fallbacks.WARNING)
 
 
 @pytest.mark.parametrize(
