@@ -1,4 +1,3 @@
-import copy
 from collections import namedtuple
 
 import monai.transforms as mt
@@ -18,6 +17,7 @@ from tests.parity.harness import (
     assert_untouched,
     assert_values,
     check_parity,
+    independent,
     plain,
     run_chain,
     scan,
@@ -186,7 +186,7 @@ class TestInputs:
     def test_a_collated_batch_equals_its_samples(self):
         samples = [mt.Flipd(KEYS, 0)(one) | {"sizes": [1, 2, 3], "more": {"age": 4.5}} for one in scans()]
         batch = list_data_collate(samples)
-        before = copy.deepcopy(batch)
+        before = independent(batch)
         got = BatchCompose(typical(), strict=True).set_random_state(0)(batch | {"epoch": 3, "none": None})
         assert (got.pop("epoch"), got.pop("none")) == (3, None)
         assert_same(got, BatchCompose(typical()).set_random_state(0)(samples))
@@ -227,7 +227,7 @@ class TestInputs:
 
     def test_the_batch_shares_no_memory_with_the_input(self):
         samples = scans(count=1)
-        before = copy.deepcopy(samples)
+        before = independent(samples)
         batch = BatchCompose([])(samples)
         batch["image"].zero_()
         batch["image"].affine.zero_()
@@ -306,7 +306,7 @@ class TestMetadata:
             tail = [mt.RandZoomd("image", 1.0, 0.7, 0.8), mt.OneOf([mt.Flipd("image", 0)]), mt.Rotate90d("image")]
             whole = mt.Compose([*head, *tail])
             samples = [mt.Compose(head)({"image": tmp_path / "a.nii"})]
-            before = copy.deepcopy(samples)
+            before = independent(samples)
             chain = mt.Compose(tail).set_random_state(0)
             batch = BatchCompose(chain)(samples) if side == "ours" else stock_batch(chain, samples)
             (item,) = decollate_batch(batch | {"pred": batch["image"] * 2})

@@ -1,6 +1,10 @@
 """Holds `BatchCompose` to its promise: for the same seed, the batch that stock MONAI gives."""
 
 import copy
+import itertools
+import pickle
+from functools import partial
+from unittest import mock
 
 import monai.transforms as mt
 import numpy as np
@@ -14,6 +18,7 @@ KEYS = ("image", "label")
 SIZES = {2: (23, 18), 3: (13, 18, 11)}
 VALUE_TOLERANCE = 1e-3  # of the range
 TIE_SHARE = 1e-3  # of the voxels, which nearest-neighbour rounding may settle the other way
+TIE_WIDTH = 1e-3  # in voxels: how near to halfway between two voxels a coordinate counts as a tie
 AFFINE = torch.tensor([[0.1, -1.5, 0, 30], [2, 0.2, 0.1, -12], [0, 0.3, 3, 7], [0, 0, 0, 1]], dtype=torch.float64)
 
 
@@ -41,7 +46,7 @@ def _forget_last_affine(transform):
         getattr(transform, "rand_affine", transform).rand_affine_grid.affine = torch.eye(4, dtype=torch.float64)
 
 
-def _with_patches_apart(steps):
+def with_patches_apart(steps):
     """MONAI's patches share their volume, so a step that writes in place hits overlaps twice: a known difference."""
     return [one for step in steps for one in ([step, _apart] if isinstance(step, mt.MultiSampleTrait) else [step])]
 
@@ -50,11 +55,16 @@ def _apart(patch):
     return copy.deepcopy(patch)
 
 
+def independent(data):
+    """A copy that shares nothing. A MetaTensor's deep copy shares the arrays in its metadata, and its records."""
+    return pickle.loads(pickle.dumps(data))
+
+
 def stock_batch(chain, samples, collate=list_data_collate):
     results = []
     for sample in samples:
         _forget_last_affine(chain)
-        results.append(chain(copy.deepcopy(sample)))
+        results.append(chain(independent(sample)))
     return collate(results)
 
 
@@ -62,59 +72,118 @@ def plain(tensor):
     return tensor.as_subclass(torch.Tensor).cpu()
 
 
-def assert_values(got, want, name=""):
-    a, b = plain(got).double(), plain(want).double()
-    assert torch.equal(a.isnan(), b.isnan()), f"{name}: NaNs in other places"
-    a, b = a.nan_to_num(), b.nan_to_num()
-    is_label = bool((b == b.round()).all())
-    wrong = (a - b).abs() > (0 if is_label else VALUE_TOLERANCE * (b.max() - b.min()))
-    assert wrong.double().mean() <= TIE_SHARE, f"{name}: {wrong.double().mean():.2%} of voxels differ"
-    assert not is_label or bool((a == a.round()).all()), f"{name}: labels were blended"
+def with_ties_moved(function):
+    """What `function()` returns for each way of moving MONAI's nearest-neighbour warps by `TIE_WIDTH` on each axis.
+
+    Only a voxel that comes from a tie changes, and it takes the value that the other neighbour gives.
+    """
+    sample = torch.nn.functional.grid_sample
+
+    def moved(signs, input, grid, mode="bilinear", padding_mode="zeros", align_corners=None):
+        if mode == "nearest":
+            spans = [max(side - bool(align_corners), 1) for side in reversed(input.shape[2:])]
+            grid = grid + grid.new_tensor([2 * TIE_WIDTH * sign / n for sign, n in zip(signs, spans, strict=False)])
+        return sample(input, grid, mode, padding_mode, align_corners)
+
+    results = []
+    for signs in itertools.product((-1, 1), repeat=3):
+        with mock.patch.object(torch.nn.functional, "grid_sample", partial(moved, signs)):
+            results.append(function())
+    return results
 
 
-def assert_same(got, want, name="batch", histories=True):
-    """Values, dtypes, shapes, metadata and history, through any nesting."""
+def finite_range(values):
+    finite = values[values.isfinite()]
+    return float(finite.max() - finite.min()) if len(finite) else 0.0
+
+
+def wrong_voxels(got, want, limit, tied=()):
+    """The voxels that are more than `limit` off, and those of them that none of the `tied` results explains."""
+
+    def differ(other):
+        return ~torch.isclose(plain(got).double(), plain(other).double(), rtol=0, atol=limit, equal_nan=True)
+
+    wrong = unexplained = differ(want)
+    for other in tied:
+        unexplained = unexplained & differ(other)
+    return wrong, unexplained
+
+
+def assert_values(got, want, name="", tied=()):
+    """Equal to a share of the range, and labels exactly. `tied` holds `want` as `with_ties_moved` gives it."""
+    values = plain(want).double().nan_to_num(0, 0, 0)
+    is_label = bool((values == values.round()).all())
+    limit = 0 if is_label else VALUE_TOLERANCE * finite_range(plain(want).double())
+    wrong, unexplained = wrong_voxels(got, want, limit, tied)
+    assert not unexplained.any(), f"{name}: {int(unexplained.sum())} of {wrong.numel()} voxels differ, at no tie"
+    assert wrong.sum() <= TIE_SHARE * wrong.numel(), f"{name}: {wrong.double().mean():.2%} of voxels differ at ties"
+
+
+def assert_same(got, want, name="batch", histories=True, tied=(), values=assert_values):
+    """Values, dtypes, shapes, metadata and history, through any nesting. `values` compares two tensors' voxels."""
+
+    def assert_part(key):
+        assert_same(got[key], want[key], f"{name}[{key!r}]", histories, [other[key] for other in tied], values)
+
     if isinstance(want, dict):
-        assert set(got) == set(want), name
+        assert set(got) == set(want), f"{name}: keys differ by {set(got) ^ set(want)}"
         for key in want:
-            assert_same(got[key], want[key], f"{name}[{key!r}]", histories)
+            if str(key).endswith("_transforms"):  # the history of an item that is no MetaTensor
+                _assert_close(got[key], want[key], f"{name}[{key!r}]")
+            else:
+                assert_part(key)
     elif isinstance(want, list | tuple):
         assert len(got) == len(want), name
-        for index, pair in enumerate(zip(got, want, strict=True)):
-            assert_same(*pair, f"{name}[{index}]", histories)
+        for index in range(len(want)):
+            assert_part(index)
     elif isinstance(want, np.ndarray):
         np.testing.assert_allclose(got, want, atol=1e-4, err_msg=name)
     elif isinstance(want, torch.Tensor):
-        assert (type(got), got.shape, got.dtype) == (type(want), want.shape, want.dtype), name
-        assert_values(got, want, name)
+        assert type(got) is type(want), f"{name}: {type(got).__name__}, not {type(want).__name__}"
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{name}: {_form(got)}, not {_form(want)}"
+        values(got, want, name, tied)
         if isinstance(want, MetaTensor):
-            assert got.is_batch == want.is_batch, name
-            assert got.affine.dtype == torch.float64, name
+            assert got.is_batch == want.is_batch, f"{name}.is_batch"
+            assert got.affine.dtype == torch.float64, f"{name}.affine.dtype"
             _assert_close(got.meta, want.meta, f"{name}.meta")
             if histories:
-                _assert_close(got.applied_operations, want.applied_operations, f"{name}.applied_operations")
+                # Listing the voxels that a normalisation turns into 0 would wait for an accelerator.
+                unlisted = () if got.is_cpu else ("zeroed_idx",)
+                _assert_close(got.applied_operations, want.applied_operations, f"{name}.applied_operations", unlisted)
     else:
         assert got == want, name
 
 
-def _assert_close(got, want, name):
+def assert_same_but_for_ties(got, stock, name="batch", values=assert_values):
+    """Compare with what `stock()` returns, which must be the same at each call."""
+    want = stock()
+    try:
+        assert_same(got, want, name, values=values)
+    except AssertionError:
+        assert_same(got, want, name, tied=with_ties_moved(stock), values=values)
+
+
+def _form(tensor):
+    return f"{tuple(tensor.shape)} {tensor.dtype}"
+
+
+def _assert_close(got, want, name, ignored=()):
     if isinstance(want, dict):
-        assert set(got) == set(want), name
-        for key in set(want) - {"id"}:  # inverses check the ids
-            _assert_close(got[key], want[key], f"{name}[{key!r}]")
+        assert set(got) == set(want), f"{name}: keys differ by {set(got) ^ set(want)}"
+        for key in want.keys() - {"id", *ignored}:  # inverses check the ids
+            _assert_close(got[key], want[key], f"{name}[{str(key)!r}]", ignored)
     elif isinstance(want, list | tuple):
-        assert len(got) == len(want), name
+        assert len(got) == len(want), f"{name}: {len(got)} items, not {len(want)}"
         for index, pair in enumerate(zip(got, want, strict=True)):
-            _assert_close(*pair, f"{name}[{index}]")
+            _assert_close(*pair, f"{name}[{index}]", ignored)
     elif want is None or isinstance(want, str):
-        assert got == want, name
-    else:
-        got, want = (torch.as_tensor(one).cpu().double() for one in (got, want))
-        if name.endswith("['affine']") and got.shape != want.shape:  # see _forget_last_affine
+        assert got == want, f"{name}: {got!r}, not {want!r}"
+    elif not (type(want) in (bool, int, float) and type(got) is type(want) and got == want):
+        got, want = (plain(torch.as_tensor(one)).detach().double() for one in (got, want))
+        if name.endswith("['extra_info']['affine']") and got.shape != want.shape:  # see _forget_last_affine
             want = torch.eye(len(got), dtype=torch.float64)
-        torch.testing.assert_close(
-            plain(got), plain(want), atol=1e-3, rtol=1e-4, equal_nan=True, msg=lambda m: name + m
-        )
+        assert got.shape == want.shape, f"{name}: {_form(got)}, not {_form(want)}"
+        assert torch.allclose(got, want, atol=1e-3, rtol=1e-4, equal_nan=True), f"{name}: {got}, not {want}"
 
 
 def assert_untouched(samples, before):
@@ -133,17 +202,23 @@ def run_chain(chain, samples, options, collate_fn=None):
 
 def check_parity(make, samples, seeds=(0, 1), backend=None, device="cpu", strict=True, inverse=False):
     """Compare two chains from `make()`, one run by MONAI and one by us, over two batches for each seed."""
-    before = copy.deepcopy(samples)
+    before = independent(samples)
     boundary = CopyToDeviced(KEYS, device) if isinstance(samples[0], dict) else CopyToDevice(device)
+
+    def results(chain, run):
+        batches = {"first": run(samples), "second": run(samples)}
+        if inverse:
+            batches["inverse"] = chain.inverse(independent(decollate_batch(batches["second"])[-1]))
+        return batches
+
+    def stock(seed):
+        chain = mt.Compose(with_patches_apart(make())).set_random_state(seed)
+        return results(chain, partial(stock_batch, chain))
+
     for seed in seeds:
-        stock = mt.Compose(_with_patches_apart(make())).set_random_state(seed)
         steps = make() if device == "cpu" else [boundary, *make()]
         ours = BatchCompose(steps, strict=strict, backend=backend).set_random_state(seed)
-        for _ in range(2):
-            got, want = ours(samples), stock_batch(stock, samples)
-            assert_same(got, want, f"seed {seed}: batch", histories=device == "cpu")
-        if inverse:
-            mine, theirs = decollate_batch(got)[-1], decollate_batch(want)[-1]
-            assert_same(ours.inverse(mine), stock.inverse(theirs), f"seed {seed}: inverse")
+        got = results(ours, ours)
+        assert_same_but_for_ties(got, partial(stock, seed), f"seed {seed}: batch")
     assert_untouched(samples, before)
-    return got
+    return got["second"]

@@ -1,12 +1,10 @@
-import copy
-
 import pytest
 import torch
 from monai.networks.layers import GaussianFilter
 
 from monai_gpu import CopyToDeviced, RandCopyPasted
 from tests.backends.engines import ENGINES
-from tests.parity.harness import KEYS, assert_untouched, plain, scan
+from tests.parity.harness import KEYS, assert_untouched, independent, plain, scan
 from tests.transforms.test_mixing import both_routes, run, stacked
 
 pytestmark = both_routes
@@ -22,7 +20,7 @@ def pair(size=(12, 14), **options):
 @pytest.mark.parametrize(("classes", "pasted"), [(None, [1, 2, 3]), (2, [2]), ([3, 1, 259], [1, 3]), (258, None)])
 def test_the_partners_classes_overwrite_image_and_label(size, classes, pasted):
     samples, images, labels = pair(size)
-    before = copy.deepcopy(samples)
+    before = independent(samples)
     step = RandCopyPasted(KEYS, "label", classes)
     if pasted is None:  # 258 must not be taken for 2
         with pytest.raises(ValueError, match=r"no torch\.uint8 label holds"):

@@ -1,4 +1,3 @@
-import copy
 from collections import OrderedDict, namedtuple
 
 import monai.transforms as mt
@@ -9,7 +8,7 @@ from monai.data import CacheDataset, DataLoader, Dataset, MetaTensor
 
 import monai_gpu
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced, copy_to_device
-from tests.parity.harness import KEYS, assert_same, scan
+from tests.parity.harness import KEYS, assert_same, independent, scan
 
 VALUES = np.arange(24).reshape(2, 3, 4)
 read_only = VALUES.astype("f4")
@@ -55,7 +54,7 @@ def test_nesting_is_kept_and_other_values_pass():
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_metadata_is_kept_on_the_host_and_not_shared(device):
     sample = mt.Flipd(KEYS)(scan((4, 5)))
-    before = copy.deepcopy(sample)
+    before = independent(sample)
     moved = CopyToDeviced(KEYS, device, dtype=("float16", None))(sample)
     image = moved["image"]
     assert (type(image), image.device.type, image.dtype) == (MetaTensor, device, torch.float16)

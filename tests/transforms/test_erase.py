@@ -1,4 +1,3 @@
-import copy
 import math
 
 import monai.transforms as mt
@@ -9,7 +8,7 @@ from monai.data import list_data_collate
 
 from monai_gpu import CopyToDeviced, RandErase, RandErased
 from tests.backends.engines import ENGINES
-from tests.parity.harness import KEYS, assert_same, assert_untouched, plain, scan
+from tests.parity.harness import KEYS, assert_same, assert_untouched, independent, plain, scan
 from tests.transforms.test_mixing import run
 
 
@@ -59,7 +58,7 @@ def test_prob_is_for_each_sample():
 @pytest.mark.parametrize("engine", ENGINES)
 def test_fills_share_one_box_and_fuse_with_their_neighbours(engine):
     samples = [one | {"noisy": one["image"]} for one in (scan((12, 14), seed) for seed in range(2))]
-    keys, before = (*KEYS, "noisy"), copy.deepcopy(samples)
+    keys, before = (*KEYS, "noisy"), independent(samples)
 
     def steps():
         fills = {"image": (-50, 200), "label": 255, "noisy": "random"}

@@ -1,6 +1,5 @@
 """What RandMixUp(d) and RandCutMix(d) compute. Sample `i` is often the constant `i`, so results show their origin."""
 
-import copy
 import pickle
 
 import monai.transforms as mt
@@ -11,7 +10,7 @@ from monai.data import list_data_collate
 
 from monai_gpu import BatchCompose, CopyToDeviced, RandCutMix, RandCutMixd, RandMixUp, RandMixUpd
 from tests.backends.engines import ENGINES
-from tests.parity.harness import assert_untouched, plain
+from tests.parity.harness import assert_untouched, independent, plain
 
 SIZES = [(9, 12), (6, 7, 5)]
 KEYS = ("image", "mask", "vector")
@@ -71,7 +70,7 @@ class TestValues:
     @staticmethod
     def mixed(step, size, flipped, seed):
         samples = cases(6, size)
-        before = copy.deepcopy(samples)
+        before = independent(samples)
         batch = run([mt.Flipd(["image", "mask"], 0)] * flipped + [step], samples, seed)
         assert_untouched(samples, before)
         assert batch["name"] == [sample["name"] for sample in samples]

@@ -1,6 +1,5 @@
 """Steps that need the whole batch, inside chains and loaders."""
 
-import copy
 import weakref
 
 import monai.transforms as mt
@@ -25,7 +24,7 @@ from monai_gpu import (
 )
 from monai_gpu.batch import collate, rows
 from monai_gpu.batch.engine import Options
-from tests.parity.harness import assert_same, assert_untouched, plain, run_chain, scan
+from tests.parity.harness import assert_same, assert_untouched, independent, plain, run_chain, scan
 from tests.transforms.test_mixing import (
     KEYS,
     assert_blended,
@@ -90,7 +89,7 @@ class TestChains:
 
     def test_steps_that_fall_back_on_both_sides(self):
         samples, double = cases(), mt.Lambdad("image", lambda image: image.mul_(2))
-        before = copy.deepcopy(samples)
+        before = independent(samples)
         assert_blended(
             BatchCompose([double, mix_up(), double])(samples), stacked(samples, "image") * 4, atol=1e-3, rtol=0
         )

@@ -10,7 +10,7 @@ import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, RandRotateFlip, RandRotateFlipd, rotation_input_size
-from tests.parity.harness import KEYS, assert_same, assert_untouched, assert_values, plain, scan
+from tests.parity.harness import KEYS, assert_same, assert_untouched, assert_values, independent, plain, scan
 
 MODES = ("bilinear", "nearest")
 CASES = [
@@ -40,10 +40,10 @@ def assert_same_image(got, want):
 @pytest.mark.parametrize(("size", "options"), CASES)
 def test_values_affines_and_inverses_equal_the_stock_chain(size, options):
     sample = scan(size)
-    before = copy.deepcopy(sample)
+    before = independent(sample)
     ours, stock = RandRotateFlipd(KEYS, mode=MODES, **options), stock_chain(len(size), KEYS, mode=MODES, **options)
     for seed in range(4):
-        got, want = ours.set_random_state(seed)(sample), stock.set_random_state(seed)(copy.deepcopy(sample))
+        got, want = ours.set_random_state(seed)(sample), stock.set_random_state(seed)(independent(sample))
         for result, wanted in ((got, want), (ours.inverse(got), stock.inverse(copy.deepcopy(want)))):
             for key in KEYS:
                 assert_same_image(result[key], wanted[key])
