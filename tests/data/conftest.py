@@ -9,6 +9,11 @@ def scans(tmp_path_factory):
     return write_scans(tmp_path_factory.mktemp("scans"))
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
 @pytest.fixture
 def determinism():
     yield set_determinism

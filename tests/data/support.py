@@ -104,6 +104,12 @@ def assert_same(ours, theirs):
         assert ours == theirs
 
 
+def stored_bytes(device, *sizes):
+    """What arrays of these sizes in bytes take on `device`. CUDA's allocator rounds each up."""
+    granule = 512 if device == "cuda" else 1
+    return sum(-(-size // granule) * granule for size in sizes)
+
+
 def running():
     """The loader's threads, and all child processes."""
     threads = {thread for thread in threading.enumerate() if thread.name.startswith(_THREADS)}

@@ -18,13 +18,13 @@ from monai_gpu import CopyToDevice, CopyToDeviced, ThreadDataLoader
 from monai_gpu.data import finish, resident
 from monai_gpu.data.narrowing import narrowed
 from monai_gpu.data.sizes import parse_size
-from tests.data.support import KEYS, Hooked, assert_identical, ids, running, scanned, seeded, shift
+from tests.data.support import KEYS, Hooked, assert_identical, ids, running, scanned, seeded, shift, stored_bytes
 
-ITEM = 3 * 9 * 8 * 7  # bytes: int16 and uint8
+VOXELS = 9 * 8 * 7
 
 
-def tail():
-    return [CopyToDeviced(KEYS, "cpu"), mt.RandSpatialCropd(KEYS, 5), mt.RandFlipd(KEYS, 0.5, 0), shift("image")]
+def tail(device="cpu"):
+    return [CopyToDeviced(KEYS, device), mt.RandSpatialCropd(KEYS, 5), mt.RandFlipd(KEYS, 0.5, 0), shift("image")]
 
 
 def loader_of(dataset, budget="1MB", **kwargs):
@@ -47,23 +47,25 @@ def counts(loader):
     return stats.cache_hits, stats.cache_misses, stats.cache_items
 
 
-@pytest.mark.parametrize(("budget", "kept"), [(6 * ITEM, 6), (4 * ITEM - 1, 3), (ITEM - 1, 0)])
-def test_later_epochs_read_only_what_did_not_fit(budget, kept):
+@pytest.mark.parametrize(("items", "short", "kept"), [(6, 0, 6), (4, 1, 3), (1, 1, 0)])
+def test_later_epochs_read_only_what_did_not_fit(items, short, kept, device):
+    item_bytes = stored_bytes(device, 2 * VOXELS, VOXELS)  # int16 and uint8
     reads = collections.Counter()
 
     def count(item):
         reads[item["i"]] += 1
         return item
 
-    steps = tail()
-    loader = loader_of(md.Dataset(scanned(), mt.Compose([count, *steps])), budget)
+    steps = tail(device)
+    loader = loader_of(md.Dataset(scanned(), mt.Compose([count, *steps])), items * item_bytes - short)
     plain = loader_of(md.Dataset(scanned(), mt.Compose(steps)), None)
     for _ in range(3):
         assert_identical(list(loader), list(plain))
     assert sorted(reads.values()) == [1] * kept + [3] * (6 - kept)
     assert counts(loader) == (kept, 6 - kept, kept)
-    assert loader.stats.cache_bytes == kept * ITEM
+    assert loader.stats.cache_bytes == kept * item_bytes
     assert f"{kept} hits, {6 - kept} misses" in str(loader.stats)
+    assert {batch[key].device.type for batch in loader for key in KEYS} == {device}
 
 
 @pytest.mark.parametrize(
@@ -74,22 +76,22 @@ def test_later_epochs_read_only_what_did_not_fit(budget, kept):
         {"batch_size": None},
         {"sampler": [0, 0, 3, 0, 3, torch.tensor(1), -1, np.int64(1)]},
         {"collate_fn": md.pad_list_data_collate, "track_meta": False},
-        pytest.param({"backend": "numba"}, marks=pytest.mark.slow),
+        pytest.param({"backend": None}, marks=pytest.mark.slow),
         pytest.param({"num_workers": 2, "persistent_workers": True}, marks=pytest.mark.slow),
         pytest.param({"num_workers": 1, "multiprocessing_context": "spawn"}, marks=pytest.mark.slow),
     ],
     ids="-".join,
 )
-def test_files_give_the_batches_of_an_uncached_run(scans, options):
-    dataset = md.Dataset(scans, mt.Compose([mt.LoadImaged(KEYS, ensure_channel_first=True), *tail()]))
-    with compare(dataset, 2 * 5 * 9 * 8 * 7, **options) as loader:
+def test_files_give_the_batches_of_an_uncached_run(scans, options, device):
+    dataset = md.Dataset(scans, mt.Compose([mt.LoadImaged(KEYS, ensure_channel_first=True), *tail(device)]))
+    with compare(dataset, 2 * stored_bytes(device, 4 * VOXELS, VOXELS), **options) as loader:
         assert loader.stats.cache_items == 2
         assert loader.stats.cache_hits >= 2
 
 
-def test_a_resident_dataset_starts_no_workers_and_holds_none_of_their_files():
+def test_a_resident_dataset_starts_no_workers_and_holds_none_of_their_files(device):
     loader = loader_of(
-        md.Dataset(scanned(4, (1, 40, 40, 40)), mt.Compose([mt.Identityd(KEYS), *tail()])), num_workers=2
+        md.Dataset(scanned(4, (1, 40, 40, 40)), mt.Compose([mt.Identityd(KEYS), *tail(device)])), num_workers=2
     )
     before = running()
     list(loader)
@@ -100,16 +102,16 @@ def test_a_resident_dataset_starts_no_workers_and_holds_none_of_their_files():
     assert sorted(ids(epoch)) == [0, 1, 2, 3]
 
 
-def test_batches_can_be_inverted():
-    chain = mt.Compose([mt.Flipd(KEYS, 1), CopyToDeviced(KEYS, "cpu"), mt.RandFlipd(KEYS, 0.5, 0)])
+def test_batches_can_be_inverted(device):
+    chain = mt.Compose([mt.Flipd(KEYS, 1), CopyToDeviced(KEYS, device), mt.RandFlipd(KEYS, 0.5, 0)])
     items = scanned(2)
     loader = loader_of(md.Dataset(items, chain))
     for _ in range(3):
         for sample in md.decollate_batch(next(iter(loader))):
-            assert torch.equal(chain.inverse(sample)["image"], items[sample["i"]]["image"])
+            assert torch.equal(chain.inverse(sample)["image"].cpu(), items[sample["i"]]["image"])
 
 
-def test_neither_fallbacks_nor_the_loop_can_write_to_kept_items():
+def test_neither_fallbacks_nor_the_loop_can_write_to_kept_items(device):
     class Notes:
         count = 0
 
@@ -128,7 +130,7 @@ def test_neither_fallbacks_nor_the_loop_can_write_to_kept_items():
         return {"image": image, "notes": Notes(), **rest}
 
     for steps in ([vandalise], [mt.DeleteItemsd("notes")]):
-        dataset = md.Dataset(range(2), mt.Compose([make, CopyToDeviced("image", "cpu"), *steps]))
+        dataset = md.Dataset(range(2), mt.Compose([make, CopyToDeviced("image", device), *steps]))
         cached, plain = (loader_of(dataset, budget, batch_size=1) for budget in ("1MB", None))
         for _ in range(3):
             for batch, expected in zip(list(cached), list(plain), strict=True):
@@ -138,14 +140,14 @@ def test_neither_fallbacks_nor_the_loop_can_write_to_kept_items():
         assert counts(cached) == (2, 0, 2)
 
 
-def test_a_window_is_kept_without_the_rest_of_its_storage():
+def test_a_window_is_kept_without_the_rest_of_its_storage(device):
     whole = torch.rand(8, 1, 50, 50)
-    loader = loader_of([{"x": whole[i, :, :4], "other": whole[i, 0, 0]} for i in range(2)], device="cpu")
+    loader = loader_of([{"x": whole[i, :, :4], "other": whole[i, 0, 0]} for i in range(2)], device=device)
     list(loader)
-    assert loader.stats.cache_bytes == 2 * 4 * (4 * 50 + 50)
+    assert loader.stats.cache_bytes == 2 * (stored_bytes(device, 4 * 4 * 50) + 4 * 50)
     for entry in loader._session.cache.entries.values():
         sample = entry.resident.sample()
-        assert sample["x"].source.untyped_storage().nbytes() == 4 * 4 * 50
+        assert 4 * 4 * 50 <= sample["x"].source.untyped_storage().nbytes() <= stored_bytes(device, 4 * 4 * 50)
         assert sample["other"].untyped_storage().nbytes() == 4 * 50
 
 
@@ -159,36 +161,36 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("make", SHAPES.values(), ids=SHAPES)
-def test_samples_of_any_form(make):
+def test_samples_of_any_form(make, device):
     items = [make(i) for i in range(4)]
     assert counts(compare(items, device_transform=mt.RandFlip(0.5))) == (4, 0, 4)
-    chain = mt.Compose([CopyToDevice("cpu", torch.float64), mt.RandFlip(0.5)])
+    chain = mt.Compose([CopyToDevice(device, torch.float64), mt.RandFlip(0.5)])
     assert counts(compare(md.Dataset(items, chain))) == (4, 0, 4)
 
 
-def test_device_alone_is_enough():
-    assert counts(compare(Hooked(4), device="cpu")) == (4, 0, 4)
-    assert counts(compare([(torch.rand(1, 4, 4), torch.ones(4, 4))] * 4, device="cpu")) == (4, 0, 4)
+def test_device_alone_is_enough(device):
+    assert counts(compare(Hooked(4), device=device)) == (4, 0, 4)
+    assert counts(compare([(torch.rand(1, 4, 4), torch.ones(4, 4))] * 4, device=device)) == (4, 0, 4)
     with pytest.raises(ValueError, match="Add CopyToDeviced"):
         loader_of(Hooked(4))
 
 
-def test_image_dataset_keeps_its_seed_for_each_item(scans):
-    chain = mt.Compose([mt.EnsureChannelFirst(), CopyToDevice("cpu"), mt.RandShiftIntensity(1.0, prob=1.0)])
+def test_image_dataset_keeps_its_seed_for_each_item(scans, device):
+    chain = mt.Compose([mt.EnsureChannelFirst(), CopyToDevice(device), mt.RandShiftIntensity(1.0, prob=1.0)])
     dataset = md.ImageDataset([pair["image"] for pair in scans], labels=[0, 1, 2, 3], transform=chain)
     assert counts(compare(dataset, num_workers=2, use_thread_workers=True)) == (4, 0, 4)
 
 
-def test_members_and_subsets_keep_their_own_items():
-    first, second = (md.Dataset(scanned(n), mt.Compose(tail())) for n in (3, 4))
+def test_members_and_subsets_keep_their_own_items(device):
+    first, second = (md.Dataset(scanned(n), mt.Compose(tail(device))) for n in (3, 4))
     subset = Subset(ConcatDataset([first, second]), [0, 3, 6, 1])
     loader = compare(subset, between=lambda: setattr(subset, "indices", [3, 4, 0, 2]))
     assert counts(loader) == (2, 2, 6)
 
 
-def test_set_data_empties_the_cache():
+def test_set_data_empties_the_cache(device):
     others = [item | {"image": item["image"] + 1} for item in scanned(4)]
-    chain = mt.Compose([mt.Flipd(KEYS, 0), *tail()])
+    chain = mt.Compose([mt.Flipd(KEYS, 0), *tail(device)])
     dataset = md.CacheDataset(scanned(), chain, progress=False)
     assert counts(compare(dataset, between=lambda: dataset.set_data(others))) == (0, 4, 4)
 
@@ -203,20 +205,20 @@ def test_set_data_empties_the_cache():
 
     wrapper = Wrapper()
     wrapper.inner = md.CacheDataset(scanned(4), progress=False)
-    assert counts(compare(wrapper, device="cpu", between=lambda: wrapper.inner.set_data(others))) == (0, 4, 4)
+    assert counts(compare(wrapper, device=device, between=lambda: wrapper.inner.set_data(others))) == (0, 4, 4)
 
 
-def test_edited_records_and_chains_are_read_again():
+def test_edited_records_and_chains_are_read_again(device):
     items = scanned(4)
-    dataset = md.Dataset(items, mt.Compose(tail()))
+    dataset = md.Dataset(items, mt.Compose(tail(device)))
     assert counts(compare(dataset, between=lambda: items[1].update(image=items[0]["image"]))) == (3, 1, 4)
     assert counts(compare(dataset, between=items.reverse)) == (0, 4, 4)
-    flipped = mt.Compose([mt.Flipd(KEYS), *tail()])
+    flipped = mt.Compose([mt.Flipd(KEYS), *tail(device)])
     assert counts(compare(dataset, between=lambda: setattr(dataset, "transform", flipped))) == (0, 4, 4)
 
 
-def test_smart_cache_updates_show():
-    dataset = md.SmartCacheDataset(scanned(), mt.Compose(tail()), replace_rate=0.5, cache_num=4, progress=False)
+def test_smart_cache_updates_show(device):
+    dataset = md.SmartCacheDataset(scanned(), mt.Compose(tail(device)), replace_rate=0.5, cache_num=4, progress=False)
     dataset.start()
     try:
         compare(dataset, epochs=3, between=dataset.update_cache)
@@ -267,19 +269,19 @@ def test_other_items_that_may_vary_are_refused():
             loader_of(dataset, device="cpu", shuffle=False)
 
 
-def test_items_that_use_a_global_generator_in_a_worker_are_not_kept():
+def test_items_that_use_a_global_generator_in_a_worker_are_not_kept(device):
     def jitter(item):
         return item | {"image": item["image"] + torch.rand(1)} if item["i"] % 2 else item
 
-    loader = loader_of(md.Dataset(scanned(4), mt.Compose([jitter, *tail()])), num_workers=1)
+    loader = loader_of(md.Dataset(scanned(4), mt.Compose([jitter, *tail(device)])), num_workers=1)
     with pytest.warns(UserWarning, match="global generator of `torch`"):
         list(loader)
     assert loader.stats.cache_items == 2
 
 
 @pytest.mark.parametrize("where", ["copy", "batch"])
-def test_running_out_of_memory_stops_the_filling_and_no_more(where, monkeypatch):
-    dataset = md.Dataset(scanned(), mt.Compose(tail()))
+def test_running_out_of_memory_stops_the_filling_and_no_more(where, monkeypatch, device):
+    dataset = md.Dataset(scanned(), mt.Compose(tail(device)))
     plain, loader = loader_of(dataset, None), loader_of(dataset)
     expected = [list(plain) for _ in range(2)]
     owner, name, at = (resident, "_place", 8) if where == "copy" else (finish.Run, "collate", 2)
@@ -302,14 +304,14 @@ def test_running_out_of_memory_stops_the_filling_and_no_more(where, monkeypatch)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_errors_and_breaks_keep_the_cache_sound(workers, tmp_path):
+def test_errors_and_breaks_keep_the_cache_sound(workers, tmp_path, device):
     def check(item):
         if item["i"] == 4 and not (tmp_path / "mended").exists():
             raise OSError("unreadable")
         return item
 
     before = running()
-    loader = loader_of(md.Dataset(scanned(), mt.Compose([check, *tail()])), shuffle=False, num_workers=workers)
+    loader = loader_of(md.Dataset(scanned(), mt.Compose([check, *tail(device)])), shuffle=False, num_workers=workers)
     next(iter(loader))
     with pytest.raises(RuntimeError, match=r"item 4 at step check"):
         list(loader)
@@ -319,8 +321,8 @@ def test_errors_and_breaks_keep_the_cache_sound(workers, tmp_path):
     assert counts(loader) == (4, 2, 6)
 
 
-def test_close_and_pickling_leave_the_cache_behind():
-    loader = compare(md.Dataset(scanned(2), mt.Compose(tail())))
+def test_close_and_pickling_leave_the_cache_behind(device):
+    loader = compare(md.Dataset(scanned(2), mt.Compose(tail(device))))
     assert "Up to 1 MB of these items stay on the device" in loader.explain()
     loader.generator = None
     twin = pickle.loads(pickle.dumps(loader))
@@ -346,13 +348,13 @@ def test_close_and_pickling_leave_the_cache_behind():
     ],
     ids=str,
 )
-def test_narrowing_loses_nothing(values, dtype, stored):
+def test_narrowing_loses_nothing(values, dtype, stored, device):
     volume = torch.full((1, 600, 500), values[0], dtype=dtype).transpose(1, 2)
     volume[0, -1, -2] = values[1]  # in the last chunk
     assert narrowed(volume).dtype == (stored or dtype)
-    loader = loader_of([volume], device="cpu")
+    loader = loader_of([volume], device=device)
     for _ in range(2):
-        assert torch.equal(next(iter(loader))[0].view(torch.uint8), volume.contiguous().view(torch.uint8))
+        assert torch.equal(next(iter(loader))[0].cpu().view(torch.uint8), volume.contiguous().view(torch.uint8))
 
 
 def test_sizes():
@@ -364,9 +366,9 @@ def test_sizes():
 
 
 @pytest.mark.parametrize("budget", [None, "1MB"])
-def test_persistent_workers_follow_a_subset_and_edited_records(budget):
+def test_persistent_workers_follow_a_subset_and_edited_records(budget, device):
     data = scanned()
-    subset = Subset(md.Dataset(data, mt.Compose([mt.Identityd(KEYS), *tail()])), [0, 1])
+    subset = Subset(md.Dataset(data, mt.Compose([mt.Identityd(KEYS), *tail(device)])), [0, 1])
     with loader_of(subset, budget, shuffle=False, num_workers=1, persistent_workers=True) as loader:
         assert ids(loader) == [0, 1]
         subset.indices = [2, 3]
@@ -377,10 +379,10 @@ def test_persistent_workers_follow_a_subset_and_edited_records(budget):
         assert ids(loader) == ids(loader) == [40, 5]
 
 
-def test_a_record_edited_after_the_workers_started_is_read_again():
+def test_a_record_edited_after_the_workers_started_is_read_again(device):
     data = scanned(12)
     loader = loader_of(
-        md.Dataset(data, mt.Compose([mt.Identityd(KEYS), *tail()])), batch_size=1, shuffle=False, num_workers=1
+        md.Dataset(data, mt.Compose([mt.Identityd(KEYS), *tail(device)])), batch_size=1, shuffle=False, num_workers=1
     )
     for _ in loader:
         data[-1]["i"] = 99
@@ -388,10 +390,10 @@ def test_a_record_edited_after_the_workers_started_is_read_again():
 
 
 @pytest.mark.parametrize("container", [list, np.array])
-def test_new_labels_of_an_image_dataset_show(container, scans):
+def test_new_labels_of_an_image_dataset_show(container, scans, device):
     files = container([scan["image"] for scan in scans[:2]])
     dataset = md.ImageDataset(
-        files, labels=[0, 1], transform=mt.Compose([mt.EnsureChannelFirst(), CopyToDevice("cpu")])
+        files, labels=[0, 1], transform=mt.Compose([mt.EnsureChannelFirst(), CopyToDevice(device)])
     )
     loader = loader_of(dataset, shuffle=False)
     assert next(iter(loader))[1].tolist() == [0, 1]
@@ -402,8 +404,8 @@ def test_new_labels_of_an_image_dataset_show(container, scans):
         assert next(iter(loader))[1].tolist() == [4, 3]
 
 
-def test_a_smart_cache_that_was_updated_and_shut_down_is_read_again():
-    dataset = md.SmartCacheDataset(scanned(), mt.Compose(tail()), 0.5, cache_num=2, shuffle=False, progress=False)
+def test_a_smart_cache_that_was_updated_and_shut_down_is_read_again(device):
+    dataset = md.SmartCacheDataset(scanned(), mt.Compose(tail(device)), 0.5, cache_num=2, shuffle=False, progress=False)
     loader = loader_of(dataset, shuffle=False)
     assert ids(loader) == [0, 1]
     dataset.update_cache()

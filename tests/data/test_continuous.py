@@ -21,7 +21,7 @@ import torch
 from monai_gpu import ContinuousDataLoader, CopyToDeviced
 from monai_gpu.data import refill
 from monai_gpu.data.pool import Member, Pool
-from tests.data.support import Hooked, draws, ids, running, shift, zeros
+from tests.data.support import Hooked, draws, ids, running, shift, stored_bytes, zeros
 
 
 @pytest.fixture(autouse=True)
@@ -70,39 +70,43 @@ SOURCES = {
     ],
     ids=str,
 )
-def test_with_one_use_no_sample_comes_twice(source, options):
-    with loader_of(SOURCES[source](), max_uses=1, **options) as loader:
+def test_with_one_use_no_sample_comes_twice(source, options, device):
+    with loader_of(SOURCES[source](), max_uses=1, device=device, **options) as loader:
         seen = ids(loader) + ids(loader)
         assert len(set(seen)) == len(seen) == 2 * 2 * len(loader)
         assert loader.stats.reuse == 1
 
 
 @pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_workers_simulate_different_pairs(context):
-    with loader_of(simulate, max_uses=1, num_workers=2, multiprocessing_context=context) as loader:
+def test_workers_simulate_different_pairs(context, device):
+    with loader_of(simulate, max_uses=1, num_workers=2, multiprocessing_context=context, device=device) as loader:
         images, labels = (torch.cat(column) for column in zip(*loader, strict=True))
     assert (images.shape, labels.shape) == ((12, 1, 2, 2), (12, 2))
     assert len(images.unique()) == 48
     assert len(labels.unique()) == 24
 
 
-def test_every_use_is_augmented_afresh_from_the_same_sample():
-    chain = mt.Compose([mt.ShiftIntensityd("x", 10), CopyToDeviced("x"), shift()])
-    with loader_of(md.IterableDataset(zeros(4), chain)) as loader:
+def test_every_use_is_augmented_afresh_from_the_same_sample(device):
+    chain = mt.Compose([mt.ShiftIntensityd("x", 10), CopyToDeviced("x", device), shift()])
+    with loader_of(md.IterableDataset(zeros(4), chain), device=device) as loader:
         values = []
         for batch in itertools.chain(loader, loader):
             values += draws([batch])
+            assert batch["x"].device.type == device
             batch["x"].zero_()
         assert len(set(values)) == 24
         assert all(9 < value < 11 for value in values)
         stats = loader.stats
-        assert (stats.produced, stats.uses, stats.reuse, stats.most_uses, stats.pool_bytes) == (4, 24, 6, 6, 16)
+        assert (stats.produced, stats.uses, stats.reuse, stats.most_uses) == (4, 24, 6, 6)
+        assert stats.pool_bytes == 4 * stored_bytes(device, 4)
         assert "before the source ended; each was used 6.0 times" in str(stats)
 
 
-def test_it_starts_at_the_minimum_and_then_never_waits_for_the_source(capsys):
+def test_it_starts_at_the_minimum_and_then_never_waits_for_the_source(capsys, device):
     released = threading.Event()
-    with loader_of(counting(lambda i: i < 5 or released.wait(60)), minimum=5, steps=10, progress=True) as loader:
+    with loader_of(
+        counting(lambda i: i < 5 or released.wait(60)), minimum=5, steps=10, progress=True, device=device
+    ) as loader:
         batches = [batch["i"].tolist() for batch in loader]
         released.set()
     assert all(len(set(batch)) == 2 for batch in batches)
@@ -110,12 +114,12 @@ def test_it_starts_at_the_minimum_and_then_never_waits_for_the_source(capsys):
     assert capsys.readouterr().err.endswith("| 5/5\n")
 
 
-def test_it_waits_rather_than_exceed_max_uses():
-    with loader_of(counting(lambda i: time.sleep(0.005)), steps=30, max_uses=3) as loader:
+def test_it_waits_rather_than_exceed_max_uses(device):
+    with loader_of(counting(lambda i: time.sleep(0.005)), steps=30, max_uses=3, device=device) as loader:
         assert max(collections.Counter(ids(loader)).values()) == 3 == loader.stats.most_uses
 
 
-def test_it_refills_between_epochs_and_never_holds_more_than_the_maximum(monkeypatch):
+def test_it_refills_between_epochs_and_never_holds_more_than_the_maximum(monkeypatch, device):
     alive, sizes, real = weakref.WeakSet(), [], refill.Resident
 
     def noted(*args):
@@ -124,7 +128,7 @@ def test_it_refills_between_epochs_and_never_holds_more_than_the_maximum(monkeyp
         return resident
 
     monkeypatch.setattr(refill, "Resident", noted)
-    with loader_of(counting(), maximum=5) as loader:
+    with loader_of(counting(), maximum=5, device=device) as loader:
         first = ids(loader)
         until(lambda: loader._session.pool.produced == len(set(first)) + 5)
         assert len(alive) == max(sizes) == 5
@@ -143,9 +147,9 @@ def test_the_most_used_sample_is_replaced_first_and_an_unused_one_never():
     assert {member.index for member in pool.draw(3, rng, 0)[0]} == {0, 1, 2, 3} - {twice.index}
 
 
-def test_a_map_dataset_is_read_again_and_again_and_follows_set_data():
+def test_a_map_dataset_is_read_again_and_again_and_follows_set_data(device):
     dataset = md.CacheDataset(zeros(4), progress=False)
-    with loader_of(dataset, maximum=4, max_uses=1, shuffle=False) as loader:
+    with loader_of(dataset, maximum=4, max_uses=1, shuffle=False, device=device) as loader:
         assert set(ids(loader)) == {0, 1, 2, 3}
         dataset.set_data(zeros(9)[5:])
         assert set(ids(loader)) == {5, 6, 7, 8}
@@ -179,21 +183,23 @@ def test_a_source_that_ends_below_the_minimum(count, workers):
             list(loader)
 
 
-def test_a_source_that_ends_gives_every_use_and_then_an_error():
+def test_a_source_that_ends_gives_every_use_and_then_an_error(device):
     seen = []
     with pytest.raises(RuntimeError, match="ended after 5 samples, and with max_uses=2"):
-        seen.extend(i for batch in loader_of(iter(zeros(5)), minimum=5, max_uses=2) for i in batch["i"].tolist())
+        seen.extend(
+            i for batch in loader_of(iter(zeros(5)), minimum=5, max_uses=2, device=device) for i in batch["i"].tolist()
+        )
     assert sorted(seen) == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_an_error_keeps_its_type_stops_everything_and_can_be_mended(workers, tmp_path):
+def test_an_error_keeps_its_type_stops_everything_and_can_be_mended(workers, tmp_path, device):
     def check(i):
         if i == 5 and not (tmp_path / "mended").exists():
             raise FloatingPointError("diverged")
 
     before = running()
-    with loader_of(Hooked(9, check), max_uses=1, shuffle=False, num_workers=workers) as loader:
+    with loader_of(Hooked(9, check), max_uses=1, shuffle=False, num_workers=workers, device=device) as loader:
         with pytest.raises(FloatingPointError, match=r"diverged\nFailed to load item 5"):
             list(loader)
         assert running() == before
@@ -201,9 +207,9 @@ def test_an_error_keeps_its_type_stops_everything_and_can_be_mended(workers, tmp
         assert 5 in ids(loader) + ids(loader)
 
 
-def test_an_error_between_epochs_reaches_the_next():
+def test_an_error_between_epochs_reaches_the_next(device):
     released = threading.Event()
-    loader = loader_of(counting(lambda i: i < 4 or (released.wait(60) and 1 / 0)))
+    loader = loader_of(counting(lambda i: i < 4 or (released.wait(60) and 1 / 0)), device=device)
     list(loader)
     released.set()
     until(lambda: loader._session.pool.error)
@@ -227,9 +233,9 @@ def test_a_source_that_copies_by_itself_is_refused():
         list(loader_of(Own(4)))
 
 
-def test_a_break_stops_the_source_which_then_goes_on_where_it_was():
+def test_a_break_stops_the_source_which_then_goes_on_where_it_was(device):
     before = running()
-    with loader_of(iter(zeros(500)), steps=12, max_uses=1) as loader:
+    with loader_of(iter(zeros(500)), steps=12, max_uses=1, device=device) as loader:
         first = ids(itertools.islice(loader, 1))
         assert running() == before
         assert len(set(first + ids(loader))) == 26
@@ -243,9 +249,9 @@ def test_ctrl_c_during_the_warm_up():
         next(epoch)
 
 
-def test_dropping_the_loader_stops_its_workers_and_a_copy_has_none():
+def test_dropping_the_loader_stops_its_workers_and_a_copy_has_none(device):
     before = running()
-    loader = loader_of(simulate, num_workers=1)
+    loader = loader_of(simulate, num_workers=1, device=device)
     list(loader)
     assert running() > before
     assert copy.copy(loader).stats.produced == 0
@@ -265,9 +271,9 @@ def test_a_script_that_never_closes_its_loader_ends():
     assert (done.returncode, done.stdout, done.stderr) == (0, "3\n", "")
 
 
-def test_other_indices_in_a_subset_empty_the_pool():
+def test_other_indices_in_a_subset_empty_the_pool(device):
     subset = torch.utils.data.Subset(zeros(4), [0, 1])
-    with ContinuousDataLoader(subset, 2, 2, 2, 3, progress=False) as loader:
+    with loader_of(subset, 2, 2, 2, 3, device=device) as loader:
         assert set(ids(loader)) <= {0, 1}
         subset.indices = [2, 3]
         assert set(ids(loader)) <= {2, 3}

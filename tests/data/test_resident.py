@@ -55,25 +55,25 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("numba", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param(None, id="default", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("steps", CHAINS.values(), ids=CHAINS)
-def test_locations_are_found_once_and_give_the_same_crops(steps, backend, searches, monkeypatch):
+def test_locations_are_found_once_and_give_the_same_crops(steps, backend, searches, monkeypatch, device):
     monkeypatch.setattr(locations, "_HOST_SLAB", 120)
     steps = [*steps, mt.RandRotated(KEYS, 0.4, prob=0.5, mode=("bilinear", "nearest"))]
-    cached, plain = (loader_of(steps, budget, backend=backend) for budget in ("1MB", None))
+    cached, plain = (loader_of(steps, budget, device, backend=backend) for budget in ("1MB", None))
     batches = [list(cached) for _ in range(3)]
     assert searches == ["pack"] * 2
     assert cached.stats.location_bytes > 0
     assert_identical(batches, [list(plain) for _ in range(3)])
 
 
-def test_merged_geometry_before_the_crop_gives_the_same_crops(searches):
+def test_merged_geometry_before_the_crop_gives_the_same_crops(searches, device):
     steps = [
         mt.SpatialPadd(KEYS, 10),
         mt.Resized(KEYS, (15, 7, 12), mode=("trilinear", "nearest")),
         crop(image_key="image"),
     ]
-    cached, plain = (loader_of(steps, budget, lazy=True) for budget in ("1MB", None))
+    cached, plain = (loader_of(steps, budget, device, lazy=True) for budget in ("1MB", None))
     batches = [list(cached) for _ in range(2)]
     assert searches == ["pack"] * 2
     assert_identical(batches, [list(plain) for _ in range(2)])
@@ -81,7 +81,7 @@ def test_merged_geometry_before_the_crop_gives_the_same_crops(searches):
 
 @pytest.mark.filterwarnings("ignore:Num foregrounds")
 @pytest.mark.parametrize("lazy", [False, True])
-def test_other_questions_never_get_an_old_answer(lazy):
+def test_other_questions_never_get_an_old_answer(lazy, device):
     crops = [
         crop(image_key="image", image_threshold=900),
         mt.RandCropByPosNegLabeld(KEYS, "image", 4, num_samples=3),
@@ -91,16 +91,16 @@ def test_other_questions_never_get_an_old_answer(lazy):
     moves = [mt.Flipd(KEYS, 0), mt.SpatialPadd(KEYS, 11), mt.SpatialPadd(KEYS, 11, "end"), mt.RandFlipd(KEYS, 0.5)]
     shift = mt.ShiftIntensityd("image", 0)
     steps = [mt.OneOf(moves), shift, mt.OneOf(crops)]
-    cached, plain = (loader_of(steps, size, sampler=[0] * 8, lazy=lazy) for size in ("1MB", None))
+    cached, plain = (loader_of(steps, size, device, sampler=[0] * 8, lazy=lazy) for size in ("1MB", None))
     for epoch in range(4):
         crops[0].cropper.image_threshold, shift.shifter.offset = 900 - 600 * (epoch % 2), 300 * (epoch // 2)
         assert_identical(list(cached), list(plain))
 
 
-def test_locations_are_small():
+def test_locations_are_small(device):
     image, label = torch.randn(1, 64, 64, 64, generator=seeded()), torch.zeros(1, 64, 64, 64)
     label[0, 10:40, 20:30, 5:50] = 1
-    loader = loader_of([crop(image_key="image")], "1GB", items=[{"image": image, "label": label}])
+    loader = loader_of([crop(image_key="image")], "1GB", device, items=[{"image": image, "label": label}])
     list(loader)
     assert 0 < loader.stats.location_bytes < 1.1 * label.numel() / 8  # the worst case: a background of noise
 
