@@ -1,0 +1,68 @@
+"""Differences from MONAI that random chains found, each in its smallest form."""
+
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+from monai.data import decollate_batch, list_data_collate
+
+from monai_gpu import BatchCompose
+from tests.parity.harness import KEYS, assert_same, check_parity, plain, scan, stock_batch
+
+
+def differs(reason):
+    return pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
+
+
+@differs("RandZoom(dtype=None) is taken for float32, where MONAI computes in the image's dtype and records that")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.uint8], ids=str)
+def test_a_zoom_without_a_dtype_works_in_that_of_the_image(dtype):
+    image = scan((9, 8), dtype=dtype)["image"]
+    check_parity(lambda: [mt.RandZoom(1.0, 1.2, 1.4, mode="bilinear", dtype=None)], [image], strict=False)
+
+
+@differs("SomeOf writes no record under `image_transforms`, where MONAI keeps the history of a plain tensor")
+def test_some_of_records_its_order_for_a_plain_tensor():
+    def make():
+        return [mt.SomeOf([mt.ToTensord("image", track_meta=False)])]
+
+    samples = [scan((5, 6), seed) for seed in range(2)]
+    check_parity(make, samples, strict=False)
+    chain = BatchCompose(make())
+    restored = chain.inverse(decollate_batch(chain(samples))[0])
+    assert np.array_equal(restored["image"], plain(samples[0]["image"]))
+
+
+@differs("RandAffined draws all its inner gates first, where MONAI alternates them with the parameters")
+def test_an_affine_whose_parts_share_one_generator():
+    ours, stock = (mt.RandAffined(KEYS, prob=1.0, rotate_range=1.0, mode="bilinear") for _ in range(2))
+    chains = BatchCompose([ours]), mt.Compose([stock])
+    for step in (ours, stock):
+        step.set_random_state(state=np.random.RandomState(0))
+    samples = [scan((9, 8))]
+    assert_same(chains[0](samples), stock_batch(chains[1], samples))
+
+
+def array_then_meta_tensor():
+    """Our batch and MONAI's for two arrays, of which a step that fires for the second alone makes a MetaTensor."""
+
+    def make():
+        return mt.Compose([mt.SomeOf([mt.ToTensord("image")], num_transforms=(0, 1))]).set_random_state(605045)
+
+    samples, stock = [{"image": np.full((1, 3, 2), row, np.float32)} for row in range(2)], make()
+    rows = [stock(sample) for sample in samples]
+    if [type(row["image"]).__name__ for row in rows] != ["ndarray", "MetaTensor"]:
+        pytest.fail("the step no longer fires for the second sample alone")
+    return BatchCompose(make())(samples)["image"], list_data_collate(rows)["image"]
+
+
+@differs("an artefact of MONAI's: it stacks the rows as arrays, so the batch has one sample's metadata and no rows")
+def test_an_array_before_a_meta_tensor_is_collated_as_by_monai():
+    assert_same(*array_then_meta_tensor())
+
+
+def test_an_array_before_a_meta_tensor_gives_a_batch_with_metadata_for_each_row():
+    got, want = array_then_meta_tensor()
+    assert torch.equal(plain(got), plain(want))
+    assert (got.is_batch, got.affine.shape) == (True, (2, 4, 4))
+    assert [record["class"] for record in got.applied_operations[1]] == ["ToTensord", "SomeOf"]
