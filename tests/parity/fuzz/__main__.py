@@ -1,0 +1,5 @@
+import sys
+
+from tests.parity.fuzz.search import main
+
+sys.exit(main())
