@@ -235,3 +235,42 @@ def test_a_warp_computes_only_the_voxels_that_an_even_subsampling_keeps(engine, 
     chains = [[warp, Filter(tuple(Taps.copying(np.array(axis)) for axis in axes))] for axes in (even, uneven, filled)]
     assert [len(plan(chain, x.shape, x.dtype)) for chain in chains] == [1, 2, 2]
     check(engine, [(x, chain) for chain in chains])
+
+
+def gentle(inputs, outputs, start, linear, padding):
+    """A warp of small shears whose first point is near `start`. Its points are exact in float32, and none is a tie."""
+    rank = len(inputs)
+    matrix = np.eye(rank + 1)
+    matrix[:-1, :-1] = np.where(np.eye(rank), 1, np.where(np.tri(rank), 1 / 16, -1 / 64))
+    matrix[:-1, -1] = start + 1 / 128
+    return Warp(outputs, matrix, linear, padding)
+
+
+@ranks
+@modes
+@pytest.mark.parametrize("padding", list(Padding), ids=lambda padding: padding.name)
+def test_blocks_of_rows_inside_the_window_and_across_each_edge(engine, rank, linear, padding):
+    """The CPU locates several rows at once, cuts them at 128 voxels, and pads only where they meet an edge."""
+    inputs, samples = (9, 45, 170)[-rank:], []
+    x, flip = voxels((2, *inputs)), View.flip(inputs, tuple(range(rank)))
+    for outputs, start in [((2, 37, 17), 3), ((2, 5, 131), 3), ((3, 9, 64), -1), ((6, 41, 166), 5)]:
+        warp = gentle(inputs, outputs[-rank:], start, linear, padding)
+        samples += [(x, [warp]), (x, [flip, warp])]
+    check(engine, samples, "gaps", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 1, 3, 2), (0, 3, 2, 1), (3, 0, 1, 2)], ids=str)
+@pytest.mark.parametrize("flipped", [(), (0, 1, 2)], ids=["plain", "flipped"])
+def test_nan_beside_an_edge_whichever_axis_is_contiguous(engine, order, flipped):
+    """A point on the last voxel, or in the padding, must not see the voxel before the last."""
+    shape = (6, 7, 8)
+    x = voxels(tuple((2, *shape)[order.index(axis)] for axis in range(4))).permute(order)
+    x[1, -2, 3, 3], x[1, 3, -2, 1], x[1, 1, 1, -2], x[1, 1, 3, 1] = math.nan, math.inf, -math.inf, math.nan
+    warps = [shift((12, 13, 14), [-3.25] * 3, True, padding) for padding in (Padding.ZEROS, Padding.BORDER)]
+    check(engine, [(x, [View.flip(shape, flipped), warp]) for warp in warps])
+
+
+@modes
+def test_zero_padding_has_no_sign(engine, linear):
+    x = voxels((2, 5, 6))
+    assert not run(engine, [(x, [shift((4, 20), (-9.25, -7.25), linear, Padding.ZEROS)])])[0].signbit().any()

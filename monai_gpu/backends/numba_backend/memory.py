@@ -6,6 +6,7 @@ Nothing here checks bounds. The job table's sizes and the kernels' clamping keep
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -18,6 +19,8 @@ from monai_gpu.backends.numba_backend.vectors import ELEMENTS, I32, I64, LANES, 
 _F32 = ir.FloatType()
 _BYTES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "uint16": 2, "float16": 2, "bfloat16": 2}
 _BYTES |= {"int32": 4, "float32": 4, "int64": 8, "float64": 8}
+# Pairs of 32-bit values that are loaded in this order come apart without crossing the halves of an AVX register.
+_PAIR_ORDER = [first + lane for first in range(0, LANES, 8) for lane in (0, 1, 4, 5, 2, 3, 6, 7)]
 
 
 class Pointer(types.Type):
@@ -152,12 +155,16 @@ def reverse(_: Any, values: Any) -> Any:
     return values(values), lambda _, builder, __, args: shuffle(builder, args[0], range(LANES - 1, -1, -1))
 
 
-def _collect(builder: ir.IRBuilder, base: ir.Value, offsets: ir.Value, kind: ir.Type) -> ir.Value:
+def _collect(
+    builder: ir.IRBuilder, base: ir.Value, offsets: ir.Value, kind: ir.Type, lanes: Sequence[int] = range(LANES)
+) -> ir.Value:
     # Scalar loads beat the gather instruction on AMD, and on Intel since its microcode fix for Downfall.
     values = ir.VectorType(kind, LANES)(ir.Undefined)
-    for lane in range(LANES):
-        offset = resize(builder, builder.load(builder.gep(offsets, [I64(lane)]), align=1), I64)
-        values = builder.insert_element(values, _read(builder, builder.gep(base, [offset]), kind), I32(lane))
+    for place, lane in enumerate(lanes):
+        # An atomic load is never merged with an earlier one, whose result would have to be spilled meanwhile.
+        entry = builder.gep(offsets, [I64(lane)])
+        offset = resize(builder, builder.load_atomic(entry, "monotonic", entry.type.pointee.width // 8), I64)
+        values = builder.insert_element(values, _read(builder, builder.gep(base, [offset]), kind), I32(place))
     return values
 
 
@@ -179,8 +186,10 @@ def gather_pairs(_: Any, base: Any, offsets: Any) -> Any:
             halves = [_collect(builder, builder.gep(args[0], [I64(i)]), args[1], base.llvm) for i in (0, 1)]
         else:
             pair = {1: ir.IntType(16), 2: _F32, 4: ir.DoubleType()}[base.bytes]
-            both = builder.bitcast(_collect(builder, args[0], args[1], pair), ir.VectorType(base.llvm, 2 * LANES))
-            halves = [shuffle(builder, both, range(i, 2 * LANES, 2)) for i in (0, 1)]
+            lanes = _PAIR_ORDER if base.bytes == 4 else range(LANES)
+            pairs = _collect(builder, args[0], args[1], pair, lanes)
+            both = builder.bitcast(pairs, ir.VectorType(base.llvm, 2 * LANES))
+            halves = [shuffle(builder, both, [2 * lanes.index(lane) + i for lane in range(LANES)]) for i in (0, 1)]
         return context.make_tuple(builder, result, [base.decode(builder, half) for half in halves])
 
     return result(base, offsets), generate

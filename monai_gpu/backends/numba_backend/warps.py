@@ -1,7 +1,8 @@
-"""The walker for warps. For each row it locates the voxels to read once, then gathers them for every channel."""
+"""The walker for warps. It locates the voxels of a few rows once, then gathers them for every channel."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +25,14 @@ from monai_gpu.backends.numba_backend.tiles import finish, words
 from monai_gpu.backends.numba_backend.vectors import (
     LANES,
     absolute,
+    all_lanes,
     convert,
     floor,
     greatest,
     lane_numbers,
     least,
     multiply_add,
+    reinterpret,
     rint,
     where,
 )
@@ -37,11 +40,14 @@ from monai_gpu.ops import Padding
 
 # Rows are cut short so that a tile's footprint in the source stays cached, whatever the angle.
 _ROW = 128
-_WEIGHTS = 6 * _ROW  # for each axis, a row for the lower neighbour and one for the upper
-_SHIFTS = 3 * _ROW
+_BLOCK = 512  # voxels that are located together: rows, each filled up to whole vectors
+_PER_AXIS = 3 * _BLOCK
+_WEIGHTS = 2 * _PER_AXIS  # for each axis, a block for the lower neighbour and one for the upper
 _ROUNDING = 1e-5  # of an axis's length; far more than float32 coordinates can be off
-_UNUSED = -1.0  # the weight of a voxel that must not count even if it is NaN
-_ZEROS, _REFLECTION, _MIRROR = int(Padding.ZEROS), int(Padding.REFLECTION), int(Padding.MIRROR)
+_EXACT = 1 << 24  # float32 holds every index of an axis this long
+_UNUSED = -0.0  # the weight of a voxel that must not count even if it is NaN; no other weight has a sign
+_ZEROS, _BORDER = int(Padding.ZEROS), int(Padding.BORDER)
+_REFLECTION, _MIRROR = int(Padding.REFLECTION), int(Padding.MIRROR)
 
 
 @inline
@@ -57,22 +63,24 @@ def _offset_ahead(job: Any) -> int:
 @piece
 def warper(work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
-        tile, row = words(address), on_stack(_ROW, work)
-        offsets, weights = on_stack(_ROW, "int64"), on_stack(_WEIGHTS, work)
+        tile, block = words(address), on_stack(_BLOCK, work)
+        offsets, weights = on_stack(_BLOCK, "int64"), on_stack(_WEIGHTS, work)
         job = words(tile[tiles.JOB])
         width, itemsize = job[table.SIZE + 2], tile[tiles.SOURCE_BYTES]
-        ahead = _offset_ahead(job)
+        ahead, phase = _offset_ahead(job), 0
         for x in range(0, width, _ROW):
             count = min(_ROW, width - x)
+            pitch = count + -count % LANES
+            height = _BLOCK // pitch
             for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
-                for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
-                    call(tile[tiles.LOCATE], (job, offsets, weights, z, y, x, count))
+                for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP], height):
+                    rows, phase = min(height, tile[tiles.Y_STOP] - y), (phase + 1) & 3
+                    call(tile[tiles.LOCATE], (job, offsets, weights, z, y, x, count, rows))
                     for c in range(job[table.CHANNELS]):
                         start = job[table.SOURCE] + c * job[table.SOURCE_STRIDES] * itemsize
-                        for i in range((3 * y + z) & 7, count, 8):  # a cache line serves many voxels
-                            prefetch(start + (offsets[i] + ahead) * itemsize)
-                        call(tile[tiles.READ], (job, offsets, weights, start, row, count))
-                        finish(tile, row, c, z, y, x, count)
+                        call(tile[tiles.READ], (job, offsets, weights, start, block, rows * pitch, ahead, phase))
+                        for row in range(rows):
+                            finish(tile, block + row * pitch, c, z, y + row, x, count)
 
     return walk
 
@@ -82,6 +90,33 @@ def _fold(points: Any, half_period: int) -> Any:
     """Reflect `points` into [0, half_period]."""
     period = 2 * half_period
     return absolute(points - rint(points / period) * period)
+
+
+@inline
+def _origin(factors: Any, z: int, y: int, x: int) -> float:
+    return factors[0] * z + factors[1] * y + factors[2] * x + factors[3]
+
+
+@inline
+def _is_inside(top: float, bottom: float, along: float, size: int) -> bool:
+    """Whether rows that start between these two coordinates, and move on by `along`, meet no edge."""
+    low, high = min(top, bottom) + min(along, 0), max(top, bottom) + max(along, 0)
+    return math.isfinite(top + bottom + along) and size * _ROUNDING < low and high < size - 1 - size * _ROUNDING
+
+
+@inline
+def _store_offsets(job: Any, rank: int, offsets: Any, indices: Any, count: int) -> None:
+    strides, reach = job + (table.SOURCE_STRIDES + 1), 0
+    for axis in range(3 - rank, 3):
+        reach += abs(strides[axis]) * job[table.WINDOW + axis]
+    z, y, x = strides[0], strides[1], strides[2]
+    if reach < 1 << 31:  # AVX2 has no product of 64-bit integers
+        for i in range(0, count, LANES):
+            total = load(indices + (2 * _BLOCK + i)) * x + load(indices + (_BLOCK + i)) * y
+            store(offsets + i, convert(total + load(indices + i) * z if rank == 3 else total, offsets))
+    else:
+        for i in range(count):
+            offsets[i] = indices[2 * _BLOCK + i] * x + indices[_BLOCK + i] * y + (indices[i] * z if rank == 3 else 0)
 
 
 @inline
@@ -97,83 +132,108 @@ def _pad(points: Any, size: int, padding: int) -> Any:
 
 @piece
 def locator(rank: int, linear: bool, work: str) -> Callable[..., None]:
-    def locate(job_at: int, offsets_at: int, weights_at: int, z: int, y: int, x: int, count: int) -> None:
-        """Store each voxel's offset, and for a linear warp the weights of the cell that starts there."""
-        job, offsets, weights = words(job_at), words(offsets_at), pointer(weights_at, work, work)
-        padding, displaced, shifts = job[table.MODE], job[table.DISPLACEMENT] != 0, on_stack(_SHIFTS, "float32")
-        if displaced:
-            read_shifts(job, rank, shifts, _ROW, z, y, x, count)
+    def locate(job_at: int, offsets_at: int, weights_at: int, z: int, y: int, x: int, count: int, rows: int) -> None:
+        """Store each voxel's offset, and for a linear warp the weights of its cell.
+
+        A nearest warp has weights only under zero padding: 1 inside the window, and 0 outside.
+        """
+        job, weights, indices = words(job_at), pointer(weights_at, work, work), on_stack(_PER_AXIS, "int32")
+        padding, displaced, shifts = job[table.MODE], job[table.DISPLACEMENT] != 0, on_stack(_PER_AXIS, "float32")
+        pitch = count + -count % LANES
+        for row in range(rows if displaced else 0):
+            read_shifts(job, rank, shifts + row * pitch, _BLOCK, z, y + row, x, count)
+        if not linear and padding == _ZEROS:
+            for i in range(0, rows * pitch, LANES):
+                store(weights + i, convert(1, weights))
         for axis in range(3 - rank, 3):
             factors = pointer(job_at, "float64", "float64") + (table.MATRIX + 4 * axis)
-            slope, origin = factors[2], factors[0] * z + factors[1] * y + factors[2] * x + factors[3]
-            size, stride = job[table.WINDOW + axis], job[table.SOURCE_STRIDES + 1 + axis]
-            lower, upper = weights + 2 * axis * _ROW, weights + (2 * axis + 1) * _ROW
-            last, shift = size - 1, 0
-            if linear and size > 1:
-                last = size - 2
-                if stride < 0:  # a cell starts at its lowest address
-                    lower, upper, shift = upper, lower, 1
-            end, margin = origin + slope * (count + LANES), size * _ROUNDING
-            if not displaced and margin < min(origin, end) and max(origin, end) < size - 1 - margin:
-                for i in range(0, count, LANES):  # most rows meet no edge
-                    points = multiply_add(convert(lane_numbers() + i, weights), slope, origin)
-                    whole = floor(points) if linear else rint(points)
-                    if linear:
-                        store(lower + i, 1 - (points - whole))
-                        store(upper + i, points - whole)
-                    elif axis == 3 - rank:
-                        store(weights + i, convert(0, weights))
-                    step = convert(convert(whole, "int32") + shift, "int64") * stride
-                    store(offsets + i, step if axis == 3 - rank else step + load(offsets + i))
-                continue
-            for i in range(0, count, LANES):
-                points = multiply_add(convert(lane_numbers() + i, weights), slope, origin)
-                if displaced:
-                    points = points + convert(shift_along(job, rank, axis, shifts + i, _ROW), weights)
-                points = _pad(points, size, padding)
-                whole = floor(points) if linear else rint(points)
-                wanted = convert(whole, "int32")
-                index = least(greatest(wanted, 0), last)
-                if linear:
-                    far = points - whole
-                    near = 1 - far
-                    store(lower + i, where(wanted == index, near, where(wanted + 1 == index, far, _UNUSED)))
-                    above = where(wanted == index, far, where(wanted - 1 == index, near, _UNUSED))
-                    store(upper + i, above if size > 1 else convert(_UNUSED, weights))
+            slope, size, cells = factors[2], job[table.WINDOW + axis], indices + axis * _BLOCK
+            lower, upper = weights + 2 * axis * _BLOCK, weights + (2 * axis + 1) * _BLOCK
+            last = size - 2 if linear and size > 1 else size - 1
+            if size > 1 and job[table.SOURCE_STRIDES + 1 + axis] < 0:  # weights are in the order of addresses
+                lower, upper = upper, lower
+            top, bottom = _origin(factors, z, y, x), _origin(factors, z, y + rows - 1, x)
+            inside = not displaced and _is_inside(top, bottom, slope * (pitch - 1), size)
+            clamped = not displaced and padding == _BORDER and 1 < size <= _EXACT
+            for row in range(rows):
+                origin, steps = _origin(factors, z, y + row, x), convert(lane_numbers(), weights)
+                start, stop = row * pitch, (row + 1) * pitch
+                if inside:
+                    for i in range(start, stop, LANES):
+                        points, steps = multiply_add(steps, slope, origin), steps + LANES
+                        whole = floor(points) if linear else rint(points)
+                        if linear:
+                            store(lower + i, 1 - (points - whole))
+                            store(upper + i, points - whole)
+                        store(cells + i, convert(whole, cells))
+                elif clamped:
+                    for i in range(start, stop, LANES):
+                        points, steps = least(greatest(multiply_add(steps, slope, origin), 0), size - 1), steps + LANES
+                        whole = least(floor(points), last) if linear else rint(points)
+                        if linear:
+                            store(lower + i, (points - whole - 1) * -1)  # `_UNUSED` at the last voxel
+                            store(upper + i, points - whole)
+                        store(cells + i, convert(whole, cells))
                 else:
-                    inside = convert(0, weights) if axis == 3 - rank else load(weights + i)
-                    store(weights + i, where(wanted == index, inside, _UNUSED))
-                step = convert(index + shift, "int64") * stride
-                store(offsets + i, step if axis == 3 - rank else step + load(offsets + i))
+                    for i in range(start, stop, LANES):
+                        points, steps = multiply_add(steps, slope, origin), steps + LANES
+                        if displaced:
+                            points = points + convert(shift_along(job, rank, axis, shifts + i, _BLOCK), weights)
+                        points = _pad(points, size, padding)
+                        whole = floor(points) if linear else rint(points)
+                        wanted = convert(whole, cells)
+                        index = least(greatest(wanted, 0), last)
+                        if linear:
+                            far = points - whole
+                            near = 1 - far
+                            store(lower + i, where(wanted == index, near, where(wanted + 1 == index, far, _UNUSED)))
+                            above = where(wanted == index, far, where(wanted - 1 == index, near, _UNUSED))
+                            store(upper + i, above if size > 1 else convert(_UNUSED, weights))
+                        elif padding == _ZEROS:
+                            store(weights + i, where(wanted == index, load(weights + i), 0))
+                        store(cells + i, index)
+        _store_offsets(job, rank, words(offsets_at), indices, rows * pitch)
 
     return locate
 
 
+@inline
+def _prefetch_some(voxels: Any, offsets: Any, phase: int) -> None:
+    """A cache line serves many voxels, so every fourth will do."""
+    for lane in range(0, LANES, 4):
+        prefetch(address_of(voxels + offsets[phase + lane]))
+
+
 @piece
 def nearest_gatherer(source: str, work: str) -> Callable[..., None]:
-    def collect(job_at: int, offsets_at: int, weights_at: int, start: int, row_at: int, count: int) -> None:
+    def collect(
+        job_at: int, offsets_at: int, weights_at: int, start: int, block_at: int, count: int, ahead: int, phase: int
+    ) -> None:
         offsets, weights = words(offsets_at), pointer(weights_at, work, work)
-        voxels, row = pointer(start, source, work), pointer(row_at, work, work)
+        voxels, block = pointer(start, source, work), pointer(block_at, work, work)
+        masked = words(job_at)[table.MODE] == _ZEROS
         for i in range(0, count, LANES):
-            store(row + i, where(load(weights + i) >= 0, gather(voxels, offsets + i), 0))
+            _prefetch_some(voxels + ahead, offsets + i, phase)
+            values = gather(voxels, offsets + i)
+            store(block + i, where(load(weights + i) > 0, values, 0) if masked else values)
 
     return collect
 
 
 @inline
 def _blend(lower: Any, upper: Any, weights: Any) -> Any:
-    below, above = load(weights), load(weights + _ROW)
-    part = where(below >= 0, lower * below, 0)
-    return where(above >= 0, multiply_add(upper, above, part), part)
+    part = multiply_add(lower, load(weights), 0)  # so that padding is 0, and not -0
+    return multiply_add(upper, load(weights + _BLOCK), part)
 
 
 @inline
-def _along_x(voxels: Any, offsets: Any, weights: Any, step: int) -> Any:
-    if step == 1:
-        lower, upper = gather_pairs(voxels, offsets)
-    else:
-        lower, upper = gather(voxels, offsets), gather(voxels + step, offsets)
-    return _blend(lower, upper, weights + 4 * _ROW)
+def _is_used(weights: Any) -> Any:
+    return reinterpret(convert(load(weights), "float32"), "int32") >= 0
+
+
+@inline
+def _blend_used(lower: Any, upper: Any, weights: Any) -> Any:
+    return _blend(where(_is_used(weights), lower, 0), where(_is_used(weights + _BLOCK), upper, 0), weights)
 
 
 @inline
@@ -183,16 +243,42 @@ def _cell_step(job: Any, axis: int) -> int:
 
 @piece
 def linear_gatherer(rank: int, source: str, work: str) -> Callable[..., None]:
-    def collect(job_at: int, offsets_at: int, weights_at: int, start: int, row_at: int, count: int) -> None:
+    def collect(
+        job_at: int, offsets_at: int, weights_at: int, start: int, block_at: int, count: int, ahead: int, phase: int
+    ) -> None:
         job, offsets, weights = words(job_at), words(offsets_at), pointer(weights_at, work, work)
-        row = pointer(row_at, work, work)
+        block, corner = pointer(block_at, work, work), pointer(start, source, work)
+        for axis in range(3 - rank, 3):  # a cell starts at its lowest address
+            if job[table.SOURCE_STRIDES + 1 + axis] < 0:
+                corner = corner + -_cell_step(job, axis)
         dz, dy, dx = _cell_step(job, 0), _cell_step(job, 1), _cell_step(job, 2)
-        for side in range(rank - 1):  # the near plane of the cell, then in 3D the far one
-            voxels = pointer(start, source, work) + side * dz
+        wz, wy, wx = weights, weights + 2 * _BLOCK, weights + 4 * _BLOCK
+        if dy == 1:  # pairs are read along whichever axis is contiguous
+            dy, wy, dx, wx = dx, wx, dy, wy
+        elif dz == 1:
+            dz, wz, dx, wx = dx, wx, dz, wz
+        if dx == 1:  # an unused voxel adds zero, unless it is NaN or infinite; then the block is made again below
+            total = convert(0, block)
+            for side in range(rank - 1):  # the near plane of the cell, then in 3D the far one
+                voxels = corner + side * dz
+                for i in range(0, count, LANES):
+                    _prefetch_some(voxels + ahead, offsets + i, phase)
+                    a, b = gather_pairs(voxels, offsets + i)
+                    top = _blend(a, b, wx + i)
+                    a, b = gather_pairs(voxels + dy, offsets + i)
+                    plane = _blend(top, _blend(a, b, wx + i), wy + i)
+                    if side:
+                        plane = _blend(load(block + i), plane, wz + i)
+                    store(block + i, plane)
+                    total = total + plane
+            if all_lanes(total == total):
+                return
+        for side in range(rank - 1):
+            voxels = corner + side * dz
             for i in range(0, count, LANES):
-                top = _along_x(voxels, offsets + i, weights + i, dx)
-                bottom = _along_x(voxels + dy, offsets + i, weights + i, dx)
-                plane = _blend(top, bottom, weights + (2 * _ROW + i))
-                store(row + i, _blend(load(row + i), plane, weights + i) if side else plane)
+                top = _blend_used(gather(voxels, offsets + i), gather(voxels + dx, offsets + i), wx + i)
+                bottom = _blend_used(gather(voxels + dy, offsets + i), gather(voxels + (dy + dx), offsets + i), wx + i)
+                plane = _blend_used(top, bottom, wy + i)
+                store(block + i, _blend_used(load(block + i), plane, wz + i) if side else plane)
 
     return collect
