@@ -274,3 +274,9 @@ def test_nan_beside_an_edge_whichever_axis_is_contiguous(engine, order, flipped)
 def test_zero_padding_has_no_sign(engine, linear):
     x = voxels((2, 5, 6))
     assert not run(engine, [(x, [shift((4, 20), (-9.25, -7.25), linear, Padding.ZEROS)])])[0].signbit().any()
+
+
+def test_nan_reaches_only_the_outputs_whose_taps_read_it_when_zooming(engine):
+    x = voxels((2, 20, 41))
+    x[0, 7, 9], x[1, -1, -1], x[1, 0, 20] = math.nan, math.inf, -math.inf
+    check(engine, [(x, [area((20, 41), outputs)]) for outputs in [(22, 45), (18, 37), (20, 9), (7, 12)]])

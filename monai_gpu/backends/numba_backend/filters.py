@@ -8,7 +8,7 @@ from typing import Any
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.memory import address_of, gather, load, on_stack, pointer, store
+from monai_gpu.backends.numba_backend.memory import address_of, gather, gather_pairs, load, on_stack, pointer, store
 from monai_gpu.backends.numba_backend.tiles import ROW, finish, locate_row, read, words
 from monai_gpu.backends.numba_backend.vectors import LANES, all_lanes, convert, lane_numbers, multiply_add, where
 from monai_gpu.ops import Filter
@@ -108,7 +108,13 @@ def _along_x(row: Any, line: Any, starts: Any, taps: Any, length: int, most: int
     floats = pointer(address_of(taps), "float32", line)
     for i in range(0, count, LANES):
         counts, consecutive, total = load(taps + (_COUNT * length + i)), _is_consecutive(starts + i), convert(0, row)
-        for k in range(most):
+        paired = 0 if consecutive else most & -2
+        for k in range(0, paired, 2):
+            first, second = gather_pairs(line + k, starts + i)
+            weights = floats + ((_WEIGHTS + k) * length + i)
+            total = where(counts > k, multiply_add(first, load(weights), total), total)
+            total = where(counts > k + 1, multiply_add(second, load(weights + length), total), total)
+        for k in range(paired, most):
             values, weights = _fetch(line + k, starts + i, consecutive), load(floats + ((_WEIGHTS + k) * length + i))
             total = where(counts > k, multiply_add(values, weights, total), total)
         store(row + i, total / (load(floats + (_DIVISOR * length + i)) * divisor))
@@ -129,6 +135,7 @@ def filterer(work: str) -> Callable[..., None]:
         y_rows, z_rows = held + slots, held + 2 * slots
         pitch = (job[table.WINDOW + 2] + 2 * most + 3 * LANES) // LANES * LANES
         line = pointer((address_of(z_rows + deep) + 63) // 64 * 64, work, work)
+        row_bytes = job[table.SOURCE_STRIDES + 2] * tile[tiles.SOURCE_BYTES]
         ring, terms = line + pitch, line + (1 + slots) * pitch
         for x in range(0, job[table.SIZE + 2], ROW):
             count = min(ROW, job[table.SIZE + 2] - x)
@@ -142,13 +149,18 @@ def filterer(work: str) -> Callable[..., None]:
                 for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                     z_start, z_stop = _reach(z_taps, z_length, z, job[table.WINDOW])
                     z_weights = z_floats + ((_WEIGHTS + z_start) * z_length + z)
+                    as_is = in_place and z_stop - z_start == 1 and z_weights[0] == 1  # as in 2D: nothing to combine
+                    plane = locate_row(tile, c, z_taps[z] + z_start, 0, left)
                     for slot in range(slots):
                         held[slot] = -1
                     for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
                         y_start, y_stop = _reach(y_taps, y_length, y, job[table.WINDOW + 1])
-                        slot = (y_taps[y] + y_start) % slots
+                        slot = 0 if as_is else (y_taps[y] + y_start) % slots
                         for j in range(y_stop - y_start):
                             source_y = y_taps[y] + y_start + j
+                            if as_is:
+                                y_rows[j] = plane + source_y * row_bytes
+                                continue
                             y_rows[j] = address_of(ring + slot * pitch)
                             if held[slot] != source_y:
                                 held[slot] = source_y
