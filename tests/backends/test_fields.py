@@ -90,6 +90,15 @@ def test_a_box_in_every_place_of_a_tall_plane(engine):
     check(engine, [(x, [noise(x.shape)._replace(region=region)]) for region in regions])
 
 
+@pytest.mark.parametrize("outside", [False, True])
+def test_boxes_that_start_and_stop_anywhere_in_a_vector(engine, outside):
+    """The CPU keeps only the two end vectors of a row that meets one box, and a mask where it meets more."""
+    spans = [(0, 1), (0, 16), (3, 9), (15, 17), (16, 48), (5, 70), (31, 33), (69, 70)]
+    single = [((row, start), (row + 1, stop)) for row, (start, stop) in enumerate(spans)]
+    region = Region((*single, ((6, 52), (9, 60)), ((8, 2), (9, 55))), outside)
+    check(engine, [(voxels((2, 10, 70)), [Pointwise(Code.SCALE, c=2.0, d=1.0, region=region)])])
+
+
 def test_fields_and_regions_follow_a_turn_after_a_filter(engine):
     samples = []
     for shape in SHAPES:
