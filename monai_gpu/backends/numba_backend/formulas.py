@@ -13,9 +13,9 @@ from typing import Any
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.fields import read_lanes
-from monai_gpu.backends.numba_backend.functions import exp, normal, power, uniform
+from monai_gpu.backends.numba_backend.functions import exp, normal, power, random_bits, uniform
 from monai_gpu.backends.numba_backend.memory import address_of, gather_pairs, load, on_stack, pointer, reverse, store
-from monai_gpu.backends.numba_backend.tiles import offset, words
+from monai_gpu.backends.numba_backend.tiles import ROW, offset, words
 from monai_gpu.backends.numba_backend.vectors import (
     LANES,
     convert,
@@ -112,8 +112,13 @@ def _noiser(in_quadrature: bool, work: str) -> Callable[..., None]:
         row, key = pointer(start, work, work), words(instruction)[table.KEY]
         mean, std = _operand(instruction, 0), _operand(instruction, 1)
         counters, stride = _counters(instruction, c, z, y, x)
+        firsts, seconds = on_stack(ROW, "int32"), on_stack(ROW, "int32")
+        for i in range(0, count, LANES):  # the turns of two short loops overlap better than those of a long one
+            first, second = random_bits(counters + i * stride, key)
+            store(firsts + i, first)
+            store(seconds + i, second)
         for i in range(0, count, LANES):
-            values, noise = load(row + i), mean + std * convert(normal(counters + i * stride, key), row)
+            values, noise = load(row + i), mean + std * convert(normal(load(firsts + i), load(seconds + i)), row)
             store(row + i, sqrt(values * values + noise * noise) if in_quadrature else values + noise)
 
     return add_noise

@@ -61,7 +61,7 @@ def power(x: Any, exponent: Any) -> Any:
 
 
 @inline
-def _random_bits(counters: Any, key: int) -> tuple[Any, Any]:
+def random_bits(counters: Any, key: int) -> tuple[Any, Any]:
     """The top 24 bits of both words of Philox2x32-10, for a vector of int64 counters."""
     left, right = counters & _LOW, counters >> 32
     for _ in range(PHILOX_ROUNDS):
@@ -74,13 +74,12 @@ def _random_bits(counters: Any, key: int) -> tuple[Any, Any]:
 @inline
 def uniform(counters: Any, key: int) -> Any:
     """The torch backend's `uniform`."""
-    return convert(_random_bits(counters, key)[0], "float32") * 2.0**-24
+    return convert(random_bits(counters, key)[0], "float32") * 2.0**-24
 
 
 @inline
-def normal(counters: Any, key: int) -> Any:
-    """The torch backend's `normal`."""
-    first, second = _random_bits(counters, key)
+def normal(first: Any, second: Any) -> Any:
+    """The torch backend's `normal`, from the `random_bits` of its counters."""
     radius = sqrt(log(convert(first + 1, "float32") * 2.0**-24) * -2)
     angle = (absolute(convert(second, "float32") * 2.0**-24 - 0.5) - 0.25) * math.tau  # its sine is the turn's cosine
     return radius * angle * _polynomial(angle * angle, _SIN)
