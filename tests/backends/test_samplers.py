@@ -280,3 +280,17 @@ def test_nan_reaches_only_the_outputs_whose_taps_read_it_when_zooming(engine):
     x = voxels((2, 20, 41))
     x[0, 7, 9], x[1, -1, -1], x[1, 0, 20] = math.nan, math.inf, -math.inf
     check(engine, [(x, [area((20, 41), outputs)]) for outputs in [(22, 45), (18, 37), (20, 9), (7, 12)]])
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "gaps"])
+def test_a_batch_larger_than_the_caches(engine, layout):
+    """From 16 MiB on, some CPUs store rows of whole cache lines past the caches."""
+    if engine.name != "numba":
+        pytest.skip("only the CPU kernels depend on the size of a batch")
+    shape = (1030, 1024)
+    x, flip = voxels((1, *shape)), View.flip(shape, (1,))
+    tails = [[], [flip], [Pointwise(Code.CLAMP, 0.0, 50.0)], [Cast(torch.float64)], [flip, Cast(torch.int8)]]
+    crops = [
+        [View.crop((1, 3), (40, width)), Cast(dtype)] for width in (16, 24, 96) for dtype in (torch.int8, torch.float64)
+    ]
+    check(engine, [(x, ops) for ops in tails + crops], layout)

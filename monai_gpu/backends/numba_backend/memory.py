@@ -16,6 +16,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from monai_gpu.backends.numba_backend.compiling import intrinsic
 from monai_gpu.backends.numba_backend.vectors import ELEMENTS, I32, I64, LANES, Vector, element_of, resize, shuffle
 
+CACHE_LINE = 64
 _F32 = ir.FloatType()
 _BYTES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "uint16": 2, "float16": 2, "bfloat16": 2}
 _BYTES |= {"int32": 4, "float32": 4, "int64": 8, "float64": 8}
@@ -140,14 +141,26 @@ def load(_: Any, place: Any) -> Any:
     )
 
 
-@intrinsic
-def store(_: Any, place: Any, values: Any) -> Any:
+def _storing(place: Pointer, nontemporal: bool) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        raw = place.encode(builder, args[1])
-        builder.store(raw, builder.bitcast(args[0], raw.type.as_pointer()), align=1)
+        raw, align = place.encode(builder, args[1]), min(LANES * place.bytes, CACHE_LINE) if nontemporal else 1
+        instruction = builder.store(raw, builder.bitcast(args[0], raw.type.as_pointer()), align=align)
+        if nontemporal:
+            instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
         return context.get_dummy_value()
 
     return types.none(place, Vector(place.element)), generate
+
+
+@intrinsic
+def store(_: Any, place: Any, values: Any) -> Any:
+    return _storing(place, nontemporal=False)
+
+
+@intrinsic
+def store_nontemporal(_: Any, place: Any, values: Any) -> Any:
+    """`store` past the caches, at a whole number of vectors from a line's start. The next `claim` publishes it."""
+    return _storing(place, nontemporal=True)
 
 
 @intrinsic

@@ -5,15 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import llvmlite.binding
+
 from monai_gpu.backends import table
 from monai_gpu.backends.base import Job
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.memory import address_of, call, load, on_stack, pointer, prefetch, reverse, store
+from monai_gpu.backends.numba_backend.memory import (
+    CACHE_LINE,
+    address_of,
+    call,
+    load,
+    on_stack,
+    pointer,
+    prefetch,
+    reverse,
+    store,
+    store_nontemporal,
+)
 from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, offset, program_of, words
 from monai_gpu.backends.numba_backend.vectors import LANES
 
 _SHEET = 1024  # voxels; the next sheet is fetched from memory while this one is worked on
+# A target this large has left the caches before anyone reads it. Non-temporal stores save fetching its old contents.
+_NONTEMPORAL_BYTES = 16 << 20
+_IS_ZEN = llvmlite.binding.get_host_cpu_name().startswith("znver")  # not every CPU gains from them
 
 
 def suit(job: Job, kernel: table.Kernel) -> bool:
@@ -26,17 +42,29 @@ def suit(job: Job, kernel: table.Kernel) -> bool:
     )
 
 
+@inline
+def _load_along(voxels: Any, step: int, x: int) -> Any:
+    return load(voxels + x) if step == 1 else reverse(load(voxels + (1 - LANES - x)))
+
+
 @piece
 def mover(source: str, work: str, target: str) -> Callable[..., None]:
-    def move(to: int, to_pitch: int, start: int, pitch: int, step: int, count: int, rows: int, ahead: int) -> None:
+    def move(
+        to: int, to_pitch: int, start: int, pitch: int, step: int, count: int, rows: int, ahead: int, nontemporal: int
+    ) -> None:
         """Make `rows` of `count` voxels, which lie a `step` of 1 or -1 apart. The next ones start `ahead` of these."""
         for row in range(rows):
             voxels, results = pointer(start, source, work) + row * pitch, pointer(to, target, work) + row * to_pitch
-            for i in range(0, count, LANES):
-                x = min(i, count - LANES)  # the last vector overlaps the one before
-                prefetch(address_of(voxels + (ahead + step * i)))
-                prefetch(address_of(results + (rows * to_pitch + i)))
-                store(results + x, load(voxels + x) if step == 1 else reverse(load(voxels + (1 - LANES - x))))
+            if _IS_ZEN and nontemporal:
+                for i in range(0, count, LANES):
+                    prefetch(address_of(voxels + (ahead + step * i)))
+                    store_nontemporal(results + i, _load_along(voxels, step, i))
+            else:
+                for i in range(0, count, LANES):
+                    x = min(i, count - LANES)  # the last vector overlaps the one before
+                    prefetch(address_of(voxels + (ahead + step * i)))
+                    prefetch(address_of(results + (rows * to_pitch + i)))
+                    store(results + x, _load_along(voxels, step, x))
             prefetch(address_of(voxels + (ahead + step * (count - 1))))
 
     return move
@@ -66,6 +94,14 @@ def _reaches(job: Any, program: Any, z: int, y: int, rows: int) -> bool:
     return False
 
 
+@inline
+def _bypasses_caches(tile: Any, job: Any) -> bool:
+    """Only rows of whole cache lines may: a line that is stored in part costs many times more."""
+    strides, width = job + table.TARGET_STRIDES, job[table.SIZE + 2]
+    bits = job[table.TARGET] | (strides[0] | strides[1] | strides[2] | width) * tile[tiles.TARGET_BYTES]
+    return tile[tiles.ALL_TARGET_BYTES] >= _NONTEMPORAL_BYTES and bits % CACHE_LINE == 0 and width % LANES == 0
+
+
 @piece
 def walker(work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
@@ -74,7 +110,7 @@ def walker(work: str) -> Callable[..., None]:
         strides, to_strides = job + table.SOURCE_STRIDES, job + table.TARGET_STRIDES
         width, top, bottom = job[table.SIZE + 2], tile[tiles.Y_START], tile[tiles.Y_STOP]
         pitch, step, to_pitch, padded = strides[2], strides[3], to_strides[2], width + -width % LANES
-        height = _SHEET // padded
+        height, nontemporal = _SHEET // padded, int(_bypasses_caches(tile, job))
         for c in range(job[table.CHANNELS]):
             program = program_of(tile, c)
             by_row = _depends_on_place(job, program)
@@ -84,9 +120,9 @@ def walker(work: str) -> Callable[..., None]:
                     to = job[table.TARGET] + offset(to_strides, c, z, y, 0) * tile[tiles.TARGET_BYTES]
                     ahead = height * pitch if y + height < bottom else strides[1] + (top - y) * pitch
                     if not _reaches(job, program, z, y, rows):
-                        call(tile[tiles.MOVE], (to, to_pitch, start, pitch, step, width, rows, ahead))
+                        call(tile[tiles.MOVE], (to, to_pitch, start, pitch, step, width, rows, ahead, nontemporal))
                         continue
-                    call(tile[tiles.READ], (sheet, padded, start, pitch, step, width, rows, ahead))
+                    call(tile[tiles.READ], (sheet, padded, start, pitch, step, width, rows, ahead, 0))
                     if by_row:
                         for row in range(rows):
                             for x in range(0, width, ROW):
@@ -94,6 +130,6 @@ def walker(work: str) -> Callable[..., None]:
                                 call(evaluate, (tile, part, min(ROW, width - x), c, z, y + row, x))
                     else:
                         call(evaluate, (tile, sheet, rows * padded, c, z, y, 0))
-                    call(tile[tiles.WRITE], (to, to_pitch, sheet, padded, 1, width, rows, 0))
+                    call(tile[tiles.WRITE], (to, to_pitch, sheet, padded, 1, width, rows, 0, nontemporal))
 
     return walk

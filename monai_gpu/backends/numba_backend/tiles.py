@@ -31,8 +31,8 @@ SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT = range(6, 1
 FORMULAS = 11  # the address of a piece for each pointwise code that the job uses
 RECIPE_WORDS = FORMULAS + len(Code)
 # A tile, as its walker gets it: the recipe, then these.
-TABLE, JOB, SCRATCH, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, RECIPE_WORDS + 8)
-_TILE_WORDS = RECIPE_WORDS + 8
+_TILE_WORDS = RECIPE_WORDS + 9
+TABLE, JOB, SCRATCH, ALL_TARGET_BYTES, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, _TILE_WORDS)
 
 ROW = 256  # walkers make rows in parts of this many voxels, which stay in the first-level cache
 _ROWS_AHEAD = 6
@@ -52,6 +52,12 @@ def dealer() -> Callable[..., None]:
         counter, recipes = request + _TILES_DEALT, request + _RECIPES
         tile[TABLE] = request[_JOBS]
         tile[SCRATCH] = request[_ALL_SCRATCH] + claim(request + _THREADS_BEGUN) * request[_SCRATCH_BYTES]
+        total = 0
+        for index in range(request[_JOB_COUNT]):
+            job = words(tile[TABLE]) + index * table.JOB_WORDS
+            voxels = job[table.CHANNELS] * job[table.SIZE] * job[table.SIZE + 1] * job[table.SIZE + 2]
+            total += voxels * recipes[index * RECIPE_WORDS + TARGET_BYTES]
+        tile[ALL_TARGET_BYTES] = total
         number = claim(counter)
         passed = 0
         for index in range(request[_JOB_COUNT]):
