@@ -11,7 +11,7 @@ from typing import cast
 
 import torch
 
-from monai_gpu.backends.base import Backend
+from monai_gpu.core.backend import Backend
 
 NAMES = ("torch", "numba", "triton")
 _DEFAULTS = {"cpu": "numba", "cuda": "triton"}

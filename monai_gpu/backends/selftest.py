@@ -11,8 +11,8 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends import fallback, torch_backend
-from monai_gpu.backends.base import Backend, Job, Probe
-from monai_gpu.ops import (
+from monai_gpu.core.backend import Backend, Job, Probe
+from monai_gpu.core.ops import (
     Cast,
     Code,
     Dense,
@@ -32,7 +32,7 @@ from monai_gpu.ops import (
     View,
     Warp,
 )
-from monai_gpu.planner import Pass, Survey, plan
+from monai_gpu.core.planner import Pass, Survey, plan
 
 _CHANNELS = 2
 _VOLUME, _PLANE = (5, 9, 19), (11, 21)

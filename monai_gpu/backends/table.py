@@ -17,9 +17,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from monai_gpu.backends.base import Job, Probe
-from monai_gpu.ops import Displacement, Field, Filter, Measured, Operand, Pointwise, Region, Statistic, Taps, View, Warp
-from monai_gpu.planner import Pass, is_lossless
+from monai_gpu.core.backend import Job, Probe
+from monai_gpu.core.ops import (
+    Displacement,
+    Field,
+    Filter,
+    Measured,
+    Operand,
+    Pointwise,
+    Region,
+    Statistic,
+    Taps,
+    View,
+    Warp,
+)
+from monai_gpu.core.planner import Pass, is_lossless
 
 # A job. A kernel visits CHANNELS x SIZE voxels, and stores voxel (c, z, y, x) by the target's strides.
 SOURCE = 0  # address of the window's first voxel

@@ -12,12 +12,12 @@ from monai.data import list_data_collate
 
 from monai_gpu.batch.realise import realise
 from monai_gpu.batch.steps import title
-from monai_gpu.executor import execute
-from monai_gpu.lowering.context import Context, can_unwrap, unwrap
-from monai_gpu.lowering.metadata import Metadata, wrap_batch
-from monai_gpu.lowering.volume import Volume
-from monai_gpu.memory import allocate_batch
-from monai_gpu.ops import Cast
+from monai_gpu.core.executor import execute
+from monai_gpu.core.ops import Cast
+from monai_gpu.tracing.context import Context, can_unwrap, unwrap
+from monai_gpu.tracing.metadata import Metadata, wrap_batch
+from monai_gpu.tracing.volume import Volume
+from monai_gpu.utils.memory import allocate_batch
 
 
 class Stacked(NamedTuple):

@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from monai.data import get_track_meta, list_data_collate
 
-from monai_gpu import backends, transfer
-from monai_gpu.arrays import plain_torch
+from monai_gpu import backends
 from monai_gpu.batch.collate import Collator
-from monai_gpu.batch.mixing import Mixer, flattened, regrouped, stages
+from monai_gpu.batch.mixing.mixer import Mixer, flattened, regrouped, stages
 from monai_gpu.batch.realise import realise
 from monai_gpu.batch.runner import Runner
 from monai_gpu.batch.steps import Step, bind
-from monai_gpu.lowering.context import Call, Context, volumes_in
-from monai_gpu.lowering.volume import Volume
+from monai_gpu.tracing.context import Call, Context, volumes_in
+from monai_gpu.tracing.volume import Volume
+from monai_gpu.utils import transfer
+from monai_gpu.utils.arrays import plain_torch
 
 _MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 

@@ -15,13 +15,13 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.batch.engine import Options, Run
-from monai_gpu.batch.rows import Column
+from monai_gpu.batch.mixing.rows import Column
 from monai_gpu.batch.steps import Step, title, walk
-from monai_gpu.lowering.clone import clone_chain
-from monai_gpu.lowering.context import volumes_in
-from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Apply, Filter, Warp
-from monai_gpu.planner import Pass, Survey, plan
+from monai_gpu.core.ops import Apply, Filter, Warp
+from monai_gpu.core.planner import Pass, Survey, plan
+from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.context import volumes_in
+from monai_gpu.tracing.volume import Volume
 
 _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gpu import mapped
-from monai_gpu.arrays import HostArray, from_numpy
-from monai_gpu.lowering.context import Context, can_unwrap, unwrap
+from monai_gpu.tracing.context import Context, can_unwrap, unwrap
+from monai_gpu.utils import mapped
+from monai_gpu.utils.arrays import HostArray, from_numpy
 
 
 def realise(data: Any, context: Context, reason: str = "", keep_metadata: bool = True) -> Any:

@@ -11,14 +11,14 @@ import numpy as np
 from monai.data import MetaTensor
 from monai.transforms.lazy.functional import apply_pending_transforms
 
-from monai_gpu.arrays import plain_torch
 from monai_gpu.batch.realise import realise
 from monai_gpu.batch.steps import Step, title
-from monai_gpu.errors import add_context
-from monai_gpu.lowering.context import Call, Context, can_unwrap, unwrap, volumes_in
-from monai_gpu.lowering.history import push, record
-from monai_gpu.lowering.registry import Decline, NoKeys
-from monai_gpu.lowering.volume import Volume
+from monai_gpu.tracing.context import Call, Context, can_unwrap, unwrap, volumes_in
+from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.registry import Decline, NoKeys
+from monai_gpu.tracing.volume import Volume
+from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.utils.errors import add_context
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu.arrays import plain_torch
-from monai_gpu.lowering.metadata import Metadata
-from monai_gpu.lowering.volume import Volume
+from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.volume import Volume
+from monai_gpu.utils.arrays import plain_torch
 
 
 def split(batch: Any) -> tuple[Sequence[Any], dict[Hashable, Any]]:

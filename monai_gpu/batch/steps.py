@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import monai.transforms as mt
 
-from monai_gpu.lowering import registry
+import monai_gpu.lowering  # noqa: F401  # fills the registry
+from monai_gpu.tracing import registry
 
 if TYPE_CHECKING:
-    from monai_gpu.batch.rows import Rows
+    from monai_gpu.batch.mixing.rows import Rows
 
 CONTAINERS = (mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder)
 

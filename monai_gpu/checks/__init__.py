@@ -9,7 +9,7 @@ from monai_gpu.checks.chains import Step
 from monai_gpu.checks.machine import check_machine
 from monai_gpu.checks.pipeline import check_pipeline
 from monai_gpu.checks.report import Report
-from monai_gpu.devices import DeviceLike, resolve_device
+from monai_gpu.utils.devices import DeviceLike, resolve_device
 
 
 def check(

@@ -10,9 +10,9 @@ import torch
 from monai.transforms import Compose, RandomizableTrait
 
 from monai_gpu.checks.errors import ChainError, one_line
-from monai_gpu.devices import DeviceLike, resolve_device
-from monai_gpu.lowering.clone import clone_chain
+from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
+from monai_gpu.utils.devices import DeviceLike, resolve_device
 
 Step = Callable[..., Any]
 

@@ -15,7 +15,6 @@ import torch
 from monai.data import list_data_collate
 from monai.transforms import Compose, Cropd, MapTransform, MultiSampleTrait, RandomizableTransform
 
-from monai_gpu.arrays import is_numeric
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.batch.steps import is_mixing
 from monai_gpu.checks.chains import (
@@ -32,10 +31,11 @@ from monai_gpu.checks.chains import (
 from monai_gpu.checks.compare import Difference, compare
 from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.checks.report import Report
-from monai_gpu.devices import DeviceLike
-from monai_gpu.lowering import draws_dense_field
-from monai_gpu.lowering.clone import clone_chain
+from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.registry import draws_dense_field
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
+from monai_gpu.utils.arrays import is_numeric
+from monai_gpu.utils.devices import DeviceLike
 
 Batch = list[tuple[str, Any]]  # samples as they reach the boundary, each after the name of its item
 _ROUNDS = 3

@@ -33,7 +33,7 @@ from monai_gpu.cli.options import add_scan_options, make_folder, path, save_pict
 from monai_gpu.cli.picture import render
 from monai_gpu.cli.recipe import Recipe
 from monai_gpu.data.loader import ThreadDataLoader
-from monai_gpu.devices import resolve_device
+from monai_gpu.utils.devices import resolve_device
 
 _BATCH_SIZE = 4
 _MOST_CASES = 8  # they are all kept in memory

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from monai_gpu.cli.errors import InputError
-from monai_gpu.devices import resolve_device
+from monai_gpu.utils.devices import resolve_device
 
 _LARGEST_SEED = 2**32 - 1
 

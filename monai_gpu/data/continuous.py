@@ -14,23 +14,23 @@ from monai.data import get_track_meta, list_data_collate
 from torch.utils.data import IterableDataset
 
 from monai_gpu.batch.engine import Options
-from monai_gpu.data.collate import Collate
+from monai_gpu.data.datasets.repeatable import check_split
+from monai_gpu.data.datasets.seeding import draw_epoch_seed
+from monai_gpu.data.datasets.sources import Calls, Stream, as_dataset, indices_of
+from monai_gpu.data.datasets.view import DatasetView, Snapshot
+from monai_gpu.data.device.finish import Finisher
+from monai_gpu.data.device.streams import SideStreams
+from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
 from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
-from monai_gpu.data.finish import Finisher
-from monai_gpu.data.packing import PackingReader, Placement
-from monai_gpu.data.pool import Pool
-from monai_gpu.data.prefetch import Prefetcher
-from monai_gpu.data.processes import ProcessWorkers
-from monai_gpu.data.refill import PATIENCE, POLL, Draws, Refill
-from monai_gpu.data.repeatable import check_split
-from monai_gpu.data.seeding import draw_epoch_seed
-from monai_gpu.data.sources import Calls, Stream, as_dataset, indices_of
+from monai_gpu.data.resident.packing import PackingReader, Placement
+from monai_gpu.data.resident.pool import Pool
+from monai_gpu.data.resident.refill import PATIENCE, POLL, Draws, Refill
 from monai_gpu.data.stats import PoolStats
-from monai_gpu.data.streams import SideStreams
-from monai_gpu.data.tail import DeviceTransform, cuts_for, tails_for
-from monai_gpu.data.view import DatasetView, Snapshot
-from monai_gpu.data.workers import InitFn, InlineWorker, ThreadWorkers, Workers, deal
-from monai_gpu.devices import DeviceLike, parse_device
+from monai_gpu.data.workers.collate import Collate
+from monai_gpu.data.workers.prefetch import Prefetcher
+from monai_gpu.data.workers.processes import ProcessWorkers
+from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, deal
+from monai_gpu.utils.devices import DeviceLike, parse_device
 
 
 class ContinuousDataLoader:

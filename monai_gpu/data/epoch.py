@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from monai_gpu.data.prefetch import Prefetcher, join_all
-from monai_gpu.data.reader import Cancelled, Task
+from monai_gpu.data.device.streams import Handoff
 from monai_gpu.data.stats import LoaderStats
-from monai_gpu.data.streams import Handoff
-from monai_gpu.data.workers import Workers, WorkerTimeout
+from monai_gpu.data.workers.prefetch import Prefetcher, join_all
+from monai_gpu.data.workers.reader import Cancelled, Task
+from monai_gpu.data.workers.threads import Workers, WorkerTimeout
 
 _PATIENCE = 5.0  # seconds for a read to end, so that stopping does not cut a cache file short
 _HASTE = 0.2  # the same, when the user or a timeout has given up on it

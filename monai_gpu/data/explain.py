@@ -8,12 +8,12 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from monai_gpu.batch.explain import explain_chain
-from monai_gpu.data.blame import name_step
-from monai_gpu.data.cache_reads import copy_windows
-from monai_gpu.data.finish import Finisher
-from monai_gpu.data.reader import Item, Parcel, Reader
-from monai_gpu.data.sizes import format_size
-from monai_gpu.data.view import DatasetView, cached_steps, head_of, is_resident, members, tail_number
+from monai_gpu.data.datasets.blame import name_step
+from monai_gpu.data.datasets.cache_reads import copy_windows
+from monai_gpu.data.datasets.view import DatasetView, cached_steps, head_of, is_resident, members, tail_number
+from monai_gpu.data.device.finish import Finisher
+from monai_gpu.data.workers.reader import Item, Parcel, Reader
+from monai_gpu.utils.sizes import format_size
 
 
 def explain_loader(

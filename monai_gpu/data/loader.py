@@ -14,24 +14,24 @@ from monai.data import get_track_meta, list_data_collate
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from monai_gpu.batch.engine import Options
-from monai_gpu.data.cache import CacheEpoch, DeviceCache
-from monai_gpu.data.collate import Unbatched
+from monai_gpu.data.datasets.repeatable import check_repeatable
+from monai_gpu.data.datasets.seeding import draw_epoch_seed
+from monai_gpu.data.datasets.view import DatasetView, Snapshot, is_resident, members
+from monai_gpu.data.device.finish import Finisher
+from monai_gpu.data.device.streams import SideStreams
+from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
 from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
 from monai_gpu.data.explain import explain_loader
-from monai_gpu.data.finish import Finisher
-from monai_gpu.data.packing import PackingReader
-from monai_gpu.data.prefetch import Prefetcher
-from monai_gpu.data.processes import ProcessWorkers
-from monai_gpu.data.reader import Reader, Task
-from monai_gpu.data.repeatable import check_repeatable
-from monai_gpu.data.seeding import draw_epoch_seed
-from monai_gpu.data.sizes import parse_size
+from monai_gpu.data.resident.cache import CacheEpoch, DeviceCache
+from monai_gpu.data.resident.packing import PackingReader
 from monai_gpu.data.stats import LoaderStats
-from monai_gpu.data.streams import SideStreams
-from monai_gpu.data.tail import DeviceTransform, cuts_for, tails_for
-from monai_gpu.data.view import DatasetView, Snapshot, is_resident, members
-from monai_gpu.data.workers import InitFn, InlineWorker, ThreadWorkers, Workers, deal
-from monai_gpu.devices import DeviceLike, parse_device
+from monai_gpu.data.workers.collate import Unbatched
+from monai_gpu.data.workers.prefetch import Prefetcher
+from monai_gpu.data.workers.processes import ProcessWorkers
+from monai_gpu.data.workers.reader import Reader, Task
+from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, deal
+from monai_gpu.utils.devices import DeviceLike, parse_device
+from monai_gpu.utils.sizes import parse_size
 
 
 class ThreadDataLoader(monai.data.DataLoader):

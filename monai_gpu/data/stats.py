@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from monai_gpu.data.sizes import format_size
+from monai_gpu.utils.sizes import format_size
 
 
 @dataclass

@@ -1,20 +1,7 @@
-"""From MONAI transforms to ops and history records. The only code that reads MONAI's internals."""
+"""From MONAI's transforms to ops and history records, in folders named as MONAI's. Importing them registers them."""
 
-# Importing a family of lowerings registers it.
-from monai_gpu.lowering import (  # noqa: F401
-    artefacts,
-    crops,
-    deformations,
-    dropout,
-    flips,
-    intensity,
-    label_crops,
-    normalisation,
-    pads,
-    plumbing,
-    resizes,
-    warps,
-)
-from monai_gpu.lowering.registry import draws_dense_field
-
-__all__ = ["draws_dense_field"]
+from monai_gpu.lowering.croppad import crops, label_crops, pads  # noqa: F401
+from monai_gpu.lowering.intensity import artefacts, dropout, normalisation, scaling  # noqa: F401
+from monai_gpu.lowering.post import discrete  # noqa: F401
+from monai_gpu.lowering.spatial import deformations, flips, resizes, warps  # noqa: F401
+from monai_gpu.lowering.utility import items  # noqa: F401

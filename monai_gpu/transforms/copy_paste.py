@@ -11,13 +11,13 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.edits import Blend, select
-from monai_gpu.batch.rows import Column, Rows
-from monai_gpu.executor import execute
-from monai_gpu.lowering.taps import gaussian
-from monai_gpu.memory import allocate
-from monai_gpu.ops import Code, Filter, Pointwise
+from monai_gpu.batch.mixing.edits import Blend, select
+from monai_gpu.batch.mixing.rows import Column, Rows
+from monai_gpu.core.executor import execute
+from monai_gpu.core.ops import Code, Filter, Pointwise
+from monai_gpu.tracing.taps import gaussian
 from monai_gpu.transforms.mixing import PairMixing
+from monai_gpu.utils.memory import allocate
 
 
 class RandCopyPasted(PairMixing, mt.MapTransform):

@@ -14,13 +14,13 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import EnsureType, MapTransform, RandomizableTrait, Transform
 
-from monai_gpu.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
-from monai_gpu.devices import DeviceLike, default_device_type, parse_device, resolve_device
-from monai_gpu.errors import add_context
-from monai_gpu.lowering.context import Call, can_unwrap, volumes_in
-from monai_gpu.lowering.keys import present_keys
-from monai_gpu.lowering.registry import Decline, lowers
+from monai_gpu.tracing.context import Call, can_unwrap, volumes_in
+from monai_gpu.tracing.keys import present_keys
+from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.transforms.arguments import per_key
+from monai_gpu.utils.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
+from monai_gpu.utils.devices import DeviceLike, default_device_type, parse_device, resolve_device
+from monai_gpu.utils.errors import add_context
 
 
 class _Deferral(threading.local):

@@ -14,12 +14,12 @@ from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
 from monai_gpu.batch.engine import run_alone
-from monai_gpu.lowering.context import Call
-from monai_gpu.lowering.intensity import draw_stream
-from monai_gpu.lowering.registry import lowers
-from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Code, Pointwise, Region, Shape
-from monai_gpu.planner import is_lossless
+from monai_gpu.core.ops import Code, Pointwise, Region, Shape
+from monai_gpu.core.planner import is_lossless
+from monai_gpu.lowering.intensity.scaling import draw_stream
+from monai_gpu.tracing.context import Call
+from monai_gpu.tracing.registry import lowers
+from monai_gpu.tracing.volume import Volume
 from monai_gpu.transforms.arguments import probability
 from monai_gpu.transforms.images import images_of
 

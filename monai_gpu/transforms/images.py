@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monai_gpu.lowering.context import Call, can_unwrap, unwrap
-from monai_gpu.lowering.volume import Volume
+from monai_gpu.tracing.context import Call, can_unwrap, unwrap
+from monai_gpu.tracing.volume import Volume
 
 _ADD_CHANNEL = "Add a channel axis first, with EnsureChannelFirst(d) or LoadImage(d)(ensure_channel_first=True)."
 

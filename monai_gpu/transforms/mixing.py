@@ -12,10 +12,10 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.edits import Blend, Paste
-from monai_gpu.batch.rows import Column, Rows
+from monai_gpu.batch.mixing.edits import Blend, Paste
+from monai_gpu.batch.mixing.rows import Column, Rows
 from monai_gpu.batch.steps import Mixing
-from monai_gpu.ops import Cast, View
+from monai_gpu.core.ops import Cast, View
 from monai_gpu.transforms.arguments import probability
 
 _ONE_HOT = (

@@ -13,22 +13,22 @@ import monai.transforms as mt
 import numpy as np
 from monai.config import KeysCollection
 
-from monai_gpu.arrays import HostArray
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.batch.engine import run_alone
 from monai_gpu.batch.realise import realise
-from monai_gpu.lowering.clone import clone_chain
-from monai_gpu.lowering.context import Call, Context, volumes_in
-from monai_gpu.lowering.crops import crop
-from monai_gpu.lowering.history import push
-from monai_gpu.lowering.modes import fit
-from monai_gpu.lowering.patches import fan_out
-from monai_gpu.lowering.registry import lowers
-from monai_gpu.lowering.valid_centres import ValidVoxels, is_read_in_place
-from monai_gpu.lowering.volume import Volume
-from monai_gpu.ops import Shape, View
+from monai_gpu.core.ops import Shape, View
+from monai_gpu.lowering.croppad.crops import crop
+from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.context import Call, Context, volumes_in
+from monai_gpu.tracing.history import push
+from monai_gpu.tracing.modes import fit
+from monai_gpu.tracing.patches import fan_out
+from monai_gpu.tracing.registry import lowers
+from monai_gpu.tracing.valid_centres import ValidVoxels, is_read_in_place
+from monai_gpu.tracing.volume import Volume
 from monai_gpu.transforms.arguments import sizes
 from monai_gpu.transforms.images import image_of, images_of
+from monai_gpu.utils.arrays import HostArray
 
 
 class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):

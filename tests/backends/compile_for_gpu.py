@@ -18,10 +18,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from monai_gpu.backends import fallback, triton_backend
-from monai_gpu.backends.base import Job, Probe
 from monai_gpu.backends.triton_backend import kernels, summary
-from monai_gpu.ops import Cast, Code, Measure, Padding, Pointwise, View
-from monai_gpu.planner import Survey, plan
+from monai_gpu.core.backend import Job, Probe
+from monai_gpu.core.ops import Cast, Code, Measure, Padding, Pointwise, View
+from monai_gpu.core.planner import Survey, plan
 from tests.backends.harness import DTYPES, blur, displaced, padded, skew
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends.base import Job, Probe
 from monai_gpu.backends.statistics import summarise
-from monai_gpu.ops import Apply, Code, Dense, Displacement, Field, Filter, Pointwise, Stream, Taps, Warp
-from monai_gpu.planner import Pass, plan
+from monai_gpu.core.backend import Job, Probe
+from monai_gpu.core.ops import Apply, Code, Dense, Displacement, Field, Filter, Pointwise, Stream, Taps, Warp
+from monai_gpu.core.planner import Pass, plan
 from tests.backends import oracle
 from tests.backends.oracle import bits
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
-from monai_gpu.ops import Apply, Cast, Code, Filter, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
+from monai_gpu.core.ops import Apply, Cast, Code, Filter, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -8,7 +8,7 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends import fallback, selftest, torch_backend
-from monai_gpu.ops import Code, Measure, Measured, Padding, Pointwise, Statistic, View
+from monai_gpu.core.ops import Code, Measure, Measured, Padding, Pointwise, Statistic, View
 from tests import fallbacks
 from tests.backends.harness import check, skew, voxels
 

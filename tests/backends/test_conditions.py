@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends.base import Job, Probe
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend import geometry
-from monai_gpu.ops import Cast, Code, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
-from monai_gpu.planner import Survey, plan
+from monai_gpu.core.backend import Job, Probe
+from monai_gpu.core.ops import Cast, Code, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
+from monai_gpu.core.planner import Survey, plan
 from tests.backends import oracle
 from tests.backends.engines import TORCH
 from tests.backends.harness import assert_close, blur, check, noise, padded, run, skew, voxels

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from monai_gpu.ops import (
+from monai_gpu.core.ops import (
     Code,
     Dense,
     Field,

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends.base import Probe
 from monai_gpu.backends.statistics import summarise
-from monai_gpu.ops import Cast, Code, Measure, Measured, Pointwise, Statistic, Stream, View
-from monai_gpu.planner import Survey
+from monai_gpu.core.backend import Probe
+from monai_gpu.core.ops import Cast, Code, Measure, Measured, Pointwise, Statistic, Stream, View
+from monai_gpu.core.planner import Survey
 from tests.backends import oracle
 from tests.backends.harness import DTYPES, any_bits, assert_close, check, noise, on_device, run, voxels
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from monai_gpu.ops import Cast, Code, Filter, Padding, Pointwise, Taps, View, Warp
-from monai_gpu.planner import plan
+from monai_gpu.core.ops import Cast, Code, Filter, Padding, Pointwise, Taps, View, Warp
+from monai_gpu.core.planner import plan
 from tests.backends.harness import DTYPES, any_bits, assert_close, blur, check, noise, padded, run, skew, voxels
 
 ranks = pytest.mark.parametrize("rank", [2, 3])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from monai_gpu.backends.numba_backend import tally, threads
-from monai_gpu.ops import Code, Measure, Measured, Padding, Pointwise, Selection, Statistic, View
+from monai_gpu.core.ops import Code, Measure, Measured, Padding, Pointwise, Selection, Statistic, View
 from tests.backends.engines import NUMBA
 from tests.backends.harness import blur, run, skew, voxels
 

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from monai_gpu import backends, transfer
-from monai_gpu.backends.base import Job, Probe
-from monai_gpu.ops import Cast, Code, Measure, Padding, Pointwise, View
-from monai_gpu.planner import Survey, plan
+from monai_gpu import backends
+from monai_gpu.core.backend import Job, Probe
+from monai_gpu.core.ops import Cast, Code, Measure, Padding, Pointwise, View
+from monai_gpu.core.planner import Survey, plan
+from monai_gpu.utils import transfer
 from tests.backends import oracle
 from tests.backends.engines import INTERPRETED, needs_triton
 from tests.backends.harness import assert_close, blur, check, padded, skew, voxels

@@ -16,8 +16,8 @@ from monai_gpu.cli.bench.outline import Chance, Contender, Outline, plain
 from monai_gpu.cli.bench.peers import PEERS, is_usable
 from monai_gpu.cli.bench.tables import Settings, Table
 from monai_gpu.cli.main import main
-from monai_gpu.lowering import draws_dense_field
-from monai_gpu.memory import allocate
+from monai_gpu.tracing.registry import draws_dense_field
+from monai_gpu.utils.memory import allocate
 from tests.data.simulated_cuda import CUDA, simulated_gpu
 from tests.parity.harness import stock_batch
 

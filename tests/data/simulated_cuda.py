@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from monai_gpu import transfer
+from monai_gpu.utils import transfer
 
 CUDA = torch.device("cuda", 0)
 UNORDERED = "used on two streams without a wait"

@@ -19,8 +19,8 @@ import pytest
 import torch
 
 from monai_gpu import ContinuousDataLoader, CopyToDeviced
-from monai_gpu.data import refill
-from monai_gpu.data.pool import Member, Pool
+from monai_gpu.data.resident import refill
+from monai_gpu.data.resident.pool import Member, Pool
 from tests.data.support import Hooked, draws, ids, running, shift, stored_bytes, zeros
 
 

@@ -8,7 +8,7 @@ from monai.data import CacheDataset, Dataset, IterableDataset
 from monai.transforms import Compose, Lambdad, LoadImaged
 
 from monai_gpu import CopyToDeviced, ThreadDataLoader
-from monai_gpu.errors import add_context
+from monai_gpu.utils.errors import add_context
 from tests.data.support import KEYS, chain, ids, shift, zeros
 
 

@@ -8,8 +8,8 @@ from monai.data import MetaTensor
 from monai.networks.layers import gaussian_1d
 
 from monai_gpu import BatchCompose
-from monai_gpu.lowering import deformations
-from monai_gpu.ops import Dense
+from monai_gpu.core.ops import Dense
+from monai_gpu.lowering.spatial import deformations
 from tests.backends.engines import ENGINES
 from tests.parity.harness import KEYS, SIZES, check_parity, plain, scan
 

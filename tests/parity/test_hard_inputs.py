@@ -10,7 +10,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose, CopyToDeviced
-from monai_gpu.lowering import normalisation
+from monai_gpu.lowering.intensity import normalisation
 from tests.parity.harness import KEYS, check_parity, plain, scan
 
 MODES = ("bilinear", "nearest")

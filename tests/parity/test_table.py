@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
-from monai_gpu.lowering.registry import LOWERINGS
+from monai_gpu.tracing.registry import LOWERINGS
 from tests.backends.engines import ENGINES
 from tests.parity.harness import KEYS, assert_same, check_parity
 from tests.parity.table import ROWS

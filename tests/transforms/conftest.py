@@ -1,6 +1,6 @@
 import pytest
 
-from monai_gpu.batch import rows
+from monai_gpu.batch.mixing import rows
 
 
 @pytest.fixture(params=["as on the CPU", "as on a GPU"])

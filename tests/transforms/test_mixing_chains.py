@@ -22,8 +22,9 @@ from monai_gpu import (
     backends,
     check,
 )
-from monai_gpu.batch import collate, rows
+from monai_gpu.batch import collate
 from monai_gpu.batch.engine import Options
+from monai_gpu.batch.mixing import rows
 from tests.parity.harness import assert_same, assert_untouched, independent, plain, run_chain, scan
 from tests.transforms.test_mixing import (
     KEYS,

@@ -19,12 +19,11 @@ from monai_gpu import (
     RandValidCropd,
     ThreadDataLoader,
     copy_to_device,
-    mapped,
-    transfer,
 )
-from monai_gpu.data import transport
-from monai_gpu.data.view import DatasetView
-from monai_gpu.lowering import valid_centres
+from monai_gpu.data.datasets.view import DatasetView
+from monai_gpu.data.workers import transport
+from monai_gpu.tracing import valid_centres
+from monai_gpu.utils import mapped, transfer
 from tests.data.simulated_cuda import simulated_gpu
 from tests.data.test_examples import EXAMPLES, run
 from tests.parity.harness import KEYS, SIZES, assert_same, check_parity, scan

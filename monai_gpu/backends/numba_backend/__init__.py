@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from monai_gpu.backends import table
-from monai_gpu.backends.base import MOMENTS, Job, Probe
 from monai_gpu.backends.numba_backend import filters, recipes, tiles
 from monai_gpu.backends.numba_backend.summary import summarise
 from monai_gpu.backends.numba_backend.threads import run_together, threads_for
-from monai_gpu.ops import Filter
+from monai_gpu.core.backend import MOMENTS, Job, Probe
+from monai_gpu.core.ops import Filter
 
 __all__ = ["moments", "run", "summarise"]
 

@@ -38,7 +38,7 @@ intrinsic: Callable[..., Any] = numba.extending.intrinsic  # whose own annotatio
 def _source_digest() -> str:
     """Changes with any code that pieces are made of; numba itself watches only the file that defines each."""
     here = Path(__file__).parent
-    files = [*sorted(here.glob("*.py")), here.parent / "table.py", here.parent.parent / "ops.py"]
+    files = [*sorted(here.glob("*.py")), here.parent / "table.py", here.parents[1] / "core" / "ops.py"]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.exists())).hexdigest()[:12]
 
 

@@ -11,7 +11,7 @@ from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import address_of, gather, gather_pairs, load, on_stack, pointer, store
 from monai_gpu.backends.numba_backend.tiles import ROW, finish, locate_row, read, words
 from monai_gpu.backends.numba_backend.vectors import LANES, all_lanes, convert, lane_numbers, multiply_add, where
-from monai_gpu.ops import Filter
+from monai_gpu.core.ops import Filter
 
 _FIRST, _COUNT, _DIVISOR, _WEIGHTS = range(4)  # the rows of `Taps.packed`
 

@@ -28,7 +28,7 @@ from monai_gpu.backends.numba_backend.vectors import (
     sqrt,
     where,
 )
-from monai_gpu.ops import Code
+from monai_gpu.core.ops import Code
 
 
 def formula(code: Code, work: str) -> Any:

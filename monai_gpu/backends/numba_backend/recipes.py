@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from monai_gpu.backends import table
-from monai_gpu.backends.base import Job
 from monai_gpu.backends.numba_backend import copies, filters, pointwise, sheets, tiles, warps
 from monai_gpu.backends.numba_backend.compiling import names
 from monai_gpu.backends.numba_backend.formulas import formula
 from monai_gpu.backends.table import Kernel, Sampler
-from monai_gpu.ops import Code
+from monai_gpu.core.backend import Job
+from monai_gpu.core.ops import Code
 
 SURVEY_TILE = (8, 64)
 

@@ -8,7 +8,6 @@ from typing import Any
 import llvmlite.binding
 
 from monai_gpu.backends import table
-from monai_gpu.backends.base import Job
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import (
@@ -25,6 +24,7 @@ from monai_gpu.backends.numba_backend.memory import (
 )
 from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, offset, program_of, words
 from monai_gpu.backends.numba_backend.vectors import LANES
+from monai_gpu.core.backend import Job
 
 _SHEET = 1024  # voxels; the next sheet is fetched from memory while this one is worked on
 # A target this large has left the caches before anyone reads it. Non-temporal stores save fetching its old contents.

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from monai_gpu.backends.base import MOMENTS
 from monai_gpu.backends.numba_backend.compiling import piece
 from monai_gpu.backends.numba_backend.memory import pointer
-from monai_gpu.ops import Statistic
+from monai_gpu.core.backend import MOMENTS
+from monai_gpu.core.ops import Statistic
 
 _COLUMNS = len(Statistic)
 

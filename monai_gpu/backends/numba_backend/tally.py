@@ -14,7 +14,7 @@ from monai_gpu.backends.numba_backend.memory import address_of, claim, load, on_
 from monai_gpu.backends.numba_backend.threads import run_together, threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, sum_of_lanes, where
-from monai_gpu.ops import Selection
+from monai_gpu.core.ops import Selection
 
 BLOCK = 2048  # voxels; a block of each array stays in the first-level cache
 _BLOCKS_PER_CLAIM = 128

@@ -20,7 +20,7 @@ from monai_gpu.backends.numba_backend.memory import (
     store,
 )
 from monai_gpu.backends.numba_backend.vectors import LANES
-from monai_gpu.ops import Code
+from monai_gpu.core.ops import Code
 
 # What the dealer gets: two counters from 0, the job table, each thread's scratch, and then a recipe for each job.
 _TILES_DEALT, _THREADS_BEGUN, _JOBS, _JOB_COUNT, _ALL_SCRATCH, _SCRATCH_BYTES, _RECIPES = range(7)

@@ -36,7 +36,7 @@ from monai_gpu.backends.numba_backend.vectors import (
     rint,
     where,
 )
-from monai_gpu.ops import Padding
+from monai_gpu.core.ops import Padding
 
 # Rows are cut short so that a tile's footprint in the source stays cached, whatever the angle.
 _ROW = 128

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from monai_gpu.backends.base import Job, Probe
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, apply_warp
 from monai_gpu.backends.torch_backend.pointwise import apply_pointwise
-from monai_gpu.ops import Filter, Warp
+from monai_gpu.core.backend import Job, Probe
+from monai_gpu.core.ops import Filter, Warp
 
 __all__ = ["moments", "run", "summarise"]
 

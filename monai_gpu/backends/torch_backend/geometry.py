@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
-from monai_gpu import transfer
-from monai_gpu.ops import Field, Filter, Padding, Shape, Taps, View, Warp
+from monai_gpu.core.ops import Field, Filter, Padding, Shape, Taps, View, Warp
+from monai_gpu.utils import transfer
 
 _SLAB_VOXELS = 1 << 19  # a warp's coordinates are made for this many voxels at a time
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

@@ -7,9 +7,9 @@ import math
 import numpy as np
 import torch
 
-from monai_gpu import transfer
 from monai_gpu.backends.torch_backend.geometry import read_field
-from monai_gpu.ops import Code, Measured, Operand, Pointwise, Stream, View
+from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Stream, View
+from monai_gpu.utils import transfer
 
 PHILOX_MULTIPLIER = 0xD256D193
 PHILOX_KEY_STEP = 0x9E3779B9

@@ -13,14 +13,14 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from monai_gpu import transfer
 from monai_gpu.backends import fallback, table, torch_backend
-from monai_gpu.backends.base import MOMENTS, Job, Probe
 from monai_gpu.backends.table import Sampler
 from monai_gpu.backends.triton_backend import launch, sweeps
 from monai_gpu.backends.triton_backend.launch import Launch, Variant
 from monai_gpu.backends.triton_backend.summary import summarise
-from monai_gpu.ops import Warp
+from monai_gpu.core.backend import MOMENTS, Job, Probe
+from monai_gpu.core.ops import Warp
+from monai_gpu.utils import transfer
 
 __all__ = ["moments", "run", "summarise"]
 

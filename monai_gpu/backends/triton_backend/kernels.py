@@ -12,7 +12,7 @@ import math
 import triton
 import triton.language as tl
 
-from monai_gpu.backends import base, table
+from monai_gpu.backends import table
 from monai_gpu.backends.triton_backend.numerics import pointer_at, read, stored
 from monai_gpu.backends.triton_backend.pointwise import run_program
 from monai_gpu.backends.triton_backend.samplers import (
@@ -24,6 +24,7 @@ from monai_gpu.backends.triton_backend.samplers import (
     warp_axis,
     within,
 )
+from monai_gpu.core import backend
 
 # Triton would otherwise compile again whenever one of these is 1 or a multiple of 16.
 _VARYING = ["start", "programs"]
@@ -189,7 +190,7 @@ def survey(
     """
     tile, line = tl.program_id(0) % programs, (tl.program_id(0) // programs).to(tl.int64)
     job, channel = words + start + line // channels * table.JOB_WORDS, line % channels
-    result = pointer_at(job + table.TARGET, tl.float64) + (channel * programs + tile) * base.MOMENTS
+    result = pointer_at(job + table.TARGET, tl.float64) + (channel * programs + tile) * backend.MOMENTS
     source = pointer_at(job + table.SOURCE, SOURCE) + channel * tl.load(job + table.SOURCE_STRIDES)
     z_stride, y_stride, x_stride = _three(job + table.SOURCE_STRIDES + 1, tl.int64)
     keeps_zeros = tl.load(job + table.MODE) == 0

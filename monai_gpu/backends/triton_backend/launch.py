@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from monai_gpu.backends import base, table
+from monai_gpu.backends import table
 from monai_gpu.backends.triton_backend import kernels
-from monai_gpu.ops import Code, Padding, Shape
+from monai_gpu.core import backend
+from monai_gpu.core.ops import Code, Padding, Shape
 
 # Voxels to a tile. The interpreter's time goes by tiles rather than by voxels.
 BLOCK = 8192 if os.environ.get("TRITON_INTERPRET") == "1" else 512
@@ -25,7 +26,7 @@ TILES_PER_PART = 16  # of a survey: few enough for float32 sums
 
 # Triton's disk cache does not see constants that kernels read from other modules, so their digest is an argument.
 _CONSTANTS = [(name, value) for name, value in vars(table).items() if name.isupper() and type(value) is int]
-_LAYOUT = zlib.crc32(repr((_CONSTANTS, list(Code), list(Padding), base.MOMENTS)).encode())
+_LAYOUT = zlib.crc32(repr((_CONSTANTS, list(Code), list(Padding), backend.MOMENTS)).encode())
 _TYPES = {
     dtype: tl.int1 if dtype is torch.bool else getattr(tl, str(dtype).removeprefix("torch.")) for dtype in table.DTYPES
 }

@@ -5,10 +5,10 @@ import math
 import triton
 import triton.language as tl
 
-from monai_gpu import ops
 from monai_gpu.backends import table
 from monai_gpu.backends.torch_backend import pointwise as reference
 from monai_gpu.backends.triton_backend.numerics import divide, round_to_even
+from monai_gpu.core import ops
 
 
 @triton.jit

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from monai_gpu import ops
 from monai_gpu.backends import table
 from monai_gpu.backends.triton_backend.numerics import divide, read, round_to_even
+from monai_gpu.core import ops
 
 
 @triton.jit

@@ -7,9 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
-from monai_gpu.backends import base, fallback, statistics
+from monai_gpu.backends import fallback, statistics
 from monai_gpu.backends.triton_backend import launch
-from monai_gpu.ops import Statistic
+from monai_gpu.core import backend
+from monai_gpu.core.ops import Statistic
 
 _PARTS = 128  # summed at a time
 
@@ -26,7 +27,7 @@ def summary(
     done = line * 0
     while done < parts:
         part = done + tl.arange(0, BLOCK)
-        row, live = moments + (line * parts + part) * base.MOMENTS, part < parts
+        row, live = moments + (line * parts + part) * backend.MOMENTS, part < parts
         counts += tl.load(row, live, 0)
         totals += tl.load(row + 1, live, 0)
         powers += tl.load(row + 2, live, 0)

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from monai_gpu.backends import table
-from monai_gpu.backends.base import Job
 from monai_gpu.backends.triton_backend.launch import Launch, Variant, lay_out
-from monai_gpu.ops import Filter
-from monai_gpu.planner import Pass
+from monai_gpu.core.backend import Job
+from monai_gpu.core.ops import Filter
+from monai_gpu.core.planner import Pass
 
 
 class Sweeps(NamedTuple):

@@ -25,7 +25,7 @@ from monai_gpu.cli.bench.tables import Settings, Table
 from monai_gpu.cli.bench.timing import using_threads
 from monai_gpu.cli.errors import InputError
 from monai_gpu.cli.options import device, path, whole_number
-from monai_gpu.devices import resolve_device
+from monai_gpu.utils.devices import resolve_device
 
 _GROUPS = {"workloads": workloads.NAMES}
 _MOST_WORKERS = 8

@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from monai_gpu import transfer
 from monai_gpu.cli.bench import workloads
 from monai_gpu.cli.bench.outline import plain
 from monai_gpu.cli.bench.tables import Settings, Table
 from monai_gpu.cli.bench.timing import CPU, milliseconds, ratio, take_turns
+from monai_gpu.utils import transfer
 
 Tensors = Sequence[torch.Tensor]
 _OURS = "per batch, packed (monai_gpu)"

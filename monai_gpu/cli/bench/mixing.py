@@ -13,9 +13,9 @@ import torch
 
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.cli.bench.timing import milliseconds
-from monai_gpu.devices import DeviceLike, resolve_device
 from monai_gpu.transforms.erase import RandErased
 from monai_gpu.transforms.mixing import RandCutMix, RandCutMixd, RandMixUpd
+from monai_gpu.utils.devices import DeviceLike, resolve_device
 
 PICTURES = (16, 3, 400, 400)
 VOLUMES = (8, 1, 96, 96, 96)

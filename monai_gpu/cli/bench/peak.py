@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from monai_gpu.checks.pipeline import synchronize
-from monai_gpu.memory import release_spares
+from monai_gpu.utils.memory import release_spares
 
 MB = 1e6
 _PROC = Path("/proc")

@@ -20,8 +20,8 @@ import torch
 from monai_gpu.cli.bench.timing import milliseconds
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.loader import ThreadDataLoader
-from monai_gpu.devices import DeviceLike, resolve_device
 from monai_gpu.transforms.device import CopyToDeviced
+from monai_gpu.utils.devices import DeviceLike, resolve_device
 
 KEYS = ("image", "label")
 SHAPES = ((255, 223, 176), (226, 157, 113))  # of two BTCV scans after resampling

@@ -1,0 +1,1 @@
+"""Steps that read other samples of the batch."""

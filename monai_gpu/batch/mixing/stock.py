@@ -1,0 +1,91 @@
+"""MONAI's `MixUp(d)`, `CutMix(d)` and `CutOut(d)`, with the values that they give a collated batch."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import monai.transforms as mt
+import torch
+
+from monai_gpu.batch.mixing.edits import Blend, Paste
+from monai_gpu.batch.mixing.rows import Column, Rows
+from monai_gpu.batch.mixing.stock_draws import Draw, draw
+
+
+def mix_as_stock(transform: Any, rows: Rows) -> bool:
+    """Add the edits of `transform`, unless it is a subclass."""
+    kind = type(transform)
+    if kind in (mt.MixUp, mt.MixUpd):
+        _mix_up(getattr(transform, "mixup", transform), rows.of(transform) + rows.beside(), len(rows))
+    elif kind in (mt.CutMix, mt.CutMixd):
+        _cut_mix(transform, rows)
+    elif kind in (mt.CutOut, mt.CutOutd):
+        if columns := rows.of(transform):
+            _paste(draw(getattr(transform, "cutout", transform), len(rows), columns[0].shape), columns, erase=True)
+    else:
+        return False
+    return True
+
+
+def _mix_up(mixer: Any, columns: list[Column], count: int) -> None:
+    for column in columns:
+        column.blended = True
+        if len(column.shape) < 3 and not column.dtype.is_floating_point:
+            raise TypeError(
+                f"MixUp cannot blend the integer classes of {column}. Make them vectors first, with "
+                "AsDiscreted(keys, to_onehot=number of classes)."
+            )
+    weights, partners, _ = draw(mixer, count, None)
+    mixed = [row for row, partner in enumerate(partners) if partner != row]
+    for column in columns if mixed else ():
+        column.blends.append(Blend(mixed, [partners[row] for row in mixed], [1 - float(weights[row]) for row in mixed]))
+
+
+def _cut_mix(transform: Any, rows: Rows) -> None:
+    if not (columns := rows.of(transform)):
+        return
+    drawn = draw(getattr(transform, "mixer", transform), len(rows), columns[0].shape)
+    if type(transform) is mt.CutMixd:
+        pairs = [pair for pair in zip(transform.keys, transform.label_keys, strict=False) if rows.has(pair[0])]
+        if len(transform.label_keys) < len(transform.keys):
+            warnings.warn(
+                f"MONAI's CutMixd skips each key that has no entry in label_keys, here "
+                f"{list(transform.keys[len(transform.label_keys) :])}. monai_gpu.RandCutMixd needs none.",
+                stacklevel=1,
+            )
+        columns = [rows.column(key) for key in dict.fromkeys(key for pair in pairs for key in pair) if rows.has(key)]
+    _paste(drawn, columns + rows.beside(), erase=False)
+
+
+def _paste(drawn: Draw, columns: list[Column], erase: bool) -> None:
+    for column in columns:
+        if not column.shape:
+            raise TypeError(
+                f"MONAI's mixers need a channel axis, but {column} is a single number. Make classes vectors with "
+                "AsDiscreted(keys, to_onehot=number of classes), and weight them with RandCutMixd(label_keys=...)."
+            )
+        for row, partner in enumerate(drawn.partners):
+            box = drawn.box(row, column.size)
+            if 0 not in box.shape and (erase or partner != row):
+                column.pastes.append(Paste(row, None if erase else partner, box))
+
+
+def run_subclass(transform: Any, rows: Rows, strict: bool) -> None:
+    """Call `transform` itself on the stacked keys, and keep what it returns."""
+    if strict:
+        raise RuntimeError(
+            f"{type(transform).__name__} would run unfused, because it is a subclass of one of MONAI's mixers and may "
+            "behave otherwise. Replace it, or pass strict=False."
+        )
+    columns = rows.of(transform)
+    if isinstance(transform, mt.MapTransform):
+        columns += [rows.column(key) for key in getattr(transform, "label_keys", ()) if rows.has(key)]
+        returned = transform({column.key: column.unmixed() for column in columns})
+        results = [returned[column.key] for column in columns]
+    else:
+        columns += [] if isinstance(transform, mt.CutOut) else rows.beside()
+        returned = transform(*(column.unmixed() for column in columns))
+        results = returned if len(columns) > 1 else [returned]
+    for column, result in zip(columns, results, strict=True):
+        column.replace(torch.as_tensor(result).as_subclass(torch.Tensor))

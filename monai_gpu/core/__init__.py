@@ -1,0 +1,1 @@
+"""Ops, the planner and the executor. Nothing here knows MONAI."""

@@ -1,0 +1,134 @@
+"""The steps from the boundary on, as one epoch's private, seeded chains."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from monai.transforms import Compose
+
+from monai_gpu.data.datasets.seeding import Place, Seeder
+from monai_gpu.data.datasets.view import Cut, DatasetView
+from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.volume import Volume
+from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
+from monai_gpu.utils.arrays import is_numeric
+from monai_gpu.utils.devices import DeviceLike, resolve_device
+from monai_gpu.utils.errors import add_context
+
+DeviceTransform = Callable[..., Any] | Sequence[Callable[..., Any]] | None
+
+
+class Tail:
+    """A clone of the steps of a chain from ``cut.start`` on. They get the seeds they would get in the whole chain.
+
+    Args:
+        cut: the chain. If the tail does not start with a boundary, one is made to fit each batch.
+        device: where it runs.
+        number: tells this tail's random streams from those of the dataset and of other tails.
+    """
+
+    def __init__(self, cut: Cut, device: torch.device, number: int) -> None:
+        self._whole = clone_chain(cut.chain)
+        self.steps = tuple(self._whole.transforms[cut.start :])
+        self._seeder = Seeder([(self._whole, cut.place)], salt=number + 1)
+        self.boundary = self.steps[0] if self.steps and isinstance(self.steps[0], Boundary) else None
+        self.map_items = int(self._whole.map_items)
+        self.device = device
+        if self.boundary is not None:
+            self.boundary.device = self.device
+
+    def seed_epoch(self, seed: int) -> None:
+        self._seeder.seed(seed)
+
+    def seed_item(self, seed: int) -> None:
+        self._whole.set_random_state(seed=seed)
+
+    def chain(self, samples: Sequence[Any]) -> Compose:
+        """The boundary and the steps after it."""
+        first = () if self.boundary is not None else (_boundary_for(samples, self.device, bool(self.steps)),)
+        return _with_steps(self._whole, (*first, *self.steps))
+
+    def copy_only(self) -> Compose:
+        """A chain that moves what this one moves, and does nothing else."""
+        if isinstance(self.boundary, CopyToDeviced):
+            return _with_steps(self._whole, (CopyToDeviced(self.boundary.keys, self.device, allow_missing_keys=True),))
+        return _with_steps(self._whole, (CopyToDevice(self.device),))
+
+
+def tails_for(view: DatasetView, device_transform: DeviceTransform, device: DeviceLike) -> list[Tail]:
+    """One tail for each cut, all on the device that is meant in the calling thread."""
+    cuts = cuts_for(view, device_transform)
+    boundaries = [step for cut in cuts for step in cut.chain.transforms[cut.start :][:1] if isinstance(step, Boundary)]
+    return [Tail(cut, choose_device(boundaries, device), number) for number, cut in enumerate(cuts)]
+
+
+def cuts_for(view: DatasetView, device_transform: DeviceTransform) -> list[Cut]:
+    """The view's cuts, or the one that makes ``device_transform`` the end of the dataset's chain."""
+    if device_transform is None:
+        return view.cuts
+    if view.cuts:
+        raise ValueError(
+            "The dataset's chain has a CopyToDevice step and device_transform is given too, so it is unclear where the "
+            "device's steps start. Put them all after the CopyToDevice step, or all in device_transform."
+        )
+    if type(device_transform) is Compose:
+        chain, steps = device_transform, tuple(device_transform.transforms)
+    else:
+        chain = Compose()  # `Compose(steps)` would reseed the user's objects
+        steps = tuple(device_transform) if isinstance(device_transform, list | tuple) else (device_transform,)
+    if not all(map(callable, steps)):
+        raise TypeError(f"device_transform must be a transform, a Compose or a list of them, not {device_transform!r}.")
+    head: tuple[Any, ...] = ()
+    place = Place(offset=None) if view.chains else Place()
+    if len(view.chains) == 1 and type(view.chains[0][0]) is Compose:
+        head, place = tuple(view.chains[0][0].transforms), view.chains[0][1]
+    return [Cut(_with_steps(chain, (*head, *steps)), len(head), place)]
+
+
+def choose_device(boundaries: Sequence[Boundary], device: DeviceLike) -> torch.device:
+    """The one device that the boundaries and the loader's ``device`` argument name. None leaves it to the others."""
+    named = {type(boundary).__name__: boundary.device for boundary in boundaries if boundary.device is not None}
+    asked = [boundary.device for boundary in boundaries] + [device]
+    try:
+        devices = {resolve_device(one) for one in asked if one is not None} or {resolve_device(None)}
+    except RuntimeError as error:
+        add_context(error, f"in {', '.join(named) or 'ThreadDataLoader'}")
+        raise
+    if len(devices) > 1:
+        raise ValueError(
+            f"A loader fills one device, but {' and '.join(sorted(map(str, devices)))} were asked for. Name the device "
+            "once, in the chain's CopyToDevice step or as the loader's `device`, and leave the others None."
+        )
+    return devices.pop()
+
+
+def _with_steps(chain: Compose, steps: tuple[Any, ...]) -> Compose:
+    twin = copy.copy(chain)
+    twin.transforms = steps
+    return twin
+
+
+def _boundary_for(samples: Sequence[Any], device: torch.device, has_steps: bool) -> Boundary:
+    flat = [sample for item in samples for sample in (item if isinstance(item, list) else [item])]
+    if isinstance(flat[0], Mapping):
+        # Precomputed crop centres ("label_fg_indices") are for the host to choose from.
+        keys = {
+            key: None
+            for sample in flat
+            for key, value in sample.items()
+            if (is_numeric(value) or type(value) is Volume) and not str(key).endswith("_indices")
+        }
+        if not keys:
+            raise ValueError(f"device_transform needs tensors or arrays, but none of {list(flat[0])} is one.")
+        return CopyToDeviced(list(keys), device, allow_missing_keys=True)
+    if isinstance(flat[0], tuple) and has_steps:
+        image, *others = (tuple(getattr(part, "shape", ())) for part in flat[0])
+        if len(image) == 3 and image[1:] in others:  # a 2D mask without a channel axis would pass for a class
+            raise ValueError(
+                "device_transform applies to the image in a tuple, so the mask beside it would no longer match. Return "
+                'dictionaries such as {"image": ..., "label": ...} and use dictionary transforms.'
+            )
+    return CopyToDevice(device)

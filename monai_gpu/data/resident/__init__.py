@@ -1,0 +1,1 @@
+"""Items that stay on the device: the cache and the pool."""

@@ -1,0 +1,233 @@
+"""The device cache: which items stay on the device, and how an epoch reads around them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from monai.data import ImageDataset, get_track_meta
+
+from monai_gpu.data.datasets.seeding import checkpoint
+from monai_gpu.data.datasets.view import Snapshot, locate, members, records_of
+from monai_gpu.data.device.tail import Tail
+from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
+from monai_gpu.data.resident.packing import Offer, Placement, Request, Ticket
+from monai_gpu.data.stats import LoaderStats
+from monai_gpu.data.workers.reader import Item, Task
+from monai_gpu.utils.sizes import format_size
+
+_KEPT_AFTER_OOM = 0.8  # a device that the cache has filled to the brim has no room for a batch
+
+Key = tuple[int, Hashable]
+"""A member of the dataset, by its id, and an index into it. A `Subset` may change its indices without harm."""
+
+
+@dataclass
+class _Entry:
+    resident: Resident
+    record: list[Any]
+    location_bytes: int = 0
+
+
+class DeviceCache:
+    """The items that fit into ``budget`` bytes, first come, first kept. Under shuffling no eviction would hit more.
+
+    Attributes:
+        refused: items that are not worth packing again.
+        filling: False once the device has run out of memory.
+    """
+
+    def __init__(self, budget: int, dataset: Any, tails: Sequence[Tail]) -> None:
+        self.budget, self.device = budget, tails[0].device
+        self.placements = [Placement.of(tail) for tail in tails]
+        self._settings = (budget, self.device, self.placements, get_track_meta())
+        self._snapshot = Snapshot(dataset)  # it also keeps the members, and so their ids, alive
+        self._lock = threading.RLock()  # two epochs may run at once
+        self.entries: dict[Key, _Entry] = {}
+        self.refused: set[Key] = set()
+        self.nbytes = self.location_bytes = 0
+        self.filling = True
+        self.warned_of_draws = False
+
+    def matches(self, other: DeviceCache) -> bool:
+        """Whether ``other`` would come to hold the same."""
+        return self._settings == other._settings and self._snapshot.matches(other._snapshot)
+
+    def wants(self, key: Key) -> bool:
+        return self.filling and self.nbytes < self.budget and key not in self.refused
+
+    def add(self, key: Key, sample: Any, record: list[Any]) -> Resident | None:
+        """Keep a packed item, if there is room."""
+        with self._lock:
+            if key in self.entries or not self.filling:
+                return None
+            if self.nbytes + size_of(sample, self.device) > self.budget:
+                self.refused.add(key)
+                return None
+            resident = Resident(sample, self.device)
+            self.entries[key] = _Entry(resident, record)
+            self.nbytes += resident.nbytes
+            return resident
+
+    def drop(self, key: Key) -> None:
+        with self._lock:
+            if (entry := self.entries.pop(key, None)) is not None:
+                self.nbytes -= entry.resident.nbytes
+                self.location_bytes -= entry.location_bytes
+
+    def count_locations(self, key: Key) -> None:
+        with self._lock:
+            if (entry := self.entries.get(key)) is not None:
+                before, entry.location_bytes = entry.location_bytes, entry.resident.location_bytes
+                self.location_bytes += entry.location_bytes - before
+
+    def back_off(self) -> None:
+        """Stop filling, and give some memory back."""
+        with self._lock:
+            was_filling, self.filling, reached = self.filling, False, self.nbytes
+            while self.entries and self.nbytes >= _KEPT_AFTER_OOM * reached:
+                self.drop(next(reversed(self.entries)))
+        if was_filling:
+            warnings.warn(
+                f"{self.device} ran out of memory when device_cache held {format_size(reached)} of its "
+                f"{format_size(self.budget)}. It stops filling and keeps {format_size(self.nbytes)}; the other items "
+                "are read in every epoch. Lower device_cache to leave the model more room.",
+                stacklevel=1,
+            )
+
+    def clear(self) -> None:
+        with self._lock:
+            self.filling = False
+            for key in list(self.entries):
+                self.drop(key)
+
+
+class CacheEpoch:
+    """One epoch's use of the cache. Hits go through the workers as tickets, so order and seeds stay as they were."""
+
+    def __init__(self, cache: DeviceCache, dataset: Any, tails: Sequence[Tail], stats: LoaderStats) -> None:
+        self._cache, self._dataset, self._tails, self._stats = cache, dataset, tails, stats
+        self._members = {id(member): member for member in members(dataset)}
+        self._records = {number: records_of(member) for number, member in self._members.items()}
+        self._promised: dict[Ticket, tuple[Key, Resident]] = {}
+        self._awaited: dict[Hashable, tuple[Key, list[Any]]] = {}
+        self._numbers = itertools.count()
+        # A list of files may have been edited or shuffled in place.
+        outdated = [key for key, kept in list(cache.entries.items()) if not _same(kept.record, self._record(key))]
+        for key in outdated:
+            cache.drop(key)
+        self._report()
+
+    def needs_no_workers(self) -> bool:
+        """Whether every item is resident. The workers of an `ImageDataset` still draw its seeds."""
+        if not self._cache.entries or any(isinstance(member, ImageDataset) for member in self._members.values()):
+            return False
+        size = len(self._dataset) if hasattr(self._dataset, "__len__") else None
+        return size is not None and all(self._key(index) in self._cache.entries for index in range(size))
+
+    def request(self, task: Task) -> Request:
+        request = Request(task, self._cache.placements)
+        for position, index in enumerate(task):
+            if (key := self._key(index)) is None:
+                continue
+            if (entry := self._cache.entries.get(key)) is not None:
+                ticket = request.tickets[position] = Ticket(next(self._numbers))
+                self._promised[ticket] = key, entry.resident
+            elif self._cache.wants(key):
+                request.wanted.add(position)
+                self._awaited[_hashable(index)] = key, self._record(key)
+        return request
+
+    def finish(self, items: list[Item], run: Callable[[list[Item]], Any]) -> Any:
+        """Keep what is offered and fits, and make the batch with ``run``."""
+        filling = any(type(item.sample) is Offer for item in items)
+        lenders = [self._lender(item) for item in items]
+        rewind = checkpoint(step for tail in self._tails for step in tail.steps) if filling else None
+        while True:
+            try:
+                batch = run([replace(item, sample=lend()) for item, (_, lend) in zip(items, lenders, strict=True)])
+                break
+            except Exception as error:
+                if rewind is None or not (is_out_of_memory(error) and self._cache.entries):
+                    raise
+            self._cache.back_off()  # out here, where the traceback no longer holds the failed batch
+            rewind()
+        for key, _ in lenders:
+            if key is not None:
+                self._cache.count_locations(key)
+        self._report()
+        return batch
+
+    def _lender(self, item: Item) -> tuple[Key | None, Callable[[], Any]]:
+        """The item's key if it may be resident, and a function that gives its sample anew."""
+        sample = item.sample
+        if type(sample) is Ticket:
+            self._stats.cache_hits += 1
+            promised, resident = self._promised.pop(sample)
+            return promised, resident.sample
+        self._stats.cache_misses += 1
+        if type(sample) is not Offer:
+            return None, lambda: sample
+        key = self._keep(sample, item.index)
+
+        def lend() -> Any:
+            entry = None if key is None else self._cache.entries.get(key)  # not held, so that backing off frees it
+            return unpack(sample.sample) if entry is None else entry.resident.sample(sample.sample)
+
+        return key, lend
+
+    def _keep(self, offer: Offer, index: Any) -> Key | None:
+        if (awaited := self._awaited.pop(_hashable(index), None)) is None:
+            return None  # it was asked for twice
+        key, record = awaited
+        if offer.drew_from is not None:
+            self._refuse(key, offer.drew_from)
+            return None
+        try:
+            return key if self._cache.add(key, offer.sample, record) else None
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        self._cache.back_off()
+        return None
+
+    def _refuse(self, key: Key, generator: str) -> None:
+        self._cache.refused.add(key)
+        if not self._cache.warned_of_draws:
+            self._cache.warned_of_draws = True
+            warnings.warn(
+                f"{type(self._members[key[0]]).__name__} drew from the global generator of `{generator}` before the "
+                "copy to the device. device_cache does not keep such items, as that would freeze the draws. Move the "
+                "random code after CopyToDeviced, or into device_transform.",
+                stacklevel=1,
+            )
+
+    def _key(self, index: Any) -> Key | None:
+        with contextlib.suppress(Exception):  # a bad index is for the reader to report
+            member, inner = locate(self._dataset, index)
+            return (id(member), _hashable(inner)) if id(member) in self._members else None
+        return None
+
+    def _record(self, key: Key) -> list[Any]:
+        """The objects that an item was made from when the epoch began, which is what worker processes see."""
+        records, index = self._records.get(key[0], []), key[1]
+        return [*records[index]] if isinstance(index, int) and -len(records) <= index < len(records) else []
+
+    def _report(self) -> None:
+        cache, stats = self._cache, self._stats
+        stats.cache_items, stats.cache_bytes = len(cache.entries), cache.nbytes
+        stats.location_bytes = cache.location_bytes
+
+
+def _hashable(index: Any) -> Hashable:
+    return index if isinstance(index, str | bytes) else operator.index(index)
+
+
+def _same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

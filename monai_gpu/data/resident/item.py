@@ -1,0 +1,149 @@
+"""One item that stays on the device, and is handed to batch after batch without ever being written to."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+from torch.profiler import record_function
+
+from monai_gpu.data.resident.packing import Packed
+from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.origins import Origin
+from monai_gpu.tracing.volume import Volume
+from monai_gpu.utils import transfer
+from monai_gpu.utils.memory import allocate
+
+_CUDA_GRANULE = 512  # bytes; the allocator rounds up to it
+
+
+@dataclass
+class _Kept:
+    packed: Packed
+    origin: Origin
+
+    def volume(self, voxels: Tensor | None = None) -> Volume:
+        volume = Volume(self.packed.voxels if voxels is None else voxels)
+        volume.metadata = self.packed.metadata and self.packed.metadata.fork()
+        volume.origin = self.origin
+        volume.cast(self.packed.dtype)  # the pass that reads a window widens it
+        return volume
+
+
+class Resident:
+    """A packed item, copied to memory of its own: a view would keep a worker's whole message, and its file, alive.
+
+    Make it and read it on one stream.
+    """
+
+    def __init__(self, sample: Any, device: torch.device) -> None:
+        self.nbytes = size_of(sample, device)
+        self._kept: list[_Kept] = []
+
+        def keep(leaf: Any) -> Any:
+            if type(leaf) is not Packed:
+                return _own(leaf)
+            metadata = leaf.metadata and Metadata(_map(leaf.metadata.attributes, _own), leaf.metadata.kind)
+            voxels = _place(leaf.voxels, device if leaf.moves else leaf.voxels.device)
+            self._kept.append(_Kept(replace(leaf, voxels=voxels, metadata=metadata), Origin()))
+            return self._kept[-1]
+
+        with record_function("monai_gpu.copy"):
+            self._sample = _map(sample, keep)
+
+    def sample(self, packed: Any = None) -> Any:
+        """The item, for one batch.
+
+        Args:
+            packed: what this was made from, if it is still on the host. A label crop then finds its locations there,
+                without waiting for the device.
+        """
+        hosted = (leaf.voxels for leaf in _leaves(packed) if type(leaf) is Packed)
+
+        def lend(leaf: Any) -> Any:
+            if type(leaf) is _Kept:
+                voxels = next(hosted, None)
+                return leaf.volume(None if leaf.packed.voxels.is_cpu else voxels)
+            return leaf if isinstance(leaf, Tensor | np.ndarray) else _own(leaf)  # the engine copies those if need be
+
+        return _map(self._sample, lend)
+
+    @property
+    def location_bytes(self) -> int:
+        return sum(mask.nbytes for kept in self._kept for masks in kept.origin.answers.values() for mask in masks)
+
+
+def unpack(sample: Any) -> Any:
+    """A packed item that is not kept, for one batch."""
+
+    def lend(leaf: Any) -> Any:
+        if type(leaf) is not Packed:
+            return leaf
+        volume = _Kept(leaf, Origin()).volume()
+        volume.origin = None
+        return volume
+
+    return _map(sample, lend)
+
+
+def size_of(sample: Any, device: torch.device) -> int:
+    """The bytes of a packed item's arrays. Those that stay on the host count too, or nothing would limit them."""
+    total = 0
+    for leaf in _leaves(sample):
+        if type(leaf) is Packed:
+            granule = _CUDA_GRANULE if leaf.moves and device.type == "cuda" else 1
+            total += -(-leaf.voxels.nbytes // granule) * granule
+        elif isinstance(leaf, np.ndarray) or (isinstance(leaf, Tensor) and leaf.layout == torch.strided):
+            total += leaf.nbytes
+    return total
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether ``error`` says that an allocation failed. Only CUDA has a type for it."""
+    said = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+
+
+def _place(voxels: Tensor, device: torch.device) -> Tensor:
+    if voxels.dtype is torch.float64 and device.type == "mps":
+        voxels = voxels.float()
+    if voxels.device == device:
+        return allocate(tuple(voxels.shape), voxels.dtype, device).copy_(voxels)
+    return transfer.upload([voxels], device)[0]
+
+
+def _own(leaf: Any) -> Any:
+    if isinstance(leaf, MetaTensor):
+        twin = leaf.as_subclass(Tensor).clone().as_subclass(type(leaf))
+        vars(twin).update(_map(vars(leaf), _own))
+        return twin
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    if isinstance(leaf, np.ndarray):
+        return np.array(leaf)
+    try:
+        return copy.deepcopy(leaf)
+    except TypeError:  # an open file or a lock, which is no data
+        return leaf
+
+
+def _map(item: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(item, dict):
+        mapped = copy.copy(item)
+        mapped.update({key: _map(value, function) for key, value in item.items()})
+        return mapped
+    if type(item) in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_make")):
+        return getattr(item, "_make", type(item))([_map(part, function) for part in item])
+    return function(item)
+
+
+def _leaves(item: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _map(item, leaves.append)
+    return leaves

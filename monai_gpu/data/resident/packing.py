@@ -1,0 +1,163 @@
+"""The workers' share of keeping an item: find what goes to the device, and make it small."""
+
+from __future__ import annotations
+
+import copy
+import multiprocessing
+import random
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_gpu.data.datasets.view import DatasetView, item_seed, locate, skip_item, tail_number
+from monai_gpu.data.device.tail import Tail
+from monai_gpu.data.resident.narrowing import narrowed
+from monai_gpu.data.workers.forking import defer_forks
+from monai_gpu.data.workers.reader import Item, Parcel, Reader, Task
+from monai_gpu.tracing.context import can_unwrap, unwrap
+from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
+
+_SMALL = 4096  # bytes; classes and boxes are stacked on the host, and cross in one piece for the whole batch
+
+
+@dataclass
+class Packed:
+    """An array of an item: its voxels, the dtype that they stand for, and whether they belong on the device."""
+
+    voxels: Tensor
+    dtype: torch.dtype
+    metadata: Metadata | None
+    moves: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a tail's boundary copies.
+
+    Attributes:
+        keys: its keys, or None for all.
+        depth: how many levels of lists hold samples.
+    """
+
+    keys: tuple[Hashable, ...] | None
+    depth: int
+
+    @staticmethod
+    def of(tail: Tail) -> Placement:
+        if tail.boundary is not None and type(tail.boundary) not in (CopyToDevice, CopyToDeviced):
+            raise TypeError(
+                f"The loader cannot keep items on the device for {type(tail.boundary).__name__}, which may do more "
+                "than copy. Use CopyToDeviced itself, and put the rest in a step before or after it."
+            )
+        return Placement(getattr(tail.boundary, "keys", None), tail.map_items)
+
+    def pack(self, sample: Any, level: int = 0) -> Any:
+        """``sample`` with `Packed` in the place of each array that the tail would make a volume of."""
+        if isinstance(sample, list | tuple) and level < self.depth:
+            pair = isinstance(sample, tuple)  # its chain runs on the first part and on images, not on classes
+            parts = [
+                part if pair and k and getattr(part, "ndim", 0) < 3 else self.pack(part, level + 1)
+                for k, part in enumerate(sample)
+            ]
+            return getattr(sample, "_make", type(sample))(parts)
+        if isinstance(sample, dict) and (self.keys is not None or type(sample) is dict):
+            packed = copy.copy(sample)
+            packed.update(
+                {key: _pack(value, self.keys is None or key in self.keys, key) for key, value in sample.items()}
+            )
+            return packed
+        return _pack(sample, self.keys is None, None)
+
+
+def _pack(value: Any, moves: bool, key: Hashable) -> Any:
+    if not can_unwrap(value) or (isinstance(value, np.ndarray) and not moves):
+        return value
+    if value.ndim < 3 and (value.nbytes < _SMALL or str(key).endswith("_indices")):  # the host picks crop centres
+        return value
+    volume = unwrap(value)
+    voxels = narrowed(volume.source) if volume.ndim > 2 else volume.source
+    return Packed(voxels.contiguous(), volume.dtype, volume.metadata, moves)
+
+
+class Request(list[Any]):
+    """A task that says which of its items need no reading, and which are to be packed.
+
+    Attributes:
+        tickets: by position, what to answer in the place of an item that is on the device already.
+        wanted: the positions of the items to pack.
+        placements: one for each tail.
+    """
+
+    def __init__(self, indices: Iterable[Any], placements: list[Placement]) -> None:
+        super().__init__(indices)
+        self.placements = placements
+        self.tickets: dict[int, Ticket] = {}
+        self.wanted: set[int] = set()
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Stands in for an item that is on the device."""
+
+    number: int
+
+
+@dataclass
+class Offer:
+    """A packed item. ``drew_from`` names a global generator that was used in making it, if that can be known."""
+
+    sample: Any
+    drew_from: str | None
+
+
+class PackingReader(Reader):
+    """Answers a `Request` with a `Ticket`, an `Offer` or a plain sample for each item."""
+
+    def __init__(self, view: DatasetView) -> None:
+        super().__init__(view, collate=None, drop_last=False)
+        self._made_in = multiprocessing.current_process().pid
+
+    def read(self, task: Task, cancelled: Callable[[], bool]) -> Parcel | None:
+        assert isinstance(task, Request)
+        whole = Parcel([], None, [], 0.0)
+        items: list[Item] = []
+        for position, index in enumerate(task):
+            if position in task.tickets:
+                items.append(self._skip(index, task.tickets[position]))
+                continue
+            wanted = position in task.wanted
+            before = self._global_states() if wanted else {}
+            parcel = super().read([index], cancelled)
+            if parcel is None or not parcel.items:
+                return None
+            item = parcel.items[0]
+            if wanted:
+                drew_from = next((name for name, state in self._global_states().items() if state != before[name]), None)
+                with defer_forks():
+                    item.sample = Offer(task.placements[item.tail or 0].pack(item.sample), drew_from)
+            items.append(item)
+            whole.deferred += parcel.deferred
+            whole.seconds += parcel.seconds
+        whole.items = items
+        return whole
+
+    def _skip(self, index: Any, ticket: Ticket) -> Item:
+        member = locate(self.view.dataset, index)[0]
+        skip_item(member)
+        tail = tail_number(member)
+        return Item(ticket, index, tail, None if tail is None else item_seed(member))
+
+    def _global_states(self) -> dict[str, Any]:
+        if multiprocessing.current_process().pid == self._made_in:
+            return {}  # a thread shares them with the training loop, so a change says nothing
+        numpy: Any = np.random.get_state()  # noqa: NPY002
+        return {
+            "random": random.getstate(),
+            "numpy.random": (numpy[1].tobytes(), *numpy[2:]),
+            "torch": torch.get_rng_state().numpy().tobytes(),
+        }

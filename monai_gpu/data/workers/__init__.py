@@ -1,0 +1,1 @@
+"""Reading items in threads and processes."""

@@ -1,0 +1,71 @@
+"""The user's ``collate_fn``, adapted to where it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from monai.data import MetaTensor, list_data_collate
+from torch import Tensor
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from monai_gpu.data.workers.transport import CAN_SEND_FILES, SMALL, Stack, is_dense
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass
+class Unbatched:
+    """Applies ``collate_fn`` as ``batch_size=None`` asks: to the item, not to a list of items."""
+
+    collate_fn: Collate
+
+    def __call__(self, samples: list[Any]) -> Any:
+        (item,) = samples
+        nothing_to_collate = self.collate_fn is list_data_collate and not isinstance(item, list)
+        return item if nothing_to_collate else self.collate_fn(item)
+
+
+def collating_to_send(collate: Collate | None) -> Collate | None:
+    """Prepare a worker process, whose batches go straight to ``transport``, and return what it should collate with."""
+    stock = default_collate_fn_map[Tensor]
+
+    def stack(tensors: list[Tensor], **kwargs: Any) -> Any:
+        # In a worker, torch would make a shared-memory file for each field of an image's header.
+        small = is_dense(tensors[0]) and tensors[0].nbytes * len(tensors) <= SMALL
+        return torch.stack(tensors) if small else stock(tensors, **kwargs)
+
+    default_collate_fn_map[Tensor] = stack
+    return _collate_without_voxels if collate is list_data_collate and CAN_SEND_FILES else collate
+
+
+def _collate_without_voxels(items: list[Any]) -> Any:
+    """``list_data_collate``, but large tensors are only stacked as they are sent, which saves a copy."""
+    samples = [sample for item in items for sample in item] if isinstance(items[0], list) else items
+    if not samples or not all(isinstance(sample, Mapping) for sample in samples):
+        return list_data_collate(items)
+    stacks = {key: Stack(parts) for key in samples[0] if (parts := _stackable([s.get(key) for s in samples]))}
+    batch = list_data_collate([{k: _stand_in(v) if k in stacks else v for k, v in s.items()} for s in samples])
+    for key, stack in stacks.items():
+        stack.state = vars(batch[key]) if isinstance(batch[key], MetaTensor) else None
+    return batch | stacks
+
+
+def _stackable(values: list[Any]) -> list[Tensor] | None:
+    if {type(value) for value in values} not in ({Tensor}, {MetaTensor}):
+        return None
+    parts = [value.as_subclass(Tensor) if type(value) is MetaTensor else value for value in values]
+    if not all(is_dense(part) and not part.requires_grad for part in parts):
+        return None
+    alike = len({(part.shape, part.dtype) for part in parts}) == 1
+    return parts if alike and parts[0].nbytes * len(parts) > SMALL else None
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    voxel = torch.zeros([1] * tensor.ndim, dtype=torch.uint8, device="cpu")
+    if isinstance(tensor, MetaTensor):
+        voxel = voxel.as_subclass(MetaTensor)
+        vars(voxel).update(vars(tensor))
+    return voxel

@@ -1,0 +1,135 @@
+"""The producer thread: it runs an iterator ahead of its consumer, and never loses an item or an error."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from monai_gpu.data.workers.reader import Cancelled
+
+T = TypeVar("T")
+
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def start_thread(name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name=name, daemon=True)
+    _threads.add(thread)
+    thread.start()
+    return thread
+
+
+def join_threads(threads: Iterable[threading.Thread], patience: float) -> bool:
+    """Wait for up to ``patience`` seconds in all, and say whether every thread has ended."""
+    deadline = time.monotonic() + patience
+    threads = list(threads)
+    for thread in threads:
+        if thread is not threading.current_thread():  # the garbage collector closes an epoch from any thread
+            thread.join(max(deadline - time.monotonic(), 0))
+    return not any(thread.is_alive() for thread in threads)
+
+
+def join_all() -> None:
+    """Wait for our threads at exit: one that is inside torch when the interpreter ends would abort the process."""
+    join_threads(_threads, 10)
+
+
+class ThreadState:
+    """The settings that torch keeps per thread, taken from the one that makes this object."""
+
+    def __init__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        self._autocast = {
+            kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps") if _autocasts_on(kind)
+        }
+        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            for kind, dtype in self._autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            if self._stream is not None:
+                torch.cuda.set_device(self._stream.device)
+                torch.cuda.set_stream(self._stream)
+            yield
+
+
+def _autocasts_on(kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+class Prefetcher(Generic[T]):
+    """Runs ``source`` in a thread, at most ``slots`` items ahead.
+
+    Items, an error and the end all travel through one queue, so they arrive in the order they happened.
+    """
+
+    def __init__(self, source: Iterator[T], slots: int, poll: float) -> None:
+        self._poll = poll
+        # Simple queues, because `stop` may be called by the garbage collector, in the middle of anything.
+        self._slots: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[tuple[T] | BaseException | None] = queue.SimpleQueue()
+        self._stopped, self._taken = False, slots
+        self._thread = start_thread("monai_gpu-producer", self._produce, source, ThreadState())
+        self.refill()
+
+    def _produce(self, source: Iterator[T], state: ThreadState) -> None:
+        try:
+            with state.applied():
+                self._slots.get()
+                while not self._stopped:
+                    try:
+                        self._results.put((next(source),))
+                    except StopIteration:
+                        self._results.put(None)
+                        return
+                    self._slots.get()
+        except Cancelled:
+            pass
+        except BaseException as error:
+            self._results.put(error)
+
+    def take(self) -> T:
+        """The next item. Raises the source's error, or ``StopIteration``, in its place."""
+        while True:
+            alive = self._thread.is_alive() and not self._stopped
+            try:
+                result = self._results.get(timeout=self._poll)
+                break
+            except queue.Empty:
+                if not alive:
+                    raise RuntimeError("The loader was closed, or its thread died, before the epoch ended.") from None
+        if result is None:
+            raise StopIteration
+        if isinstance(result, BaseException):
+            try:
+                raise result
+            finally:
+                del result  # or the traceback and this frame would keep each other, and the batches, alive
+        self._taken += 1
+        return result[0]
+
+    def refill(self) -> None:
+        """Let the thread replace what was taken. Do this last: once awake, it competes for the interpreter."""
+        while self._taken:
+            self._taken -= 1
+            self._slots.put(None)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._slots.put(None)
+
+    def join(self, patience: float) -> bool:
+        """Wait for the stopped thread and drop what it made. A thread cannot be killed: say whether it has ended."""
+        ended = join_threads([self._thread], patience)
+        self._results = queue.SimpleQueue()
+        return ended

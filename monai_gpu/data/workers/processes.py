@@ -1,0 +1,207 @@
+"""Readers in worker processes.
+
+torch's own workers do not serve here. Its iterator cannot be stopped from another thread, reports a dead worker through
+a signal handler at any point of the training loop, and seeds persistent workers only once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Collection
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+from monai.data import get_track_meta, set_track_meta
+from torch.utils.data._utils import worker as torch_worker
+
+from monai_gpu.data.datasets.seeding import seed_process
+from monai_gpu.data.workers import transport
+from monai_gpu.data.workers.collate import collating_to_send
+from monai_gpu.data.workers.forking import forking
+from monai_gpu.data.workers.reader import Cancelled, Parcel, Reader, Task
+from monai_gpu.data.workers.remote_error import RemoteError
+from monai_gpu.data.workers.threads import InitFn
+from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.mapped import spawning_by_name
+
+_SIGNAL_HINTS = {
+    "SIGKILL": " That is usually the system running out of memory: lower num_workers or prefetch_factor.",
+    "SIGBUS": " That is usually shared memory (/dev/shm) being full: in Docker, use --shm-size=8g or --ipc=host.",
+}
+
+
+class ProcessWorkers:
+    """One process per worker, each with a copy of ``reader``. ``persistent`` ones serve epoch after epoch."""
+
+    def __init__(self, reader: Reader, size: int, init_fn: InitFn, context: Any, persistent: bool) -> None:
+        self.size, self._persistent = size, persistent
+        self._epoch = 0
+        self._owner = os.getpid()
+        self._telling = threading.RLock()  # the loop's thread cancels while the producer sends tasks
+        self._pipes: list[Connection] = []
+        self._processes: list[multiprocessing.Process] = []
+        context = context or multiprocessing.get_context()
+        try:
+            with forking() if context.get_start_method() == "fork" else spawning_by_name():
+                for worker in range(size):
+                    self._start(context, _Worker(reader, worker, size, init_fn))
+        except BaseException as error:
+            self.close(0)
+            if isinstance(error, Exception) and "pickle" in str(error).lower():
+                method = context.get_start_method()
+                add_context(error, f"Workers started by {method} need a picklable dataset: no lambdas or open files.")
+            raise
+
+    def _start(self, context: Any, worker: _Worker) -> None:
+        ours, theirs = context.Pipe()
+        self._pipes.append(ours)
+        with theirs:
+            process = context.Process(target=worker.run, args=(theirs,), daemon=True)
+            process.start()
+        self._processes.append(process)
+
+    def alive(self) -> bool:
+        return os.getpid() == self._owner and all(process.is_alive() for process in self._processes)
+
+    def begin(self, seed: int) -> None:
+        self._epoch += 1
+        self._tell_all(("begin", self._epoch, seed))
+
+    def send(self, worker: int, task: Task) -> None:
+        self._tell(worker, ("read", self._epoch, task))
+
+    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Parcel | None] | None:
+        ready = wait([self._pipes[worker] for worker in workers], timeout)
+        for worker in workers:
+            if self._pipes[worker] in ready:
+                try:
+                    epoch, answer = transport.receive(self._pipes[worker])
+                except (EOFError, ConnectionError, FileNotFoundError) as error:
+                    raise self._death(worker) from error
+                if epoch != self._epoch:  # left over from an epoch that ended early
+                    return None
+                if isinstance(answer, RemoteError):
+                    raise answer.rebuild()
+                return worker, answer
+            # The pipe stays open if a process that the worker forked has inherited it.
+            if not ready and not self._processes[worker].is_alive() and not self._pipes[worker].poll():
+                raise self._death(worker)
+        return None
+
+    def cancel(self) -> None:
+        self._tell_all(("cancel" if self._persistent else "exit", self._epoch, None))
+
+    def close(self, patience: float) -> None:
+        if os.getpid() != self._owner:
+            return
+        self._tell_all(("exit", self._epoch, None))
+        processes, self._processes = self._processes, []
+        deadline = time.monotonic() + patience
+        try:
+            for pipe in self._pipes:
+                transport.hang_up(pipe)
+            for process in processes:
+                process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.join(5)  # even a killed process lingers while the kernel waits for a file server
+
+    def _tell(self, worker: int, message: tuple[str, int, Any]) -> None:
+        with self._telling, contextlib.suppress(OSError):  # a dead worker is reported when its batch is due
+            self._pipes[worker].send(message)
+
+    def _tell_all(self, message: tuple[str, int, Any]) -> None:
+        for worker in range(len(self._processes)):
+            self._tell(worker, message)
+
+    def _death(self, worker: int) -> RuntimeError:
+        process = self._processes[worker]
+        process.join(1)
+        how = f"exited unexpectedly with code {process.exitcode}."
+        with contextlib.suppress(ValueError):
+            name = signal.Signals(-(process.exitcode or 0)).name
+            how = f"was killed by {name}.{_SIGNAL_HINTS.get(name, '')}"
+        return RuntimeError(f"DataLoader worker {worker} (pid {process.pid}) {how} Use num_workers=0 to debug it.")
+
+
+class _Worker:
+    """The child's side: a thread listens to the parent, so that a slow item can neither block it nor outlive it."""
+
+    def __init__(self, reader: Reader, number: int, size: int, init_fn: InitFn) -> None:
+        self._reader, self._number, self._size, self._init_fn = reader, number, size, init_fn
+        self._track_meta = get_track_meta()  # a spawned process would start from the default
+        self._cancelled = 0  # the last epoch that is over
+
+    def run(self, pipe: Connection) -> None:
+        gc.freeze()  # the parent's garbage may hold CUDA tensors, and freeing one here would abort the process
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the parent to decide
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        torch.set_num_threads(1)
+        set_track_meta(self._track_meta)
+        self._reader.collate = collating_to_send(self._reader.collate)
+        orders: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(pipe, orders), daemon=True).start()
+        with contextlib.suppress(ConnectionError):
+            while (order := orders.get())[0] != "exit":
+                if (message := self._obey(*order)) is not None:
+                    message.send(pipe)
+
+    def _listen(self, pipe: Connection, orders: queue.SimpleQueue[tuple[str, int, Any]]) -> None:
+        parent = os.getppid()
+        with contextlib.suppress(EOFError, OSError):
+            while os.getppid() == parent:
+                if pipe.poll(1):
+                    kind, epoch, _ = order = pipe.recv()
+                    if kind in ("cancel", "exit"):
+                        self._cancelled = epoch
+                    orders.put(order)
+                    if kind == "exit":
+                        return
+        os._exit(1)
+
+    def _obey(self, kind: str, epoch: int, argument: Any) -> transport.Message | None:
+        def cancelled() -> bool:
+            return epoch <= self._cancelled
+
+        try:
+            if kind == "begin":
+                self._begin(argument)
+            elif kind == "read" and not cancelled():
+                return _pack(epoch, self._reader.read(argument, cancelled))
+        except Cancelled:
+            pass
+        except BaseException as error:
+            if "shared memory" in str(error) and "No space left" in str(error):  # torch's, from `collate_fn`
+                error = transport.shared_memory_full(str(error))
+            return transport.Message((epoch, RemoteError(error, f"DataLoader worker {self._number}")), inline=True)
+        return None
+
+    def _begin(self, seed: int) -> None:
+        seed_process(seed, self._number)
+        torch_worker._worker_info = torch_worker.WorkerInfo(  # what `get_worker_info()` returns
+            id=self._number, num_workers=self._size, seed=seed + self._number, dataset=self._reader.view.dataset
+        )
+        self._reader.view.seed_originals(seed, self._number)
+        self._reader.begin(seed, self._number)
+        if self._init_fn is not None:
+            self._init_fn(self._number)
+            self._init_fn = None
+
+
+def _pack(epoch: int, parcel: Parcel | None) -> transport.Message:
+    try:
+        return transport.Message((epoch, parcel))
+    except Exception as error:
+        if not isinstance(error, OSError):
+            add_context(error, "A worker could not send its batch: everything in an item must be picklable.")
+        raise

@@ -1,0 +1,153 @@
+"""What a worker does, be it a process or a thread: read the items of one batch from its view of the dataset."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.profiler import record_function
+from torch.utils.data import IterableDataset
+
+from monai_gpu.data.datasets.blame import blame_item, name_item
+from monai_gpu.data.datasets.view import DatasetView, item_seed, locate, members, tail_number
+from monai_gpu.data.workers.collate import Collate
+from monai_gpu.data.workers.forking import defer_forks
+from monai_gpu.transforms.device import Boundary, defer_copies
+from monai_gpu.utils.errors import add_context
+
+Task = Sequence[Any]
+"""The indices of one batch. An iterable dataset only takes their number from it."""
+
+
+class Cancelled(BaseException):
+    """Unwinds a worker or producer whose epoch is over."""
+
+
+@dataclass
+class Item:
+    """One output of the head: its index, which tail it still needs, and that tail's seed if it has its own."""
+
+    sample: Any
+    index: Any
+    tail: int | None = None
+    seed: int | None = None
+
+
+@dataclass
+class Parcel:
+    """A reader's answer to a task.
+
+    Attributes:
+        items: the uncollated items, or None if the reader has collated them into ``batch``.
+        deferred: the boundaries that the loader could not cut at, and that left their data on the CPU.
+    """
+
+    items: list[Item] | None
+    batch: Any
+    deferred: list[Boundary]
+    seconds: float
+
+
+class Reader:
+    """Turns tasks into parcels.
+
+    Args:
+        view: a view that no other reader in this process uses.
+        collate: makes the batch here, for when no tail follows.
+        drop_last: whether to drop the short batch at the end of an iterable dataset.
+    """
+
+    def __init__(self, view: DatasetView, collate: Collate | None, drop_last: bool) -> None:
+        self.view, self.collate, self._drop_last = view, collate, drop_last
+        self._stream: Iterator[Item] | None = None
+
+    def begin(self, seed: int, worker: int) -> None:
+        """Start an epoch."""
+        self.view.seeder.seed(seed, worker)
+        if isinstance(self.view.dataset, IterableDataset):
+            self._stream = _iterate(self.view.dataset)
+
+    def read(self, task: Task, cancelled: Callable[[], bool]) -> Parcel | None:
+        """Read one batch, or return None if an iterable dataset has run out."""
+        start = time.perf_counter()
+        with record_function("monai_gpu.read"), defer_copies() as called:
+            if self._stream is None and _reads_whole_batches(self.view.dataset):
+                samples = _fetch_together(self.view.dataset, task)
+                # Such a dataset may return a finished batch, in any form, for its own `collate_fn` to pass on.
+                items = [] if self.collate else [Item(*pair) for pair in zip(samples, task, strict=True)]
+            else:
+                items = self._items(task, cancelled)
+                samples = [item.sample for item in items]
+            if self._stream is not None and len(items) < (len(task) if self._drop_last else 1):
+                return None
+            try:
+                with defer_forks():
+                    batch = self.collate(samples) if self.collate else None
+            except Exception as error:
+                _blame_batch(error, self.view.dataset, items)
+                raise
+        deferred = list({id(boundary): boundary for boundary in called}.values())
+        return Parcel(None if self.collate else items, batch, deferred, time.perf_counter() - start)
+
+    def _items(self, task: Task, cancelled: Callable[[], bool]) -> list[Item]:
+        items = []
+        for index in task:
+            if cancelled():
+                raise Cancelled
+            with defer_forks():
+                item = _fetch(self.view.dataset, index) if self._stream is None else next(self._stream, None)
+            if item is None:
+                break
+            items.append(item)
+        return items
+
+
+def _blame_batch(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
+    names = ", ".join(name_item(dataset, item.index, item.sample) for item in items[:8])
+    add_context(error, f"Failed to collate {names or 'a batch'}{', ...' if len(items) > 8 else ''}")
+
+
+def _reads_whole_batches(dataset: Any) -> bool:
+    """Every ``Subset`` has ``__getitems__``, but it only counts if the dataset inside has one too."""
+    return all(getattr(part, "__getitems__", None) for part in (dataset, *members(dataset)))
+
+
+def _fetch(dataset: Any, index: Any) -> Item:
+    try:
+        sample = dataset[index]
+    except Exception as error:
+        blame_item(error, dataset, index)
+        if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were whole
+            raise RuntimeError(f"The dataset raised StopIteration: {error}") from error
+        raise
+    if isinstance(index, list | tuple | slice):  # a sampler of whole batches, which no chain can be cut for
+        if any(tail_number(member) is not None for member in members(dataset)):
+            raise TypeError(f"The sampler gave {index} as one index. Pass it as `batch_sampler` instead.")
+        return Item(sample, index)
+    member = locate(dataset, index)[0]
+    tail = tail_number(member)
+    return Item(sample, index, tail, None if tail is None else item_seed(member))
+
+
+def _fetch_together(dataset: Any, task: Task) -> Any:
+    try:
+        with defer_forks():
+            return dataset.__getitems__(task)
+    except Exception as error:
+        add_context(error, f"Failed to load items {list(task)}")
+        raise
+
+
+def _iterate(dataset: Any) -> Iterator[Item]:
+    position = 0
+    try:
+        for member in members(dataset):
+            tail = tail_number(member)
+            for sample in member:
+                yield Item(sample, position, tail)
+                position += 1
+    except Exception as error:
+        blame_item(error, None, position)
+        raise

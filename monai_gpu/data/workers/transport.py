@@ -1,0 +1,275 @@
+"""Send a batch from a worker process as one pickle and one block of shared memory.
+
+torch gives every tensor a shared-memory file of its own and has the receiver fetch each handle from the worker, which
+is slow for the dozens of tiny tensors in a NIfTI header. Here small tensors travel inside the pickle. Large tensors and
+arrays are copied once, in their own dtype, into a nameless file that the receiver maps; it is gone with the last tensor
+that uses it, or with the processes if they crash. Tensors that are in shared memory already, and huge arrays that are
+mapped from a file, are not copied at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import math
+import mmap
+import os
+import pickle
+import socket
+import struct
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+
+from monai_gpu.utils import mapped
+
+SMALL = 1 << 15  # bytes; up to here, a copy through the pipe is cheaper than a mapping
+_ALIGNMENT = 64
+_HEADER = struct.Struct("<qq")  # where in the block the pickle lies: (0, 0) if it follows this header instead
+_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
+CAN_SEND_FILES = sys.platform != "win32"
+
+
+@dataclass
+class Stack:
+    """Arrives as ``torch.stack(parts)``, and as a MetaTensor with these attributes if ``state`` is given."""
+
+    parts: list[Tensor]
+    state: dict[str, Any] | None = None
+
+
+class Message:
+    """An object made ready to send. Packing is apart from sending, so that a failure leaves the pipe clean.
+
+    ``inline`` keeps a long pickle out of shared memory, for the message which says that there is none left.
+    """
+
+    def __init__(self, obj: Any, inline: bool = False) -> None:
+        self._block = _Block()
+        stream = io.BytesIO()
+        try:
+            _Pickler(stream, self._block).dump(obj)
+            payload = stream.getvalue()
+            if self._block.file is None and (inline or len(payload) <= SMALL or not CAN_SEND_FILES):
+                self._data = _HEADER.pack(0, 0) + payload
+            else:  # a short message never fills the pipe, so the worker goes on without waiting for the receiver
+                self._data = _HEADER.pack(self._block.append([payload]), len(payload))
+        except BaseException:
+            self._block.close()
+            raise
+
+    def send(self, connection: Connection) -> None:
+        try:
+            connection.send_bytes(self._data)
+            if self._block.file is not None:
+                with _socket_of(connection) as channel:
+                    socket.send_fds(channel, [b"."], [self._block.file.fileno()])
+        finally:
+            self._block.close()
+
+
+def receive(connection: Connection) -> Any:
+    """The object in the next message. Raises ``EOFError`` if the sender is gone."""
+    data = connection.recv_bytes()
+    offset, size = _HEADER.unpack_from(data)
+    if size == 0:
+        return _Unpickler(io.BytesIO(data[_HEADER.size :]), None).load()
+    try:
+        block = _receive_block(connection)
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise OSError(
+            errno.EMFILE,
+            "Too many open files to receive a batch. Each batch that is kept holds one: keep a `clone()` instead, or "
+            "raise the limit with `ulimit -n`",
+        ) from error
+    return _Unpickler(io.BytesIO(block[offset : offset + size]), block).load()
+
+
+def hang_up(connection: Connection) -> None:
+    """Close a pipe so that a blocked sender notices, even though forked processes hold copies of this end."""
+    if CAN_SEND_FILES:
+        with contextlib.suppress(OSError), _socket_of(connection) as channel:
+            channel.shutdown(socket.SHUT_RD)
+    connection.close()
+
+
+def shared_memory_full(detail: str) -> OSError:
+    return OSError(
+        errno.ENOSPC,
+        f"Shared memory ({_FOLDER or tempfile.gettempdir()}) is full: {detail}. Give it more room (in Docker, "
+        "--shm-size=8g or --ipc=host), lower num_workers or prefetch_factor, or pass use_thread_workers=True",
+    )
+
+
+@contextlib.contextmanager
+def _socket_of(connection: Connection) -> Iterator[socket.socket]:
+    channel = socket.socket(fileno=connection.fileno())
+    try:
+        channel.setblocking(True)  # `socket.setdefaulttimeout` would otherwise make the pipe non-blocking for good
+        yield channel
+    finally:
+        channel.detach()
+
+
+def _receive_block(connection: Connection) -> mmap.mmap:
+    with _socket_of(connection) as channel:
+        marker, handles, _, _ = socket.recv_fds(channel, 1, 1)
+    if not marker:
+        raise EOFError
+    if not handles:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    try:
+        return mmap.mmap(handles[0], 0)
+    finally:
+        os.close(handles[0])
+
+
+class _Block:
+    """A nameless file in shared memory, made at first use."""
+
+    def __init__(self) -> None:
+        self.file: io.FileIO | None = None
+        self._size = 0
+
+    def append(self, parts: Iterable[Any]) -> int:
+        """Write buffers end to end and return where they start. Unlike a store to a mapping, a write fails politely."""
+        start = self._size = -(-self._size // _ALIGNMENT) * _ALIGNMENT
+        try:
+            self.file = self.file or tempfile.TemporaryFile(dir=_FOLDER, buffering=0)  # noqa: SIM115
+            for part in parts:
+                left = memoryview(part)
+                while left:
+                    written = os.pwrite(self.file.fileno(), left, self._size)
+                    self._size, left = self._size + written, left[written:]
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EFBIG, errno.ENOMEM, errno.EDQUOT):
+                raise shared_memory_full(f"a worker could not write a batch of over {self._size:,} bytes") from error
+            raise
+        return start
+
+    def close(self) -> None:
+        if self.file is not None:
+            self.file.close()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, block: _Block) -> None:
+        super().__init__(stream, protocol=5)
+        self._block = block
+
+    def persistent_id(self, obj: Any) -> tuple[int, int] | None:
+        return (obj.offset, obj.size) if type(obj) is _Span else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is MetaTensor:
+            return _as_meta_tensor, (obj.as_tensor(), vars(obj))
+        if type(obj) is Tensor and is_dense(obj):
+            return self._reduce_tensor(obj)
+        if type(obj) is Stack:
+            if obj.state is not None:
+                return _as_meta_tensor, (Stack(obj.parts), obj.state)
+            first, count = obj.parts[0], len(obj.parts)
+            span = _Span(self._block.append(_bytes_of(part) for part in obj.parts), first.nbytes * count)
+            return _as_tensor, (span, first.dtype, (count, *first.shape), None)
+        if isinstance(obj, np.ndarray) and type(obj) in (np.ndarray, np.memmap) and obj.dtype.kind in "biufc":
+            if obj.nbytes <= SMALL:
+                return NotImplemented
+            if place := mapped.place_of(obj):
+                return mapped.Place.open, (place,)
+            flipped = obj.flags.f_contiguous and not obj.flags.c_contiguous
+            raw = np.ascontiguousarray(obj.T if flipped else obj).reshape(-1).view(np.uint8)
+            return _as_array, (self._store(raw), obj.dtype, obj.shape, "F" if flipped else "C")
+        if type(obj) is torch.UntypedStorage and obj.is_shared():
+            return pickle.loads, (bytes(ForkingPickler.dumps(obj)),)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+        shape, dtype = tuple(tensor.shape), tensor.dtype
+        if tensor.requires_grad:
+            return Tensor.requires_grad_, (tensor.detach(),)
+        if tensor.nbytes > SMALL and tensor.is_shared():
+            return _as_window, (tensor.untyped_storage(), dtype, tensor.storage_offset(), shape, tensor.stride())
+        if tensor.nbytes >= mapped.HUGE and (place := _place_of(tensor)):
+            return _as_mapped_tensor, (place, dtype)
+        if tensor.numel() == 0:
+            return _as_tensor, (bytearray(), dtype, shape, None)
+        # NIfTI voxels are in Fortran order and a batch may be channels-last: write them as they lie in memory.
+        order = None if tensor.is_contiguous() else sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        ordered = tensor if order is None else tensor.permute(order)
+        return _as_tensor, (self._store(_bytes_of(ordered)), dtype, tuple(ordered.shape), order)
+
+    def _store(self, raw: np.ndarray) -> _Span | bytearray:
+        if raw.nbytes <= SMALL or not CAN_SEND_FILES:
+            return bytearray(raw.data)
+        return _Span(self._block.append([raw]), raw.nbytes)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a plain tensor is an ordinary array of numbers on the host."""
+    return tensor.layout == torch.strided and tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _place_of(tensor: Tensor) -> mapped.Place | None:
+    if tensor.dtype.is_complex or tensor.is_neg():
+        return None
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), torch.uint8)
+    return mapped.place_of(tensor.view(bits).numpy())
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+@dataclass
+class _Span:
+    offset: int
+    size: int
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, block: mmap.mmap | None) -> None:
+        super().__init__(stream)
+        self._block = block
+
+    def persistent_load(self, span: tuple[int, int]) -> memoryview:
+        assert self._block is not None
+        return memoryview(self._block)[span[0] : span[0] + span[1]]
+
+
+def _as_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int] | None) -> Tensor:
+    if math.prod(shape) == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = torch.frombuffer(raw, dtype=dtype).view(shape)
+    return tensor if order is None else tensor.permute([order.index(axis) for axis in range(len(order))])
+
+
+def _as_window(storage: Any, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+
+
+def _as_mapped_tensor(place: mapped.Place, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(place.open_private()).view(dtype)
+
+
+def _as_array(raw: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(raw, dtype).reshape(shape, order=order)
+
+
+def _as_meta_tensor(tensor: Tensor, state: dict[str, Any]) -> MetaTensor:
+    wrapped = tensor.as_subclass(MetaTensor)
+    vars(wrapped).update(state)
+    return wrapped

@@ -1,0 +1,109 @@
+"""Padding, alone or after a centre crop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+
+from monai_gpu.core.ops import Filter, Padding, Shape, View, Warp
+from monai_gpu.lowering.croppad.crops import centre_box, crop
+from monai_gpu.tracing import taps
+from monai_gpu.tracing.context import Call
+from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.metadata import Record
+from monai_gpu.tracing.modes import fit, pad_mode
+from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.volume import Volume
+
+Widths = tuple[tuple[int, int], ...]
+
+WARP_PADDINGS = {
+    "constant": Padding.ZEROS,
+    "edge": Padding.BORDER,
+    "reflect": Padding.MIRROR,
+    "symmetric": Padding.REFLECTION,
+}
+
+
+def constant_of(mode: str, kwargs: Mapping[str, Any]) -> float:
+    """The value that a padding transform's extra arguments fill with."""
+    if not kwargs:
+        return 0.0
+    (name, value), *others = kwargs.items()
+    if others or mode != "constant" or name not in ("value", "constant_values") or not isinstance(value, Real):
+        raise Decline(f"padding with {dict(kwargs)} is not fused")
+    return float(value)
+
+
+@lru_cache(1024)
+def padding(size: Shape, widths: Widths, mode: str, fill: float = 0.0) -> tuple[Filter, np.ndarray]:
+    """The op that pads, and its index map."""
+    axes = tuple(taps.padding(whole, *pair, mode) for whole, pair in zip(size, widths, strict=True))
+    shape = tuple(map(len, axes))
+    matrix = View.crop(tuple(-before for before, _ in widths), shape).matrix
+    as_warp = Warp(shape, matrix, False, WARP_PADDINGS[mode]) if mode in WARP_PADDINGS and not fill else None
+    return Filter(axes, fill, as_warp), matrix
+
+
+def _prepare(padder: Any, size: Shape, dtype: torch.dtype, given: Any) -> tuple[Widths, tuple[Filter, Any] | None]:
+    widths = tuple((int(before), int(after)) for before, after in padder.compute_pad_width(size)[1:])
+    if not any(map(any, widths)):
+        return widths, None
+    mode = pad_mode(given)
+    if mode in ("reflect", "wrap") and any(max(pair) >= whole for pair, whole in zip(widths, size, strict=True)):
+        raise Decline(f"it pads by {mode} further than the image reaches")
+    fill = constant_of(mode, padder.kwargs)
+    if fill and not dtype.is_floating_point and (dtype is torch.bool or not _holds(dtype, fill)):
+        raise Decline(f"its fill {fill} is no value of {dtype}")
+    return widths, padding(size, widths, mode, fill and torch.tensor(fill, dtype=dtype, device="cpu").item())
+
+
+def _holds(dtype: torch.dtype, value: float) -> bool:
+    return value.is_integer() and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+
+
+def pad_record(header: Record | None, size: Shape, widths: Sequence[tuple[int, int]], mode: Any) -> Record | None:
+    return header and record(header, size, {"padded": ((0, 0), *widths), "mode": f"{mode}"})
+
+
+def _pad(image: Volume, op: tuple[Filter, np.ndarray] | None) -> None:
+    if op:
+        image.resample(op[0])
+    image.move(op[1] if op else View.whole(image.size))
+
+
+def _modes(t: Any, padder: Any, default: Any, images: Sequence[Volume]) -> list[Any]:
+    given = [t.mode[image.slot] if t is not padder else None for image in images]
+    return [default if mode is None else mode for mode in given]
+
+
+@lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd)
+def pad(t: Any, call: Call) -> None:
+    padder, images = getattr(t, "padder", t), call.images()
+    modes = _modes(t, padder, padder.mode, images)
+    prepared = [_prepare(padder, image.size, image.dtype, mode) for image, mode in zip(images, modes, strict=True)]
+    header = call.header(padder)
+    for image, mode, (widths, op) in zip(images, modes, prepared, strict=True):
+        push(image, pad_record(header, image.size, widths, mode))
+        _pad(image, op)
+
+
+@lowers(mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd)
+def resize_with_pad_or_crop(t: Any, call: Call) -> None:
+    both, images = t.padder if hasattr(t, "keys") else t, call.images()
+    modes = _modes(t, both, both.padder.mode, images)
+    boxes = [centre_box(fit(both.cropper.roi_size, image.size), image.size) for image in images]
+    cases = list(zip(images, modes, boxes, strict=True))
+    prepared = [_prepare(both.padder, box.shape, image.dtype, mode) for image, mode, box in cases]
+    for (image, mode, box), (widths, op) in zip(cases, prepared, strict=True):
+        size = image.size
+        cropped = crop(image, box, call.header(both.cropper))
+        padded = pad_record(call.header(both.padder), box.shape, widths, mode)
+        _pad(image, op)
+        push(image, record(call.header(both), size, {"pad_info": padded, "crop_info": cropped}))

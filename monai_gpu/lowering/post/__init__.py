@@ -1,0 +1,1 @@
+"""Steps that are applied to labels and predictions."""

@@ -1,0 +1,1 @@
+"""Flips, warps, resizes and deformations."""

@@ -1,0 +1,204 @@
+"""Grid distortion and elastic deformation. As in MONAI, they leave the affine and the history as they were."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import monai.transforms as mt
+import numpy as np
+import torch
+from monai import config
+from monai.utils import ensure_tuple_rep, fall_back_tuple
+
+from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Op, Padding, Pointwise, Shape, Taps, Warp
+from monai_gpu.lowering.intensity.artefacts import check_ranks
+from monai_gpu.lowering.intensity.scaling import draw_stream, fires
+from monai_gpu.lowering.spatial.warps import about_centres, as_sampled, drawn_affine
+from monai_gpu.tracing import taps
+from monai_gpu.tracing.context import Call
+from monai_gpu.tracing.modes import fit, warp_mode, warp_padding
+from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.volume import Volume
+
+_TRUNCATED = 3.0  # sigmas, in the Gaussian of Rand3DElastic
+_CELLS_PER_SIGMA = 2.0  # noise on finer cells than this looks the same once it is smoothed
+_FEWEST_CELLS = 16  # along an axis, however wide the Gaussian
+
+
+class _Key(NamedTuple):
+    image: Volume
+    linear: bool
+    padding: Padding
+
+
+def _keys(t: Any, defaults: Any, call: Call) -> list[_Key]:
+    """Each image with its modes: a dictionary transform's own for that key, else those of `defaults`."""
+    if config.USE_COMPILED:
+        raise Decline("MONAI's compiled resampler is in use")
+    images, keys = call.images(), []
+    check_ranks(images)
+    for image in images:
+        mode, padding = (None, None) if call.keys is None else (t.mode[image.slot], t.padding_mode[image.slot])
+        mode = warp_mode(defaults.mode if mode is None else mode, image.ndim - 1)
+        if mode == "bicubic":
+            raise Decline("mode='bicubic' is not fused for a deformation")
+        keys.append(_Key(image, mode == "linear", warp_padding(defaults.padding_mode if padding is None else padding)))
+    return keys
+
+
+def _distorted_axis(size: int, cells: int, steps: Sequence[float]) -> np.ndarray:
+    """The coordinates that one axis samples, from its centre. They are rounded as MONAI's are, for the sake of ties."""
+    points, width, previous = torch.zeros(size, dtype=torch.float32, device="cpu"), size // cells, 0.0
+    for cell, step in enumerate(steps):
+        start, stop = cell * width, min((cell + 1) * width, size)
+        reached = size if start + width > size else previous + width * step
+        torch.linspace(previous, reached, stop - start, out=points[start:stop])
+        previous = reached
+    return (points - (size - 1) / 2).numpy().astype(np.float64)
+
+
+@lowers(mt.RandGridDistortion, mt.RandGridDistortiond, needs="_do_transform")
+def rand_grid_distortion(t: Any, call: Call) -> None:
+    inner = getattr(t, "rand_grid_distortion", t)
+    keys = _keys(t, inner.grid_distortion.resampler, call)
+    first = keys[0].image
+    if not fires(t, inner, [first], lambda: inner.randomize(first.size)):
+        return
+    rank = len(first.size)
+    cells = ensure_tuple_rep(inner.grid_distortion.num_cells, rank)
+    grids = {
+        size: list(map(_distorted_axis, size, cells, inner.distort_steps)) for size in {k.image.size for k in keys}
+    }
+    for image, linear, padding in keys:
+        pairs = zip(image.size, grids[image.size], strict=True)
+        axes = [taps.linear(*pair, padding) if linear else taps.nearest(*pair, padding, rank) for pair in pairs]
+        image.resample(Filter(tuple(axes)))
+        image.cast(torch.float32)
+
+
+def _elastic_shape(inner: Any, keys: list[_Key], rank: int) -> Shape:
+    if keys[0].image.ndim != rank + 1:
+        raise Decline(f"it is for {rank}D images")
+    if len(inner.rand_affine_grid.rotate_range) > 3:
+        raise Decline("it has more than three rotation ranges")
+    return fit(inner.spatial_size, keys[0].image.size)
+
+
+def _centre(keys: list[_Key], shape: Shape) -> None:
+    """What an elastic step does when it does not fire."""
+    for image, linear, padding in keys:
+        if image.size != shape:
+            pairs = list(zip(image.size, shape, strict=True))
+            between = linear and any((size - length) % 2 or size == 1 for size, length in pairs)
+            matrix = about_centres(np.eye(len(shape) + 1), image.size, shape)
+            warp = Warp(shape, as_sampled(matrix, image.size), linear, padding)
+            axes = tuple(taps.centring(*pair, padding, len(shape)) for pair in pairs)
+            image.resample(warp if between else Filter(axes, as_warp=warp))
+        image.cast(torch.float32)
+
+
+def _deform(keys: list[_Key], shifts: Dense, grid: mt.RandAffineGrid) -> None:
+    """Move each output voxel by `shifts`, and then by the affine that `grid` draws."""
+    shape = shifts.full_shape[1:]
+    grid.randomize()  # MONAI draws again as it builds the grid, and this draw counts
+    drawn = drawn_affine(grid, len(shape))
+    for image, linear, padding in keys:
+        matrix = as_sampled(about_centres(drawn, image.size, shape), image.size)
+        image.resample(Warp(shape, matrix, linear, padding, Displacement(Field.of(shifts), matrix[:-1, :-1])))
+        image.cast(torch.float32)
+
+
+def _control_points(length: int, spacing: float) -> int:
+    if length % 2:
+        return 2 * math.ceil((length - 1) / (2 * spacing)) + 3
+    return 2 * math.ceil((length - 1) / (2 * spacing) + 0.5) + 2
+
+
+def _spline_shifts(offsets: np.ndarray, spacing: Sequence[float], shape: Shape) -> Dense:
+    """The shifts of `Rand2DElastic`, given those of its control points."""
+    axes, ops = [], []
+    for axis, (count, step, length) in enumerate(zip(offsets.shape[1:], spacing, shape, strict=True)):
+        scaled = math.floor(count * step)
+        rows = np.arange(length) + (scaled // 2 - length // 2)
+        axes.append(taps.resizing(count, scaled, "bicubic", False, ()).pick(rows))
+        # MONAI interpolates the points' positions, and its cubic does not keep straight lines straight. So do we, and
+        # then take each voxel's own position away.
+        along = (-1, 1) if axis == 0 else (1, -1)
+        offsets[axis] += ((np.arange(count) - (count - 1) / 2) * step).reshape(along)
+        own = np.zeros((2, length), np.float32)
+        own[axis] = np.arange(length) - (length - 1) / 2
+        positions = torch.from_numpy(own.reshape(2, *along))
+        ops.append(Pointwise(Code.MIX, 1.0, -1.0, field=Field.of(Dense(tuple(positions.shape), positions))))
+    return Dense((2, *shape), torch.from_numpy(offsets), [Filter(tuple(axes)), *ops], shared=True)
+
+
+@lowers(mt.Rand2DElastic, mt.Rand2DElasticd, needs="_do_transform", dense=True)
+def rand_2d_elastic(t: Any, call: Call) -> None:
+    inner = getattr(t, "rand_2d_elastic", t)
+    keys = _keys(t, inner, call)
+    shape, points = _elastic_shape(inner, keys, 2), inner.deform_grid
+    spacing = fall_back_tuple(points.spacing, (1.0, 1.0))
+    if t is not inner:
+        t.randomize(None)
+    mt.RandomizableTransform.randomize(inner, None)
+    if inner._do_transform:
+        inner.rand_affine_grid.randomize()  # MONAI also draws an offset for every pixel here, and drops them
+    if not t._do_transform:
+        _centre(keys, shape)
+        return
+    points.randomize(tuple(map(_control_points, shape, spacing)))
+    _deform(
+        keys, _spline_shifts(np.float32(points.rand_mag) * points.random_offset, spacing, shape), inner.rand_affine_grid
+    )
+
+
+def smoothing_from_cells(size: int, sigma: float) -> tuple[int, Taps]:
+    """A number of equal cells that cover `size` voxels, and the taps that smooth white noise on them to the voxels.
+
+    The result has the covariance of MONAI's Gaussian over white noise on the voxels, fading towards the edges as that
+    does. A wide Gaussian needs few cells, so the cost does not grow with `sigma`.
+    """
+    cells = size if sigma <= _CELLS_PER_SIGMA else math.ceil(size * _CELLS_PER_SIGMA / sigma)
+    cells = max(cells, min(size, _FEWEST_CELLS))
+    fine = taps.gaussian(size, sigma, truncated=_TRUNCATED)
+    if cells == size:
+        return size, fine
+    assert fine.weights is not None
+    width, reach = size / cells, len(fine.weights) / 2
+    voxels = np.arange(size) + 0.5
+    first = np.ceil((voxels - reach) / width - 0.5).astype(int)
+    distances = (first + np.arange(math.ceil(2 * reach / width))[:, None] + 0.5) * width - voxels
+    variance = sigma**2 + 1 / 12  # MONAI integrates the Gaussian over each voxel
+    weights = np.exp(-(distances**2) / (2 * variance)) * math.sqrt(width / (math.tau * variance))
+    return cells, Taps(first, np.full(size, len(weights)), weights)
+
+
+def _smooth_noise(generator: np.random.RandomState, shape: Shape, sigma: float, magnitude: float) -> Dense:
+    """The shifts of `Rand3DElastic`: uniform noise in [-magnitude, magnitude), smoothed."""
+    cells, axes = zip(*(smoothing_from_cells(size, sigma) for size in shape), strict=True)
+    ops: list[Op] = [
+        Filter(tuple(Taps.copying(np.zeros(count, int)) for count in cells)),
+        Pointwise(Code.MIX, b=2 * magnitude, d=-magnitude, stream=draw_stream(generator, (3, *cells))),
+    ]
+    if cells[-1] < shape[-1]:  # taps along rows cost the most, so they are applied while there are few rows
+        ops.append(Filter((*map(taps.identity, cells[:-1]), axes[-1])))
+        axes = (*axes[:-1], taps.identity(shape[-1]))
+    return Dense(
+        (3, *shape), torch.zeros(3, 1, 1, 1, dtype=torch.float32, device="cpu"), [*ops, Filter(axes)], shared=True
+    )
+
+
+@lowers(mt.Rand3DElastic, mt.Rand3DElasticd, needs="_do_transform", dense=True)
+def rand_3d_elastic(t: Any, call: Call) -> None:
+    inner = getattr(t, "rand_3d_elastic", t)
+    keys = _keys(t, inner, call)
+    shape = _elastic_shape(inner, keys, 3)
+    if t is not inner:
+        t.randomize(None)
+    inner.randomize((0, 0, 0))  # all that MONAI draws, but the field
+    if t._do_transform:
+        _deform(keys, _smooth_noise(inner.R, shape, inner.sigma, inner.magnitude), inner.rand_affine_grid)
+    else:
+        _centre(keys, shape)

@@ -1,0 +1,1 @@
+"""Steps that convert, copy or drop items."""

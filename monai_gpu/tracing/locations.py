@@ -1,0 +1,203 @@
+"""Where a label's voxels are, without the lists of all their indices that MONAI builds."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_gpu import backends
+from monai_gpu.backends import table
+from monai_gpu.core.ops import Selection
+from monai_gpu.tracing.registry import Decline
+
+_HOST_SLAB, _DEVICE_SLAB = 1 << 17, 1 << 24  # voxels; on the host a slab's masks stay in the cache
+_LISTED = 4096
+_EXACT_IN_FLOAT32 = 1 << 24
+
+
+def foreground_and_background(channels: int, has_image: bool, bytewise: bool) -> tuple[Selection, ...]:
+    """The voxels that MONAI's `map_binary_to_indices` lists for a label with `channels`.
+
+    For a uint8 tensor (`bytewise`) and no image, MONAI negates bytes instead of booleans, so every voxel is background.
+    """
+    foreground = Selection(int(channels > 1), channels, 0, equal=False, masked=False)
+    if bytewise and not has_image:
+        return foreground, Selection(0, 0, 0, equal=True, masked=False)
+    return foreground, foreground._replace(equal=True, masked=has_image)
+
+
+def classes(channels: int, has_image: bool, count: int) -> tuple[Selection, ...]:
+    """The voxels that MONAI's `map_classes_to_indices` lists."""
+    if channels > 1:
+        return tuple(Selection(number, number + 1, 0, equal=False, masked=has_image) for number in range(channels))
+    return tuple(Selection(0, 1, number, equal=True, masked=has_image) for number in range(count))
+
+
+@lru_cache(64, typed=True)
+def exact_threshold(given: Any, dtype: torch.dtype, in_numpy: bool) -> float:
+    """What `locate` and `pack` take for MONAI's `image > given`. NumPy, torch and the kernel read it alike."""
+    precise = torch.tensor(float(given), dtype=torch.float64, device="cpu")
+    rounded = precise.to(dtype if dtype.is_floating_point else torch.float32)  # as torch compares
+    if dtype.is_floating_point:
+        if in_numpy and rounded[None].numpy() > given:  # NumPy keeps the precision of its own scalars
+            rounded = rounded.nextafter(rounded.new_tensor(-math.inf))
+        return float(rounded)
+    if in_numpy:
+        return float(np.floor(float(given)))
+    bounds = torch.iinfo(torch.uint8 if dtype is torch.bool else dtype)
+    wraps = isinstance(given, Integral) and not bounds.min <= int(given) <= bounds.max
+    if wraps or (dtype.itemsize > 2 and abs(given) >= _EXACT_IN_FLOAT32):
+        raise Decline(f"its image_threshold is too large or too small to compare with {dtype} exactly")
+    return float(rounded.floor())
+
+
+class Locations:
+    """Stands in for the sorted flat indices of a mask. It keeps a count for each slab, and looks into one on demand."""
+
+    def __init__(self, counts: Sequence[int] | np.ndarray, slab_voxels: int, slab_mask: Callable[[int], Any]) -> None:
+        self._ends = np.asarray(counts).cumsum()
+        self._slab_voxels, self._slab_mask = slab_voxels, slab_mask
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, rank: int) -> np.int64:
+        slab = int(self._ends.searchsorted(rank, "right"))
+        mask, start = self._slab_mask(slab).reshape(-1), slab * self._slab_voxels
+        rank -= int(self._ends[slab - 1]) if slab else 0
+        if not isinstance(mask, np.ndarray):
+            return np.int64(start + int(mask.nonzero()[rank]))
+        while len(mask) > _LISTED:  # counting is far cheaper than listing
+            half = len(mask) // 2
+            count = int(np.count_nonzero(mask[:half]))
+            mask, start, rank = (
+                (mask[:half], start, rank) if rank < count else (mask[half:], start + half, rank - count)
+            )
+        return np.int64(start + mask.nonzero()[0][rank])
+
+
+class Thinned:
+    """At most `limit` evenly spaced `locations`, as MONAI's `max_samples_per_class` keeps them."""
+
+    def __init__(self, locations: Locations, limit: int) -> None:
+        self._locations = locations
+        self._ranks = np.round(np.linspace(0, len(locations) - 1, min(limit, len(locations)))).astype(int)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __getitem__(self, rank: int) -> np.int64:
+        return self._locations[self._ranks[rank]]
+
+
+class PackedMask:
+    """A mask as compressed bits, slab by slab. Its `Locations` need no voxels any more."""
+
+    def __init__(self, slab_voxels: int) -> None:
+        self._slab_voxels = slab_voxels
+        self._counts: list[int] = []
+        self._slabs: list[bytes] = []
+
+    def append(self, mask: np.ndarray) -> None:
+        self._counts.append(int(np.count_nonzero(mask)))
+        self._slabs.append(zlib.compress(np.packbits(mask).tobytes(), 1) if self._counts[-1] else b"")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._slabs)) + 8 * len(self._counts)
+
+    def locations(self) -> Locations:
+        return Locations(self._counts, self._slab_voxels, self._mask)
+
+    def _mask(self, slab: int) -> np.ndarray:
+        return np.unpackbits(np.frombuffer(zlib.decompress(self._slabs[slab]), np.uint8)).view(bool)
+
+
+def locate(
+    label: torch.Tensor,
+    image: torch.Tensor | None,
+    threshold: float,
+    selections: Sequence[Selection],
+    backend: str | None,
+) -> list[Locations]:
+    """The `Locations` of each of `selections`. For data on an accelerator this waits for the device."""
+    slabs = _Slabs(label, image, threshold, _HOST_SLAB)
+    counts: Any
+    if slabs.suit_kernel and backends.choose(backend, label.device) == "numba":
+        from monai_gpu.backends.numba_backend.tally import BLOCK, tally
+
+        slabs.flatten(BLOCK)
+        counts = tally(label, image, threshold, selections)
+        counts[:, -1] = slabs.counts(counts.shape[1] - 1, selections)
+    elif slabs.in_numpy:
+        counts = np.transpose([slabs.counts(slab, selections) for slab in slabs.numbers])
+    else:
+        sums = [torch.stack([mask.sum() for mask in slabs.masks(slab, selections)]) for slab in slabs.numbers]
+        counts = torch.stack(sums, 1).tolist()
+    pairs = zip(counts, selections, strict=True)
+    return [Locations(row, slabs.voxels, partial(slabs.mask, selection)) for row, selection in pairs]
+
+
+def pack(
+    label: torch.Tensor, image: torch.Tensor | None, threshold: float, selections: Sequence[Selection]
+) -> list[PackedMask]:
+    """What `locate` finds in tensors on the host, in a form that is small enough to keep."""
+    slabs = _Slabs(label, image, threshold, _HOST_SLAB // 4)  # each lookup unpacks one
+    packed = [PackedMask(slabs.voxels) for _ in selections]
+    for slab in slabs.numbers:
+        for one, mask in zip(packed, slabs.masks(slab, selections), strict=True):
+            one.append(np.asarray(mask))
+    return packed
+
+
+class _Slabs:
+    """A label and its image, cut along the first spatial axis. On the host they are NumPy's, which is faster."""
+
+    def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float, host_slab: int) -> None:
+        tensors = [label.detach()] if image is None else [label.detach(), image.detach()]
+        device = next((one.device for one in tensors if not one.is_cpu), label.device)
+        self.in_numpy = device.type == "cpu" and all(one.dtype is not torch.bfloat16 for one in tensors)
+        self.suit_kernel = (
+            self.in_numpy
+            and label.numel() >= _HOST_SLAB
+            and all(table.accepts(one, one.dtype) and one.is_contiguous() for one in tensors)
+        )
+        self._arrays: list[Any] = [one.numpy() if self.in_numpy else one.to(device) for one in tensors]
+        self._threshold = threshold
+        plane = math.prod(label.shape[2:])
+        self._height = max(1, (host_slab if device.type == "cpu" else _DEVICE_SLAB) // plane)
+        self.voxels = self._height * plane
+
+    def flatten(self, voxels: int) -> None:
+        """Cut contiguous arrays after every so many `voxels` instead."""
+        self._arrays = [array.reshape(len(array), -1) for array in self._arrays]
+        self._height = self.voxels = voxels
+
+    @property
+    def numbers(self) -> range:
+        return range(-(-self._arrays[0].shape[1] // self._height))
+
+    def masks(self, slab: int, selections: Sequence[Selection]) -> Iterator[Any]:
+        label, *image = (array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays)
+        valid = None
+        for start, stop, value, equal, masked in selections:
+            if stop - start == 1:
+                mask = label[start] == value if equal else label[start] != value
+            else:
+                mask = (label[start:stop] == value).all(0) if equal else (label[start:stop] != value).any(0)
+            if masked and valid is None:
+                valid = image[0][0] > self._threshold if len(image[0]) == 1 else (image[0] > self._threshold).any(0)
+            yield mask & valid if masked else mask
+
+    def mask(self, selection: Selection, slab: int) -> Any:
+        return next(self.masks(slab, [selection]))
+
+    def counts(self, slab: int, selections: Sequence[Selection]) -> list[int]:
+        return [int(np.count_nonzero(mask)) for mask in self.masks(slab, selections)]

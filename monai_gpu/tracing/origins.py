@@ -1,0 +1,67 @@
+"""Remember what was found out about voxels that are kept between batches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from enum import Enum
+from functools import partial
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable
+
+from monai_gpu.core.ops import Measure, Op, Taps
+
+_ANSWERS = 4  # for each origin; a chain seldom asks more than one question, but a schedule may change it every epoch
+_PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, np.generic)
+_lock = threading.Lock()
+
+
+class Origin:
+    """Stands for voxels that never change, whichever device a copy of them is on."""
+
+    def __init__(self) -> None:
+        self.answers: dict[Hashable, Any] = {}
+
+    def remember(self, question: Hashable, answer: Any) -> None:
+        with _lock:  # readers need none, as the dictionary is replaced
+            self.answers = dict([*self.answers.items(), (question, answer)][-_ANSWERS:])
+
+
+class _Unrepeatable(Exception):
+    """Ops cannot be told from others by their values."""
+
+
+def question_about(volumes: Sequence[Any], settings: tuple[Any, ...]) -> Hashable | None:
+    """A key that is equal only if `settings`, and the voxels that `volumes` will give, are.
+
+    None if a volume's voxels are not kept, or if its ops were drawn at random and will hardly come again. The answer
+    belongs with the origin of the first volume.
+    """
+    for volume in volumes:
+        if volume.origin is None or any(isinstance(step, Randomizable) for steps in volume.authors for step in steps):
+            return None
+    others = tuple(None if volume.origin is volumes[0].origin else volume.origin for volume in volumes)
+    try:
+        return _frozen(settings, ()), others, tuple(_frozen(volume.ops, volume.ops) for volume in volumes)
+    except _Unrepeatable:
+        return None
+
+
+def _frozen(item: Any, ops: Sequence[Op]) -> tuple[Any, ...]:
+    if isinstance(item, _PLAIN):
+        return type(item), item
+    if isinstance(item, tuple | list):
+        return type(item), *(_frozen(part, ops) for part in item)
+    if isinstance(item, np.ndarray):
+        return item.dtype, item.shape, item.tobytes()
+    if isinstance(item, Taps):
+        return _frozen((item.first, item.count, item.weights, item.divisor), ops)
+    if isinstance(item, Measure) and (places := [place for place, op in enumerate(ops) if op is item]):
+        return Measure, places[0], item.channel_wise, item.nonzero
+    if isinstance(item, partial) and isinstance(item.func, BuiltinFunctionType | FunctionType):
+        return item.func, _frozen((item.args, list(item.keywords.items())), ops)
+    raise _Unrepeatable

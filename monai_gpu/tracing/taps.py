@@ -1,0 +1,125 @@
+"""The `Taps` of paddings, of `F.interpolate`'s modes and of MONAI's Gaussian."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from monai.networks.layers import gaussian_1d
+from torch.nn.functional import grid_sample, interpolate
+
+from monai_gpu.core.ops import Padding, Taps
+
+_cached = lru_cache(2048)
+
+
+@_cached
+def pad_rows(size: int, before: int, after: int, mode: str) -> np.ndarray:
+    """The input index of each voxel after `np.pad`; -1 stands for the constant."""
+    if mode == "constant":
+        return np.pad(np.arange(size), (before, after), constant_values=-1)
+    return np.pad(np.arange(size), (before, after), mode)  # type: ignore[call-overload]
+
+
+@_cached
+def padding(size: int, before: int, after: int, mode: str) -> Taps:
+    return Taps.copying(pad_rows(size, before, after, mode))
+
+
+def _banded(indices: np.ndarray, weights: np.ndarray, size: int) -> Taps:
+    """Taps from a row of `indices` and `weights` for each tap, where indices past the ends mean the edge voxel."""
+    indices = indices.clip(0, size - 1)
+    merged = np.zeros(weights.shape, np.float32)
+    np.add.at(merged, (indices - indices[0], np.arange(indices.shape[1])), weights)
+    return Taps(indices[0], indices[-1] - indices[0] + 1, merged)
+
+
+@_cached
+def resizing(size: int, length: int, mode: str, align_corners: bool, beside: tuple[int, ...]) -> Taps:
+    """One axis of `F.interpolate` from `size` to `length`. `beside` is what `resizing_context` gives."""
+    outputs = np.arange(length)
+    if mode.startswith("nearest"):
+        # Where a voxel's edge meets a sampling point, rounding moves a whole plane. So torch itself is asked.
+        ramp = torch.arange(size, dtype=torch.float32, device="cpu").view(1, 1, size, *[1] * len(beside))
+        return Taps.copying(interpolate(ramp, (length, *beside), mode=mode).view(length, -1)[:, 0].long().numpy())
+    if mode == "area":
+        first = outputs * size // length
+        count = -(-(outputs + 1) * size // length) - first
+        return Taps(first, count, np.ones((count.max(), length), np.float32), count)
+    if size == length and mode == "linear":
+        return identity(size)
+    if align_corners:
+        points = outputs.astype(np.float32) * np.float32((size - 1) / max(length - 1, 1) if length > 1 else 0)
+    else:
+        points = (outputs + 0.5).astype(np.float32) * np.float32(size / length) - np.float32(0.5)
+    if mode == "linear":
+        points = np.maximum(points, 0)
+    below = np.floor(points)
+    offsets = np.array([[0], [1]] if mode == "linear" else [[-1], [0], [1], [2]])
+    distance = np.abs(points - below - offsets)
+    return _banded(below.astype(int) + offsets, 1 - distance if mode == "linear" else _cubic(distance), size)
+
+
+def resizing_context(shape: tuple[int, ...], axis: int, mode: str) -> tuple[int, ...]:
+    """Stand-ins for an output's other axes. In 2D their size selects between two kernels that round differently."""
+    if not mode.startswith("nearest"):
+        return ()
+    return (min(shape[1 - axis], 129),) if len(shape) == 2 else (1, 1)
+
+
+def _cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    return np.where(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
+
+
+@_cached
+def centring(size: int, length: int, padding: Padding, rank: int) -> Taps:
+    """One axis of MONAI's nearest-neighbour identity grid of `length` over `size`.
+
+    Where the two differ in parity, every point is a tie that rounding errors settle. So this repeats MONAI's sums.
+    """
+    return nearest(size, np.arange(length) - (length - 1) / 2, padding, rank)
+
+
+def nearest(size: int, centred: np.ndarray, padding: Padding, rank: int) -> Taps:
+    """One axis of MONAI's `Resample` by nearest neighbour, at float64 coordinates from the centre of `size`."""
+    points = torch.from_numpy(centred) * (2.0 / max(2, size))
+    grid = torch.stack([points, *[torch.zeros_like(points)] * (rank - 1)], -1).view(*[1] * rank, -1, rank)
+    ramp = torch.arange(1, size + 1, dtype=torch.float64, device="cpu").view(*[1] * (rank + 1), size)
+    found = grid_sample(ramp, grid, "nearest", padding.name.lower(), align_corners=False)
+    return Taps.copying(found.flatten().long().numpy() - 1)
+
+
+def linear(size: int, centred: np.ndarray, padding: Padding) -> Taps:
+    """Like `nearest`, with linear interpolation."""
+    points = centred * (size / max(2, size)) + (size - 1) / 2
+    if padding is Padding.REFLECTION:
+        points = np.abs((points + 0.5 + size) % (2 * size) - size) - 0.5
+    points = points.clip(-1, size) if padding is Padding.ZEROS else points.clip(0, size - 1)
+    below = np.floor(points)
+    return Taps(below.astype(int), np.full(len(points), 2), np.stack([1 - (points - below), points - below]))
+
+
+@_cached
+def identity(size: int) -> Taps:
+    """The axis of a weighted filter that changes nothing."""
+    return Taps(np.arange(size), np.ones(size, int), np.ones((1, size), np.float32))
+
+
+def gaussian(size: int, sigma: float, approx: str = "erf", truncated: float = 4.0) -> Taps:
+    """One axis of MONAI's `GaussianFilter`, which pads with zeros."""
+    sigma = float(np.float32(sigma))
+    if approx == "erf" and sigma > 0:
+        reach = int(max(sigma * truncated, 0.5) + 0.5)
+        edges = [math.erf((x + 0.5) / (sigma * math.sqrt(2))) for x in range(-reach - 1, reach + 1)]
+        kernel = np.diff(np.array(edges, np.float32)) / 2
+    else:
+        kernel = gaussian_1d(torch.tensor(sigma, device="cpu"), truncated, approx).numpy()
+    return Taps(*_sliding(size, len(kernel)), kernel[:, None].repeat(size, 1))
+
+
+@_cached
+def _sliding(size: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.arange(size) - width // 2, np.full(size, width)

@@ -1,0 +1,1 @@
+"""Devices, host memory, transfers, errors and nested data."""
