@@ -32,7 +32,7 @@ from monai_gpu.core.ops import (
     View,
     Warp,
 )
-from monai_gpu.core.planner import Pass, Survey, plan
+from monai_gpu.core.planner import Pass, Reduction, plan
 
 _CHANNELS = 2
 _VOLUME, _PLANE = (5, 9, 19), (11, 21)
@@ -40,7 +40,7 @@ _CPU = torch.device("cpu")
 
 
 class _Case(NamedTuple):
-    """Chains of ops for the samples of one call. Each chain is one pass, after at most one survey."""
+    """Chains of ops for the samples of one call. Each chain is one pass, after at most one reduction."""
 
     name: str
     dtype: torch.dtype
@@ -83,7 +83,7 @@ def _run(backend: Backend, device: torch.device, case: _Case) -> list[torch.Tens
     results, jobs = [], []
     for chain in case.chains:
         for stage in plan(chain, full_shape, case.dtype):
-            if isinstance(stage, Survey):
+            if isinstance(stage, Reduction):
                 moments = backend.moments([Probe(source, stage)])
                 stage.measure.result = backend.summarise(moments, stage.measure.channel_wise)[0]
                 results.append(stage.measure.result)

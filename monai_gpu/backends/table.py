@@ -44,7 +44,7 @@ TARGET_STRIDES = 13  # c, z, y, x
 PROGRAM = 17  # offset of the first instruction for channel 0
 PROGRAM_LENGTH = 18  # instructions
 PROGRAM_STRIDE = 19  # words from one channel's program to the next; 0 if they share one
-MODE = 20  # a warp's Padding; 1 if a survey skips zeros
+MODE = 20  # a warp's Padding; 1 if a reduction skips zeros
 MATRIX = 21  # a warp's rows for z, y and x, each with factors of z, y, x and 1, as float64
 TAPS = 21  # for each axis of a filter: offset of `Taps.packed`, its row length, its most taps, the first output used
 FILL = 33  # a filter's fill in the kernel's work dtype, in the low bytes
@@ -142,7 +142,7 @@ def kernel_of(job: Job) -> Kernel:
     return _kernel(kind, job.source.dtype, stage.arithmetic, stage.dtype)
 
 
-def survey_kernel(probe: Probe) -> Kernel:
+def reduction_kernel(probe: Probe) -> Kernel:
     work = exact_work_dtype(probe.source.dtype)
     return Kernel(Sampler.COPY, probe.source.dtype, work, work)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from monai.data import list_data_collate
 
-from monai_gpu.batch.realise import realise
+from monai_gpu.batch.materialize import materialize
 from monai_gpu.batch.steps import title
 from monai_gpu.core.executor import execute
 from monai_gpu.core.ops import Cast
@@ -72,7 +72,9 @@ class Collator:
     def _column(self, items: Sequence[Any], key: Hashable) -> Any:
         if all(map(can_unwrap, items)):
             return self._stack([unwrap(item) for item in items], key)
-        return list_data_collate([{key: realise(item, self.context, "", self.keep_metadata)} for item in items])[key]
+        return list_data_collate([{key: materialize(item, self.context, "", self.keep_metadata)} for item in items])[
+            key
+        ]
 
     def _stack(self, volumes: list[Volume], key: Hashable) -> torch.Tensor:
         self.unify(volumes, key)

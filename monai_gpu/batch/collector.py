@@ -11,18 +11,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _LARGE_BATCH = 16  # samples; fewer hardly set the collector off
-_PATIENCE = 50_000  # new objects
+_GRACE = 50_000  # new objects
 
 
 @contextmanager
 def patient(samples: int) -> Iterator[None]:
     """Put off collections, but never switch them off. A threshold that anyone else sets meanwhile stays."""
     usual = gc.get_threshold()[0]
-    raises = samples >= _LARGE_BATCH and 0 < usual < _PATIENCE
+    raises = samples >= _LARGE_BATCH and 0 < usual < _GRACE
     try:
         if raises:
-            gc.set_threshold(_PATIENCE)
+            gc.set_threshold(_GRACE)
         yield
     finally:
-        if raises and gc.get_threshold()[0] == _PATIENCE:
+        if raises and gc.get_threshold()[0] == _GRACE:
             gc.set_threshold(usual)

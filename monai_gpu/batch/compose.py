@@ -10,9 +10,9 @@ import torch
 from monai.transforms import Compose, InvertibleTransform, Randomizable
 
 from monai_gpu.batch import collector
-from monai_gpu.batch.engine import Options, Run
+from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.explain import explain_chain
-from monai_gpu.batch.split import split
+from monai_gpu.batch.inputs import split
 from monai_gpu.batch.steps import walk
 
 
@@ -69,7 +69,7 @@ class BatchCompose(Randomizable, InvertibleTransform):
             return self._run(samples, shared)
 
     def _run(self, samples: Sequence[Any], shared: dict[Hashable, Any]) -> Any:
-        run = Run(self._chain, self._options)
+        run = Engine(self._chain, self._options)
         results = run.draw(samples)
         named = {key for _, step in walk(run.steps) for key in getattr(step.transform, "keys", ())} if shared else ()
         passed = _take_shared(results, {key: item for key, item in shared.items() if key not in named})

@@ -14,10 +14,10 @@ from monai.data import get_track_meta, list_data_collate
 
 from monai_gpu import backends
 from monai_gpu.batch.collate import Collator
+from monai_gpu.batch.materialize import materialize
 from monai_gpu.batch.mixing.mixer import Mixer, flattened, regrouped, stages
-from monai_gpu.batch.realise import realise
-from monai_gpu.batch.runner import Runner
 from monai_gpu.batch.steps import Step, bind
+from monai_gpu.batch.tracer import Tracer
 from monai_gpu.tracing.context import Call, Context, volumes_in
 from monai_gpu.tracing.volume import Volume
 from monai_gpu.utils import transfer
@@ -43,7 +43,7 @@ class Options:
             raise ValueError(f"memory_format={self.memory_format!r} is unknown. Use one of {_MEMORY_FORMATS}.")
 
 
-class Run:
+class Engine:
     """One pass of a batch through a chain. It draws from the chain's own transforms, and never reseeds them.
 
     Args:
@@ -59,8 +59,8 @@ class Run:
         lazy = options.lazy or chain.lazy
         context = Context(options.backend, self.tracks or get_track_meta(), self.tracks, lazy is not False)
         context.overrides = chain.overrides
-        self.runner = Runner(context, options.strict, lazy)
-        self.mixer = Mixer(self.runner)
+        self.tracer = Tracer(context, options.strict, lazy)
+        self.mixer = Mixer(self.tracer)
         root = bind(chain)
         self._mixes = root.mixes
         self.steps: Sequence[Step] = (root.children or ()) if type(chain) is mt.Compose else [root]
@@ -93,13 +93,13 @@ class Run:
         for index, sample in enumerate(samples):
             if before:
                 before(index)
-            self.runner.label = partial(self.describe, index)
+            self.tracer.label = partial(self.describe, index)
             results.append(run(steps, sample))
         return results
 
     def _sample(self, steps: Sequence[Step], sample: Any) -> Any:
         is_pair = isinstance(sample, tuple) and sample and self.chain.map_items
-        return self._pair(steps, sample) if is_pair else self.runner(steps, self.chain, sample)
+        return self._pair(steps, sample) if is_pair else self.tracer(steps, self.chain, sample)
 
     def _resume(self, steps: Sequence[Step], result: Any) -> Any:
         """Go on after a mixing step. By then, a pair may have become a list of them."""
@@ -118,15 +118,15 @@ class Run:
         def label(row: int) -> str:
             return self.describe(origins[row])
 
-        context, layout = self.runner.context, self.options.memory_format
-        return Collator(context, self.tracks, layout, label, self.runner.resized_by, self.mixer.stacked)
+        context, layout = self.tracer.context, self.options.memory_format
+        return Collator(context, self.tracks, layout, label, self.tracer.resized_by, self.mixer.stacked)
 
     def _pair(self, steps: Sequence[Step], sample: tuple[Any, ...]) -> Any:
         """Run `(image, class, ...)`. The chain is for the image; MONAI would try it on the class too."""
-        make, run = getattr(sample, "_make", tuple), partial(self.runner, steps, self.chain)
+        make, run = getattr(sample, "_make", tuple), partial(self.tracer, steps, self.chain)
         if any(map(_is_image, sample[1:])) and _is_random(self.chain):
             raise ValueError(
-                f"{self.runner.label()} is a tuple of several images, and a random chain would draw anew for each, so "
+                f"{self.tracer.label()} is a tuple of several images, and a random chain would draw anew for each, so "
                 "they would no longer line up. Use dictionaries and dictionary transforms."
             )
         first, rest = run(sample[0]), [run(item) if _is_image(item) else item for item in sample[1:]]
@@ -137,9 +137,9 @@ class Run:
 
     def collate(self, results: Sequence[Any], collate_fn: Callable[..., Any] | None = None) -> Any:
         """The batch of what `draw` gave, in memory of its own. `list_data_collate` is fused with the chain."""
-        context = self.runner.context
+        context = self.tracer.context
         if collate_fn not in (None, list_data_collate):
-            return collate_fn([realise(result, context, "", self.tracks) for result in results])
+            return collate_fn([materialize(result, context, "", self.tracks) for result in results])
         rows, origins = list(results), list(range(len(results)))
         if isinstance(results[0], list):
             origins = [index for index, result in enumerate(results) for _ in _patches(result)]
@@ -150,7 +150,9 @@ class Run:
         return _beside_images(batch) if isinstance(rows[0], tuple) else batch
 
 
-def run_alone(lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., Any] = realise) -> Any:
+def run_alone(
+    lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., Any] = materialize
+) -> Any:
     """Apply one of our own transforms to one sample through its `lowering`. Other keys are passed on as they are."""
     call = Call(transform, sample, Context())
     lowering(transform, call)

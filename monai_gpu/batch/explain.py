@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.batch.engine import Options, Run
-from monai_gpu.batch.mixing.rows import Column
+from monai_gpu.batch.engine import Engine, Options
+from monai_gpu.batch.mixing.columns import Column
 from monai_gpu.batch.steps import Step, title, walk
 from monai_gpu.core.ops import Apply, Filter, Warp
-from monai_gpu.core.planner import Pass, Survey, plan
+from monai_gpu.core.planner import Pass, Reduction, plan
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.context import volumes_in
 from monai_gpu.tracing.volume import Volume
@@ -28,18 +28,18 @@ _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNOREC
 
 def explain_chain(chain: mt.Compose, samples: Sequence[Any], options: Options) -> str:
     """Run a private copy of `chain`, with every random step firing, on the first sample, and tell what happened."""
-    run = Run(clone_chain(chain), replace(options, strict=False))
+    run = Engine(clone_chain(chain), replace(options, strict=False))
     transforms = [step.transform for _, step in walk(run.steps)]
     for transform in transforms:
         if isinstance(transform, mt.RandomizableTransform) and transform.prob > 0:
             transform.prob = 1.0
     report = _Report(options.backend)
-    run.runner.watch, run.runner.context.watch = report.step, report.volume
+    run.tracer.watch, run.tracer.context.watch = report.step, report.volume
     run.mixer.watch = report.mixed
     with _global_generators_kept():
         (result,) = run.draw(samples[:1])
         run.collate([result[:1] if isinstance(result, list) else result])
-        run.runner.context.watch, run.mixer.watch = lambda volume, _: report.check_label(volume), None
+        run.tracer.context.watch, run.mixer.watch = lambda volume, _: report.check_label(volume), None
         for _ in _every_branch(transforms):
             for volume in volumes_in(run.draw(samples[:1])):
                 report.check_label(volume)
@@ -118,7 +118,7 @@ class _Report:
                 shape, dtype = "x".join(map(str, stage.full_shape)), str(stage.dtype).removeprefix("torch.")
                 texts.append(f"{' + '.join(names) or 'copy'} -> {shape} {dtype} [{where}]")
                 done = stage.ops
-            elif isinstance(stage, Survey):
+            elif isinstance(stage, Reduction):
                 texts.append(f"statistics for {self._author(volume, stage.measure)} [{where}]")
             elif not stage.free:
                 texts.append(f"{self._author(volume, stage)} [{volume.device}, torch, one sample at a time]")

@@ -13,7 +13,7 @@ import monai_gpu.lowering  # noqa: F401  # fills the registry
 from monai_gpu.tracing import registry
 
 if TYPE_CHECKING:
-    from monai_gpu.batch.mixing.rows import Rows
+    from monai_gpu.batch.mixing.columns import Rows
 
 CONTAINERS = (mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder)
 

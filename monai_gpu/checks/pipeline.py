@@ -176,12 +176,12 @@ class _Tail:
 
     def _run_stock(self, chain: Compose, batch: Batch) -> Any:
         outputs = [run_steps(chain, copy.deepcopy(sample), name, offset=self.offset) for name, sample in batch]
-        with _blame_chain(batch):
+        with _as_chain_error(batch):
             return list_data_collate(outputs)
 
 
 @contextmanager
-def _blame_chain(batch: Batch) -> Iterator[None]:
+def _as_chain_error(batch: Batch) -> Iterator[None]:
     """Around stock MONAI's work, so that its failures are not put down to this package."""
     try:
         yield
@@ -269,7 +269,7 @@ def _report_speed(report: Report, tail: _Tail, device: torch.device) -> None:
         return 1e3 * total / len(tail.batches)
 
     def run_stock(batch: Batch, samples: list[Any]) -> Any:
-        with _blame_chain(batch):
+        with _as_chain_error(batch):
             return list_data_collate([stock(sample) for sample in samples])
 
     with _global_seed(tail.seed):  # the first round compiles kernels and warms caches

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from monai_gpu.core.planner import Pass, Survey
+from monai_gpu.core.planner import Pass, Reduction
 
 MOMENTS = 5  # count, sum, sum of squares, minimum, maximum
 
@@ -21,10 +21,10 @@ class Job(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A survey with the plain tensor that it reads."""
+    """A reduction with the plain tensor that it reads."""
 
     source: torch.Tensor
-    stage: Survey
+    stage: Reduction
 
 
 class Backend(Protocol):

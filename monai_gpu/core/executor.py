@@ -14,7 +14,7 @@ from monai_gpu.backends import table
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.backend import Backend, Job, Probe
 from monai_gpu.core.ops import Dense, Op
-from monai_gpu.core.planner import Pass, Stage, Survey, narrow, plan
+from monai_gpu.core.planner import Pass, Reduction, Stage, narrow, plan
 from monai_gpu.utils import transfer
 from monai_gpu.utils.arrays import HostArray
 from monai_gpu.utils.memory import allocate
@@ -109,7 +109,7 @@ def _chunks(tasks: list[_Task]) -> Iterator[list[_Task]]:
     start = voxels = 0
     for stop, task in enumerate(tasks, 1):
         for stage in task.stages[:-1]:
-            voxels += math.prod(stage.window.shape if isinstance(stage, Survey) else stage.full_shape)
+            voxels += math.prod(stage.window.shape if isinstance(stage, Reduction) else stage.full_shape)
         if type(last := task.stages[-1]) is Pass and last.needs and any(dense.ops for dense in last.needs):
             voxels += math.prod(last.full_shape)
         if voxels >= _CHUNK_VOXELS or stop == len(tasks):
@@ -131,19 +131,19 @@ def _advance(tasks: list[_Task], left: int, target: Callable[[int], torch.Tensor
                 backends.load("torch").run([Job(source, stage, task.data)])
             else:
                 jobs.setdefault(_able(fast, source, stage.dtype), []).append(Job(source, stage, task.data))
-        elif isinstance(stage, Survey):
+        elif isinstance(stage, Reduction):
             group = (_able(fast, source, source.dtype), source.shape[0], stage.measure.channel_wise)
             probes.setdefault(group, []).append(Probe(source, stage))
         else:
             task.data = stage.function(source)
     for backend, some in jobs.items():
         backend.run(some)
-    for (backend, _, channel_wise), surveyed in probes.items():
-        results = backend.summarise(backend.moments(surveyed), channel_wise).unbind()
-        for (source, survey), result in zip(surveyed, results, strict=True):
-            survey.measure.result = result
-            if survey.measure.report:
-                survey.measure.report(result, source, survey.window)
+    for (backend, _, channel_wise), measured in probes.items():
+        results = backend.summarise(backend.moments(measured), channel_wise).unbind()
+        for (source, reduction), result in zip(measured, results, strict=True):
+            reduction.measure.result = result
+            if reduction.measure.report:
+                reduction.measure.report(result, source, reduction.window)
 
 
 def _able(fast: Backend, source: torch.Tensor, dtype: torch.dtype) -> Backend:

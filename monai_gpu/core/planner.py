@@ -51,14 +51,14 @@ class Pass:
 
 
 @dataclass(slots=True)
-class Survey:
+class Reduction:
     """One read and no write: `measure` of a `window` of the input, which stays the input of the next stage."""
 
     window: View
     measure: Measure
 
 
-Stage = Pass | Survey | Apply
+Stage = Pass | Reduction | Apply
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -128,7 +128,7 @@ def plan(ops: Sequence[Op], full_shape: Shape, dtype: torch.dtype) -> list[Stage
         elif type(op) is Measure:
             if current.sampler or current.program or rounds():
                 close(index)
-            stages.append(Survey(current.window, op))
+            stages.append(Reduction(current.window, op))
         elif type(op) is Apply:
             if index > opened:
                 close(index)
@@ -184,7 +184,7 @@ def narrow(stages: Sequence[Stage]) -> tuple[View, list[Stage]] | None:
     crop = head.window.split()[0]
     back = View.crop(tuple(-start for start in crop.starts), crop.shape)
     narrowed = [head, *rest]
-    for index, stage in enumerate(narrowed):  # the windows after a survey's lie inside it
+    for index, stage in enumerate(narrowed):  # the windows after a reduction's lie inside it
         if isinstance(stage, Apply):
             break
         narrowed[index] = replace(stage, window=back.then(stage.window))

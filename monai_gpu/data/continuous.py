@@ -17,19 +17,19 @@ from monai_gpu.batch.engine import Options
 from monai_gpu.data.datasets.repeatable import check_split
 from monai_gpu.data.datasets.seeding import draw_epoch_seed
 from monai_gpu.data.datasets.sources import Calls, Stream, as_dataset, indices_of
-from monai_gpu.data.datasets.view import DatasetView, Snapshot
-from monai_gpu.data.device.finish import Finisher
+from monai_gpu.data.datasets.split import Snapshot, SplitDataset
+from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
 from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
 from monai_gpu.data.resident.packing import PackingReader, Placement
 from monai_gpu.data.resident.pool import Pool
-from monai_gpu.data.resident.refill import PATIENCE, POLL, Draws, Refill
+from monai_gpu.data.resident.refill import GRACE, POLL, Draws, Refill
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.prefetch import Prefetcher
 from monai_gpu.data.workers.processes import ProcessWorkers
-from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, deal
+from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, dispatch
 from monai_gpu.utils.devices import DeviceLike, parse_device
 
 
@@ -106,7 +106,7 @@ class ContinuousDataLoader:
         self.worker_init_fn, self.multiprocessing_context = worker_init_fn, multiprocessing_context
         self._options = Options(lazy, strict, backend, track_meta, memory_format)
         self._renew()
-        self._view()
+        self._split()
 
     def _renew(self) -> None:
         self._session = _Session()
@@ -121,12 +121,12 @@ class ContinuousDataLoader:
         return self.steps_per_epoch
 
     def __iter__(self) -> Epoch:
-        started, session, view = time.perf_counter(), self._session, self._view()
+        started, session, split = time.perf_counter(), self._session, self._split()
         session.end_epoch()
-        steps = [] if self.device_transform is None and not view.cuts else self.device_transform
-        tails, stats = tails_for(view, steps, self.device), PoolStats()
-        finisher = Finisher(
-            view.dataset, tails, bool(view.cuts), self.collate_fn, self._options, self.device, False, session.streams,
+        steps = [] if self.device_transform is None and not split.cuts else self.device_transform
+        tails, stats = tails_for(split, steps, self.device), PoolStats()
+        maker = BatchMaker(
+            split.dataset, tails, bool(split.cuts), self.collate_fn, self._options, self.device, False, session.streams,
             set(), stats,
         )  # fmt: skip
         seed = draw_epoch_seed(self.generator)
@@ -134,7 +134,7 @@ class ContinuousDataLoader:
             tail.seed_epoch(seed)
         session.stats = stats
         session.streams.begin()
-        pool = self._fill(view, [Placement.of(tail) for tail in tails], tails[0].device, seed)
+        pool = self._fill(split, [Placement.of(tail) for tail in tails], tails[0].device, seed)
         pool.report(stats)
 
         slots = self.buffer_size + 1
@@ -145,9 +145,9 @@ class ContinuousDataLoader:
         try:
             draws.begin(seed)
             cancelled = pipeline.stopping.is_set
-            parcels = deal(draws, iter(feed), depth=1, in_order=True, timeout=0, poll=POLL, cancelled=cancelled)
+            responses = dispatch(draws, iter(feed), depth=1, in_order=True, timeout=0, poll=POLL, cancelled=cancelled)
             # Not `map`, through which a `StopIteration` from the user's code would pass for the epoch's end.
-            pipeline.prefetcher = Prefetcher((finisher(parcel) for parcel in parcels), slots, POLL)
+            pipeline.prefetcher = Prefetcher((maker(response) for response in responses), slots, POLL)
             return Epoch(pipeline, 1, stats, started, owner=self)
         except BaseException as error:
             pipeline.stop(error)
@@ -170,8 +170,8 @@ class ContinuousDataLoader:
         vars(self).update(state)
         self._renew()
 
-    def _view(self) -> DatasetView:
-        """A view of the source, once the arguments are known to fit it and each other."""
+    def _split(self) -> SplitDataset:
+        """The source, split at its boundary, once the arguments are known to fit it and each other."""
         self._check_counts()
         parse_device(self.device)
         dataset = self._session.adapt(self.dataset)
@@ -182,10 +182,10 @@ class ContinuousDataLoader:
             )
         if self.timeout and not self.num_workers:
             raise ValueError("timeout limits the wait for a worker: set num_workers too, or leave timeout out.")
-        view = DatasetView(dataset)
-        cuts_for(view, self.device_transform)
-        check_split(view, "ContinuousDataLoader")
-        return view
+        split = SplitDataset(dataset)
+        cuts_for(split, self.device_transform)
+        check_split(split, "ContinuousDataLoader")
+        return split
 
     def _check_counts(self) -> None:
         names = ["batch_size", "min_data_size", "max_data_size", "steps_per_epoch", "buffer_size", "num_workers"]
@@ -206,7 +206,7 @@ class ContinuousDataLoader:
                 "many different samples. Raise min_data_size."
             )
 
-    def _fill(self, view: DatasetView, placements: list[Placement], device: torch.device, seed: int) -> Pool:
+    def _fill(self, split: SplitDataset, placements: list[Placement], device: torch.device, seed: int) -> Pool:
         """The pool, with its refill running. It is the last epoch's, unless what it was made from has changed."""
         session, sizes = self._session, (self.min_data_size, self.max_data_size, self.max_uses)
         settings = sizes, placements, device, get_track_meta()
@@ -216,8 +216,8 @@ class ContinuousDataLoader:
         pool = session.pool = session.pool or Pool(*sizes)
         session.made_from = snapshot
         if not (pool.ended or pool.error) and (session.refill is None or session.refill.stopped):
-            indices = indices_of(view.dataset, self.shuffle, seed, pool.produced)
-            session.refill = Refill(pool, self._start_workers(view), session.streams, device)
+            indices = indices_of(split.dataset, self.shuffle, seed, pool.produced)
+            session.refill = Refill(pool, self._start_workers(split), session.streams, device)
             try:
                 session.refill.start(seed, indices, placements, self.timeout)
             except BaseException:
@@ -225,15 +225,15 @@ class ContinuousDataLoader:
                 raise
         return pool
 
-    def _start_workers(self, view: DatasetView) -> Workers:
+    def _start_workers(self, split: SplitDataset) -> Workers:
         count, source = self.num_workers, self._session.adapt(self.dataset)
         if count == 0 or (isinstance(source, Stream) and not self.timeout):
-            return InlineWorker(PackingReader(view))
+            return InlineWorker(PackingReader(split))
         if self.use_thread_workers or isinstance(source, Stream):
             count = 1 if isinstance(source, IterableDataset) else count  # threads cannot be told apart to shard it
-            views = [view, *(DatasetView(source) for _ in range(count - 1))]
-            return ThreadWorkers([PackingReader(view) for view in views], self.worker_init_fn)
-        return ProcessWorkers(PackingReader(view), count, self.worker_init_fn, self.multiprocessing_context, False)
+            splits = [split, *(SplitDataset(source) for _ in range(count - 1))]
+            return ThreadWorkers([PackingReader(split) for split in splits], self.worker_init_fn)
+        return ProcessWorkers(PackingReader(split), count, self.worker_init_fn, self.multiprocessing_context, False)
 
 
 class _Session:
@@ -259,9 +259,9 @@ class _Session:
         if pipeline is not None:
             pipeline.stop()
 
-    def pause(self, patience: float = PATIENCE) -> None:
+    def pause(self, grace: float = GRACE) -> None:
         if self.refill is not None:
-            self.refill.stop(patience)
+            self.refill.stop(grace)
 
     def close(self) -> None:
         self.end_epoch()
@@ -282,7 +282,7 @@ class _Ending:
         self._failed = False
         return self._feed.done
 
-    def close(self, patience: float) -> None:
-        self._session.pause(patience)
+    def close(self, grace: float) -> None:
+        self._session.pause(grace)
         if self._failed:  # after a `break`, an error that the loop has not seen waits for the next epoch
             self._pool.error = None

@@ -20,8 +20,8 @@ from monai_gpu.data.workers.prefetch import Prefetcher, join_all
 from monai_gpu.data.workers.reader import Cancelled, Task
 from monai_gpu.data.workers.threads import Workers, WorkerTimeout
 
-_PATIENCE = 5.0  # seconds for a read to end, so that stopping does not cut a cache file short
-_HASTE = 0.2  # the same, when the user or a timeout has given up on it
+_GRACE = 5.0  # seconds for a read to end, so that stopping does not cut a cache file short
+_SHORT_GRACE = 0.2  # the same, when the user or a timeout has given up on it
 
 _running: set[Pipeline] = set()
 
@@ -94,8 +94,8 @@ class Pipeline:
             _running.remove(self)
         except KeyError:
             return
-        patience = _HASTE if isinstance(error, KeyboardInterrupt | WorkerTimeout) else _PATIENCE
-        deadline = time.monotonic() + patience
+        grace = _SHORT_GRACE if isinstance(error, KeyboardInterrupt | WorkerTimeout) else _GRACE
+        deadline = time.monotonic() + grace
         kept = False
         try:
             self.stopping.set()
@@ -103,7 +103,7 @@ class Pipeline:
             if self.prefetcher is not None:
                 self.prefetcher.stop()
             self.workers.cancel()
-            ended = self.prefetcher is None or self.prefetcher.join(patience)
+            ended = self.prefetcher is None or self.prefetcher.join(grace)
             kept = ended and error is None and self._keep(self.workers)
         except BaseException:
             deadline = 0

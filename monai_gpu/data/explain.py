@@ -8,39 +8,39 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from monai_gpu.batch.explain import explain_chain
-from monai_gpu.data.datasets.blame import name_step
 from monai_gpu.data.datasets.cache_reads import copy_windows
-from monai_gpu.data.datasets.view import DatasetView, cached_steps, head_of, is_resident, members, tail_number
-from monai_gpu.data.device.finish import Finisher
-from monai_gpu.data.workers.reader import Item, Parcel, Reader
+from monai_gpu.data.datasets.item_errors import name_step
+from monai_gpu.data.datasets.split import SplitDataset, cached_steps, head_of, is_resident, members, tail_number
+from monai_gpu.data.device.batch_maker import BatchMaker
+from monai_gpu.data.workers.reader import Item, Reader, Response
 from monai_gpu.utils.sizes import format_size
 
 
 def explain_loader(
-    view: DatasetView,
-    finisher: Finisher,
+    split: SplitDataset,
+    maker: BatchMaker,
     samples: Sequence[Any] | None,
     batch_size: int,
     workers: int,
     kind: str,
     budget: int,
 ) -> str:
-    """Describe each distinct chain in the view, on ``samples`` or on the first items of a member that has it."""
+    """Describe each distinct chain of the dataset, on ``samples`` or on the first items of a member that has it."""
     place = f"{workers} worker {kind}{'' if workers == 1 else 'es' if kind == 'process' else 's'}"
-    parts = {(type(member), id(head_of(member))): member for member in members(view.dataset)}
+    parts = {(type(member), id(head_of(member))): member for member in members(split.dataset)}
     sections = []
     for member in parts.values():
         lines = [f"{type(member).__name__}, per sample, in {place if workers else 'the loader thread'}"]
-        if is_resident(member) and finisher.tails and not workers:
+        if is_resident(member) and maker.tails and not workers:
             lines[0] += " (every item is in memory, so workers are not needed)"
         lines += _head_lines(member)
         if budget:
             lines.append(f"Up to {format_size(budget)} of these items stay on the device, and skip all this next time")
         if samples is not None:
-            parcel = Parcel([Item(sample, i, tail_number(member)) for i, sample in enumerate(samples)], None, [], 0)
+            response = Response([Item(sample, i, tail_number(member)) for i, sample in enumerate(samples)], None, [], 0)
         else:
-            parcel = _peek(view, member, batch_size)
-        sections.append("\n".join([*lines, *_tail_lines(finisher, parcel)]))
+            response = _peek(split, member, batch_size)
+        sections.append("\n".join([*lines, *_tail_lines(maker, response)]))
     return "\n\n".join(sections)
 
 
@@ -53,31 +53,31 @@ def _head_lines(member: Any) -> list[str]:
     return lines or ["  (no steps)"]
 
 
-def _peek(view: DatasetView, member: Any, batch_size: int) -> Parcel:
+def _peek(split: SplitDataset, member: Any, batch_size: int) -> Response:
     if isinstance(member, IterableDataset):
         if not isinstance(getattr(member, "data", None), list | tuple):  # a stream may never give its items again
-            return Parcel([], None, [], 0)
+            return Response([], None, [], 0)
     else:
         batch_size = min(batch_size, len(member))
-    reader = Reader(view.of_member(member), collate=None, drop_last=False)
+    reader = Reader(split.of_member(member), collate=None, drop_last=False)
     reader.begin(seed=0, worker=0)
-    return reader.read(range(batch_size), cancelled=lambda: False) or Parcel([], None, [], 0)
+    return reader.read(range(batch_size), cancelled=lambda: False) or Response([], None, [], 0)
 
 
-def _tail_lines(finisher: Finisher, parcel: Parcel) -> list[str]:
+def _tail_lines(maker: BatchMaker, response: Response) -> list[str]:
     lines = []
-    if parcel.deferred:
+    if response.deferred:
         lines.append(
-            f"The chain cannot be split at {name_step(parcel.deferred[0])}: the steps after it run per sample on the "
+            f"The chain cannot be split at {name_step(response.deferred[0])}: the steps after it run per sample on the "
             "CPU, and the collated batch is copied. Pass them as device_transform= to run them on the device."
         )
-    if finisher.tails and parcel.items:
-        plan = explain_chain(finisher.chain_for(parcel.items), [item.sample for item in parcel.items], finisher.options)
+    if maker.tails and response.items:
+        plan = explain_chain(maker.chain_for(response.items), [item.sample for item in response.items], maker.options)
         lines += ["Then on whole batches, in the loader thread", *(f"  {line}" for line in plan.splitlines())]
-    elif finisher.tails:
+    elif maker.tails:
         lines.append("To see the device's steps, pass `samples`: this dataset is empty, or can only be read once.")
-    elif finisher.device is not None:
-        lines.append(f"Then the collated batch is copied to {finisher.device}.")
-    elif not parcel.deferred:
+    elif maker.device is not None:
+        lines.append(f"Then the collated batch is copied to {maker.device}.")
+    elif not response.deferred:
         lines.append("Nothing is copied: add CopyToDeviced to the chain, or pass device=.")
     return lines

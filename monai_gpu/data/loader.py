@@ -16,8 +16,8 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from monai_gpu.batch.engine import Options
 from monai_gpu.data.datasets.repeatable import check_repeatable
 from monai_gpu.data.datasets.seeding import draw_epoch_seed
-from monai_gpu.data.datasets.view import DatasetView, Snapshot, is_resident, members
-from monai_gpu.data.device.finish import Finisher
+from monai_gpu.data.datasets.split import Snapshot, SplitDataset, is_resident, members
+from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
 from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
@@ -29,7 +29,7 @@ from monai_gpu.data.workers.collate import Unbatched
 from monai_gpu.data.workers.prefetch import Prefetcher
 from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.reader import Reader, Task
-from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, deal
+from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, dispatch
 from monai_gpu.utils.devices import DeviceLike, parse_device
 from monai_gpu.utils.sizes import parse_size
 
@@ -109,16 +109,16 @@ class ThreadDataLoader(monai.data.DataLoader):
             raise TypeError("DataPipes are not supported. Use a monai.data.IterableDataset, which shards by worker.")
         parse_device(self.device)
         self._options()
-        view = DatasetView(dataset)
-        cuts_for(view, self.device_transform)
-        self._budget(view)
+        split = SplitDataset(dataset)
+        cuts_for(split, self.device_transform)
+        self._budget(split)
 
-    def _budget(self, view: DatasetView) -> int:
+    def _budget(self, split: SplitDataset) -> int:
         """The bytes that the device cache may take, once it is sure that keeping items changes no batch."""
         budget = 0 if self.device_cache is None else parse_size(self.device_cache, "device_cache")
         if budget:
-            check_repeatable(view)
-            if not view.cuts and self.device_transform is None and self.device is None:
+            check_repeatable(split)
+            if not split.cuts and self.device_transform is None and self.device is None:
                 raise ValueError(
                     "device_cache keeps what is copied to a device, but nothing is. Add CopyToDeviced to the dataset's "
                     "chain, before its first random step, or pass device= or device_transform=."
@@ -135,32 +135,32 @@ class ThreadDataLoader(monai.data.DataLoader):
 
     def __iter__(self) -> Epoch:  # type: ignore[override]
         started = time.perf_counter()
-        view = DatasetView(self.dataset)
-        budget = self._budget(view)
-        finisher = self._finisher(view, budget)
-        cache = self._session.open_cache(budget, self.dataset, finisher)
-        count = self._worker_count(view, finisher, cache)
+        split = SplitDataset(self.dataset)
+        budget = self._budget(split)
+        maker = self._batch_maker(split, budget)
+        cache = self._session.open_cache(budget, self.dataset, maker)
+        count = self._worker_count(split, maker, cache)
         depth = self.prefetch_factor or 1 if count else 1
         tasks = self._tasks()
         seed = draw_epoch_seed(self.generator)  # before the sampler's first draw, as in torch
         slots = self.buffer_size + 1  # as in MONAI, one more is in the making; it evens out slow and fast batches
         feed = TaskFeed(tasks, ahead=depth * max(count, 1) + slots + 1)
-        for tail in finisher.tails:
+        for tail in maker.tails:
             tail.seed_epoch(seed)
-        self._session.stats = finisher.stats
+        self._session.stats = maker.stats
         self._session.streams.begin()
 
-        settings = bool(finisher.tails), self.collate_fn, get_track_meta()  # without a tail, workers collate
+        settings = bool(maker.tails), self.collate_fn, get_track_meta()  # without a tail, workers collate
         snapshot = (
             Snapshot(self.dataset, indices=True, records=True, settings=settings) if self.persistent_workers else None
         )
-        workers = self._session.take(snapshot, count) or self._start_workers(view, finisher, count, cache)
+        workers = self._session.take(snapshot, count) or self._start_workers(split, maker, count, cache)
         session = self._session
         pipeline = Pipeline(workers, feed, keep=lambda workers: session.keep(workers, snapshot))
         try:
             workers.begin(seed)
             poll = max(self.buffer_timeout, 1e-3)
-            parcels = deal(
+            responses = dispatch(
                 workers,
                 map(cache.request, feed) if cache else iter(feed),
                 depth=depth,
@@ -169,8 +169,8 @@ class ThreadDataLoader(monai.data.DataLoader):
                 poll=poll,
                 cancelled=pipeline.stopping.is_set,
             )
-            pipeline.prefetcher = Prefetcher((finisher(parcel) for parcel in parcels), slots, poll)
-            epoch = Epoch(pipeline, self.repeats, finisher.stats, started, owner=self)
+            pipeline.prefetcher = Prefetcher((maker(response) for response in responses), slots, poll)
+            epoch = Epoch(pipeline, self.repeats, maker.stats, started, owner=self)
         except BaseException as error:
             pipeline.stop(error)
             raise
@@ -183,12 +183,12 @@ class ThreadDataLoader(monai.data.DataLoader):
         Args:
             samples: outputs of the steps before the copy. By default the first batch is read to get some.
         """
-        view = DatasetView(self.dataset)
-        budget = self._budget(view)
-        finisher = self._finisher(view, budget)
-        count = self._worker_count(view, finisher, None)
+        split = SplitDataset(self.dataset)
+        budget = self._budget(split)
+        maker = self._batch_maker(split, budget)
+        count = self._worker_count(split, maker, None)
         kind = "thread" if self.use_thread_workers else "process"
-        return explain_loader(view, finisher, samples, self.batch_size or 1, count, kind, budget)
+        return explain_loader(split, maker, samples, self.batch_size or 1, count, kind, budget)
 
     def close(self) -> None:
         """Stop every running epoch and any persistent workers, and empty the device cache. Iterating starts anew."""
@@ -209,14 +209,14 @@ class ThreadDataLoader(monai.data.DataLoader):
     def _options(self) -> Options:
         return Options(self.lazy, self.strict, self.backend, self.track_meta, self.memory_format)
 
-    def _finisher(self, view: DatasetView, budget: int) -> Finisher:
+    def _batch_maker(self, split: SplitDataset, budget: int) -> BatchMaker:
         steps = self.device_transform
-        if steps is None and budget and not view.cuts:
+        if steps is None and budget and not split.cuts:
             steps = []  # items are kept one by one, so they are collated on the device
-        return Finisher(
-            dataset=view.dataset,
-            tails=tails_for(view, steps, self.device),
-            from_dataset=bool(view.cuts),
+        return BatchMaker(
+            dataset=split.dataset,
+            tails=tails_for(split, steps, self.device),
+            from_dataset=bool(split.cuts),
             collate=Unbatched(self.collate_fn) if self.batch_sampler is None else self.collate_fn,
             options=self._options(),
             device=self.device,
@@ -235,28 +235,28 @@ class ThreadDataLoader(monai.data.DataLoader):
     def _init_fn(self) -> InitFn:
         return None if self.worker_init_fn is monai.data.worker_init_fn else self.worker_init_fn  # seeded already
 
-    def _worker_count(self, view: DatasetView, finisher: Finisher, cache: CacheEpoch | None) -> int:
+    def _worker_count(self, split: SplitDataset, maker: BatchMaker, cache: CacheEpoch | None) -> int:
         if cache is not None and self.num_workers and cache.needs_no_workers():
             return 0
-        if finisher.tails and self._init_fn() is None and all(map(is_resident, members(view.dataset))):
+        if maker.tails and self._init_fn() is None and all(map(is_resident, members(split.dataset))):
             return 0  # workers would have nothing to do but copy whole volumes that the tail reads a window of
         if self.use_thread_workers and isinstance(self.dataset, IterableDataset):
             return min(self.num_workers, 1)  # it shards by `get_worker_info()`, which cannot tell threads apart
         return self.num_workers
 
-    def _start_workers(self, view: DatasetView, finisher: Finisher, count: int, cache: CacheEpoch | None) -> Workers:
-        def reader(view: DatasetView) -> Reader:
+    def _start_workers(self, split: SplitDataset, maker: BatchMaker, count: int, cache: CacheEpoch | None) -> Workers:
+        def reader(split: SplitDataset) -> Reader:
             if cache is not None:
-                return PackingReader(view)
-            return Reader(view, None if finisher.tails else finisher.collate, self.drop_last)
+                return PackingReader(split)
+            return Reader(split, None if maker.tails else maker.collate, self.drop_last)
 
         if count == 0:
-            return InlineWorker(reader(view))
+            return InlineWorker(reader(split))
         if self.use_thread_workers:
-            views = [view, *(DatasetView(self.dataset) for _ in range(count - 1))]
-            return ThreadWorkers([reader(view) for view in views], self._init_fn())
+            splits = [split, *(SplitDataset(self.dataset) for _ in range(count - 1))]
+            return ThreadWorkers([reader(split) for split in splits], self._init_fn())
         return ProcessWorkers(
-            reader(view), count, self._init_fn(), self.multiprocessing_context, self.persistent_workers
+            reader(split), count, self._init_fn(), self.multiprocessing_context, self.persistent_workers
         )
 
 
@@ -272,17 +272,17 @@ class _Session:
         self._idle: list[tuple[ProcessWorkers, Snapshot]] = []
         weakref.finalize(self, _dismiss, self._idle)
 
-    def open_cache(self, budget: int, dataset: Any, finisher: Finisher) -> CacheEpoch | None:
-        """Put the device cache in ``finisher``'s way: the last epoch's, unless what it was made from has changed."""
-        fresh = DeviceCache(budget, dataset, finisher.tails) if budget else None
+    def open_cache(self, budget: int, dataset: Any, maker: BatchMaker) -> CacheEpoch | None:
+        """Put the device cache in ``maker``'s way: the last epoch's, unless what it was made from has changed."""
+        fresh = DeviceCache(budget, dataset, maker.tails) if budget else None
         if not (self.cache and fresh and self.cache.matches(fresh)):
             if self.cache or fresh:
                 _dismiss(self._idle)  # their readers may be of the other kind
             self.cache = fresh
         if self.cache is None:
             return None
-        epoch = CacheEpoch(self.cache, dataset, finisher.tails, finisher.stats)
-        finisher.through = epoch.finish
+        epoch = CacheEpoch(self.cache, dataset, maker.tails, maker.stats)
+        maker.through = epoch.make_batch
         return epoch
 
     def keep(self, workers: Workers, snapshot: Snapshot | None) -> bool:
@@ -311,4 +311,4 @@ class _Session:
 
 def _dismiss(idle: list[tuple[ProcessWorkers, Snapshot]]) -> None:
     while idle:
-        idle.pop()[0].close(patience=5)
+        idle.pop()[0].close(grace=5)

@@ -13,9 +13,9 @@ from monai.data import MetaTensor, get_track_meta
 from monai.transforms import DeleteItemsd, MapTransform
 from monai.transforms.lazy.functional import apply_pending_transforms
 
+from monai_gpu.tracing.arguments import warp_overrides
 from monai_gpu.tracing.keys import present_keys
 from monai_gpu.tracing.metadata import Metadata, Record
-from monai_gpu.tracing.modes import warp_overrides
 from monai_gpu.tracing.registry import Decline, NoKeys
 from monai_gpu.tracing.volume import Volume
 from monai_gpu.utils.arrays import is_numeric

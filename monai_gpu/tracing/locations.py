@@ -131,10 +131,10 @@ def locate(
     slabs = _Slabs(label, image, threshold, _HOST_SLAB)
     counts: Any
     if slabs.suit_kernel and backends.choose(backend, label.device) == "numba":
-        from monai_gpu.backends.numba_backend.tally import BLOCK, tally
+        from monai_gpu.backends.numba_backend.counting import BLOCK, count_voxels
 
         slabs.flatten(BLOCK)
-        counts = tally(label, image, threshold, selections)
+        counts = count_voxels(label, image, threshold, selections)
         counts[:, -1] = slabs.counts(counts.shape[1] - 1, selections)
     elif slabs.in_numpy:
         counts = np.transpose([slabs.counts(slab, selections) for slab in slabs.numbers])

@@ -11,8 +11,8 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
+from monai_gpu.batch.mixing.columns import Column, Rows
 from monai_gpu.batch.mixing.edits import Blend, select
-from monai_gpu.batch.mixing.rows import Column, Rows
 from monai_gpu.core.executor import execute
 from monai_gpu.core.ops import Code, Filter, Pointwise
 from monai_gpu.tracing.taps import gaussian

@@ -12,8 +12,8 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
+from monai_gpu.batch.mixing.columns import Column, Rows
 from monai_gpu.batch.mixing.edits import Blend, Paste
-from monai_gpu.batch.mixing.rows import Column, Rows
 from monai_gpu.batch.steps import Mixing
 from monai_gpu.core.ops import Cast, View
 from monai_gpu.transforms.arguments import probability

@@ -17,9 +17,9 @@ from monai_gpu.core.ops import View
 from monai_gpu.lowering.croppad.crops import centre_box, margins
 from monai_gpu.lowering.croppad.pads import padding
 from monai_gpu.lowering.spatial.warps import about_centres, draw_angles, rotation, warp
+from monai_gpu.tracing.arguments import LINEAR, fit, warp_mode, warp_padding
 from monai_gpu.tracing.context import Call
 from monai_gpu.tracing.history import push, record
-from monai_gpu.tracing.modes import LINEAR, fit, warp_mode, warp_padding
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.volume import Volume
 from monai_gpu.transforms.arguments import AngleRange, angle_ranges, choice, per_key, probability, sizes

@@ -15,13 +15,13 @@ from monai.config import KeysCollection
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.batch.engine import run_alone
-from monai_gpu.batch.realise import realise
+from monai_gpu.batch.materialize import materialize
 from monai_gpu.core.ops import Shape, View
 from monai_gpu.lowering.croppad.crops import crop
+from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.context import Call, Context, volumes_in
 from monai_gpu.tracing.history import push
-from monai_gpu.tracing.modes import fit
 from monai_gpu.tracing.patches import fan_out
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.valid_centres import ValidVoxels, is_read_in_place
@@ -48,7 +48,7 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
         self.threshold, self.num_samples = float(threshold), int(num_samples)
 
     def _run(self, lowering: Callable[..., None], sample: Any) -> Any:
-        return run_alone(lowering, self, sample, _lend if self._lends else realise)
+        return run_alone(lowering, self, sample, _lend if self._lends else materialize)
 
     def _cut(self, call: Call, images: list[Volume], source: Volume, subject: str) -> None:
         """Replace the call's sample by its patches. `subject` names `source` in messages."""
@@ -100,7 +100,7 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
 
 
 def _lend(patch: Volume | list[Volume], context: Context) -> Any:
-    """Like `realise` for what a crop made, but as a view of the image."""
+    """Like `materialize` for what a crop made, but as a view of the image."""
     if isinstance(patch, list):
         return [_lend(one, context) for one in patch]
     (box,), stored = patch.ops, patch.stored
@@ -206,7 +206,7 @@ class RandValidCropd(_ValidCrop, mt.MapTransform):
         patches = self._run(RandValidCropd._lower, data)
         if not self._lends:  # a later step that writes in place must reach neither the input nor the other patches
             for patch in patches:
-                patch.update(realise({key: item for key, item in patch.items() if key not in self.keys}, Context()))
+                patch.update(materialize({key: item for key, item in patch.items() if key not in self.keys}, Context()))
         return patches
 
 

@@ -21,7 +21,7 @@ from monai_gpu.backends import fallback, triton_backend
 from monai_gpu.backends.triton_backend import kernels, summary
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Cast, Code, Measure, Padding, Pointwise, View
-from monai_gpu.core.planner import Survey, plan
+from monai_gpu.core.planner import Reduction, plan
 from tests.backends.harness import DTYPES, blur, displaced, padded, skew
 
 
@@ -34,8 +34,8 @@ def run(shape, dtype, ops, channels_last=False, batch=1):
     triton_backend.run([Job(source, stage, target if channels_last else target.contiguous())] * batch)
 
 
-def survey(shape, dtype, channels=2):
-    triton_backend.moments([Probe(torch.empty(channels, *shape, dtype=dtype), Survey(View.whole(shape), Measure()))])
+def reduction(shape, dtype, channels=2):
+    triton_backend.moments([Probe(torch.empty(channels, *shape, dtype=dtype), Reduction(View.whole(shape), Measure()))])
 
 
 def samplers(shape):
@@ -47,7 +47,7 @@ def everyday(size, batch):
     shape = (size, size + 1, size + 2)
     for op in samplers(shape):
         run(shape, torch.float32, [op], batch=batch)
-    survey(shape, torch.float32, batch)
+    reduction(shape, torch.float32, batch)
     triton_backend.summarise(torch.empty(batch, 1, size, 5, dtype=torch.float64), False)
 
 
@@ -64,7 +64,7 @@ def families():
         run((40, 40, 3), torch.float32, [op])
     shape = (40, 40, 40)
     for dtype in DTYPES:  # each dtype's load, and its store from a narrow float, a wide float and an integer
-        survey(shape, dtype)
+        reduction(shape, dtype)
         run(shape, dtype, [skew(shape, shape, False, Padding.ZEROS), Cast(torch.float32)])
         for source in (torch.float32, torch.float64, torch.int64):
             run(shape, source, [Cast(dtype)])
@@ -87,7 +87,7 @@ def main(capability):
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
     compiled = {}
-    for kernel in (kernels.resample, kernels.survey, summary.summary):
+    for kernel in (kernels.resample, kernels.reduction, summary.summary):
 
         def compile_only(*args, real=kernel.run, **kwargs):
             binary = real(*args, **kwargs | {"warmup": True})

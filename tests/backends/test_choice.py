@@ -93,8 +93,8 @@ def test_a_failed_self_test_gives_way_to_torch_with_one_warning(caught, break_la
     assert "Failed to find C compiler" in str(warning.message)
 
 
-@pytest.mark.parametrize("method", ["linear", "survey"])
 @pytest.mark.backend_falls_back
+@pytest.mark.parametrize("method", ["linear", "reduction"])
 def test_a_kernel_that_fails_later_gives_way_with_one_warning(caught, break_launches, triton_engine, method):
     break_launches(RuntimeError("ptxas failed"), {method})
     x, measure = voxels((2, 5, 6)), Measure()

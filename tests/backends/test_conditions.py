@@ -12,7 +12,7 @@ from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend import geometry
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Cast, Code, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
-from monai_gpu.core.planner import Survey, plan
+from monai_gpu.core.planner import Reduction, plan
 from tests.backends import oracle
 from tests.backends.engines import TORCH
 from tests.backends.harness import assert_close, blur, check, noise, padded, run, skew, voxels
@@ -70,8 +70,8 @@ def test_torch_runs_on_the_meta_device():
         stream = noise((2, *op.shape)).stream
         codes = [code for code in Code if code not in (Code.GAIN, Code.CURVE)]  # tests/parity has those on meta
         program = [Pointwise(code, Measured(measure, Statistic.MEAN), [1.0, 2.0], stream=stream) for code in codes]
-        survey, stage = plan([measure, op, *program], source.shape, source.dtype)
-        measure.result = summarise(backend.moments([Probe(source, survey)]), True)[0]
+        reduction, stage = plan([measure, op, *program], source.shape, source.dtype)
+        measure.result = summarise(backend.moments([Probe(source, reduction)]), True)[0]
         assert measure.result.is_meta
         assert measure.result.shape == (2, len(Statistic))
         backend.run([Job(source, stage, torch.empty(2, *op.shape, device="meta"))])
@@ -106,5 +106,5 @@ def test_indexing_past_two_to_the_31(engine, axis):
         target = spread_out((3, *op.shape))
         backend.run([Job(source, *plan(ops, x.shape, x.dtype), target)])
         assert torch.equal(target.cpu().contiguous(), run(engine, [(x, ops)])[0])
-    moments = backend.moments([Probe(source, Survey(View.whole(shape), Measure()))])
+    moments = backend.moments([Probe(source, Reduction(View.whole(shape), Measure()))])
     assert_close(summarise(moments, True)[0].cpu(), oracle.statistics(x, True, False), tolerance=1e-7)

@@ -9,7 +9,7 @@ from monai_gpu import backends
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.core.backend import Probe
 from monai_gpu.core.ops import Cast, Code, Measure, Measured, Pointwise, Statistic, Stream, View
-from monai_gpu.core.planner import Survey
+from monai_gpu.core.planner import Reduction
 from tests.backends import oracle
 from tests.backends.harness import DTYPES, any_bits, assert_close, check, noise, on_device, run, voxels
 
@@ -139,8 +139,8 @@ def skip_if_torch_is_the_gpu_s(engine):
 
 def measure(engine, sources, windows=None, channel_wise=True, nonzero=False):
     windows = windows or [View.whole(tuple(x.shape[1:])) for x in sources]
-    surveys = [Survey(window, Measure(channel_wise, nonzero)) for window in windows]
-    probes = [Probe(on_device(x, engine.device), survey) for x, survey in zip(sources, surveys, strict=True)]
+    reductions = [Reduction(window, Measure(channel_wise, nonzero)) for window in windows]
+    probes = [Probe(on_device(x, engine.device), reduction) for x, reduction in zip(sources, reductions, strict=True)]
     return summarise(backends.load(engine.name).moments(probes), channel_wise).cpu()
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from monai_gpu.backends.numba_backend import tally, threads
+from monai_gpu.backends.numba_backend import counting, threads
 from monai_gpu.core.ops import Code, Measure, Measured, Padding, Pointwise, Selection, Statistic, View
 from tests.backends.engines import NUMBA
 from tests.backends.harness import blur, run, skew, voxels
@@ -24,7 +24,7 @@ def results(count):
         x, measure = voxels((1, *SHAPE)), Measure()
         chains = [[View.flip(SHAPE, (1,))], [skew(SHAPE, SHAPE, True, Padding.BORDER)], [blur(SHAPE, 3)]]
         chains.append([measure, Pointwise(Code.SCALE, Measured(measure, Statistic.MEAN))])
-        counts = tally.tally((x > 0).to(torch.uint8), x, 50.0, [Selection(0, 1, 1, True, True)])[:, :-1]
+        counts = counting.count_voxels((x > 0).to(torch.uint8), x, 50.0, [Selection(0, 1, 1, True, True)])[:, :-1]
         return [*run(NUMBA, [(x, ops) for ops in chains]), torch.from_numpy(counts)]
     finally:
         torch.set_num_threads(before)

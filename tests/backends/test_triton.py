@@ -12,7 +12,7 @@ import torch
 from monai_gpu import backends
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Cast, Code, Measure, Padding, Pointwise, View
-from monai_gpu.core.planner import Survey, plan
+from monai_gpu.core.planner import Reduction, plan
 from monai_gpu.utils import transfer
 from tests.backends import oracle
 from tests.backends.engines import INTERPRETED, needs_triton
@@ -48,11 +48,11 @@ def test_launches_and_uploads_do_not_grow_with_the_batch(monkeypatch, launches, 
         warps = [skew(shape, shape, linear, Padding(n % 4), n) for linear in (False, True)]
         samplers = [View.flip(shape, (n % 3,)), padded(shape, n, 1), *warps, blur(shape, 2), blur(shape, 9 + n % 5)]
         jobs += [job(x, [op, *program]) for op in samplers]
-        probes.append(Probe(x, Survey(View.whole(shape), Measure(nonzero=n % 2 == 0))))
+        probes.append(Probe(x, Reduction(View.whole(shape), Measure(nonzero=n % 2 == 0))))
     backends.load("triton").run(jobs)
     backends.load("triton").moments(probes)
     methods = [launch.variant.method for launch in launches]
-    assert methods == ["copy", "take", "nearest", "linear", "filter", "sweep", "sweep", "sweep", "survey"]
+    assert methods == ["copy", "take", "nearest", "linear", "filter", "sweep", "sweep", "sweep", "reduction"]
     assert len(uploads) == 2
 
 
@@ -90,8 +90,8 @@ def test_every_family_of_kernels_compiles_without_spills(capability):
     assert done.returncode == 0, done.stderr.decode()
     report = json.loads(done.stdout)
     kernels = report["kernels"]
-    methods = {kernel.get("METHOD", "survey") for kernel in kernels}
-    assert methods == {"copy", "take", "nearest", "linear", "filter", "sweep", "survey"}
+    methods = {kernel.get("METHOD", "reduction") for kernel in kernels}
+    assert methods == {"copy", "take", "nearest", "linear", "filter", "sweep", "reduction"}
     assert {kernel["METHOD"] for kernel in kernels if kernel.get("DISPLACED") == "True"} == {"nearest", "linear"}
     assert [kernel for kernel in kernels if kernel["STACK"] or kernel["LOCAL"]] == []
     assert report["compiled_again"] == 0, "another size or batch size needed another kernel"

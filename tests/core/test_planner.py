@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from monai_gpu.core.ops import Apply, Cast, Code, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
-from monai_gpu.core.planner import Pass, Survey, is_lossless, merge_geometry, narrow, plan
+from monai_gpu.core.planner import Pass, Reduction, is_lossless, merge_geometry, narrow, plan
 from tests.backends import oracle
 from tests.backends.engines import ENGINES, TORCH
 from tests.backends.harness import DTYPES, assert_close, blur, noise, padded, run, run_stages, skew, voxels
@@ -107,8 +107,8 @@ def test_is_lossless_agrees_with_casting_there_and_back():
         ([], torch.uint8, [Pass]),
         ([FLIP, LINEAR, FLIP, SCALE, FLIP, SCALE, Cast(torch.float16)], torch.int16, [Pass]),
         ([Cast(torch.float32), blur(SHAPE, 3), FLIP, SCALE], torch.int64, [Pass]),
-        ([FLIP, Measure(), SCALE], torch.uint8, [Survey, Pass]),
-        ([SCALE, Measure(), SCALE], torch.float32, [Pass, Survey, Pass]),
+        ([FLIP, Measure(), SCALE], torch.uint8, [Reduction, Pass]),
+        ([SCALE, Measure(), SCALE], torch.float32, [Pass, Reduction, Pass]),
         ([SCALE, NEAREST], torch.float32, [Pass, Pass]),
         ([NEAREST, LINEAR], torch.float32, [Pass, Pass]),
         ([Cast(torch.uint8), SCALE], torch.float32, [Pass, Pass]),

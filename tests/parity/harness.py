@@ -12,7 +12,7 @@ import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
-from monai_gpu.batch.engine import Run
+from monai_gpu.batch.engine import Engine
 
 KEYS = ("image", "label")
 SIZES = {2: (23, 18), 3: (13, 18, 11)}
@@ -196,7 +196,7 @@ def assert_untouched(samples, before):
 
 def run_chain(chain, samples, options, collate_fn=None):
     """Run a chain as the loaders do."""
-    run = Run(chain, options)
+    run = Engine(chain, options)
     return run.collate(run.draw(samples), collate_fn)
 
 

@@ -8,7 +8,7 @@ import torch
 from monai.transforms import RandCropByPosNegLabeld
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
-from monai_gpu.backends.numba_backend import tally
+from monai_gpu.backends.numba_backend import counting
 from monai_gpu.tracing import locations
 from tests.parity.harness import check_parity
 
@@ -41,8 +41,8 @@ def check(label, image, threshold, backend="numba"):
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    calls, real = [], tally.tally
-    monkeypatch.setattr(tally, "tally", lambda *args: calls.append(args) or real(*args))
+    calls, real = [], counting.count_voxels
+    monkeypatch.setattr(counting, "count_voxels", lambda *args: calls.append(args) or real(*args))
     return calls
 
 

@@ -24,7 +24,7 @@ from monai_gpu import (
 )
 from monai_gpu.batch import collate
 from monai_gpu.batch.engine import Options
-from monai_gpu.batch.mixing import rows
+from monai_gpu.batch.mixing import columns
 from tests.parity.harness import assert_same, assert_untouched, independent, plain, run_chain, scan
 from tests.transforms.test_mixing import (
     KEYS,
@@ -187,7 +187,7 @@ class TestCost:
     @pytest.mark.parametrize("steps", [[], [mt.Flipd(["image", "mask"], 0)]])
     def test_each_key_is_stacked_once_and_that_is_the_result(self, make, steps, monkeypatch):
         made, allocate = [], collate.allocate_batch
-        for module in (collate, rows):
+        for module in (collate, columns):
             monkeypatch.setattr(module, "allocate_batch", lambda *args: made.append(allocate(*args)) or made[-1])
         batch = run([*steps, make()], cases())
         assert sorted(one.data_ptr() for one in made) == sorted(batch[key].data_ptr() for key in KEYS)

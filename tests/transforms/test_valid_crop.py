@@ -20,7 +20,7 @@ from monai_gpu import (
     ThreadDataLoader,
     copy_to_device,
 )
-from monai_gpu.data.datasets.view import DatasetView
+from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.workers import transport
 from monai_gpu.tracing import valid_centres
 from monai_gpu.utils import mapped, transfer
@@ -383,7 +383,7 @@ def test_a_crop_right_before_the_boundary_lends_its_patches(form, tmp_path):
         sample, crop = image, RandValidCrop(8, num_samples=2)
 
     def patches(*steps):
-        head = DatasetView(Dataset([sample], mt.Compose([crop, *steps]).set_random_state(0))).dataset
+        head = SplitDataset(Dataset([sample], mt.Compose([crop, *steps]).set_random_state(0))).dataset
         return [patch if form == "array" else patch["x"] for patch in head[0]]
 
     lent, copied = patches(CopyToDevice("cpu")), patches(passing_on, CopyToDevice("cpu"))

@@ -35,14 +35,14 @@ def run(jobs: Sequence[Job]) -> None:
 
 
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
-    sizes, (deep, tall) = [(1, *stage.window.shape)[-3:] for _, stage in probes], recipes.SURVEY_TILE
+    sizes, (deep, tall) = [(1, *stage.window.shape)[-3:] for _, stage in probes], recipes.REDUCTION_TILE
     parts = max([-(-depth // deep) * -(-height // tall) for depth, height, _ in sizes])
     channels = probes[0].source.shape[0]
     result = np.empty((len(probes), channels, parts, MOMENTS))
     result[:] = _NO_VOXELS
     first, pitch = _address(result), result.strides[0]
     targets = [(first + index * pitch, parts * MOMENTS, MOMENTS) for index in range(len(probes))]
-    packed = b"".join([recipes.for_survey(table.survey_kernel(probe)) for probe in probes])
+    packed = b"".join([recipes.for_reduction(table.reduction_kernel(probe)) for probe in probes])
     _launch(table.encode_probes(probes, targets), packed, channels * sum(map(math.prod, sizes)), 0, [*probes, result])
     return torch.from_numpy(result)
 

@@ -65,7 +65,7 @@ def copier(work: str) -> Callable[..., None]:
 
 
 @piece
-def surveyor(work: str) -> Callable[..., None]:
+def reducer(work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
         """Store the tile's moments at the job's target, whose first two strides step by channel and by tile."""
         tile, row, lanes = words(address), on_stack(ROW, work), on_stack(_MOMENT_LANES, "float64")

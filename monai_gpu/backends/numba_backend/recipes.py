@@ -15,7 +15,7 @@ from monai_gpu.backends.table import Kernel, Sampler
 from monai_gpu.core.backend import Job
 from monai_gpu.core.ops import Code
 
-SURVEY_TILE = (8, 64)
+REDUCTION_TILE = (8, 64)
 
 
 def for_job(job: Job) -> bytes:
@@ -24,9 +24,9 @@ def for_job(job: Job) -> bytes:
 
 
 @cache
-def for_survey(kernel: Kernel) -> bytes:
+def for_reduction(kernel: Kernel) -> bytes:
     source, work = names(kernel.source, kernel.work)
-    return _packed(kernel, SURVEY_TILE, {tiles.WALK: copies.surveyor(work), tiles.READ: tiles.reader(source, work)})
+    return _packed(kernel, REDUCTION_TILE, {tiles.WALK: copies.reducer(work), tiles.READ: tiles.reader(source, work)})
 
 
 @cache

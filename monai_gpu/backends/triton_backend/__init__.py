@@ -63,7 +63,7 @@ def run(jobs: Sequence[Job]) -> None:
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
     groups: defaultdict[table.Kernel, list[int]] = defaultdict(list)
     for index, probe in enumerate(probes):
-        groups[table.survey_kernel(probe)].append(index)
+        groups[table.reduction_kernel(probe)].append(index)
     order = [index for group in groups.values() for index in group]
     words = table.encode_probes([probes[index] for index in order])
     rows = words[: len(probes) * table.JOB_WORDS].reshape(len(probes), -1)
@@ -71,7 +71,7 @@ def moments(probes: Sequence[Probe]) -> torch.Tensor:
     if max(size) > _LONGEST_AXIS:
         return torch_backend.moments(probes)
 
-    variants = [Variant("survey", *kernel[1:]) for kernel in groups]
+    variants = [Variant("reduction", *kernel[1:]) for kernel in groups]
     bits, tiles = launch.tile(variants[0], tuple(size))
     parts = max(1, -(-tiles // launch.TILES_PER_PART))
     device = probes[0].source.device

@@ -170,7 +170,7 @@ def resample(
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "channels"])
-def survey(
+def reduction(
     words: tl.tensor,
     start: tl.tensor,
     programs: tl.tensor,

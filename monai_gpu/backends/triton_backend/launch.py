@@ -22,7 +22,7 @@ from monai_gpu.core.ops import Code, Padding, Shape
 # Voxels to a tile. The interpreter's time goes by tiles rather than by voxels.
 BLOCK = 8192 if os.environ.get("TRITON_INTERPRET") == "1" else 512
 MOST_PROGRAMS = 1 << 18  # beyond this programs take several tiles each, so one large job wastes few on small ones
-TILES_PER_PART = 16  # of a survey: few enough for float32 sums
+TILES_PER_PART = 16  # of a reduction: few enough for float32 sums
 
 # Triton's disk cache does not see constants that kernels read from other modules, so their digest is an argument.
 _CONSTANTS = [(name, value) for name, value in vars(table).items() if name.isupper() and type(value) is int]
@@ -36,7 +36,7 @@ lock = threading.Lock()  # neither Triton's first compilation nor its interprete
 class Variant(NamedTuple):
     """One compiled kernel. Sizes, strides, paddings and programs are read from the table."""
 
-    method: str  # copy, take, filter, sweep, nearest, linear or survey
+    method: str  # copy, take, filter, sweep, nearest, linear or reduction
     source: torch.dtype
     work: torch.dtype
     target: torch.dtype
@@ -55,7 +55,7 @@ class Launch(NamedTuple):
     jobs: int
     programs: int
     bits: Shape
-    channels: int = 1  # of a survey, which has programs for each
+    channels: int = 1  # of a reduction, which has programs for each
 
 
 def block_size(variant: Variant) -> int:
@@ -96,8 +96,8 @@ def specialise(variant: Variant, bits: Shape) -> tuple[Any, dict[str, Any]]:
     constants |= {"num_warps": 4, "enable_fp_fusion": False}
     if (variant.program or variant.displaced or variant.method in ("filter", "sweep")) and not torch.version.hip:
         constants["maxnreg"] = 255  # left to itself, ptxas spills from these to fit in one more block
-    if variant.method == "survey":
-        return kernels.survey, constants
+    if variant.method == "reduction":
+        return kernels.reduction, constants
     constants |= {"METHOD": variant.method, "TARGET": _TYPES[variant.target], "POINT": _TYPES[variant.point]}
     constants |= {"PLANAR": variant.planar, "PROGRAM": variant.program, "BUNDLE": 4 if variant.channels_last else 1}
     return kernels.resample, constants | {"DISPLACED": variant.displaced}
@@ -108,5 +108,5 @@ def enqueue(words: torch.Tensor, launches: Sequence[Launch]) -> None:
     with lock, torch.cuda.device(words.device) if words.is_cuda else nullcontext():
         for variant, start, jobs, programs, bits, channels in launches:
             kernel, constants = specialise(variant, bits)
-            extra = (channels,) if variant.method == "survey" else ()
+            extra = (channels,) if variant.method == "reduction" else ()
             kernel[(jobs * channels * programs,)](words, start, programs, *extra, **constants)

@@ -9,10 +9,10 @@ from typing import Any
 import monai.transforms as mt
 
 from monai_gpu.batch.collate import Collator, Stacked
-from monai_gpu.batch.mixing.rows import Column, Rows
+from monai_gpu.batch.mixing.columns import Column, Rows
 from monai_gpu.batch.mixing.stock import mix_as_stock, run_subclass
-from monai_gpu.batch.runner import Runner
 from monai_gpu.batch.steps import Mixing, Step, title, walk
+from monai_gpu.batch.tracer import Tracer
 from monai_gpu.utils.errors import add_context
 
 Stage = Step | list[Step]  # a step for the whole batch, or steps for each sample
@@ -64,7 +64,7 @@ class Mixer:
         watch: told of each key that a step mixed.
     """
 
-    runner: Runner
+    tracer: Tracer
     stacked: dict[Hashable, Stacked] = field(default_factory=dict)
     watch: Callable[[Column, Any], None] | None = None
 
@@ -93,7 +93,7 @@ class Mixer:
             if isinstance(transform, Mixing):
                 transform.mix(rows, chosen)
             elif not mix_as_stock(transform, rows):
-                run_subclass(transform, rows, self.runner.strict)
+                run_subclass(transform, rows, self.tracer.strict)
         except Exception as error:
             add_context(error, f"in {title(transform)}, which mixes the batch as it is at that step")
             raise
@@ -109,9 +109,9 @@ class Mixer:
             )
         branch = (step.children or ())[choice]
         if not branch.mixes:
-            self.runner.label = lambda: collator.label(row)
-            sample = self.runner([branch], one_of, sample)
-        return self.runner.note_order(one_of, [choice], sample)
+            self.tracer.label = lambda: collator.label(row)
+            sample = self.tracer([branch], one_of, sample)
+        return self.tracer.note_order(one_of, [choice], sample)
 
 
 def flattened(result: Any) -> list[Any]:

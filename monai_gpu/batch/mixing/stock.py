@@ -8,8 +8,8 @@ from typing import Any
 import monai.transforms as mt
 import torch
 
+from monai_gpu.batch.mixing.columns import Column, Rows
 from monai_gpu.batch.mixing.edits import Blend, Paste
-from monai_gpu.batch.mixing.rows import Column, Rows
 from monai_gpu.batch.mixing.stock_draws import Draw, draw
 
 

@@ -14,23 +14,23 @@ import torch
 from monai.transforms import Compose, Randomizable, RandomizableTrait, Transform
 from torch.utils.data import Dataset, IterableDataset
 
-from monai_gpu.data.datasets.blame import name_step
-from monai_gpu.data.datasets.view import DatasetView, members
+from monai_gpu.data.datasets.item_errors import name_step
+from monai_gpu.data.datasets.split import SplitDataset, members
 from monai_gpu.transforms.device import Boundary
 
 _RECORDS = 1000  # a longer list or dict is data
 
 
-def check_repeatable(view: DatasetView) -> None:
+def check_repeatable(split: SplitDataset) -> None:
     """Raise unless an index stands for the same head output in every epoch, as far as that can be seen."""
-    for member in members(view.dataset):
+    for member in members(split.dataset):
         if isinstance(member, IterableDataset):
             raise ValueError(
                 f"device_cache finds items by their index, which those of {type(member).__name__} lack. Use a "
                 "map-style dataset, or ContinuousDataLoader."
             )
-    check_split(view, "device_cache")
-    for part in _parts(view.dataset):
+    check_split(split, "device_cache")
+    for part in _parts(split.dataset):
         if isinstance(part, Dataset) and hasattr(part, "set_epoch"):
             raise ValueError(
                 f"device_cache would serve the first epoch's items for ever, but {type(part).__name__} has a "
@@ -43,9 +43,9 @@ def check_repeatable(view: DatasetView) -> None:
             )
 
 
-def check_split(view: DatasetView, keeper: str) -> None:
+def check_split(split: SplitDataset, keeper: str) -> None:
     """Raise if the steps after a boundary would run before items are kept, and so only once."""
-    for part in _parts(view.dataset):
+    for part in _parts(split.dataset):
         if isinstance(part, Boundary):
             raise ValueError(
                 f"{keeper} keeps items as they are at {name_step(part)}, but cannot split this dataset's chain there. "

@@ -10,7 +10,7 @@ import torch
 from monai.transforms import Compose
 
 from monai_gpu.data.datasets.seeding import Place, Seeder
-from monai_gpu.data.datasets.view import Cut, DatasetView
+from monai_gpu.data.datasets.split import Cut, SplitDataset
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.volume import Volume
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
@@ -58,18 +58,18 @@ class Tail:
         return _with_steps(self._whole, (CopyToDevice(self.device),))
 
 
-def tails_for(view: DatasetView, device_transform: DeviceTransform, device: DeviceLike) -> list[Tail]:
+def tails_for(split: SplitDataset, device_transform: DeviceTransform, device: DeviceLike) -> list[Tail]:
     """One tail for each cut, all on the device that is meant in the calling thread."""
-    cuts = cuts_for(view, device_transform)
+    cuts = cuts_for(split, device_transform)
     boundaries = [step for cut in cuts for step in cut.chain.transforms[cut.start :][:1] if isinstance(step, Boundary)]
     return [Tail(cut, choose_device(boundaries, device), number) for number, cut in enumerate(cuts)]
 
 
-def cuts_for(view: DatasetView, device_transform: DeviceTransform) -> list[Cut]:
-    """The view's cuts, or the one that makes ``device_transform`` the end of the dataset's chain."""
+def cuts_for(split: SplitDataset, device_transform: DeviceTransform) -> list[Cut]:
+    """The split's cuts, or the one that makes ``device_transform`` the end of the dataset's chain."""
     if device_transform is None:
-        return view.cuts
-    if view.cuts:
+        return split.cuts
+    if split.cuts:
         raise ValueError(
             "The dataset's chain has a CopyToDevice step and device_transform is given too, so it is unclear where the "
             "device's steps start. Put them all after the CopyToDevice step, or all in device_transform."
@@ -82,9 +82,9 @@ def cuts_for(view: DatasetView, device_transform: DeviceTransform) -> list[Cut]:
     if not all(map(callable, steps)):
         raise TypeError(f"device_transform must be a transform, a Compose or a list of them, not {device_transform!r}.")
     head: tuple[Any, ...] = ()
-    place = Place(offset=None) if view.chains else Place()
-    if len(view.chains) == 1 and type(view.chains[0][0]) is Compose:
-        head, place = tuple(view.chains[0][0].transforms), view.chains[0][1]
+    place = Place(offset=None) if split.chains else Place()
+    if len(split.chains) == 1 and type(split.chains[0][0]) is Compose:
+        head, place = tuple(split.chains[0][0].transforms), split.chains[0][1]
     return [Cut(_with_steps(chain, (*head, *steps)), len(head), place)]
 
 

@@ -14,10 +14,10 @@ from typing import Any
 from monai.data import ImageDataset, get_track_meta
 
 from monai_gpu.data.datasets.seeding import checkpoint
-from monai_gpu.data.datasets.view import Snapshot, locate, members, records_of
+from monai_gpu.data.datasets.split import Snapshot, locate, members, records_of
 from monai_gpu.data.device.tail import Tail
 from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
-from monai_gpu.data.resident.packing import Offer, Placement, Request, Ticket
+from monai_gpu.data.resident.packing import CacheHit, PackedItem, Placement, Request
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.reader import Item, Task
 from monai_gpu.utils.sizes import format_size
@@ -109,13 +109,13 @@ class DeviceCache:
 
 
 class CacheEpoch:
-    """One epoch's use of the cache. Hits go through the workers as tickets, so order and seeds stay as they were."""
+    """One epoch's use of the cache. Hits go through the workers as hits, so order and seeds stay as they were."""
 
     def __init__(self, cache: DeviceCache, dataset: Any, tails: Sequence[Tail], stats: LoaderStats) -> None:
         self._cache, self._dataset, self._tails, self._stats = cache, dataset, tails, stats
         self._members = {id(member): member for member in members(dataset)}
         self._records = {number: records_of(member) for number, member in self._members.items()}
-        self._promised: dict[Ticket, tuple[Key, Resident]] = {}
+        self._promised: dict[CacheHit, tuple[Key, Resident]] = {}
         self._awaited: dict[Hashable, tuple[Key, list[Any]]] = {}
         self._numbers = itertools.count()
         # A list of files may have been edited or shuffled in place.
@@ -137,60 +137,60 @@ class CacheEpoch:
             if (key := self._key(index)) is None:
                 continue
             if (entry := self._cache.entries.get(key)) is not None:
-                ticket = request.tickets[position] = Ticket(next(self._numbers))
-                self._promised[ticket] = key, entry.resident
+                hit = request.hits[position] = CacheHit(next(self._numbers))
+                self._promised[hit] = key, entry.resident
             elif self._cache.wants(key):
                 request.wanted.add(position)
                 self._awaited[_hashable(index)] = key, self._record(key)
         return request
 
-    def finish(self, items: list[Item], run: Callable[[list[Item]], Any]) -> Any:
+    def make_batch(self, items: list[Item], run: Callable[[list[Item]], Any]) -> Any:
         """Keep what is offered and fits, and make the batch with ``run``."""
-        filling = any(type(item.sample) is Offer for item in items)
-        lenders = [self._lender(item) for item in items]
+        filling = any(type(item.sample) is PackedItem for item in items)
+        sources = [self._source(item) for item in items]
         rewind = checkpoint(step for tail in self._tails for step in tail.steps) if filling else None
         while True:
             try:
-                batch = run([replace(item, sample=lend()) for item, (_, lend) in zip(items, lenders, strict=True)])
+                batch = run([replace(item, sample=fetch()) for item, (_, fetch) in zip(items, sources, strict=True)])
                 break
             except Exception as error:
                 if rewind is None or not (is_out_of_memory(error) and self._cache.entries):
                     raise
             self._cache.back_off()  # out here, where the traceback no longer holds the failed batch
             rewind()
-        for key, _ in lenders:
+        for key, _ in sources:
             if key is not None:
                 self._cache.count_locations(key)
         self._report()
         return batch
 
-    def _lender(self, item: Item) -> tuple[Key | None, Callable[[], Any]]:
+    def _source(self, item: Item) -> tuple[Key | None, Callable[[], Any]]:
         """The item's key if it may be resident, and a function that gives its sample anew."""
         sample = item.sample
-        if type(sample) is Ticket:
+        if type(sample) is CacheHit:
             self._stats.cache_hits += 1
             promised, resident = self._promised.pop(sample)
             return promised, resident.sample
         self._stats.cache_misses += 1
-        if type(sample) is not Offer:
+        if type(sample) is not PackedItem:
             return None, lambda: sample
         key = self._keep(sample, item.index)
 
-        def lend() -> Any:
+        def fetch() -> Any:
             entry = None if key is None else self._cache.entries.get(key)  # not held, so that backing off frees it
             return unpack(sample.sample) if entry is None else entry.resident.sample(sample.sample)
 
-        return key, lend
+        return key, fetch
 
-    def _keep(self, offer: Offer, index: Any) -> Key | None:
+    def _keep(self, packed: PackedItem, index: Any) -> Key | None:
         if (awaited := self._awaited.pop(_hashable(index), None)) is None:
             return None  # it was asked for twice
         key, record = awaited
-        if offer.drew_from is not None:
-            self._refuse(key, offer.drew_from)
+        if packed.drew_from is not None:
+            self._refuse(key, packed.drew_from)
             return None
         try:
-            return key if self._cache.add(key, offer.sample, record) else None
+            return key if self._cache.add(key, packed.sample, record) else None
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -66,13 +66,13 @@ class Resident:
         """
         hosted = (leaf.voxels for leaf in _leaves(packed) if type(leaf) is Packed)
 
-        def lend(leaf: Any) -> Any:
+        def fetch(leaf: Any) -> Any:
             if type(leaf) is _Kept:
                 voxels = next(hosted, None)
                 return leaf.volume(None if leaf.packed.voxels.is_cpu else voxels)
             return leaf if isinstance(leaf, Tensor | np.ndarray) else _own(leaf)  # the engine copies those if need be
 
-        return _map(self._sample, lend)
+        return _map(self._sample, fetch)
 
     @property
     def location_bytes(self) -> int:
@@ -82,14 +82,14 @@ class Resident:
 def unpack(sample: Any) -> Any:
     """A packed item that is not kept, for one batch."""
 
-    def lend(leaf: Any) -> Any:
+    def fetch(leaf: Any) -> Any:
         if type(leaf) is not Packed:
             return leaf
         volume = _Kept(leaf, Origin()).volume()
         volume.origin = None
         return volume
 
-    return _map(sample, lend)
+    return _map(sample, fetch)
 
 
 def size_of(sample: Any, device: torch.device) -> int:

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_gpu.data.datasets.view import DatasetView, item_seed, locate, skip_item, tail_number
+from monai_gpu.data.datasets.split import SplitDataset, item_seed, locate, skip_item, tail_number
 from monai_gpu.data.device.tail import Tail
 from monai_gpu.data.resident.narrowing import narrowed
 from monai_gpu.data.workers.forking import defer_forks
-from monai_gpu.data.workers.reader import Item, Parcel, Reader, Task
+from monai_gpu.data.workers.reader import Item, Reader, Response, Task
 from monai_gpu.tracing.context import can_unwrap, unwrap
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
@@ -88,7 +88,7 @@ class Request(list[Any]):
     """A task that says which of its items need no reading, and which are to be packed.
 
     Attributes:
-        tickets: by position, what to answer in the place of an item that is on the device already.
+        hits: by position, what to answer in the place of an item that is on the device already.
         wanted: the positions of the items to pack.
         placements: one for each tail.
     """
@@ -96,19 +96,19 @@ class Request(list[Any]):
     def __init__(self, indices: Iterable[Any], placements: list[Placement]) -> None:
         super().__init__(indices)
         self.placements = placements
-        self.tickets: dict[int, Ticket] = {}
+        self.hits: dict[int, CacheHit] = {}
         self.wanted: set[int] = set()
 
 
 @dataclass(frozen=True)
-class Ticket:
+class CacheHit:
     """Stands in for an item that is on the device."""
 
     number: int
 
 
 @dataclass
-class Offer:
+class PackedItem:
     """A packed item. ``drew_from`` names a global generator that was used in making it, if that can be known."""
 
     sample: Any
@@ -116,41 +116,41 @@ class Offer:
 
 
 class PackingReader(Reader):
-    """Answers a `Request` with a `Ticket`, an `Offer` or a plain sample for each item."""
+    """Answers a `Request` with a `CacheHit`, an `PackedItem` or a plain sample for each item."""
 
-    def __init__(self, view: DatasetView) -> None:
-        super().__init__(view, collate=None, drop_last=False)
+    def __init__(self, split: SplitDataset) -> None:
+        super().__init__(split, collate=None, drop_last=False)
         self._made_in = multiprocessing.current_process().pid
 
-    def read(self, task: Task, cancelled: Callable[[], bool]) -> Parcel | None:
+    def read(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
         assert isinstance(task, Request)
-        whole = Parcel([], None, [], 0.0)
+        whole = Response([], None, [], 0.0)
         items: list[Item] = []
         for position, index in enumerate(task):
-            if position in task.tickets:
-                items.append(self._skip(index, task.tickets[position]))
+            if position in task.hits:
+                items.append(self._skip(index, task.hits[position]))
                 continue
             wanted = position in task.wanted
             before = self._global_states() if wanted else {}
-            parcel = super().read([index], cancelled)
-            if parcel is None or not parcel.items:
+            response = super().read([index], cancelled)
+            if response is None or not response.items:
                 return None
-            item = parcel.items[0]
+            item = response.items[0]
             if wanted:
                 drew_from = next((name for name, state in self._global_states().items() if state != before[name]), None)
                 with defer_forks():
-                    item.sample = Offer(task.placements[item.tail or 0].pack(item.sample), drew_from)
+                    item.sample = PackedItem(task.placements[item.tail or 0].pack(item.sample), drew_from)
             items.append(item)
-            whole.deferred += parcel.deferred
-            whole.seconds += parcel.seconds
+            whole.deferred += response.deferred
+            whole.seconds += response.seconds
         whole.items = items
         return whole
 
-    def _skip(self, index: Any, ticket: Ticket) -> Item:
-        member = locate(self.view.dataset, index)[0]
+    def _skip(self, index: Any, hit: CacheHit) -> Item:
+        member = locate(self.split.dataset, index)[0]
         skip_item(member)
         tail = tail_number(member)
-        return Item(ticket, index, tail, None if tail is None else item_seed(member))
+        return Item(hit, index, tail, None if tail is None else item_seed(member))
 
     def _global_states(self) -> dict[str, Any]:
         if multiprocessing.current_process().pid == self._made_in:

@@ -20,12 +20,12 @@ from monai_gpu.data.resident.pool import Member, Pool
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.forking import defer_forks
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
-from monai_gpu.data.workers.reader import Cancelled, Item, Parcel, Task
-from monai_gpu.data.workers.threads import Workers, deal
+from monai_gpu.data.workers.reader import Cancelled, Item, Response, Task
+from monai_gpu.data.workers.threads import Workers, dispatch
 from monai_gpu.utils.errors import add_context
 
 POLL = 0.05  # seconds between a waiting thread's checks that it should still wait
-PATIENCE = 5.0  # seconds for a read to end
+GRACE = 5.0  # seconds for a read to end
 _DEPTH = 2  # samples on order with each worker, so that it never waits for the next order
 _BAR = 24  # characters
 
@@ -53,39 +53,39 @@ class Refill:
 
         self._workers.begin(seed)
         tasks, cancelled = map(request, indices), self._stopping.is_set
-        parcels = deal(
+        responses = dispatch(
             self._workers, tasks, depth=_DEPTH, in_order=False, timeout=timeout, poll=POLL, cancelled=cancelled
         )
-        self._threads.append(start_thread("monai_gpu-producer-pool", self._fill, parcels, ThreadState()))
+        self._threads.append(start_thread("monai_gpu-producer-pool", self._fill, responses, ThreadState()))
 
     @property
     def stopped(self) -> bool:
         return self._stopping.is_set()
 
-    def stop(self, patience: float = PATIENCE) -> None:
-        """End the thread and the workers, giving samples in the making ``patience`` seconds. The pool stays."""
+    def stop(self, grace: float = GRACE) -> None:
+        """End the thread and the workers, giving samples in the making ``grace`` seconds. The pool stays."""
         if os.getpid() != self._owner:  # a forked child only has a picture of it
             return
         try:
             _running.remove(self)
         except KeyError:
             return
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + grace
         try:
             self._stopping.set()
             self._workers.cancel()
-            join_threads(self._threads, patience)
+            join_threads(self._threads, grace)
         except BaseException:
             deadline = 0
             raise
         finally:
             self._workers.close(max(deadline - time.monotonic(), 0))
 
-    def _fill(self, parcels: Iterator[Parcel], state: ThreadState) -> None:
+    def _fill(self, responses: Iterator[Response], state: ThreadState) -> None:
         try:
             with state.applied():
                 while not self.stopped:
-                    if self._pool.wait_for_room(POLL) and not self._add(next(parcels, None)):
+                    if self._pool.wait_for_room(POLL) and not self._add(next(responses, None)):
                         self._pool.end()
                         break
         except Cancelled:
@@ -96,24 +96,24 @@ class Refill:
         finally:
             self._workers.cancel()
 
-    def _add(self, parcel: Parcel | None) -> bool:
-        if parcel is None or not parcel.items:
+    def _add(self, response: Response | None) -> bool:
+        if response is None or not response.items:
             return False
-        (item,) = parcel.items
-        if parcel.deferred:
+        (item,) = response.items
+        if response.deferred:
             raise ValueError(
-                f"The source calls {type(parcel.deferred[0]).__name__} itself, so the steps after it would run only "
+                f"The source calls {type(response.deferred[0]).__name__} itself, so the steps after it would run only "
                 "once for each sample. Take the copy and those steps out, and pass the steps as device_transform=."
             )
         self._pool.make_room()  # before the copy, so that the device never holds one more
         try:
-            with defer_forks(), self._streams.running(self._device, parcel, only_copies=True):
+            with defer_forks(), self._streams.running(self._device, response, only_copies=True):
                 resident = Resident(item.sample.sample, self._device)
         except Exception as error:
             if is_out_of_memory(error):
                 add_context(error, "The pool of ContinuousDataLoader does not fit: lower max_data_size.")
             raise
-        self._pool.add(Member(resident, item.index, item.tail), parcel.seconds)
+        self._pool.add(Member(resident, item.index, item.tail), response.seconds)
         return True
 
 
@@ -127,7 +127,7 @@ class Draws:
     """The pool in the role of an epoch's only worker: it answers each task with that many samples.
 
     Args:
-        on_close: called with the patience left if the epoch does not hand this back in good order.
+        on_close: called with the grace left if the epoch does not hand this back in good order.
     """
 
     size = 1
@@ -144,7 +144,7 @@ class Draws:
     def send(self, worker: int, task: Task) -> None:
         self._counts.append(len(task))
 
-    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Parcel] | None:
+    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Response] | None:
         try:
             drawn = self._pool.draw(self._counts[0], self._rng, timeout)
         finally:
@@ -154,15 +154,15 @@ class Draws:
             return None
         del self._counts[0]
         members, seconds = drawn
-        return 0, Parcel([Item(one.resident.sample(), one.index, one.tail) for one in members], None, [], seconds)
+        return 0, Response([Item(one.resident.sample(), one.index, one.tail) for one in members], None, [], seconds)
 
     def cancel(self) -> None:
         """Nothing runs here."""
 
-    def close(self, patience: float) -> None:
+    def close(self, grace: float) -> None:
         if self._progress and self._shown >= 0:
             sys.stderr.write("\n")
-        self._on_close(patience)
+        self._on_close(grace)
 
     def _show_progress(self) -> None:
         total = self._pool.minimum

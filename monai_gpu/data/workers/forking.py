@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_PATIENCE = 10.0  # seconds; a read that takes longer is waiting for something, and hardly holds a generator's lock
+_GRACE = 10.0  # seconds; a read that takes longer is waiting for something, and hardly holds a generator's lock
 
 
 class _Gate:
@@ -29,7 +29,7 @@ class _Gate:
             self.forking.append(threading.get_ident())
             self.changed.notify_all()
             if self.forking.count(threading.get_ident()) == 1:
-                self.changed.wait_for(lambda: self.busy.issubset(self.forking), _PATIENCE)
+                self.changed.wait_for(lambda: self.busy.issubset(self.forking), _GRACE)
 
     def open(self) -> None:
         with self.changed:

@@ -26,9 +26,9 @@ def start_thread(name: str, target: Callable[..., None], *args: Any) -> threadin
     return thread
 
 
-def join_threads(threads: Iterable[threading.Thread], patience: float) -> bool:
-    """Wait for up to ``patience`` seconds in all, and say whether every thread has ended."""
-    deadline = time.monotonic() + patience
+def join_threads(threads: Iterable[threading.Thread], grace: float) -> bool:
+    """Wait for up to ``grace`` seconds in all, and say whether every thread has ended."""
+    deadline = time.monotonic() + grace
     threads = list(threads)
     for thread in threads:
         if thread is not threading.current_thread():  # the garbage collector closes an epoch from any thread
@@ -128,8 +128,8 @@ class Prefetcher(Generic[T]):
         self._stopped = True
         self._slots.put(None)
 
-    def join(self, patience: float) -> bool:
+    def join(self, grace: float) -> bool:
         """Wait for the stopped thread and drop what it made. A thread cannot be killed: say whether it has ended."""
-        ended = join_threads([self._thread], patience)
+        ended = join_threads([self._thread], grace)
         self._results = queue.SimpleQueue()
         return ended

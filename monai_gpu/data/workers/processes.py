@@ -26,7 +26,7 @@ from monai_gpu.data.datasets.seeding import seed_process
 from monai_gpu.data.workers import transport
 from monai_gpu.data.workers.collate import collating_to_send
 from monai_gpu.data.workers.forking import forking
-from monai_gpu.data.workers.reader import Cancelled, Parcel, Reader, Task
+from monai_gpu.data.workers.reader import Cancelled, Reader, Response, Task
 from monai_gpu.data.workers.remote_error import RemoteError
 from monai_gpu.data.workers.threads import InitFn
 from monai_gpu.utils.errors import add_context
@@ -78,7 +78,7 @@ class ProcessWorkers:
     def send(self, worker: int, task: Task) -> None:
         self._tell(worker, ("read", self._epoch, task))
 
-    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Parcel | None] | None:
+    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Response | None] | None:
         ready = wait([self._pipes[worker] for worker in workers], timeout)
         for worker in workers:
             if self._pipes[worker] in ready:
@@ -99,12 +99,12 @@ class ProcessWorkers:
     def cancel(self) -> None:
         self._tell_all(("cancel" if self._persistent else "exit", self._epoch, None))
 
-    def close(self, patience: float) -> None:
+    def close(self, grace: float) -> None:
         if os.getpid() != self._owner:
             return
         self._tell_all(("exit", self._epoch, None))
         processes, self._processes = self._processes, []
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + grace
         try:
             for pipe in self._pipes:
                 transport.hang_up(pipe)
@@ -189,18 +189,18 @@ class _Worker:
     def _begin(self, seed: int) -> None:
         seed_process(seed, self._number)
         torch_worker._worker_info = torch_worker.WorkerInfo(  # what `get_worker_info()` returns
-            id=self._number, num_workers=self._size, seed=seed + self._number, dataset=self._reader.view.dataset
+            id=self._number, num_workers=self._size, seed=seed + self._number, dataset=self._reader.split.dataset
         )
-        self._reader.view.seed_originals(seed, self._number)
+        self._reader.split.seed_originals(seed, self._number)
         self._reader.begin(seed, self._number)
         if self._init_fn is not None:
             self._init_fn(self._number)
             self._init_fn = None
 
 
-def _pack(epoch: int, parcel: Parcel | None) -> transport.Message:
+def _pack(epoch: int, response: Response | None) -> transport.Message:
     try:
-        return transport.Message((epoch, parcel))
+        return transport.Message((epoch, response))
     except Exception as error:
         if not isinstance(error, OSError):
             add_context(error, "A worker could not send its batch: everything in an item must be picklable.")

@@ -1,4 +1,4 @@
-"""What a worker does, be it a process or a thread: read the items of one batch from its view of the dataset."""
+"""What a worker does, be it a process or a thread: read the items of one batch from its copy of the dataset."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 from torch.profiler import record_function
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.datasets.blame import blame_item, name_item
-from monai_gpu.data.datasets.view import DatasetView, item_seed, locate, members, tail_number
+from monai_gpu.data.datasets.item_errors import add_item_context, name_item
+from monai_gpu.data.datasets.split import SplitDataset, item_seed, locate, members, tail_number
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.forking import defer_forks
 from monai_gpu.transforms.device import Boundary, defer_copies
@@ -36,7 +36,7 @@ class Item:
 
 
 @dataclass
-class Parcel:
+class Response:
     """A reader's answer to a task.
 
     Attributes:
@@ -51,30 +51,30 @@ class Parcel:
 
 
 class Reader:
-    """Turns tasks into parcels.
+    """Turns tasks into responses.
 
     Args:
-        view: a view that no other reader in this process uses.
+        split: a split that no other reader in this process uses.
         collate: makes the batch here, for when no tail follows.
         drop_last: whether to drop the short batch at the end of an iterable dataset.
     """
 
-    def __init__(self, view: DatasetView, collate: Collate | None, drop_last: bool) -> None:
-        self.view, self.collate, self._drop_last = view, collate, drop_last
+    def __init__(self, split: SplitDataset, collate: Collate | None, drop_last: bool) -> None:
+        self.split, self.collate, self._drop_last = split, collate, drop_last
         self._stream: Iterator[Item] | None = None
 
     def begin(self, seed: int, worker: int) -> None:
         """Start an epoch."""
-        self.view.seeder.seed(seed, worker)
-        if isinstance(self.view.dataset, IterableDataset):
-            self._stream = _iterate(self.view.dataset)
+        self.split.seeder.seed(seed, worker)
+        if isinstance(self.split.dataset, IterableDataset):
+            self._stream = _iterate(self.split.dataset)
 
-    def read(self, task: Task, cancelled: Callable[[], bool]) -> Parcel | None:
+    def read(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
         """Read one batch, or return None if an iterable dataset has run out."""
         start = time.perf_counter()
         with record_function("monai_gpu.read"), defer_copies() as called:
-            if self._stream is None and _reads_whole_batches(self.view.dataset):
-                samples = _fetch_together(self.view.dataset, task)
+            if self._stream is None and _reads_whole_batches(self.split.dataset):
+                samples = _fetch_together(self.split.dataset, task)
                 # Such a dataset may return a finished batch, in any form, for its own `collate_fn` to pass on.
                 items = [] if self.collate else [Item(*pair) for pair in zip(samples, task, strict=True)]
             else:
@@ -86,10 +86,10 @@ class Reader:
                 with defer_forks():
                     batch = self.collate(samples) if self.collate else None
             except Exception as error:
-                _blame_batch(error, self.view.dataset, items)
+                _add_batch_context(error, self.split.dataset, items)
                 raise
         deferred = list({id(boundary): boundary for boundary in called}.values())
-        return Parcel(None if self.collate else items, batch, deferred, time.perf_counter() - start)
+        return Response(None if self.collate else items, batch, deferred, time.perf_counter() - start)
 
     def _items(self, task: Task, cancelled: Callable[[], bool]) -> list[Item]:
         items = []
@@ -97,14 +97,14 @@ class Reader:
             if cancelled():
                 raise Cancelled
             with defer_forks():
-                item = _fetch(self.view.dataset, index) if self._stream is None else next(self._stream, None)
+                item = _fetch(self.split.dataset, index) if self._stream is None else next(self._stream, None)
             if item is None:
                 break
             items.append(item)
         return items
 
 
-def _blame_batch(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
+def _add_batch_context(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
     names = ", ".join(name_item(dataset, item.index, item.sample) for item in items[:8])
     add_context(error, f"Failed to collate {names or 'a batch'}{', ...' if len(items) > 8 else ''}")
 
@@ -118,7 +118,7 @@ def _fetch(dataset: Any, index: Any) -> Item:
     try:
         sample = dataset[index]
     except Exception as error:
-        blame_item(error, dataset, index)
+        add_item_context(error, dataset, index)
         if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were whole
             raise RuntimeError(f"The dataset raised StopIteration: {error}") from error
         raise
@@ -149,5 +149,5 @@ def _iterate(dataset: Any) -> Iterator[Item]:
                 yield Item(sample, position, tail)
                 position += 1
     except Exception as error:
-        blame_item(error, None, position)
+        add_item_context(error, None, position)
         raise

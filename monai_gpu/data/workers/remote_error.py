@@ -8,7 +8,7 @@ import pickle
 import traceback
 from collections.abc import Iterator
 
-from monai_gpu.data.datasets.blame import causes_of
+from monai_gpu.data.datasets.item_errors import causes_of
 from monai_gpu.utils.errors import add_note
 
 

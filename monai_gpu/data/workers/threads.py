@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
-from monai_gpu.data.workers.reader import Cancelled, Parcel, Reader, Task
+from monai_gpu.data.workers.reader import Cancelled, Reader, Response, Task
 
 InitFn = Callable[[int], Any] | None
 
@@ -32,17 +32,17 @@ class Workers(Protocol):
     def send(self, worker: int, task: Task) -> None:
         """Queue a task."""
 
-    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Parcel | None] | None:
+    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Response | None] | None:
         """The next answer from one of ``workers``, or None after ``timeout`` seconds. Raises what the reader raised."""
 
     def cancel(self) -> None:
         """End the epoch and drop its remaining tasks, without waiting."""
 
-    def close(self, patience: float) -> None:
-        """Stop for good, giving items that are being read ``patience`` seconds."""
+    def close(self, grace: float) -> None:
+        """Stop for good, giving items that are being read ``grace`` seconds."""
 
 
-def deal(
+def dispatch(
     workers: Workers,
     tasks: Iterator[Task],
     *,
@@ -51,8 +51,8 @@ def deal(
     timeout: float,
     poll: float,
     cancelled: Callable[[], bool],
-) -> Iterator[Parcel]:
-    """Keep ``depth`` tasks queued with each worker, and yield their parcels.
+) -> Iterator[Response]:
+    """Keep ``depth`` tasks queued with each worker, and yield their responses.
 
     The worker that answers gets the next task, so in order, task k goes to worker ``k % size`` as it does in torch.
     """
@@ -77,13 +77,13 @@ def deal(
                 items = "" if isinstance(task, range) else f" to load items {list(task)}"
                 raise WorkerTimeout(f"DataLoader timed out after {timeout} seconds waiting for worker {worker}{items}")
             answer = workers.receive(wanted, poll)
-        worker, parcel = answer
+        worker, response = answer
         del pending[next(k for k, (owner, _) in enumerate(pending) if owner == worker)]
-        if parcel is not None:  # a worker whose iterable has run out gets no more tasks
+        if response is not None:  # a worker whose iterable has run out gets no more tasks
             assign(worker)
             if not pending:
                 workers.cancel()  # they wind down while the last batch is finished and trained on
-            yield parcel
+            yield response
 
 
 class InlineWorker:
@@ -102,14 +102,14 @@ class InlineWorker:
     def send(self, worker: int, task: Task) -> None:
         self._tasks.append(task)
 
-    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Parcel | None]:
+    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Response | None]:
         return 0, self._reader.read(self._tasks.popleft(), lambda: self._cancelled)
 
     def cancel(self) -> None:
         self._cancelled = True
 
-    def close(self, patience: float) -> None:
-        self._reader.view.write_back()
+    def close(self, grace: float) -> None:
+        self._reader.split.write_back()
 
 
 class ThreadWorkers:
@@ -118,7 +118,7 @@ class ThreadWorkers:
     def __init__(self, readers: Sequence[Reader], init_fn: InitFn) -> None:
         self.size, self._readers, self._init_fn = len(readers), readers, init_fn
         self._tasks: list[queue.SimpleQueue[Task | None]] = [queue.SimpleQueue() for _ in readers]
-        self._answers: list[deque[Parcel | BaseException | None]] = [deque() for _ in readers]
+        self._answers: list[deque[Response | BaseException | None]] = [deque() for _ in readers]
         self._answered = threading.Condition()
         self._threads: list[threading.Thread] = []
         self._cancelled = False
@@ -131,7 +131,7 @@ class ThreadWorkers:
     def send(self, worker: int, task: Task) -> None:
         self._tasks[worker].put(task)
 
-    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Parcel | None] | None:
+    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Response | None] | None:
         with self._answered:
             ready = self._answered.wait_for(lambda: [worker for worker in workers if self._answers[worker]], timeout)
         if not ready:
@@ -146,10 +146,10 @@ class ThreadWorkers:
         for tasks in self._tasks:
             tasks.put(None)
 
-    def close(self, patience: float) -> None:
+    def close(self, grace: float) -> None:
         self.cancel()
-        join_threads(self._threads, patience)
-        self._readers[0].view.write_back()
+        join_threads(self._threads, grace)
+        self._readers[0].split.write_back()
 
     def _work(self, worker: int, seed: int, state: ThreadState) -> None:
         reader = self._readers[worker]
@@ -163,7 +163,7 @@ class ThreadWorkers:
         except BaseException as error:
             self._answer(worker, error)
 
-    def _answer(self, worker: int, answer: Parcel | BaseException | None) -> None:
+    def _answer(self, worker: int, answer: Response | BaseException | None) -> None:
         with self._answered:
             self._answers[worker].append(answer)
             self._answered.notify()

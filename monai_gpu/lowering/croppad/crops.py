@@ -10,10 +10,10 @@ import monai.transforms as mt
 import numpy as np
 
 from monai_gpu.core.ops import Shape, View
+from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.context import Call
 from monai_gpu.tracing.history import nest, push, record
 from monai_gpu.tracing.metadata import Record
-from monai_gpu.tracing.modes import fit
 from monai_gpu.tracing.patches import fan_out
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume

@@ -14,9 +14,9 @@ from monai_gpu.core.ops import Cast, Filter, Selection, Shape, View, Warp
 from monai_gpu.core.planner import is_lossless
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.tracing import locations
+from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.context import Call, can_unwrap, unwrap, volumes_in
 from monai_gpu.tracing.history import nest, push, temporary
-from monai_gpu.tracing.modes import fit
 from monai_gpu.tracing.origins import question_about
 from monai_gpu.tracing.patches import fan_out
 from monai_gpu.tracing.registry import Decline, lowers

@@ -14,10 +14,10 @@ import torch
 from monai_gpu.core.ops import Filter, Padding, Shape, View, Warp
 from monai_gpu.lowering.croppad.crops import centre_box, crop
 from monai_gpu.tracing import taps
+from monai_gpu.tracing.arguments import fit, pad_mode
 from monai_gpu.tracing.context import Call
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Record
-from monai_gpu.tracing.modes import fit, pad_mode
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

@@ -29,8 +29,8 @@ from monai_gpu.core.ops import (
 from monai_gpu.core.planner import arithmetic_dtype
 from monai_gpu.lowering.intensity.scaling import draw_stream, fires, smooth
 from monai_gpu.tracing import taps
+from monai_gpu.tracing.arguments import LINEAR, dtype_or_none, resize_mode, working_dtype
 from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.modes import LINEAR, dtype_or_none, resize_mode, working_dtype
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

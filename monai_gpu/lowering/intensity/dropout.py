@@ -27,8 +27,8 @@ from monai_gpu.core.ops import (
 from monai_gpu.core.planner import is_lossless
 from monai_gpu.lowering.croppad.crops import random_box
 from monai_gpu.lowering.intensity.scaling import fires
+from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.modes import fit
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

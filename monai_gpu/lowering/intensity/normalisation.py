@@ -16,9 +16,9 @@ import torch
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Statistic, View, contiguous_strides
 from monai_gpu.lowering.intensity.scaling import check_channels, fires, per_channel, scale
+from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
 from monai_gpu.tracing.context import Call
 from monai_gpu.tracing.history import push, record
-from monai_gpu.tracing.modes import dtype_or_none, working_dtype
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

@@ -13,8 +13,8 @@ import torch
 
 from monai_gpu.core.ops import Code, Filter, Operand, Pointwise, Shape, Stream, contiguous_strides
 from monai_gpu.tracing import taps
+from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
 from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.modes import dtype_or_none, working_dtype
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

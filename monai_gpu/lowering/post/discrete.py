@@ -11,8 +11,8 @@ from monai.networks import one_hot
 
 from monai_gpu.core.ops import Apply, Code, Pointwise
 from monai_gpu.lowering.utility.items import own_argument
+from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.modes import dtype_or_none
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.utils.errors import add_context
 

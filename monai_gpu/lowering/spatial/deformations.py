@@ -17,8 +17,8 @@ from monai_gpu.lowering.intensity.artefacts import check_ranks
 from monai_gpu.lowering.intensity.scaling import draw_stream, fires
 from monai_gpu.lowering.spatial.warps import about_centres, as_sampled, drawn_affine
 from monai_gpu.tracing import taps
+from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding
 from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.modes import fit, warp_mode, warp_padding
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

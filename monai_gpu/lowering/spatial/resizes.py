@@ -19,10 +19,10 @@ from monai_gpu.lowering.croppad.crops import centre_box, margins
 from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of, pad_record
 from monai_gpu.lowering.spatial.warps import skip_as_float
 from monai_gpu.tracing import taps
+from monai_gpu.tracing.arguments import fit, pad_mode, resize_mode, working_dtype
 from monai_gpu.tracing.context import Call
 from monai_gpu.tracing.history import nest, push, record, temporary
 from monai_gpu.tracing.metadata import Record
-from monai_gpu.tracing.modes import fit, pad_mode, resize_mode, working_dtype
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

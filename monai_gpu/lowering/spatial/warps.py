@@ -19,10 +19,10 @@ from torch.nn.functional import grid_sample
 from monai_gpu.core.ops import Apply, Filter, Padding, Shape, Warp
 from monai_gpu.core.planner import arithmetic_dtype
 from monai_gpu.tracing import taps
+from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding, working_dtype
 from monai_gpu.tracing.context import Call
 from monai_gpu.tracing.history import nest, push, record, temporary
 from monai_gpu.tracing.metadata import Record
-from monai_gpu.tracing.modes import fit, warp_mode, warp_padding, working_dtype
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from monai_gpu.core.ops import Apply
+from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.context import Call, can_unwrap
 from monai_gpu.tracing.history import push, record
-from monai_gpu.tracing.modes import dtype_or_none
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volume import Volume
 

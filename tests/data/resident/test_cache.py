@@ -15,7 +15,7 @@ from monai.data import MetaTensor
 from torch.utils.data import ConcatDataset, Subset
 
 from monai_gpu import CopyToDevice, CopyToDeviced, ThreadDataLoader
-from monai_gpu.data.device import finish
+from monai_gpu.data.device import batch_maker
 from monai_gpu.data.resident import item as resident
 from monai_gpu.data.resident.narrowing import narrowed
 from monai_gpu.utils.sizes import parse_size
@@ -285,7 +285,7 @@ def test_running_out_of_memory_stops_the_filling_and_no_more(where, monkeypatch,
     dataset = md.Dataset(scanned(), mt.Compose(tail(device)))
     plain, loader = loader_of(dataset, None), loader_of(dataset)
     expected = [list(plain) for _ in range(2)]
-    owner, name, at = (resident, "_place", 8) if where == "copy" else (finish.Run, "collate", 2)
+    owner, name, at = (resident, "_place", 8) if where == "copy" else (batch_maker.Engine, "collate", 2)
     real, calls = getattr(owner, name), []
 
     def failing(*args):

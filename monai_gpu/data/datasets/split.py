@@ -1,4 +1,4 @@
-"""One epoch's private view of a dataset, with its chain cut at the boundary.
+"""One epoch's private copy of a dataset, with its chain cut at the boundary.
 
 This is the only module that knows how MONAI's and torch's datasets are built.
 """
@@ -42,7 +42,7 @@ class Cut:
     place: Place
 
 
-class DatasetView:
+class SplitDataset:
     """A dataset that shares the user's data and caches, but has its own transforms, without their tails.
 
     Only objects that lead to a transform are copied, and only shallowly.
@@ -73,8 +73,8 @@ class DatasetView:
         """Seed the user's own objects, which a closure may still use. Only for a process that has copies of them."""
         Seeder(self._originals, salt=_ORIGINALS).seed(seed, worker)
 
-    def of_member(self, member: Any) -> DatasetView:
-        """This view, narrowed to one of its members."""
+    def of_member(self, member: Any) -> SplitDataset:
+        """This copy, narrowed to one of its members."""
         narrowed = copy.copy(self)
         narrowed.dataset = member
         return narrowed
@@ -117,7 +117,7 @@ def head_of(member: Any) -> Compose | None:
 
 
 def tail_number(member: Any) -> int | None:
-    """Which of the view's cuts finishes the items of one of its members, if any."""
+    """Which of the split's cuts finishes the items of one of its members, if any."""
     return getattr(head_of(member), "tail_number", None)
 
 
@@ -335,7 +335,7 @@ class _Builder:
         if through and isinstance(item, md.CacheNTransDataset):
             _check_cache_ends_in_head(item)
         if isinstance(item, md.SmartCacheDataset):
-            changes.update(_update_lock=None, _replace_mgr=None)  # a view never updates, and these do not pickle
+            changes.update(_update_lock=None, _replace_mgr=None)  # a copy never updates, and these do not pickle
         twin = _shallow_copy(item)
         vars(twin).update(changes)
         vars(twin).update({name: _rebound(value, item, twin) for name, value in vars(twin).items()})

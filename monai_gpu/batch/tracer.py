@@ -11,7 +11,7 @@ import numpy as np
 from monai.data import MetaTensor
 from monai.transforms.lazy.functional import apply_pending_transforms
 
-from monai_gpu.batch.realise import realise
+from monai_gpu.batch.materialize import materialize
 from monai_gpu.batch.steps import Step, title
 from monai_gpu.tracing.context import Call, Context, can_unwrap, unwrap, volumes_in
 from monai_gpu.tracing.history import push, record
@@ -23,7 +23,7 @@ from monai_gpu.utils.errors import add_context
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
 
 
-class Runner:
+class Tracer:
     """Runs the samples of one batch, in turn, so that every draw falls where MONAI's would.
 
     Attributes:
@@ -137,7 +137,7 @@ class Runner:
         if self._private.pop(id(data), None) is None:
             if self.context.lazy:
                 self.context.merge(volumes_in(data))
-            data = realise(data, self.context, f"{title(transform)} needs it")
+            data = materialize(data, self.context, f"{title(transform)} needs it")
         if self.watch:
             self.watch(transform, reason)
         given, before = _items(data), _shapes(data)
@@ -157,7 +157,7 @@ class Runner:
         """Copy the arrays that a user's function replaced: it may overwrite them for the next sample."""
         quiet = replace(self.context, watch=None)
         copies = {
-            key: realise(item, quiet) for key, item in _items(data).items() if _may_be_buffer(item, given.get(key))
+            key: materialize(item, quiet) for key, item in _items(data).items() if _may_be_buffer(item, given.get(key))
         }
         return (data | copies if type(data) is dict else copies.get(None, data)) if copies else data
 

@@ -13,7 +13,7 @@ from monai_gpu.utils import mapped
 from monai_gpu.utils.arrays import HostArray, from_numpy
 
 
-def realise(data: Any, context: Context, reason: str = "", keep_metadata: bool = True) -> Any:
+def materialize(data: Any, context: Context, reason: str = "", keep_metadata: bool = True) -> Any:
     """`data` with all its ops applied. Its arrays and containers are new, so whoever gets it may write to them."""
     if isinstance(data, np.ndarray):
         return mapped.private_copy(data)
@@ -28,9 +28,9 @@ def realise(data: Any, context: Context, reason: str = "", keep_metadata: bool =
         return volume.metadata.wrap(tensor) if volume.metadata and keep_metadata else tensor
     if isinstance(data, dict):
         result = copy.copy(data)
-        result.update({key: realise(item, context, reason, keep_metadata) for key, item in data.items()})
+        result.update({key: materialize(item, context, reason, keep_metadata) for key, item in data.items()})
         return result
     if type(data) in (list, tuple) or hasattr(data, "_make"):
-        items = [realise(item, context, reason, keep_metadata) for item in data]
+        items = [materialize(item, context, reason, keep_metadata) for item in data]
         return getattr(data, "_make", type(data))(items)
     return data.clone() if isinstance(data, torch.Tensor) else data

@@ -24,7 +24,7 @@ _CLAIMED, _VOXELS, _BLOCKS, _RESULT, _LABEL, _IMAGE, _IMAGE_CHANNELS, _KINDS, _T
 _START, _STOP, _VALUE, _EQUAL, _MASKED, _SELECTION_WORDS = range(6)
 
 
-def tally(
+def count_voxels(
     label: torch.Tensor, image: torch.Tensor | None, threshold: float, selections: Sequence[Selection]
 ) -> np.ndarray:
     """How many voxels each selection has in each `BLOCK` of two contiguous tensors, shaped (selection, block).

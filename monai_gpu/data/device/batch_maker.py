@@ -1,4 +1,4 @@
-"""What the producer thread does with a parcel: copy it, run its tail, collate it."""
+"""What the producer thread does with a response: copy it, run its tail, collate it."""
 
 from __future__ import annotations
 
@@ -14,30 +14,30 @@ from torch.profiler import record_function
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from monai_gpu.batch import collector
-from monai_gpu.batch.engine import Options, Run
-from monai_gpu.data.datasets.blame import name_item
+from monai_gpu.batch.engine import Engine, Options
+from monai_gpu.data.datasets.item_errors import name_item
 from monai_gpu.data.device.streams import Handoff, SideStreams
 from monai_gpu.data.device.tail import Tail, choose_device
 from monai_gpu.data.device.upload import upload_batch
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.forking import defer_forks
-from monai_gpu.data.workers.reader import Item, Parcel
+from monai_gpu.data.workers.reader import Item, Response
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike
 
 
 @dataclass
-class Finisher:
-    """Turns one epoch's parcels into batches.
+class BatchMaker:
+    """Turns one epoch's responses into batches.
 
     Attributes:
-        dataset: the view's dataset, to name items by.
+        dataset: the split's dataset, to name items by.
         tails: one for each cut.
         from_dataset: whether they were cut from the dataset's chains. Then they say what is copied; otherwise all is.
         device: the loader's argument.
         reported: names of the unreachable boundaries that this loader has warned of.
-        through: if set, is called with a parcel's items and the function that finishes them, and returns the batch.
+        through: if set, is called with a response's items and the function that finishes them, and returns the batch.
     """
 
     dataset: Any
@@ -57,29 +57,29 @@ class Finisher:
         if self._device is None and self.device is not None:
             self._device = choose_device([], self.device)
 
-    def __call__(self, parcel: Parcel) -> Handoff:
+    def __call__(self, response: Response) -> Handoff:
         start, copying = time.perf_counter(), transfer.seconds_copying()
         with defer_forks():
-            handoff = self._finish(parcel)
+            handoff = self._make(response)
         copying = transfer.seconds_copying() - copying
-        self.stats.workers += parcel.seconds
+        self.stats.workers += response.seconds
         self.stats.copy += copying
-        if parcel.items is not None:
+        if response.items is not None:
             self.stats.device_transforms += time.perf_counter() - start - copying
         return handoff
 
-    def _finish(self, parcel: Parcel) -> Handoff:
-        device, batch = self._device, parcel.batch
-        if parcel.deferred:
-            device = self._device = choose_device(parcel.deferred, device)  # also for batches that skip it
-            self._report_unreachable(type(parcel.deferred[0]).__name__)
+    def _make(self, response: Response) -> Handoff:
+        device, batch = self._device, response.batch
+        if response.deferred:
+            device = self._device = choose_device(response.deferred, device)  # also for batches that skip it
+            self._report_unreachable(type(response.deferred[0]).__name__)
         if device is None:
             return Handoff(pin_memory(batch) if self.pin else batch)
-        with self.streams.running(device, parcel):
-            if parcel.items is not None:
-                with record_function("monai_gpu.device_transforms"), collector.patient(len(parcel.items)):
+        with self.streams.running(device, response):
+            if response.items is not None:
+                with record_function("monai_gpu.device_transforms"), collector.patient(len(response.items)):
                     run = self._run_tails
-                    batch = self.through(parcel.items, run) if self.through else run(parcel.items)
+                    batch = self.through(response.items, run) if self.through else run(response.items)
             if not self.from_dataset:
                 with record_function("monai_gpu.copy"):
                     batch = upload_batch(batch, device)
@@ -96,11 +96,11 @@ class Finisher:
         results = [next(drawn[item.tail]) for item in items]
         return (run if len(groups) == 1 else self._run(items)).collate(results, self.collate)
 
-    def _run(self, items: Sequence[Item]) -> Run:
+    def _run(self, items: Sequence[Item]) -> Engine:
         def describe(i: int) -> str:
             return name_item(self.dataset, items[i].index, items[i].sample)
 
-        return Run(self.chain_for(items), self.options, describe)
+        return Engine(self.chain_for(items), self.options, describe)
 
     def _seed_item(self, items: Sequence[Item], i: int) -> None:
         item = items[i]

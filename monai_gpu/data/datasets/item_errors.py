@@ -11,7 +11,7 @@ from typing import Any
 from monai.data import MetaTensor
 from monai.transforms import apply_transform
 
-from monai_gpu.data.datasets.view import locate, record_of
+from monai_gpu.data.datasets.split import locate, record_of
 from monai_gpu.utils.errors import add_context
 
 
@@ -25,7 +25,7 @@ def name_item(dataset: Any, index: Any, sample: Any = None) -> str:
     return f"item {index} ({listed})" if files else f"item {index}"
 
 
-def blame_item(error: BaseException, dataset: Any, index: Any) -> None:
+def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:
     """Add the item, the step and the underlying error to the message of one that reading the item raised."""
     # MONAI wraps a step's error once per `Compose`, and the frames that did so know the step and its input.
     causes = list(causes_of(error))
