@@ -11,12 +11,12 @@ import torch
 from monai.data import list_data_collate
 
 from monai_gpu.batch.materialize import materialize
-from monai_gpu.batch.steps import title
 from monai_gpu.core.executor import execute
 from monai_gpu.core.ops import Cast
 from monai_gpu.tracing.context import Context, can_unwrap, unwrap
 from monai_gpu.tracing.metadata import Metadata, wrap_batch
 from monai_gpu.tracing.volume import Volume
+from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.memory import allocate_batch
 
 
@@ -123,7 +123,9 @@ class Collator:
             if first.shape == other.shape:
                 return f"{self.label(index)} is on {volume.device}"
             step = volume.resized_by or self.resized_by.get(key)
-            return f"{self.label(index)} has shape {volume.shape} " + (f"after {title(step)}" if step else "as it came")
+            return f"{self.label(index)} has shape {volume.shape} " + (
+                f"after {name_step(step)}" if step else "as it came"
+            )
 
         subject = "The samples" if key is None else f"Key {key!r}"
         fix = "Copy all samples to one device."

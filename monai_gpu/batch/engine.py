@@ -22,6 +22,7 @@ from monai_gpu.tracing.context import Call, Context, volumes_in
 from monai_gpu.tracing.volume import Volume
 from monai_gpu.utils import transfer
 from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.utils.devices import supported_dtype
 
 _MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -191,8 +192,7 @@ def _beside_images(columns: Any) -> Any:
     def moved(column: Any) -> Any:
         if not isinstance(column, torch.Tensor):
             return column
-        if column.dtype is torch.float64 and device.type == "mps":
-            column = column.float()
+        column = column.to(supported_dtype(column.dtype, device))
         return transfer.upload([column], device)[0] if type(column) is torch.Tensor else column.to(device)
 
     return getattr(columns, "_make", list)([columns[0], *map(moved, columns[1:])])

@@ -16,12 +16,13 @@ import torch
 from monai_gpu import backends
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.mixing.columns import Column
-from monai_gpu.batch.steps import Step, title, walk
+from monai_gpu.batch.steps import Step, walk
 from monai_gpu.core.ops import Apply, Filter, Warp
 from monai_gpu.core.planner import Pass, Reduction, plan
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.context import volumes_in
 from monai_gpu.tracing.volume import Volume
+from monai_gpu.utils.errors import name_step
 
 _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 
@@ -43,7 +44,7 @@ def explain_chain(chain: mt.Compose, samples: Sequence[Any], options: Options) -
         for _ in _every_branch(transforms):
             for volume in volumes_in(run.draw(samples[:1])):
                 report.check_label(volume)
-    rows = [("  " * depth + title(step.transform), report.verdict(step)) for depth, step in walk(run.steps)]
+    rows = [("  " * depth + name_step(step.transform), report.verdict(step)) for depth, step in walk(run.steps)]
     width = max((len(name) for name, _ in rows), default=0)
     lines = ["Steps", *(f"  {name:{width}}  {verdict}".rstrip() for name, verdict in rows)]
     for key, passes in report.passes.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,15 @@ import torch
 from monai_gpu.tracing.context import Context, can_unwrap, unwrap
 from monai_gpu.utils import mapped
 from monai_gpu.utils.arrays import HostArray, from_numpy
+from monai_gpu.utils.nested import map_leaves
 
 
 def materialize(data: Any, context: Context, reason: str = "", keep_metadata: bool = True) -> Any:
     """`data` with all its ops applied. Its arrays and containers are new, so whoever gets it may write to them."""
+    return map_leaves(lambda leaf: _materialize(leaf, context, reason, keep_metadata), data)
+
+
+def _materialize(data: Any, context: Context, reason: str, keep_metadata: bool) -> Any:
     if isinstance(data, np.ndarray):
         return mapped.private_copy(data)
     if can_unwrap(data):
@@ -26,11 +30,4 @@ def materialize(data: Any, context: Context, reason: str = "", keep_metadata: bo
         else:
             tensor = volume.compute_on(volume.device, context.backend)
         return volume.metadata.wrap(tensor) if volume.metadata and keep_metadata else tensor
-    if isinstance(data, dict):
-        result = copy.copy(data)
-        result.update({key: materialize(item, context, reason, keep_metadata) for key, item in data.items()})
-        return result
-    if type(data) in (list, tuple) or hasattr(data, "_make"):
-        items = [materialize(item, context, reason, keep_metadata) for item in data]
-        return getattr(data, "_make", type(data))(items)
     return data.clone() if isinstance(data, torch.Tensor) else data

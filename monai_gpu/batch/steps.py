@@ -11,6 +11,7 @@ import monai.transforms as mt
 
 import monai_gpu.lowering  # noqa: F401  # fills the registry
 from monai_gpu.tracing import registry
+from monai_gpu.utils.errors import name_step
 
 if TYPE_CHECKING:
     from monai_gpu.batch.mixing.columns import Rows
@@ -27,7 +28,7 @@ class Mixing(mt.RandomizableTransform):
 
     def __call__(self, data: Any) -> NoReturn:
         raise RuntimeError(
-            f"{title(self)} mixes the samples of a batch, so it cannot be called on a lone sample. Put it after "
+            f"{name_step(self)} mixes the samples of a batch, so it cannot be called on a lone sample. Put it after "
             "CopyToDevice(d) in a chain that monai_gpu.ThreadDataLoader loads, or in that loader's device_transform=, "
             "or run it on a batch with monai_gpu.BatchCompose."
         )
@@ -86,9 +87,3 @@ def _takes_lists(kind: type) -> bool:
 def _nested_chains_take_lists() -> bool:
     """Newer versions of MONAI leave the mapping over patches to a nested chain, so its `OneOf` picks once for all."""
     return bool(mt.apply_transform(mt.Compose([len], map_items=False), ["a"], lazy=False) == 1)
-
-
-def title(transform: Any) -> str:
-    """How messages name a step."""
-    name = getattr(transform, "__name__", type(transform).__name__)
-    return f"{name}({', '.join(map(str, transform.keys))})" if isinstance(transform, mt.MapTransform) else str(name)

@@ -12,13 +12,13 @@ from monai.data import MetaTensor
 from monai.transforms.lazy.functional import apply_pending_transforms
 
 from monai_gpu.batch.materialize import materialize
-from monai_gpu.batch.steps import Step, title
+from monai_gpu.batch.steps import Step
 from monai_gpu.tracing.context import Call, Context, can_unwrap, unwrap, volumes_in
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.registry import Decline, NoKeys
 from monai_gpu.tracing.volume import Volume
 from monai_gpu.utils.arrays import plain_torch
-from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.errors import add_context, name_step
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
 
@@ -61,7 +61,7 @@ class Tracer:
         try:
             return self._step(step, data, chain.unpack_items)
         except Exception as error:
-            add_context(error, f"in {title(step.transform)} on {self.label()}")
+            add_context(error, f"in {name_step(step.transform)} on {self.label()}")
             raise
 
     def _nested(self, chain: Any, children: Sequence[Step], data: Any) -> Any:
@@ -131,13 +131,13 @@ class Tracer:
     def _fall_back(self, transform: Any, data: Any, reason: str, unpack: bool) -> Any:
         if self.strict:
             raise RuntimeError(
-                f"{title(transform)} would run one sample at a time, because {reason}. Move it before the copy to the "
-                "device, replace it, or pass strict=False."
+                f"{name_step(transform)} would run one sample at a time, because {reason}. Move it before the copy "
+                "to the device, replace it, or pass strict=False."
             )
         if self._private.pop(id(data), None) is None:
             if self.context.lazy:
                 self.context.merge(volumes_in(data))
-            data = materialize(data, self.context, f"{title(transform)} needs it")
+            data = materialize(data, self.context, f"{name_step(transform)} needs it")
         if self.watch:
             self.watch(transform, reason)
         given, before = _items(data), _shapes(data)

@@ -13,6 +13,7 @@ from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.devices import DeviceLike, resolve_device
+from monai_gpu.utils.errors import name_step
 
 Step = Callable[..., Any]
 
@@ -62,14 +63,12 @@ def place_boundaries(chain: Compose, device: DeviceLike) -> torch.device:
     try:
         device = resolve_device(boundaries[0].device if device is None and boundaries else device)
     except RuntimeError as error:
-        raise ChainError(f"{name_of(boundaries[0])}: {one_line(error)} The device option overrides it.") from error
+        raise ChainError(
+            f"{name_step(boundaries[0], with_keys=False)}: {one_line(error)} The device option overrides it."
+        ) from error
     for boundary in boundaries:
         boundary.device = device
     return device
-
-
-def name_of(step: Step) -> str:
-    return getattr(step, "__name__", type(step).__name__)
 
 
 def run_steps(
@@ -80,7 +79,7 @@ def run_steps(
         try:
             data = chain(data, start=index, end=index + 1)
         except Exception as error:  # a user's step can raise anything
-            step = name_of(chain.transforms[index])
+            step = name_step(chain.transforms[index], with_keys=False)
             raise ChainError(f"{where}: step {offset + index}, {step}, fails on it: {one_line(error)}") from error
     return data if isinstance(data, list) else [data]
 

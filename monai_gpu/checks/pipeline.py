@@ -23,7 +23,6 @@ from monai_gpu.checks.chains import (
     first_random,
     flat_copy,
     leaves,
-    name_of,
     place_boundaries,
     run_steps,
     with_steps,
@@ -36,6 +35,7 @@ from monai_gpu.tracing.registry import draws_dense_field
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import is_numeric
 from monai_gpu.utils.devices import DeviceLike
+from monai_gpu.utils.errors import name_step
 
 Batch = list[tuple[str, Any]]  # samples as they reach the boundary, each after the name of its item
 _ROUNDS = 3
@@ -65,14 +65,15 @@ def check_pipeline(
     unmixed = tail.changed(lambda step: Compose() if is_mixing(step) else step)
     exact = unmixed.changed(_leave_out)
     for step in leaves(tail.chain):
+        name = name_step(step, with_keys=False)
         if is_mixing(step):
             reason = "it needs a batch, and stock MONAI runs a chain on one sample at a time"
-            report.add("note", f"{name_of(step)} is left out of the comparison and the timing: {reason}.")
+            report.add("note", f"{name} is left out of the comparison and the timing: {reason}.")
         elif draws_dense_field(step):
             reason = "its random field has MONAI's distribution, but other values"
-            report.add("note", f"{name_of(step)} is left out of the comparison: {reason}.")
+            report.add("note", f"{name} is left out of the comparison: {reason}.")
         elif type(step).__module__.startswith("monai_gpu.") and not isinstance(step, Boundary):
-            report.add("note", f"{name_of(step)} is not MONAI's, so the stock side runs it too, one sample at a time.")
+            report.add("note", f"{name} is not MONAI's, so the stock side runs it too, one sample at a time.")
     try:
         _report_parity(report, "values", exact)
         _report_rare_steps(report, exact)
@@ -133,7 +134,8 @@ def _suggest_boundary(report: Report, chain: Compose, index: int, sample: Any, d
         text = f"The chain has none, and no random step, so there is little to speed up. End it with {code}."
     else:
         step = chain.transforms[index]
-        text = f"The chain has none. Put {code} before step {index}, {name_of(step)}, as this check does."
+        name = name_step(step, with_keys=False)
+        text = f"The chain has none. Put {code} before step {index}, {name}, as this check does."
         if isinstance(step, (Cropd, MultiSampleTrait)):
             text += "\nIf the volumes are not cached, put it after that step, so that workers send only the crops."
     report.add("boundary", text)
@@ -237,8 +239,9 @@ def _first_to_differ(tail: _Tail) -> str:
     for index, step in enumerate(tail.chain.transforms):
         try:
             if any(difference.problem for difference in tail.prefix(index + 1).differences()):
+                name = name_step(step, with_keys=False)
                 return (
-                    f"The results part at step {tail.offset + index}, {name_of(step)}. If it is your own, it may keep "
+                    f"The results part at step {tail.offset + index}, {name}. If it is your own, it may keep "
                     "state or draw from a generator\nthat `set_random_state` does not reach. If it is MONAI's, this is "
                     "a fault in monai_gpu: please report it."
                 )

@@ -17,6 +17,7 @@ from monai_gpu.core.ops import Dense, Op
 from monai_gpu.core.planner import Pass, Reduction, Stage, narrow, plan
 from monai_gpu.utils import transfer
 from monai_gpu.utils.arrays import HostArray
+from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
 
 _CHUNK_VOXELS = 1 << 20  # on the CPU, samples with several stages go this much at a time, to stay in the cache
@@ -46,12 +47,11 @@ def execute(
     tasks = []
     for number, (source, ops) in enumerate(work):
         if isinstance(source, HostArray):
-            if (source.dtype, device.type) != (torch.float64, "mps") and source.needs_converting:
+            if supported_dtype(source.dtype, device) is source.dtype and source.needs_converting:
                 tasks.append(_Task(number, *_convert_window(source, ops)))
                 continue
             source = source.whole
-        if source.dtype is torch.float64 and device.type == "mps":
-            source = source.float()
+        source = source.to(supported_dtype(source.dtype, device))
         tasks.append(_Task(number, source, plan(ops, tuple(source.shape), source.dtype)))
     _upload([task for task in tasks if task.data.device != device], device)
     fast = backends.load(backends.choose(backend, device))

@@ -26,14 +26,13 @@ from monai_gpu.data.resident.packing import PackingReader, Placement
 from monai_gpu.data.resident.pool import Pool
 from monai_gpu.data.resident.refill import GRACE, POLL, Draws, Refill
 from monai_gpu.data.stats import PoolStats
+from monai_gpu.data.wiring import Loader, check_timeout, start_producer, start_workers
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.prefetch import Prefetcher
-from monai_gpu.data.workers.processes import ProcessWorkers
-from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, dispatch
+from monai_gpu.data.workers.threads import InitFn, Workers
 from monai_gpu.utils.devices import DeviceLike, parse_device
 
 
-class ContinuousDataLoader:
+class ContinuousDataLoader(Loader["_Session"]):
     """Draws batches from a pool of samples on the device, which workers refill in the background.
 
     For sources that are slower than training, such as simulators and huge archives. Each sample is copied to the device
@@ -130,10 +129,8 @@ class ContinuousDataLoader:
             set(), stats,
         )  # fmt: skip
         seed = draw_epoch_seed(self.generator)
-        for tail in tails:
-            tail.seed_epoch(seed)
+        maker.begin(seed)
         session.stats = stats
-        session.streams.begin()
         pool = self._fill(split, [Placement.of(tail) for tail in tails], tails[0].device, seed)
         pool.report(stats)
 
@@ -142,33 +139,12 @@ class ContinuousDataLoader:
         ending = _Ending(session, pool, feed)
         draws = Draws(pool, stats, self.progress, ending.close)
         pipeline = session.pipeline = Pipeline(draws, feed, ending.keep)
-        try:
-            draws.begin(seed)
-            cancelled = pipeline.stopping.is_set
-            responses = dispatch(draws, iter(feed), depth=1, in_order=True, timeout=0, poll=POLL, cancelled=cancelled)
-            # Not `map`, through which a `StopIteration` from the user's code would pass for the epoch's end.
-            pipeline.prefetcher = Prefetcher((maker(response) for response in responses), slots, POLL)
-            return Epoch(pipeline, 1, stats, started, owner=self)
-        except BaseException as error:
-            pipeline.stop(error)
-            raise
+        start_producer(pipeline, maker, iter(feed), seed, slots, POLL)
+        return Epoch(pipeline, 1, stats, started, owner=self)
 
     def close(self) -> None:
         """Stop the workers and empty the pool. Iterating again fills a new one."""
         self._session.close()
-
-    def __enter__(self) -> ContinuousDataLoader:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_session"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._renew()
 
     def _split(self) -> SplitDataset:
         """The source, split at its boundary, once the arguments are known to fit it and each other."""
@@ -180,8 +156,7 @@ class ContinuousDataLoader:
                 f"The dataset has {len(dataset)} items, but min_data_size is {self.min_data_size}. Lower it, or pass a "
                 "function if every call makes a new sample."
             )
-        if self.timeout and not self.num_workers:
-            raise ValueError("timeout limits the wait for a worker: set num_workers too, or leave timeout out.")
+        check_timeout(self.timeout, self.num_workers)
         split = SplitDataset(dataset)
         cuts_for(split, self.device_transform)
         check_split(split, "ContinuousDataLoader")
@@ -227,13 +202,13 @@ class ContinuousDataLoader:
 
     def _start_workers(self, split: SplitDataset) -> Workers:
         count, source = self.num_workers, self._session.adapt(self.dataset)
-        if count == 0 or (isinstance(source, Stream) and not self.timeout):
-            return InlineWorker(PackingReader(split))
-        if self.use_thread_workers or isinstance(source, Stream):
-            count = 1 if isinstance(source, IterableDataset) else count  # threads cannot be told apart to shard it
-            splits = [split, *(SplitDataset(source) for _ in range(count - 1))]
-            return ThreadWorkers([PackingReader(split) for split in splits], self.worker_init_fn)
-        return ProcessWorkers(PackingReader(split), count, self.worker_init_fn, self.multiprocessing_context, False)
+        threads = self.use_thread_workers or isinstance(source, Stream)
+        if isinstance(source, Stream) and not self.timeout:
+            count = 0
+        elif threads and isinstance(source, IterableDataset):
+            count = min(count, 1)  # threads cannot be told apart to shard it
+        init_fn, context = self.worker_init_fn, self.multiprocessing_context
+        return start_workers(PackingReader, split, source, count, threads, init_fn, context)
 
 
 class _Session:

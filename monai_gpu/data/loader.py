@@ -25,16 +25,16 @@ from monai_gpu.data.explain import explain_loader
 from monai_gpu.data.resident.cache import CacheEpoch, DeviceCache
 from monai_gpu.data.resident.packing import PackingReader
 from monai_gpu.data.stats import LoaderStats
+from monai_gpu.data.wiring import Loader, check_timeout, start_producer, start_workers
 from monai_gpu.data.workers.collate import Unbatched
-from monai_gpu.data.workers.prefetch import Prefetcher
 from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.reader import Reader, Task
-from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, dispatch
+from monai_gpu.data.workers.threads import InitFn, Workers
 from monai_gpu.utils.devices import DeviceLike, parse_device
 from monai_gpu.utils.sizes import parse_size
 
 
-class ThreadDataLoader(monai.data.DataLoader):
+class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
     """Runs a dataset's chain in workers up to `CopyToDeviced`, and from there on whole batches on the device.
 
     The copy and the steps after it run in a thread of the main process, on a side stream, while the loop trains on the
@@ -95,16 +95,18 @@ class ThreadDataLoader(monai.data.DataLoader):
         self.use_thread_workers, self.device, self.device_transform = use_thread_workers, device, device_transform
         self.device_cache, self.lazy, self.strict, self.backend = device_cache, lazy, strict, backend
         self.track_meta, self.memory_format = track_meta, memory_format
-        self._session = _Session()
+        self._renew()
         self._check(dataset)
+
+    def _renew(self) -> None:
+        self._session = _Session()
 
     def _check(self, dataset: Any) -> None:
         counts = {"buffer_size": self.buffer_size, "repeats": self.repeats, "prefetch_factor": self.prefetch_factor}
         for name, value in counts.items():
             if not (isinstance(value, int) and value >= 1) and (value is not None or name != "prefetch_factor"):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-        if self.timeout and not self.num_workers:
-            raise ValueError("timeout limits the wait for a worker: set num_workers too, or leave timeout out.")
+        check_timeout(self.timeout, self.num_workers)
         if isinstance(dataset, IterDataPipe):
             raise TypeError("DataPipes are not supported. Use a monai.data.IterableDataset, which shards by worker.")
         parse_device(self.device)
@@ -145,10 +147,8 @@ class ThreadDataLoader(monai.data.DataLoader):
         seed = draw_epoch_seed(self.generator)  # before the sampler's first draw, as in torch
         slots = self.buffer_size + 1  # as in MONAI, one more is in the making; it evens out slow and fast batches
         feed = TaskFeed(tasks, ahead=depth * max(count, 1) + slots + 1)
-        for tail in maker.tails:
-            tail.seed_epoch(seed)
+        maker.begin(seed)
         self._session.stats = maker.stats
-        self._session.streams.begin()
 
         settings = bool(maker.tails), self.collate_fn, get_track_meta()  # without a tail, workers collate
         snapshot = (
@@ -157,25 +157,11 @@ class ThreadDataLoader(monai.data.DataLoader):
         workers = self._session.take(snapshot, count) or self._start_workers(split, maker, count, cache)
         session = self._session
         pipeline = Pipeline(workers, feed, keep=lambda workers: session.keep(workers, snapshot))
-        try:
-            workers.begin(seed)
-            poll = max(self.buffer_timeout, 1e-3)
-            responses = dispatch(
-                workers,
-                map(cache.request, feed) if cache else iter(feed),
-                depth=depth,
-                in_order=getattr(self, "in_order", True),
-                timeout=self.timeout,
-                poll=poll,
-                cancelled=pipeline.stopping.is_set,
-            )
-            pipeline.prefetcher = Prefetcher((maker(response) for response in responses), slots, poll)
-            epoch = Epoch(pipeline, self.repeats, maker.stats, started, owner=self)
-        except BaseException as error:
-            pipeline.stop(error)
-            raise
+        requests = map(cache.request, feed) if cache else iter(feed)
+        poll, in_order = max(self.buffer_timeout, 1e-3), getattr(self, "in_order", True)
+        start_producer(pipeline, maker, requests, seed, slots, poll, depth, in_order, self.timeout)
         session.pipelines.add(pipeline)
-        return epoch
+        return Epoch(pipeline, self.repeats, maker.stats, started, owner=self)
 
     def explain(self, samples: Sequence[Any] | None = None) -> str:
         """Say where each step runs, which steps share a pass, and what falls back. It consumes no random draws.
@@ -193,18 +179,6 @@ class ThreadDataLoader(monai.data.DataLoader):
     def close(self) -> None:
         """Stop every running epoch and any persistent workers, and empty the device cache. Iterating starts anew."""
         self._session.close()
-
-    def __enter__(self) -> ThreadDataLoader:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_session"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _session=_Session())
 
     def _options(self) -> Options:
         return Options(self.lazy, self.strict, self.backend, self.track_meta, self.memory_format)
@@ -250,13 +224,9 @@ class ThreadDataLoader(monai.data.DataLoader):
                 return PackingReader(split)
             return Reader(split, None if maker.tails else maker.collate, self.drop_last)
 
-        if count == 0:
-            return InlineWorker(reader(split))
-        if self.use_thread_workers:
-            splits = [split, *(SplitDataset(self.dataset) for _ in range(count - 1))]
-            return ThreadWorkers([reader(split) for split in splits], self._init_fn())
-        return ProcessWorkers(
-            reader(split), count, self._init_fn(), self.multiprocessing_context, self.persistent_workers
+        threads, context = self.use_thread_workers, self.multiprocessing_context
+        return start_workers(
+            reader, split, self.dataset, count, threads, self._init_fn(), context, self.persistent_workers
         )
 
 

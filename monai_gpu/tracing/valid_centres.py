@@ -14,6 +14,7 @@ from monai_gpu.core.ops import Cast, View
 from monai_gpu.core.planner import is_lossless
 from monai_gpu.tracing.volume import Volume
 from monai_gpu.utils.arrays import HostArray, from_numpy
+from monai_gpu.utils.devices import supported_dtype
 
 _CANDIDATES_PER_DRAW = 16  # in the first round; each later round is four times as large
 _LARGEST_ROUND = 1 << 16
@@ -37,8 +38,8 @@ class ValidVoxels:
             self._window = self._window.then(op) if isinstance(op, View) else self._window
         self._casts = [op.dtype for op in volume.ops if isinstance(op, Cast)]
         self._limit = _as_stored(threshold, volume.dtype)
-        narrow = is_lossless(volume.dtype, torch.float32) or stored.device.type == "mps"
-        self._casts.append(torch.float32 if narrow else torch.float64)  # torch would wrap a limit that is out of range
+        wide = torch.float32 if is_lossless(volume.dtype, torch.float32) else torch.float64
+        self._casts.append(supported_dtype(wide, stored.device))  # torch would wrap a limit that is out of range
 
     def draw(self, region: View, count: int, random: np.random.RandomState) -> np.ndarray:
         """`count` independent draws from the valid voxels of the box `region`, as rows; none if it has none.

@@ -16,6 +16,7 @@ from monai_gpu.core.planner import arithmetic_dtype, is_mergeable, merge_geometr
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.origins import Origin
 from monai_gpu.utils.arrays import HostArray, for_reading, plain_torch
+from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
 
 
@@ -123,8 +124,7 @@ class Volume:
         """Have the ops run on `device`. Nothing is copied yet, so a later crop still decides what is."""
         self.device = device
         self.cast(dtype)
-        if self.dtype is torch.float64 and device.type == "mps":
-            self.cast(torch.float32)
+        self.cast(supported_dtype(self.dtype, device))
 
     def fork(self) -> Volume:
         twin = object.__new__(Volume)

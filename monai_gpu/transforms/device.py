@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
@@ -19,8 +18,9 @@ from monai_gpu.tracing.keys import present_keys
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.transforms.arguments import per_key
 from monai_gpu.utils.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
-from monai_gpu.utils.devices import DeviceLike, default_device_type, parse_device, resolve_device
+from monai_gpu.utils.devices import DeviceLike, default_device_type, parse_device, resolve_device, supported_dtype
 from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.nested import map_leaves
 
 
 class _Deferral(threading.local):
@@ -80,24 +80,17 @@ def _in_worker_process() -> bool:
 
 
 def _move(item: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
-    if is_numeric(item):
-        return _move_tensor(from_numpy(item) if isinstance(item, np.ndarray) else item, device, dtype)
-    if isinstance(item, Mapping):
-        moved = copy.copy(item) if isinstance(item, dict) else {}
-        moved.update({key: _move(value, device, dtype) for key, value in item.items()})
-        return moved
-    if isinstance(item, list | tuple):
-        parts = [_move(part, device, dtype) for part in item]
-        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-    return item
+    def move(leaf: Any) -> Any:
+        if not is_numeric(leaf):
+            return leaf
+        return _move_tensor(from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf, device, dtype)
+
+    return map_leaves(move, item, subclasses=True)
 
 
 def _move_tensor(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
     with plain_torch():
-        moved = tensor
-        if device.type == "mps" and tensor.dtype is torch.float64:  # MPS has no float64
-            moved = moved.to(dtype or torch.float32)
-        moved = moved.to(device).to(dtype)
+        moved = tensor.to(supported_dtype(tensor.dtype, device)).to(device).to(dtype)
         if moved is tensor or not isinstance(tensor, MetaTensor):
             return moved
         wrapped = moved.as_subclass(type(tensor))

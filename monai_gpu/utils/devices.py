@@ -50,3 +50,8 @@ def resolve_device(device: DeviceLike) -> torch.device:
     if parsed.index >= count:
         raise RuntimeError(f'device "{parsed}" was asked for, but the last one here is "{parsed.type}:{count - 1}".')
     return parsed
+
+
+def supported_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """What stands for `dtype` on `device`: MPS has no float64."""
+    return torch.float32 if dtype is torch.float64 and device.type == "mps" else dtype

@@ -46,3 +46,9 @@ def _extend_message(error: BaseException, text: str) -> bool:
         return True
     error.args = before  # the class builds its message some other way
     return False
+
+
+def name_step(step: object, with_keys: bool = True) -> str:
+    """How messages name a step of a chain: "RandFlipd(image, label)"."""
+    name, keys = str(getattr(step, "__name__", type(step).__name__)), getattr(step, "keys", None)
+    return f"{name}({', '.join(map(str, keys))})" if with_keys and isinstance(keys, tuple) else name

@@ -12,6 +12,7 @@ from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, 
 from monai_gpu.backends.torch_backend.pointwise import apply_pointwise
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Filter, Warp
+from monai_gpu.utils.devices import supported_dtype
 
 __all__ = ["moments", "run", "summarise"]
 
@@ -35,7 +36,7 @@ def moments(probes: Sequence[Probe]) -> torch.Tensor:
 def _moments(probe: Probe) -> list[torch.Tensor]:
     source = probe.source
     data = apply_view(source, probe.stage.window.split()[0])
-    precision = torch.float32 if source.device.type == "mps" else torch.float64
+    precision = supported_dtype(torch.float64, source.device)
     data = data.to(precision, memory_format=torch.contiguous_format).reshape(len(data), -1)
     if probe.stage.measure.nonzero:
         skipped = data == 0

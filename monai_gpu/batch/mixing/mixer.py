@@ -11,9 +11,9 @@ import monai.transforms as mt
 from monai_gpu.batch.collate import Collator, Stacked
 from monai_gpu.batch.mixing.columns import Column, Rows
 from monai_gpu.batch.mixing.stock import mix_as_stock, run_subclass
-from monai_gpu.batch.steps import Mixing, Step, title, walk
+from monai_gpu.batch.steps import Mixing, Step, walk
 from monai_gpu.batch.tracer import Tracer
-from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.errors import add_context, name_step
 
 Stage = Step | list[Step]  # a step for the whole batch, or steps for each sample
 
@@ -49,9 +49,10 @@ def _check_container(step: Step) -> None:
         if child.mixes and not (type(step.transform) is mt.OneOf and isinstance(child.transform, Mixing)):
             inner = next(one for _, one in walk([child]) if one.mixes and one.children is None)
             raise ValueError(
-                f"{title(inner.transform)} needs the whole batch at one point of the chain, but this "
-                f"{title(step.transform)} takes each sample its own way. Move it out. Only RandMixUp(d), RandCutMix(d) "
-                "and RandCopyPasted can be the direct choices of a OneOf, and their `prob` can skip samples too."
+                f"{name_step(inner.transform)} needs the whole batch at one point of the chain, but this "
+                f"{name_step(step.transform)} takes each sample its own way. Move it out. Only RandMixUp(d), "
+                "RandCutMix(d) and RandCopyPasted can be the direct choices of a OneOf, and their `prob` can skip "
+                "samples too."
             )
 
 
@@ -95,7 +96,7 @@ class Mixer:
             elif not mix_as_stock(transform, rows):
                 run_subclass(transform, rows, self.tracer.strict)
         except Exception as error:
-            add_context(error, f"in {title(transform)}, which mixes the batch as it is at that step")
+            add_context(error, f"in {name_step(transform)}, which mixes the batch as it is at that step")
             raise
 
     def _rest_of_choice(self, step: Step, row: int, drawn: tuple[Any, int], collator: Collator) -> Any:

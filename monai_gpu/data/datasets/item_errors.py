@@ -12,7 +12,7 @@ from monai.data import MetaTensor
 from monai.transforms import apply_transform
 
 from monai_gpu.data.datasets.split import locate, record_of
-from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.errors import add_context, name_step
 
 
 def name_item(dataset: Any, index: Any, sample: Any = None) -> str:
@@ -41,12 +41,6 @@ def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:
     if len(causes) > 1:
         text += f": {type(causes[-1]).__name__}: {causes[-1]}"
     add_context(error, text)
-
-
-def name_step(step: Any) -> str:
-    name = getattr(step, "__name__", type(step).__name__)
-    keys = getattr(step, "keys", None)
-    return f"{name}({', '.join(map(str, keys))})" if isinstance(keys, tuple) else name
 
 
 def causes_of(error: BaseException) -> Iterator[BaseException]:

@@ -14,9 +14,9 @@ import torch
 from monai.transforms import Compose, Randomizable, RandomizableTrait, Transform
 from torch.utils.data import Dataset, IterableDataset
 
-from monai_gpu.data.datasets.item_errors import name_step
 from monai_gpu.data.datasets.split import SplitDataset, members
 from monai_gpu.transforms.device import Boundary
+from monai_gpu.utils.errors import name_step
 
 _RECORDS = 1000  # a longer list or dict is data
 

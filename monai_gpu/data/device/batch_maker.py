@@ -57,6 +57,12 @@ class BatchMaker:
         if self._device is None and self.device is not None:
             self._device = choose_device([], self.device)
 
+    def begin(self, seed: int) -> None:
+        """Start the epoch."""
+        for tail in self.tails:
+            tail.seed_epoch(seed)
+        self.streams.begin()
+
     def __call__(self, response: Response) -> Handoff:
         start, copying = time.perf_counter(), transfer.seconds_copying()
         with defer_forks():

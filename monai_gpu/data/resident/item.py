@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +17,9 @@ from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.origins import Origin
 from monai_gpu.tracing.volume import Volume
 from monai_gpu.utils import transfer
+from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
+from monai_gpu.utils.nested import leaves, map_leaves
 
 _CUDA_GRANULE = 512  # bytes; the allocator rounds up to it
 
@@ -49,13 +50,13 @@ class Resident:
         def keep(leaf: Any) -> Any:
             if type(leaf) is not Packed:
                 return _own(leaf)
-            metadata = leaf.metadata and Metadata(_map(leaf.metadata.attributes, _own), leaf.metadata.kind)
+            metadata = leaf.metadata and Metadata(map_leaves(_own, leaf.metadata.attributes), leaf.metadata.kind)
             voxels = _place(leaf.voxels, device if leaf.moves else leaf.voxels.device)
             self._kept.append(_Kept(replace(leaf, voxels=voxels, metadata=metadata), Origin()))
             return self._kept[-1]
 
         with record_function("monai_gpu.copy"):
-            self._sample = _map(sample, keep)
+            self._sample = map_leaves(keep, sample)
 
     def sample(self, packed: Any = None) -> Any:
         """The item, for one batch.
@@ -64,7 +65,7 @@ class Resident:
             packed: what this was made from, if it is still on the host. A label crop then finds its locations there,
                 without waiting for the device.
         """
-        hosted = (leaf.voxels for leaf in _leaves(packed) if type(leaf) is Packed)
+        hosted = (leaf.voxels for leaf in leaves(packed) if type(leaf) is Packed)
 
         def fetch(leaf: Any) -> Any:
             if type(leaf) is _Kept:
@@ -72,7 +73,7 @@ class Resident:
                 return leaf.volume(None if leaf.packed.voxels.is_cpu else voxels)
             return leaf if isinstance(leaf, Tensor | np.ndarray) else _own(leaf)  # the engine copies those if need be
 
-        return _map(self._sample, fetch)
+        return map_leaves(fetch, self._sample)
 
     @property
     def location_bytes(self) -> int:
@@ -89,13 +90,13 @@ def unpack(sample: Any) -> Any:
         volume.origin = None
         return volume
 
-    return _map(sample, fetch)
+    return map_leaves(fetch, sample)
 
 
 def size_of(sample: Any, device: torch.device) -> int:
     """The bytes of a packed item's arrays. Those that stay on the host count too, or nothing would limit them."""
     total = 0
-    for leaf in _leaves(sample):
+    for leaf in leaves(sample):
         if type(leaf) is Packed:
             granule = _CUDA_GRANULE if leaf.moves and device.type == "cuda" else 1
             total += -(-leaf.voxels.nbytes // granule) * granule
@@ -111,8 +112,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _place(voxels: Tensor, device: torch.device) -> Tensor:
-    if voxels.dtype is torch.float64 and device.type == "mps":
-        voxels = voxels.float()
+    voxels = voxels.to(supported_dtype(voxels.dtype, device))
     if voxels.device == device:
         return allocate(tuple(voxels.shape), voxels.dtype, device).copy_(voxels)
     return transfer.upload([voxels], device)[0]
@@ -121,7 +121,7 @@ def _place(voxels: Tensor, device: torch.device) -> Tensor:
 def _own(leaf: Any) -> Any:
     if isinstance(leaf, MetaTensor):
         twin = leaf.as_subclass(Tensor).clone().as_subclass(type(leaf))
-        vars(twin).update(_map(vars(leaf), _own))
+        vars(twin).update(map_leaves(_own, vars(leaf)))
         return twin
     if isinstance(leaf, Tensor):
         return leaf.clone()
@@ -131,19 +131,3 @@ def _own(leaf: Any) -> Any:
         return copy.deepcopy(leaf)
     except TypeError:  # an open file or a lock, which is no data
         return leaf
-
-
-def _map(item: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(item, dict):
-        mapped = copy.copy(item)
-        mapped.update({key: _map(value, function) for key, value in item.items()})
-        return mapped
-    if type(item) in (list, tuple) or (isinstance(item, tuple) and hasattr(item, "_make")):
-        return getattr(item, "_make", type(item))([_map(part, function) for part in item])
-    return function(item)
-
-
-def _leaves(item: Any) -> list[Any]:
-    leaves: list[Any] = []
-    _map(item, leaves.append)
-    return leaves
