@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import tests.backends.engines  # noqa: F401  # selects Triton's interpreter, which must precede its import
+from monai_gpu.core import executor
+from monai_gpu.core.rows import listed
 
 pytest_plugins = ["tests.fallbacks"]
 
@@ -21,3 +23,17 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """The shape of each window that is copied to a device for a pass."""
+    shapes, upload = [], executor.upload
+
+    def watched(*arguments):
+        results = upload(*arguments)
+        shapes.extend(shape for one in results for shape in listed(one.shape, len(one)))
+        return results
+
+    monkeypatch.setattr(executor, "upload", watched)
+    return shapes

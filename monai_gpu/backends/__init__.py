@@ -11,7 +11,7 @@ from typing import cast
 
 import torch
 
-from monai_gpu.core.backend import Backend
+from monai_gpu.core.backend import Backend, BackendFor
 
 NAMES = ("torch", "numba", "triton")
 _DEFAULTS = {"cpu": "numba", "cuda": "triton"}
@@ -58,3 +58,9 @@ def _default(device: torch.device) -> str:
         warnings.warn(f"monai_gpu uses its slower torch backend on {device}, not {name}: {problem}.", stacklevel=2)
         return "torch"
     return name
+
+
+@cache
+def provider(name: str | None) -> BackendFor:
+    """What the executor asks for the backend of a device, given the user's choice of `name`."""
+    return lambda device: load(choose(name, device))

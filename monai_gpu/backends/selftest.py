@@ -25,14 +25,16 @@ from monai_gpu.core.ops import (
     Padding,
     Pointwise,
     Region,
-    Shape,
     Statistic,
     Stream,
     Taps,
-    View,
     Warp,
 )
-from monai_gpu.core.planner import Pass, Reduction, plan
+from monai_gpu.core.planner import plan
+from monai_gpu.core.rows import Entry, Shape
+from monai_gpu.core.stages import Pass, Reduction
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
 
 _CHANNELS = 2
 _VOLUME, _PLANE = (5, 9, 19), (11, 21)
@@ -79,23 +81,21 @@ def _run(backend: Backend, device: torch.device, case: _Case) -> list[torch.Tens
     """The statistics and the outputs of `case`."""
     full_shape = (_CHANNELS, *case.shape)
     voxels = np.random.default_rng(0).integers(0, 100, full_shape)
-    source = torch.from_numpy(voxels).to(case.dtype).to(device)
-    results, jobs = [], []
+    source = Tensors.of([torch.from_numpy(voxels).to(case.dtype).to(device)])
+    results, jobs, statistics = [], [], {}
     for chain in case.chains:
-        for stage in plan(chain, full_shape, case.dtype):
+        for stage in plan([Entry(op, 1) for op in (source, *chain)], 1, source.device):
             if isinstance(stage, Reduction):
-                moments = backend.moments([Probe(source, stage)])
-                stage.measure.result = backend.summarise(moments, stage.measure.channel_wise)[0]
-                results.append(stage.measure.result)
+                results.append(backend.summarise(backend.moments([Probe(source, stage)]), stage.measure.channel_wise))
+                statistics[stage.measure] = Tensors.of_batch(results[-1])
             elif isinstance(stage, Pass):
-                for dense in stage.needs:
+                for dense in stage.needs():
                     dense.result = None if dense.source is None else dense.source.to(device)
-                target = torch.zeros((_CHANNELS, *stage.shape), dtype=stage.dtype, device=device)
-                if case.channels_last:
-                    target = target.movedim(0, -1).contiguous().movedim(-1, 0)
-                jobs.append(Job(source, stage, target))
+                target = torch.zeros((_CHANNELS, *stage.size), dtype=stage.dtype, device=device)
+                results.append(target.movedim(0, -1).contiguous().movedim(-1, 0) if case.channels_last else target)
+                jobs.append(Job(source, stage, Tensors.of(results[-1:]), statistics))
     backend.run(jobs)
-    return results + [job.target for job in jobs]
+    return results
 
 
 def _essential_cases() -> Iterator[_Case]:

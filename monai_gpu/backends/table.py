@@ -1,37 +1,21 @@
 """The job table: a batch's stages as one array of 64-bit words, which the numba and Triton kernels both read.
 
-It starts with `JOB_WORDS` words for each job; programs and taps follow, and jobs point at them by word offset.
+It starts with `JOB_WORDS` words for each row of each job; programs and taps follow, and rows hold their word offsets.
 Tensors are given by address, so samples need not share a shape or an allocation. Strides count elements and may be
 negative or zero. A 2D sample is a 3D one with a first axis of size 1. Axes are called z, y and x.
 """
 
 from __future__ import annotations
 
-import math
-import struct
-from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from monai_gpu.core.backend import Job, Probe
-from monai_gpu.core.ops import (
-    Displacement,
-    Field,
-    Filter,
-    Measured,
-    Operand,
-    Pointwise,
-    Region,
-    Statistic,
-    Taps,
-    View,
-    Warp,
-)
-from monai_gpu.core.planner import Pass, is_lossless
+from monai_gpu.core.ops import Filter, is_lossless
+from monai_gpu.core.tensors import Tensors
 
 # A job. A kernel visits CHANNELS x SIZE voxels, and stores voxel (c, z, y, x) by the target's strides.
 SOURCE = 0  # address of the window's first voxel
@@ -80,15 +64,6 @@ DTYPES = frozenset(
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
 
-_PLAIN_JOB = struct.Struct(f"{MATRIX}q{(JOB_WORDS - MATRIX) * 8}x")
-_WARP_JOB = struct.Struct(f"{MATRIX}q12dq")
-_FILTER_JOB = struct.Struct(f"{FILL}q8s")
-_INSTRUCTION = struct.Struct("q" + "qdd" * 4 + "13q")
-_DISPLACEMENT = struct.Struct("5q9f")
-_STATISTICS = len(Statistic)
-_NO_FIELD = (0,) * 5
-_NO_STREAM = (-1, *(0,) * 11)
-_SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
 _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.float32, 8: torch.float64}
 
@@ -117,15 +92,9 @@ class Kernel(NamedTuple):
     target: torch.dtype
 
 
-def accepts(source: torch.Tensor, dtype: torch.dtype) -> bool:
+def accepts(source: Tensors, dtype: torch.dtype) -> bool:
     """Whether a table can describe a stage from `source` to `dtype`."""
-    return (
-        2 < source.ndim < 5
-        and source.dtype in DTYPES
-        and dtype in DTYPES
-        and source.numel() > 0
-        and not (source.requires_grad or source.is_neg())
-    )
+    return source.ordinary and 3 < source.layout.shape[1] < 6 and source.dtype in DTYPES and dtype in DTYPES
 
 
 def kernel_of(job: Job) -> Kernel:
@@ -136,9 +105,9 @@ def kernel_of(job: Job) -> Kernel:
     elif type(sampler) is Filter:
         kind = Sampler.FILTER if sampler.linear else Sampler.TAKE
     elif sampler.linear:
-        kind = Sampler.LINEAR_2D if len(sampler.shape) == 2 else Sampler.LINEAR_3D
+        kind = Sampler.LINEAR_2D if stage.window.rank == 2 else Sampler.LINEAR_3D
     else:
-        kind = Sampler.NEAREST_2D if len(sampler.shape) == 2 else Sampler.NEAREST_3D
+        kind = Sampler.NEAREST_2D if stage.window.rank == 2 else Sampler.NEAREST_3D
     return _kernel(kind, job.source.dtype, stage.arithmetic, stage.dtype)
 
 
@@ -156,173 +125,12 @@ def exact_work_dtype(dtype: torch.dtype) -> torch.dtype:
 def _kernel(sampler: Sampler, source: torch.dtype, arithmetic: torch.dtype | None, target: torch.dtype) -> Kernel:
     if arithmetic is None and source is target:
         source = target = _CARRIERS[source.itemsize]
-    elif _reads_low_half(source, arithmetic, target):
+    elif reads_low_half(source, arithmetic, target):
         source = torch.int32
     narrow = is_lossless(source, torch.float32) or target is torch.float32
     return Kernel(sampler, source, arithmetic or (torch.float32 if narrow else torch.float64), target)
 
 
-def _reads_low_half(source: torch.dtype, arithmetic: torch.dtype | None, target: torch.dtype) -> bool:
+def reads_low_half(source: torch.dtype, arithmetic: torch.dtype | None, target: torch.dtype) -> bool:
     """Narrowing int64 keeps its low bits, which a float64 would lose. So only the low, first half is loaded."""
     return source is torch.int64 and arithmetic is None and target in _NARROW_INTEGERS
-
-
-def encode_jobs(jobs: Sequence[Job]) -> np.ndarray:
-    """The table for `jobs`, in their order. The caller keeps their tensors alive until the kernels are queued."""
-    heap = _Heap(len(jobs) * JOB_WORDS)
-    return _join([_encode_job(job, index * JOB_WORDS, heap) for index, job in enumerate(jobs)] + heap.parts)
-
-
-def encode_probes(probes: Sequence[Probe], targets: Sequence[tuple[int, int, int]] | None = None) -> np.ndarray:
-    """The table for `probes`. `targets` has an address and the first two strides for each, where they are known."""
-    unused = (0,) * (MODE - TARGET_STRIDES - 2)
-    rows = []
-    for (source, stage), target in zip(probes, targets or [(0, 0, 0)] * len(probes), strict=True):
-        window, channels = _window(source, stage.window), source.shape[0]
-        rows.append(_PLAIN_JOB.pack(*window, channels, *window[WINDOW:], *target, *unused, stage.measure.nonzero))
-    return _join(rows)
-
-
-def _join(parts: list[bytes]) -> np.ndarray:
-    # The spare words let a kernel read a whole vector at the end of the last taps.
-    return np.frombuffer(bytearray().join([*parts, bytes(64)]), np.int64)
-
-
-class _Heap:
-    """The part of a table after the jobs."""
-
-    def __init__(self, start: int) -> None:
-        self.parts: list[bytes] = []
-        self.end = start
-        self._taps: dict[Taps, tuple[int, int, int]] = {}
-
-    def add(self, data: bytes) -> int:
-        start = self.end
-        self.parts.append(data + bytes(-len(data) % 8))
-        self.end += (len(data) + 7) // 8
-        return start
-
-    def add_taps(self, taps: Taps) -> tuple[int, int, int]:
-        """The first three words that a job has for an axis of its filter."""
-        if taps not in self._taps:
-            start = self.add(taps.packed.tobytes())
-            self._taps[taps] = start, len(taps.first), 1 if taps.weights is None else len(taps.weights)
-        return self._taps[taps]
-
-
-def _window(source: torch.Tensor, window: View, in_halves: bool = False) -> tuple[int, ...]:
-    strides, itemsize = source.stride(), source.element_size()
-    if in_halves:
-        strides, itemsize = tuple(2 * stride for stride in strides), itemsize // 2
-    offset, walked = window.locate(strides[1:])
-    address = source.data_ptr() + offset * itemsize
-    if len(walked) == 2:
-        return address, strides[0], 0, *walked, 1, *window.shape
-    return address, strides[0], *walked, *window.shape
-
-
-def _walk(strides: Sequence[int], turn: View | None) -> tuple[int, list[int]]:
-    """The offset and c, z, y, x strides that visit an output-shaped array in the order before `turn`."""
-    offset, walked = turn.scatter(strides[1:]) if turn else (0, strides[1:])
-    return offset, [strides[0], 0, *walked] if len(walked) == 2 else [strides[0], *walked]
-
-
-def _encode_job(job: Job, place: int, heap: _Heap) -> bytes:
-    source, stage, target = job
-    sampler = stage.sampler
-    crop, turn = stage.view.split() if stage.view else (View.whole(stage.shape), None)
-    planar = len(crop.shape) == 2
-    offset, strides = _walk(target.stride(), turn)
-    words = (
-        *_window(source, stage.window, _reads_low_half(source.dtype, stage.arithmetic, stage.dtype)),
-        *stage.channels,
-        *((1, *crop.shape) if planar else crop.shape),
-        target.data_ptr() + offset * target.element_size(),
-        *strides,
-        *(_encode_program(stage, turn, heap) if stage.program else (0, 0, 0)),
-    )
-    if sampler is None:
-        return _PLAIN_JOB.pack(*words, 0)
-    if isinstance(sampler, Warp):
-        m = sampler.matrix.ravel().tolist()
-        displacement = heap.add(_encode_displacement(sampler.displacement)) - place if sampler.displacement else 0
-        matrix = (0, 0, 0, 0, 0, *m[:3], 0, *m[3:6]) if planar else m[:12]
-        return _WARP_JOB.pack(*words, sampler.padding, *matrix, displacement)
-    axes = [*heap.add_taps(_SINGLE), 0] if planar else []
-    for taps, start in zip(sampler.taps, crop.starts, strict=True):
-        axes += *heap.add_taps(taps), start
-    return _FILTER_JOB.pack(*words, 0, *axes, _fill_bytes(sampler.fill, job) if sampler.fill else b"")
-
-
-def _locate(field: Field, turn: View | None) -> tuple[int, ...]:
-    """The address and the c, z, y, x strides of `field`."""
-    assert field.dense.result is not None, "a field is made before it is read"
-    offset, strides = _walk(field.strides, turn)
-    return field.dense.result.data_ptr() + 4 * (field.offset + offset), *strides
-
-
-def _encode_displacement(displacement: Displacement) -> bytes:
-    rank, directions = len(displacement.directions), np.zeros((3, 3))
-    directions[-rank:, :rank] = displacement.directions
-    return _DISPLACEMENT.pack(*_locate(displacement.field, None), *directions.flat)
-
-
-def _encode_region(region: Region, turn: View | None) -> bytes:
-    if turn is not None:  # back to the order in which the kernel visits the voxels
-        back = sorted(range(len(turn.axes)), key=turn.axes.__getitem__)
-        region = region.viewed(View((), tuple(back), *(tuple(part[k] for k in back) for part in turn[2:])))
-    words = [region.outside, len(region.boxes)]
-    for lows, highs in region.boxes:
-        words += [0, 1] * (3 - len(lows)) + [end for span in zip(lows, highs, strict=True) for end in span]
-    return struct.pack(f"{len(words)}q", *words)
-
-
-def _fill_bytes(fill: float, job: Job) -> bytes:
-    kernel = kernel_of(job)
-    value = torch.tensor([fill], dtype=torch.float64)
-    if job.stage.arithmetic is None and job.source.dtype is job.stage.dtype:
-        value = value.to(job.source.dtype).view(kernel.source)
-    return value.to(kernel.work).numpy().tobytes()
-
-
-def _encode_program(stage: Pass, turn: View | None, heap: _Heap) -> tuple[int, int, int]:
-    program, channels = stage.program, math.prod(stage.channels)
-    if channels > 1 and not any(_varies(operand) for op in program for operand in op[1:5]):
-        channels = 1
-    regions = [op.region and heap.add(_encode_region(op.region, turn)) for op in program]
-    parts, place = [], heap.end
-    for channel in range(channels):
-        for op, region in zip(program, regions, strict=False):
-            parts.append(_encode_instruction(op, channel, turn, place - region if region else 0))
-            place += INSTRUCTION_WORDS
-    return heap.add(b"".join(parts)), len(program), len(program) * INSTRUCTION_WORDS if channels > 1 else 0
-
-
-def _varies(operand: object) -> bool:
-    if type(operand) is Measured:
-        return operand.measure.channel_wise or type(operand.scale) is list
-    return type(operand) is list
-
-
-def _encode_instruction(op: Pointwise, channel: int, turn: View | None, region: int) -> bytes:
-    supply: Sequence[int] = _NO_STREAM
-    if op.stream:
-        offset, strides = _walk(op.stream.strides, turn)
-        supply = op.stream.key, op.stream.counter + offset, *strides, 0, *_NO_FIELD
-    elif op.field:
-        address, *strides = _locate(op.field, turn)
-        supply = -1, 0, *strides, address, *(_locate(op.factors, turn) if op.factors else _NO_FIELD)
-    words: list[float] = []
-    for operand in op[1:5]:
-        words += (0, 0.0, operand) if type(operand) is float else _encode_operand(operand, channel)
-    return _INSTRUCTION.pack(op.code, *words, *supply, region)
-
-
-def _encode_operand(operand: Operand, channel: int) -> tuple[int, float, float]:
-    if isinstance(operand, Measured):
-        result = operand.measure.result
-        assert result is not None, "a plan measures before it reads the result"
-        row = channel if operand.measure.channel_wise else 0
-        scale = operand.scale[channel] if isinstance(operand.scale, list) else operand.scale
-        return result.data_ptr() + 8 * (row * _STATISTICS + operand.statistic), scale, operand.offset
-    return 0, 0.0, operand[channel] if isinstance(operand, list) else operand

@@ -1,143 +1,194 @@
-"""Makes the batch that `list_data_collate` would, with each sample's last pass writing straight into it."""
+"""Makes the batch that `list_data_collate` would, with each row's last pass writing straight into it."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
+import numpy as np
 import torch
 from monai.data import list_data_collate
 
-from monai_gpu.batch.materialize import materialize
-from monai_gpu.core.executor import execute
+from monai_gpu import backends
+from monai_gpu.batch.materialize import materialize, materialize_column
+from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.ops import Cast
-from monai_gpu.tracing.context import Context, can_unwrap, unwrap
-from monai_gpu.tracing.metadata import Metadata, wrap_batch
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.core.rows import Each, distinct, listed
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Column, Group, evenly
+from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.reading import trace_runs
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import collate_items, wrap_batch
+from monai_gpu.utils import transfer
+from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.memory import allocate_batch
 
-
-class Stacked(NamedTuple):
-    """A batch that a mixing step made, and the views of it that the samples go on from."""
-
-    batch: torch.Tensor
-    rows: list[torch.Tensor]
-
-    def holds(self, volumes: Sequence[Volume]) -> bool:
-        """Whether `volumes` are still just these rows."""
-        return len(volumes) == len(self.rows) and all(
-            volume.stored is row and not volume.ops and volume.device == row.device
-            for volume, row in zip(volumes, self.rows, strict=True)
-        )
+_SCALARS = {int, float, bool, str}
+_FORM = attrgetter("channels", "size", "device")
 
 
-@dataclass
+@dataclass(slots=True)
 class Collator:
-    """Collates the rows of one batch.
+    """Collates the groups of one batch. The voxels of all keys are made together, when `flush` is called.
 
     Attributes:
-        label: names a row in errors.
-        resized_by: for each key, a step that changed its shape without a volume knowing.
-        stacked: batches that can be results as they are, each for one key only.
+        describe: names a sample in errors, given its number.
+        resized_by: for each key, a step that changed its shape without the volumes knowing.
+        stacked: batches that a mixing step made. Each can be the result for one key, if no later step changes it.
+        groups: that are being collated.
     """
 
     context: Context
     keep_metadata: bool
     memory_format: torch.memory_format | None
-    label: Callable[[int], str]
+    describe: Callable[[int], str]
     resized_by: Mapping[Hashable, Any]
-    stacked: dict[Hashable, Stacked] = field(default_factory=dict)
+    stacked: list[Tensors] = field(default_factory=list)
+    groups: Sequence[Group] = ()
+    _works: dict[torch.device, list[Work]] = field(default_factory=dict)
 
-    def __call__(self, rows: Sequence[Any]) -> Any:
-        first = rows[0]
-        if all(isinstance(row, Mapping) for row in rows):
-            return {key: self._column(self._items(rows, key), key) for key in first}
-        if all(isinstance(row, tuple) and len(row) == len(first) for row in rows):
-            columns = [self(column) for column in zip(*rows, strict=True)]
-            return first._make(columns) if hasattr(first, "_make") else columns
-        return self._column(rows, None)
-
-    def _items(self, rows: Sequence[Mapping[Hashable, Any]], key: Hashable) -> list[Any]:
-        for index, row in enumerate(rows):
-            if key not in row:
-                raise KeyError(
-                    f"{self.label(index)} lacks the key {key!r}, which {self.label(0)} has. Give all samples the same "
-                    "keys, or drop it with DeleteItemsd."
-                )
-        return [row[key] for row in rows]
-
-    def _column(self, items: Sequence[Any], key: Hashable) -> Any:
-        if all(map(can_unwrap, items)):
-            return self._stack([unwrap(item) for item in items], key)
-        return list_data_collate([{key: materialize(item, self.context, "", self.keep_metadata)} for item in items])[
-            key
+    def __call__(self, groups: Sequence[Group]) -> Any:
+        self.groups = groups = [part for group in groups for part in evenly(Group.open, group)]
+        if all(type(group.data) is dict for group in groups):
+            return {key: self._column(self.parts(key), key) for key in groups[0].data}
+        columns = [
+            Each(materialize(group, self.context, "", self.keep_metadata)) if type(group.data) is dict else group.data
+            for group in groups
         ]
+        like = columns[0][0] if type(columns[0]) is Each else None
+        if not (
+            isinstance(like, tuple)
+            and all(type(column) is Each and all(_is_like(row, like) for row in column) for column in columns)
+        ):
+            return self._column(columns, None)
+        paths, rows = [path for group in groups for path in group.paths], list(itertools.chain(*columns))
+        places = [self([Group(paths, Each(place))]) for place in zip(*rows, strict=True)]
+        return like._make(places) if hasattr(like, "_make") else places
 
-    def _stack(self, volumes: list[Volume], key: Hashable) -> torch.Tensor:
-        self.unify(volumes, key)
-        ready = [name for name, stacked in self.stacked.items() if stacked.holds(volumes)]
-        batch = self.stacked.pop(ready[0]).batch if ready else self.fill(volumes, key)
-        if not (self.keep_metadata and any(volume.metadata for volume in volumes)):
+    def label(self, row: int) -> str:
+        return self.describe([path for group in self.groups for path in group.paths][row][0])
+
+    def parts(self, key: Hashable) -> list[Column]:
+        """Each group's column of `key`."""
+        for group in self.groups:
+            if key not in group.data:
+                raise KeyError(
+                    f"{self.describe(group.paths[0][0])} lacks the key {key!r}, which {self.label(0)} has. Give all "
+                    "samples the same keys, or drop it with DeleteItemsd."
+                )
+        return [group.data[key] for group in self.groups]
+
+    def _column(self, columns: Sequence[Column], key: Hashable) -> Any:
+        parts: list[Any] = [part for column in columns for part in trace_runs(column)]
+        if any(type(part) is Each for part in parts):
+            if all(type(part) is Each and set(map(type, part)) <= _SCALARS for part in parts):
+                return collate_items(list(itertools.chain(*parts)), [])
+            items = [one for part in parts for one in materialize_column(part, self.context, "", self.keep_metadata)]
+            self.context.in_metadata.append(list_data_collate([{key: item} for item in items])[key])
+            return self.context.in_metadata[-1]
+        self.unify(parts, key)
+        batch = self._take_stacked(parts) if self.stacked else None
+        batch = self.fill(parts, key) if batch is None else batch
+        if not (self.keep_metadata and any(part.metadata for part in parts)):
             return batch
-        return wrap_batch(batch, [volume.metadata or Metadata.blank(volumes[0].ndim - 1) for volume in volumes])
+        metadata = [part.metadata or Metadata.blank(part.count, part.ndim - 1) for part in parts]
+        return wrap_batch(batch, metadata, self.context.in_metadata)
 
-    def unify(self, volumes: list[Volume], key: Hashable) -> torch.dtype:
-        """Check that `volumes` can be stacked, and give them one dtype."""
-        first = volumes[0]
-        for index, volume in enumerate(volumes):
-            if volume.shape != first.shape or volume.device != first.device:
-                raise RuntimeError(self._mismatch(key, first, volume, index))
-        dtype = reduce(torch.promote_types, {volume.dtype for volume in volumes})
-        for volume in volumes:
-            volume.cast(dtype)
-        return dtype
+    def _take_stacked(self, parts: list[Volumes]) -> torch.Tensor | None:
+        source = stacked_source(parts)
+        if source is None or source not in self.stacked:
+            return None
+        self.stacked.remove(source)
+        return source.bases
 
-    def fill(self, volumes: list[Volume], key: Hashable) -> torch.Tensor:
-        """A new batch of unified `volumes`."""
-        first = volumes[0]
+    def unify(self, parts: list[Volumes], key: Hashable) -> torch.dtype:
+        """Check that `parts` can be stacked, and give them one dtype."""
+        like = parts[0]
+        for part in parts:
+            if Each in (type(part.size), type(part.device)) or _FORM(part) != _FORM(like):
+                raise RuntimeError(self._mismatch(key, parts))
+        if len(parts) > 1 or type(like.dtype) is Each:
+            dtype = reduce(torch.promote_types, {dtype for part in parts for dtype in distinct(part.dtype)})
+            for part in parts:
+                part.cast(dtype)
+        return like.dtype
+
+    def fill(self, parts: list[Volumes], key: Hashable) -> torch.Tensor:
+        """A new batch for unified `parts`, which holds their voxels after the next `flush`."""
+        like, count = parts[0], sum([part.count for part in parts])
         if self.context.watch:
-            for volume in volumes:
-                volume.key = key
-                self.context.watch(volume, "")
+            for part in parts:
+                part.key = key
+                self.context.watch(part, "")
+        batch = allocate_batch((count, *like.shape), like.dtype, like.device, self.memory_format)
+        if len(parts) == 1 and (voxels := _only_cast(like)) is not None:
+            return batch.copy_(voxels)
+        start, works = 0, self._works.setdefault(like.device, [])
+        for part in parts:
+            target = Tensors.of_batch(batch)
+            target = target if len(parts) == 1 else target.for_rows(np.arange(start, start := start + part.count))
+            works.append(Work(part.resolved(), part.count, part.mask, target))
+        return batch
 
-        made: list[torch.Tensor] = []
+    def flush(self) -> None:
+        while self._works:
+            device, works = self._works.popitem()
+            execute(works, device, backends.provider(self.context.backend))
 
-        def batch() -> torch.Tensor:
-            if not made:
-                made.append(allocate_batch((len(volumes), *first.shape), first.dtype, first.device, self.memory_format))
-            return made[0]
+    def _mismatch(self, key: Hashable, parts: list[Volumes]) -> str:
+        rows = [
+            (shape, device, part)
+            for part in parts
+            for shape, device in zip(listed(part.shape, part.count), listed(part.device, part.count), strict=True)
+        ]
+        other = next(row for row in range(len(rows)) if rows[row][:2] != rows[0][:2])
+        one_shape = rows[0][0] == rows[other][0]
 
-        if first.ndim < 3 and all(_is_cast_like(volume, first) for volume in volumes):  # classes, boxes, points
-            stacked = torch.stack([volume.source for volume in volumes]).reshape(1, 1, -1)
-            execute([(stacked, first.ops)], lambda _: batch().view(1, 1, -1), first.device, "torch")
-        else:
-            work = [(volume.stored, volume.ops) for volume in volumes]
-            execute(work, lambda index: batch()[index], first.device, self.context.backend)
-        return batch()
-
-    def _mismatch(self, key: Hashable, first: Volume, other: Volume, index: int) -> str:
-        def state(volume: Volume, index: int) -> str:
-            if first.shape == other.shape:
-                return f"{self.label(index)} is on {volume.device}"
-            step = volume.resized_by or self.resized_by.get(key)
-            return f"{self.label(index)} has shape {volume.shape} " + (
-                f"after {name_step(step)}" if step else "as it came"
-            )
+        def state(row: int) -> str:
+            shape, device, part = rows[row]
+            if one_shape:
+                return f"{self.label(row)} is on {device}"
+            step = part.resized_by or self.resized_by.get(key)
+            return f"{self.label(row)} has shape {shape} " + (f"after {name_step(step)}" if step else "as it came")
 
         subject = "The samples" if key is None else f"Key {key!r}"
         fix = "Copy all samples to one device."
-        if first.shape != other.shape:
+        if not one_shape:
             fix = (
                 "A batch needs samples of equal size: end the chain with a crop or a pad, turn only planes that are "
                 "square, or load with collate_fn=pad_list_data_collate."
             )
-        return f"{subject} cannot be batched: {state(first, 0)}, but {state(other, index)}. {fix}"
+        return f"{subject} cannot be batched: {state(0)}, but {state(other)}. {fix}"
 
 
-def _is_cast_like(volume: Volume, first: Volume) -> bool:
-    source, like = volume.source, first.source
-    only_cast = all(type(op) is Cast for op in (*volume.ops, *first.ops))
-    return only_cast and volume.ops == first.ops and (source.dtype, source.device) == (like.dtype, like.device)
+def _is_like(row: Any, like: tuple[Any, ...]) -> bool:
+    return isinstance(row, tuple) and len(row) == len(like)
+
+
+def stacked_source(parts: Sequence[Volumes]) -> Tensors | None:
+    """The batch whose rows `parts` are, in its order and on its device, if no op waits for them."""
+    source = parts[0].ops[0].op
+    places: list[int] = []
+    for part in parts:
+        entry = part.ops[0]
+        if entry.op is not source or entry.mask != part.mask or part.device != source.device or part.has_ops():
+            return None
+        places += range(part.count) if entry.places is None else entry.places.tolist()
+    return source if source.is_batch and places == list(range(len(source))) else None
+
+
+def _only_cast(volumes: Volumes) -> torch.Tensor | None:
+    """The voxels of small items that are only cast, such as classes, boxes and points. One torch call stacks those."""
+    read, *casts = volumes.resolved()
+    if volumes.channels or any(entry.mask != volumes.mask or type(entry.op) is not Cast for entry in casts):
+        return None
+    voxels, device = read.at(None).stacked(), volumes.device
+    voxels = transfer.upload([voxels.to(supported_dtype(voxels.dtype, device))], device)[0]
+    return reduce(torch.Tensor.to, [entry.op.dtype for entry in casts], voxels)

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from monai.transforms import Compose, InvertibleTransform, Randomizable
 
-from monai_gpu.batch import collector
+from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.explain import explain_chain
-from monai_gpu.batch.inputs import split
-from monai_gpu.batch.steps import walk
+from monai_gpu.batch.inputs import Samples, read_batch
+from monai_gpu.batch.materialize import unnest
+from monai_gpu.tracing.group import Group, evenly
 
 
 class BatchCompose(Randomizable, InvertibleTransform):
@@ -36,6 +37,8 @@ class BatchCompose(Randomizable, InvertibleTransform):
         >>> augment([{"image": torch.rand(1, 20, 30)}, {"image": torch.rand(1, 12, 9)}])["image"].shape
         torch.Size([2, 1, 8, 8])
     """
+
+    _bound: Chain | None = None
 
     def __init__(
         self,
@@ -64,36 +67,45 @@ class BatchCompose(Randomizable, InvertibleTransform):
 
         A list of plain arrays with one number of axes is a list of samples. Pass `[images, masks]` as a dictionary.
         """
-        samples, shared = split(data)
-        with collector.patient(len(samples)):
-            return self._run(samples, shared)
-
-    def _run(self, samples: Sequence[Any], shared: dict[Hashable, Any]) -> Any:
-        run = Engine(self._chain, self._options)
-        results = run.draw(samples)
-        named = {key for _, step in walk(run.steps) for key in getattr(step.transform, "keys", ())} if shared else ()
-        passed = _take_shared(results, {key: item for key, item in shared.items() if key not in named})
-        return run.collate(results) | passed if passed else run.collate(results)
+        if self._bound is None or not self._bound.is_current():
+            self._bound = Chain(self._chain)
+        samples, shared = read_batch(data, bool(self._chain.map_items))
+        engine = Engine(self._options)
+        engine.trace(self._bound, samples)
+        passed = (
+            _take_shared(engine.traced, {key: shared[key] for key in shared.keys() - self._bound.keys})
+            if shared
+            else None
+        )
+        return engine.collate() | {key: shared[key] for key in shared if key in passed} if passed else engine.collate()
 
     def explain(self, data: Any) -> str:
         """Tell which steps are fused, which share a pass, and which fall back and why. No draws are used up."""
-        return explain_chain(self._chain, split(data)[0], self._options)
+        return explain_chain(self._chain, lambda: read_batch(data, bool(self._chain.map_items))[0], self._options)
 
     def inverse(self, data: Any) -> Any:
         """Undo the chain for one sample of a batch, as `Compose.inverse` does."""
         return self._chain.inverse(data)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_bound"}
 
-def _take_shared(results: list[Any], shared: dict[Hashable, Any]) -> dict[Hashable, Any]:
-    """Take a collated batch's items that belong to no one sample out of `results`, and return those still there."""
-    rows = [row for result in results for row in (result if isinstance(result, list) else [result])] if shared else []
-    kept = {key: item for key, item in shared.items() if all(isinstance(row, dict) and key in row for row in rows)}
-    for key, item in kept.items():
-        if len(rows) != len(results) and (isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0):
+
+def _take_shared(traced: Samples, shared: dict[Hashable, Any]) -> set[Hashable]:
+    """Take a collated batch's items that belong to no one sample out of the rows, and name those that were there."""
+    traced.groups = [
+        part for group in traced.groups for one in unnest(group, 2, (list,)) for part in evenly(Group.open, one)
+    ]
+    kept = {key for key in shared if all(type(group.data) is dict and key in group.data for group in traced.groups)}
+    numbers = [path[0] for group in traced.groups for path in group.paths]
+    for key in kept:
+        if len(numbers) != len(set(numbers)) and (
+            isinstance(shared[key], list | tuple) or getattr(shared[key], "ndim", 0) > 0
+        ):
             raise ValueError(
                 f"The chain makes several patches of each sample, but key {key!r} of the collated batch has no row for "
                 "each sample to repeat with them. Pass a list of samples instead."
             )
-        for row in rows:
-            del row[key]
+        for group in traced.groups:
+            del group.data[key]
     return kept

@@ -1,28 +1,27 @@
-"""Runs a chain on a list of samples and collates the results."""
+"""Runs chains on the samples of one batch, and collates the results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import monai.transforms as mt
-import numpy as np
 import torch
 from monai.data import get_track_meta, list_data_collate
 
 from monai_gpu import backends
+from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.collate import Collator
-from monai_gpu.batch.materialize import materialize
-from monai_gpu.batch.mixing.mixer import Mixer, flattened, regrouped, stages
-from monai_gpu.batch.steps import Step, bind
+from monai_gpu.batch.inputs import Samples
+from monai_gpu.batch.materialize import as_lists, is_empty, materialize, pack, unnest
+from monai_gpu.batch.mixing.mixer import Mixer, stages
+from monai_gpu.batch.steps import Step
 from monai_gpu.batch.tracer import Tracer
-from monai_gpu.tracing.context import Call, Context, volumes_in
-from monai_gpu.tracing.volume import Volume
-from monai_gpu.utils import transfer
-from monai_gpu.utils.arrays import plain_torch
-from monai_gpu.utils.devices import supported_dtype
+from monai_gpu.batch.tuples import aligned, beside_images, is_image
+from monai_gpu.core.rows import Each
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Group, in_order
+from monai_gpu.utils.nested import rebuilt
 
 _MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -45,154 +44,126 @@ class Options:
 
 
 class Engine:
-    """One pass of a batch through a chain. It draws from the chain's own transforms, and never reseeds them.
+    """One batch's way through its chain, or through several that each have some of its samples.
+
+    It draws from the chains' own transforms, and never reseeds them.
 
     Args:
-        chain: the transforms.
         options: how to run them.
-        describe: names a sample in errors, given its index.
+        describe: names a sample in errors, given its number.
+
+    Attributes:
+        traced: the samples with their ops waiting.
     """
 
-    def __init__(self, chain: mt.Compose, options: Options, describe: Callable[[int], str] | None = None) -> None:
-        self.chain, self.options = chain, options
-        self.describe = describe or "sample {}".format
-        self.tracks = get_track_meta() if options.track_meta is None else bool(options.track_meta)
-        lazy = options.lazy or chain.lazy
-        context = Context(options.backend, self.tracks or get_track_meta(), self.tracks, lazy is not False)
-        context.overrides = chain.overrides
-        self.tracer = Tracer(context, options.strict, lazy)
-        self.mixer = Mixer(self.tracer)
-        root = bind(chain)
-        self._mixes = root.mixes
-        self.steps: Sequence[Step] = (root.children or ()) if type(chain) is mt.Compose else [root]
+    def __init__(self, options: Options, describe: Callable[[int], str] = "sample {}".format) -> None:
+        follows = get_track_meta()
+        self.options, self.tracks = options, follows if options.track_meta is None else bool(options.track_meta)
+        self.context = Context(options.backend, self.tracks or follows, self.tracks)
+        self.tracer = Tracer(self.context, options.strict, describe)
+        resized_by = self.tracer.fallbacks.resized_by
+        self.collator = Collator(self.context, self.tracks, options.memory_format, describe, resized_by)
+        self.mixer = Mixer(self.tracer, self.collator)
+        self.traced = Samples([])
 
-    def draw(self, samples: Sequence[Any], before: Callable[[int], object] | None = None) -> list[Any]:
-        """Each sample with its ops waiting, or a list where a step made patches of it.
+    def trace(self, chain: Chain, samples: Samples, before: Callable[[int], object] | None = None) -> None:
+        """Draw for `samples`, and add them to `traced`.
 
-        `before` is called with each sample's index before anything is drawn for it, and again after a mixing step.
+        `before` is called with each sample's number before anything is drawn for it, and again after a mixing step.
         """
-        if not self._mixes:
-            return self._each(self.steps, samples, before, self._sample)
-        first, later = stages(self.steps)
-        results = self._each(first, samples, before, self._sample)
+        context, lazy = self.context, self.options.lazy or chain.compose.lazy
+        context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
+        self.tracer.fallbacks.lazy, self.tracer.in_turn = lazy, before is not None or chain.order.matters()
+        first, later = stages(chain.steps) if chain.mixes else (chain.steps, ())
+        self._trace_each(chain, first, samples, before)
         for stage in later:
-            results = (
-                self._each(stage, results, before, self._resume)
-                if isinstance(stage, list)
-                else self._mix(stage, results)
-            )
-        return results
+            if isinstance(stage, list):
+                self._trace_each(chain, stage, samples, before)
+            else:
+                self.mixer(stage, samples)
+        traced = self.traced
+        traced.groups = in_order(traced.groups + samples.groups) if traced.groups else samples.groups
+        for place, groups in samples.beside.items():
+            traced.beside[place] = in_order(traced.beside[place] + groups) if place in traced.beside else groups
+        traced.tuples |= samples.tuples
 
-    def _each(
-        self,
-        steps: Sequence[Step],
-        samples: Sequence[Any],
-        before: Callable[[int], object] | None,
-        run: Callable[..., Any],
-    ) -> list[Any]:
-        results = []
-        for index, sample in enumerate(samples):
-            if before:
-                before(index)
-            self.tracer.label = partial(self.describe, index)
-            results.append(run(steps, sample))
-        return results
-
-    def _sample(self, steps: Sequence[Step], sample: Any) -> Any:
-        is_pair = isinstance(sample, tuple) and sample and self.chain.map_items
-        return self._pair(steps, sample) if is_pair else self.tracer(steps, self.chain, sample)
-
-    def _resume(self, steps: Sequence[Step], result: Any) -> Any:
-        """Go on after a mixing step. By then, a pair may have become a list of them."""
-        if isinstance(result, list) and result and isinstance(result[0], tuple):
-            return [row for pair in result for row in _patches(self._sample(steps, pair))]
-        return self._sample(steps, result)
-
-    def _mix(self, step: Step, results: list[Any]) -> list[Any]:
-        origins = [index for index, result in enumerate(results) for _ in flattened(result)]
-        if not origins:
-            return results
-        rows = iter(self.mixer(step, flattened(results), self._collator(origins)))
-        return [regrouped(result, rows) for result in results]
-
-    def _collator(self, origins: Sequence[int]) -> Collator:
-        def label(row: int) -> str:
-            return self.describe(origins[row])
-
-        context, layout = self.tracer.context, self.options.memory_format
-        return Collator(context, self.tracks, layout, label, self.tracer.resized_by, self.mixer.stacked)
-
-    def _pair(self, steps: Sequence[Step], sample: tuple[Any, ...]) -> Any:
-        """Run `(image, class, ...)`. The chain is for the image; MONAI would try it on the class too."""
-        make, run = getattr(sample, "_make", tuple), partial(self.tracer, steps, self.chain)
-        if any(map(_is_image, sample[1:])) and _is_random(self.chain):
+    def _trace_each(
+        self, chain: Chain, steps: Sequence[Step], samples: Samples, before: Callable[[int], object] | None
+    ) -> None:
+        """Run `steps`, which are for the images of a tuple. MONAI would try them on its class too."""
+        if not steps and not samples.beside:
+            return
+        places = {0: samples.groups}
+        for place, groups in samples.beside.items():
+            groups = [part for group in groups for part in group.split(is_image(group))]
+            samples.beside[place] = [group for group in groups if not is_image(group)[0]]
+            if images := [group for group in groups if is_image(group)[0]]:
+                places[place] = images
+        if len(places) > 1 and chain.is_random:
             raise ValueError(
-                f"{self.tracer.label()} is a tuple of several images, and a random chain would draw anew for each, so "
-                "they would no longer line up. Use dictionaries and dictionary transforms."
+                f"{self.tracer.describe(list(places.values())[1][0].paths[0][0])} is a tuple of several images, and a "
+                "random chain would draw anew for each, so they would no longer line up. Use dictionaries and "
+                "dictionary transforms."
             )
-        first, rest = run(sample[0]), [run(item) if _is_image(item) else item for item in sample[1:]]
-        if not isinstance(first, list):
-            return make([first, *rest])
-        patches = [item if isinstance(item, list) and volumes_in(item) else [item] * len(first) for item in rest]
-        return [make(row) for row in zip(first, *patches, strict=True)]
+        turns: dict[tuple[int, int], list[Group]] = {}
+        for place, groups in places.items():
+            for group in groups:
+                for part in group.split([path[0] for path in group.paths]) if self.tracer.in_turn else [group]:
+                    turns.setdefault((part.paths[0][0] if self.tracer.in_turn else 0, place), []).append(part)
+        samples.groups = []
+        for (number, place), groups in sorted(turns.items()):
+            if before and not place:
+                before(number)
+            (samples.beside[place] if place else samples.groups).extend(self.tracer(steps, chain.compose, groups))
+        for place in places.keys() - {0}:
+            groups = [part for group in samples.beside[place] for part in unnest(group, 2, (list,))]
+            samples.beside[place] = sorted(groups, key=lambda group: group.paths[0])
 
-    def collate(self, results: Sequence[Any], collate_fn: Callable[..., Any] | None = None) -> Any:
-        """The batch of what `draw` gave, in memory of its own. `list_data_collate` is fused with the chain."""
-        context = self.tracer.context
+    def collate(self, collate_fn: Callable[..., Any] | None = None) -> Any:
+        """The batch of what was traced, in memory of its own. `list_data_collate` is fused with the chain."""
+        traced = self.traced
+        traced.groups = [part for group in traced.groups for part in unnest(group, 2, (list,))]
         if collate_fn not in (None, list_data_collate):
-            return collate_fn([materialize(result, context, "", self.tracks) for result in results])
-        rows, origins = list(results), list(range(len(results)))
-        if isinstance(results[0], list):
-            origins = [index for index, result in enumerate(results) for _ in _patches(result)]
-            rows = [row for result in results for row in _patches(result)]
-        if not rows:
+            self.tracer.fallbacks.ran = True
+            return collate_fn(self._samples())
+        groups = [group for group in traced.groups if not (is_empty(group) and len(group.paths[0]) == 1)]
+        if not groups:
             raise ValueError("The chain left no sample in this batch: it returned an empty list for each.")
-        batch = self._collator(origins)(rows)
-        return _beside_images(batch) if isinstance(rows[0], tuple) else batch
+        if any(len(group.paths[0]) > 2 for group in groups):
+            groups = pack(groups, 2, self.context)
+        like = traced.tuples.get(groups[0].paths[0][0])
+        if traced.tuples and (
+            like is None
+            or {len(traced.tuples.get(path[0], ())) for group in groups for path in group.paths} != {len(like)}
+        ):
+            raise ValueError(
+                "The samples cannot be batched: they are tuples of different lengths, or only some are tuples."
+            )
+        batch = self.collator(groups)
+        if like is not None:
+            columns = [batch, *(self.collator(aligned(traced.beside[place], groups)) for place in range(1, len(like)))]
+            batch = rebuilt(like, columns) if hasattr(like, "_make") else columns
+        self.collator.flush()
+        is_tuple = like is not None or (type(groups[0].data) is Each and isinstance(groups[0].data[0], tuple))
+        return beside_images(batch) if is_tuple else batch
 
+    def _samples(self) -> list[Any]:
+        """The finished samples, or where a step made patches of one, their list."""
+        traced, paths = self.traced, [path for group in self.traced.groups for path in group.paths]
 
-def run_alone(
-    lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., Any] = materialize
-) -> Any:
-    """Apply one of our own transforms to one sample through its `lowering`. Other keys are passed on as they are."""
-    call = Call(transform, sample, Context())
-    lowering(transform, call)
-    if call.keys is None:
-        return finish(call.data, call.context)
+        def finished(groups: list[Group]) -> list[Any]:
+            return [sample for group in groups for sample in materialize(group, self.context, "", self.tracks)]
 
-    def finished(data: dict[Any, Any]) -> dict[Any, Any]:
-        return {key: finish(item, call.context) if type(item) is Volume else item for key, item in data.items()}
+        rows = finished(traced.groups)
+        others = {}
+        for place, groups in traced.beside.items():
+            groups = aligned(groups, traced.groups)
+            others[place] = dict(zip((path for group in groups for path in group.paths), finished(groups), strict=True))
+        for row, path in enumerate(paths):
+            if (like := traced.tuples.get(path[0])) and not (isinstance(rows[row], list) and not rows[row]):
+                rows[row] = rebuilt(like, [rows[row], *(others[place][path] for place in range(1, len(like)))])
+        return list(as_lists(paths, rows, 1)[1])
 
-    return [finished(patch) for patch in call.data] if isinstance(call.data, list) else finished(call.data)
-
-
-def _patches(result: Any) -> list[Any]:
-    return result if isinstance(result, list) else [result]
-
-
-def _is_image(item: Any) -> bool:
-    with plain_torch():
-        return isinstance(item, torch.Tensor | np.ndarray | Volume) and item.ndim > 2
-
-
-def _is_random(transform: Any) -> bool:
-    if type(transform) is mt.Compose:
-        return any(map(_is_random, transform.transforms))
-    return isinstance(transform, mt.Randomizable)
-
-
-def _beside_images(columns: Any) -> Any:
-    """Move the classes of an `(image, class)` batch to the device of its images."""
-    images = columns[0].values() if isinstance(columns[0], Mapping) else columns[:1]
-    with plain_torch():
-        device = next((one.device for one in images if isinstance(one, torch.Tensor) and not one.is_cpu), None)
-    if device is None:
-        return columns
-
-    def moved(column: Any) -> Any:
-        if not isinstance(column, torch.Tensor):
-            return column
-        column = column.to(supported_dtype(column.dtype, device))
-        return transfer.upload([column], device)[0] if type(column) is torch.Tensor else column.to(device)
-
-    return getattr(columns, "_make", list)([columns[0], *map(moved, columns[1:])])
+    def device_data(self) -> list[Any] | None:
+        """All that the collated batch's metadata may hold on a device, or None if code not ours had a hand in it."""
+        return None if self.tracer.fallbacks.ran else self.context.in_metadata

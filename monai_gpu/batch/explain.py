@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,43 +14,61 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
+from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
-from monai_gpu.batch.mixing.columns import Column
+from monai_gpu.batch.inputs import Samples
+from monai_gpu.batch.materialize import unnest
+from monai_gpu.batch.mixing.columns import MixedKey
 from monai_gpu.batch.steps import Step, walk
 from monai_gpu.core.ops import Apply, Filter, Warp
-from monai_gpu.core.planner import Pass, Reduction, plan
+from monai_gpu.core.planner import plan
+from monai_gpu.core.stages import Pass, Reduction, Upload
 from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.tracing.context import volumes_in
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.group import Group
+from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import name_step
 
 _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 
 
-def explain_chain(chain: mt.Compose, samples: Sequence[Any], options: Options) -> str:
-    """Run a private copy of `chain`, with every random step firing, on the first sample, and tell what happened."""
-    run = Engine(clone_chain(chain), replace(options, strict=False))
-    transforms = [step.transform for _, step in walk(run.steps)]
+def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Options) -> str:
+    """Run a private copy of `chain`, with every random step firing, on the first sample, and tell what happened.
+
+    `read` gives the samples anew for each run.
+    """
+    bound, options = Chain(clone_chain(chain)), replace(options, strict=False)
+    transforms = [step.transform for _, step in walk(bound.steps)]
     for transform in transforms:
         if isinstance(transform, mt.RandomizableTransform) and transform.prob > 0:
             transform.prob = 1.0
-    report = _Report(options.backend)
-    run.tracer.watch, run.tracer.context.watch = report.step, report.volume
-    run.mixer.watch = report.mixed
+    report, engine = _Report(options.backend), Engine(options)
+    engine.tracer.watch, engine.context.watch, engine.mixer.watch = report.step, report.volumes, report.mixed
     with _global_generators_kept():
-        (result,) = run.draw(samples[:1])
-        run.collate([result[:1] if isinstance(result, list) else result])
-        run.tracer.context.watch, run.mixer.watch = lambda volume, _: report.check_label(volume), None
+        engine.trace(bound, _first_row(read()))
+        engine.traced.groups = unnest(engine.traced.groups[0], 2, (list,))
+        engine.traced = _first_row(engine.traced)
+        engine.collate()
         for _ in _every_branch(transforms):
-            for volume in volumes_in(run.draw(samples[:1])):
-                report.check_label(volume)
-    rows = [("  " * depth + name_step(step.transform), report.verdict(step)) for depth, step in walk(run.steps)]
+            engine = Engine(options)
+            engine.tracer.watch, engine.context.watch = report.step, lambda volumes, _: report.check_label(volumes)
+            engine.trace(bound, _first_row(read()))
+            for volumes in engine.traced.groups[0].volumes():
+                report.check_label(volumes)
+    rows = [("  " * depth + name_step(step.transform), report.verdict(step)) for depth, step in walk(bound.steps)]
     width = max((len(name) for name, _ in rows), default=0)
     lines = ["Steps", *(f"  {name:{width}}  {verdict}".rstrip() for name, verdict in rows)]
     for key, passes in report.passes.items():
         lines += [f"Passes over {'the image' if key is None else repr(key)}, when every random step fires"]
         lines += [f"  {number}. {text}" for number, text in enumerate(passes, 1)]
     return "\n".join([*lines, *report.warnings])
+
+
+def _first_row(samples: Samples) -> Samples:
+    def first_of(groups: list[Group]) -> list[Group]:
+        return [groups[0].for_rows(np.array([0]))]
+
+    beside = {place: first_of(groups) for place, groups in samples.beside.items()}
+    return Samples(first_of(samples.groups), beside, samples.tuples)
 
 
 def _every_branch(transforms: Sequence[Any]) -> Iterator[None]:
@@ -85,7 +103,7 @@ class _Report:
     def step(self, transform: Any, reason: str | None) -> None:
         self._reasons[id(transform)] = self._reasons.get(id(transform)) or reason
 
-    def mixed(self, column: Column, transform: Any) -> None:
+    def mixed(self, column: MixedKey, transform: Any) -> None:
         key = column.key
         self.passes.setdefault(key, []).append(f"{type(transform).__name__} mixes the whole batch, in place")
         if column.blended and len(column.shape) > 2 and column.shape[0] == 1 and _LABEL_NAME.search(str(key)):
@@ -104,42 +122,41 @@ class _Report:
             return f"falls back to one sample at a time: {reason}"
         return "fused" if id(step.transform) in self._reasons else "fused (not reached by this sample)"
 
-    def volume(self, volume: Volume, reason: str) -> None:
-        if not volume.ops and volume.stored.device == volume.device and (reason or volume.step is None):
+    def volumes(self, volumes: Volumes, reason: str) -> None:
+        volumes, texts = volumes.for_rows(np.array([0])), []
+        source = volumes.ops[0].op
+        if not volumes.has_ops() and source.device == volumes.device and (reason or volumes.step is None):
             return
-        where = f"{volume.device}, {backends.choose(self._backend, volume.device)}"
-        texts, done = [], 0
-        if volume.stored.device != volume.device:
-            texts.append(f"copy from {volume.stored.device} to {volume.device}, only the window that is read")
-        for stage in plan(volume.ops, tuple(volume.stored.shape), volume.stored.dtype):
+        where = f"{volumes.device}, {backends.choose(self._backend, volumes.device)}"
+        if source.device != volumes.device:
+            texts.append(f"copy from {source.device} to {volumes.device}, only the window that is read")
+        for stage in plan(volumes.resolved(), 1, source.device):
+            if isinstance(stage, Upload):
+                continue
+            names = " + ".join(
+                dict.fromkeys(type(step).__name__ for one in stage.entries for step in one.steps if step)
+            )
             if isinstance(stage, Pass):
-                names = dict.fromkeys(
-                    type(step).__name__ for steps in volume.authors[done : stage.ops] for step in steps
-                )
-                shape, dtype = "x".join(map(str, stage.full_shape)), str(stage.dtype).removeprefix("torch.")
-                texts.append(f"{' + '.join(names) or 'copy'} -> {shape} {dtype} [{where}]")
-                done = stage.ops
+                shape, dtype = "x".join(map(str, stage.channels + stage.size)), str(stage.dtype).removeprefix("torch.")
+                texts.append(f"{names or 'copy'} -> {shape} {dtype} [{where}]")
             elif isinstance(stage, Reduction):
-                texts.append(f"statistics for {self._author(volume, stage.measure)} [{where}]")
-            elif not stage.free:
-                texts.append(f"{self._author(volume, stage)} [{volume.device}, torch, one sample at a time]")
+                texts.append(f"statistics for {names} [{where}]")
+            elif not stage.op.free:
+                texts.append(f"{names} [{volumes.device}, torch, one sample at a time]")
         texts[-1] += f", early because {reason}" if reason else ""
-        passes = self.passes.setdefault(volume.key, [])
+        passes = self.passes.setdefault(volumes.key, [])
         if passes[-len(texts) :] != texts:  # the patches of a sample all tell the same
             passes += texts
-        self.check_label(volume)
+        self.check_label(volumes)
 
-    @staticmethod
-    def _author(volume: Volume, op: object) -> str:
-        return next(type(steps[0]).__name__ for one, steps in zip(volume.ops, volume.authors, strict=True) if one is op)
-
-    def check_label(self, volume: Volume) -> None:
-        if not (_LABEL_NAME.search(str(volume.key)) or volume.stored.dtype in (torch.bool, torch.int64)):
+    def check_label(self, volumes: Volumes) -> None:
+        (source, _), *ops = volumes.row_ops(0)
+        if not (_LABEL_NAME.search(str(volumes.key)) or source.dtype in (torch.bool, torch.int64)):
             return
-        for op, steps in zip(volume.ops, volume.authors, strict=True):
+        for op, steps in ops:
             interpolates = op.linear if isinstance(op, Warp | Filter) else isinstance(op, Apply) and op.interpolates
             if interpolates:
-                subject = "the image" if volume.key is None else repr(volume.key)
+                subject = "the image" if volumes.key is None else repr(volumes.key)
                 self.warnings[
                     f"Warning: {subject} looks like a label, but {type(steps[-1]).__name__} interpolates it, which "
                     'blends its classes. Give it mode="nearest".'

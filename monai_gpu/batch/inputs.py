@@ -1,20 +1,55 @@
-"""From what `BatchCompose` is given to a list of samples."""
+"""From what `BatchCompose` is given to groups."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_gpu.core.rows import Each
+from monai_gpu.core.tensors import Tensors, is_ordinary
+from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.metadata import Metadata
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.uncollating import count_axes, count_rows, unbind, uncollate
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.arrays import plain_torch
 
 
-def split(batch: Any) -> tuple[Sequence[Any], dict[Hashable, Any]]:
+@dataclass(slots=True)
+class Samples:
+    """The samples of a batch.
+
+    Attributes:
+        groups: the samples, or of `(image, class, ...)` tuples the images.
+        beside: for each later place of the tuples, the groups of what stands there.
+        tuples: by number, the samples that are tuples, for their type and length.
+    """
+
+    groups: list[Group]
+    beside: dict[int, list[Group]] = field(default_factory=dict)
+    tuples: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(samples: Sequence[Any], maps_items: bool, numbers: Sequence[int] | None = None) -> Samples:
+        """`samples`, which may have other `numbers` in their batch than their places."""
+        numbers = range(len(samples)) if numbers is None else numbers
+        if not (maps_items and any(issubclass(kind, tuple) for kind in set(map(type, samples)))):
+            return Samples([Group(list(zip(numbers, strict=True)), Each(samples))])
+        tuples = {number: one for number, one in zip(numbers, samples, strict=True) if isinstance(one, tuple) and one}
+        images = Each(one[0] if number in tuples else one for number, one in zip(numbers, samples, strict=True))
+        beside = {}
+        for place in range(1, max(map(len, tuples.values()), default=0)):
+            items = {number: one[place] for number, one in tuples.items() if place < len(one)}
+            beside[place] = [Group(list(zip(items, strict=True)), Each(items.values()))]
+        return Samples([Group(list(zip(numbers, strict=True)), images)], beside, tuples)
+
+
+def read_batch(batch: Any, maps_items: bool) -> tuple[Samples, dict[Hashable, Any]]:
     """The samples of a list of them or of a collated batch, and the batch's items that have no row for each sample.
 
     Each sample holds those items too. Nothing is copied.
@@ -23,76 +58,70 @@ def split(batch: Any) -> tuple[Sequence[Any], dict[Hashable, Any]]:
         if not batch:
             raise ValueError("BatchCompose got an empty list. Give it at least one sample.")
         if not _looks_collated(batch):
-            return batch, {}
-        size = _length(batch[0])
-        columns = [_rows(item, size, index) for index, item in enumerate(batch)]  # as in [images, classes]
-        if all(columns):
-            return list(zip(*columns, strict=True)), {}
+            return Samples.of(batch, maps_items), {}
+        count = count_rows(batch[0])  # as in [images, classes]
+        if not maps_items and (rows := uncollate(batch, count, _split)):
+            return Samples.of(list(map(tuple, rows)), maps_items), {}
+        if all(columns := [_column(item, count, place) for place, item in enumerate(batch)]):
+            images, *others = ([_group(count, column)] for column in columns)
+            return Samples(images, dict(enumerate(others, 1)), dict.fromkeys(range(count), (None,) * len(batch))), {}
     elif isinstance(batch, Mapping):
-        arrays = [item for item in batch.values() if _length(item)]
-        size = _length(max(arrays, key=_rank, default=None))
-        found = {key: _rows(item, size, key) for key, item in batch.items()}
-        if size:
-            samples = [{key: rows[i] if rows else batch[key] for key, rows in found.items()} for i in range(size)]
-            return samples, {key: batch[key] for key, rows in found.items() if not rows}
-    elif rows := _rows(batch, _length(batch), None):
-        return rows, {}
+        count = count_rows(max(filter(count_rows, batch.values()), key=count_axes, default=None))
+        found = {key: _column(item, count, key) for key, item in batch.items()}
+        if count:
+            data = {key: column or Each([batch[key]] * count) for key, column in found.items()}
+            return Samples([_group(count, data)]), {key: batch[key] for key, column in found.items() if not column}
+    elif column := _column(batch, count := count_rows(batch), None):
+        return Samples([_group(count, column)]), {}
     raise TypeError(
         f"BatchCompose takes a list of samples or a collated batch, but this {type(batch).__name__} holds no arrays "
         "with a common first axis. Put a lone sample in a list."
     )
 
 
+def _group(count: int, data: Any) -> Group:
+    return Group(list(zip(range(count), strict=True)), data)
+
+
 def _looks_collated(items: Sequence[Any]) -> bool:
     """Whether a list is the columns of a batch. Plain arrays of one rank cannot be told from samples, so are those."""
+    if not isinstance(items[0], torch.Tensor | np.ndarray) and not isinstance(items[-1], MetaTensor):
+        return False
     if any(isinstance(item, MetaTensor) and item.is_batch for item in (items[0], items[-1])):
         return True
-    return len(items) > 1 and _rank(items[0]) > 3 and _rank(items[0]) != _rank(items[-1])
+    return len(items) > 1 and count_axes(items[0]) > 3 and count_axes(items[0]) != count_axes(items[-1])
 
 
-def _rank(item: Any) -> int:
+def _column(item: Any, count: int, key: Hashable) -> Column | None:
+    """What collation made `item` of, or None if it cannot have. A tensor stays one."""
+    if not isinstance(item, torch.Tensor):
+        return uncollate(item, count, lambda tensor: _split(tensor, key)) if count else None
+    _check_is_batch(item, key)
     with plain_torch():
-        return int(item.ndim) if isinstance(item, torch.Tensor | np.ndarray) else 0
+        if not (count and item.ndim and item.shape[0] == count):
+            return None
+        if not is_ordinary(item) or item.layout is not torch.strided:
+            return Each(_split(item))
+        volumes = Volumes(Tensors.of_batch(item if type(item) is torch.Tensor else item.as_subclass(torch.Tensor)))
+    volumes.key = key
+    if isinstance(item, MetaTensor) and item.is_batch:
+        volumes.metadata = Metadata.of_batch(item, count)
+    return volumes
 
 
-def _length(item: Any) -> int:
-    with plain_torch():
-        return len(item) if _rank(item) else 0
+def _split(tensor: torch.Tensor, key: Hashable = None) -> list[Any]:
+    _check_is_batch(tensor, key)
+    rows = unbind(tensor)
+    return (
+        wrap_rows(rows, Metadata.of_batch(tensor, len(rows)))
+        if isinstance(tensor, MetaTensor) and tensor.is_batch
+        else rows
+    )
 
 
-def _rows(item: Any, size: int, key: Hashable) -> list[Any] | None:
-    """What collation made `item` of, or None if it cannot have."""
-    if isinstance(item, MetaTensor) and _rank(item) > 2 and not item.is_batch:
+def _check_is_batch(tensor: torch.Tensor, key: Hashable) -> None:
+    if isinstance(tensor, MetaTensor) and not tensor.is_batch and count_axes(tensor) > 2:
         raise ValueError(
             f"BatchCompose got a MetaTensor{'' if key is None else f' under key {key!r}'} that is one sample, not a "
             "batch (`is_batch` is False). Put the sample in a list, or collate with monai.data.list_data_collate."
         )
-    if isinstance(item, torch.Tensor | np.ndarray):
-        if _length(item) != size:
-            return None
-        if isinstance(item, np.ndarray):
-            return [item[i, ...] for i in range(size)]
-        with plain_torch():
-            rows = list(item.as_subclass(torch.Tensor).unbind())
-        return _with_metadata(rows, item) if isinstance(item, MetaTensor) and item.is_batch else rows
-    if isinstance(item, list | tuple) and len(item) == size and all(isinstance(one, str | bytes) for one in item):
-        return list(item)
-    if isinstance(item, Mapping | list | tuple) and item:
-        columns = [_rows(one, size, key) for one in (item.values() if isinstance(item, Mapping) else item)]
-        if all(columns):
-            rows = list(zip(*columns, strict=True))
-            return [dict(zip(item, row, strict=True)) if isinstance(item, Mapping) else list(row) for row in rows]
-    return None
-
-
-def _with_metadata(rows: list[torch.Tensor], batch: MetaTensor) -> list[Volume]:
-    columns = {name: _rows(value, len(rows), name) for name, value in batch.meta.items()}
-    histories: list[Any] = batch.applied_operations if len(batch.applied_operations) == len(rows) else [[]] * len(rows)
-    volumes = []
-    for index, (row, history) in enumerate(zip(rows, histories, strict=True)):
-        meta = {name: column[index] if column else batch.meta[name] for name, column in columns.items()}
-        volume = Volume(row)
-        own = {"_meta": meta, "_applied_operations": history, "_is_batch": False}
-        volume.metadata = Metadata(vars(batch) | own, type(batch))
-        volumes.append(volume)
-    return volumes

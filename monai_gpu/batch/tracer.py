@@ -1,183 +1,229 @@
-"""Walks one sample through a chain as `Compose` would, piling up ops wherever a step has a lowering."""
+"""Takes groups through a chain as `Compose` would take each sample, piling up ops wherever a step has a lowering."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import monai.transforms as mt
 import numpy as np
 from monai.data import MetaTensor
-from monai.transforms.lazy.functional import apply_pending_transforms
 
-from monai_gpu.batch.materialize import materialize
+from monai_gpu.batch.fallback import Fallbacks
+from monai_gpu.batch.materialize import is_empty, pack, unnest
 from monai_gpu.batch.steps import Step
-from monai_gpu.tracing.context import Call, Context, can_unwrap, unwrap, volumes_in
-from monai_gpu.tracing.history import push, record
+from monai_gpu.core.merging import RunEnd, is_mergeable
+from monai_gpu.core.rows import Each, Entry, each, full_mask
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Group, Path, evenly, in_order
+from monai_gpu.tracing.history import Later, push, record
+from monai_gpu.tracing.reading import Stored, Uneven, trace
 from monai_gpu.tracing.registry import Decline, NoKeys
-from monai_gpu.tracing.volume import Volume
-from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import add_context, name_step
 
-_BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
+_MOST_JOINED = 16  # parts that went their own ways: each one's ops take room in the table of all
+Choice = tuple[int, ...]  # which of a container's steps a sample takes, in their order
 
 
 class Tracer:
-    """Runs the samples of one batch, in turn, so that every draw falls where MONAI's would.
+    """Runs the steps of one batch. Every step meets its rows in their order, so each draw falls where MONAI's would.
 
     Attributes:
-        label: names the current sample in errors.
+        describe: names a sample in errors, given its number.
+        in_turn: whether steps share a generator or other state, so that each must meet one row at a time.
         watch: told of each step that ran, and if it fell back, why.
-        resized_by: for each key, the last step that fell back and changed its shape.
     """
 
-    def __init__(self, context: Context, strict: bool = False, lazy: bool | None = False) -> None:
-        self.context, self.strict = context, strict
-        self.lazy = lazy  # None leaves it to each transform's own flag
-        self.label: Callable[[], str] = lambda: "the sample"
+    def __init__(self, context: Context, strict: bool, describe: Callable[[int], str]) -> None:
+        self.context, self.describe, self.fallbacks = context, describe, Fallbacks(context, strict)
+        self.in_turn = False
         self.watch: Callable[[Any, str | None], None] | None = None
-        self.resized_by: dict[Hashable, Any] = {}
-        self._private: dict[int, Any] = {}  # what fallbacks returned, and the next may write to
 
-    def __call__(self, steps: Sequence[Step], chain: mt.Compose, data: Any) -> Any:
-        data = self._sequence(steps, chain, data)
-        self._private.clear()
-        if self.context.lazy:
-            self.context.merge(volumes_in(data))
-        return data
+    def __call__(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int = 1) -> list[Group]:
+        groups = self._sequence(steps, chain, groups, depth)
+        self.context.end_runs(volumes for group in groups for volumes in group.volumes())
+        return groups
 
-    def _sequence(self, steps: Sequence[Step], chain: mt.Compose, data: Any) -> Any:
-        depth = int(chain.map_items)
+    def _sequence(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int) -> list[Group]:
+        """Run `steps` on the data that the first `depth` parts of a path lead to."""
+        deepest = depth + int(chain.map_items)
         for step in steps:
-            data = self._map(step, chain, data, depth)
-        return data
+            if step.children is not None and step.takes_lists:
+                groups = self._nested(step, groups, depth)
+                continue
+            reach, done = depth if step.takes_lists else deepest, []
+            if groups and max([len(group.paths[0]) for group in groups]) > reach:
+                groups = pack(groups, reach, self.context, f"{name_step(step.transform)} takes a whole list")
+            for group in groups:
+                if type(group.data) is not Each and not self.in_turn:
+                    done += self._step(step, group, chain.unpack_items)
+                    continue
+                for part in unnest(group, reach):
+                    if len(part.paths[0]) < reach and is_empty(part):
+                        done.append(part)
+                        continue
+                    for one in part.split(part.paths) if self.in_turn else [part]:
+                        done += self._step(step, one, chain.unpack_items)
+            groups = done
+        return groups
 
-    def _map(self, step: Step, chain: mt.Compose, data: Any, depth: int) -> Any:
-        if depth > 0 and isinstance(data, (list, tuple)) and not step.takes_lists:
-            return [self._map(step, chain, item, depth - 1) for item in data]
-        if step.children is not None:
-            return self._nested(step.transform, step.children, data)
-        try:
-            return self._step(step, data, chain.unpack_items)
-        except Exception as error:
-            add_context(error, f"in {name_step(step.transform)} on {self.label()}")
-            raise
-
-    def _nested(self, chain: Any, children: Sequence[Step], data: Any) -> Any:
-        context, outer = self.context, self.context.overrides
-        if not (context.lazy and chain.overrides):
-            return self._container(chain, children, data)
-        context.overrides = chain.overrides
-        data = self._container(chain, children, data)
-        context.merge(volumes_in(data))
-        context.overrides = outer
-        return data
-
-    def _container(self, chain: Any, children: Sequence[Step], data: Any) -> Any:
-        if type(chain) is mt.Compose or not children:
-            return self._sequence(children, chain, data)
-        order: Any
-        if type(chain) is mt.OneOf:
-            order = [chain.R.multinomial(1, chain.weights).argmax()]
-        elif type(chain) is mt.RandomOrder:
-            order = chain.R.permutation(range(len(children)))
+    def _nested(self, step: Step, groups: list[Group], depth: int) -> list[Group]:
+        context, outer, chain = self.context, self.context.overrides, step.transform
+        if own_overrides := context.lazy and chain.overrides:
+            context.overrides = chain.overrides
+        if type(chain) is mt.Compose or not step.children:
+            groups = self._sequence(step.children or (), chain, groups, depth)
         else:
-            count = chain.R.randint(chain.min_num_transforms, chain.max_num_transforms + 1)
-            order = chain.R.choice(len(children), count, replace=chain.replace, p=chain.weights).tolist()
-        return self.note_order(chain, order, self._sequence([children[index] for index in order], chain, data))
+            units = dict.fromkeys(path[:depth] for group in groups for path in group.paths)
+            groups = self.choose(step, groups, {unit: draw_choice(chain) for unit in units}, depth)
+        if own_overrides:
+            context.end_runs(volumes for group in groups for volumes in group.volumes())
+            context.overrides = outer
+        return groups
 
-    def note_order(self, chain: Any, order: Any, data: Any) -> Any:
-        """Record which of its steps a `OneOf`, `SomeOf` or `RandomOrder` ran, for its inverse."""
+    def choose(self, step: Step, groups: list[Group], choices: dict[Path, Choice], depth: int) -> list[Group]:
+        """Take the rows of each of `choices` through its steps of a `OneOf`, `SomeOf` or `RandomOrder`."""
+        chain, children = step.transform, step.children or ()
+        if not self.in_turn and all(len(choice) < 2 for choice in choices.values()):  # no step is in two choices
+            rounds = [[[unit for unit in choices if choices[unit] == one] for one in dict.fromkeys(choices.values())]]
+        else:
+            runs = [list(run) for _, run in itertools.groupby(choices, choices.get if not self.in_turn else None)]
+            rounds = [runs[start : start + _MOST_JOINED] for start in range(0, len(runs), _MOST_JOINED)]
+        rows: dict[Path, list[tuple[int, int]]] = {}
+        for number, group in enumerate(groups):
+            for row, path in enumerate(group.paths):
+                rows.setdefault(path[:depth], []).append((number, row))
+        result = []
+        for parts in rounds:
+            done = []
+            for units in parts:
+                choice, own = choices[units[0]], _pick(groups, [row for unit in units for row in rows[unit]])
+                steps = [children[index] for index in choice if not children[index].mixes]
+                done += self._note_choice(chain, choice, self._sequence(steps, chain, own, depth), depth)
+            result += in_order(done) if len(parts) > 1 else done
+        return result
+
+    def _note_choice(self, chain: Any, choice: Choice, groups: list[Group], depth: int) -> list[Group]:
+        """Record which of its steps a container ran, for its inverse. MONAI does not where those made a list."""
         header = self.context.header(chain)
         if header is None:
-            return data
+            return groups
+        extra: dict[str, Any] = (
+            {"index": np.int64(choice[0])} if type(chain) is mt.OneOf else {"applied_order": list(choice)}
+        )
+        if type(chain) is mt.RandomOrder:
+            extra = {"applied_order": Later(np.array, list(choice))}
 
-        def noted(item: Any) -> Any:
-            if isinstance(item, Volume | MetaTensor):
-                item = unwrap(item)
-                extra = {"index": order[0]} if type(chain) is mt.OneOf else {"applied_order": order}
-                push(item, record(header, item.size, extra))
-            return item
+        def note(group: Group) -> Group:
+            if len(group.paths[0]) > depth:
+                return group
+            data = group.open().data if type(group.data) is Each else group.data
+            if type(chain) is mt.SomeOf and type(data) is dict and any(chain.trace_key(key) in data for key in data):
+                return self.fallbacks.run(
+                    lambda sample: _note_as_some_of(chain, choice, sample), group, "SomeOf notes it"
+                )
+            columns = [_trace_if_tracked(column) for column in group.columns()]
+            group.data = dict(zip(data, columns, strict=True)) if type(data) is dict else columns[0]
+            group.private &= type(group.data) is Each
+            for volumes in group.volumes():
+                push(volumes, record(header, each(lambda shape: shape[1:], volumes.shape), extra))
+            return group
 
-        return {key: noted(item) for key, item in data.items()} if isinstance(data, Mapping) else noted(data)
+        return [done for group in groups for done in evenly(note, group)]
 
-    def _step(self, step: Step, data: Any, unpack: bool) -> Any:
+    def _step(self, step: Step, group: Group, unpack: bool) -> list[Group]:
+        if step.children is not None:  # it meets each row on its own
+            return self._nested(step, [group], len(group.paths[0]))
+        try:
+            return [self._run(step, group, unpack)]
+        except Uneven as uneven:
+            kinds = uneven.kinds
+        except Exception as error:
+            row = vars(error).pop("row", 0)
+            sample = group.paths[row if type(row) is int and row < len(group) else 0][0]
+            add_context(error, f"in {name_step(step.transform)} on {self.describe(sample)}")
+            raise
+        return [done for part in group.split(kinds) for done in self._step(step, part, unpack)]
+
+    def _run(self, step: Step, group: Group, unpack: bool) -> Group:
         transform, reason = step.transform, step.lowering
         if callable(reason):
-            call = Call(transform, data, self.context)
+            start = Entry(None, 0).number if self.context.lazy else 0
             try:
-                reason(transform, call)
+                reason(transform, Call(transform, group, self.context))
             except Decline as declined:
                 if isinstance(declined, NoKeys) and not isinstance(transform, mt.MultiSampleTrait):
-                    return transform(call.data)  # for its draws
-                data, reason = call.data, str(declined)
+                    return _draw_only(transform, group)
+                _split_by_size(group)
+                reason = str(declined)
             else:
                 if self.context.lazy:
-                    self._extend_geometry(transform, volumes_in(call.data))
+                    self._extend_runs(transform, group, start)
                 if self.watch:
                     self.watch(transform, None)
-                return call.data
-        return self._fall_back(transform, data, reason, unpack)
-
-    def _extend_geometry(self, transform: Any, volumes: list[Volume]) -> None:
-        eager = self.lazy is None and not getattr(transform, "lazy", False)
-        interrupted = eager or any(volume.interrupts_geometry() for volume in volumes)
-        if interrupted:
-            self.context.merge(volumes)  # which takes in this step's ops, unmerged
-        for volume in volumes:
-            volume.mark()
-
-    def _fall_back(self, transform: Any, data: Any, reason: str, unpack: bool) -> Any:
-        if self.strict:
-            raise RuntimeError(
-                f"{name_step(transform)} would run one sample at a time, because {reason}. Move it before the copy "
-                "to the device, replace it, or pass strict=False."
-            )
-        if self._private.pop(id(data), None) is None:
-            if self.context.lazy:
-                self.context.merge(volumes_in(data))
-            data = materialize(data, self.context, f"{name_step(transform)} needs it")
+                return group
         if self.watch:
             self.watch(transform, reason)
-        given, before = _items(data), _shapes(data)
-        overrides = self.context.overrides if self.context.lazy else None  # only MONAI's lazy mode can follow these
-        options = {"lazy": self.lazy if overrides else False} if isinstance(transform, mt.LazyTrait) else {}
-        data = transform(*data, **options) if unpack and isinstance(data, tuple) else transform(data, **options)
-        if overrides:
-            data = apply_pending_transforms(data, None, dict(overrides))
-        if _runs_user_code(transform):
-            data = self._without_buffers(data, given)
-        after = _shapes(data[0] if isinstance(data, list) and data else data)
-        self.resized_by |= {key: transform for key, shape in after.items() if before.get(key) != shape}
-        self._private[id(data)] = data
-        return data
+        return self.fallbacks(transform, group, reason, unpack)
 
-    def _without_buffers(self, data: Any, given: Mapping[Hashable, Any]) -> Any:
-        """Copy the arrays that a user's function replaced: it may overwrite them for the next sample."""
-        quiet = replace(self.context, watch=None)
-        copies = {
-            key: materialize(item, quiet) for key, item in _items(data).items() if _may_be_buffer(item, given.get(key))
-        }
-        return (data | copies if type(data) is dict else copies.get(None, data)) if copies else data
+    def _extend_runs(self, transform: Any, group: Group, start: int) -> None:
+        """End the lazy runs before a step, for the rows to which it has added anything that a run cannot hold."""
+        columns = [(volumes, [one for one in volumes.ops if one.number > start]) for volumes in group.volumes()]
+        mask = full_mask(len(group)) if self.fallbacks.lazy is None and not getattr(transform, "lazy", False) else 0
+        for _, added in columns:
+            for entry in added:
+                mask |= 0 if type(entry.op) in (Tensors, RunEnd) or is_mergeable(entry.op) else entry.mask
+        for volumes, added in columns if mask else ():
+            volumes.ops.insert(len(volumes.ops) - len(added), Entry(self.context.run_end(volumes), mask, number=start))
+            volumes.ops.append(Entry(RunEnd(None), mask))
 
 
-def _may_be_buffer(item: Any, given: Any) -> bool:
-    if not (can_unwrap(item) and can_unwrap(given)):
-        return False
-    with plain_torch():
-        starts = {one.ctypes.data if isinstance(one, np.ndarray) else one.data_ptr() for one in (item, given)}
-        return len(starts) > 1 and item.nbytes <= _BUFFER_BYTES
+def draw_choice(chain: Any) -> Choice:
+    if type(chain) is mt.OneOf:
+        return (int(chain.R.multinomial(1, chain.weights).argmax()),)
+    if type(chain) is mt.RandomOrder:
+        return tuple(chain.R.permutation(range(len(chain.transforms))).tolist())
+    count = chain.R.randint(chain.min_num_transforms, chain.max_num_transforms + 1)
+    return tuple(chain.R.choice(len(chain.transforms), count, replace=chain.replace, p=chain.weights).tolist())
 
 
-def _runs_user_code(transform: Any) -> bool:
-    return isinstance(transform, (mt.Lambda, mt.Lambdad)) or not type(transform).__module__.startswith("monai")
+def _pick(groups: list[Group], rows: list[tuple[int, int]]) -> list[Group]:
+    """The groups of some `rows`, each given by the number of its group and its place there."""
+    parts = ((groups[number], [row for _, row in run]) for number, run in itertools.groupby(rows, lambda row: row[0]))
+    return [group if len(own) == len(group) else group.for_rows(np.array(own)) for group, own in parts]
 
 
-def _items(data: Any) -> dict[Hashable, Any]:
-    return dict(data) if isinstance(data, Mapping) else {None: data}
+def _trace_if_tracked(column: Any) -> Any:
+    """A column as volumes if it may have a history."""
+    return (
+        trace(column)
+        if type(column) is Each and any(isinstance(one, MetaTensor | Stored) for one in column)
+        else column
+    )
 
 
-def _shapes(data: Any) -> dict[Hashable, Any]:
-    with plain_torch():
-        return {key: item.shape for key, item in _items(data).items() if hasattr(item, "shape")}
+def _note_as_some_of(chain: mt.SomeOf, choice: Choice, sample: dict[Any, Any]) -> dict[Any, Any]:
+    """`SomeOf` alone also notes itself in a history that is kept under a key of its own."""
+    for key in list(sample):
+        if isinstance(sample[key], MetaTensor) or chain.trace_key(key) in sample:
+            chain.push_transform(sample, key, extra_info={"applied_order": list(choice)})
+    return sample
+
+
+def _split_by_size(group: Group) -> None:
+    """Have a group that a lowering declined split, if its rows differ in size. Only some may be the reason."""
+    sizes = [volumes.size for volumes in group.volumes() if volumes.step and type(volumes.size) is Each]
+    if sizes:
+        raise Uneven(list(zip(*sizes, strict=True)))
+
+
+def _draw_only(transform: Any, group: Group) -> Group:
+    """Call a transform that has none of its keys in the rows, and so touches no image, for its draws."""
+    loose = {key: column for key, column in group.data.items() if not isinstance(column, Volumes)}
+    results = [transform({key: column[row] for key, column in loose.items()}) for row in range(len(group))]
+    group.data |= {key: Each(result[key] for result in results) for key in loose}
+    return group

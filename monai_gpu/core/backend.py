@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import torch
 
-from monai_gpu.core.planner import Pass, Reduction
+from monai_gpu.core.ops import Measure
+from monai_gpu.core.stages import Pass, Reduction
+from monai_gpu.core.tensors import Tensors
 
 MOMENTS = 5  # count, sum, sum of squares, minimum, maximum
 
 
 class Job(NamedTuple):
-    """A pass with the plain tensors that it reads and writes. Both are channel-first, with any strides."""
+    """A pass with the arrays that its rows read and write, and the `statistics` that its program reads."""
 
-    source: torch.Tensor
+    source: Tensors
     stage: Pass
-    target: torch.Tensor
+    target: Tensors
+    statistics: Mapping[Measure, Tensors] = MappingProxyType({})
 
 
 class Probe(NamedTuple):
-    """A reduction with the plain tensor that it reads."""
+    """A reduction with the arrays that its rows read."""
 
-    source: torch.Tensor
+    source: Tensors
     stage: Reduction
 
 
@@ -34,11 +38,14 @@ class Backend(Protocol):
         """Fill each job's target."""
 
     def moments(self, probes: Sequence[Probe]) -> torch.Tensor:
-        """Partial `MOMENTS` of sources with one number of channels, shaped (probe, channel, any parts, moment).
+        """Partial `MOMENTS` of sources with one number of channels, shaped (row, channel, any parts, moment).
 
         They are float64 wherever the device has it. A part without voxels is (0, 0, 0, inf, -inf). A NaN voxel must
         reach the sum of squares, and may or may not reach the minimum and maximum.
         """
 
     def summarise(self, moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
-        """Turn what `moments` gave into (probe, channel or 1, `Statistic`), contiguous and on the same device."""
+        """Turn what `moments` gave into (row, channel or 1, `Statistic`), contiguous and on the same device."""
+
+
+BackendFor = Callable[[torch.device], Backend]

@@ -1,75 +1,169 @@
-"""Runs the plans of many samples together: one upload, then one call to the backend for each round of stages."""
+"""Runs the plans of several groups together: one upload, then one call to the backend for each round of stages."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.profiler import record_function
 
-from monai_gpu import backends
-from monai_gpu.backends import table
-from monai_gpu.backends.torch_backend.geometry import apply_view
-from monai_gpu.core.backend import Backend, Job, Probe
-from monai_gpu.core.ops import Dense, Op
-from monai_gpu.core.planner import Pass, Reduction, Stage, narrow, plan
+from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
+from monai_gpu.core.ops import Dense, Measure, Measured, Op
+from monai_gpu.core.planner import plan
+from monai_gpu.core.rows import Entry, full_mask, listed, rows_of
+from monai_gpu.core.stages import Application, Pass, Reduction, Stage, Upload
+from monai_gpu.core.tensors import Tensors, count_voxels
+from monai_gpu.core.uploads import upload
+from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
-from monai_gpu.utils.arrays import HostArray
-from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
 
-_CHUNK_VOXELS = 1 << 20  # on the CPU, samples with several stages go this much at a time, to stay in the cache
+_CHUNK_VOXELS = 1 << 20  # on the CPU, rows with several stages go this much at a time, to stay in the cache
 
 
 @dataclass(slots=True)
-class _Task:
-    number: int
-    data: torch.Tensor
-    stages: list[Stage]
+class Work:
+    """The ops of a group of `count` rows, to be carried out for those of `mask`.
 
-
-def execute(
-    work: Sequence[tuple[torch.Tensor | HostArray, Sequence[Op]]],
-    target: Callable[[int], torch.Tensor],
-    device: torch.device,
-    backend: str | None,
-) -> None:
-    """Apply each list of ops to its plain tensor, which may be on any device and is only read.
-
-    Args:
-        work: the tensors with their ops.
-        target: gives the tensor on `device` that receives a result. It is asked as late as possible.
-        device: where the work is done.
-        backend: a backend's name, or None for the device's default.
+    Attributes:
+        entries: a row's first holds the `Tensors` that it starts from, which may be on any device and are only read.
+        target: receives the results of those rows.
     """
-    tasks = []
-    for number, (source, ops) in enumerate(work):
-        if isinstance(source, HostArray):
-            if supported_dtype(source.dtype, device) is source.dtype and source.needs_converting:
-                tasks.append(_Task(number, *_convert_window(source, ops)))
-                continue
-            source = source.whole
-        source = source.to(supported_dtype(source.dtype, device))
-        tasks.append(_Task(number, source, plan(ops, tuple(source.shape), source.dtype)))
-    _upload([task for task in tasks if task.data.device != device], device)
-    fast = backends.load(backends.choose(backend, device))
-    for chunk in _chunks(tasks) if device.type == "cpu" else [tasks]:
-        needed = [dense for task in chunk for stage in task.stages if type(stage) is Pass for dense in stage.needs]
-        if needed:
-            _provide(needed, device, backend)
+
+    entries: Sequence[Entry]
+    count: int
+    mask: int
+    target: Tensors
+
+    @staticmethod
+    def of(source: Tensors, ops: Sequence[Op], target: Tensors) -> Work:
+        """`ops` for every row of `source`."""
+        mask = full_mask(len(source))
+        return Work([Entry(op, mask) for op in (source, *ops)], len(source), mask, target)
+
+
+def execute(works: Sequence[Work], device: torch.device, backend_for: BackendFor) -> None:
+    """Fill the targets of `works`, which are on `device`."""
+    tasks = [_Task(work, work.mask, plan(work.entries, work.count, device, work.mask)) for work in works]
+    together = []
+    for task in tasks:
+        if device.type != "cpu" or (voxels := task.voxels_between()) < _CHUNK_VOXELS:
+            together.append(task)
+            continue
+        for mask in _chunks(task.work.mask, voxels):
+            stages = task.stages if mask == task.work.mask else plan(task.work.entries, task.work.count, device, mask)
+            _run([_Task(task.work, mask, stages)], device, backend_for)
+    if together:
+        _run(together, device, backend_for)
+
+
+def copy(source: Tensors, target: Tensors, backend: Backend) -> None:
+    """Copy each row of `source` to that of `target`, on one device."""
+    backend.run([Job(source, Pass(0, source.channels, View.whole(source.size), target.dtype), target)])
+
+
+def _chunks(mask: int, voxels: int) -> Iterator[int]:
+    rows = rows_of(mask).tolist()
+    length = max(1, _CHUNK_VOXELS * len(rows) // voxels)
+    for start in range(0, len(rows), length):
+        yield sum(1 << row for row in rows[start : start + length])
+
+
+def _part(tensors: Tensors, own: int, mask: int) -> Tensors:
+    """The rows of `mask`, out of arrays for the rows of `own`."""
+    return tensors if mask == own else tensors.for_rows(rows_of(own).searchsorted(rows_of(mask)))
+
+
+class _Latest:
+    """The latest arrays of a group's rows, which several stages may have made."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[int, int, Tensors]] = []  # the rows that still count, and all that it has
+
+    def put(self, mask: int, tensors: Tensors) -> None:
+        self._parts = [(live & ~mask, own, one) for live, own, one in self._parts if live & ~mask]
+        self._parts.append((mask, mask, tensors))
+
+    def get(self, mask: int) -> Tensors:
+        parts = []
+        for live, own, tensors in self._parts:
+            if live & mask == mask:
+                return _part(tensors, own, mask)
+            if live & mask:
+                parts.append((rows_of(mask).searchsorted(rows_of(live & mask)), _part(tensors, own, live & mask)))
+        return Tensors.scattered(mask.bit_count(), parts)
+
+
+class _Task:
+    """The stages of the rows of `mask` of a `Work`, and what they have made so far."""
+
+    def __init__(self, work: Work, mask: int, stages: list[Stage]) -> None:
+        self.work, self.stages, self.data = work, stages, _Latest()
+        self.statistics: dict[Measure, _Latest] = {}
+        for entry in work.entries:
+            if type(entry.op) is Tensors and (own := entry.mask & mask):
+                self.data.put(own, entry.at(None if own == full_mask(work.count) else rows_of(own)))
         # Rounds are counted from the end, so that all last passes are one call.
-        for left in range(max([len(task.stages) for task in chunk]), 0, -1):
-            _advance([task for task in chunk if len(task.stages) >= left], left, target, fast)
-        for task in chunk:
-            del task.data
-        for dense in needed:
-            if not dense.shared:
-                dense.result = None
+        self.rounds: list[list[Pass | Reduction | Application]] = []
+        busy: list[int] = []
+        for stage in reversed(stages):
+            if not isinstance(stage, Upload):
+                left = len(busy)
+                while left and not busy[left - 1] & stage.mask:
+                    left -= 1
+                if left == len(busy):
+                    busy.append(0)
+                    self.rounds.append([])
+                busy[left] |= stage.mask
+                self.rounds[left].append(stage)
+
+    def voxels_between(self) -> int:
+        """How many voxels its stages make or read for later ones."""
+        total = 0
+        for left, stages in enumerate(self.rounds):
+            for stage in stages:
+                if isinstance(stage, Reduction):
+                    total += count_voxels(stage.mask.bit_count(), (), stage.window.shape)
+                elif isinstance(stage, Application):
+                    total += count_voxels(stage.mask.bit_count(), (), stage.op.full_shape)
+                elif left or any(dense.ops for dense in stage.needs()):
+                    total += count_voxels(stage.mask.bit_count(), stage.channels, stage.size)
+        return total
+
+    def job(self, stage: Pass, is_last: bool, device: torch.device) -> Job:
+        source, mask = self.data.get(stage.mask), stage.mask
+        if is_last:
+            target = _part(self.work.target, self.work.mask, mask)
+            if (target.dtype, target.channels, target.size) != (stage.dtype, stage.channels, stage.size):
+                raise AssertionError(f"monai_gpu planned {stage} for {target}")  # kernels check nothing
+        else:  # autograd would take a write to one row of a tensor for a change to all of them
+            target = Tensors.empty(len(source), stage.channels, stage.size, stage.dtype, device, not source.ordinary)
+            target.ordinary = source.ordinary
+        self.data.put(mask, target)
+        if not self.statistics:
+            return Job(source, stage, target)
+        read = {one.measure for op, _ in stage.program for one in op[1:5] if type(one) is Measured}
+        return Job(source, stage, target, {measure: self.statistics[measure].get(mask) for measure in read})
 
 
-def _provide(needed: list[Dense], device: torch.device, backend: str | None) -> None:
+def _run(tasks: list[_Task], device: torch.device, backend_for: BackendFor) -> None:
+    if uploads := [(task, stage) for task in tasks for stage in task.stages if type(stage) is Upload]:
+        arrived = upload([stage for _, stage in uploads], device, backend_for)
+        for (task, stage), tensors in zip(uploads, arrived, strict=True):
+            task.data.put(stage.mask, tensors)
+    if needed := [dense for task in tasks for stage in task.stages if type(stage) is Pass for dense in stage.needs()]:
+        _provide(needed, device, backend_for)
+    backend = backend_for(device)
+    for left in reversed(range(max([len(task.rounds) for task in tasks]))):
+        stages = [(task, one) for task in tasks if left < len(task.rounds) for one in task.rounds[left]]
+        _advance(stages, left, device, backend)
+    for dense in needed:
+        if not dense.shared:
+            dense.result = None
+
+
+def _provide(needed: list[Dense], device: torch.device, backend_for: BackendFor) -> None:
     """Make the arrays that are not on `device` yet, all together."""
     missing = {
         dense: dense.source
@@ -79,72 +173,45 @@ def _provide(needed: list[Dense], device: torch.device, backend: str | None) -> 
     given = [dense for dense in missing if not dense.ops]
     for dense, moved in zip(given, transfer.upload([missing.pop(dense) for dense in given], device), strict=True):
         dense.result = moved.contiguous()
-    if missing:
-        results = [allocate(dense.full_shape, torch.float32, device) for dense in missing]
-        execute([(source, dense.ops) for dense, source in missing.items()], results.__getitem__, device, backend)
-        for dense, result in zip(missing, results, strict=True):
-            dense.result = result
+    results = {dense: allocate(dense.full_shape, torch.float32, device) for dense in missing}
+    works = [
+        Work.of(Tensors.of([source]), dense.ops, Tensors.of([results[dense]])) for dense, source in missing.items()
+    ]
+    execute(works, device, backend_for)
+    for dense, result in results.items():
+        dense.result = result
 
 
-def _convert_window(source: HostArray, ops: Sequence[Op]) -> tuple[torch.Tensor, list[Stage]]:
-    stages = plan(ops, source.shape, source.dtype)
-    narrowed = narrow(stages)
-    return (source.read(narrowed[0].starts, narrowed[0].shape), narrowed[1]) if narrowed else (source.whole, stages)
-
-
-def _upload(tasks: list[_Task], device: torch.device) -> None:
-    if not tasks:
-        return
-    for task in tasks:
-        if task.data.ndim > 2 and (narrowed := narrow(task.stages)):
-            crop, task.stages = narrowed
-            task.data = apply_view(task.data, crop)
-    with record_function("monai_gpu.copy"):
-        moved = transfer.upload([task.data for task in tasks], device)
-    for task, data in zip(tasks, moved, strict=True):
-        task.data = data
-
-
-def _chunks(tasks: list[_Task]) -> Iterator[list[_Task]]:
-    start = voxels = 0
-    for stop, task in enumerate(tasks, 1):
-        for stage in task.stages[:-1]:
-            voxels += math.prod(stage.window.shape if isinstance(stage, Reduction) else stage.full_shape)
-        if type(last := task.stages[-1]) is Pass and last.needs and any(dense.ops for dense in last.needs):
-            voxels += math.prod(last.full_shape)
-        if voxels >= _CHUNK_VOXELS or stop == len(tasks):
-            yield tasks[start:stop]
-            start, voxels = stop, 0
-
-
-def _advance(tasks: list[_Task], left: int, target: Callable[[int], torch.Tensor], fast: Backend) -> None:
-    jobs: dict[Backend, list[Job]] = {}
-    probes: dict[tuple[Backend, int, bool], list[Probe]] = {}
-    for task in tasks:
-        source, stage = task.data, task.stages[-left]
+def _advance(
+    stages: list[tuple[_Task, Pass | Reduction | Application]], left: int, device: torch.device, backend: Backend
+) -> None:
+    jobs = []
+    probes: dict[tuple[object, ...], list[tuple[_Task, Probe]]] = {}
+    for task, stage in stages:
         if isinstance(stage, Pass):
-            shape = stage.full_shape
-            task.data = target(task.number) if left == 1 else allocate(shape, stage.dtype, source.device)
-            if task.data.dtype is not stage.dtype or task.data.shape != shape:  # kernels check nothing
-                raise AssertionError(f"monai_gpu planned {stage} for a target of {task.data.shape} {task.data.dtype}")
-            if source.requires_grad:  # autograd needs each row of a batch written before the next is taken
-                backends.load("torch").run([Job(source, stage, task.data)])
-            else:
-                jobs.setdefault(_able(fast, source, stage.dtype), []).append(Job(source, stage, task.data))
-        elif isinstance(stage, Reduction):
-            group = (_able(fast, source, source.dtype), source.shape[0], stage.measure.channel_wise)
-            probes.setdefault(group, []).append(Probe(source, stage))
+            jobs.append(task.job(stage, not left, device))
+            continue
+        source = task.data.get(stage.mask)
+        if isinstance(stage, Reduction):
+            kind = stage.measure.channel_wise, source.channels, source.ordinary
+            probes.setdefault(kind, []).append((task, Probe(source, stage)))
         else:
-            task.data = stage.function(source)
-    for backend, some in jobs.items():
-        backend.run(some)
-    for (backend, _, channel_wise), measured in probes.items():
-        results = backend.summarise(backend.moments(measured), channel_wise).unbind()
-        for (source, reduction), result in zip(measured, results, strict=True):
-            reduction.measure.result = result
-            if reduction.measure.report:
-                reduction.measure.report(result, source, reduction.window)
+            calls = zip(listed(stage.op.function, len(source)), source.tensors(), strict=True)
+            results = Tensors.of([function(tensor) for function, tensor in calls])
+            results.ordinary = source.ordinary
+            task.data.put(stage.mask, results)
+    if jobs:
+        backend.run(jobs)
+    for (channel_wise, *_), measured in probes.items():
+        _measure(measured, bool(channel_wise), backend)
 
 
-def _able(fast: Backend, source: torch.Tensor, dtype: torch.dtype) -> Backend:
-    return fast if table.accepts(source, dtype) else backends.load("torch")
+def _measure(probes: list[tuple[_Task, Probe]], channel_wise: bool, backend: Backend) -> None:
+    results = backend.summarise(backend.moments([probe for _, probe in probes]), channel_wise)
+    stops = itertools.accumulate(len(probe.source) for _, probe in probes)
+    for (task, (source, stage)), stop in zip(probes, stops, strict=True):
+        own = results if len(probes) == 1 else results[stop - len(source) : stop]
+        task.statistics.setdefault(stage.measure, _Latest()).put(stage.mask, Tensors.of_batch(own))
+        if stage.measure.report:
+            rows, places = rows_of(stage.mask), stage.entries[0].places
+            stage.measure.report(rows if places is None else places[rows], own, source, stage.window)

@@ -1,113 +1,57 @@
 """The few operations that every lowered transform is written in.
 
-An op acts on one channel-first sample with two or three spatial axes. Shapes and axes here are the spatial ones.
+An op acts on the rows of a group: channel-first samples with two or three spatial axes. Shapes and axes here are the
+spatial ones. Its values are shared by all rows, or have one for each, as `rows` describes; `for_rows` picks some.
 Ops that compute (a linear `Warp`, a weighted `Filter`, `Pointwise`) give float64 for float64 and float32 for all
-else; the others keep the dtype. Most are named tuples because thousands are made for each batch.
+else; the others keep the dtype.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-Shape = tuple[int, ...]
+from monai_gpu.core.rows import Each, Shape, as_array, each, first, shared, take
+from monai_gpu.core.views import View, contiguous_strides, take_matrices
+
+Index = np.ndarray | int
 
 
-class View(NamedTuple):
-    """A crop, flips and a permutation: output axis `k` walks input axis `axes[k]` from `starts[k]` by `steps[k]`."""
-
-    shape: Shape
-    axes: Shape
-    starts: Shape
-    steps: Shape  # 1 or -1
-
-    @staticmethod
-    def crop(starts: Shape, shape: Shape) -> View:
-        return View(shape, tuple(range(len(shape))), starts, (1,) * len(shape))
-
-    @staticmethod
-    @lru_cache(1024)
-    def whole(shape: Shape) -> View:
-        return View.crop((0,) * len(shape), shape)
-
-    @staticmethod
-    @lru_cache(1024)
-    def flip(shape: Shape, axes: Shape) -> View:
-        every = tuple(range(len(shape)))
-        starts = tuple(shape[axis] - 1 if axis in axes else 0 for axis in every)
-        return View(shape, every, starts, tuple(-1 if axis in axes else 1 for axis in every))
-
-    @staticmethod
-    @lru_cache(1024)
-    def rot90(shape: Shape, k: int, plane: tuple[int, int]) -> View:
-        """The view that `torch.rot90` copies."""
-        a, b = plane
-        flipped = View.flip(shape, ((), (b,), (a, b), (a,))[k % 4])
-        if k % 2 == 0:
-            return flipped
-        order = [{a: b, b: a}.get(axis, axis) for axis in range(len(shape))]
-        return View(*(tuple(field[axis] for axis in order) for field in flipped))
-
-    def then(self, later: View) -> View:
-        """The one view that equals this one followed by `later`."""
-        if self is View.whole(self.shape):
-            return later
-        axes, starts, steps = [], [], []
-        for axis, start, step in zip(later.axes, later.starts, later.steps, strict=True):
-            mine = self.steps[axis]
-            axes.append(self.axes[axis])
-            starts.append(self.starts[axis] + mine * start)
-            steps.append(mine * step)
-        return View(later.shape, tuple(axes), tuple(starts), tuple(steps))
-
-    def locate(self, strides: Sequence[int]) -> tuple[int, list[int]]:
-        """The offset and strides of this view of an array with `strides`."""
-        offset, walked = 0, []
-        for axis, start, step in zip(self.axes, self.starts, self.steps, strict=True):
-            offset += start * strides[axis]
-            walked.append(step * strides[axis])
-        return offset, walked
-
-    def scatter(self, strides: Sequence[int]) -> tuple[int, list[int]]:
-        """For flips and a permutation: the offset and strides that visit a result with `strides` in input order."""
-        offset, walked = 0, list(strides)
-        for axis, start, step, stride in zip(self.axes, self.starts, self.steps, strides, strict=True):
-            offset += start * stride
-            walked[axis] = step * stride
-        return offset, walked
-
-    def split(self) -> tuple[View, View]:
-        """A plain crop and the flips and permutation after it, which together equal this view."""
-        lows, sizes = list(self.starts), list(self.shape)
-        for size, axis, start, step in zip(*self, strict=True):
-            lows[axis], sizes[axis] = start if step > 0 else start - size + 1, size
-        ends = tuple(0 if step > 0 else size - 1 for size, step in zip(self.shape, self.steps, strict=True))
-        return View.crop(tuple(lows), tuple(sizes)), View(self.shape, self.axes, ends, self.steps)
-
-    @property
-    def matrix(self) -> np.ndarray:
-        """The homogeneous matrix from output indices to input indices. It is shared: do not write to it."""
-        return _view_matrix(self.axes, self.starts, self.steps)
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of what an op computes from `dtype`."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-@lru_cache(1024)
-def _view_matrix(axes: Shape, starts: Shape, steps: Shape) -> np.ndarray:
-    matrix = np.zeros((len(axes) + 1,) * 2)
-    matrix[-1, -1] = 1
-    for column, axis in enumerate(axes):
-        matrix[axis, column], matrix[axis, -1] = steps[column], starts[column]
-    return matrix
+@cache
+def is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether `target` holds every value of `source`."""
+    if source in (target, torch.bool):
+        return True
+    if target is torch.bool or source.is_complex or target.is_complex:
+        return False
+    if source.is_floating_point:
+        return target.is_floating_point and target.itemsize > source.itemsize
+    low, high = torch.iinfo(source).min, torch.iinfo(source).max
+    if target.is_floating_point:
+        return high <= 2 / torch.finfo(target).eps
+    return torch.iinfo(target).min <= low and high <= torch.iinfo(target).max
 
 
-def contiguous_strides(shape: Shape) -> Shape:
-    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+def _viewed(offset: Any, strides: Any, view: View) -> tuple[Any, Any]:
+    """Where element `offset + dot(strides, (c, *i))` lies for the indices `i` of `view`."""
+    strides = np.asarray(strides)
+    walked = view.walk(strides[..., 1:])
+    result = np.empty_like(walked)
+    result[..., 0], result[..., 1:] = strides[..., 0], walked[..., :-1]
+    if walked.ndim == 1:
+        return offset + int(walked[-1]), tuple(result.tolist())
+    return offset + walked[:, -1], result
 
 
 @dataclass(eq=False)
@@ -131,19 +75,25 @@ class Dense:
 class Field(NamedTuple):
     """An operand with a value per voxel: `(c, *i)` reads element `offset + dot(strides, (c, *i))` of `dense`."""
 
-    dense: Dense
-    offset: int
-    strides: Shape  # the channel's first
+    dense: Any  # a `Dense`, or one for each row
+    offset: Any
+    strides: Any  # the channel's first
 
     @staticmethod
-    def of(dense: Dense) -> Field:
+    def of(dense: Dense | Each) -> Field:
         """All of `dense`, repeated along its axes of size 1."""
-        axes = zip(dense.full_shape, contiguous_strides(dense.full_shape), strict=True)
-        return Field(dense, 0, tuple([stride if size > 1 else 0 for size, stride in axes]))
+        return Field(dense, 0, as_array(shared(each(_repeating_strides, dense))))
 
     def viewed(self, view: View) -> Field:
-        offset, strides = view.locate(self.strides[1:])
-        return Field(self.dense, self.offset + offset, (self.strides[0], *strides))
+        return Field(self.dense, *_viewed(self.offset, self.strides, view))
+
+    def for_rows(self, rows: Index) -> Field:
+        return Field(*(take(value, rows) for value in self))
+
+
+def _repeating_strides(dense: Dense) -> Shape:
+    axes = zip(dense.full_shape, contiguous_strides(dense.full_shape), strict=True)
+    return tuple([stride if size > 1 else 0 for size, stride in axes])
 
 
 class Displacement(NamedTuple):
@@ -152,8 +102,8 @@ class Displacement(NamedTuple):
     field: Field
     directions: np.ndarray
 
-    def viewed(self, view: View) -> Displacement:
-        return Displacement(self.field.viewed(view), self.directions)
+    def for_rows(self, rows: Index) -> Displacement:
+        return Displacement(self.field.for_rows(rows), take_matrices(self.directions, rows))
 
 
 class Padding(IntEnum):
@@ -171,11 +121,20 @@ class Warp(NamedTuple):
     Without `linear` the nearest voxel is copied, and ties go to the even index.
     """
 
-    shape: Shape
+    shape: Any
     matrix: np.ndarray
     linear: bool
     padding: Padding
     displacement: Displacement | None = None
+
+    def viewed(self, view: View) -> Warp:
+        """The warp that gives `view` of this one's result."""
+        shifts = self.displacement and self.displacement._replace(field=self.displacement.field.viewed(view))
+        return Warp(view.shape, self.matrix @ view.matrix, self.linear, self.padding, shifts)
+
+    def for_rows(self, rows: Index) -> Warp:
+        shape, matrix = shared(take(self.shape, rows)), take_matrices(self.matrix, rows)
+        return Warp(shape, matrix, self.linear, self.padding, take(self.displacement, rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,6 +158,17 @@ class Taps:
     def copying(indices: np.ndarray) -> Taps:
         """Copy the voxels at `indices`; -1 stands for the fill."""
         return Taps(np.maximum(indices, 0), (indices >= 0).astype(np.int32))
+
+    @staticmethod
+    def sliding(size: int, kernel: Sequence[float]) -> Taps:
+        """One centred `kernel` for each of `size` outputs. A blur draws new ones for each row, so they come packed."""
+        first, count, blank = _sliding(size, len(kernel))
+        packed = blank.copy()
+        weights = packed[3:].view(np.float32)
+        weights.T[:] = kernel
+        taps = Taps(first, count, weights)
+        vars(taps)["packed"] = packed
+        return taps
 
     def pick(self, rows: np.ndarray) -> Taps:
         """The outputs at `rows`; -1 stands for an output without taps."""
@@ -226,21 +196,51 @@ class Taps:
         return rows
 
 
-class Filter(NamedTuple):
+@lru_cache(256)
+def _sliding(size: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    taps = Taps(np.arange(size) - width // 2, np.full(size, width), np.zeros((width, size)))
+    return taps.first, taps.count, taps.packed
+
+
+@dataclass(slots=True, eq=False)
+class Filter:
     """A separable map with `Taps` for each axis: padding, resizing or smoothing. All axes have weights, or none."""
 
-    taps: tuple[Taps, ...]
+    taps: Any  # a tuple of `Taps`, or one for each row
     fill: float = 0.0
-    as_warp: Warp | None = None  # the same geometry, for merging with its neighbours under `lazy=True`
-    pads: bool = True  # if not, the padding of `as_warp` gives way to that of a neighbour
+    as_warp: Any = None  # the same geometry, for merging with its neighbours under `lazy=True`
+    pads: Any = True  # if not, the padding of `as_warp` gives way to that of a neighbour
+    shape: Any = None
 
-    @property
-    def shape(self) -> Shape:
-        return tuple([len(taps.first) for taps in self.taps])
+    def __post_init__(self) -> None:
+        if self.shape is None:
+            self.shape = shared(each(_lengths, self.taps))
+
+    @staticmethod
+    def stack(filters: Filter | Each) -> Filter:
+        """One filter with the rows of `filters`, which have one fill."""
+        filters = shared(filters)
+        if isinstance(filters, Filter):
+            return filters
+        taps, warps, pads, shapes = map(
+            Each, zip(*[(f.taps, f.as_warp, f.pads, f.shape) for f in filters], strict=True)
+        )
+        return Filter(taps, filters[0].fill, warps[0] and warps, shared(pads), shared(shapes))
 
     @property
     def linear(self) -> bool:
-        return self.taps[0].weights is not None
+        return first(self.taps)[0].weights is not None
+
+    def for_rows(self, rows: Index) -> Filter:
+        if type(self.taps) is not Each:
+            return self
+        pads, shape = shared(take(self.pads, rows)), shared(take(self.shape, rows))
+        warp = take(self.as_warp, rows) if type(self.as_warp) is Each else self.as_warp
+        return Filter(take(self.taps, rows), self.fill, warp, pads, shape)
+
+
+def _lengths(taps: tuple[Taps, ...]) -> Shape:
+    return tuple([len(axis.first) for axis in taps])
 
 
 class Statistic(IntEnum):
@@ -263,10 +263,9 @@ class Measure:
 
     channel_wise: bool = False
     nonzero: bool = False
-    # Called with the result, the tensor, and the view of it that was measured.
-    report: Callable[[torch.Tensor, torch.Tensor, View], None] | None = None
-    # Set when the op runs, on the data's device: a contiguous row of `Statistic`s per channel, or one for all.
-    result: torch.Tensor | None = None
+    # Called with the op's rows that were measured, their results, their `Tensors`, and the view that was measured.
+    # A row's result is a line of `Statistic`s for each channel, or one for all.
+    report: Callable[[np.ndarray, torch.Tensor, Any, View], None] | None = None
 
 
 class Measured(NamedTuple):
@@ -274,11 +273,15 @@ class Measured(NamedTuple):
 
     measure: Measure
     statistic: Statistic
-    scale: float | list[float] = 1.0  # a list has a value per channel
+    scale: float | list[float] | np.ndarray = 1.0
     offset: float = 0.0
 
+    def for_rows(self, rows: Index) -> Measured:
+        return self._replace(scale=take(self.scale, rows)) if type(self.scale) is np.ndarray else self
 
-Operand = float | Measured | list[float]  # a list has a value per channel
+
+# A list has a value per channel. An array has a line for each row, with one value or one per channel.
+Operand = float | Measured | list[float] | np.ndarray
 
 
 class Code(IntEnum):
@@ -294,7 +297,7 @@ class Code(IntEnum):
     QUADRATURE = 7  # the hypotenuse of x and a + b * (a standard normal number)
     MIX = 8  # a * x + b * v + d, where v is the field, a uniform number in [0, 1) or 0; a = 0 drops even a NaN
     GAIN = 9  # x * exp(the sum of field * factors over their first c channels, for every channel of x)
-    CURVE = 10  # the polyline through the first c + 1 values of the field's array, spread over x from a to a + b
+    CURVE = 10  # the polyline through the first c + 1 values from the field's offset on, spread over x from a to a + b
 
 
 class Stream(NamedTuple):
@@ -303,32 +306,38 @@ class Stream(NamedTuple):
     So a voxel's number depends neither on the backend nor on the views that are fused with the op.
     """
 
-    key: int
-    counter: int
-    strides: Shape  # the channel's first
+    key: Any
+    counter: Any
+    strides: Any  # the channel's first
 
     def viewed(self, view: View) -> Stream:
-        offset, strides = view.locate(self.strides[1:])
-        return Stream(self.key, self.counter + offset, (self.strides[0], *strides))
+        return Stream(self.key, *_viewed(self.counter, self.strides, view))
+
+    def for_rows(self, rows: Index) -> Stream:
+        return Stream(*(take(value, rows) for value in self))
 
 
 class Region(NamedTuple):
-    """The voxels in any of `boxes`, or those `outside` them all. A box is its first corner and the one past its end."""
+    """The voxels in any of `boxes`, or those `outside` them all. A box is its first corner and the one past its end.
 
-    boxes: tuple[tuple[Shape, Shape], ...]
+    Boxes that differ by row are an array of (row, box, corner, axis), with empty ones where a row has fewer.
+    """
+
+    boxes: Any
     outside: bool = False
 
+    def corners(self, rank: int) -> np.ndarray:
+        boxes = self.boxes
+        return boxes if isinstance(boxes, np.ndarray) else np.array(boxes, np.int64).reshape(-1, 2, rank)
+
     def viewed(self, view: View) -> Region:
-        boxes = []
-        for lows, highs in self.boxes:
-            spans = [
-                (lows[axis] - start, highs[axis] - start)
-                if step > 0
-                else (start + 1 - highs[axis], start + 1 - lows[axis])
-                for axis, start, step in zip(view.axes, view.starts, view.steps, strict=True)
-            ]
-            boxes.append((tuple([low for low, _ in spans]), tuple([high for _, high in spans])))
-        return Region(tuple(boxes), self.outside)
+        matrix = view.matrix[..., None, :-1, :]
+        faces = (self.corners(view.rank) - 0.5 - matrix[..., None, :, -1]) @ matrix[..., :-1]
+        boxes = (np.sort(faces, -2) + 0.5).astype(np.int64)
+        return Region(boxes if boxes.ndim == 4 else boxes.tolist(), self.outside)
+
+    def for_rows(self, rows: Index) -> Region:
+        return Region(take(self.boxes, rows), self.outside)
 
 
 class Pointwise(NamedTuple):
@@ -359,6 +368,9 @@ class Pointwise(NamedTuple):
             factors=self.factors and self.factors.viewed(view),
         )
 
+    def for_rows(self, rows: Index) -> Pointwise:
+        return Pointwise._make([one if one is None or type(one) is float else take(one, rows) for one in self])
+
 
 class Cast(NamedTuple):
     """A conversion as `Tensor.to` does it."""
@@ -369,11 +381,14 @@ class Cast(NamedTuple):
 class Apply(NamedTuple):
     """Work that torch does as well as a kernel would. `function` must not write to its argument, nor read it back."""
 
-    function: Callable[[torch.Tensor], torch.Tensor]
-    full_shape: Shape  # of the result, channels included
+    function: Any  # takes one row's tensor
+    full_shape: Any  # of the result, channels included
     dtype: torch.dtype
     interpolates: bool = False
     free: bool = False  # whether it touches no voxel
+
+    def for_rows(self, rows: Index) -> Apply:
+        return self._replace(function=take(self.function, rows), full_shape=shared(take(self.full_shape, rows)))
 
 
 class Selection(NamedTuple):

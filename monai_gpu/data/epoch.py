@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import queue
 import threading
@@ -11,14 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch.profiler import record_function
-
 from monai_gpu.data.device.streams import Handoff
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.prefetch import Prefetcher, join_all
 from monai_gpu.data.workers.reader import Cancelled, Task
 from monai_gpu.data.workers.threads import Workers, WorkerTimeout
+from monai_gpu.utils.profiling import profiled
 
 _GRACE = 5.0  # seconds for a read to end, so that stopping does not cut a cache file short
 _SHORT_GRACE = 0.2  # the same, when the user or a timeout has given up on it
@@ -120,10 +117,6 @@ def _stop_all() -> None:
     join_all()
 
 
-def _is_profiling() -> bool:
-    return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", True))
-
-
 class Epoch:
     """The iterator over one epoch's batches. It stops everything when it ends, fails, is closed or is dropped."""
 
@@ -145,8 +138,7 @@ class Epoch:
             raise StopIteration
         start = time.perf_counter()
         try:
-            # A range lets go of the interpreter, and the producer may then keep it for milliseconds.
-            with record_function("monai_gpu.wait") if _is_profiling() else contextlib.nullcontext():
+            with profiled("monai_gpu.wait"):
                 batch = self._next_batch()
             self._stats.batches += 1
             if self._pipeline.prefetcher is not None:

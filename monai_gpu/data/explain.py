@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from monai_gpu.batch.explain import explain_chain
+from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.cache_reads import copy_windows
 from monai_gpu.data.datasets.split import SplitDataset, cached_steps, head_of, is_resident, members, tail_number
 from monai_gpu.data.device.batch_maker import BatchMaker
@@ -72,7 +73,9 @@ def _tail_lines(maker: BatchMaker, response: Response) -> list[str]:
             "CPU, and the collated batch is copied. Pass them as device_transform= to run them on the device."
         )
     if maker.tails and response.items:
-        plan = explain_chain(maker.chain_for(response.items), [item.sample for item in response.items], maker.options)
+        samples = [item.sample for item in response.items]
+        chain = maker.chain_for(response.items[0].tail, samples).compose
+        plan = explain_chain(chain, lambda: Samples.of(samples, bool(chain.map_items)), maker.options)
         lines += ["Then on whole batches, in the loader thread", *(f"  {line}" for line in plan.splitlines())]
     elif maker.tails:
         lines.append("To see the device's steps, pass `samples`: this dataset is empty, or can only be read once.")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from monai_gpu.utils.sizes import format_size
+
+_NEGLIGIBLE = 0.05  # of an epoch
 
 
 @dataclass
@@ -19,6 +21,8 @@ class LoaderStats:
         workers: reading items and running the head, summed over all workers.
         copy: packing data and queueing its copy to the device.
         device_transforms: planning and queueing the tail. On the CPU, that includes running it.
+        interpreter: how long the loader's threads held Python's interpreter, which the loop needs to launch its
+            kernels. It is their CPU time less our own CPU kernels', so it includes other libraries' native code.
         cache_hits: items that came from the device cache. ``cache_misses`` counts those that were read.
         cache_items: how many items the cache holds now.
         cache_bytes: their size, which counts against the budget.
@@ -37,11 +41,17 @@ class LoaderStats:
     cache_items: int = 0
     cache_bytes: int = 0
     location_bytes: int = 0
+    interpreter: float = field(default=0.0, kw_only=True)
 
     @property
     def waiting_fraction(self) -> float:
-        """The share of the epoch that a faster loader could save."""
+        """The share of the epoch that the loop spent waiting for batches. See also `interpreter_fraction`."""
         return self.waiting / self.elapsed if self.elapsed else 0.0
+
+    @property
+    def interpreter_fraction(self) -> float:
+        """The share of the epoch in which the loop could run no Python. A launch-bound loop loses that much."""
+        return min(self.interpreter / self.elapsed, 1.0) if self.elapsed else 0.0
 
     def __str__(self) -> str:
         if not self.batches:
@@ -50,9 +60,39 @@ class LoaderStats:
         per_batch = ", ".join(f"{name} {1e3 * seconds / self.batches:.1f} ms" for name, seconds in stages.items())
         return (
             f"{self.batches} batches in {self.elapsed:.2f} s; the loop waited {self.waiting:.2f} s "
-            f"({self.waiting_fraction:.0%}), {self.startup:.2f} s of it for the first batch\nper batch: {per_batch}"
-            + self._kept()
+            f"({self.waiting_fraction:.0%}), {self.startup:.2f} s of it for the first batch; the loader held the "
+            f"interpreter for {self.interpreter:.2f} s ({self.interpreter_fraction:.0%})\nper batch: {per_batch}"
+            f"{self._kept()}\n{self._advice()}"
         )
+
+    def _advice(self) -> str:
+        """What limits the job, and what to try."""
+        later = self.waiting - self.startup
+        if max(self.waiting, self.interpreter) <= _NEGLIGIBLE * self.elapsed:
+            return "The training step limits this job, so there is nothing to gain in the loader."
+        if self.interpreter > 2 * max(later, self.startup):
+            return (
+                "The loader's Python limits this job if the GPU waits for the loop's launches: move steps that fall "
+                "back (see loader.explain()) to worker processes, or try track_meta=False or CUDA graphs."
+            )
+        if self.startup > later:
+            return (
+                "Starting the epoch limits this job: the first one also compiles, and for later ones try "
+                "persistent_workers=True or longer epochs."
+            )
+        if self.copy + self.device_transforms < 0.5 * (self.elapsed - self.startup):
+            return f"Reading limits this job: {self._to_read_faster()}."
+        if self.copy > self.device_transforms:
+            return "Copying to the device limits this job: try device_cache, or a narrower dtype before the copy."
+        return (
+            "The steps after the copy limit this job: move those that fall back (see loader.explain()) before it, or "
+            "try lazy=True or track_meta=False."
+        )
+
+    def _to_read_faster(self) -> str:
+        if self.cache_misses:
+            return "try more workers, or a device_cache that holds every item"
+        return "try more workers, device_cache or a CacheDataset, or move steps to after the copy"
 
     def _kept(self) -> str:
         if not self.cache_hits + self.cache_misses:
@@ -88,6 +128,9 @@ class PoolStats(LoaderStats):
     def reuse(self) -> float:
         """In how many batches a sample has been, on average. 1 means that the source keeps up."""
         return self.uses / self.used if self.used else 0.0
+
+    def _to_read_faster(self) -> str:
+        return "try more workers, or a higher max_uses"
 
     def _kept(self) -> str:
         return (

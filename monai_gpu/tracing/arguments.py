@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from monai.utils import fall_back_tuple
 
-from monai_gpu.core.ops import Padding, Shape
+from monai_gpu.core.ops import Padding
+from monai_gpu.core.rows import Shape
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.arrays import torch_dtype
 

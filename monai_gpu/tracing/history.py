@@ -1,17 +1,36 @@
-"""History records in the form that MONAI's inverses read. All are None where no history is kept."""
+"""History records in the form that MONAI's inverses read.
+
+A lowering makes one *template* for all its rows: a record in which an `Each`, an array with a line for each row, or a
+`Later` stands where rows differ. A template is None where no history is kept.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from monai_gpu.core.ops import Shape
-from monai_gpu.tracing.metadata import Record
-from monai_gpu.tracing.volume import Volume
+import numpy as np
+
+from monai_gpu.core.rows import Each, Entry, Subset, rows_of, take
+
+if TYPE_CHECKING:
+    from monai_gpu.tracing.volumes import Volumes
+
+Record = dict[str, Any]
 
 
-def record(header: Record | None, size: Shape, extra: dict[str, Any] | None = None) -> Record | None:
-    """The record of a step that met an image of `size`."""
+class Later:
+    """What `function` makes of a row's `arguments`, worked out only if the history is read."""
+
+    __slots__ = ("arguments", "function")
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
+
+
+def record(header: Record | None, size: Any, extra: Any = None) -> Record | None:
+    """The record of a step that met images of `size`."""
     if header is None:
         return None
     if extra is None:
@@ -29,12 +48,53 @@ def _temporary(name: str) -> Record:
     return {"class": name, "id": "none", "tracing": True, "do_transforms": True}
 
 
-def nest(header: Record | None, image: Volume, inner: Record | None) -> Record | None:
-    """The record of a step around that of the transform which did its work. None is for a step that did not fire."""
-    size = inner["orig_size"] if inner else image.shape[1:]
+def nest(header: Record | None, image: Volumes, inner: Record | None) -> Record | None:
+    """The record of a step around that of the transform which did its work."""
+    size = inner["orig_size"] if inner else image.size
     return header and {**header, "orig_size": size, "lazy": False, "extra_info": inner or {}}
 
 
-def push(image: Volume, entry: Record | None) -> None:
-    if entry and image.metadata:
-        image.metadata.records.append(entry)
+def push(image: Volumes, template: Record | None) -> None:
+    if template and image.metadata:
+        image.metadata.records.append(image.entry(template))
+
+
+def push_skipped(image: Volumes, fired: Subset, header: Record | None) -> None:
+    """Record for the rows outside `fired` that a step did not fire."""
+    if header and image.metadata and not fired.is_all:
+        template = {**header, "do_transforms": False, "orig_size": image.size, "lazy": False, "extra_info": {}}
+        image.metadata.records.append(Entry(template, image.mask & ~fired.mask))
+
+
+def fill(histories: list[list[Any]], records: list[Entry]) -> list[list[Any]]:
+    """Append `records` to the history of each row. No two rows share anything that can be written to."""
+    for entry in records:
+        rows = rows_of(entry.mask)
+        made = _column(entry.op, rows if entry.places is None else entry.places[rows])
+        for row, one in zip(rows.tolist(), made, strict=True):
+            histories[row].append(one)
+    return histories
+
+
+def _column(template: Any, places: np.ndarray) -> list[Any]:
+    kind = type(template)
+    if kind is dict:
+        rows = [template.copy() for _ in range(len(places))]
+        for name, value in template.items():
+            if type(value) in (dict, Each, np.ndarray, Later, list):
+                for row, one in zip(rows, _column(value, places), strict=True):
+                    row[name] = one
+        return rows
+    if kind is Each:
+        return take(template, places)
+    if kind is np.ndarray:
+        return [template[place].copy() for place in places.tolist()]
+    if kind is Later:
+        return list(map(template.function, *(_column(one, places) for one in template.arguments)))
+    return [template.copy() for _ in range(len(places))] if kind is list else [template] * len(places)
+
+
+def copy_record(entry: Any) -> Any:
+    if type(entry) is not dict:
+        return entry
+    return {name: copy_record(value) if type(value) is dict else value for name, value in entry.items()}

@@ -86,7 +86,7 @@ class Locations:
 class Thinned:
     """At most `limit` evenly spaced `locations`, as MONAI's `max_samples_per_class` keeps them."""
 
-    def __init__(self, locations: Locations, limit: int) -> None:
+    def __init__(self, locations: Locations | np.ndarray, limit: int) -> None:
         self._locations = locations
         self._ranks = np.round(np.linspace(0, len(locations) - 1, min(limit, len(locations)))).astype(int)
 
@@ -94,7 +94,7 @@ class Thinned:
         return len(self._ranks)
 
     def __getitem__(self, rank: int) -> np.int64:
-        return self._locations[self._ranks[rank]]
+        return np.int64(self._locations[self._ranks[rank]])
 
 
 class PackedMask:
@@ -126,9 +126,11 @@ def locate(
     threshold: float,
     selections: Sequence[Selection],
     backend: str | None,
-) -> list[Locations]:
-    """The `Locations` of each of `selections`. For data on an accelerator this waits for the device."""
+) -> list[Locations] | list[np.ndarray]:
+    """The `Locations` of each of `selections`, or in a small label their indices. This waits for an accelerator."""
     slabs = _Slabs(label, image, threshold, _HOST_SLAB)
+    if slabs.in_numpy and label.numel() <= _LISTED:
+        return [mask.ravel().nonzero()[0] for mask in slabs.masks(0, selections)]
     counts: Any
     if slabs.suit_kernel and backends.choose(backend, label.device) == "numba":
         from monai_gpu.backends.numba_backend.counting import BLOCK, count_voxels
@@ -161,15 +163,17 @@ class _Slabs:
     """A label and its image, cut along the first spatial axis. On the host they are NumPy's, which is faster."""
 
     def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float, host_slab: int) -> None:
-        tensors = [label.detach()] if image is None else [label.detach(), image.detach()]
-        device = next((one.device for one in tensors if not one.is_cpu), label.device)
-        self.in_numpy = device.type == "cpu" and all(one.dtype is not torch.bfloat16 for one in tensors)
+        tensors = [label] if image is None else [label, image]
+        device = tensors[-1].device if label.is_cpu else label.device
+        self.in_numpy = device.type == "cpu" and torch.bfloat16 not in (label.dtype, tensors[-1].dtype)
         self.suit_kernel = (
             self.in_numpy
             and label.numel() >= _HOST_SLAB
-            and all(table.accepts(one, one.dtype) and one.is_contiguous() for one in tensors)
+            and all(one.dtype in table.DTYPES and one.is_contiguous() and not one.is_neg() for one in tensors)
         )
-        self._arrays: list[Any] = [one.numpy() if self.in_numpy else one.to(device) for one in tensors]
+        self._arrays: list[Any] = [
+            one.numpy(force=True) if self.in_numpy else one.detach().to(device) for one in tensors
+        ]
         self._threshold = threshold
         plane = math.prod(label.shape[2:])
         self._height = max(1, (host_slab if device.type == "cpu" else _DEVICE_SLAB) // plane)
@@ -185,7 +189,7 @@ class _Slabs:
         return range(-(-self._arrays[0].shape[1] // self._height))
 
     def masks(self, slab: int, selections: Sequence[Selection]) -> Iterator[Any]:
-        label, *image = (array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays)
+        label, *image = [array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays]
         valid = None
         for start, stop, value, equal, masked in selections:
             if stop - start == 1:

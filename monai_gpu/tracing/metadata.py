@@ -1,168 +1,209 @@
-"""A MetaTensor's metadata, kept beside a plain tensor while ops pile up and put back in one go."""
+"""The metadata of a group's MetaTensors, kept beside their voxels while ops pile up."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, reduce
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.transforms import Resize
-from monai.utils import SpaceKeys, TraceKeys
-from torch.utils.data import default_collate
+from monai.utils import SpaceKeys
 
-from monai_gpu.core.ops import View
+from monai_gpu.core.rows import (
+    Each,
+    Entry,
+    each,
+    join_entries,
+    join_values,
+    listed,
+    take,
+    take_entries,
+    take_mask,
+)
+from monai_gpu.tracing.uncollating import uncollate
 from monai_gpu.utils.arrays import plain_torch
 
-Record = dict[str, Any]
+State = dict[str, Any]
+"""The attributes of a MetaTensor. They may belong to a cache, and are never written to."""
 
-_BLANK = vars(MetaTensor(torch.empty(1, 1, 1, 1)))
-_IDENTITY = _BLANK["_meta"]["affine"]
+BLANK = vars(MetaTensor(torch.empty(1, 1, 1, 1, device="cpu")))
+_IDENTITY = BLANK["_meta"]["affine"]
+_NO_META = {"space": SpaceKeys.RAS}
+
+
+def meta_of(state: State) -> dict[Any, Any]:
+    return state.get("_meta") or _NO_META
+
+
+def affine_of(state: State) -> Any:
+    return (state.get("_meta") or _NO_META).get("affine", _IDENTITY)
 
 
 class Metadata:
-    """What a MetaTensor arrived with, which is never written to, and what has happened to it since."""
+    """What the MetaTensors of `count` rows arrived with, and what has happened to them since.
 
-    __slots__ = ("attributes", "kind", "meta", "moves", "records")
+    Attributes:
+        kind: their class.
+        collated: the attributes of the batch that they are the rows of, until something needs those of each row.
+        affines: before the `moves`, which lead from each step's output indices to its input's.
+        moved: the mask of the rows that any move was for.
+        rank: the most spatial axes that they can follow.
+        notes: items that were added to each row's `meta`, until something needs the attributes of each row.
+        records: of the steps since, each with a template for `history.fill`.
+    """
 
-    def __init__(self, attributes: dict[str, Any] = _BLANK, kind: type[MetaTensor] = MetaTensor) -> None:
-        self.attributes, self.kind = attributes, kind
-        self.meta: dict[Any, Any] = attributes.get("_meta") or {"space": SpaceKeys.RAS}
-        self.moves: list[View | np.ndarray] = []  # index maps from each step's output to its input
-        self.records: list[Record] = []
+    __slots__ = ("_states", "affines", "collated", "count", "kind", "moved", "moves", "notes", "rank", "records")
+
+    def __init__(self, count: int, kind: type[MetaTensor], states: Any, affines: np.ndarray, rank: int) -> None:
+        self.count, self.kind, self._states, self.affines = count, kind, states, affines
+        self.rank = min(rank, affines.shape[1] - 1) if affines.ndim == 3 else 0
+        self.collated: State | None = None
+        self.moves: list[np.ndarray] = []
+        self.moved = 0
+        self.records: list[Entry] = []
+        self.notes: dict[str, Each] = {}
 
     @staticmethod
-    def blank(rank: int) -> Metadata:
-        """What `MetaTensor(tensor)` would give a tensor with `rank` spatial axes."""
-        metadata = Metadata()
-        metadata.replace_attribute("_spatial_ndim", max(1, min(rank, 3)))
+    def of(states: Each, kind: type[MetaTensor]) -> Metadata:
+        affines = list(map(affine_of, states))
+        if set(map(type, affines)) != {torch.Tensor}:
+            affines = [torch.as_tensor(affine) for affine in affines]
+        with plain_torch():
+            stacked = torch.stack(affines).numpy(force=True).astype(np.float64, copy=False)
+        return Metadata(len(states), kind, states, stacked, min([state.get("_spatial_ndim", 3) for state in states]))
+
+    @staticmethod
+    def of_batch(batch: MetaTensor, count: int) -> Metadata:
+        state = vars(batch)
+        with plain_torch():
+            affines = torch.as_tensor(affine_of(state)).numpy(force=True).astype(np.float64, copy=False)
+        if affines.ndim == 2:
+            affines = affines[None].repeat(count, 0)
+        metadata = Metadata(count, type(batch), None, affines, state.get("_spatial_ndim", 3))
+        metadata.collated = state
         return metadata
 
-    def fork(self) -> Metadata:
-        twin = Metadata(self.attributes, self.kind)
-        twin.meta, twin.moves, twin.records = self.meta, self.moves.copy(), [_copy_record(one) for one in self.records]
-        return twin
-
-    def replace_attribute(self, name: str, value: Any) -> None:
-        if self.attributes.get(name, value) != value:
-            self.attributes = {**self.attributes, name: value}
-
-    def annotate(self, **items: Any) -> None:
-        self.meta = {**self.meta, **items}
-
-    def replace_history(self, records: list[Record]) -> None:
-        self.attributes, self.records = {**self.attributes, "_applied_operations": records}, []
-
-    def set_affine(self, affine: np.ndarray) -> None:
-        self.meta, self.moves = self._current_meta(self.affine()), []
-        self.annotate(affine=torch.from_numpy(affine))
+    @staticmethod
+    def blank(count: int, rank: int) -> Metadata:
+        """What `MetaTensor(tensor)` would give tensors with `rank` spatial axes."""
+        state = with_attribute(BLANK, "_spatial_ndim", max(1, min(rank, 3)))
+        return Metadata(
+            count, MetaTensor, state, _IDENTITY.numpy()[None].repeat(count, 0), state.get("_spatial_ndim", 3)
+        )
 
     @property
-    def rank(self) -> int:
-        """The most spatial axes that this metadata can follow."""
-        shape = self.meta.get("affine", _IDENTITY).shape
-        return min(shape[0] - 1, self.attributes.get("_spatial_ndim", 3)) if len(shape) == 2 else 0
+    def states(self) -> Any:
+        """The attributes of all rows, or of each, without the moves and the records."""
+        if self.collated is not None:
+            self._states, self.collated = _row_states(self.collated, self.count), None
+        if self.notes:
+            self._states, self.notes = each(_annotated, self._states, tuple(self.notes), *self.notes.values()), {}
+        return self._states
 
-    def affine(self) -> np.ndarray:
-        """The current affine, in memory of its own."""
-        affine: np.ndarray = _affines([self])[0]
-        return affine
+    def edit(self, function: Any, *arguments: Any) -> None:
+        """Replace each row's state by what `function` makes of it and of that row's `arguments`."""
+        self._states = each(function, self.states, *arguments)
 
-    def history(self) -> list[Record]:
-        # Inverses write to the records that they pop, and the old ones may belong to a cache.
-        earlier = self.attributes.get("_applied_operations")
-        return [*map(_copy_record, earlier), *self.records] if earlier and isinstance(earlier, list) else self.records
+    def annotate(self, name: str, values: Each) -> None:
+        self.notes = self.notes | {name: values}
 
-    def _current_meta(self, affine: np.ndarray) -> dict[Any, Any]:
-        if not (self.moves and "pixdim" in self.meta and _monai_updates_pixdim()):
-            return self.meta
-        pixdim = _copy_item(self.meta["pixdim"])
-        spacing = np.sqrt((affine[:3, :3] ** 2).sum(0))
-        spacing[spacing == 0] = 1
-        pixdim[1:4] = torch.from_numpy(spacing) if isinstance(pixdim, torch.Tensor) else spacing
-        return {**self.meta, "pixdim": pixdim}
+    def replace_history(self, records: list[Any]) -> None:
+        self.edit(lambda state: {**state, "_applied_operations": records})
+        self.records = []
 
-    def wrap(self, tensor: torch.Tensor) -> MetaTensor:
-        affine = self.affine()
-        meta = {name: _copy_item(value) for name, value in self._current_meta(affine).items() if name != "affine"}
-        meta["affine"] = torch.from_numpy(affine)
-        return _dress(tensor, self, meta, self.history(), is_batch=False)
+    def move(self, matrix: np.ndarray, mask: int) -> None:
+        self.moves.append(matrix)
+        self.moved |= mask
 
+    def current_affines(self) -> np.ndarray:
+        """In memory of their own."""
+        if not self.moves:
+            return self.affines.copy()
+        total: np.ndarray = reduce(np.matmul, self.moves)
+        if total.shape[-1] == self.affines.shape[-1]:
+            return self.affines @ total
+        affines, columns = self.affines.copy(), [*range(total.shape[-1] - 1), -1]  # 2D images with 3D affines
+        affines[..., columns] = affines[..., columns] @ total
+        return affines
 
-def wrap_batch(tensor: torch.Tensor, rows: Sequence[Metadata]) -> MetaTensor:
-    """`tensor` with the metadata that MONAI's collation would make of `rows`."""
-    affines = _affines(rows)
-    metas = [row._current_meta(affines[i]) if "pixdim" in row.meta else row.meta for i, row in enumerate(rows)]
-    shared = set(metas[0]).intersection(*metas) - {"affine"}
-    meta = {name: _collate([one[name] for one in metas]) for name in metas[0] if name in shared}
-    meta["affine"] = torch.from_numpy(affines)
-    batch = _dress(tensor, rows[0], meta, [row.history() or TraceKeys.NONE for row in rows], is_batch=True)
-    if "_spatial_ndim" in _BLANK:
-        ranks = [row.attributes.get("_spatial_ndim", 3) for row in rows]
-        vars(batch)["_spatial_ndim"] = min(*ranks, max(tensor.ndim - 1, 1))
-    return batch
+    def current_metas(self, affines: np.ndarray) -> list[dict[Any, Any]]:
+        """Each row's `meta` for its current affine, but for the affine itself. They are not to be written to."""
+        metas = listed(each(meta_of, self.states), self.count)
+        if not (self.moved and any(map(contains, metas, repeat("pixdim"))) and _monai_updates_pixdim()):
+            return metas
+        spacings = np.sqrt((affines[:, :3, :3] ** 2).sum(1))
+        spacings[spacings == 0] = 1
+        return [
+            _with_pixdim(meta, spacings[row]) if self.moved >> row & 1 and "pixdim" in meta else meta
+            for row, meta in enumerate(metas)
+        ]
 
+    def set_affines(self, affines: np.ndarray, spatial_ndim: int | None) -> None:
+        metas = Each(self.current_metas(self.current_affines()))
+        self.edit(lambda state, meta: {**state, "_meta": meta}, metas)
+        if spatial_ndim is not None:
+            self.edit(with_attribute, "_spatial_ndim", spatial_ndim)
+            self.rank = min(affines.shape[1] - 1, spatial_ndim if "_spatial_ndim" in BLANK else 3)
+        self.affines, self.moves, self.moved = affines, [], 0
 
-def _dress(
-    tensor: torch.Tensor, like: Metadata, meta: dict[Any, Any], history: list[Any], is_batch: bool
-) -> MetaTensor:
-    wrapped = tensor.as_subclass(like.kind)
-    state = {"_meta": meta, "_applied_operations": history, "_pending_operations": [], "_is_batch": is_batch}
-    wrapped.__dict__ = like.attributes | state
-    return wrapped
+    def copy(self) -> Metadata:
+        twin = Metadata(self.count, self.kind, self._states, self.affines, self.rank)
+        twin.collated, twin.moves, twin.moved = self.collated, self.moves.copy(), self.moved
+        twin.records, twin.notes = self.records.copy(), self.notes
+        return twin
 
+    def for_rows(self, rows: np.ndarray) -> Metadata:
+        twin = Metadata(len(rows), self.kind, take(self.states, rows), self.current_affines()[rows], self.rank)
+        twin.moved, twin.records = take_mask(self.moved, self.count, rows), take_entries(self.records, self.count, rows)
+        return twin
 
-def _affines(rows: Sequence[Metadata]) -> np.ndarray:
-    """The current affines of `rows`, worked out together."""
-    stored = [row.meta.get("affine", _IDENTITY) for row in rows]
-    with plain_torch():
-        stacked = torch.stack([one if type(one) is torch.Tensor else torch.as_tensor(one) for one in stored])
-        affines = stacked.numpy(force=True).astype(np.float64, copy=False)
-    by_size: dict[int, dict[int, np.ndarray]] = {}
-    for index, row in enumerate(rows):
-        if row.moves:
-            total = reduce(np.ndarray.dot, [move.matrix if isinstance(move, View) else move for move in row.moves])
-            by_size.setdefault(len(total), {})[index] = total
-    for size, totals in by_size.items():
-        moves, moved = np.array(list(totals.values())), list(totals)
-        if size != affines.shape[-1]:  # a 2D image with a 3D affine
-            widen, rest = _embedding(size, affines.shape[-1])
-            moves = widen @ moves @ widen.T + rest
-        affines[moved] = affines[moved] @ moves
-    return affines
-
-
-@cache
-def _embedding(small: int, large: int) -> tuple[np.ndarray, np.ndarray]:
-    """A matrix that puts the leading axes and the homogeneous one in a larger space, and the identity on the others."""
-    widen = np.eye(large)[:, [*range(small - 1), -1]]
-    return widen, np.eye(large) - widen.dot(widen.T)
+    @staticmethod
+    def join(parts: Sequence[Metadata]) -> Metadata:
+        counts, affines = [part.count for part in parts], np.concatenate([part.current_affines() for part in parts])
+        states = join_values([part.states for part in parts], counts)
+        whole = Metadata(sum(counts), parts[0].kind, states, affines, parts[0].rank)
+        whole.records = join_entries([part.records for part in parts], counts)
+        for part in reversed(parts):
+            whole.moved = whole.moved << part.count | part.moved
+        return whole
 
 
-def _collate(values: list[Any]) -> Any:
-    """`default_collate`, many times faster on the small arrays of an image header."""
-    first = values[0]
-    if isinstance(first, str):
-        return values
-    if type(first) is np.ndarray and first.dtype.kind in "iuf" and first.dtype.isnative:
-        shape, dtype = first.shape, first.dtype
-        if all(type(one) is np.ndarray and one.shape == shape and one.dtype == dtype for one in values):
-            return torch.from_numpy(np.array(values))
-    return default_collate(values)
+def _annotated(state: State, names: tuple[str, ...], *values: Any) -> State:
+    return {**state, "_meta": {**meta_of(state), **dict(zip(names, values, strict=True))}}
 
 
-def _copy_item(value: Any) -> Any:
+def with_attribute(state: State, name: str, value: Any) -> State:
+    """`state` with another value of an attribute, if this version of MONAI has it."""
+    return state if state.get(name, value) == value else {**state, name: value}
+
+
+def copy_item(value: Any) -> Any:
+    """A copy of one of the items of a `meta`."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     return value.copy() if isinstance(value, np.ndarray | list | dict) else value
 
 
-def _copy_record(record: Any) -> Any:
-    if type(record) is not dict:
-        return record
-    return {name: _copy_record(value) if type(value) is dict else value for name, value in record.items()}
+def _row_states(batch: State, count: int) -> Each:
+    columns = {name: uncollate(value, count) or [value] * count for name, value in meta_of(batch).items()}
+    histories = batch.get("_applied_operations", ())
+    return Each(
+        {**batch, "_meta": dict(zip(columns, values, strict=True)), "_applied_operations": history, "_is_batch": False}
+        for history, *values in zip(
+            histories if len(histories) == count else [[]] * count, *columns.values(), strict=True
+        )
+    )
+
+
+def _with_pixdim(meta: dict[Any, Any], spacing: np.ndarray) -> dict[Any, Any]:
+    pixdim = copy_item(meta["pixdim"])
+    pixdim[1:4] = torch.from_numpy(spacing) if isinstance(pixdim, torch.Tensor) else spacing
+    return {**meta, "pixdim": pixdim}
 
 
 @cache

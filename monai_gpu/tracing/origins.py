@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable
 
-from monai_gpu.core.ops import Measure, Op, Taps
+from monai_gpu.core.ops import Filter, Measure, Op, Taps
+from monai_gpu.core.views import View
 
 _ANSWERS = 4  # for each origin; a chain seldom asks more than one question, but a schedule may change it every epoch
 _PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, np.generic)
@@ -35,18 +36,21 @@ class _Unrepeatable(Exception):
     """Ops cannot be told from others by their values."""
 
 
-def question_about(volumes: Sequence[Any], settings: tuple[Any, ...]) -> Hashable | None:
-    """A key that is equal only if `settings`, and the voxels that `volumes` will give, are.
+def question_about(
+    origins: Sequence[Origin | None], chains: Sequence[Sequence[tuple[Op, tuple[Any, ...]]]], settings: tuple[Any, ...]
+) -> Hashable | None:
+    """A key that is equal only if `settings` are, and the voxels that each chain of ops makes of its origin.
 
-    None if a volume's voxels are not kept, or if its ops were drawn at random and will hardly come again. The answer
-    belongs with the origin of the first volume.
+    None if voxels are not kept, or if an op was drawn at random and will hardly come again. Each op comes with its
+    steps. The answer belongs with the first origin.
     """
-    for volume in volumes:
-        if volume.origin is None or any(isinstance(step, Randomizable) for steps in volume.authors for step in steps):
-            return None
-    others = tuple(None if volume.origin is volumes[0].origin else volume.origin for volume in volumes)
+    if None in origins or any(
+        isinstance(step, Randomizable) for chain in chains for _, steps in chain for step in steps
+    ):
+        return None
+    others = tuple(None if origin is origins[0] else origin for origin in origins)
     try:
-        return _frozen(settings, ()), others, tuple(_frozen(volume.ops, volume.ops) for volume in volumes)
+        return _frozen(settings, ()), others, tuple(_frozen(ops, ops) for ops in ([op for op, _ in c] for c in chains))
     except _Unrepeatable:
         return None
 
@@ -58,6 +62,10 @@ def _frozen(item: Any, ops: Sequence[Op]) -> tuple[Any, ...]:
         return type(item), *(_frozen(part, ops) for part in item)
     if isinstance(item, np.ndarray):
         return item.dtype, item.shape, item.tobytes()
+    if isinstance(item, View):
+        return View, item.shape, item.matrix.tobytes()
+    if isinstance(item, Filter):
+        return Filter, _frozen((item.taps, item.fill), ops)
     if isinstance(item, Taps):
         return _frozen((item.first, item.count, item.weights, item.divisor), ops)
     if isinstance(item, Measure) and (places := [place for place, op in enumerate(ops) if op is item]):

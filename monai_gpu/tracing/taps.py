@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from array import array
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +14,7 @@ from monai.networks.layers import gaussian_1d
 from torch.nn.functional import grid_sample, interpolate
 
 from monai_gpu.core.ops import Padding, Taps
+from monai_gpu.core.rows import Each, listed
 
 _cached = lru_cache(2048)
 
@@ -49,7 +53,7 @@ def resizing(size: int, length: int, mode: str, align_corners: bool, beside: tup
         count = -(-(outputs + 1) * size // length) - first
         return Taps(first, count, np.ones((count.max(), length), np.float32), count)
     if size == length and mode == "linear":
-        return identity(size)
+        return unchanged(size)
     if align_corners:
         points = outputs.astype(np.float32) * np.float32((size - 1) / max(length - 1, 1) if length > 1 else 0)
     else:
@@ -75,7 +79,7 @@ def _cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
 
 
 @_cached
-def centring(size: int, length: int, padding: Padding, rank: int) -> Taps:
+def centred(size: int, length: int, padding: Padding, rank: int) -> Taps:
     """One axis of MONAI's nearest-neighbour identity grid of `length` over `size`.
 
     Where the two differ in parity, every point is a tie that rounding errors settle. So this repeats MONAI's sums.
@@ -103,23 +107,28 @@ def linear(size: int, centred: np.ndarray, padding: Padding) -> Taps:
 
 
 @_cached
-def identity(size: int) -> Taps:
+def unchanged(size: int) -> Taps:
     """The axis of a weighted filter that changes nothing."""
     return Taps(np.arange(size), np.ones(size, int), np.ones((1, size), np.float32))
 
 
 def gaussian(size: int, sigma: float, approx: str = "erf", truncated: float = 4.0) -> Taps:
     """One axis of MONAI's `GaussianFilter`, which pads with zeros."""
-    sigma = float(np.float32(sigma))
-    if approx == "erf" and sigma > 0:
-        reach = int(max(sigma * truncated, 0.5) + 0.5)
-        edges = [math.erf((x + 0.5) / (sigma * math.sqrt(2))) for x in range(-reach - 1, reach + 1)]
-        kernel = np.diff(np.array(edges, np.float32)) / 2
-    else:
-        kernel = gaussian_1d(torch.tensor(sigma, device="cpu"), truncated, approx).numpy()
-    return Taps(*_sliding(size, len(kernel)), kernel[:, None].repeat(size, 1))
+    return gaussians((size,), np.array([[sigma]]), approx, truncated)[0][0]
 
 
-@_cached
-def _sliding(size: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    return np.arange(size) - width // 2, np.full(size, width)
+def gaussians(size: Any, sigmas: np.ndarray, approx: str = "erf", truncated: float = 4.0) -> Each:
+    """The axes of MONAI's `GaussianFilter` for each row's `size` and line of `sigmas`."""
+    lengths = itertools.chain.from_iterable(listed(size, len(sigmas)))
+    pairs = zip(lengths, sigmas.astype(np.float32).ravel().tolist(), strict=True)
+    axes = [Taps.sliding(length, _gaussian_kernel(sigma, approx, truncated)) for length, sigma in pairs]
+    return Each(zip(*[iter(axes)] * sigmas.shape[1], strict=True))
+
+
+def _gaussian_kernel(sigma: float, approx: str, truncated: float) -> list[float]:
+    if approx != "erf" or sigma <= 0:
+        return list(gaussian_1d(torch.tensor(sigma, device="cpu"), truncated, approx).tolist())
+    reach, scale = int(max(sigma * truncated, 0.5) + 0.5), sigma * math.sqrt(2)
+    edges = array("f", [math.erf((face + 0.5) / scale) for face in range(reach + 1)])  # rounded as MONAI's are
+    side = [(far - near) / 2 for near, far in itertools.pairwise(edges)]
+    return [*side[::-1], edges[0], *side]

@@ -5,14 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 import torch
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
-from monai_gpu.core.ops import Cast, View
-from monai_gpu.core.planner import is_lossless
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.core.ops import Cast, is_lossless
+from monai_gpu.core.rows import as_shapes, first
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
+from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import HostArray, from_numpy
 from monai_gpu.utils.devices import supported_dtype
 
@@ -22,23 +25,22 @@ _SCAN_SPEEDUP = 64  # voxels that a scan tests in the time that one candidate ta
 _HOST_SLAB, _DEVICE_SLAB = 1 << 18, 1 << 24  # voxels
 
 
-def is_read_in_place(volume: Volume) -> bool:
-    """Whether single voxels of `volume` can be looked up without running its ops."""
-    return all(type(op) in (View, Cast) for op in volume.ops)
+def is_read_in_place(volumes: Volumes) -> bool:
+    """Whether single voxels of `volumes` can be looked up without running their ops."""
+    return all(type(entry.op) in (Tensors, View, Cast) for entry in volumes.resolved())
 
 
 class ValidVoxels:
-    """The voxels of a volume at which some channel reaches `threshold`. The volume must be `is_read_in_place`."""
+    """The voxels of one row at which some channel reaches `threshold`. The volumes must be `is_read_in_place`."""
 
-    def __init__(self, volume: Volume, threshold: float) -> None:
-        stored = volume.stored
-        self._stored = stored if isinstance(stored, HostArray) else stored.detach()
-        self._window = View.whole(tuple(stored.shape[1:]))
-        for op in volume.ops:
-            self._window = self._window.then(op) if isinstance(op, View) else self._window
-        self._casts = [op.dtype for op in volume.ops if isinstance(op, Cast)]
-        self._limit = _as_stored(threshold, volume.dtype)
-        wide = torch.float32 if is_lossless(volume.dtype, torch.float32) else torch.float64
+    def __init__(self, volumes: Volumes, row: int, threshold: float) -> None:
+        source, *ops = (op for op, _ in volumes.row_ops(row))
+        base = first(source.bases)
+        stored = self._stored = base if isinstance(base, HostArray) else source.tensor(0).detach()
+        self._window = reduce(View.then, [op for op in ops if isinstance(op, View)], View.whole(source.size))
+        self._casts = [op.dtype for op in ops if isinstance(op, Cast)]
+        self._limit = _as_stored(threshold, volumes.dtype)
+        wide = torch.float32 if is_lossless(volumes.dtype, torch.float32) else torch.float64
         self._casts.append(supported_dtype(wide, stored.device))  # torch would wrap a limit that is out of range
 
     def draw(self, region: View, count: int, random: np.random.RandomState) -> np.ndarray:
@@ -59,8 +61,7 @@ class ValidVoxels:
 
     def _test(self, points: np.ndarray) -> np.ndarray:
         window, stored = self._window, self._stored
-        index = np.empty_like(points.T)
-        index[list(window.axes)] = (window.starts + points * window.steps).T
+        index = window.matrix[:-1, :-1].astype(np.int64) @ points.T + window.starts[:, None]
         if isinstance(stored, HostArray):
             values = from_numpy(stored.array[(slice(None), *index)])
         else:
@@ -88,7 +89,11 @@ class ValidVoxels:
     def _mask(self, box: View) -> torch.Tensor:
         crop, turn = self._window.then(box).split()
         stored = self._stored
-        values = stored.read(crop.starts, crop.shape) if isinstance(stored, HostArray) else apply_view(stored, crop)
+        values = (
+            stored.read(as_shapes(crop.starts), crop.shape)
+            if isinstance(stored, HostArray)
+            else apply_view(stored, crop)
+        )
         return apply_view(self._reach(values)[None], turn)[0]
 
     def _reach(self, values: torch.Tensor) -> torch.Tensor:

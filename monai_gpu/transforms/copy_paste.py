@@ -11,10 +11,12 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.mixing.columns import Column, Rows
+from monai_gpu import backends
+from monai_gpu.batch.mixing.columns import MixedKey, Rows
 from monai_gpu.batch.mixing.edits import Blend, select
-from monai_gpu.core.executor import execute
+from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.ops import Code, Filter, Pointwise
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.taps import gaussian
 from monai_gpu.transforms.mixing import PairMixing
 from monai_gpu.utils.memory import allocate
@@ -78,14 +80,14 @@ class RandCopyPasted(PairMixing, mt.MapTransform):
         for column in images if any(self.sigma) else ():
             column.make_float()
         mixed, partners = self.draw_pairs(len(rows), chosen)
-        if not mixed:
+        if not len(mixed):
             return
         pasted = select(self._structures(label.unmixed()), partners)
         faded = self._fade(pasted, rows.backend) if images and any(self.sigma) else pasted
         for column in masks + images:
             column.blends.append(Blend(mixed, partners, pasted if column in masks else faded))
 
-    def _check(self, label: Column, columns: list[Column]) -> None:
+    def _check(self, label: MixedKey, columns: list[MixedKey]) -> None:
         name = type(self).__name__
         self.check_images(columns, "Add a channel axis with EnsureChannelFirstd.")
         for column in columns:
@@ -127,7 +129,8 @@ class RandCopyPasted(PairMixing, mt.MapTransform):
         taps = tuple(gaussian(n, sigma if sigma and n > 1 else 1e-3) for n, sigma in zip(size, sigmas, strict=True))
         ops = Filter(taps), Pointwise(Code.SCALE, c=2.0), Pointwise(Code.CLAMP, 0.0, 1.0)
         shares = allocate(tuple(pasted.shape), torch.float32, pasted.device)
-        execute([(row, ops) for row in pasted.view(torch.uint8)], shares.__getitem__, pasted.device, backend)
+        work = Work.of(Tensors.of_batch(pasted.view(torch.uint8)), ops, Tensors.of_batch(shares))
+        execute([work], pasted.device, backends.provider(backend))
         return shares.masked_fill_(pasted, 1.0)
 
 

@@ -13,9 +13,12 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import EnsureType, MapTransform, RandomizableTrait, Transform
 
-from monai_gpu.tracing.context import Call, can_unwrap, volumes_in
+from monai_gpu.core.rows import Each, each
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.keys import present_keys
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.reading import Uneven
+from monai_gpu.tracing.registry import lowers
+from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.transforms.arguments import per_key
 from monai_gpu.utils.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
 from monai_gpu.utils.devices import DeviceLike, default_device_type, parse_device, resolve_device, supported_dtype
@@ -188,16 +191,19 @@ def _lower(t: Boundary, call: Call) -> None:
     device = call.context.devices.get(t.device)
     if device is None or _deferral.called is not None:
         device = call.context.devices[t.device] = t._destination()
-    if call.keys is None and type(call.data) is dict:  # the array form takes whole dictionaries too
-        call.keys, call.data = [(0, key) for key in call.data], dict(call.data)
+    group = call.group
+    if call.keys is None and type(group.data) is Each and dict in map(type, group.data):
+        if len(set(kinds := list(map(type, group.data)))) > 1:
+            raise Uneven(kinds)
+        group.open()
+    if call.keys is None and type(group.data) is dict:  # the array form takes whole dictionaries too
+        call.keys = [(0, key) for key in group.data]
     for slot, key, item in call.items():
         dtype = t.dtype[slot] if isinstance(t, MapTransform) else t.dtype
-        if can_unwrap(item):
-            call.volume(slot, key, item).to(device, dtype)
-        elif volumes_in(item):
-            raise Decline("the sample is a list of images")
-        else:
-            call.put(key, _move(item, device, dtype))
+        if type(item) is Volumes:
+            call.volumes(slot, key, item).to(device, dtype)
+        elif not set(map(type, item)) <= {str, int, float, bool}:
+            call.put(key, each(_move, item, device, dtype))
 
 
 CopyToDeviceD = CopyToDeviceDict = CopyToDeviced

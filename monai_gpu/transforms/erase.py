@@ -9,21 +9,23 @@ from numbers import Real
 from typing import Any
 
 import monai.transforms as mt
+import numpy as np
 import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.engine import run_alone
-from monai_gpu.core.ops import Code, Pointwise, Region, Shape
-from monai_gpu.core.planner import is_lossless
-from monai_gpu.lowering.intensity.scaling import draw_stream
-from monai_gpu.tracing.context import Call
+from monai_gpu.batch.alone import run_alone
+from monai_gpu.core.ops import Code, Pointwise, Region, is_lossless
+from monai_gpu.core.rows import Each, Shape, Subset, each, listed
+from monai_gpu.tracing import draws
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.transforms.arguments import probability
 from monai_gpu.transforms.images import images_of
 
 Fill = Sequence[float] | float | str
+Box = tuple[Shape, Shape]
 _ATTEMPTS = 10
 
 
@@ -72,7 +74,7 @@ class RandErase(mt.RandomizableTransform):
             )
         return [float(one) for one in numbers]
 
-    def _draw_region(self, size: Shape) -> Region | None:
+    def _draw_box(self, size: Shape) -> Box | None:
         (least, most), lengths = self.scale, [length for length in size if length > 1]
         for _ in range(_ATTEMPTS):
             share, first, second, *places = self.R.random_sample(3 + len(size)).tolist()
@@ -86,7 +88,7 @@ class RandErase(mt.RandomizableTransform):
         if len(sides) < len(size):
             sides = [sides.pop(0) if length > 1 else 1 for length in size]
         lows = tuple([int(place * (n - side + 1)) for place, n, side in zip(places, size, sides, strict=True)])
-        return Region(((lows, tuple(map(operator.add, lows, sides))),)) if all(sides) else None
+        return (lows, tuple(map(operator.add, lows, sides))) if all(sides) else None
 
     def _proportions(self, first: float, second: float, rank: int) -> list[float]:
         """Sides of which each pair keeps to `ratio`, from two uniform numbers."""
@@ -101,26 +103,34 @@ class RandErase(mt.RandomizableTransform):
         images = images_of(call)
         for image in images:
             self._check_fill(image, self._fills[image.slot])
-        self.randomize(None)
-        if not (images and self._do_transform and (region := self._draw_region(images[0].size))):
+        noisy = [image for image in images if self._fills[image.slot] is None]
+
+        def draw(size: Shape) -> tuple[Box, list[int]] | None:
+            box = self._draw_box(size) if draws.open_gate(self) and images else None
+            return box and (box, [draws.seed(self.R) for _ in noisy])
+
+        drawn = each(draw, Each(listed(images[0].size if images else (), call.count)))
+        if not (erased := Subset.of(np.array([row is not None for row in drawn]))):
             return
-        for image in images:
+        boxes, seeds = zip(*filter(None, drawn), strict=True)
+        region, seeds_of_keys = Region(np.array(boxes)[:, None]), zip(*seeds, strict=True)
+        for image in only(images, erased):
             dtype, fill = image.dtype, self._fills[image.slot]
             if not is_lossless(dtype, torch.float32):  # the voxels around the box must come through unchanged
                 image.cast(torch.float64)
             values = fill or [0.0]
             ops = [Pointwise(Code.MIX, d=values if len(values) > 1 else values[0], region=region)]
             if fill is None:
-                ops.append(Pointwise(Code.NOISE, stream=draw_stream(self.R, image.shape), region=region))
+                ops.append(Pointwise(Code.NOISE, stream=draws.stream(next(seeds_of_keys), image.shape), region=region))
             image.compute(*ops)
             image.cast(dtype)
 
-    def _check_fill(self, image: Volume, fill: list[float] | None) -> None:
+    def _check_fill(self, image: Volumes, fill: list[float] | None) -> None:
         name, subject = type(self).__name__, "the image" if image.key is None else f"key {image.key!r}"
-        if fill and len(fill) not in (1, image.shape[0]):
+        if fill and len(fill) not in (1, image.channels[0]):
             raise ValueError(
-                f"{name} has {len(fill)} fill values, but {subject} has {image.shape[0]} channels. Give one value, or "
-                "one for each channel. For a value for each key, give a dictionary."
+                f"{name} has {len(fill)} fill values, but {subject} has {image.channels[0]} channels. Give one "
+                "value, or one for each channel. For a value for each key, give a dictionary."
             )
         if image.dtype.is_floating_point:
             return

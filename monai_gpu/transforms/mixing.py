@@ -12,12 +12,13 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.mixing.columns import Column, Rows
+from monai_gpu.batch.mixing.columns import MixedKey, Rows
 from monai_gpu.batch.mixing.edits import Blend, Paste
 from monai_gpu.batch.steps import Mixing
-from monai_gpu.core.ops import Cast, View
+from monai_gpu.core.ops import Cast
 from monai_gpu.transforms.arguments import probability
 
+_SIDES = np.array([-1.0, 1.0])[:, None, None]
 _ONE_HOT = (
     "Make them vectors first, with AsDiscreted(keys, to_onehot=number of classes), or for (image, class) tuples with "
     "AsDiscrete(to_onehot=...) as the dataset's label transform."
@@ -32,17 +33,20 @@ class PairMixing(Mixing):
     def __init__(self, prob: float) -> None:
         mt.RandomizableTransform.__init__(self, probability(self, "prob", prob))
 
-    def draw_pairs(self, count: int, chosen: Sequence[int]) -> tuple[list[int], list[int]]:
+    def draw_pairs(self, count: int, chosen: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Those of `chosen` that fire, and their partners.
 
         Partners follow each other in one random ring, so no sample is its own, and none is given to two others.
         """
-        ring, gates = self.R.permutation(count).tolist(), self.R.random_sample(count).tolist()
-        partner_of = {row: ring[place - 1] for place, row in enumerate(ring)}
-        rows = [row for row in chosen if gates[row] < self.prob and count > 1]
-        return rows, [partner_of[row] for row in rows]
+        ring, gates, partners = self.R.permutation(count), self.R.random_sample(count), np.empty(count, np.int64)
+        partners[ring[1:]], partners[ring[0]] = ring[:-1], ring[-1]
+        if self.prob >= 1 and len(chosen) == count > 1:
+            return np.arange(count), partners
+        rows = np.array(chosen if count > 1 else (), np.int64)
+        rows = rows[gates[rows] < self.prob]
+        return rows, partners[rows]
 
-    def check_images(self, columns: Sequence[Column], advice: str) -> None:
+    def check_images(self, columns: Sequence[MixedKey], advice: str) -> None:
         """Refuse what is no 2D or 3D image, with `advice`, and images of unequal size."""
         for column in columns:
             if not 2 < len(column.shape) < 5 or 0 in column.shape:
@@ -64,7 +68,7 @@ class _BetaMixing(PairMixing):
             raise ValueError(f"{type(self).__name__} got alpha={alpha!r}. Give a positive number, such as 0.2 or 1.")
         self.alpha: float = float(alpha)
 
-    def _blend(self, column: Column, blend: Blend) -> None:
+    def _blend(self, column: MixedKey, blend: Blend) -> None:
         name = type(self).__name__
         if column.dtype.is_complex:
             raise TypeError(f"{name} cannot blend {column}, which is complex. Give it as two real channels.")
@@ -77,19 +81,22 @@ class _BetaMixing(PairMixing):
             )
         column.make_float()
         column.blended = True
-        if blend.rows:
+        if len(blend.rows):
             column.blends.append(blend)
 
 
-def _holds_classes(column: Column) -> bool:
+def _holds_classes(column: MixedKey) -> bool:
     """Whether an integer column has class numbers, rather than one-hot classes or colours."""
     if not column.shape or column.shape[0] == 1:
         return column.dtype is not torch.bool
     if len(column.shape) > 2:
         return False
     # Several tasks' classes, or a mask without a channel axis. Values are only looked at where that costs no wait.
-    stored = [one.source for one in column.volumes if one.source.is_cpu and all(type(op) is Cast for op in one.ops)]
-    values = np.stack([source.numpy(force=True) for source in stored]) if stored else np.zeros(1)
+    sources = [
+        part.ops[0].at(None) for part in column.parts if all(type(one.op) is Cast for one in part.resolved()[1:])
+    ]
+    stored = [source.stacked().numpy(force=True) for source in sources if source.device.type == "cpu"]
+    values = np.concatenate(stored) if stored else np.zeros(1)
     return bool(((values != 0) & (values != 1)).any())
 
 
@@ -116,7 +123,7 @@ class RandMixUp(_BetaMixing):
 
     def mix(self, rows: Rows, chosen: Sequence[int]) -> None:
         mixed, partners = self.draw_pairs(len(rows), chosen)
-        blend = Blend(mixed, partners, self.R.beta(self.alpha, self.alpha, len(mixed)).tolist())
+        blend = Blend(mixed, partners, self.R.beta(self.alpha, self.alpha, len(mixed)))
         for column in rows.of(self) + rows.beside():
             self._blend(column, blend)
 
@@ -173,28 +180,26 @@ class RandCutMix(_BetaMixing):
         if not images:
             return
         size, pairs = images[0].size, self.draw_pairs(len(rows), chosen)
-        pastes = [Paste(*parts) for parts in zip(*pairs, self._draw_boxes(len(pairs[0]), size), strict=True)]
-        shares = [math.prod(paste.box.shape) / math.prod(size) for paste in pastes]
+        paste = Paste(*pairs, *self._draw_boxes(len(pairs[0]), size))
+        shares = paste.sizes.prod(1) / math.prod(size)
+        blend, pastes = Blend(*pairs, shares), paste.where(shares > 0)
         for column in vectors:
-            self._blend(column, Blend(*pairs, shares))
+            self._blend(column, blend)
         for column in images:
-            column.pastes += [paste for paste, share in zip(pastes, shares, strict=True) if share]
+            column.pastes += pastes
 
-    def _labels(self, rows: Rows) -> list[Column]:
+    def _labels(self, rows: Rows) -> list[MixedKey]:
         return []
 
-    def _draw_boxes(self, count: int, size: tuple[int, ...]) -> list[View]:
+    def _draw_boxes(self, count: int, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and the sizes of `count` boxes."""
         rank = max(len(size) - size.count(1), 1)  # a single slice is a 2D image
-        shares, centres = self.R.beta(self.alpha, self.alpha, count), self.R.random_sample((count, len(size)))
-        boxes = []
-        for share, centre in zip(shares.tolist(), centres.tolist(), strict=True):
-            reach, starts, sides = share ** (1 / rank) / 2, [], []
-            for length, middle in zip(size, centre, strict=True):
-                start, stop = round(length * max(middle - reach, 0)), round(length * min(middle + reach, 1))
-                starts.append(start if length > 1 else 0)
-                sides.append(stop - start if length > 1 else 1)
-            boxes.append(View.crop(tuple(starts), tuple(sides)))
-        return boxes
+        shares, centres = self.R.beta(self.alpha, self.alpha, (count, 1)), self.R.random_sample((count, len(size)))
+        reach = shares ** (1 / rank) / 2
+        if 1 in size:
+            reach = reach + np.equal(size, 1)
+        starts, stops = np.rint(np.minimum(np.maximum(centres + _SIDES * reach, 0), 1) * size).astype(np.int64)
+        return starts, stops - starts
 
 
 class RandCutMixd(RandCutMix, mt.MapTransform):
@@ -227,7 +232,7 @@ class RandCutMixd(RandCutMix, mt.MapTransform):
         RandCutMix.__init__(self, alpha, prob)
         self.label_keys = () if label_keys is None else tuple(dict.fromkeys(ensure_tuple(label_keys)))
 
-    def _labels(self, rows: Rows) -> list[Column]:
+    def _labels(self, rows: Rows) -> list[MixedKey]:
         return [rows.column(key) for key in self.label_keys if rows.has(key) or not self.allow_missing_keys]
 
 

@@ -12,16 +12,19 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.engine import run_alone
-from monai_gpu.core.ops import View
-from monai_gpu.lowering.croppad.crops import centre_box, margins
+from monai_gpu.batch.alone import run_alone
+from monai_gpu.core.rows import Subset, first, identity, shared, take
+from monai_gpu.core.views import View, translation
+from monai_gpu.lowering.croppad.crops import centre_boxes, later_margins
 from monai_gpu.lowering.croppad.pads import padding
-from monai_gpu.lowering.spatial.warps import about_centres, draw_angles, rotation, warp
-from monai_gpu.tracing.arguments import LINEAR, fit, warp_mode, warp_padding
-from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.history import push, record
+from monai_gpu.lowering.spatial.matrices import about_centres, rotation
+from monai_gpu.lowering.spatial.warps import draw_angles, warp
+from monai_gpu.tracing import draws
+from monai_gpu.tracing.arguments import LINEAR, warp_mode, warp_padding
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.history import Later, push, record
 from monai_gpu.tracing.registry import lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.transforms.arguments import AngleRange, angle_ranges, choice, per_key, probability, sizes
 from monai_gpu.transforms.images import images_of
 
@@ -57,57 +60,61 @@ class _RotateFlip(mt.Randomizable, mt.InvertibleTransform):
         self._steps.set_random_state(seed, state)
         return self
 
-    def _draw(self, rank: int) -> tuple[np.ndarray | None, tuple[int, ...]]:
-        """The rotation, unless it did not fire, and the axes to flip."""
+    def _draw(self, rank: int, count: int) -> tuple[Subset, np.ndarray, np.ndarray]:
+        """The rows that are rotated, their rotations, and for each row and axis whether it is flipped."""
         rotate, *flips = self._steps.transforms
-        angles = getattr(rotate, "rand_rotate", rotate)
-        if angles is not rotate:
-            rotate.randomize(None)
-        draw_angles(angles)
-        flipped: set[int] = set()
+        turned, angles = draw_angles(rotate, count)
+        flipped = np.zeros((count, rank), bool)
         for axis, flip in zip(range(rank) if self.flip_axes is None else self.flip_axes, flips, strict=False):
-            flip.randomize(None)
-            flipped ^= {axis % rank} if flip._do_transform else set()
-        return rotation(rank, angles.x, angles.y, angles.z) if rotate._do_transform else None, tuple(sorted(flipped))
+            flipped[:, axis % rank] ^= draws.gate(flip, count).flags
+        return turned, rotation(rank, angles), flipped
 
     def _lower(self, call: Call) -> None:
         images = images_of(call, self.spatial_size)
         if not images:
-            self._draw(3)
+            self._draw(3, call.count)
             return
-        size = images[0].size
-        if not all(-len(size) <= axis < len(size) for axis in self.flip_axes or ()):
-            raise ValueError(f"{type(self).__name__} has flip_axes={self.flip_axes}, but the image is {len(size)}D.")
-        turn, flipped = self._draw(len(size))
-        matrix = None if turn is None else about_centres(turn, size, size)
-        box, header = centre_box(fit(self.spatial_size, size), size), call.header(self)
-        view = box.then(View.flip(box.shape, flipped))
+        size, rank = images[0].size, images[0].rank
+        if not all(-rank <= axis < rank for axis in self.flip_axes or ()):
+            raise ValueError(f"{type(self).__name__} has flip_axes={self.flip_axes}, but the image is {rank}D.")
+        box, header = centre_boxes(self.spatial_size, size), call.header(self)
+        turned, turn, flipped = self._draw(rank, call.count)
+        own = shared(take(size, turned.rows)) if turned else size
+        matrix = about_centres(turn, own, own) if turned else turn
+        mirror = translation(flipped * np.subtract(box.shape, 1))
+        mirror[:, range(rank), range(rank)] = 1 - 2 * flipped
+        view = box.then(View(box.shape, mirror))
+        extra = {
+            "rot_mat": Later(lambda place: None if place < 0 else matrix[place].copy(), turned.places),
+            "cropped": later_margins(size, box),
+            "axes": Later(lambda flags: tuple(flags.nonzero()[0].tolist()), flipped),
+        }
         for image in images:
             mode, padding_mode = self._modes[image.slot], self._padding_modes[image.slot]
-            _resample(image, matrix, mode, padding_mode)
+            _resample(image, turned, matrix, mode, padding_mode)
             image.view(view)
-            extra = {"rot_mat": matrix, "cropped": margins(size, box), "axes": flipped} if header else {}
             push(image, record(header, size, {**extra, "mode": mode, "padding_mode": padding_mode}))
 
     def _lower_inverse(self, call: Call) -> None:
         for slot, key, item in call.items():
-            history = getattr(item, "applied_operations", None)
-            mine = [index for index, entry in enumerate(history or ()) if self._wrote(entry)]
-            if not (history and mine):
+            metadata = getattr(item, "metadata", None)
+            history = first(metadata.states).get("_applied_operations", []) if metadata else []
+            mine = [index for index, entry in enumerate(history) if self._wrote(entry)]
+            if not (metadata and mine):
                 raise RuntimeError(
                     f"{type(self).__name__} cannot invert {'the image' if key is None else f'key {key!r}'}, whose "
                     "history has no record of it. Invert one sample of decollate_batch(batch), with metadata tracked."
                 )
-            extra, image = history[mine[-1]]["extra_info"], call.volume(slot, key, item)
-            assert image.metadata is not None, "only a MetaTensor has a history"
-            image.metadata.replace_history(history[: mine[-1]] + history[mine[-1] + 1 :])
+            extra, image = history[mine[-1]]["extra_info"], call.volumes(slot, key, item)
+            metadata.replace_history(history[: mine[-1]] + history[mine[-1] + 1 :])
             image.view(View.flip(image.size, tuple(extra["axes"])))
             if any(cropped := extra["cropped"]):
                 op, matrix = padding(image.size, tuple(zip(cropped[::2], cropped[1::2], strict=True)), "constant")
                 image.resample(op)
                 image.move(matrix)
-            back = None if extra["rot_mat"] is None else np.linalg.inv(extra["rot_mat"])
-            _resample(image, back, extra["mode"], extra["padding_mode"])
+            turned = Subset.of(np.array([extra["rot_mat"] is not None]))
+            back = np.linalg.inv(extra["rot_mat"]) if turned else identity(image.rank)
+            _resample(image, turned, back, extra["mode"], extra["padding_mode"])
 
     def _wrote(self, entry: Mapping[str, Any]) -> bool:
         # A record holds all that the inverse needs, so one from a copy in a worker process serves as well.
@@ -121,11 +128,11 @@ class _RotateFlip(mt.Randomizable, mt.InvertibleTransform):
         return run_alone(_RotateFlip._lower_inverse, self, data)
 
 
-def _resample(image: Volume, matrix: np.ndarray | None, mode: str, padding_mode: str) -> None:
+def _resample(image: Volumes, turned: Subset, matrix: np.ndarray, mode: str, padding_mode: str) -> None:
     dtype = image.dtype if mode == "nearest" or image.dtype.is_floating_point else torch.float32
-    if matrix is not None:
-        warp(image, image.size, matrix, warp_mode(mode, len(image.size)), warp_padding(padding_mode))
-        image.move(matrix)
+    for part in only([image], turned):
+        warp(part, part.size, matrix, warp_mode(mode, image.rank), warp_padding(padding_mode))
+        part.move(matrix)
     image.cast(dtype)
 
 

@@ -14,18 +14,23 @@ import numpy as np
 from monai.config import KeysCollection
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
-from monai_gpu.batch.engine import run_alone
-from monai_gpu.batch.materialize import materialize
-from monai_gpu.core.ops import Shape, View
+from monai_gpu.batch.alone import run_alone
+from monai_gpu.batch.materialize import materialize_column
+from monai_gpu.core.rows import Each, Shape, as_shapes, each, first, shared, take
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.crops import crop
 from monai_gpu.tracing.arguments import fit
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.tracing.context import Call, Context, volumes_in
+from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.history import push
 from monai_gpu.tracing.patches import fan_out
+from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.valid_centres import ValidVoxels, is_read_in_place
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.transforms.arguments import sizes
 from monai_gpu.transforms.images import image_of, images_of
 from monai_gpu.utils.arrays import HostArray
@@ -36,7 +41,7 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
     spatial_size: Shape | int
     threshold: float
     num_samples: int
-    _lends = False  # set on the loader's own copy, where nothing can write to the patches
+    _returns_views = False  # set on the loader's own copy, where nothing can write to the patches
 
     def __init__(self, spatial_size: Sequence[int] | int, threshold: float, num_samples: int) -> None:
         name = type(self).__name__
@@ -48,15 +53,31 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
         self.threshold, self.num_samples = float(threshold), int(num_samples)
 
     def _run(self, lowering: Callable[..., None], sample: Any) -> Any:
-        return run_alone(lowering, self, sample, _lend if self._lends else materialize)
+        return run_alone(lowering, self, sample, _views if self._returns_views else materialize_column)
 
-    def _cut(self, call: Call, images: list[Volume], source: Volume, subject: str) -> None:
-        """Replace the call's sample by its patches. `subject` names `source` in messages."""
+    def _cut(self, call: Call, images: list[Volumes], source: Volumes, subject: str) -> None:
+        """Replace the call's rows by their patches. `subject` names `source` in messages."""
         name, size = type(self).__name__, source.size
-        roi = fit(self.spatial_size, size)
-        if images and images[0].size != size:
+        roi = shared(each(self._fit, size, images[0].size if images else size, subject))
+        if not is_read_in_place(source):
+            call.context.end_runs([source, *call.group.volumes()])  # the sample may have lost `source`
+            call.context.settle(source, "a crop reads it, which waits for the device")
+        if any(type(entry.op) is Tensors and entry.op.device.type == "meta" for entry in source.ops):
+            raise ValueError(f'{name} reads {subject}, but "meta" holds no values. Leave it on the CPU.')
+        starts = np.concatenate(each(self._draw_starts, source, Each(range(call.count)), size, roi, subject))
+        roi = take(roi, np.arange(call.count).repeat(self.num_samples))
+        box, centres = View.crop(starts, roi), Each(map(tuple, (starts + np.array(roi) // 2).tolist()))
+        for image in fan_out(call, self.num_samples):
+            push(image, crop(image, box, call.header(self)))
+            if image.metadata:
+                image.metadata.annotate("crop_center", centres)
+
+    def _fit(self, size: Shape, image_size: Shape, subject: str) -> Shape:
+        """The size of the patches of one row, whose source has `size`."""
+        name, roi = type(self).__name__, fit(self.spatial_size, size)
+        if image_size != size:
             raise ValueError(
-                f"{name} places its patches by {subject}, of size {size}, but the image has size {images[0].size}. "
+                f"{name} places its patches by {subject}, of size {size}, but the image has size {image_size}. "
                 "Resample them to one size first."
             )
         if any(map(int.__gt__, roi, size)):
@@ -64,27 +85,15 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
                 f"{name} has spatial_size={roi}, but {subject} has only {size}. Pad it first, with SpatialPad(d), or "
                 "take smaller patches."
             )
-        if not is_read_in_place(source):
-            if call.context.lazy:
-                call.context.merge([source, *volumes_in(call.data)])  # the sample may have lost `source`
-            call.context.settle(source, "a crop reads it, which waits for the device")
-        if source.stored.device.type == "meta":
-            raise ValueError(f'{name} reads {subject}, but "meta" holds no values. Leave it on the CPU.')
-        starts, header = self._draw_starts(source, roi, subject), call.header(self)
-        boxes = [View.crop(tuple(start), roi) for start in starts.tolist()]
-        centres = [tuple(centre) for centre in (starts + np.array(roi) // 2).tolist()]
-        for index, patch in fan_out(call, self.num_samples):
-            push(patch, crop(patch, boxes[index], header))
-            if patch.metadata:
-                patch.metadata.annotate(crop_center=centres[index])
+        return roi
 
-    def _draw_starts(self, source: Volume, roi: Shape, subject: str) -> np.ndarray:
-        name, valid = type(self).__name__, ValidVoxels(source, self.threshold)
-        halves, slack = np.array(roi) // 2, np.array(source.size) - roi
+    def _draw_starts(self, source: Volumes, row: int, size: Shape, roi: Shape, subject: str) -> np.ndarray:
+        name, valid = type(self).__name__, ValidVoxels(source, row, self.threshold)
+        halves, slack = np.array(roi) // 2, np.array(size) - roi
         fitting = View.crop(tuple(halves.tolist()), tuple((slack + 1).tolist()))
         centres = valid.draw(fitting, self.num_samples, self.R)
         if not len(centres):
-            centres = valid.draw(View.whole(source.size), self.num_samples, self.R)
+            centres = valid.draw(View.whole(size), self.num_samples, self.R)
             if not len(centres):
                 raise ValueError(
                     f"{name} found no voxel of {subject} that reaches threshold={self.threshold:g}. Lower the "
@@ -99,26 +108,30 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
         return starts
 
 
-def _lend(patch: Volume | list[Volume], context: Context) -> Any:
-    """Like `materialize` for what a crop made, but as a view of the image."""
-    if isinstance(patch, list):
-        return [_lend(one, context) for one in patch]
-    (box,), stored = patch.ops, patch.stored
-    assert isinstance(box, View)
-    window = stored.read(box.starts, box.shape) if isinstance(stored, HostArray) else apply_view(stored, box)
-    return patch.metadata.wrap(window) if patch.metadata else window
+def _views(patches: Volumes, context: Context) -> list[Any]:
+    """Like `materialize_column` for what a crop made, but as views of the image."""
+    windows = []
+    for row in range(patches.count):
+        (source, _), (box, _) = patches.row_ops(row)
+        base = first(source.bases)
+        windows.append(
+            base.read(as_shapes(box.starts), box.shape)
+            if isinstance(base, HostArray)
+            else apply_view(source.tensor(0), box)
+        )
+    return wrap_rows(windows, patches.metadata) if patches.metadata else windows
 
 
-def lending_last(steps: Sequence[Any]) -> tuple[Any, ...]:
+def viewing_last(steps: Sequence[Any]) -> tuple[Any, ...]:
     """`steps`, where a last one that is a valid crop returns views. Only for results that are never written to.
 
     A worker then sends a window of shared memory as a handle, and any other with one copy.
     """
     if not steps or type(steps[-1]) not in (RandValidCrop, RandValidCropd) or steps.count(steps[-1]) > 1:
         return tuple(steps)
-    lender = clone_chain(steps[-1])
-    lender._lends = True
-    return (*steps[:-1], lender)
+    viewer = clone_chain(steps[-1])
+    viewer._returns_views = True
+    return (*steps[:-1], viewer)
 
 
 class RandValidCrop(_ValidCrop):
@@ -154,7 +167,12 @@ class RandValidCrop(_ValidCrop):
         if source is None:
             self._cut(call, images, images[0], "its input")
         else:
-            self._cut(call, images, image_of(self, "its source", source, self.spatial_size), "its source")
+            self._cut(
+                call,
+                images,
+                image_of(self, "its source", trace(Each([source] * call.count)), self.spatial_size),
+                "its source",
+            )
 
     def __call__(self, img: Any, source: Any = None) -> Any:
         return self._run(partial(RandValidCrop._lower, source=source), img)
@@ -194,19 +212,26 @@ class RandValidCropd(_ValidCrop, mt.MapTransform):
 
     def _lower(self, call: Call) -> None:
         images, key = images_of(call, self.spatial_size), self.source_key
-        if key not in call.data:
+        if key not in call.group.data:
             raise KeyError(
                 f"{type(self).__name__} places its patches by source_key={key!r}, but the sample has only "
-                f"{list(call.data)}."
+                f"{list(call.group.data)}."
             )
-        source = call.data[key] if key in self.keys else call.data.pop(key)
-        self._cut(call, images, image_of(self, f"key {key!r}", source, self.spatial_size), f"key {key!r}")
+        source = image_of(self, f"key {key!r}", call.get(key), self.spatial_size)
+        if key not in self.keys:
+            del call.group.data[key]
+        self._cut(call, images, source, f"key {key!r}")
 
     def __call__(self, data: Any) -> Any:
         patches = self._run(RandValidCropd._lower, data)
-        if not self._lends:  # a later step that writes in place must reach neither the input nor the other patches
-            for patch in patches:
-                patch.update(materialize({key: item for key, item in patch.items() if key not in self.keys}, Context()))
+        if (
+            not self._returns_views
+        ):  # a later step that writes in place must reach neither the input nor the other patches
+            for key in patches[0].keys() - self.keys:
+                for patch, item in zip(
+                    patches, materialize_column(Each([data[key]] * len(patches)), Context()), strict=True
+                ):
+                    patch[key] = item
         return patches
 
 

@@ -57,6 +57,12 @@ class HostArray:
         interface = window.__array_interface__ | {"data": (window.ctypes.data, False)}
         return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=window)))
 
+    def data_ptr(self) -> int:
+        return 0 if self.needs_converting else self.array.ctypes.data
+
+    def stride(self) -> tuple[int, ...]:
+        return tuple(stride // self.array.itemsize for stride in self.array.strides)
+
     @cached_property
     def whole(self) -> torch.Tensor:
         return self.read((0,) * (len(self.shape) - 1), self.shape[1:])

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from monai_gpu.utils.memory import allocate
+from monai_gpu.utils.profiling import unlocked
+
+_CPU = torch.device("cpu")
 _ALIGNMENT = 256  # what CUDA gives a fresh allocation; kernels rely on it for vector loads
 _SMALLEST_BUFFER = 1 << 16
+_DIRECT_BYTES = 1 << 16  # up to here CUDA takes pageable memory into its command buffer, and waits for no kernel
 
 
 class _PinnedPool:
@@ -53,12 +60,19 @@ class _PinnedPool:
             with torch.inference_mode(False):  # the next borrower may be outside inference mode
                 return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         buffer, copied = oldest
-        copied.synchronize()
+        with unlocked:
+            copied.synchronize()
         return buffer
 
 
 class _Clock(threading.local):
     seconds = 0.0
+
+    def __enter__(self) -> None:
+        self.seconds -= time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self.seconds += time.perf_counter()
 
 
 _pool = _PinnedPool()
@@ -74,41 +88,65 @@ def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     from the host to a CUDA device travels in one non-blocking copy and shares one allocation there; the sources
     may be overwritten as soon as this returns.
     """
-    start = time.perf_counter()
     out = list(tensors)
     packed = []
     for i, tensor in enumerate(tensors):
         if tensor.device == device:
             continue
-        if tensor.layout != torch.strided or tensor.is_quantized:
-            out[i] = tensor.to(device)
-        elif device.type == "cuda" and tensor.device.type == "cpu" and not tensor.requires_grad:
+        if device.type == "cuda" and tensor.is_cpu and _is_dense(tensor) and not tensor.requires_grad:
             packed.append(i)
-        else:
-            out[i] = tensor.to(device, memory_format=torch.contiguous_format)
+            continue
+        with _clock:
+            out[i] = tensor.to(
+                device, memory_format=torch.contiguous_format if _is_dense(tensor) else torch.preserve_format
+            )
     if packed:
         for i, moved in zip(packed, _upload_packed([tensors[i] for i in packed], device), strict=True):
             out[i] = moved
-    _clock.seconds += time.perf_counter() - start
     return out
 
 
+def upload_array(array: np.ndarray, device: torch.device) -> Tensor:
+    """`upload` for one contiguous array that is often small, such as a job table."""
+    tensor = torch.from_numpy(array)
+    if device.type != "cuda" or array.nbytes > _DIRECT_BYTES:
+        return tensor if device.type == "cpu" else upload([tensor], device)[0]
+    with _clock:
+        return tensor.to(device, non_blocking=True)
+
+
+def send(sizes: Sequence[int], device: torch.device, fill: Callable[[list[Tensor]], None]) -> list[Tensor]:
+    """Have `fill` write parts of so many bytes on the host, and copy them to `device` in one piece."""
+    *starts, total = itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+
+    def parts(memory: Tensor) -> list[Tensor]:
+        return [memory[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+
+    is_cuda = device.type == "cuda"
+    with (
+        _clock,
+        _pool.borrow(total, device) if is_cuda else nullcontext(allocate((total,), torch.uint8, _CPU)) as staged,
+    ):
+        fill(parts(staged))
+        return parts(staged.to(device, non_blocking=is_cuda))
+
+
 def seconds_copying() -> float:
-    """Host time that the calling thread has spent in :func:`upload` so far."""
+    """Host time that the calling thread has spent on copies to a device so far."""
     return _clock.seconds
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
 def _upload_packed(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    offsets, total = [], 0
-    for tensor in tensors:
-        offsets.append(total)
-        total += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-    with _pool.borrow(total, device) as staged:
-        for tensor, offset in zip(tensors, offsets, strict=True):
-            _view(staged, offset, tensor).copy_(tensor)
-        arrived = staged.to(device, non_blocking=True)
-    return [_view(arrived, offset, tensor) for tensor, offset in zip(tensors, offsets, strict=True)]
+    def typed(parts: list[Tensor]) -> list[Tensor]:
+        return [part.view(like.dtype).view(like.shape) for part, like in zip(parts, tensors, strict=True)]
 
+    def fill(parts: list[Tensor]) -> None:
+        with unlocked:
+            for part, tensor in zip(typed(parts), tensors, strict=True):
+                part.copy_(tensor)
 
-def _view(buffer: Tensor, offset: int, like: Tensor) -> Tensor:
-    return buffer[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
+    return typed(send([tensor.nbytes for tensor in tensors], device, fill))

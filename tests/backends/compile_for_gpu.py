@@ -19,23 +19,22 @@ from triton.backends.compiler import GPUTarget
 
 from monai_gpu.backends import fallback, triton_backend
 from monai_gpu.backends.triton_backend import kernels, summary
-from monai_gpu.core.backend import Job, Probe
-from monai_gpu.core.ops import Cast, Code, Measure, Padding, Pointwise, View
-from monai_gpu.core.planner import Reduction, plan
-from tests.backends.harness import DTYPES, blur, displaced, padded, skew
+from monai_gpu.core.ops import Cast, Code, Padding, Pointwise
+from monai_gpu.core.views import View
+from tests.backends.harness import DTYPES, blur, displaced, job_for, padded, plan_for, probe_for, skew
 
 
 def run(shape, dtype, ops, channels_last=False, batch=1):
     source = torch.empty(2, *shape, dtype=dtype)
-    (stage,) = plan(ops, source.shape, dtype)
-    for dense in stage.needs:
+    (stage,) = plan_for(source, ops)
+    for dense in stage.needs():
         dense.result = dense.source
-    target = torch.empty(*stage.shape, 2, dtype=stage.dtype).movedim(-1, 0)
-    triton_backend.run([Job(source, stage, target if channels_last else target.contiguous())] * batch)
+    target = torch.empty(*stage.size, 2, dtype=stage.dtype).movedim(-1, 0)
+    triton_backend.run([job_for(source, ops, target if channels_last else target.contiguous())] * batch)
 
 
 def reduction(shape, dtype, channels=2):
-    triton_backend.moments([Probe(torch.empty(channels, *shape, dtype=dtype), Reduction(View.whole(shape), Measure()))])
+    triton_backend.moments([probe_for(torch.empty(channels, *shape, dtype=dtype))])
 
 
 def samplers(shape):

@@ -8,8 +8,12 @@ import torch
 from monai_gpu import backends
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.core.backend import Job, Probe
-from monai_gpu.core.ops import Apply, Code, Dense, Displacement, Field, Filter, Pointwise, Stream, Taps, Warp
-from monai_gpu.core.planner import Pass, plan
+from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Measure, Pointwise, Stream, Taps, Warp
+from monai_gpu.core.planner import plan
+from monai_gpu.core.rows import Entry
+from monai_gpu.core.stages import Application, Pass, Reduction
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
 from tests.backends import oracle
 from tests.backends.oracle import bits
 
@@ -101,38 +105,53 @@ def _guarded(shape, dtype, device, layout):
     return carve(memory), intact
 
 
+def plan_for(x, ops):
+    """The stages of one tensor's ops, where it is."""
+    return plan([Entry(op, 1) for op in (Tensors.of([x]), *ops)], 1, x.device)
+
+
+def job_for(source, ops, target=None):
+    """The one job that `ops` make."""
+    (stage,) = plan_for(source, ops)
+    target = source.new_empty(stage.channels + stage.size, dtype=stage.dtype) if target is None else target
+    return Job(Tensors.of([source]), stage, Tensors.of([target]))
+
+
+def probe_for(source, window=None, **options):
+    return Probe(Tensors.of([source]), Reduction(1, window or View.whole(tuple(source.shape[1:])), Measure(**options)))
+
+
 def run_stages(engine, sources, plans, layout="contiguous"):
     """The results, on the CPU. The samples' n-th passes share one call of the backend."""
-    backend = backends.load(engine.name)
+    backend, statistics = backends.load(engine.name), {}
     data = [on_device(source, engine.device) for source in sources]
     for step in range(max(map(len, plans))):
         jobs, checks = [], []
         for index, stages in enumerate(plans):
-            stage = stages[step] if step < len(stages) else None
+            stage, source = stages[step] if step < len(stages) else None, data[index]
             if isinstance(stage, Pass):
-                for dense in stage.needs:
+                for dense in stage.needs():
                     dense.result = dense.source.to(engine.device)
-                target, intact = _guarded(stage.channels + stage.shape, stage.dtype, engine.device, layout)
-                jobs.append(Job(data[index], stage, target))
-                checks.append((intact, bits(data[index]).clone()))
+                target, intact = _guarded(stage.channels + stage.size, stage.dtype, engine.device, layout)
+                jobs.append(Job(Tensors.of([source]), stage, Tensors.of([target]), statistics))
+                checks.append((intact, source, bits(source).clone()))
                 data[index] = target
-            elif isinstance(stage, Apply):
-                data[index] = stage.function(data[index])
+            elif isinstance(stage, Application):
+                data[index] = stage.op.function(source)
             elif stage is not None:
-                moments = backend.moments([Probe(data[index], stage)])
-                stage.measure.result = summarise(moments, stage.measure.channel_wise)[0]
+                moments = backend.moments([Probe(Tensors.of([source]), stage)])
+                statistics[stage.measure] = Tensors.of_batch(summarise(moments, stage.measure.channel_wise))
         if jobs:
             backend.run(jobs)
-        for job, (intact, before) in zip(jobs, checks, strict=True):
+        for intact, source, before in checks:
             assert intact(), "memory outside the target was written to"
-            assert torch.equal(bits(job.source), before), "the source was written to"
+            assert torch.equal(bits(source), before), "the source was written to"
     return [result.cpu() for result in data]
 
 
 def run(engine, samples, layout="contiguous"):
     """The results for `samples`, which are pairs of a tensor and its ops."""
-    plans = [plan(ops, tuple(x.shape), x.dtype) for x, ops in samples]
-    return run_stages(engine, [x for x, _ in samples], plans, layout)
+    return run_stages(engine, [x for x, _ in samples], [plan_for(*sample) for sample in samples], layout)
 
 
 def assert_same_bits(found, expected, label=""):

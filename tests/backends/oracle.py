@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
-from monai_gpu.core.ops import Apply, Cast, Code, Filter, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
+from monai_gpu.core.ops import Apply, Cast, Code, Filter, Measure, Measured, Padding, Pointwise, Statistic, Warp
+from monai_gpu.core.views import View
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -51,10 +52,10 @@ def _copy(x, numbers, fill=0.0):
 
 
 def _view(x, view):
-    x = x.permute(0, *(axis + 1 for axis in view.axes))
-    for axis, (size, start, step) in enumerate(zip(view.shape, view.starts, view.steps, strict=True), 1):
-        x = x.index_select(axis, start + step * torch.arange(size))
-    return x
+    indices = np.stack([*np.indices(view.shape), np.ones(view.shape)])
+    sources = np.tensordot(view.matrix[:-1], indices, 1).astype(int)
+    assert (sources >= 0).all(), "the view leaves its input"
+    return x[(slice(None), *map(torch.from_numpy, sources))]
 
 
 def _warp(x, warp):

@@ -8,7 +8,8 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends import fallback, selftest, torch_backend
-from monai_gpu.core.ops import Code, Measure, Measured, Padding, Pointwise, Statistic, View
+from monai_gpu.core.ops import Code, Measure, Measured, Padding, Pointwise, Statistic
+from monai_gpu.core.views import View
 from tests import fallbacks
 from tests.backends.harness import check, skew, voxels
 
@@ -64,7 +65,7 @@ def test_the_self_test_finds_a_wrong_backend(monkeypatch, fault):
                 jobs[-1].stage.sampler = jobs[-1].stage.sampler._replace(padding=Padding.REFLECTION)
             torch_backend.run(jobs[:-1] if fault == "no store" else jobs)
             if fault == "one NaN":
-                jobs[0].target[-1, -1, -1, -1] = torch.nan
+                jobs[0].target.tensor(0)[-1, -1, -1, -1] = torch.nan
 
         def moments(self, probes):
             return torch_backend.moments(probes) + (fault == "moments")

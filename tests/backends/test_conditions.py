@@ -11,11 +11,24 @@ from monai_gpu import backends
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend import geometry
 from monai_gpu.core.backend import Job, Probe
-from monai_gpu.core.ops import Cast, Code, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
-from monai_gpu.core.planner import Reduction, plan
+from monai_gpu.core.ops import Cast, Code, Measure, Measured, Padding, Pointwise, Statistic, Warp
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
 from tests.backends import oracle
 from tests.backends.engines import TORCH
-from tests.backends.harness import assert_close, blur, check, noise, padded, run, skew, voxels
+from tests.backends.harness import (
+    assert_close,
+    blur,
+    check,
+    job_for,
+    noise,
+    padded,
+    plan_for,
+    probe_for,
+    run,
+    skew,
+    voxels,
+)
 
 
 def every_sampler(shape):
@@ -70,11 +83,12 @@ def test_torch_runs_on_the_meta_device():
         stream = noise((2, *op.shape)).stream
         codes = [code for code in Code if code not in (Code.GAIN, Code.CURVE)]  # tests/parity has those on meta
         program = [Pointwise(code, Measured(measure, Statistic.MEAN), [1.0, 2.0], stream=stream) for code in codes]
-        reduction, stage = plan([measure, op, *program], source.shape, source.dtype)
-        measure.result = summarise(backend.moments([Probe(source, reduction)]), True)[0]
-        assert measure.result.is_meta
-        assert measure.result.shape == (2, len(Statistic))
-        backend.run([Job(source, stage, torch.empty(2, *op.shape, device="meta"))])
+        reduction, stage = plan_for(source, [measure, op, *program])
+        result = summarise(backend.moments([Probe(Tensors.of([source]), reduction)]), True)
+        assert result.is_meta
+        assert result.shape == (1, 2, len(Statistic))
+        target = Tensors.of([torch.empty(2, *op.shape, device="meta")])
+        backend.run([Job(Tensors.of([source]), stage, target, {measure: Tensors.of_batch(result)})])
 
 
 @pytest.mark.parametrize("shape", [(7, 9), (1, 5, 6)], ids=str)
@@ -104,7 +118,7 @@ def test_indexing_past_two_to_the_31(engine, axis):
     for op in every_sampler(shape):
         ops = [op, Cast(torch.uint8)]
         target = spread_out((3, *op.shape))
-        backend.run([Job(source, *plan(ops, x.shape, x.dtype), target)])
+        backend.run([job_for(source, ops, target)])
         assert torch.equal(target.cpu().contiguous(), run(engine, [(x, ops)])[0])
-    moments = backend.moments([Probe(source, Reduction(View.whole(shape), Measure()))])
+    moments = backend.moments([probe_for(source)])
     assert_close(summarise(moments, True)[0].cpu(), oracle.statistics(x, True, False), tolerance=1e-7)

@@ -5,19 +5,8 @@ import math
 import pytest
 import torch
 
-from monai_gpu.core.ops import (
-    Code,
-    Dense,
-    Field,
-    Measure,
-    Measured,
-    Padding,
-    Pointwise,
-    Region,
-    Statistic,
-    View,
-    contiguous_strides,
-)
+from monai_gpu.core.ops import Code, Dense, Field, Measure, Measured, Padding, Pointwise, Region, Statistic
+from monai_gpu.core.views import View, contiguous_strides
 from tests.backends.harness import blur, check, displaced, field, noise, padded, skew, voxels
 
 SHAPES = [(4, 7, 37), (9, 20)]
@@ -105,7 +94,7 @@ def test_fields_and_regions_follow_a_turn_after_a_filter(engine):
         for sampler in (blur(shape, 2), padded(shape, 1, 2)):
             size = sampler.shape
             mix = Pointwise(Code.MIX, 1.0, 9.0, field=field((2, *size)), region=Region(boxes(size)))
-            roll = View(size[1:] + size[:1], (*range(1, len(size)), 0), (0,) * len(size), (1,) * len(size))
+            roll = View.of(size[1:] + size[:1], (*range(1, len(size)), 0), (0,) * len(size), (1,) * len(size))
             samples += [(voxels((2, *shape)), [sampler, mix, *later]) for later in (views(size)[2], [roll])]
     check(engine, samples)
 

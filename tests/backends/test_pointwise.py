@@ -7,11 +7,20 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends.statistics import summarise
-from monai_gpu.core.backend import Probe
-from monai_gpu.core.ops import Cast, Code, Measure, Measured, Pointwise, Statistic, Stream, View
-from monai_gpu.core.planner import Reduction
+from monai_gpu.core.ops import Cast, Code, Measure, Measured, Pointwise, Statistic, Stream
+from monai_gpu.core.views import View
 from tests.backends import oracle
-from tests.backends.harness import DTYPES, any_bits, assert_close, check, noise, on_device, run, voxels
+from tests.backends.harness import (
+    DTYPES,
+    any_bits,
+    assert_close,
+    check,
+    noise,
+    on_device,
+    probe_for,
+    run,
+    voxels,
+)
 
 floats = pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)], ids=["float32", "float64"]
@@ -138,9 +147,8 @@ def skip_if_torch_is_the_gpu_s(engine):
 
 
 def measure(engine, sources, windows=None, channel_wise=True, nonzero=False):
-    windows = windows or [View.whole(tuple(x.shape[1:])) for x in sources]
-    reductions = [Reduction(window, Measure(channel_wise, nonzero)) for window in windows]
-    probes = [Probe(on_device(x, engine.device), reduction) for x, reduction in zip(sources, reductions, strict=True)]
+    pairs = zip(sources, windows or [None] * len(sources), strict=True)
+    probes = [probe_for(on_device(x, engine.device), window, nonzero=nonzero) for x, window in pairs]
     return summarise(backends.load(engine.name).moments(probes), channel_wise).cpu()
 
 
@@ -152,7 +160,7 @@ def test_statistics_of_mixed_shapes_dtypes_and_windows(engine, channel_wise, non
         voxels((2, 3, 2100), torch.int64),
         voxels((5, 4, 2)).permute(2, 1, 0),
     ]
-    windows = [View((3, 7, 66), (2, 0, 1), (3, 1, 68), (-1, 1, -1)), View.whole((3, 2100)), View.whole((4, 5))]
+    windows = [View.of((3, 7, 66), (2, 0, 1), (3, 1, 68), (-1, 1, -1)), View.whole((3, 2100)), View.whole((4, 5))]
     for found, x, window in zip(
         measure(engine, sources, windows, channel_wise, nonzero), sources, windows, strict=True
     ):

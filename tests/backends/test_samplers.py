@@ -7,9 +7,21 @@ import pytest
 import torch
 from torch.nn import functional
 
-from monai_gpu.core.ops import Cast, Code, Filter, Padding, Pointwise, Taps, View, Warp
-from monai_gpu.core.planner import plan
-from tests.backends.harness import DTYPES, any_bits, assert_close, blur, check, noise, padded, run, skew, voxels
+from monai_gpu.core.ops import Cast, Code, Filter, Padding, Pointwise, Taps, Warp
+from monai_gpu.core.views import View
+from tests.backends.harness import (
+    DTYPES,
+    any_bits,
+    assert_close,
+    blur,
+    check,
+    noise,
+    padded,
+    plan_for,
+    run,
+    skew,
+    voxels,
+)
 
 ranks = pytest.mark.parametrize("rank", [2, 3])
 modes = pytest.mark.parametrize("linear", [False, True], ids=["nearest", "linear"])
@@ -157,8 +169,8 @@ def test_smoothing_follows_convolution(engine, rank):
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "gaps"])
 def test_views_before_and_after_every_sampler(engine, layout):
-    x, before = voxels((2, 9, 10, 11)), View((7, 8, 9), (2, 0, 1), (9, 1, 9), (-1, 1, -1))
-    after = View((3, 5, 2), (1, 2, 0), (6, 3, 5), (-1, 1, -1))
+    x, before = voxels((2, 9, 10, 11)), View.of((7, 8, 9), (2, 0, 1), (9, 1, 9), (-1, 1, -1))
+    after = View.of((3, 5, 2), (1, 2, 0), (6, 3, 5), (-1, 1, -1))
     chains = [[before, op, noise((2, *op.shape)), after] for op in movers(before.shape) + blenders(before.shape)]
     check(engine, [(x, chain) for chain in chains], layout)
 
@@ -233,7 +245,7 @@ def test_a_warp_computes_only_the_voxels_that_an_even_subsampling_keeps(engine, 
     x, warp = voxels((2, *shape), torch.int16), skew(shape, shape, linear, Padding.ZEROS)
     even, uneven, filled = ([[4], [7, 4, 1], last] for last in (range(1, 20, 2), [1, 3, 6], [-1, 1, 2]))
     chains = [[warp, Filter(tuple(Taps.copying(np.array(axis)) for axis in axes))] for axes in (even, uneven, filled)]
-    assert [len(plan(chain, x.shape, x.dtype)) for chain in chains] == [1, 2, 2]
+    assert [len(plan_for(x, chain)) for chain in chains] == [1, 2, 2]
     check(engine, [(x, chain) for chain in chains])
 
 

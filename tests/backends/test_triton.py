@@ -10,13 +10,12 @@ import pytest
 import torch
 
 from monai_gpu import backends
-from monai_gpu.core.backend import Job, Probe
-from monai_gpu.core.ops import Cast, Code, Measure, Padding, Pointwise, View
-from monai_gpu.core.planner import Reduction, plan
+from monai_gpu.core.ops import Cast, Code, Measure, Padding, Pointwise
+from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
 from tests.backends import oracle
 from tests.backends.engines import INTERPRETED, needs_triton
-from tests.backends.harness import assert_close, blur, check, padded, skew, voxels
+from tests.backends.harness import assert_close, blur, check, job_for, padded, probe_for, skew, voxels
 
 pytestmark = needs_triton
 needs_gpu = pytest.mark.skipif(INTERPRETED, reason="the interpreter cannot reach a GPU's memory")
@@ -32,23 +31,18 @@ def launches(monkeypatch):
     return recorded
 
 
-def job(source, ops):
-    (stage,) = plan(ops, source.shape, source.dtype)
-    return Job(source, stage, source.new_empty(stage.channels + stage.shape, dtype=stage.dtype))
-
-
 @pytest.mark.parametrize("batch", [1, 40])
 def test_launches_and_uploads_do_not_grow_with_the_batch(monkeypatch, launches, batch):
     uploads = []
-    monkeypatch.setattr(transfer, "upload", lambda tensors, device: uploads.append(tensors) or tensors)
+    monkeypatch.setattr(transfer, "upload_array", lambda words, device: uploads.append(words) or words)
     jobs, probes = [], []
     for n in range(batch):
         shape = (8 + n % 3, 9 + n % 5, 10 + n)
         x, program = torch.empty(2, *shape), [Pointwise(Code.SCALE, n)] * (n % 3)
         warps = [skew(shape, shape, linear, Padding(n % 4), n) for linear in (False, True)]
         samplers = [View.flip(shape, (n % 3,)), padded(shape, n, 1), *warps, blur(shape, 2), blur(shape, 9 + n % 5)]
-        jobs += [job(x, [op, *program]) for op in samplers]
-        probes.append(Probe(x, Reduction(View.whole(shape), Measure(nonzero=n % 2 == 0))))
+        jobs += [job_for(x, [op, *program]) for op in samplers]
+        probes.append(probe_for(x, nonzero=n % 2 == 0))
     backends.load("triton").run(jobs)
     backends.load("triton").moments(probes)
     methods = [launch.variant.method for launch in launches]
@@ -62,9 +56,9 @@ def test_smoothing_needs_one_copy_of_the_output_as_scratch(monkeypatch, launches
 
     planned = []
     monkeypatch.setattr(sweeps, "plan", lambda *args, real=sweeps.plan: planned.append(real(*args)) or planned[-1])
-    jobs = [job(torch.empty(2, *shape), [blur(shape, 13), Cast(dtype)]) for _ in range(3)]
+    jobs = [job_for(torch.empty(2, *shape), [blur(shape, 13), Cast(dtype)]) for _ in range(3)]
     backends.load("triton").run(jobs)
-    assert planned[0].scratch.nbytes == sum(job.source.nbytes for job in jobs)
+    assert planned[0].scratch.nbytes == sum(job.source.tensor(0).nbytes for job in jobs)
 
 
 def test_programs_take_several_tiles_where_the_grid_would_grow_too_large(monkeypatch, triton_engine, gpu_tiles):
@@ -106,18 +100,18 @@ def test_kernels_follow_the_current_stream_of_their_device_and_never_wait():
     device, shape = torch.device("cuda", torch.cuda.device_count() - 1), (20, 30, 40)
     x, ops = voxels((2, *shape)), [blur(shape, 9)]
     resident, backend = x.to(device), backends.load("triton")
-    backend.run([job(resident, ops)])  # compiling may wait
+    backend.run([job_for(resident, ops)])  # compiling may wait
     stream = torch.cuda.Stream(device)
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
-        late = job(torch.zeros_like(resident), ops)
+        late = job_for(torch.zeros_like(resident), ops)
         torch.cuda._sleep(2 * 10**9)
-        late.source.copy_(resident)
+        late.source.tensor(0).copy_(resident)
         with torch.cuda.device(0):
             backend.run([late])
     assert not stream.query()
     stream.synchronize()
-    assert_close(late.target.cpu(), oracle.apply(ops, x))
+    assert_close(late.target.tensor(0).cpu(), oracle.apply(ops, x))
 
 
 @pytest.mark.cuda
@@ -126,7 +120,7 @@ def test_kernels_follow_the_current_stream_of_their_device_and_never_wait():
 def test_more_than_two_to_the_31_voxels():
     shape = (1300, 1300, 1300)
     planes = torch.arange(shape[0], device="cuda").remainder(251).to(torch.uint8).view(1, -1, 1, 1)
-    flip = job(planes.expand(1, *shape), [View.flip(shape, (0,))])
+    flip = job_for(planes.expand(1, *shape), [View.flip(shape, (0,))])
     backends.load("triton").run([flip])
-    assert torch.equal(flip.target.amin((2, 3)), planes.flip(1).flatten(1))
-    assert torch.equal(flip.target.amax((2, 3)), planes.flip(1).flatten(1))
+    assert torch.equal(flip.target.tensor(0).amin((2, 3)), planes.flip(1).flatten(1))
+    assert torch.equal(flip.target.tensor(0).amax((2, 3)), planes.flip(1).flatten(1))

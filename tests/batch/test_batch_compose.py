@@ -11,7 +11,7 @@ from monai.data.utils import no_collation
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced, RandRotateFlipd, backends
 from monai_gpu.batch.engine import Options
 from monai_gpu.tracing.registry import LOWERINGS
-from monai_gpu.utils import memory, transfer
+from monai_gpu.utils import memory
 from tests.parity.harness import (
     KEYS,
     assert_same,
@@ -43,20 +43,20 @@ def typical():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The number of jobs in each call to the CPU backend."""
+    """The number of rows in each call to the CPU backend."""
     backend, sizes = backends.load("numba"), []
     run = backend.run
-    monkeypatch.setattr(backend, "run", lambda jobs: (sizes.append(len(jobs)), run(jobs)))
+    monkeypatch.setattr(backend, "run", lambda jobs: (sizes.append(sum(len(job.source) for job in jobs)), run(jobs)))
     return sizes
 
 
 class TestFusion:
     @pytest.mark.parametrize("count", [2, 20])
-    def test_a_typical_chain_is_one_launch_for_each_key(self, launches, count):
+    def test_a_typical_chain_is_one_launch(self, launches, count):
         BatchCompose([*typical(), mt.CastToTyped(KEYS, (torch.float16, torch.uint8))])(scans(count=count))
-        assert launches == [count, count]
+        assert launches == [2 * count]
 
-    def test_metatensors_are_unwrapped_once_and_never_reach_a_kernel(self, monkeypatch):
+    def test_no_call_goes_through_the_dispatch_of_metatensor(self, monkeypatch):
         samples, calls, counts = scans(), [], []
         dispatch, backend = MetaTensor.__torch_function__.__func__, backends.load("numba")
         run = backend.run
@@ -69,7 +69,6 @@ class TestFusion:
             before = len(calls)
             run(jobs)
             assert len(calls) == before
-            assert {type(tensor) for job in jobs for tensor in (job.source, job.target)} == {torch.Tensor}
 
         BatchCompose(typical())(samples)  # one-time probes of MONAI's behaviour
         monkeypatch.setattr(MetaTensor, "__torch_function__", classmethod(counted))
@@ -92,16 +91,9 @@ class TestFusion:
             ([RandRotateFlipd(KEYS, spatial_size=8)], 16),
         ],
     )
-    def test_only_windows_cross_to_the_device(self, monkeypatch, steps, most):
-        upload, sides = transfer.upload, []
-
-        def watched(tensors, device):
-            sides.extend(max(one.shape[1:]) for one in tensors if one.ndim == 4)
-            return upload(tensors, device)
-
-        monkeypatch.setattr(transfer, "upload", watched)
+    def test_only_windows_cross_to_the_device(self, uploads, steps, most):
         BatchCompose([CopyToDeviced(KEYS, "meta"), *steps]).set_random_state(0)(scans((40, 40, 40), 2))
-        assert 0 < max(sides) <= most
+        assert 0 < max(max(shape[1:]) for shape in uploads) <= most
 
     @pytest.mark.parametrize("side", [9, 400])
     def test_gradients_flow_as_through_monai(self, side):
@@ -155,7 +147,7 @@ class TestFallback:
 
     def test_fusion_resumes(self, launches):
         BatchCompose([dict, dict, *typical()])(scans(count=5))
-        assert launches == [1] * 10 + [5, 5]
+        assert launches == [5, 5, 10]
 
     def test_a_function_cannot_write_to_the_input(self):
         samples = [{**one, "notes": {"seen": []}, "boxes": np.zeros((2, 6))} for one in scans()]

@@ -6,11 +6,28 @@ import numpy as np
 import pytest
 import torch
 
-from monai_gpu.core.ops import Apply, Cast, Code, Measure, Measured, Padding, Pointwise, Statistic, View, Warp
-from monai_gpu.core.planner import Pass, Reduction, is_lossless, merge_geometry, narrow, plan
+from monai_gpu.core.merging import merge_geometry
+from monai_gpu.core.ops import (
+    Apply,
+    Cast,
+    Code,
+    Filter,
+    Measure,
+    Measured,
+    Padding,
+    Pointwise,
+    Statistic,
+    Warp,
+    is_lossless,
+)
+from monai_gpu.core.planner import plan
+from monai_gpu.core.rows import Entry
+from monai_gpu.core.stages import Application, Pass, Reduction
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
 from tests.backends import oracle
 from tests.backends.engines import ENGINES, TORCH
-from tests.backends.harness import DTYPES, assert_close, blur, noise, padded, run, run_stages, skew, voxels
+from tests.backends.harness import DTYPES, assert_close, blur, noise, padded, plan_for, run, run_stages, skew, voxels
 
 SHAPE = (4, 5, 6)
 SCALE = Pointwise(Code.SCALE, 1.0, 2.0)
@@ -24,7 +41,7 @@ def random_view(rng, shape):
     lows = [int(rng.integers(shape[axis] - size + 1)) for axis, size in zip(axes, sizes, strict=True)]
     steps = rng.choice([-1, 1], len(shape)).tolist()
     starts = [low if step > 0 else low + size - 1 for low, size, step in zip(lows, sizes, steps, strict=True)]
-    return View(tuple(sizes), axes, tuple(starts), tuple(steps))
+    return View.of(tuple(sizes), axes, tuple(starts), tuple(steps))
 
 
 def random_sample(seed):
@@ -79,11 +96,11 @@ def test_views_compose_split_and_locate():
         assert np.array_equal(both.matrix, first.matrix @ second.matrix)
 
         crop, turn = both.split()
-        assert crop == View.crop(crop.starts, crop.shape)
+        assert np.array_equal(crop.matrix, View.crop(crop.starts, crop.shape).matrix)
         assert sorted(turn.shape) == sorted(crop.shape)
         assert torch.equal(oracle.apply([crop, turn], x), expected)
 
-        offset, strides = both.locate(x.stride()[1:])
+        *strides, offset = both.walk(np.array(x.stride()[1:]))
         indices = np.indices(both.shape)
         assert torch.equal(x.flatten()[offset + np.tensordot(strides, indices, 1)], expected[0])
         sources = np.tensordot(both.matrix[:3], [*indices, np.ones(both.shape)], 1).astype(int)
@@ -113,13 +130,13 @@ def test_is_lossless_agrees_with_casting_there_and_back():
         ([NEAREST, LINEAR], torch.float32, [Pass, Pass]),
         ([Cast(torch.uint8), SCALE], torch.float32, [Pass, Pass]),
         ([Cast(torch.float16), Cast(torch.float32)], torch.float32, [Pass, Pass]),
-        ([Apply(torch.neg, (2, *SHAPE), torch.float32), SCALE], torch.float32, [Apply, Pass]),
+        ([Apply(torch.neg, (2, *SHAPE), torch.float32), SCALE], torch.float32, [Application, Pass]),
     ],
 )
 def test_what_shares_a_pass(ops, dtype, stages):
-    planned = plan(ops, (2, *SHAPE), dtype)
+    planned = plan_for(torch.empty(2, *SHAPE, dtype=dtype), ops)
     assert [type(stage) for stage in planned] == stages
-    assert planned[-1].ops == len(ops)
+    assert {id(entry.op) for stage in planned for entry in stage.entries} == set(map(id, ops))
 
 
 def check_random_chains(engine, seeds):
@@ -139,7 +156,9 @@ def test_a_plan_equals_its_ops_on_every_backend(engine):
 
 
 def narrowed(x, ops, engine=TORCH):
-    crop, stages = narrow(plan(ops, x.shape, x.dtype))
+    """The box that would be copied from another device, and the result from that box alone."""
+    upload, *stages = plan([Entry(op, 1) for op in (Tensors.of([x]), *ops)], 1, torch.device("meta"))
+    crop = upload.box.for_rows(0)
     return crop, run_stages(engine, [oracle.apply([crop], x)], [stages])[0]
 
 
@@ -167,10 +186,10 @@ def test_narrowing_a_filter_reads_only_its_taps_and_an_apply_reads_all():
     x, shape = voxels((1, 30, 30)), (30, 30)
     ops = [blur(shape, 5), View.crop((10, 0), (4, 3))]
     crop, found = narrowed(x, ops)
-    assert crop.starts == (8, 0)
+    assert crop.starts.tolist() == [8, 0]
     assert crop.shape <= (8, 5)
     assert_close(found, oracle.apply(ops, x))
-    assert narrow(plan([Apply(torch.neg, x.shape, x.dtype)], x.shape, x.dtype)) is None
+    assert narrowed(x, [Apply(torch.neg, x.shape, x.dtype), ops[1]])[0].shape == shape
 
 
 def shifted(offset, linear=True, padding=Padding.BORDER, shape=(8, 9)):
@@ -188,7 +207,7 @@ def test_merged_warps_interpolate_once_and_read_past_a_crop():
 def test_a_merged_warp_never_blends_labels_and_pads_as_the_last_part():
     (merged,) = merge_geometry([shifted(0.25, linear=False), shifted(0.5, padding=Padding.MIRROR)])
     assert (merged.linear, merged.padding) == (False, Padding.MIRROR)
-    pad = padded((8, 9), 0, 0)._replace(as_warp=shifted(-2, linear=False, padding=Padding.ZEROS))
+    pad = Filter(padded((8, 9), 0, 0).taps, as_warp=shifted(-2, linear=False, padding=Padding.ZEROS))
     (merged,) = merge_geometry([shifted(0.5), pad])
     assert (merged.linear, merged.padding) == (True, Padding.ZEROS)
 

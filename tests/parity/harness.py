@@ -12,7 +12,9 @@ import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
+from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine
+from monai_gpu.batch.inputs import Samples
 
 KEYS = ("image", "label")
 SIZES = {2: (23, 18), 3: (13, 18, 11)}
@@ -196,8 +198,9 @@ def assert_untouched(samples, before):
 
 def run_chain(chain, samples, options, collate_fn=None):
     """Run a chain as the loaders do."""
-    run = Engine(chain, options)
-    return run.collate(run.draw(samples), collate_fn)
+    engine = Engine(options)
+    engine.trace(Chain(chain), Samples.of(samples, bool(chain.map_items)))
+    return engine.collate(collate_fn)
 
 
 def check_parity(make, samples, seeds=(0, 1), backend=None, device="cpu", strict=True, inverse=False):

@@ -1,4 +1,4 @@
-"""Differences from MONAI that random chains found, each in its smallest form."""
+"""Hard cases that random chains found, each in its smallest form."""
 
 import monai.transforms as mt
 import numpy as np
@@ -10,18 +10,12 @@ from monai_gpu import BatchCompose
 from tests.parity.harness import KEYS, assert_same, check_parity, plain, scan, stock_batch
 
 
-def differs(reason):
-    return pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
-
-
-@differs("RandZoom(dtype=None) is taken for float32, where MONAI computes in the image's dtype and records that")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.uint8], ids=str)
 def test_a_zoom_without_a_dtype_works_in_that_of_the_image(dtype):
     image = scan((9, 8), dtype=dtype)["image"]
     check_parity(lambda: [mt.RandZoom(1.0, 1.2, 1.4, mode="bilinear", dtype=None)], [image], strict=False)
 
 
-@differs("SomeOf writes no record under `image_transforms`, where MONAI keeps the history of a plain tensor")
 def test_some_of_records_its_order_for_a_plain_tensor():
     def make():
         return [mt.SomeOf([mt.ToTensord("image", track_meta=False)])]
@@ -33,7 +27,6 @@ def test_some_of_records_its_order_for_a_plain_tensor():
     assert np.array_equal(restored["image"], plain(samples[0]["image"]))
 
 
-@differs("RandAffined draws all its inner gates first, where MONAI alternates them with the parameters")
 def test_an_affine_whose_parts_share_one_generator():
     ours, stock = (mt.RandAffined(KEYS, prob=1.0, rotate_range=1.0, mode="bilinear") for _ in range(2))
     chains = BatchCompose([ours]), mt.Compose([stock])
@@ -56,13 +49,9 @@ def array_then_meta_tensor():
     return BatchCompose(make())(samples)["image"], list_data_collate(rows)["image"]
 
 
-@differs("an artefact of MONAI's: it stacks the rows as arrays, so the batch has one sample's metadata and no rows")
-def test_an_array_before_a_meta_tensor_is_collated_as_by_monai():
-    assert_same(*array_then_meta_tensor())
-
-
 def test_an_array_before_a_meta_tensor_gives_a_batch_with_metadata_for_each_row():
     got, want = array_then_meta_tensor()
     assert torch.equal(plain(got), plain(want))
+    assert not want.is_batch or want.affine.ndim == 2, "MONAI stacks the rows as arrays, and keeps one's metadata"
     assert (got.is_batch, got.affine.shape) == (True, (2, 4, 4))
     assert [record["class"] for record in got.applied_operations[1]] == ["ToTensord", "SomeOf"]

@@ -1,6 +1,5 @@
 """Seeded random chains and batches. `tests/parity/fuzz` makes and compares them, and has a long mode."""
 
-import monai
 import pytest
 
 from monai_gpu import BatchCompose
@@ -11,14 +10,6 @@ from tests.parity.fuzz.samples import Image
 
 QUICK, ALL = 2 * len(FEATURES), 12 * len(FEATURES)
 SEEDS = [pytest.param(n, id=f"{n}-{feature_of(n)}", marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(ALL)]
-# Seeds that meet a bug of test_known_differences.py, and its step. A seed's case depends on what MONAI can run.
-KNOWN = {
-    101: ("with_shared_generator(RandAffined", "RandAffined draws in another order when its parts share a generator"),
-    105: ("RandZoom(", "RandZoom(dtype=None) computes in float32, not in the image's dtype"),
-    159: ("with_shared_generator(RandAffined", "RandAffined draws in another order when its parts share a generator"),
-}
-if monai.__version__.startswith("1.5"):  # later versions record nothing for a SomeOf that meets patches
-    KNOWN[149] = ("SomeOf([ToTensord", "SomeOf writes no record for a plain tensor")
 
 
 def check(comparison):
@@ -27,11 +18,8 @@ def check(comparison):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_chain_equals_monai(seed, request):
-    comparison = comparison_for(seed, backend="torch" if seed % 4 == 3 else None)
-    if seed in KNOWN and comparison.case.mentions(KNOWN[seed][0]):
-        request.applymarker(pytest.mark.xfail(strict=True, raises=AssertionError, reason=KNOWN[seed][1]))
-    check(comparison)
+def test_a_random_chain_equals_monai(seed):
+    check(comparison_for(seed, backend="torch" if seed % 4 == 3 else None))
 
 
 @pytest.mark.slow

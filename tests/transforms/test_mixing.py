@@ -104,8 +104,8 @@ def test_weights_follow_the_beta_distribution_and_prob(alpha):
 
 @pytest.mark.parametrize("size", [(400, 300), (200, 300, 100), (300, 400, 1)])
 def test_a_box_that_fits_covers_the_drawn_share_in_any_rank(size):
-    boxes = RandCutMix(alpha=1e6).set_random_state(0)._draw_boxes(300, size)  # which always draws a half
-    shares = [np.prod(box.shape) / np.prod(size) for box in boxes]
+    _, sides = RandCutMix(alpha=1e6).set_random_state(0)._draw_boxes(300, size)  # which always draws a half
+    shares = sides.prod(1) / np.prod(size)
     assert max(shares) == pytest.approx(0.5, abs=0.015)
     assert 0 < min(shares) < 0.25, "others are cut off at the border"
 

@@ -20,10 +20,12 @@ from monai_gpu import (
     ThreadDataLoader,
     copy_to_device,
 )
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.workers import transport
 from monai_gpu.tracing import valid_centres
-from monai_gpu.utils import mapped, transfer
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils import mapped
 from tests.data.simulated_cuda import simulated_gpu
 from tests.data.test_examples import EXAMPLES, run
 from tests.parity.harness import KEYS, SIZES, assert_same, check_parity, scan
@@ -111,8 +113,8 @@ def test_every_valid_centre_is_equally_likely(side, monkeypatch):
     mask = torch.zeros(2, side, side)
     mask[1, [0, side - 1], 4] = mask[0, 1, 1] = 1  # no room for a patch; valid in both channels
     mask[(1, *zip(*valid, strict=True))] = 1
-    source, region = valid_centres.Volume(mask), valid_centres.View.crop((1, 1), (side - 2,) * 2)
-    drawn = valid_centres.ValidVoxels(source, 1).draw(region, 3000, np.random.RandomState(0))
+    source, region = Volumes(Tensors.of([mask])), valid_centres.View.crop((1, 1), (side - 2,) * 2)
+    drawn = valid_centres.ValidVoxels(source, 0, 1).draw(region, 3000, np.random.RandomState(0))
     counts = Counter(map(tuple, drawn.tolist()))
     assert set(counts) == set(valid) == set(draw(mask, 60))
     assert sum((count - 500) ** 2 / 500 for count in counts.values()) < 20.5  # chi-squared, p = 0.001
@@ -322,12 +324,10 @@ def test_a_cache_is_cropped_before_it_is_copied(monkeypatch):
     assert [batch["image"].shape for batch in ThreadDataLoader(dataset)] == [(1, 2, 4, 4)]
 
 
-def test_only_patches_cross_to_the_device(monkeypatch):
-    sent, upload = [], transfer.upload
-    monkeypatch.setattr(transfer, "upload", lambda tensors, device: sent.extend(tensors) or upload(tensors, device))
+def test_only_patches_cross_to_the_device(uploads):
     chain = [CopyToDeviced(KEYS, "meta", torch.float32), RandValidCropd(KEYS, "label", 4, num_samples=2)]
     assert BatchCompose(chain, strict=True)([scan((50, 60))])["image"].is_meta
-    assert [tuple(tensor.shape) for tensor in sent] == [(2, 4, 4)] * 2 + [(1, 4, 4)] * 2
+    assert uploads == [(2, 4, 4)] * 2 + [(1, 4, 4)] * 2
 
 
 def cut_on(device, threshold):
@@ -376,7 +376,7 @@ def test_bad_input():
 
 
 @pytest.mark.parametrize("form", ["array", "dictionary", "memmap"])
-def test_a_crop_right_before_the_boundary_lends_its_patches(form, tmp_path):
+def test_a_crop_right_before_the_boundary_returns_views(form, tmp_path):
     image = mapped_slide(tmp_path)["image"] if form == "memmap" else scan((30, 40))["image"]
     sample, crop = {"x": image}, RandValidCropd("x", "x", 8, num_samples=2)
     if form == "array":
@@ -390,7 +390,7 @@ def test_a_crop_right_before_the_boundary_lends_its_patches(form, tmp_path):
     assert_same(lent, copied)
     shares = [np.shares_memory(patch.numpy(), np.asarray(image)) for patch in (*lent, *copied, *patches())]
     assert shares == [True, True, False, False, False, False]
-    assert not crop._lends
+    assert not crop._returns_views
 
 
 @pytest.mark.slow

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gpu.backends import table
+from monai_gpu.backends import encoding, table, torch_backend
 from monai_gpu.backends.numba_backend import filters, recipes, tiles
 from monai_gpu.backends.numba_backend.summary import summarise
 from monai_gpu.backends.numba_backend.threads import run_together, threads_for
 from monai_gpu.core.backend import MOMENTS, Job, Probe
 from monai_gpu.core.ops import Filter
+from monai_gpu.core.rows import distinct
+from monai_gpu.core.tensors import count_voxels
 
 __all__ = ["moments", "run", "summarise"]
 
@@ -24,36 +26,44 @@ _NO_VOXELS = np.array([0, 0, 0, math.inf, -math.inf])
 
 
 def run(jobs: Sequence[Job]) -> None:
-    packed = b"".join(map(recipes.for_job, jobs))
-    scratch = [
-        filters.scratch_bytes(stage.sampler, stage.window.shape[-1])
-        for _, stage, _ in jobs
-        if type(stage.sampler) is Filter
-    ]
-    voxels = sum([job.target.numel() for job in jobs])
-    _launch(table.encode_jobs(jobs), packed, voxels, max(scratch, default=0), list(jobs))
+    if not (jobs := torch_backend.run_unencodable(jobs)):
+        return
+    words, rows = encoding.encode_jobs(jobs)
+    packed, voxels, scratch = b"".join(map(recipes.for_job, jobs, rows)), 0, 0
+    for (_, stage, target, _), own in zip(jobs, rows, strict=True):
+        voxels += count_voxels(len(own), target.channels, target.size)
+        if type(stage.sampler) is Filter:
+            most = own[:, : table.FILL].max(0).tolist()
+            deep, tall, wide = most[table.TAPS + 2 :: 4]
+            scratch = max(scratch, filters.scratch_bytes(deep, tall, wide, most[table.WINDOW + 2]))
+    _launch(words, packed, voxels, scratch, jobs)
 
 
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
-    sizes, (deep, tall) = [(1, *stage.window.shape)[-3:] for _, stage in probes], recipes.REDUCTION_TILE
+    if not all(table.accepts(source, source.dtype) for source, _ in probes):
+        return torch_backend.moments(probes)
+    sizes = [(1, *size)[-3:] for _, stage in probes for size in distinct(stage.window.shape)]
+    deep, tall = recipes.REDUCTION_TILE
     parts = max([-(-depth // deep) * -(-height // tall) for depth, height, _ in sizes])
-    channels = probes[0].source.shape[0]
-    result = np.empty((len(probes), channels, parts, MOMENTS))
+    words, _ = encoding.encode_probes(probes)
+    rows, channels = words.reshape(-1, table.JOB_WORDS), probes[0].source.channels
+    result = np.empty((len(rows), *channels, parts, MOMENTS))
     result[:] = _NO_VOXELS
-    first, pitch = _address(result), result.strides[0]
-    targets = [(first + index * pitch, parts * MOMENTS, MOMENTS) for index in range(len(probes))]
-    packed = b"".join([recipes.for_reduction(table.reduction_kernel(probe)) for probe in probes])
-    _launch(table.encode_probes(probes, targets), packed, channels * sum(map(math.prod, sizes)), 0, [*probes, result])
+    rows[:, table.TARGET] = np.arange(start := _address(result), start + result.nbytes, result.strides[0])
+    rows[:, table.TARGET_STRIDES : table.TARGET_STRIDES + 2] = parts * MOMENTS, MOMENTS
+    packed = b"".join([recipes.for_reduction(table.reduction_kernel(probe)) * len(probe.source) for probe in probes])
+    voxels = sum([count_voxels(len(source), channels, stage.window.shape) for source, stage in probes])
+    _launch(words, packed, voxels, 0, (probes, result))
     return torch.from_numpy(result)
 
 
-def _launch(words: np.ndarray, packed: bytes, voxels: int, scratch_bytes: int, memory: list[object]) -> None:
+def _launch(words: np.ndarray, packed: bytes, voxels: int, scratch_bytes: int, memory: object) -> None:
     threads = threads_for(voxels // _VOXELS_PER_THREAD)
     scratch = np.zeros(threads * scratch_bytes, np.uint8) if scratch_bytes else None
     count = len(packed) // (8 * tiles.RECIPE_WORDS)
     head = tiles.DEAL.pack(0, 0, _address(words), count, 0 if scratch is None else _address(scratch), scratch_bytes)
-    deal = bytearray(head + packed)
-    run_together(tiles.dealer(), _address(deal), threads, (memory, words, scratch, deal))
+    schedule = bytearray(head + packed)
+    run_together(tiles.scheduler(), _address(schedule), threads, (memory, words, scratch, schedule))
 
 
 def _address(memory: Any) -> int:

@@ -10,7 +10,7 @@ from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import call, gather, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.tiles import ROW, finish, locate_row, read, words
+from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, read, store_row, words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, greatest, lane_numbers, least, multiply_add, where
 
 _BLOCK = ROW * LANES
@@ -25,7 +25,7 @@ def _copy_rows(tile: Any, row: Any, c: int) -> None:
             for x in range(0, width, ROW):
                 count = min(ROW, width - x)
                 read(tile, row, c, z, y, x, count)
-                finish(tile, row, c, z, y, x, count)
+                store_row(tile, row, c, z, y, x, count)
 
 
 @inline
@@ -45,7 +45,7 @@ def _copy_turned(tile: Any, row: Any, block: Any, c: int, along_z: bool) -> None
                 for lane in range(rows):
                     for i in range(0, count, LANES):
                         store(row + i, gather(block + (i * LANES + lane), places))
-                    finish(tile, row, c, z + lane * along_z, y + lane * (not along_z), x, count)
+                    store_row(tile, row, c, z + lane * along_z, y + lane * (not along_z), x, count)
 
 
 @piece

@@ -9,17 +9,14 @@ from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import address_of, gather, gather_pairs, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.tiles import ROW, finish, locate_row, read, words
+from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, read, store_row, words
 from monai_gpu.backends.numba_backend.vectors import LANES, all_lanes, convert, lane_numbers, multiply_add, where
-from monai_gpu.core.ops import Filter
 
 _FIRST, _COUNT, _DIVISOR, _WEIGHTS = range(4)  # the rows of `Taps.packed`
 
 
-def scratch_bytes(op: Filter, width: int) -> int:
-    """Room for the rows that the walkers keep, given the width of the window."""
-    *depth, tall, wide = (1 if taps.weights is None else len(taps.weights) for taps in op.taps)
-    deep = depth[0] if depth else 1
+def scratch_bytes(deep: int, tall: int, wide: int, width: int) -> int:
+    """Room for the rows that the walkers keep, given the most taps along each axis and the width of the window."""
     return 128 + 8 * (2 * tall + deep + (tall + deep + 1) * (width + 2 * wide + 3 * LANES))  # threads share no line
 
 
@@ -75,7 +72,7 @@ def taker(work: str) -> Callable[..., None]:
                         for i in range(0, count, LANES):
                             used = load(x_taps + (_COUNT * x_length + x + i)) * inside > 0
                             store(row + i, where(used, _fetch(line, starts + i, _is_consecutive(starts + i)), fill))
-                        finish(tile, row, c, z, y, x, count)
+                        store_row(tile, row, c, z, y, x, count)
 
     return walk
 
@@ -177,6 +174,6 @@ def filterer(work: str) -> Callable[..., None]:
                             _clear(inner + span, LANES)
                         divisor = z_floats[_DIVISOR * z_length + z] * y_floats[_DIVISOR * y_length + y]
                         _along_x(row, line, starts, x_taps + x, x_length, most, count, divisor)
-                        finish(tile, row, c, z, y, x, count)
+                        store_row(tile, row, c, z, y, x, count)
 
     return walk

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from monai_gpu.backends import table
-from monai_gpu.backends.numba_backend import copies, filters, pointwise, sheets, tiles, warps
+from monai_gpu.backends.numba_backend import copies, crops, filters, pointwise, tiles, warps
 from monai_gpu.backends.numba_backend.compiling import names
 from monai_gpu.backends.numba_backend.formulas import formula
 from monai_gpu.backends.table import Kernel, Sampler
@@ -18,9 +18,14 @@ from monai_gpu.core.ops import Code
 REDUCTION_TILE = (8, 64)
 
 
-def for_job(job: Job) -> bytes:
-    kernel, codes = table.kernel_of(job), frozenset([op.code for op in job.stage.program])
-    return _by_sheets(kernel, codes) if sheets.suit(job, kernel) else _by_rows(kernel, codes)
+def for_job(job: Job, rows: np.ndarray) -> bytes:
+    """A recipe for each of the job's `rows` in the table."""
+    kernel, codes = table.kernel_of(job), frozenset([op.code for op, _ in job.stage.program])
+    if kernel.sampler is not Sampler.COPY:
+        return _by_rows(kernel, codes) * len(rows)
+    suited = crops.suit(rows)
+    choices = {suits: (_by_blocks if suits else _by_rows)(kernel, codes) for suits in set(suited)}
+    return b"".join(map(choices.__getitem__, suited))
 
 
 @cache
@@ -30,11 +35,11 @@ def for_reduction(kernel: Kernel) -> bytes:
 
 
 @cache
-def _by_sheets(kernel: Kernel, codes: frozenset[Code]) -> bytes:
+def _by_blocks(kernel: Kernel, codes: frozenset[Code]) -> bytes:
     source, work, target = names(kernel.source, kernel.work, kernel.target)
-    pieces = {tiles.WALK: sheets.walker(work), tiles.MOVE: sheets.mover(source, work, target)}
+    pieces = {tiles.WALK: crops.walker(work), tiles.MOVE: crops.mover(source, work, target)}
     if codes:
-        pieces |= {tiles.READ: sheets.mover(source, work, work), tiles.WRITE: sheets.mover(work, work, target)}
+        pieces |= {tiles.READ: crops.mover(source, work, work), tiles.WRITE: crops.mover(work, work, target)}
     return _packed(kernel, (8, 256), pieces | _program(codes, work))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from monai_gpu.backends import statistics
 from monai_gpu.backends.numba_backend.compiling import piece
 from monai_gpu.backends.numba_backend.memory import pointer
 from monai_gpu.core.backend import MOMENTS
@@ -41,6 +42,8 @@ def _summariser() -> Callable[..., None]:
 
 
 def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
+    if moments.requires_grad:
+        return statistics.summarise(moments, channel_wise)
     moments = moments.contiguous()
     probes, channels, parts, _ = moments.shape
     rows = channels if channel_wise else 1

@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+from monai_gpu.utils.profiling import unlocked
+
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
 _IMPORTED_IN = os.getpid()
 
@@ -64,12 +66,13 @@ def run_together(kernel: Any, request: int, threads: int, memory: object) -> Non
     def work(keep_alive: object = memory) -> None:  # should Ctrl-C unwind the caller while a thread still writes
         kernel.ctypes(request)
 
-    if threads == 1:
-        work()
-    elif start := _team_of_caller():
-        start(kernel.address, request, threads, 0)
-    else:
-        _run_on_pool(work, threads)
+    with unlocked:
+        if threads == 1:
+            work()
+        elif start := _team_of_caller():
+            start(kernel.address, request, threads, 0)
+        else:
+            _run_on_pool(work, threads)
 
 
 def _run_on_pool(work: Callable[[], None], threads: int) -> None:

@@ -1,4 +1,4 @@
-"""Deals a job table out to threads in tiles, and finishes the rows that a tile's walker makes."""
+"""Shares a job table among threads in tiles, and stores the rows that a tile's walker makes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from monai_gpu.backends.numba_backend.memory import (
 from monai_gpu.backends.numba_backend.vectors import LANES
 from monai_gpu.core.ops import Code
 
-# What the dealer gets: two counters from 0, the job table, each thread's scratch, and then a recipe for each job.
+# What the scheduler gets: two counters from 0, the job table, each thread's scratch, and then a recipe for each job.
 _TILES_DEALT, _THREADS_BEGUN, _JOBS, _JOB_COUNT, _ALL_SCRATCH, _SCRATCH_BYTES, _RECIPES = range(7)
 DEAL = struct.Struct(f"{_RECIPES}q")
 # A recipe says how to run one job. It starts with the addresses of pieces.
@@ -45,8 +45,8 @@ def words(address: int) -> Any:
 
 
 @piece
-def dealer() -> Callable[..., None]:
-    def deal(address: int) -> None:
+def scheduler() -> Callable[..., None]:
+    def schedule(address: int) -> None:
         """Run tiles until the counter, which all threads share, has passed the last."""
         request, tile = words(address), on_stack(_TILE_WORDS, "int64")
         counter, recipes = request + _TILES_DEALT, request + _RECIPES
@@ -78,7 +78,7 @@ def dealer() -> Callable[..., None]:
                 number = claim(counter)
             passed += tiles
 
-    return deal
+    return schedule
 
 
 @inline
@@ -119,7 +119,7 @@ def program_of(tile: Any, c: int) -> Any:
 
 
 @inline
-def finish(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> None:
+def store_row(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> None:
     """Run the job's program on `row`, and store it."""
     job = words(tile[JOB])
     if job[table.PROGRAM_LENGTH]:

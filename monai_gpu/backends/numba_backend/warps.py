@@ -21,7 +21,7 @@ from monai_gpu.backends.numba_backend.memory import (
     prefetch,
     store,
 )
-from monai_gpu.backends.numba_backend.tiles import finish, words
+from monai_gpu.backends.numba_backend.tiles import store_row, words
 from monai_gpu.backends.numba_backend.vectors import (
     LANES,
     absolute,
@@ -80,7 +80,7 @@ def warper(work: str) -> Callable[..., None]:
                         start = job[table.SOURCE] + c * job[table.SOURCE_STRIDES] * itemsize
                         call(tile[tiles.READ], (job, offsets, weights, start, block, rows * pitch, ahead, phase))
                         for row in range(rows):
-                            finish(tile, block + row * pitch, c, z, y + row, x, count)
+                            store_row(tile, block + row * pitch, c, z, y + row, x, count)
 
     return walk
 

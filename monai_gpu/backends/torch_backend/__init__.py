@@ -1,4 +1,4 @@
-"""The reference backend: plain torch calls, one sample at a time, on any device and for any dtype."""
+"""The reference backend: plain torch calls, one row at a time, on any device and for any dtype."""
 
 from __future__ import annotations
 
@@ -7,36 +7,56 @@ from collections.abc import Sequence
 
 import torch
 
+from monai_gpu.backends import table
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, apply_warp
 from monai_gpu.backends.torch_backend.pointwise import apply_pointwise
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Filter, Warp
+from monai_gpu.core.rows import take
 from monai_gpu.utils.devices import supported_dtype
 
-__all__ = ["moments", "run", "summarise"]
+__all__ = ["moments", "run", "run_unencodable", "summarise"]
 
 
 def run(jobs: Sequence[Job]) -> None:
-    for source, stage, target in jobs:
-        data, sampler = apply_view(source, stage.window), stage.sampler
-        if isinstance(sampler, Warp):
-            data = apply_warp(data.to(stage.arithmetic) if sampler.linear else data, sampler)
-        elif isinstance(sampler, Filter):
-            data = apply_filter(data.to(stage.arithmetic or stage.dtype), sampler, stage.view)
-        for op in stage.program:
-            data = apply_pointwise(data.to(stage.arithmetic), op)
-        target.copy_(data)
+    for job in jobs:
+        for row in range(len(job.source)):
+            result = _compute(job, row)
+            job.target.tensor(row).copy_(result)
+
+
+def run_unencodable(jobs: Sequence[Job]) -> Sequence[Job]:
+    """Run those of `jobs` that no job table can describe, and return the others."""
+    others = [job for job in jobs if table.accepts(job.source, job.stage.dtype)]
+    if len(others) < len(jobs):
+        run([job for job in jobs if not table.accepts(job.source, job.stage.dtype)])
+    return others
+
+
+def _compute(job: Job, row: int) -> torch.Tensor:
+    stage = job.stage
+    data, sampler = apply_view(job.source.tensor(row), stage.window.for_rows(row)), take(stage.sampler, row)
+    if isinstance(sampler, Warp):
+        data = apply_warp(data.to(stage.arithmetic) if sampler.linear else data, sampler)
+    elif isinstance(sampler, Filter):
+        data = apply_filter(data.to(stage.arithmetic or stage.dtype), sampler, take(stage.crop, row))
+    for op, gate in stage.program:
+        if gate is None or gate[row]:
+            data = apply_pointwise(
+                data.to(stage.arithmetic), op.for_rows(row), lambda one: job.statistics[one].tensor(row)
+            )
+    return apply_view(data, stage.turn.for_rows(row)) if stage.turn else data
 
 
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
-    return torch.stack([torch.stack(_moments(probe), -1) for probe in probes]).unsqueeze(2)
+    rows = [_moments(probe, row) for probe in probes for row in range(len(probe.source))]
+    return torch.stack([torch.stack(row, -1) for row in rows]).unsqueeze(2)
 
 
-def _moments(probe: Probe) -> list[torch.Tensor]:
-    source = probe.source
-    data = apply_view(source, probe.stage.window.split()[0])
-    precision = supported_dtype(torch.float64, source.device)
+def _moments(probe: Probe, row: int) -> list[torch.Tensor]:
+    data = apply_view(probe.source.tensor(row), probe.stage.window.for_rows(row).split()[0])
+    precision = supported_dtype(torch.float64, data.device)
     data = data.to(precision, memory_format=torch.contiguous_format).reshape(len(data), -1)
     if probe.stage.measure.nonzero:
         skipped = data == 0

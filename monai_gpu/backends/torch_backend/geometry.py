@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
-from monai_gpu.core.ops import Field, Filter, Padding, Shape, Taps, View, Warp
+from monai_gpu.core.ops import Field, Filter, Padding, Taps, Warp
+from monai_gpu.core.rows import Shape
+from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
 
 _SLAB_VOXELS = 1 << 19  # a warp's coordinates are made for this many voxels at a time
@@ -27,13 +29,14 @@ def _restored(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def apply_view(data: torch.Tensor, view: View) -> torch.Tensor:
-    """`view` of channel-first `data`; a copy only if it flips."""
-    if not view.shape:
+    """One row's `view` of channel-first `data`; a copy only if it flips."""
+    if view.is_identity:
         return data
-    crop = view.split()[0]
-    ranges = (slice(start, start + size) for start, size in zip(crop.starts, crop.shape, strict=True))
-    data = data[(slice(None), *ranges)].permute(0, *(axis + 1 for axis in view.axes))
-    flipped = [axis + 1 for axis, step in enumerate(view.steps) if step < 0]
+    parts, ranges = view.parts(), [slice(None)] * data.ndim
+    for size, (axis, start, step) in zip(view.shape, parts, strict=True):
+        ranges[axis + 1] = slice(start, start + size) if step > 0 else slice(start + 1 - size, start + 1)
+    data = data[tuple(ranges)].permute(0, *(axis + 1 for axis, _, _ in parts))
+    flipped = [axis for axis, (_, _, step) in enumerate(parts, 1) if step < 0]
     return _restored(_movable(data).flip(flipped), data) if flipped else data
 
 
@@ -123,18 +126,18 @@ def _gather(data: torch.Tensor, points: Sequence[torch.Tensor]) -> torch.Tensor:
     return data[tuple(indices)].masked_fill_(outside, 0)
 
 
-def apply_filter(data: torch.Tensor, op: Filter, view: View | None) -> torch.Tensor:
-    crop, turn = (view or View.whole(op.shape)).split()
+def apply_filter(data: torch.Tensor, op: Filter, crop: View | None) -> torch.Tensor:
+    crop = crop or View.whole(op.shape)
     result, divisor = _movable(data), None
     fill = _movable(torch.tensor(op.fill, dtype=torch.float64, device="cpu").to(data.dtype)).item()
-    for axis, (taps, start, size) in enumerate(zip(op.taps, crop.starts, crop.shape, strict=True), 1):
+    for axis, (taps, start, size) in enumerate(zip(op.taps, crop.starts.tolist(), crop.shape, strict=True), 1):
         used = taps.pick(np.arange(start, start + size))
         along = (-1, *[1] * (data.ndim - 1 - axis))
         result = _filter_axis(result, used, axis, along, fill)
         if used.divisor is not None:
             part = transfer.upload([torch.from_numpy(used.divisor).to(data.dtype)], data.device)[0].view(along)
             divisor = part if divisor is None else divisor * part
-    return apply_view(_restored(result if divisor is None else result / divisor, data), turn)
+    return _restored(result if divisor is None else result / divisor, data)
 
 
 def _filter_axis(data: torch.Tensor, taps: Taps, axis: int, along: tuple[int, ...], fill: float) -> torch.Tensor:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
 from monai_gpu.backends.torch_backend.geometry import read_field
-from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Stream, View
+from monai_gpu.core.ops import Code, Measure, Measured, Pointwise, Stream
+from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
 
 PHILOX_MULTIPLIER = 0xD256D193
@@ -16,13 +19,16 @@ PHILOX_KEY_STEP = 0x9E3779B9
 PHILOX_ROUNDS = 10
 _LOW = 0xFFFFFFFF
 
+Statistics = Callable[[Measure], torch.Tensor]
 
-def apply_pointwise(x: torch.Tensor, op: Pointwise) -> torch.Tensor:
+
+def apply_pointwise(x: torch.Tensor, op: Pointwise, statistics: Statistics) -> torch.Tensor:
+    """One row's `op`."""
     if op.region is None:
-        return _apply_everywhere(x, op)
+        return _apply_everywhere(x, op, statistics)
     # Only the hull of the region is computed, as a field may reach no further.
     size = np.array(x.shape[1:])
-    boxes = np.array(op.region.boxes, int).reshape(-1, 2, len(size)).clip(0, size)
+    boxes = op.region.corners(len(size)).clip(0, size)
     boxes = boxes[(boxes[:, 0] < boxes[:, 1]).all(1)]
     if not (len(boxes) or op.region.outside):
         return x
@@ -32,12 +38,12 @@ def apply_pointwise(x: torch.Tensor, op: Pointwise) -> torch.Tensor:
     for box in (boxes - low).tolist():
         chosen[tuple(map(slice, *box))] = not op.region.outside
     result, part = x.clone(), (slice(None), *map(slice, low.tolist(), high.tolist()))
-    result[part] = torch.where(chosen, _apply_everywhere(x[part], op.viewed(hull)), x[part])
+    result[part] = torch.where(chosen, _apply_everywhere(x[part], op.viewed(hull), statistics), x[part])
     return result
 
 
-def _apply_everywhere(x: torch.Tensor, op: Pointwise) -> torch.Tensor:
-    a, b, c, d = (_operand(operand, x) for operand in (op.a, op.b, op.c, op.d))
+def _apply_everywhere(x: torch.Tensor, op: Pointwise, statistics: Statistics) -> torch.Tensor:
+    a, b, c, d = (_operand(operand, x, statistics) for operand in (op.a, op.b, op.c, op.d))
     match op.code:
         case Code.SCALE:
             return (x - a).div_(b).mul_(c).add_(d)
@@ -64,9 +70,8 @@ def _apply_everywhere(x: torch.Tensor, op: Pointwise) -> torch.Tensor:
             first, second = (read_field(one, (int(op.c), *x.shape[1:])) for one in (op.field, op.factors) if one)
             return x * sum(map(torch.mul, first[1:], second[1:]), start=first[0] * second[0]).exp().to(x.dtype)
         case Code.CURVE:
-            values = op.field.dense.result if op.field else None
-            assert values is not None, "a curve has its values"
-            knots, place = values.flatten().to(x.dtype), (x - a) / b * c
+            assert op.field is not None, "a curve has its values"
+            knots, place = op.field.dense.result.flatten()[op.field.offset :].to(x.dtype), (x - a) / b * c
             segment = place.detach().floor().nan_to_num(0).clamp(min=0).minimum(c - 1).long()
             lower = knots[segment]
             return lower + (knots[segment + 1] - lower) * (place - segment)
@@ -79,11 +84,10 @@ def _supply(op: Pointwise, x: torch.Tensor) -> torch.Tensor:
     return uniform(op.stream, x).to(x.dtype) if op.stream else x.new_zeros(())
 
 
-def _operand(operand: Operand, x: torch.Tensor) -> torch.Tensor:
+def _operand(operand: Any, x: torch.Tensor, statistics: Statistics) -> torch.Tensor:
     if isinstance(operand, Measured):
-        assert operand.measure.result is not None, "a plan measures before it reads the result"
-        values = operand.measure.result[:, operand.statistic]
-        scale = _operand(operand.scale, values) if isinstance(operand.scale, list) else operand.scale
+        values = statistics(operand.measure)[:, operand.statistic]
+        scale = _operand(operand.scale, values, statistics) if isinstance(operand.scale, list) else operand.scale
         values = values * scale + operand.offset
     elif isinstance(operand, list):
         values = transfer.upload([torch.tensor(operand, dtype=x.dtype, device="cpu")], x.device)[0]

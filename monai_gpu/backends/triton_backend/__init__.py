@@ -6,6 +6,8 @@ need to live only until their kernels are queued.
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -13,13 +15,14 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from monai_gpu.backends import fallback, table, torch_backend
+from monai_gpu.backends import encoding, fallback, table, torch_backend
 from monai_gpu.backends.table import Sampler
 from monai_gpu.backends.triton_backend import launch, sweeps
 from monai_gpu.backends.triton_backend.launch import Launch, Variant
 from monai_gpu.backends.triton_backend.summary import summarise
 from monai_gpu.core.backend import MOMENTS, Job, Probe
 from monai_gpu.core.ops import Warp
+from monai_gpu.core.tensors import count_voxels
 from monai_gpu.utils import transfer
 
 __all__ = ["moments", "run", "summarise"]
@@ -29,18 +32,20 @@ _LONGEST_AXIS = 1 << 30  # kernels hold a position along one axis in 32 bits
 
 def run(jobs: Sequence[Job]) -> None:
     groups: defaultdict[tuple[Variant, int], list[Job]] = defaultdict(list)
-    for job in jobs:
-        if job.target.numel():
+    for job in torch_backend.run_unencodable(jobs):
+        if count_voxels(len(job.target), job.target.channels, job.target.size):
             groups[_group_of(job)].append(job)
     if not groups:
         return
-    words = table.encode_jobs([job for group in groups.values() for job in group])
+    words, _ = encoding.encode_jobs([job for group in groups.values() for job in group])
     parts, start = [words], 0
     work: list[tuple[Variant, list[Job], list[Launch]]] = []
     scratch = []
     for (variant, _), group in groups.items():
-        variant = variant._replace(program=any(job.stage.program for job in group))
-        rows = words[start : start + len(group) * table.JOB_WORDS].reshape(len(group), -1)
+        if any(job.stage.program for job in group):
+            variant = variant._replace(program=True)
+        count = sum([len(job.source) for job in group])
+        rows = words[start : start + count * table.JOB_WORDS].reshape(count, -1)
         largest = rows[:, : table.TARGET].max(0).tolist()
         if max(largest[table.WINDOW :]) > _LONGEST_AXIS:
             torch_backend.run(group)
@@ -52,37 +57,36 @@ def run(jobs: Sequence[Job]) -> None:
         else:
             if variant.method in ("nearest", "linear") and variant.point is torch.float32:
                 _narrow_matrices(rows)
-            work.append((variant, group, [launch.lay_out(variant, start, len(group), largest[table.SIZE :])]))
+            work.append((variant, group, [launch.lay_out(variant, start, count, largest[table.SIZE :])]))
         start += rows.size
-    uploaded = _upload(np.concatenate(parts) if scratch else words, jobs[0].target.device)
+    uploaded = transfer.upload_array(np.concatenate(parts) if scratch else words, jobs[0].target.device)
     for variant, group, launches in work:
         if not fallback.attempt(variant, partial(launch.enqueue, uploaded, launches)):
             torch_backend.run(group)
 
 
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
-    groups: defaultdict[table.Kernel, list[int]] = defaultdict(list)
-    for index, probe in enumerate(probes):
-        groups[table.reduction_kernel(probe)].append(index)
-    order = [index for group in groups.values() for index in group]
-    words = table.encode_probes([probes[index] for index in order])
-    rows = words[: len(probes) * table.JOB_WORDS].reshape(len(probes), -1)
+    if not all(table.accepts(source, source.dtype) for source, _ in probes):
+        return torch_backend.moments(probes)
+    words, _ = encoding.encode_probes(probes)
+    rows = words.reshape(-1, table.JOB_WORDS)
     channels, *size = rows[:, table.CHANNELS : table.TARGET].max(0).tolist()
     if max(size) > _LONGEST_AXIS:
         return torch_backend.moments(probes)
 
-    variants = [Variant("reduction", *kernel[1:]) for kernel in groups]
+    variants = [Variant("reduction", *table.reduction_kernel(probe)[1:]) for probe in probes]
     bits, tiles = launch.tile(variants[0], tuple(size))
     parts = max(1, -(-tiles // launch.TILES_PER_PART))
     device = probes[0].source.device
-    result = torch.empty((len(probes), channels, parts, MOMENTS), dtype=torch.float64, device=device)
-    rows[:, table.TARGET] = [result.data_ptr() + index * result.stride(0) * result.itemsize for index in order]
-    uploaded, start = _upload(words, device), 0
-    for variant, group in zip(variants, groups.values(), strict=True):
-        launches = [Launch(variant, start, len(group), parts, bits, channels)]
+    result = torch.empty((len(rows), channels, parts, MOMENTS), dtype=torch.float64, device=device)
+    rows[:, table.TARGET] = result.data_ptr() + np.arange(len(rows)) * (result.stride(0) * result.itemsize)
+    uploaded, start = transfer.upload_array(words, device), 0
+    for variant, group in itertools.groupby(zip(variants, probes, strict=True), operator.itemgetter(0)):
+        count = sum(len(probe.source) for _, probe in group)
+        launches = [Launch(variant, start, count, parts, bits, channels)]
         if not fallback.attempt(variant, partial(launch.enqueue, uploaded, launches)):
             return torch_backend.moments(probes)
-        start += len(group) * table.JOB_WORDS
+        start += count * table.JOB_WORDS
     return result
 
 
@@ -90,10 +94,10 @@ def _group_of(job: Job) -> tuple[Variant, int]:
     """What jobs of one launch share: a variant, less its `program`, and for sweeps the number of axes."""
     kernel, target = table.kernel_of(job), job.target
     swept = kernel.sampler is Sampler.FILTER and sweeps.pay_off(job.stage)
-    channels_last = target.stride(0) == 1 and target.shape[0] > 1
+    channels_last = target.channels[0] > 1 and bool((target.layout[:, 1] == 1).all())
     displaced = type(job.stage.sampler) is Warp and job.stage.sampler.displacement is not None
     variant = _variant(kernel, swept, job.source.dtype is torch.float64, channels_last, displaced)
-    return variant, target.ndim if swept else 0
+    return variant, job.stage.window.rank if swept else 0
 
 
 @lru_cache(None)
@@ -109,7 +113,3 @@ def _narrow_matrices(rows: np.ndarray) -> None:
     """Turn the rows' matrices to float32 in place, as each thread otherwise would on its slow float64 units."""
     matrices = rows[:, table.MATRIX : table.FILL]
     matrices.view(np.float32)[:, :12] = matrices.view(np.float64).astype(np.float32)
-
-
-def _upload(words: np.ndarray, device: torch.device) -> torch.Tensor:
-    return transfer.upload([torch.from_numpy(words)], device)[0]

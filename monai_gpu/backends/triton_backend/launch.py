@@ -17,7 +17,8 @@ import triton.language as tl
 from monai_gpu.backends import table
 from monai_gpu.backends.triton_backend import kernels
 from monai_gpu.core import backend
-from monai_gpu.core.ops import Code, Padding, Shape
+from monai_gpu.core.ops import Code, Padding
+from monai_gpu.core.rows import Shape
 
 # Voxels to a tile. The interpreter's time goes by tiles rather than by voxels.
 BLOCK = 8192 if os.environ.get("TRITON_INTERPRET") == "1" else 512

@@ -55,6 +55,8 @@ def summary(
 
 
 def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
+    if moments.requires_grad:
+        return statistics.summarise(moments, channel_wise)
     probes, channels, parts, _ = moments.shape
     rows = channels if channel_wise else 1
     results = moments.new_empty((probes, rows, len(Statistic)))

@@ -1,6 +1,6 @@
 """Wide filters as one sweep for each axis, so that K taps an axis cost 3K loads a voxel and not K cubed.
 
-A sweep is a copy of the job's row in the table, with other tensors and with its axis in `MODE`.
+A sweep is a copy of a row of the table, with other tensors and with its axis in `MODE`.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ import torch
 from monai_gpu.backends import table
 from monai_gpu.backends.triton_backend.launch import Launch, Variant, lay_out
 from monai_gpu.core.backend import Job
-from monai_gpu.core.ops import Filter
-from monai_gpu.core.planner import Pass
+from monai_gpu.core.ops import Filter, Taps
+from monai_gpu.core.rows import Shape, distinct, each, take
+from monai_gpu.core.stages import Pass
 
 
 class Sweeps(NamedTuple):
@@ -29,8 +30,12 @@ class Sweeps(NamedTuple):
 
 def pay_off(stage: Pass) -> bool:
     """Whether sweeps save over half the memory accesses of a weighted filter. One that shrinks gains nothing."""
-    voxels, direct, swept = math.prod(stage.window.shape), 1, 0
-    for taps, size in zip(cast(Filter, stage.sampler).taps, stage.window.shape, strict=True):
+    return any(distinct(each(_pays_off, cast(Filter, stage.sampler).taps, stage.window.shape)))
+
+
+def _pays_off(axes: tuple[Taps, ...], window: Shape) -> bool:
+    voxels, direct, swept = math.prod(window), 1, 0
+    for taps, size in zip(axes, window, strict=True):
         outputs, most = len(taps), len(cast(np.ndarray, taps.weights))
         voxels = voxels // size * outputs
         direct *= most * outputs
@@ -40,64 +45,65 @@ def pay_off(stage: Pass) -> bool:
 
 def plan(jobs: Sequence[Job], rows: np.ndarray, variant: Variant, start: int) -> Sweeps:
     """The sweeps of `jobs`, which have one number of axes and the table rows `rows`, for word `start` onwards."""
-    axes = range(4 - jobs[0].source.ndim, 3)
-    itemsize = variant.work.itemsize
-    sweeps: list[list[list[int]]] = [[] for _ in axes]
-    pending: list[tuple[list[int], int]] = []  # words that hold an offset into the scratch, which is not there yet
-    used = 0
-    for job, row in zip(jobs, rows.tolist(), strict=True):
-        size, lows = _first_box(job, row, axes)
-        outputs = row[table.SIZE : table.TARGET]
-        source, strides, in_scratch = row[table.SOURCE], row[table.SOURCE_STRIDES : table.WINDOW], False
-        for axis in axes[1:]:
-            source += lows[axis] * strides[1 + axis] * job.source.element_size()
-        for axis, swept in zip(axes, sweeps, strict=True):
-            size[axis] = outputs[axis]
-            sweep = row.copy()
-            swept.append(sweep)
-            sweep[table.SOURCE], sweep[table.SOURCE_STRIDES : table.WINDOW] = source, strides
-            sweep[table.SIZE : table.TARGET], sweep[table.MODE] = size, axis
-            if in_scratch:
-                pending.append((sweep, table.SOURCE))
-            if axis == 2:
-                break
-            strides = [math.prod(size), size[1] * size[2], size[2], 1]
-            nbytes = row[table.CHANNELS] * strides[0] * itemsize
-            # The first of three sweeps may borrow the target, which only the third needs.
-            in_scratch = not (axis == 0 and _holds(job.target, nbytes, itemsize))
-            address = used if in_scratch else job.target.data_ptr()
-            if in_scratch:
-                pending.append((sweep, table.TARGET))
-                used += nbytes
-            sweep[table.TARGET], sweep[table.TARGET_STRIDES : table.PROGRAM] = address, strides
-            source = address - lows[axis + 1] * strides[axis + 2] * itemsize  # taps count from the window's start
+    axes, itemsize = range(3 - jobs[0].stage.window.rank, 3), variant.work.itemsize
+    sweeps = np.empty((len(axes), *rows.shape), np.int64)
+    sweeps[:] = rows
+    size, lows = _first_boxes(jobs, rows, axes)
+    source_strides = rows[:, table.SOURCE_STRIDES + 1 : table.WINDOW]
+    sweeps[0, :, table.SOURCE] += (lows * source_strides).sum(1) * jobs[0].source.dtype.itemsize
+    in_scratch, used = [], 0
+    for step, axis in enumerate(axes):
+        size[:, axis] = rows[:, table.SIZE + axis]
+        sweep = sweeps[step]
+        sweep[:, table.SIZE : table.TARGET], sweep[:, table.MODE] = size, axis
+        if axis == 2:
+            break
+        strides = sweep[:, table.TARGET_STRIDES : table.PROGRAM]
+        strides[:, 2::-1], strides[:, 3] = size[:, ::-1].cumprod(1), 1
+        nbytes = rows[:, table.CHANNELS] * strides[:, 0] * itemsize
+        # The first of three sweeps may borrow the target, which only the third needs.
+        if axis == 0 and (borrowed := _borrow_targets(jobs, nbytes, itemsize)) is not None:
+            sweep[:, table.TARGET] = borrowed
+        else:
+            sweep[:, table.TARGET] = used + nbytes.cumsum() - nbytes
+            used += int(nbytes.sum())
+            in_scratch.append(step)
+        sweeps[step + 1, :, table.SOURCE : table.WINDOW] = sweep[:, table.TARGET : table.PROGRAM]
+        # Taps count from the window's start.
+        sweeps[step + 1, :, table.SOURCE] -= lows[:, axis + 1] * strides[:, axis + 2] * itemsize
     scratch = torch.empty(used, dtype=torch.uint8, device=jobs[0].target.device)
-    for sweep, word in pending:
-        sweep[word] += scratch.data_ptr()
+    for step in in_scratch:
+        sweeps[step, :, table.TARGET] += scratch.data_ptr()
+        sweeps[step + 1, :, table.SOURCE] += scratch.data_ptr()
 
-    added = np.array(sweeps, np.int64)
     launches = []
-    for step, size in enumerate(added[:, :, table.SIZE : table.TARGET].max(1).tolist()):
+    for step, largest in enumerate(sweeps[:, :, table.SIZE : table.TARGET].max(1).tolist()):
         kind = variant._replace(source=variant.work) if step else variant
         if axes[step] < 2:
             kind = kind._replace(target=variant.work, program=False, channels_last=False)
-        launches.append(lay_out(kind, start + step * rows.size, len(jobs), size, axes[step]))
-    return Sweeps(added.ravel(), launches, scratch)
+        launches.append(lay_out(kind, start + step * rows.size, len(rows), largest, axes[step]))
+    return Sweeps(sweeps.ravel(), launches, scratch)
 
 
-def _first_box(job: Job, row: list[int], axes: range) -> tuple[list[int], list[int]]:
-    """The size and the corner of the part of the window that later sweeps read."""
-    size, lows = row[table.WINDOW : table.CHANNELS], [0, 0, 0]
-    for axis, taps in zip(axes[1:], cast(Filter, job.stage.sampler).taps[1:], strict=True):
-        start, outputs = row[table.TAPS + 4 * axis + 3], row[table.SIZE + axis]
-        if outputs < len(taps):
-            first, count = taps.first[start : start + outputs], taps.count[start : start + outputs]
-            lows[axis] = min(max(int(first.min()), 0), size[axis])
-            size[axis] = max(min(int((first + count).max()), size[axis]) - lows[axis], 0)
+def _first_boxes(jobs: Sequence[Job], rows: np.ndarray, axes: range) -> tuple[np.ndarray, np.ndarray]:
+    """The size and the corner of the part of each window that later sweeps read."""
+    size, lows, stop = rows[:, table.WINDOW : table.CHANNELS].copy(), np.zeros((len(rows), 3), np.int64), 0
+    for job in jobs:
+        start, stop = stop, stop + len(job.source)
+        for row in range(start, stop) if job.stage.crop else ():
+            for axis, taps in zip(axes[1:], take(cast(Filter, job.stage.sampler).taps, row - start)[1:], strict=True):
+                used = slice(begin := rows[row, table.TAPS + 4 * axis + 3], begin + rows[row, table.SIZE + axis])
+                first, count, whole = taps.first[used], taps.count[used], size[row, axis]
+                lows[row, axis] = min(max(first.min(), 0), whole)
+                size[row, axis] = max(min((first + count).max(), whole) - lows[row, axis], 0)
     return size, lows
 
 
-def _holds(target: torch.Tensor, nbytes: int, alignment: int) -> bool:
-    """Whether the `nbytes` from the start of `target` are all its own."""
-    dense = target.is_contiguous() or target.movedim(0, -1).is_contiguous()
-    return dense and nbytes <= target.nbytes and target.data_ptr() % alignment == 0
+def _borrow_targets(jobs: Sequence[Job], nbytes: np.ndarray, alignment: int) -> np.ndarray | None:
+    """The addresses of the targets, if the `nbytes` from the start of each are all its own."""
+    layout = np.concatenate([job.target.layout for job in jobs])
+    shapes = np.concatenate([np.broadcast_to(job.target.shape, (len(job.target), 4)) for job in jobs])
+    voxels = shapes.prod(1)
+    dense = ((shapes - 1) * layout[:, 1:]).sum(1) + 1 == voxels  # a target never overlaps itself
+    holds = dense & (nbytes <= voxels * jobs[0].target.dtype.itemsize) & (layout[:, 0] % alignment == 0)
+    return layout[:, 0] if holds.all() else None

@@ -5,47 +5,69 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from monai_gpu.core.executor import execute
-from monai_gpu.core.ops import View
-from monai_gpu.core.planner import arithmetic_dtype
+from monai_gpu.core.backend import Backend
+from monai_gpu.core.executor import copy
+from monai_gpu.core.ops import arithmetic_dtype
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.utils import transfer
-from monai_gpu.utils.memory import allocate
 
 _SLABS = 4  # a fixed number, so that launches do not grow with the batch
 _SAME_BITS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-class Blend(NamedTuple):
+@dataclass(slots=True)
+class Blend:
     """Each of `rows`, which ascend, takes a share of its partner.
 
     `shares` holds a number for each row, or is shaped (row, 1, *size) and on the batch's device. A boolean share
     copies voxels exactly.
     """
 
-    rows: list[int]
-    partners: list[int]
-    shares: list[float] | torch.Tensor
+    rows: np.ndarray
+    partners: np.ndarray
+    shares: np.ndarray | torch.Tensor
+    _uploaded: dict[Any, torch.Tensor] = field(default_factory=dict)
+
+    def on_device(self, batch: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]:
+        """The rows, or None for all, the partners and the shares. Keys that are alike share the copies."""
+        device, shares = batch.device, self.shares
+        if isinstance(shares, np.ndarray):
+            dtype = np.float64 if batch.dtype is torch.float64 else np.float32
+            shares = self._upload("shares", shares, dtype, device).view(-1, *[1] * (batch.ndim - 1))
+        rows = None if len(self.rows) == batch.shape[0] else self._upload("rows", self.rows, np.int64, device)
+        return rows, self._upload("partners", self.partners, np.int64, device), shares
+
+    def _upload(self, name: str, values: np.ndarray, dtype: type, device: torch.device) -> torch.Tensor:
+        if (name, dtype, device) not in self._uploaded:
+            self._uploaded[name, dtype, device] = transfer.upload_array(values.astype(dtype), device)
+        return self._uploaded[name, dtype, device]
 
 
 class Paste(NamedTuple):
-    """The `box` of `row` becomes that of `partner`, or zero without one."""
+    """A box of each of `rows` becomes that of its partner, or zero without `partners`."""
 
-    row: int
-    partner: int | None
-    box: View
+    rows: np.ndarray
+    partners: np.ndarray | None
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    def where(self, flags: np.ndarray) -> list[Paste]:
+        """This paste for the rows whose `flags` are set and whose box is not empty, if there are any."""
+        flags = flags & self.sizes.all(1)
+        if flags.all():
+            return [self] if len(flags) else []
+        return [Paste._make(None if one is None else one[flags] for one in self)] if flags.any() else []
 
 
-def select(batch: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+def select(batch: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
     """A contiguous copy of some rows."""
-    return _select(batch, *_indices([rows], batch.device)).contiguous()
-
-
-def _indices(lists: Sequence[Sequence[int]], device: torch.device) -> list[torch.Tensor]:
-    return transfer.upload([torch.tensor(one, dtype=torch.int64, device="cpu") for one in lists], device)
+    return _select(batch, transfer.upload_array(rows.astype(np.int64), batch.device)).contiguous()
 
 
 def edit_rows(
@@ -59,8 +81,15 @@ def edit_rows(
         blends: edits of some rows.
         pastes: edits of others.
     """
-    todo: dict[int, tuple[int | None, Any]] = {row: (partner, box) for row, partner, box in pastes}
-    todo |= {row: (partner, share) for blend in blends for row, partner, share in zip(*blend, strict=True)}
+    todo: dict[int, tuple[int | None, Any]] = {}
+    for own, partners, starts, sizes in pastes:
+        for place, (row, start, stop) in enumerate(
+            zip(own.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True)
+        ):
+            todo[row] = None if partners is None else partners.item(place), (slice(None), *map(slice, start, stop))
+    for blend in blends:
+        shares = blend.shares.tolist() if isinstance(blend.shares, np.ndarray) else blend.shares
+        todo |= zip(blend.rows.tolist(), zip(blend.partners.tolist(), shares, strict=True), strict=True)
     unmixed = list(sources or rows)
     for row in range(len(rows)) if sources else _readers_first(todo, unmixed):
         target, (partner, how) = rows[row], todo.get(row, (None, None))
@@ -70,9 +99,8 @@ def edit_rows(
             continue
         if sources:
             target.copy_(sources[row])
-        if isinstance(how, View):
-            box = _slices(how)
-            target[box] = 0 if theirs is None else theirs[box]
+        if isinstance(how, tuple):
+            target[how] = 0 if theirs is None else theirs[how]
         elif theirs is not None:
             _mix(target, theirs, torch.as_tensor(how, device="cpu"))
 
@@ -95,25 +123,32 @@ def _readers_first(todo: Mapping[int, tuple[int | None, Any]], unmixed: list[tor
         unmixed[start] = original
 
 
+def blend_into(batch: torch.Tensor, source: torch.Tensor, blends: Sequence[Blend]) -> bool:
+    """Fill `batch` with a blend of the rows of `source` in two launches, if it is of whole floats and for all rows."""
+    if len(blends) != 1 or batch.dtype not in (torch.float32, torch.float64) or not batch.is_contiguous():
+        return False
+    if len(blends[0].rows) < batch.shape[0] or not isinstance(blends[0].shares, np.ndarray):
+        return False
+    _, partners, shares = blends[0].on_device(batch)
+    torch.lerp(source, torch.index_select(source, 0, partners, out=batch), shares, out=batch)
+    return True
+
+
 def edit_batch(
-    batch: torch.Tensor,
-    sources: list[torch.Tensor] | None,
-    blends: Sequence[Blend],
-    pastes: Sequence[Paste],
-    backend: str | None,
+    batch: torch.Tensor, source: Tensors | None, blends: Sequence[Blend], pastes: Sequence[Paste], backend: Backend
 ) -> None:
-    """Edit the unmixed `batch` in a fixed number of launches. `sources`, if known, spare a copy of the boxes."""
-    pieces = _cut_out(sources or list(batch), pastes, not sources, backend) if pastes else []
+    """Edit the unmixed `batch` in a fixed number of launches. Its `source`, if known, spares a copy of the boxes."""
+    rows = Tensors.of_batch(batch)
+    pieces = [_cut_out(source or rows, paste, source is None, backend) for paste in pastes]
     if blends and batch.numel():
         _blend_in_place(batch, blends)
-    if pastes:
-        targets = [batch[paste.row][_slices(paste.box)] for paste in pastes]
-        execute([(piece, ()) for piece in pieces], targets.__getitem__, batch.device, backend)
+    for paste, piece in zip(pastes, pieces, strict=True):
+        copy(piece, _boxes(rows, paste.rows, paste), backend)
 
 
 def _blend_in_place(batch: torch.Tensor, blends: Sequence[Blend]) -> None:
     """Blend slab by slab, reading all rows of a slab before writing any. So only a slab is ever held twice."""
-    ready = [_on_device(blend, batch) for blend in blends]
+    ready = [blend.on_device(batch) for blend in blends]
     for slab in _slabs(batch):
         part = batch[slab]
         partners = [_select(part, partner_rows) for _, partner_rows, _ in ready]
@@ -122,16 +157,6 @@ def _blend_in_place(batch: torch.Tensor, blends: Sequence[Blend]) -> None:
             _mix(mine, theirs, shares[slab] if shares.ndim > 2 and shares.shape[2] > 1 else shares)
             if rows is not None:
                 _movable(part).index_copy_(0, rows, _movable(mine))
-
-
-def _on_device(blend: Blend, batch: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]:
-    """The rows, or None for all, the partners and the shares."""
-    rows, partners = _indices((blend.rows, blend.partners), batch.device)
-    shares = blend.shares
-    if isinstance(shares, list):
-        shares = torch.tensor(shares, dtype=arithmetic_dtype(batch.dtype), device="cpu")
-        shares = transfer.upload([shares.view(-1, *[1] * (batch.ndim - 1))], batch.device)[0]
-    return None if len(rows) == len(batch) else rows, partners, shares
 
 
 def _slabs(batch: torch.Tensor) -> list[tuple[slice, ...]]:
@@ -162,27 +187,19 @@ def _mix(mine: torch.Tensor, theirs: torch.Tensor, shares: torch.Tensor) -> None
         mine.copy_(mine.to(work).lerp_(theirs.to(work), shares.to(work)))
 
 
-def _cut_out(
-    sources: Sequence[torch.Tensor], pastes: Sequence[Paste], copy: bool, backend: str | None
-) -> list[torch.Tensor]:
-    """What each paste will write. With `copy`, it no longer depends on `sources`."""
-    like = sources[0]
-    shapes = [(len(like), *paste.box.shape) for paste in pastes]
-    zero = like.new_zeros(()) if any(paste.partner is None for paste in pastes) else like
-    pieces = [
-        zero.expand(shape) if paste.partner is None else sources[paste.partner][_slices(paste.box)]
-        for paste, shape in zip(pastes, shapes, strict=True)
-    ]
-    taken = [index for index, paste in enumerate(pastes) if paste.partner is not None] if copy else []
-    if taken:
-        sizes = [math.prod(shapes[index]) for index in taken]
-        parts = allocate((sum(sizes),), like.dtype, like.device).split(sizes)
-        saved = [part.view(shapes[index]) for part, index in zip(parts, taken, strict=True)]
-        execute([(pieces[index], ()) for index in taken], saved.__getitem__, like.device, backend)
-        for index, piece in zip(taken, saved, strict=True):
-            pieces[index] = piece
-    return pieces
+def _boxes(tensors: Tensors, rows: np.ndarray, paste: Paste) -> Tensors:
+    return tensors.for_rows(rows).cropped(paste.starts, paste.sizes)
 
 
-def _slices(box: View) -> tuple[slice, ...]:
-    return slice(None), *(slice(start, start + size) for start, size in zip(box.starts, box.shape, strict=True))
+def _cut_out(source: Tensors, paste: Paste, apart: bool, backend: Backend) -> Tensors:
+    """What a paste will write. If it is to be `apart`, it no longer depends on `source`."""
+    if paste.partners is None:
+        zeros = torch.zeros((), dtype=source.dtype, device=source.device).expand(len(source), *source.shape)
+        return _boxes(Tensors.of_batch(zeros), paste.rows, paste)
+    pieces = _boxes(source, paste.partners, paste)
+    if not apart:
+        return pieces
+    saved = Tensors.empty(len(pieces), pieces.channels, pieces.size, pieces.dtype, pieces.device, not pieces.ordinary)
+    copy(pieces, saved, backend)
+    saved.ordinary = pieces.ordinary
+    return saved

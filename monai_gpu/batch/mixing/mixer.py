@@ -1,18 +1,22 @@
-"""Steps that need the whole batch. A chain is cut at each, and the parts between run sample by sample as ever."""
+"""Steps that need the whole batch. A chain is cut at each, and the parts between are traced as ever."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import monai.transforms as mt
 
-from monai_gpu.batch.collate import Collator, Stacked
-from monai_gpu.batch.mixing.columns import Column, Rows
+from monai_gpu.batch.collate import Collator
+from monai_gpu.batch.inputs import Samples
+from monai_gpu.batch.materialize import is_empty, unnest
+from monai_gpu.batch.mixing.columns import MixedKey, Rows
 from monai_gpu.batch.mixing.stock import mix_as_stock, run_subclass
 from monai_gpu.batch.steps import Mixing, Step, walk
-from monai_gpu.batch.tracer import Tracer
+from monai_gpu.batch.tracer import Tracer, draw_choice
+from monai_gpu.tracing.group import in_order
 from monai_gpu.utils.errors import add_context, name_step
 
 Stage = Step | list[Step]  # a step for the whole batch, or steps for each sample
@@ -56,73 +60,57 @@ def _check_container(step: Step) -> None:
             )
 
 
-@dataclass
+@dataclass(slots=True)
 class Mixer:
     """Runs the mixing steps of one batch.
 
     Attributes:
-        stacked: the last batch that they made of each key. It is the result if no later step changes its rows.
         watch: told of each key that a step mixed.
     """
 
     tracer: Tracer
-    stacked: dict[Hashable, Stacked] = field(default_factory=dict)
-    watch: Callable[[Column, Any], None] | None = None
+    collator: Collator
+    watch: Callable[[MixedKey, Any], None] | None = None
 
-    def __call__(self, step: Step, samples: Sequence[Any], collator: Collator) -> list[Any]:
-        choices, branches = [0] * len(samples), step.children or (step,)
-        if step.children:
-            choices = [step.transform.R.multinomial(1, step.transform.weights).argmax() for _ in samples]
-        rows = Rows(samples, collator)
-        for number, branch in enumerate(branches):
+    def __call__(self, step: Step, samples: Samples) -> None:
+        """Mix `samples`, of which each patch counts as one."""
+        groups = [part for group in samples.groups for part in unnest(group, sys.maxsize, (list,))]
+        samples.groups = [group for group in groups if not is_empty(group)]
+        if samples.groups:
+            self._mix(step, samples)
+        if empty := list(filter(is_empty, groups)):
+            samples.groups = in_order(samples.groups + empty)
+
+    def _mix(self, step: Step, samples: Samples) -> None:
+        rows = Rows(samples, self.collator)
+        choices = [draw_choice(step.transform) for _ in range(len(rows))] if step.children else None
+        for number, branch in enumerate(step.children or (step,)):
             if branch.mixes:  # also if no sample chose it, so that neither errors nor dtypes depend on the draw
-                self._edit(branch, rows, [row for row, choice in enumerate(choices) if choice == number])
-        mixed, stacked = rows.finish(always=self.watch is not None)
-        self.stacked |= stacked
+                chosen = (
+                    range(len(rows))
+                    if choices is None
+                    else [row for row, one in enumerate(choices) if one == (number,)]
+                )
+                self._edit(branch, rows, chosen)
+        rows.store(always=self.watch is not None)
         if self.watch:
             for column in rows.columns.values():
                 self.watch(column, step.transform)
-        if step.children:
-            mixed = [
-                self._rest_of_choice(step, *each, collator) for each in enumerate(zip(mixed, choices, strict=True))
-            ]
-        return mixed
+        if choices is not None:  # the branches that do not mix come after those that do
+            done, left = [], iter(choices)
+            for group in samples.groups:
+                own = dict(zip(group.paths, left, strict=False))
+                done += self.tracer.choose(step, [group], own, len(group.paths[0]))
+            self.tracer.context.end_runs(volumes for group in done for volumes in group.volumes())
+            samples.groups = done
 
-    def _edit(self, step: Step, rows: Rows, chosen: list[int]) -> None:
+    def _edit(self, step: Step, rows: Rows, chosen: Sequence[int]) -> None:
         transform = step.transform
         try:
             if isinstance(transform, Mixing):
                 transform.mix(rows, chosen)
             elif not mix_as_stock(transform, rows):
-                run_subclass(transform, rows, self.tracer.strict)
+                run_subclass(transform, rows, self.tracer.fallbacks.strict)
         except Exception as error:
             add_context(error, f"in {name_step(transform)}, which mixes the batch as it is at that step")
             raise
-
-    def _rest_of_choice(self, step: Step, row: int, drawn: tuple[Any, int], collator: Collator) -> Any:
-        """Run the branch of a `OneOf` that a sample chose, unless that has mixed it, and record the choice."""
-        (sample, choice), one_of = drawn, step.transform
-        if isinstance(sample, tuple):
-            first = self._rest_of_choice(step, row, (sample[0], choice), collator)
-            make = getattr(sample, "_make", tuple)
-            return (
-                [make([one, *sample[1:]]) for one in first] if isinstance(first, list) else make([first, *sample[1:]])
-            )
-        branch = (step.children or ())[choice]
-        if not branch.mixes:
-            self.tracer.label = lambda: collator.label(row)
-            sample = self.tracer([branch], one_of, sample)
-        return self.tracer.note_order(one_of, [choice], sample)
-
-
-def flattened(result: Any) -> list[Any]:
-    """The patches of a sample, however they are nested, or the sample alone."""
-    return [row for part in result for row in flattened(part)] if isinstance(result, list) else [result]
-
-
-def regrouped(result: Any, rows: Iterator[Any]) -> Any:
-    """The next `rows`, nested as `result` is."""
-    if not isinstance(result, list):
-        return next(rows)
-    parts = [(isinstance(part, list), regrouped(part, rows)) for part in result]
-    return [one for nested, part in parts for one in ([part] if nested else flattened(part))]

@@ -6,9 +6,10 @@ import warnings
 from typing import Any
 
 import monai.transforms as mt
+import numpy as np
 import torch
 
-from monai_gpu.batch.mixing.columns import Column, Rows
+from monai_gpu.batch.mixing.columns import MixedKey, Rows
 from monai_gpu.batch.mixing.edits import Blend, Paste
 from monai_gpu.batch.mixing.stock_draws import Draw, draw
 
@@ -28,7 +29,7 @@ def mix_as_stock(transform: Any, rows: Rows) -> bool:
     return True
 
 
-def _mix_up(mixer: Any, columns: list[Column], count: int) -> None:
+def _mix_up(mixer: Any, columns: list[MixedKey], count: int) -> None:
     for column in columns:
         column.blended = True
         if len(column.shape) < 3 and not column.dtype.is_floating_point:
@@ -37,9 +38,10 @@ def _mix_up(mixer: Any, columns: list[Column], count: int) -> None:
                 "AsDiscreted(keys, to_onehot=number of classes)."
             )
     weights, partners, _ = draw(mixer, count, None)
-    mixed = [row for row, partner in enumerate(partners) if partner != row]
-    for column in columns if mixed else ():
-        column.blends.append(Blend(mixed, [partners[row] for row in mixed], [1 - float(weights[row]) for row in mixed]))
+    mixed = (partners != np.arange(count)).nonzero()[0]
+    blend = Blend(mixed, partners[mixed], 1 - weights[mixed].astype(np.float64))
+    for column in columns if len(mixed) else ():
+        column.blends.append(blend)
 
 
 def _cut_mix(transform: Any, rows: Rows) -> None:
@@ -58,17 +60,16 @@ def _cut_mix(transform: Any, rows: Rows) -> None:
     _paste(drawn, columns + rows.beside(), erase=False)
 
 
-def _paste(drawn: Draw, columns: list[Column], erase: bool) -> None:
+def _paste(drawn: Draw, columns: list[MixedKey], erase: bool) -> None:
     for column in columns:
         if not column.shape:
             raise TypeError(
                 f"MONAI's mixers need a channel axis, but {column} is a single number. Make classes vectors with "
                 "AsDiscreted(keys, to_onehot=number of classes), and weight them with RandCutMixd(label_keys=...)."
             )
-        for row, partner in enumerate(drawn.partners):
-            box = drawn.box(row, column.size)
-            if 0 not in box.shape and (erase or partner != row):
-                column.pastes.append(Paste(row, None if erase else partner, box))
+        rows = np.arange(len(drawn.partners))
+        paste = Paste(rows, None if erase else drawn.partners, *drawn.boxes(column.size))
+        column.pastes += paste.where(erase | (drawn.partners != rows))
 
 
 def run_subclass(transform: Any, rows: Rows, strict: bool) -> None:

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import copy
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Shape, View
+from monai_gpu.core.rows import Shape
 
 
 class Draw(NamedTuple):
     """The share that each sample keeps, its partner, and the corner that all boxes have in common."""
 
     weights: np.ndarray
-    partners: list[int]
+    partners: np.ndarray
     corner: list[int]
 
-    def box(self, row: int, size: Shape) -> View:
-        """MONAI takes a square root whatever the rank, and adds in float32."""
-        side = math.sqrt(np.float32(1) - self.weights[row])
-        starts = [min(start, length) for start, length in zip(self.corner, size, strict=False)]
-        stops = [math.ceil(np.float32(a) + np.float32(n * side)) for a, n in zip(starts, size, strict=False)]
-        shape = [min(stop, length) - start for start, stop, length in zip(starts, stops, size, strict=False)]
-        return View.crop((*starts, *[0] * (len(size) - len(starts))), (*shape, *size[len(starts) :]))
+    def boxes(self, size: Shape) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's box, as starts and sizes. MONAI takes a square root whatever the rank, and adds in float32."""
+        cut = min(len(size), len(self.corner))
+        sizes = np.array([size] * len(self.weights), np.int64)
+        starts = np.zeros_like(sizes)
+        starts[:, :cut] = np.minimum(self.corner[:cut], size[:cut])
+        sides = np.sqrt((np.float32(1) - self.weights).astype(np.float64))[:, None] * size[:cut]
+        stops = np.ceil(starts[:, :cut].astype(np.float32) + sides.astype(np.float32))
+        sizes[:, :cut] = np.minimum(stops, size[:cut]) - starts[:, :cut]
+        return starts, sizes
 
 
 def draw(mixer: Any, count: int, shape: Shape | None) -> Draw:
@@ -34,4 +36,4 @@ def draw(mixer: Any, count: int, shape: Shape | None) -> Draw:
     twin.batch_size = count
     twin.randomize(None if shape is None else torch.empty(count, *shape, device="meta"))
     weights, partners, corner = twin._params
-    return Draw(weights.numpy(), partners.tolist(), [int(start) for start in corner])
+    return Draw(weights.numpy(), np.asarray(partners), [int(start) for start in corner])

@@ -8,24 +8,33 @@ from functools import partial
 
 import torch
 
+from monai_gpu import backends
 from monai_gpu.cli.bench import workloads
 from monai_gpu.cli.bench.outline import plain
 from monai_gpu.cli.bench.tables import Settings, Table
 from monai_gpu.cli.bench.timing import CPU, milliseconds, ratio, take_turns
-from monai_gpu.utils import transfer
+from monai_gpu.core.stages import Upload
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.uploads import upload
+from monai_gpu.core.views import View
 
-Tensors = Sequence[torch.Tensor]
+Parts = Sequence[torch.Tensor]
 _OURS = "per batch, packed (monai_gpu)"
 
 
-def _pinned(parts: Tensors, device: torch.device) -> torch.Tensor:
+def _pinned(parts: Parts, device: torch.device) -> torch.Tensor:
     staged = torch.empty((len(parts), *parts[0].shape), dtype=parts[0].dtype, device=CPU, pin_memory=True)
     return torch.stack(list(parts), out=staged).to(device, non_blocking=True)
 
 
+def _packed(parts: Parts, device: torch.device) -> object:
+    source = Tensors.of(parts)
+    return upload([Upload(0, source, View.whole(source.size), source.dtype)], device, backends.provider(None))
+
+
 # Each starts from pageable samples and ends with them on the device.
-WAYS: dict[str, Callable[[Tensors, torch.device], object]] = {
-    _OURS: transfer.upload,
+WAYS: dict[str, Callable[[Parts, torch.device], object]] = {
+    _OURS: _packed,
     "per batch, pinned": _pinned,
     "per batch, pageable": lambda parts, device: torch.stack(list(parts)).to(device),
     "per sample, pinned": lambda parts, device: [_pinned([part], device) for part in parts],

@@ -11,7 +11,7 @@ import itertools
 import operator
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from monai_gpu.data.datasets.cache_reads import copy_after_crop
 from monai_gpu.data.datasets.seeding import Place, Seeder, draws
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
-from monai_gpu.transforms.valid_crop import lending_last
+from monai_gpu.transforms.valid_crop import viewing_last
 
 _OPAQUE = (torch.Tensor, np.ndarray, type, types.ModuleType, types.FunctionType, types.MethodType)
 _ORIGINALS = 1 << 30  # a salt that no tail has
@@ -101,13 +101,23 @@ def members(dataset: Any) -> Iterator[Any]:
 
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     """The member that holds item ``index``, and the item's index there."""
+    return locate_all(dataset, [index])[0]
+
+
+def locate_all(dataset: Any, indices: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """`locate` for each of ``indices``."""
     if _selects(dataset):
-        return locate(dataset.dataset, dataset.indices[index])
-    if _joins(dataset):
-        index = range(len(dataset))[operator.index(index)]
-        k = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return locate(dataset.datasets[k], index - (dataset.cumulative_sizes[k - 1] if k else 0))
-    return dataset, index
+        return locate_all(dataset.dataset, [dataset.indices[index] for index in indices])
+    if not _joins(dataset):
+        return [(dataset, index) for index in indices]
+    whole, ends = range(len(dataset)), dataset.cumulative_sizes
+    indices = [whole[operator.index(index)] for index in indices]
+    owners, starts = [bisect.bisect_right(ends, index) for index in indices], [0, *ends]
+    inner: dict[int, list[int]] = {}
+    for index, k in zip(indices, owners, strict=True):
+        inner.setdefault(k, []).append(index - starts[k])
+    places = {k: iter(locate_all(dataset.datasets[k], own)) for k, own in inner.items()}
+    return [next(places[k]) for k in owners]
 
 
 def head_of(member: Any) -> Compose | None:
@@ -126,10 +136,12 @@ def item_seed(member: Any) -> int | None:
     return member._seed if isinstance(member, md.ImageDataset) else None
 
 
-def skip_item(member: Any) -> None:
-    """Make the draws that reading an item would."""
-    if isinstance(member, md.ImageDataset):
-        member.randomize()
+def skip_item(member: Any) -> int | None:
+    """Make the draws that reading an item would, and return its `item_seed`."""
+    if md.ImageDataset not in type(member).__mro__:  # `isinstance` is slow for an abstract class
+        return None
+    member.randomize()
+    return item_seed(member)
 
 
 def record_of(member: Any, index: Any) -> Any:
@@ -175,6 +187,13 @@ def is_resident(member: Any) -> bool:
     if not isinstance(member, md.CacheDataset):
         return not head.transforms and type(member.data) in (list, tuple) and _runs(member, md.Dataset, "_transform")
     return cached_steps(member) == len(head.transforms) and not member.runtime_cache and member.cache_num >= len(member)
+
+
+def items_in_memory(member: Any) -> Sequence[Any] | None:
+    """The list from which a member returns its items as they are, if it has one."""
+    if not is_resident(member) or getattr(member, "hash_as_key", False):
+        return None
+    return member._cache if isinstance(member, md.CacheDataset) else member.data
 
 
 class Snapshot:
@@ -310,7 +329,7 @@ class _Builder:
     def _transform(self, transform: Any, place: Place, reachable: bool) -> tuple[Any, Place]:
         twin = clone_chain(transform)
         if reachable and (start := _boundary_index(transform)) is not None:
-            twin.transforms = lending_last(twin.transforms[:start])  # `Compose(...)` would reseed the steps
+            twin.transforms = viewing_last(twin.transforms[:start])  # `Compose(...)` would reseed the steps
             twin.tail_number = len(self.cuts)
             self.cuts.append(Cut(transform, start, place))
         self.targets.append((twin, place))

@@ -6,15 +6,13 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-from monai.transforms import Compose
-from torch.profiler import record_function
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from monai_gpu.batch import collector
+from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
+from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.item_errors import name_item
 from monai_gpu.data.device.streams import Handoff, SideStreams
 from monai_gpu.data.device.tail import Tail, choose_device
@@ -25,6 +23,10 @@ from monai_gpu.data.workers.forking import defer_forks
 from monai_gpu.data.workers.reader import Item, Response
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike
+from monai_gpu.utils.profiling import interpreter_seconds, profiled
+
+Finished = tuple[Any, list[Any] | None]
+"""A batch, and all that its metadata may hold on a device, if that is known."""
 
 
 @dataclass
@@ -50,12 +52,13 @@ class BatchMaker:
     streams: SideStreams
     reported: set[str]
     stats: LoaderStats = field(default_factory=LoaderStats)
-    through: Callable[[list[Item], Callable[[list[Item]], Any]], Any] | None = None
+    through: Callable[[list[Item], Callable[[list[Item]], Finished]], Finished] | None = None
 
     def __post_init__(self) -> None:
         self._device = self.tails[0].device if self.tails else None
         if self._device is None and self.device is not None:
             self._device = choose_device([], self.device)
+        self._interpreter = 0.0
 
     def begin(self, seed: int) -> None:
         """Start the epoch."""
@@ -70,6 +73,8 @@ class BatchMaker:
         copying = transfer.seconds_copying() - copying
         self.stats.workers += response.seconds
         self.stats.copy += copying
+        before, self._interpreter = self._interpreter, interpreter_seconds()  # the thread is as old as the epoch
+        self.stats.interpreter += self._interpreter - before + response.interpreter
         if response.items is not None:
             self.stats.device_transforms += time.perf_counter() - start - copying
         return handoff
@@ -81,44 +86,38 @@ class BatchMaker:
             self._report_unreachable(type(response.deferred[0]).__name__)
         if device is None:
             return Handoff(pin_memory(batch) if self.pin else batch)
-        with self.streams.running(device, response):
+        in_metadata = None
+        with self.streams.running(device, batch if response.items is None else [one.sample for one in response.items]):
             if response.items is not None:
-                with record_function("monai_gpu.device_transforms"), collector.patient(len(response.items)):
+                with profiled("monai_gpu.device_transforms"):
                     run = self._run_tails
-                    batch = self.through(response.items, run) if self.through else run(response.items)
+                    batch, in_metadata = self.through(response.items, run) if self.through else run(response.items)
             if not self.from_dataset:
-                with record_function("monai_gpu.copy"):
+                with profiled("monai_gpu.copy"):
                     batch = upload_batch(batch, device)
-            return Handoff(batch, device)
+            return Handoff(batch, device, in_metadata)
 
-    def _run_tails(self, items: list[Item]) -> Any:
-        groups: dict[int | None, list[Item]] = {}  # a tail gets all its items at once, as it may mix them
-        for item in items:
-            groups.setdefault(item.tail, []).append(item)
-        drawn = {}
-        for tail, group in groups.items():
-            run = self._run(group)
-            drawn[tail] = iter(run.draw([item.sample for item in group], before=partial(self._seed_item, group)))
-        results = [next(drawn[item.tail]) for item in items]
-        return (run if len(groups) == 1 else self._run(items)).collate(results, self.collate)
+    def _run_tails(self, items: list[Item]) -> Finished:
+        def describe(number: int) -> str:
+            return name_item(self.dataset, items[number].index, items[number].sample)
 
-    def _run(self, items: Sequence[Item]) -> Engine:
-        def describe(i: int) -> str:
-            return name_item(self.dataset, items[i].index, items[i].sample)
+        def seed(number: int) -> None:
+            if (item := items[number]).tail is not None and item.seed is not None:
+                self.tails[item.tail].seed_item(item.seed)
 
-        return Engine(self.chain_for(items), self.options, describe)
+        engine, tails = Engine(self.options, describe), [item.tail for item in items]
+        for tail in dict.fromkeys(tails):  # a tail gets all its items at once, as it may mix them
+            numbers = [number for number, one in enumerate(tails) if one == tail]
+            samples = [items[number].sample for number in numbers]
+            chain, seeded = self.chain_for(tail, samples), any(items[number].seed is not None for number in numbers)
+            engine.trace(chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None)
+        return engine.collate(self.collate), engine.device_data()
 
-    def _seed_item(self, items: Sequence[Item], i: int) -> None:
-        item = items[i]
-        if item.tail is not None and item.seed is not None:
-            self.tails[item.tail].seed_item(item.seed)
-
-    def chain_for(self, items: Sequence[Item]) -> Compose:
-        """The chain that finishes the first of these items."""
-        item, tail = items[0], self.tails[items[0].tail or 0]
-        if item.tail is None and self.from_dataset:  # a member without a boundary must still join the batch
-            return tail.copy_only()
-        return tail.chain([item.sample for item in items])
+    def chain_for(self, tail: int | None, samples: Sequence[Any]) -> Chain:
+        """The chain that finishes `samples`, whose items name `tail`."""
+        if tail is None and self.from_dataset:  # a member without a boundary must still join the batch
+            return self.tails[0].copy_only
+        return self.tails[tail or 0].chain(samples)
 
     def _report_unreachable(self, name: str) -> None:
         if not self.reported:

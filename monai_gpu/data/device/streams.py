@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from monai_gpu.utils.arrays import plain_torch
+
+_ATOMS = frozenset({str, int, float, bool, type(None)})
 
 
 class SideStreams:
@@ -33,7 +38,7 @@ class SideStreams:
         if device not in self._streams:
             self._streams.setdefault(device, torch.cuda.Stream(device))  # two threads must end up with the same one
         side = self._streams[device]
-        borrowed = [tensor for tensor in cuda_tensors(inputs) if tensor.device == device]
+        borrowed = borrowed_tensors(inputs, device)
         if borrowed or not (only_copies or device in self._caught_up):
             side.wait_stream(torch.cuda.current_stream(device))
         if not only_copies:
@@ -45,11 +50,15 @@ class SideStreams:
 
 
 class Handoff:
-    """A batch on its way between two threads. Make it on the stream that made the batch, after the last kernel."""
+    """A batch on its way between two threads. Make it on the stream that made the batch, after the last kernel.
 
-    def __init__(self, batch: Any, device: torch.device | None = None) -> None:
+    Args:
+        in_metadata: all that the batch's metadata may hold on a device. Without it, the metadata is searched.
+    """
+
+    def __init__(self, batch: Any, device: torch.device | None = None, in_metadata: list[Any] | None = None) -> None:
         self._batch = batch
-        self._tensors = cuda_tensors(batch)
+        self._tensors = cuda_tensors(batch) if in_metadata is None else cuda_tensors([batch, in_metadata], opens=None)
         devices = {tensor.device for tensor in self._tensors}
         if device is not None and device.type == "cuda":
             devices.add(device)
@@ -65,24 +74,36 @@ class Handoff:
         return self._batch
 
 
-def cuda_tensors(obj: Any) -> list[Tensor]:
-    """Every CUDA tensor in containers, attributes, and the metadata and history of MetaTensors."""
+def borrowed_tensors(inputs: Any, device: torch.device) -> list[Tensor]:
+    """The tensors on ``device`` in ``inputs``. The metadata of a tensor on the host is there too."""
+    return [tensor for tensor in cuda_tensors(inputs, opens=attrgetter("is_cuda")) if tensor.device == device]
+
+
+def _uses_cuda() -> bool:
+    return torch.cuda.is_initialized()
+
+
+def cuda_tensors(obj: Any, opens: Callable[[Tensor], bool] | None = lambda tensor: True) -> list[Tensor]:
+    """Every CUDA tensor in containers, attributes, and the metadata and history of the MetaTensors that it `opens`."""
     found: list[Tensor] = []
     seen: set[int] = set()
-    todo = [obj] if torch.cuda.is_initialized() else []
-    while todo:
-        item = todo.pop()
-        if isinstance(item, str | int | float) or id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, Tensor):
-            plain = item if type(item) is Tensor else item.as_subclass(Tensor)
-            if plain.is_cuda and plain.layout == torch.strided:
-                found.append(plain)
-        if isinstance(item, Mapping):
-            todo.extend(item.values())
-        elif isinstance(item, list | tuple):
-            todo.extend(item)
-        elif hasattr(item, "__dict__") and not callable(item):
-            todo.extend(vars(item).values())
+    todo = [obj] if _uses_cuda() else []
+    with plain_torch():
+        for item in todo:
+            if (kind := type(item)) in _ATOMS or id(item) in seen:
+                continue
+            seen.add(id(item))
+            if kind is dict:
+                todo += item.values()
+            elif isinstance(item, Tensor):
+                if item.is_cuda and item.layout == torch.strided:
+                    found.append(item if kind is Tensor else item.as_subclass(Tensor))
+                if opens and opens(item):
+                    todo += vars(item).values()
+            elif isinstance(item, list | tuple):
+                todo += item
+            elif isinstance(item, Mapping):
+                todo += item.values()
+            elif hasattr(item, "__dict__") and not callable(item):
+                todo += vars(item).values()
     return found

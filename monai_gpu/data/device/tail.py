@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from monai.transforms import Compose
 
+from monai_gpu.batch.chain import Chain
 from monai_gpu.data.datasets.seeding import Place, Seeder
 from monai_gpu.data.datasets.split import Cut, SplitDataset
 from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.reading import can_trace
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import is_numeric
 from monai_gpu.utils.devices import DeviceLike, resolve_device
@@ -37,6 +39,7 @@ class Tail:
         self.boundary = self.steps[0] if self.steps and isinstance(self.steps[0], Boundary) else None
         self.map_items = int(self._whole.map_items)
         self.device = device
+        self._chains: dict[tuple[Hashable, ...] | None, Chain] = {}
         if self.boundary is not None:
             self.boundary.device = self.device
 
@@ -46,16 +49,22 @@ class Tail:
     def seed_item(self, seed: int) -> None:
         self._whole.set_random_state(seed=seed)
 
-    def chain(self, samples: Sequence[Any]) -> Compose:
+    def chain(self, samples: Sequence[Any]) -> Chain:
         """The boundary and the steps after it."""
-        first = () if self.boundary is not None else (_boundary_for(samples, self.device, bool(self.steps)),)
-        return _with_steps(self._whole, (*first, *self.steps))
+        keys = None if self.boundary is not None else _keys_to_copy(samples, bool(self.steps))
+        if keys not in self._chains or not self._chains[keys].is_current():
+            steps = self.steps if self.boundary is not None else (self._copy_of(keys), *self.steps)
+            self._chains[keys] = Chain(_with_steps(self._whole, steps))
+        return self._chains[keys]
 
-    def copy_only(self) -> Compose:
+    @cached_property
+    def copy_only(self) -> Chain:
         """A chain that moves what this one moves, and does nothing else."""
-        if isinstance(self.boundary, CopyToDeviced):
-            return _with_steps(self._whole, (CopyToDeviced(self.boundary.keys, self.device, allow_missing_keys=True),))
-        return _with_steps(self._whole, (CopyToDevice(self.device),))
+        keys = self.boundary.keys if isinstance(self.boundary, CopyToDeviced) else None
+        return Chain(_with_steps(self._whole, (self._copy_of(keys),)))
+
+    def _copy_of(self, keys: tuple[Hashable, ...] | None) -> Boundary:
+        return CopyToDeviced(keys, self.device, allow_missing_keys=True) if keys else CopyToDevice(self.device)
 
 
 def tails_for(split: SplitDataset, device_transform: DeviceTransform, device: DeviceLike) -> list[Tail]:
@@ -111,19 +120,16 @@ def _with_steps(chain: Compose, steps: tuple[Any, ...]) -> Compose:
     return twin
 
 
-def _boundary_for(samples: Sequence[Any], device: torch.device, has_steps: bool) -> Boundary:
+def _keys_to_copy(samples: Sequence[Any], has_steps: bool) -> tuple[Hashable, ...] | None:
+    """The keys under which `samples` hold arrays, or None if they are no dictionaries."""
     flat = [sample for item in samples for sample in (item if isinstance(item, list) else [item])]
     if isinstance(flat[0], Mapping):
         # Precomputed crop centres ("label_fg_indices") are for the host to choose from.
-        keys = {
-            key: None
-            for sample in flat
-            for key, value in sample.items()
-            if (is_numeric(value) or type(value) is Volume) and not str(key).endswith("_indices")
-        }
+        found = {key: None for sample in flat for key, value in sample.items() if can_trace(value) or is_numeric(value)}
+        keys = tuple(key for key in found if not str(key).endswith("_indices"))
         if not keys:
             raise ValueError(f"device_transform needs tensors or arrays, but none of {list(flat[0])} is one.")
-        return CopyToDeviced(list(keys), device, allow_missing_keys=True)
+        return keys
     if isinstance(flat[0], tuple) and has_steps:
         image, *others = (tuple(getattr(part, "shape", ())) for part in flat[0])
         if len(image) == 3 and image[1:] in others:  # a 2D mask without a channel axis would pass for a class
@@ -131,4 +137,4 @@ def _boundary_for(samples: Sequence[Any], device: torch.device, has_steps: bool)
                 "device_transform applies to the image in a tuple, so the mask beside it would no longer match. Return "
                 'dictionaries such as {"image": ..., "label": ...} and use dictionary transforms.'
             )
-    return CopyToDevice(device)
+    return None

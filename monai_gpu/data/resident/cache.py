@@ -7,14 +7,14 @@ import itertools
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from monai.data import ImageDataset, get_track_meta
 
 from monai_gpu.data.datasets.seeding import checkpoint
-from monai_gpu.data.datasets.split import Snapshot, locate, members, records_of
+from monai_gpu.data.datasets.split import Snapshot, locate_all, members, records_of
 from monai_gpu.data.device.tail import Tail
 from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
 from monai_gpu.data.resident.packing import CacheHit, PackedItem, Placement, Request
@@ -81,9 +81,9 @@ class DeviceCache:
                 self.nbytes -= entry.resident.nbytes
                 self.location_bytes -= entry.location_bytes
 
-    def count_locations(self, key: Key) -> None:
+    def count_locations(self, keys: Iterable[Key | None]) -> None:
         with self._lock:
-            if (entry := self.entries.get(key)) is not None:
+            for entry in filter(None, map(self.entries.get, keys)):  # type: ignore[arg-type]
                 before, entry.location_bytes = entry.location_bytes, entry.resident.location_bytes
                 self.location_bytes += entry.location_bytes - before
 
@@ -129,38 +129,41 @@ class CacheEpoch:
         if not self._cache.entries or any(isinstance(member, ImageDataset) for member in self._members.values()):
             return False
         size = len(self._dataset) if hasattr(self._dataset, "__len__") else None
-        return size is not None and all(self._key(index) in self._cache.entries for index in range(size))
+        return size is not None and all(key in self._cache.entries for key in self._keys(range(size)))
 
     def request(self, task: Task) -> Request:
         request = Request(task, self._cache.placements)
-        for position, index in enumerate(task):
-            if (key := self._key(index)) is None:
+        for position, key in enumerate(self._keys(task)):
+            if key is None:
                 continue
             if (entry := self._cache.entries.get(key)) is not None:
                 hit = request.hits[position] = CacheHit(next(self._numbers))
                 self._promised[hit] = key, entry.resident
             elif self._cache.wants(key):
                 request.wanted.add(position)
-                self._awaited[_hashable(index)] = key, self._record(key)
+                self._awaited[_hashable(task[position])] = key, self._record(key)
         return request
 
     def make_batch(self, items: list[Item], run: Callable[[list[Item]], Any]) -> Any:
         """Keep what is offered and fits, and make the batch with ``run``."""
-        filling = any(type(item.sample) is PackedItem for item in items)
+        filling = PackedItem in [type(item.sample) for item in items]
         sources = [self._source(item) for item in items]
         rewind = checkpoint(step for tail in self._tails for step in tail.steps) if filling else None
         while True:
             try:
-                batch = run([replace(item, sample=fetch()) for item, (_, fetch) in zip(items, sources, strict=True)])
+                batch = run(
+                    [
+                        Item(fetch(), item.index, item.tail, item.seed)
+                        for item, (_, fetch) in zip(items, sources, strict=True)
+                    ]
+                )
                 break
             except Exception as error:
                 if rewind is None or not (is_out_of_memory(error) and self._cache.entries):
                     raise
             self._cache.back_off()  # out here, where the traceback no longer holds the failed batch
             rewind()
-        for key, _ in sources:
-            if key is not None:
-                self._cache.count_locations(key)
+        self._cache.count_locations([key for key, _ in sources])
         self._report()
         return batch
 
@@ -208,11 +211,11 @@ class CacheEpoch:
                 stacklevel=1,
             )
 
-    def _key(self, index: Any) -> Key | None:
+    def _keys(self, indices: Sequence[Any]) -> list[Key | None]:
         with contextlib.suppress(Exception):  # a bad index is for the reader to report
-            member, inner = locate(self._dataset, index)
-            return (id(member), _hashable(inner)) if id(member) in self._members else None
-        return None
+            places = locate_all(self._dataset, indices)
+            return [(id(member), _hashable(k)) if id(member) in self._members else None for member, k in places]
+        return [None] * len(indices)
 
     def _record(self, key: Key) -> list[Any]:
         """The objects that an item was made from when the epoch began, which is what worker processes see."""
@@ -226,7 +229,7 @@ class CacheEpoch:
 
 
 def _hashable(index: Any) -> Hashable:
-    return index if isinstance(index, str | bytes) else operator.index(index)
+    return index if isinstance(index, (int, str, bytes)) else operator.index(index)
 
 
 def _same(first: list[Any], second: list[Any]) -> bool:

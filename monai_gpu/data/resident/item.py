@@ -3,38 +3,25 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
-from torch.profiler import record_function
 
 from monai_gpu.data.resident.packing import Packed
-from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.origins import Origin
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.reading import Stored
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
 from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.profiling import profiled
 
 _CUDA_GRANULE = 512  # bytes; the allocator rounds up to it
-
-
-@dataclass
-class _Kept:
-    packed: Packed
-    origin: Origin
-
-    def volume(self, voxels: Tensor | None = None) -> Volume:
-        volume = Volume(self.packed.voxels if voxels is None else voxels)
-        volume.metadata = self.packed.metadata and self.packed.metadata.fork()
-        volume.origin = self.origin
-        volume.cast(self.packed.dtype)  # the pass that reads a window widens it
-        return volume
+_SAFE = (Stored, Tensor, np.ndarray, str, int, float, type(None), np.generic)  # immutable, or copied by the engine
 
 
 class Resident:
@@ -45,18 +32,18 @@ class Resident:
 
     def __init__(self, sample: Any, device: torch.device) -> None:
         self.nbytes = size_of(sample, device)
-        self._kept: list[_Kept] = []
+        self._origins: list[Origin] = []
 
         def keep(leaf: Any) -> Any:
             if type(leaf) is not Packed:
                 return _own(leaf)
-            metadata = leaf.metadata and Metadata(map_leaves(_own, leaf.metadata.attributes), leaf.metadata.kind)
+            self._origins.append(Origin())
             voxels = _place(leaf.voxels, device if leaf.moves else leaf.voxels.device)
-            self._kept.append(_Kept(replace(leaf, voxels=voxels, metadata=metadata), Origin()))
-            return self._kept[-1]
+            return Stored(voxels, leaf.dtype, leaf.kind, map_leaves(_own, leaf.state), self._origins[-1])
 
-        with record_function("monai_gpu.copy"):
+        with profiled("monai_gpu.copy"):
             self._sample = map_leaves(keep, sample)
+        self._is_safe = all(isinstance(leaf, _SAFE) for leaf in leaves(self._sample))
 
     def sample(self, packed: Any = None) -> Any:
         """The item, for one batch.
@@ -65,32 +52,27 @@ class Resident:
             packed: what this was made from, if it is still on the host. A label crop then finds its locations there,
                 without waiting for the device.
         """
+        if packed is None and self._is_safe:
+            return self._sample
         hosted = (leaf.voxels for leaf in leaves(packed) if type(leaf) is Packed)
 
         def fetch(leaf: Any) -> Any:
-            if type(leaf) is _Kept:
-                voxels = next(hosted, None)
-                return leaf.volume(None if leaf.packed.voxels.is_cpu else voxels)
-            return leaf if isinstance(leaf, Tensor | np.ndarray) else _own(leaf)  # the engine copies those if need be
+            if type(leaf) is Stored and (voxels := next(hosted, None)) is not None and not leaf.voxels.is_cpu:
+                return replace(leaf, voxels=voxels)
+            return leaf if isinstance(leaf, _SAFE) else _own(leaf)
 
         return map_leaves(fetch, self._sample)
 
     @property
     def location_bytes(self) -> int:
-        return sum(mask.nbytes for kept in self._kept for masks in kept.origin.answers.values() for mask in masks)
+        return sum([mask.nbytes for origin in self._origins for masks in origin.answers.values() for mask in masks])
 
 
 def unpack(sample: Any) -> Any:
     """A packed item that is not kept, for one batch."""
-
-    def fetch(leaf: Any) -> Any:
-        if type(leaf) is not Packed:
-            return leaf
-        volume = _Kept(leaf, Origin()).volume()
-        volume.origin = None
-        return volume
-
-    return map_leaves(fetch, sample)
+    return map_leaves(
+        lambda one: Stored(one.voxels, one.dtype, one.kind, one.state) if type(one) is Packed else one, sample
+    )
 
 
 def size_of(sample: Any, device: torch.device) -> int:

@@ -13,25 +13,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_gpu.data.datasets.split import SplitDataset, item_seed, locate, skip_item, tail_number
+from monai_gpu.data.datasets.split import SplitDataset, locate_all, skip_item
 from monai_gpu.data.device.tail import Tail
 from monai_gpu.data.resident.narrowing import narrowed
 from monai_gpu.data.workers.forking import defer_forks
 from monai_gpu.data.workers.reader import Item, Reader, Response, Task
-from monai_gpu.tracing.context import can_unwrap, unwrap
-from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
+from monai_gpu.utils.arrays import from_numpy
 
 _SMALL = 4096  # bytes; classes and boxes are stacked on the host, and cross in one piece for the whole batch
 
 
 @dataclass
 class Packed:
-    """An array of an item: its voxels, the dtype that they stand for, and whether they belong on the device."""
+    """An array of an item: its voxels, the dtype that they stand for, and whether they belong on the device.
+
+    Attributes:
+        kind, state: as in `Stored`.
+    """
 
     voxels: Tensor
     dtype: torch.dtype
-    metadata: Metadata | None
+    kind: type
+    state: dict[str, Any] | None
     moves: bool
 
 
@@ -75,13 +80,13 @@ class Placement:
 
 
 def _pack(value: Any, moves: bool, key: Hashable) -> Any:
-    if not can_unwrap(value) or (isinstance(value, np.ndarray) and not moves):
+    if not can_trace(value) or (isinstance(value, np.ndarray) and not moves):
         return value
     if value.ndim < 3 and (value.nbytes < _SMALL or str(key).endswith("_indices")):  # the host picks crop centres
         return value
-    volume = unwrap(value)
-    voxels = narrowed(volume.source) if volume.ndim > 2 else volume.source
-    return Packed(voxels.contiguous(), volume.dtype, volume.metadata, moves)
+    stored = Stored.of(from_numpy(value) if isinstance(value, np.ndarray) else value)
+    voxels = narrowed(stored.voxels) if stored.voxels.ndim > 2 else stored.voxels
+    return Packed(voxels.contiguous(), stored.dtype, stored.kind, stored.state, moves)
 
 
 class Request(list[Any]):
@@ -100,11 +105,10 @@ class Request(list[Any]):
         self.wanted: set[int] = set()
 
 
-@dataclass(frozen=True)
-class CacheHit:
-    """Stands in for an item that is on the device."""
+class CacheHit(int):
+    """Stands in for an item that is on the device, by a number."""
 
-    number: int
+    __slots__ = ()
 
 
 @dataclass
@@ -116,7 +120,7 @@ class PackedItem:
 
 
 class PackingReader(Reader):
-    """Answers a `Request` with a `CacheHit`, an `PackedItem` or a plain sample for each item."""
+    """Answers a `Request` with a `CacheHit`, a `PackedItem` or a plain sample for each item."""
 
     def __init__(self, split: SplitDataset) -> None:
         super().__init__(split, collate=None, drop_last=False)
@@ -126,9 +130,12 @@ class PackingReader(Reader):
         assert isinstance(task, Request)
         whole = Response([], None, [], 0.0)
         items: list[Item] = []
+        places = iter(locate_all(self.split.dataset, [task[position] for position in task.hits]))
         for position, index in enumerate(task):
             if position in task.hits:
-                items.append(self._skip(index, task.hits[position]))
+                member = next(places)[0]
+                seed, tail = skip_item(member), self._tails[id(member)]
+                items.append(Item(task.hits[position], index, tail, None if tail is None else seed))
                 continue
             wanted = position in task.wanted
             before = self._global_states() if wanted else {}
@@ -145,12 +152,6 @@ class PackingReader(Reader):
             whole.seconds += response.seconds
         whole.items = items
         return whole
-
-    def _skip(self, index: Any, hit: CacheHit) -> Item:
-        member = locate(self.split.dataset, index)[0]
-        skip_item(member)
-        tail = tail_number(member)
-        return Item(hit, index, tail, None if tail is None else item_seed(member))
 
     def _global_states(self) -> dict[str, Any]:
         if multiprocessing.current_process().pid == self._made_in:

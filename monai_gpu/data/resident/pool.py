@@ -40,7 +40,7 @@ class Pool:
         self._uses = np.zeros(0, np.int64)
         self._due = np.zeros(0, bool)  # not yet dealt in this round
         self._totals = PoolStats()
-        self._seconds = 0.0
+        self._seconds = np.zeros(2)
 
     @property
     def produced(self) -> int:
@@ -57,15 +57,15 @@ class Pool:
             if len(self._members) >= self.maximum:
                 self._remove([int(self._uses.argmax())])
 
-    def add(self, member: Member, seconds: float) -> None:
-        """Add a sample that took ``seconds`` to produce."""
+    def add(self, member: Member, seconds: float, interpreter: float = 0.0) -> None:
+        """Add a sample that took ``seconds`` to produce, and this process's interpreter for some time."""
         with self._changed:
             self.make_room()
             self._members.append(member)
             self._uses, self._due = np.append(self._uses, 0), np.append(self._due, True)
             self._totals.produced += 1
             self._totals.pool_bytes += member.resident.nbytes
-            self._seconds += seconds
+            self._seconds += seconds, interpreter
             self._changed.notify_all()
 
     def end(self, error: BaseException | None = None) -> None:
@@ -74,8 +74,8 @@ class Pool:
             self.error, self.ended = error, error is None
             self._changed.notify_all()
 
-    def draw(self, count: int, rng: np.random.Generator, timeout: float) -> tuple[list[Member], float] | None:
-        """``count`` samples and the seconds spent producing since the last draw, or None if there are too few yet."""
+    def draw(self, count: int, rng: np.random.Generator, timeout: float) -> tuple[list[Member], list[float]] | None:
+        """``count`` samples and the two times of `add` since the last draw, or None if there are too few yet."""
         with self._changed:
             self._changed.wait_for(lambda: self._has(count) or self.ended or self.error, timeout)
             if self.error is not None:
@@ -93,7 +93,7 @@ class Pool:
             self._totals.most_uses = max(self._totals.most_uses, int(uses.max()))
             if self.max_uses is not None:
                 self._remove(picks[uses >= self.max_uses].tolist())
-            seconds, self._seconds = self._seconds, 0.0
+            seconds, self._seconds = self._seconds.tolist(), np.zeros(2)
             self._changed.notify_all()
             return members, seconds
 

@@ -23,6 +23,7 @@ from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thr
 from monai_gpu.data.workers.reader import Cancelled, Item, Response, Task
 from monai_gpu.data.workers.threads import Workers, dispatch
 from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.profiling import interpreter_seconds
 
 POLL = 0.05  # seconds between a waiting thread's checks that it should still wait
 GRACE = 5.0  # seconds for a read to end
@@ -105,15 +106,20 @@ class Refill:
                 f"The source calls {type(response.deferred[0]).__name__} itself, so the steps after it would run only "
                 "once for each sample. Take the copy and those steps out, and pass the steps as device_transform=."
             )
+        start = interpreter_seconds()
         self._pool.make_room()  # before the copy, so that the device never holds one more
         try:
-            with defer_forks(), self._streams.running(self._device, response, only_copies=True):
+            with defer_forks(), self._streams.running(self._device, item.sample, only_copies=True):
                 resident = Resident(item.sample.sample, self._device)
         except Exception as error:
             if is_out_of_memory(error):
                 add_context(error, "The pool of ContinuousDataLoader does not fit: lower max_data_size.")
             raise
-        self._pool.add(Member(resident, item.index, item.tail), response.seconds)
+        self._pool.add(
+            Member(resident, item.index, item.tail),
+            response.seconds,
+            response.interpreter + interpreter_seconds() - start,
+        )
         return True
 
 
@@ -154,7 +160,7 @@ class Draws:
             return None
         del self._counts[0]
         members, seconds = drawn
-        return 0, Response([Item(one.resident.sample(), one.index, one.tail) for one in members], None, [], seconds)
+        return 0, Response([Item(one.resident.sample(), one.index, one.tail) for one in members], None, [], *seconds)
 
     def cancel(self) -> None:
         """Nothing runs here."""

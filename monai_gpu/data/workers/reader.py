@@ -7,25 +7,36 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.profiler import record_function
+import numpy as np
 from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.item_errors import add_item_context, name_item
-from monai_gpu.data.datasets.split import SplitDataset, item_seed, locate, members, tail_number
+from monai_gpu.data.datasets.split import (
+    SplitDataset,
+    item_seed,
+    items_in_memory,
+    locate,
+    locate_all,
+    members,
+    tail_number,
+)
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.forking import defer_forks
 from monai_gpu.transforms.device import Boundary, defer_copies
 from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.profiling import profiled
 
 Task = Sequence[Any]
 """The indices of one batch. An iterable dataset only takes their number from it."""
+
+_INDICES = frozenset({int, np.int64})
 
 
 class Cancelled(BaseException):
     """Unwinds a worker or producer whose epoch is over."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Item:
     """One output of the head: its index, which tail it still needs, and that tail's seed if it has its own."""
 
@@ -42,12 +53,15 @@ class Response:
     Attributes:
         items: the uncollated items, or None if the reader has collated them into ``batch``.
         deferred: the boundaries that the loader could not cut at, and that left their data on the CPU.
+        seconds: how long the reading took.
+        interpreter: for how long other threads of this process held the interpreter to make it.
     """
 
     items: list[Item] | None
     batch: Any
     deferred: list[Boundary]
     seconds: float
+    interpreter: float = 0.0
 
 
 class Reader:
@@ -62,23 +76,28 @@ class Reader:
     def __init__(self, split: SplitDataset, collate: Collate | None, drop_last: bool) -> None:
         self.split, self.collate, self._drop_last = split, collate, drop_last
         self._stream: Iterator[Item] | None = None
+        self._tails: dict[int, int | None] = {}
+        self._in_memory: dict[int, Sequence[Any] | None] = {}
 
     def begin(self, seed: int, worker: int) -> None:
         """Start an epoch."""
         self.split.seeder.seed(seed, worker)
+        parts = {id(member): member for member in members(self.split.dataset)}
+        self._tails = {number: tail_number(member) for number, member in parts.items()}
+        self._in_memory = {number: items_in_memory(member) for number, member in parts.items()}
         if isinstance(self.split.dataset, IterableDataset):
             self._stream = _iterate(self.split.dataset)
 
     def read(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
         """Read one batch, or return None if an iterable dataset has run out."""
         start = time.perf_counter()
-        with record_function("monai_gpu.read"), defer_copies() as called:
+        with profiled("monai_gpu.read"), defer_copies() as called:
             if self._stream is None and _reads_whole_batches(self.split.dataset):
                 samples = _fetch_together(self.split.dataset, task)
                 # Such a dataset may return a finished batch, in any form, for its own `collate_fn` to pass on.
                 items = [] if self.collate else [Item(*pair) for pair in zip(samples, task, strict=True)]
             else:
-                items = self._items(task, cancelled)
+                items = self._look_up(task) or self._items(task, cancelled)
                 samples = [item.sample for item in items]
             if self._stream is not None and len(items) < (len(task) if self._drop_last else 1):
                 return None
@@ -90,6 +109,17 @@ class Reader:
                 raise
         deferred = list({id(boundary): boundary for boundary in called}.values())
         return Response(None if self.collate else items, batch, deferred, time.perf_counter() - start)
+
+    def _look_up(self, task: Task) -> list[Item] | None:
+        """The items, if all of them only have to be taken from a list."""
+        if None in (lists := self._in_memory).values() or not _INDICES.issuperset(map(type, task)):
+            return None
+        try:
+            places = zip(locate_all(self.split.dataset, task), task, strict=True)
+            items = [Item(lists[id(part)][k], index, self._tails[id(part)]) for (part, k), index in places]  # type: ignore[index]
+        except (LookupError, TypeError):  # the dataset will say what is wrong
+            return None
+        return None if any(item.sample is None for item in items) else items
 
     def _items(self, task: Task, cancelled: Callable[[], bool]) -> list[Item]:
         items = []

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
 from monai_gpu.data.workers.reader import Cancelled, Reader, Response, Task
+from monai_gpu.utils.profiling import interpreter_seconds
 
 InitFn = Callable[[int], Any] | None
 
@@ -159,7 +160,10 @@ class ThreadWorkers:
                 if self._init_fn is not None:
                     self._init_fn(worker)
                 while (task := self._tasks[worker].get()) is not None:
-                    self._answer(worker, reader.read(task, lambda: self._cancelled))
+                    start = interpreter_seconds()
+                    if response := reader.read(task, lambda: self._cancelled):
+                        response.interpreter = interpreter_seconds() - start
+                    self._answer(worker, response)
         except BaseException as error:
             self._answer(worker, error)
 

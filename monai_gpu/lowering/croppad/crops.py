@@ -2,43 +2,56 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import monai.transforms as mt
 import numpy as np
 
-from monai_gpu.core.ops import Shape, View
+from monai_gpu.core.rows import Each, Shape, as_shapes, distinct, each, first, join_values, listed, shared, take
+from monai_gpu.core.views import View
 from monai_gpu.tracing.arguments import fit
-from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.history import nest, push, record
-from monai_gpu.tracing.metadata import Record
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.history import Later, Record, nest, push, record
 from monai_gpu.tracing.patches import fan_out
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes
 
 
-def crop(image: Volume, box: View, header: Record | None) -> Record | None:
+def crop(image: Volumes, box: View, header: Record | None) -> Record | None:
     size = image.size
     image.view(box)
-    return header and record(header, size, {"cropped": margins(size, box)})
+    return header and record(header, size, {"cropped": later_margins(size, box)})
+
+
+def later_margins(size: Any, box: View) -> Later:
+    if box.matrix.ndim == 2:
+        return Later(lambda size, shape: margins(size, View(shape, box.matrix)), size, box.shape)
+    return Later(lambda size, shape, matrix: margins(size, View(shape, matrix)), size, box.shape, box.matrix)
 
 
 def margins(size: Shape, box: View) -> list[int]:
-    """What `box` leaves out of `size`, before and after on each axis."""
-    axes = zip(size, box.starts, box.shape, strict=True)
+    """What one row's `box` leaves out of `size`, before and after on each axis."""
+    axes = zip(size, box.starts.tolist(), box.shape, strict=True)
     return [margin for whole, start, length in axes for margin in (start, whole - start - length)]
 
 
-def box_around(centre: Sequence[int], roi: Shape, size: Shape) -> View:
-    starts = tuple([max(int(middle) - length // 2, 0) for middle, length in zip(centre, roi, strict=True)])
-    return box_of([slice(start, start + length) for start, length in zip(starts, roi, strict=True)], size)
+def box_around(centres: Any, roi: Any, size: Any) -> View:
+    roi, size = np.array(roi), np.array(size)
+    starts = np.minimum(np.maximum(np.subtract(centres, roi // 2), 0), size)
+    return View.crop(starts, as_shapes(np.minimum(roi, size - starts)))
 
 
 @lru_cache(1024)
 def centre_box(roi: Shape, size: Shape) -> View:
     return box_around([whole // 2 for whole in size], roi, size)
+
+
+def centre_boxes(roi: Any, size: Any) -> View:
+    """The centre of each row's `size`, for a transform's argument `roi`."""
+    return View.stack(each(centre_box, each(fit, roi, size), size))
 
 
 def box_of(slices: Sequence[slice], size: Shape) -> View:
@@ -47,7 +60,7 @@ def box_of(slices: Sequence[slice], size: Shape) -> View:
     for axis, part in enumerate(slices[: len(size)]):
         starts[axis], stop, _ = part.indices(size[axis])
         shape[axis] = max(stop - starts[axis], 0)
-    return View.crop(tuple(starts), tuple(shape))
+    return View.crop(starts, tuple(shape))
 
 
 @lowers(mt.SpatialCrop, mt.SpatialCropd)
@@ -55,8 +68,8 @@ def spatial_crop(t: Any, call: Call) -> None:
     if t.requires_current_data:
         raise Decline("its box is read from the sample")
     cropper = getattr(t, "cropper", t)
-    boxes = [(image, box_of(cropper.slices, image.size)) for image in call.images()]
-    if any(0 in box.shape for _, box in boxes):
+    boxes = [(image, View.stack(each(box_of, cropper.slices, image.size))) for image in call.images(any_dtypes=True)]
+    if any(0 in shape for _, box in boxes for shape in distinct(box.shape)):
         raise Decline("the crop is empty")
     header = call.header(cropper)
     for image, box in boxes:
@@ -67,74 +80,84 @@ def spatial_crop(t: Any, call: Call) -> None:
 def center_spatial_crop(t: Any, call: Call) -> None:
     cropper = getattr(t, "cropper", t)
     header = call.header(cropper)
-    for image in call.images():
-        push(image, crop(image, centre_box(fit(cropper.roi_size, image.size), image.size), header))
+    for image in call.images(any_dtypes=True):
+        push(image, crop(image, centre_boxes(cropper.roi_size, image.size), header))
 
 
-def random_box(generator: np.random.RandomState, roi: Shape, size: Shape) -> View:
-    """The box that MONAI's `get_random_patch` draws for as much of `roi` as fits in `size`."""
-    shape = tuple(map(min, roi, size))
-    spare = map(int.__sub__, size, shape)
-    return View.crop(tuple([generator.randint(0, room + 1) if room else 0 for room in spare]), shape)
+def random_starts(generator: np.random.RandomState, shape: Shape, size: Shape) -> list[int]:
+    """Where MONAI's `get_random_patch` puts a box of `shape` in `size`."""
+    return [generator.randint(0, room + 1) if room else 0 for room in map(operator.sub, size, shape)]
 
 
-def _draw_box(cropper: mt.RandSpatialCrop, size: Shape) -> Callable[[Shape], View]:
-    """Draw for an image of `size`. The result gives the box in any image that is no smaller."""
-    if cropper.random_center and not cropper.random_size:  # the usual case, at a third of `randomize`'s cost
-        box = random_box(cropper.R, fit(cropper.roi_size, size), size)
+def _fitting(roi: Any, size: Shape) -> Shape:
+    return tuple(map(min, fit(roi, size), size))
+
+
+def _draw_boxes(cropper: mt.RandSpatialCrop, size: Any, count: int) -> Callable[[Any], View]:
+    """Draw for `count` rows of `size`. The result gives the boxes in any images that are no smaller."""
+    if cropper.random_center and not cropper.random_size:  # the usual case
+        shape = shared(each(_fitting, cropper.roi_size, size))
+        rooms = np.subtract(size, shape)
+        box = View.crop(cropper.R.randint(0, rooms + 1, (count, rooms.shape[-1])), shape)
         return lambda _: box
-    cropper.randomize(size)
-    if cropper.random_center:
-        return partial(box_of, cropper._slices)
-    return lambda whole: centre_box(fit(cropper._size, whole), whole)
+
+    def draw(size: Shape) -> Any:
+        cropper.randomize(size)
+        return cropper._slices if cropper.random_center else cropper._size
+
+    drawn = each(draw, Each(listed(size, count)))
+    return lambda whole: View.stack(each(box_of, drawn, whole)) if cropper.random_center else centre_boxes(drawn, whole)
 
 
-def check_fits(images: Sequence[Volume], size: Shape) -> None:
+def check_fits(images: Sequence[Volumes], size: Any) -> None:
     """Decline if a box drawn within `size` could miss one of `images`."""
     for image in images:
-        if image.size != size and (len(image.size) != len(size) or any(map(int.__lt__, image.size, size))):
+        if image.size != size and (image.rank != len(first(size)) or np.less(image.size, size).any()):
             raise Decline(f"key {image.key!r} is smaller than the image that places the crop")
 
 
-def _random_crop(cropper: mt.RandSpatialCrop, call: Call) -> None:
-    images = call.images()
-    check_fits(images, images[0].size)
-    box_in, header = _draw_box(cropper, images[0].size), call.header(cropper)
-    for image in images:
-        push(image, crop(image, box_in(image.size), header))
-
-
 @lowers(mt.RandSpatialCrop, needs="_size")
-def rand_spatial_crop(t: Any, call: Call) -> None:
-    _random_crop(t, call)
-
-
 @lowers(mt.RandSpatialCropd, needs="cropper._size")
-def rand_spatial_crop_d(t: Any, call: Call) -> None:
-    _random_crop(t.cropper, call)
+def rand_spatial_crop(t: Any, call: Call) -> None:
+    cropper, images = getattr(t, "cropper", t), call.images(any_dtypes=True)
+    check_fits(images, images[0].size)
+    boxes_in, header = _draw_boxes(cropper, images[0].size, call.count), call.header(cropper)
+    for image in images:
+        push(image, crop(image, boxes_in(image.size), header))
 
 
-def _drawn_boxes(sampler: mt.RandSpatialCropSamples, size: Shape) -> list[View]:
-    return [_draw_box(sampler.cropper, size)(size) for _ in range(sampler.num_samples)]
-
-
-def _cut_samples(sampler: mt.RandSpatialCropSamples, call: Call, boxes: dict[Shape, list[View]]) -> None:
+def _cut_samples(sampler: mt.RandSpatialCropSamples, call: Call, boxes: list[View]) -> None:
     outer, inner = call.header(sampler), call.header(sampler.cropper)
-    for index, patch in fan_out(call, sampler.num_samples):
-        push(patch, nest(outer, patch, crop(patch, boxes[patch.size][index], inner)))
+    for image, box in zip(fan_out(call, sampler.num_samples), boxes, strict=True):
+        push(image, nest(outer, image, crop(image, box, inner)))
 
 
 @lowers(mt.RandSpatialCropSamples, needs="cropper._size")
 def rand_spatial_crop_samples(t: Any, call: Call) -> None:
-    (image,) = call.images()
-    _cut_samples(t, call, {image.size: _drawn_boxes(t, image.size)})
+    (image,) = call.images(any_dtypes=True)
+    size = take(image.size, np.arange(call.count).repeat(t.num_samples))
+    _cut_samples(t, call, [_draw_boxes(t.cropper, size, call.count * t.num_samples)(size)])
 
 
 @lowers(mt.RandSpatialCropSamplesd, needs="cropper.cropper._size")
 def rand_spatial_crop_samples_d(t: Any, call: Call) -> None:
-    sizes, boxes = {image.size for image in call.images()}, {}
-    t.randomize()
-    for size in sizes:  # MONAI draws anew for each key, from one seed
-        t.cropper.cropper.set_random_state(int(t.sub_seed))
-        boxes[size] = _drawn_boxes(t.cropper, size)
+    images, cropper, count = call.images(any_dtypes=True), t.cropper.cropper, t.cropper.num_samples
+    generator = cropper.set_random_state(0).R  # making one costs a hundred times as much as seeding it
+
+    def draw(*sizes: Shape) -> list[View]:
+        t.randomize()
+        boxes = {}
+        for size in dict.fromkeys(sizes):  # MONAI draws anew for each key, from one seed
+            generator.seed(int(t.sub_seed))
+            boxes[size] = _draw_boxes(cropper, size, count)(size)
+        return [boxes[size] for size in sizes]
+
+    rows = each(draw, *(Each(listed(image.size, call.count)) for image in images))
+    boxes = [
+        View(
+            shared(join_values([box.shape for box in key], [count] * call.count)),
+            np.concatenate([box.matrix for box in key]),
+        )
+        for key in zip(*rows, strict=True)
+    ]
     _cut_samples(t.cropper, call, boxes)

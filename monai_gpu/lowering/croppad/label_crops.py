@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import monai.transforms as mt
@@ -10,17 +13,19 @@ import numpy as np
 import torch
 from monai.transforms.utils import generate_label_classes_crop_centers, generate_pos_neg_label_crop_centers
 
-from monai_gpu.core.ops import Cast, Filter, Selection, Shape, View, Warp
-from monai_gpu.core.planner import is_lossless
+from monai_gpu.core.ops import Cast, Filter, Op, Selection, Warp, is_lossless
+from monai_gpu.core.rows import Each, Shape, each, listed, shared, take
+from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.tracing import locations
 from monai_gpu.tracing.arguments import fit
-from monai_gpu.tracing.context import Call, can_unwrap, unwrap, volumes_in
+from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.history import nest, push, temporary
 from monai_gpu.tracing.origins import question_about
 from monai_gpu.tracing.patches import fan_out
+from monai_gpu.tracing.reading import Stored, Uneven, trace
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes
 
 _CPU = torch.device("cpu")
 
@@ -30,78 +35,112 @@ class _Guide:
 
     def __init__(self, t: Any, call: Call) -> None:
         self.call, self.cropper = call, getattr(t, "cropper", t)
-        given = (t.label, t.image) if call.keys is None else (call.data.get(t.label_key), call.data.get(t.image_key))
-        self.label_is_array, self._image_is_array = (isinstance(item, np.ndarray) for item in given)
-        images = call.images()
-        found = [t.label, t.image] if call.keys is None else [self._item(t.label_key), self._item(t.image_key)]
-        if not all(item is None or can_unwrap(item) for item in found):
+        found: list[Any]
+        if call.keys is None:
+            found = [None if item is None else trace(Each([item] * call.count)) for item in (t.label, t.image)]
+        else:
+            found = [call.get(t.label_key), call.get(t.image_key)]
+        if not all(item is None or type(item) is Volumes for item in found):
             raise Decline("its label or image is no array")
-        self.label, self.image = (None if item is None else unwrap(item) for item in found)
-        present = [volume for volume in (self.label, self.image) if volume]
-        if not present or present[0].size != present[-1].size:
+        self.label: Volumes | None = found[0]
+        self.image: Volumes | None = found[1]
+        self.label_is_array, self._image_is_array = (bool(item and item.arrays) for item in found)
+        images, present = call.images(), [volumes for volumes in found if volumes]
+        for volumes in present:
+            require_even(volumes)
+        if not present or present[0].size != present[-1].size or not present[0].channels:
             raise Decline("it has no label, or one of another size than its image")
-        self.size: Shape = present[0].size
+        if self.cropper.num_samples < 1:
+            raise Decline("it cuts no patch")
+        self.size = present[0].size
         check_fits(images, self.size)
 
-    def _item(self, key: Hashable) -> Any:
-        item = self.call.data.get(key)
-        return self.call.volume(0, key, item) if type(item) is not Volume and can_unwrap(item) else item
+    def given(self, key: Hashable, default: Any) -> list[Any] | None:
+        """Each row's precomputed indices: those under `key`, else `default`."""
+        column = None if self.call.keys is None else self.call.group.data.get(key)
+        if type(column) is Volumes:
+            return column.arrays or self._voxels(column, range(column.count))
+        rows = [default if item is None else item for item in column or [None] * self.call.count]
+        if type(missing := shared(Each([item is None for item in rows]))) is Each:
+            raise Uneven(missing)
+        return None if missing else [item.voxels if type(item) is Stored else item for item in rows]
 
-    def given(self, key: Hashable, default: Any) -> Any:
-        """Precomputed indices: those under `key`, else `default`."""
-        item = None if self.call.keys is None else self.call.data.get(key)
-        return default if item is None else self._voxels(item) if type(item) is Volume else item
-
-    def locate(self, select: Callable[..., tuple[Selection, ...]], setting: Any) -> list[locations.Locations]:
-        """The locations of the voxels that `select` names. In data that a loader keeps, they are looked for once."""
+    def locate(self, select: Callable[..., tuple[Selection, ...]], setting: Any) -> list[Any]:
+        """Each row's locations of the voxels that `select` names. In data that a loader keeps, they are found once."""
         if self.label is None:
             raise Decline("it has no label")
-        context, origin, threshold = self.call.context, self.label.origin, 0.0
+        context, threshold, rows = self.call.context, 0.0, range(self.call.count)
         if self.image:
             if not isinstance(given := self.cropper.image_threshold, int | float | np.integer | np.floating):
                 raise Decline("its image_threshold is no number")
             threshold = locations.exact_threshold(given, self.image.dtype, self._image_is_array)
-        selections = select(self.label.shape[0], self.image is not None, setting)
-        if context.lazy:
-            context.merge(volumes_in(self.call.data))
-        volumes = [self.label, self.image] if self.image else [self.label]
-        question = question_about(volumes, (select.__name__, setting, threshold))
-        if origin is None or question is None:
-            label, image = self._voxels(self.label), self._voxels(self.image) if self.image else None
-            return locations.locate(label, image, threshold, selections, context.backend)
-        packed = origin.answers.get(question)
-        if packed is None:
-            label, *rest = (self._voxels(volume).cpu().to(volume.dtype) for volume in volumes)
-            packed = locations.pack(label, rest[0] if rest else None, threshold, selections)
-            origin.remember(question, packed)
-        for volume in volumes:
-            if any(isinstance(op, Warp) for op in volume.ops):  # with the crop in its matrix, it would round otherwise
-                context.settle(volume, "a crop reads it")
-        return [mask.locations() for mask in packed]
+        selections = select(self.label.channels[0], self.image is not None, setting)
+        context.end_runs(self.call.group.volumes())
+        keys = [self.label, self.image] if self.image else [self.label]
+        origins, settings = listed(self.label.origins, len(rows)), (select.__name__, setting, threshold)
+        questions = [origins[row] and _question(keys, row, settings) for row in rows]
+        found = [
+            origin.answers.get(question) if question else None
+            for origin, question in zip(origins, questions, strict=True)
+        ]
+        result = [packed and [mask.locations() for mask in packed] for packed in found]
+        unknown = [row for row in rows if found[row] is None]
+        for row, label, *image in zip(unknown, *(self._voxels(one, unknown) for one in keys), strict=True):
+            if questions[row]:
+                label, *image = (voxels.cpu().to(one.dtype) for voxels, one in zip((label, *image), keys, strict=True))
+                packed = locations.pack(label, image[0] if image else None, threshold, selections)
+                origins[row].remember(questions[row], packed)
+                result[row] = [mask.locations() for mask in packed]
+            else:
+                result[row] = locations.locate(
+                    label, image[0] if image else None, threshold, selections, context.backend
+                )
+        for volumes in keys:
+            if Warp in [type(entry.op) for entry in volumes.resolved()]:
+                context.settle(volumes, "a crop reads it")  # with the crop in its matrix, it would round otherwise
+        return result
 
-    def _voxels(self, volume: Volume) -> torch.Tensor:
-        context = self.call.context
-        if context.lazy:
-            context.merge(volumes_in(self.call.data))
-        only_moved = all(isinstance(op, View | Cast) or (isinstance(op, Filter) and not op.linear) for op in volume.ops)
-        if volume.ops and only_moved and volume.source.device == _CPU:
-            if all(isinstance(op, Cast) and is_lossless(volume.source.dtype, op.dtype) for op in volume.ops):
-                return volume.source
-            return volume.compute_on(_CPU, context.backend)
-        context.settle(volume, "a crop reads it, which waits for the device")
-        return volume.source
+    def _voxels(self, volumes: Volumes, rows: Sequence[int]) -> list[torch.Tensor]:
+        """Some rows as tensors, which may be narrower than their dtype."""
+        context, tensors, (read, *waiting) = self.call.context, [], volumes.ops
+        if not waiting and read.places is None:
+            return list(map(read.op.tensor, rows))
+        for row in rows:
+            source, *ops = (op for op, _ in volumes.row_ops(row))
+            if all(isinstance(op, Cast) and is_lossless(source.dtype, op.dtype) for op in ops):
+                tensors.append(source.tensor(0))
+            elif source.device == _CPU and all(map(_only_moves, ops)):
+                alone = volumes.for_rows(np.array([row]))
+                alone.to(_CPU)
+                tensors += context.tensors(alone)
+            else:
+                context.end_runs(self.call.group.volumes())
+                context.settle(volumes, "a crop reads it, which waits for the device")
+                return self._voxels(volumes, rows)
+        return tensors
 
-    def cut(self, centres: Sequence[Sequence[int]], *used_keys: Hashable) -> None:
+    def cut(self, drawn: Each, *used_keys: Hashable) -> None:
+        """Cut a patch around each of the centres that were `drawn` for each row."""
         call, cropper = self.call, self.cropper
         for key in used_keys if call.keys is not None else ():
-            call.data.pop(key, None)
-        cropper.centers = centres
-        header = call.header(cropper)
-        for index, patch in fan_out(call, len(centres)):
-            box = box_around(centres[index], fit(cropper.spatial_size, patch.size), patch.size)
-            push(patch, nest(header, patch, crop(patch, box, temporary("SpatialCrop", header))))
-            if patch.metadata:
-                patch.metadata.annotate(crop_center=centres[index])
+            call.group.data.pop(key, None)
+        cropper.centers, header = drawn[-1], call.header(cropper)
+        centres, size = Each(itertools.chain(*drawn)), None
+        for image in fan_out(call, cropper.num_samples):
+            if image.size != size:
+                size = image.size
+                box = box_around(np.array(centres, np.int64), each(fit, cropper.spatial_size, size), size)
+            push(image, nest(header, image, crop(image, box, temporary("SpatialCrop", header))))
+            if image.metadata:
+                image.metadata.annotate("crop_center", centres)
+
+
+def _question(keys: list[Volumes], row: int, settings: tuple[Any, ...]) -> Hashable | None:
+    return question_about([take(one.origins, row) for one in keys], [one.row_ops(row)[1:] for one in keys], settings)
+
+
+def _only_moves(op: Op) -> bool:
+    return isinstance(op, View | Cast) or (isinstance(op, Filter) and not op.linear)
 
 
 @lowers(mt.RandCropByPosNegLabel, mt.RandCropByPosNegLabeld)
@@ -111,24 +150,34 @@ def rand_crop_by_pos_neg_label(t: Any, call: Call) -> None:
     fg, bg = guide.given(keys[0], c.fg_indices), guide.given(keys[1], c.bg_indices)
     if fg is None or bg is None:
         bytewise = guide.label is not None and guide.label.dtype is torch.uint8 and not guide.label_is_array
-        fg, bg = guide.locate(locations.foreground_and_background, bytewise)
-    guide.cut(_pos_neg_centres(c, guide.size, fg, bg), *keys)
+        fg, bg = map(list, zip(*guide.locate(locations.foreground_and_background, bytewise), strict=True))
+    guide.cut(each(_pos_neg_centres, c, guide.size, Each(fg), Each(bg)), *keys)
 
 
 def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, fg: Any, bg: Any) -> Sequence[Sequence[int]]:
     """MONAI's centres. Its own function, which takes 0.1 ms for each, is kept for whatever it warns or raises about."""
-    roi = fit(c.spatial_size, size)
-    if not (len(fg) and len(bg) and all(length <= whole < 65_535 for length, whole in zip(roi, size, strict=True))):
+    axes = _centre_limits(fit(c.spatial_size, size), size)
+    if not (axes and len(fg) and len(bg)):
         return generate_pos_neg_label_crop_centers(
             c.spatial_size, c.num_samples, c.pos_ratio, size, fg, bg, c.R, c.allow_smaller
         )
-    centres = []
+    centres, voxels = [], math.prod(size)
     for _ in range(c.num_samples):
-        indices = fg if c.R.rand() < c.pos_ratio else bg
-        point = np.unravel_index(int(indices[c.R.randint(len(indices))]), size)
-        axes = zip(map(int, point), roi, size, strict=True)
-        centres.append(tuple(min(max(at, length // 2), whole - (length + 1) // 2) for at, length, whole in axes))
+        indices = fg if c.R.random_sample() < c.pos_ratio else bg
+        index = int(indices[c.R.randint(len(indices))])
+        if not 0 <= index < voxels:
+            raise ValueError(f"The precomputed index {index} lies outside an image of size {size}. Compute it anew.")
+        centres.append(tuple([min(max(index // stride % whole, low), high) for stride, whole, low, high in axes]))
     return tuple(centres)
+
+
+@lru_cache(1024)
+def _centre_limits(roi: Shape, size: Shape) -> list[tuple[int, int, int, int]] | None:
+    """The stride, the length, and the first and last centre of each axis. None where MONAI would warn or raise."""
+    axes = list(zip(roi, size, contiguous_strides(size), strict=True))
+    if not all(length <= whole < 65_535 for length, whole, _ in axes):
+        return None
+    return [(stride, whole, length // 2, whole - (length + 1) // 2) for length, whole, stride in axes]
 
 
 @lowers(mt.RandCropByLabelClasses, mt.RandCropByLabelClassesd)
@@ -137,13 +186,14 @@ def rand_crop_by_label_classes(t: Any, call: Call) -> None:
     c, key = guide.cropper, getattr(t, "indices_key", None)
     indices = guide.given(key, c.indices)
     if indices is None:
-        count = guide.label.shape[0] if guide.label and guide.label.shape[0] > 1 else c.num_classes
+        count = guide.label.channels[0] if guide.label and guide.label.channels[0] > 1 else c.num_classes
         if count is None:
             raise Decline("it lacks num_classes")
         indices = guide.locate(locations.classes, count)
         if c.max_samples_per_class:
-            indices = [locations.Thinned(one, c.max_samples_per_class) for one in indices]
-    centres = generate_label_classes_crop_centers(
-        c.spatial_size, c.num_samples, guide.size, indices, c.ratios, c.R, c.allow_smaller, c.warn
+            indices = [[locations.Thinned(one, c.max_samples_per_class) for one in row] for row in indices]
+    options = c.ratios, c.R, c.allow_smaller, c.warn
+    guide.cut(
+        each(generate_label_classes_crop_centers, c.spatial_size, c.num_samples, guide.size, Each(indices), *options),
+        key,
     )
-    guide.cut(centres, key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from numbers import Real
@@ -11,15 +12,16 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Filter, Padding, Shape, View, Warp
-from monai_gpu.lowering.croppad.crops import centre_box, crop
+from monai_gpu.core.ops import Filter, Padding, Warp
+from monai_gpu.core.rows import Shape, Subset, as_array, each, identity, listed, take
+from monai_gpu.core.views import translation
+from monai_gpu.lowering.croppad.crops import centre_boxes, crop
 from monai_gpu.tracing import taps
-from monai_gpu.tracing.arguments import fit, pad_mode
-from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.history import push, record
-from monai_gpu.tracing.metadata import Record
+from monai_gpu.tracing.arguments import pad_mode
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.history import Later, Record, push, record
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes
 
 Widths = tuple[tuple[int, int], ...]
 
@@ -46,7 +48,7 @@ def padding(size: Shape, widths: Widths, mode: str, fill: float = 0.0) -> tuple[
     """The op that pads, and its index map."""
     axes = tuple(taps.padding(whole, *pair, mode) for whole, pair in zip(size, widths, strict=True))
     shape = tuple(map(len, axes))
-    matrix = View.crop(tuple(-before for before, _ in widths), shape).matrix
+    matrix = translation([-before for before, _ in widths])
     as_warp = Warp(shape, matrix, False, WARP_PADDINGS[mode]) if mode in WARP_PADDINGS and not fill else None
     return Filter(axes, fill, as_warp), matrix
 
@@ -68,17 +70,24 @@ def _holds(dtype: torch.dtype, value: float) -> bool:
     return value.is_integer() and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
-def pad_record(header: Record | None, size: Shape, widths: Sequence[tuple[int, int]], mode: Any) -> Record | None:
-    return header and record(header, size, {"padded": ((0, 0), *widths), "mode": f"{mode}"})
+def pad_record(header: Record | None, size: Any, widths: Any, mode: Any) -> Record | None:
+    return header and record(header, size, {"padded": Later(((0, 0),).__add__, widths), "mode": f"{mode}"})
 
 
-def _pad(image: Volume, op: tuple[Filter, np.ndarray] | None) -> None:
-    if op:
-        image.resample(op[0])
-    image.move(op[1] if op else View.whole(image.size))
+def _pad(image: Volumes, prepared: Any, mode: Any, header: Record | None) -> Record | None:
+    """Pad as `_prepare` said for all rows, or for each."""
+    size, ops = image.size, each(operator.itemgetter(1), prepared)
+    padded = Subset.of(np.array([op is not None for op in listed(ops, image.count)]))
+    if padded:
+        part, ops = image.only(padded), take(ops, padded.rows)
+        part.resample(Filter.stack(each(operator.itemgetter(0), ops)))
+        part.move(as_array(each(operator.itemgetter(1), ops)))
+    if not padded.is_all:
+        image.move(identity(image.rank))
+    return pad_record(header, size, each(operator.itemgetter(0), prepared), mode)
 
 
-def _modes(t: Any, padder: Any, default: Any, images: Sequence[Volume]) -> list[Any]:
+def _modes(t: Any, padder: Any, default: Any, images: Sequence[Volumes]) -> list[Any]:
     given = [t.mode[image.slot] if t is not padder else None for image in images]
     return [default if mode is None else mode for mode in given]
 
@@ -86,24 +95,23 @@ def _modes(t: Any, padder: Any, default: Any, images: Sequence[Volume]) -> list[
 @lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd)
 def pad(t: Any, call: Call) -> None:
     padder, images = getattr(t, "padder", t), call.images()
-    modes = _modes(t, padder, padder.mode, images)
-    prepared = [_prepare(padder, image.size, image.dtype, mode) for image, mode in zip(images, modes, strict=True)]
-    header = call.header(padder)
-    for image, mode, (widths, op) in zip(images, modes, prepared, strict=True):
-        push(image, pad_record(header, image.size, widths, mode))
-        _pad(image, op)
+    cases = list(zip(images, _modes(t, padder, padder.mode, images), strict=True))
+    prepared = [each(_prepare, padder, image.size, image.dtype, mode) for image, mode in cases]
+    for (image, mode), how in zip(cases, prepared, strict=True):
+        push(image, _pad(image, how, mode, call.header(padder)))
 
 
 @lowers(mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd)
 def resize_with_pad_or_crop(t: Any, call: Call) -> None:
     both, images = t.padder if hasattr(t, "keys") else t, call.images()
     modes = _modes(t, both, both.padder.mode, images)
-    boxes = [centre_box(fit(both.cropper.roi_size, image.size), image.size) for image in images]
-    cases = list(zip(images, modes, boxes, strict=True))
-    prepared = [_prepare(both.padder, box.shape, image.dtype, mode) for image, mode, box in cases]
-    for (image, mode, box), (widths, op) in zip(cases, prepared, strict=True):
+    cases = [
+        (image, mode, centre_boxes(both.cropper.roi_size, image.size))
+        for image, mode in zip(images, modes, strict=True)
+    ]
+    prepared = [each(_prepare, both.padder, box.shape, image.dtype, mode) for image, mode, box in cases]
+    for (image, mode, box), how in zip(cases, prepared, strict=True):
         size = image.size
         cropped = crop(image, box, call.header(both.cropper))
-        padded = pad_record(call.header(both.padder), box.shape, widths, mode)
-        _pad(image, op)
+        padded = _pad(image, how, mode, call.header(both.padder))
         push(image, record(call.header(both), size, {"pad_info": padded, "crop_info": cropped}))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from numbers import Real
 from typing import Any
@@ -22,22 +24,18 @@ from monai_gpu.core.ops import (
     Measured,
     Operand,
     Pointwise,
-    Shape,
     Statistic,
-    contiguous_strides,
+    Taps,
+    arithmetic_dtype,
 )
-from monai_gpu.core.planner import arithmetic_dtype
-from monai_gpu.lowering.intensity.scaling import draw_stream, fires, smooth
-from monai_gpu.tracing import taps
+from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, listed
+from monai_gpu.core.views import contiguous_strides
+from monai_gpu.lowering.intensity.scaling import smooth
+from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import LINEAR, dtype_or_none, resize_mode, working_dtype
-from monai_gpu.tracing.context import Call
+from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
-
-
-def check_ranks(images: list[Volume]) -> None:
-    if any(image.ndim != images[0].ndim for image in images):
-        raise Decline("its keys differ in their number of axes")
+from monai_gpu.tracing.volumes import Volumes, only
 
 
 @lru_cache(256)
@@ -54,18 +52,23 @@ def _terms(degree: int, rank: int) -> tuple[np.ndarray, ...]:
     return tuple(np.array([term for term in itertools.product(range(degree + 1), repeat=3) if sum(term) <= degree]).T)
 
 
-def _bias(size: Shape, degree: int, drawn: list[float]) -> Pointwise:
-    """The logarithm of the field is a series along each row, so only the coefficients of every row are stored."""
+def _bias(size: Any, degree: int, drawn: Each) -> Pointwise:
+    """The logarithm of the field is a series along each line, so only the coefficients of every line are stored."""
+    parts = [part for pair in each(_series, size, degree, drawn) for part in pair]
+    values = np.concatenate([part.ravel() for part in parts])
+    dense, sizes = Dense(values.shape, torch.from_numpy(values)), listed(size, len(drawn))
+    starts = np.cumsum([0, *(part.size for part in parts[:-1])])
+    coefficients = Field(dense, starts[::2], np.array([(*contiguous_strides(one.shape), 0) for one in parts[::2]]))
+    polynomials = Field(dense, starts[1::2], np.array([(one[-1], *[0] * (len(one) - 1), 1) for one in sizes]))
+    return Pointwise(Code.GAIN, c=degree + 1.0, field=coefficients, factors=polynomials)
+
+
+def _series(size: Shape, degree: int, drawn: list[float]) -> tuple[np.ndarray, np.ndarray]:
+    """The coefficients of every line of one row, and the polynomials along a line."""
     series = np.zeros((degree + 1,) * len(size), np.float32)
     series[_terms(degree, len(size))] = drawn
-    rows = np.moveaxis(series, -1, 0) @ _legendre(size[-2], degree)
-    if len(size) == 3:
-        rows = _legendre(size[0], degree).T @ rows
-    values = np.concatenate([rows.ravel(), _legendre(size[-1], degree).ravel()])
-    dense = Dense(values.shape, torch.from_numpy(values))
-    coefficients = Field(dense, 0, (*contiguous_strides(rows.shape), 0))
-    polynomials = Field(dense, rows.size, (size[-1], *[0] * (len(size) - 1), 1))
-    return Pointwise(Code.GAIN, c=degree + 1.0, field=coefficients, factors=polynomials)
+    lines = np.moveaxis(series, -1, 0) @ _legendre(size[-2], degree)
+    return _legendre(size[0], degree).T @ lines if len(size) == 3 else lines, _legendre(size[-1], degree)
 
 
 @lowers(mt.RandBiasField, needs="_do_transform _coeff")
@@ -73,12 +76,14 @@ def _bias(size: Shape, degree: int, drawn: list[float]) -> Pointwise:
 def rand_bias_field(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_bias_field", t), call.images()
     check_ranks(images)
-    if fires(t, inner, images, lambda: inner.randomize(images[0].size)):
-        for image in images:
-            result = dtype_or_none(inner.dtype) or image.dtype
-            image.cast(arithmetic_dtype(image.dtype))
-            image.compute(_bias(image.size, inner.degree, inner._coeff))
-            image.cast(result)
+    fired, drawn = draws.fire_each(
+        t, inner, call.count, lambda size: inner.randomize(size) or inner._coeff, images[0].size
+    )
+    for image in only(images, fired):
+        result = dtype_or_none(inner.dtype) or image.dtype
+        image.cast(arithmetic_dtype(image.dtype))
+        image.compute(_bias(image.size, inner.degree, drawn))
+        image.cast(result)
 
 
 def _truncate_spectrum(image: torch.Tensor, radius: float) -> torch.Tensor:
@@ -107,11 +112,14 @@ def rand_gibbs_noise(t: Any, call: Call) -> None:
     for image in images:
         if image.dtype.is_floating_point:
             working_dtype(None, image.dtype)
-    if fires(t, inner, images):
-        for image in images:
-            radius = (1 - inner.sampled_alpha) * max(image.size) * math.sqrt(2) / 2
-            image.cast(arithmetic_dtype(image.dtype))
-            image.apply(Apply(partial(_truncate_spectrum, radius=radius), image.shape, image.dtype))
+    fired, alphas = draws.fire_each(t, inner, call.count, lambda: inner.randomize(None) or inner.sampled_alpha)
+    for image in only(images, fired):
+        image.cast(arithmetic_dtype(image.dtype))
+        image.apply(Apply(each(_ringing, alphas, image.size), image.shape, image.dtype))
+
+
+def _ringing(alpha: float, size: Shape) -> Callable[[torch.Tensor], torch.Tensor]:
+    return partial(_truncate_spectrum, radius=(1 - alpha) * max(size) * math.sqrt(2) / 2)
 
 
 @lowers(mt.RandHistogramShift, mt.RandHistogramShiftd, needs="_do_transform")
@@ -119,15 +127,18 @@ def rand_histogram_shift(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shifter", t), call.images()
     for image in images:
         working_dtype(None, image.dtype)
-    if not fires(t, inner, images):
+    fired, curves = draws.fire_each(
+        t, inner, call.count, lambda: inner.randomize() or getattr(inner, "floating_control_points", None)
+    )
+    if not fired:
         return
-    heights = torch.from_numpy(inner.floating_control_points.astype(np.float32))
+    heights, counts = torch.from_numpy(np.concatenate(curves).astype(np.float32)), np.array(list(map(len, curves)))
     knots = Dense(tuple(heights.shape), heights)
-    for image in images:
+    for image in only(images, fired):
         of = partial(Measured, image.measure())
-        low, curve = of(Statistic.MIN), Field(knots, 0, (0,) * image.ndim)
+        low, curve = of(Statistic.MIN), Field(knots, counts.cumsum() - counts, (0,) * image.ndim)
         image.compute(
-            Pointwise(Code.CURVE, low, of(Statistic.RANGE_OR_ONE), len(heights) - 1.0, field=curve),
+            Pointwise(Code.CURVE, low, of(Statistic.RANGE_OR_ONE), counts[:, None] - 1.0, field=curve),
             Pointwise(Code.SCALE, c=of(Statistic.RANGE), d=low),
         )
 
@@ -135,19 +146,21 @@ def rand_histogram_shift(t: Any, call: Call) -> None:
 @lowers(mt.RandGaussianSharpen, mt.RandGaussianSharpend, needs="_do_transform")
 def rand_gaussian_sharpen(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_sharpen", t), call.images()
-    if fires(t, inner, images):
-        for image in images:
-            smooth(image, (inner.x1, inner.y1, inner.z1), inner.approx)
-            blurred = Dense(image.shape)
-            image.apply(Apply(blurred.keep, image.shape, image.dtype, free=True))
-            smooth(image, (inner.x2, inner.y2, inner.z2), inner.approx)
-            image.compute(Pointwise(Code.MIX, -inner.a, 1 + inner.a, field=Field.of(blurred)))
+    read = operator.attrgetter("x1", "y1", "z1", "x2", "y2", "z2", "a")
+    fired, drawn = draws.fire_each(t, inner, call.count, lambda: inner.randomize() or read(inner))
+    for image in only(images, fired):
+        before, after, amounts = np.split(np.array(drawn), [3, 6], axis=1)
+        smooth(image, before, inner.approx)
+        blurred = Each(map(Dense, listed(image.shape, image.count)))
+        image.apply(Apply(Each(dense.keep for dense in blurred), image.shape, image.dtype, free=True))
+        smooth(image, after, inner.approx)
+        image.compute(Pointwise(Code.MIX, -amounts, 1 + amounts, field=Field.of(blurred)))
 
 
-def _per_channel(value: Any, image: Volume, channel_wise: bool) -> list[float]:
+def _per_channel(value: Any, image: Volumes, channel_wise: bool) -> list[float]:
     values = [value]
-    if channel_wise and (np.ndim(value) == 0 or len(value) == image.shape[0]):
-        values = list(ensure_tuple_rep(value, image.shape[0]))
+    if channel_wise and (np.ndim(value) == 0 or len(value) == image.channels[0]):
+        values = list(ensure_tuple_rep(value, image.channels[0]))
     if not all(isinstance(one, Real) for one in values):
         raise Decline("its mean or std is neither a number nor, with channel_wise, one for each channel")
     return [float(one) for one in values]
@@ -161,23 +174,25 @@ def rand_rician_noise(t: Any, call: Call) -> None:
         if min(stds) < 0:
             raise Decline("its std is negative")
         cases.append((image, working_dtype(inner.dtype, image.dtype), means, stds))
-    if t is not inner:
-        t.randomize(None)
-        if not t._do_transform:
-            return
-    for image, dtype, means, stds in cases:  # each key has noise of its own, as in MONAI
-        image.cast(dtype)
-        mt.RandomizableTransform.randomize(inner, None)
-        if not inner._do_transform:
-            continue
-        if inner.sample_std:
-            stds = [inner.R.uniform(0, std) for std in stds]
-        mean, scale = (values if inner.channel_wise else values[0] for values in (means, stds))
-        std: Operand = scale
-        if inner.relative:
-            std = Measured(image.measure(inner.channel_wise), Statistic.SAMPLE_STD, scale)
-        for code in (Code.NOISE, Code.QUADRATURE):
-            image.compute(Pointwise(code, mean, std, stream=draw_stream(inner.R, image.shape)))
+    outer = draws.everyone(call.count) if t is inner else draws.gate(t, call.count)
+
+    def draw(stds: list[float]) -> tuple[list[float], int, int] | None:
+        if not draws.open_gate(inner):
+            return None
+        stds = [inner.R.uniform(0, std) for std in stds] if inner.sample_std else stds
+        return stds, draws.seed(inner.R), draws.seed(inner.R)
+
+    rows = [[draw(stds) for *_, stds in cases] for _ in outer.rows]  # each key has noise of its own, as in MONAI
+    for (whole, dtype, means, _), drawn in zip(cases, zip(*rows, strict=True), strict=False):
+        whole.only(outer).cast(dtype)
+        for image in only([whole], outer.within(Subset.of(np.array([row is not None for row in drawn])))):
+            scales, *seeds = zip(*filter(None, drawn), strict=True)
+            std: Operand = np.array(scales)
+            if inner.relative:
+                std = Measured(image.measure(inner.channel_wise), Statistic.SAMPLE_STD, np.array(scales))
+            for code, own in zip((Code.NOISE, Code.QUADRATURE), seeds, strict=True):
+                mean = means if inner.channel_wise else means[0]
+                image.compute(Pointwise(code, mean, std, stream=draws.stream(own, image.shape)))
 
 
 @cache
@@ -192,31 +207,36 @@ def _resolution_mode(mode: Any, align_corners: Any, rank: int) -> tuple[str, boo
     return resize_mode(mode, None, rank), aligned
 
 
-def _resizing(size: Shape, shape: Shape, mode: str, aligned: bool) -> Filter:
-    # It has no `as_warp`: merged with its inverse it would lose nothing.
+def _resizing(size: Shape, shape: Shape, mode: str, aligned: bool) -> tuple[Taps, ...]:
     axes = enumerate(zip(size, shape, strict=True))
-    return Filter(
-        tuple(taps.resizing(*pair, mode, aligned, taps.resizing_context(shape, axis, mode)) for axis, pair in axes)
-    )
+    return tuple(taps.resizing(*pair, mode, aligned, taps.resizing_context(shape, axis, mode)) for axis, pair in axes)
 
 
 @lowers(mt.RandSimulateLowResolution, mt.RandSimulateLowResolutiond, needs="_do_transform")
 def rand_simulate_low_resolution(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "sim_lowres_tfm", t), []
     for image in call.images():
-        if any(length > 1 and length * min(inner.zoom_range) <= 0.5 for length in image.size):
-            raise Decline(f"its zoom_range could leave nothing of an image of size {image.size}")
-        rank, aligned = image.ndim - 1, inner.align_corners
+        for size in distinct(image.size):
+            if any(length > 1 and length * min(inner.zoom_range) <= 0.5 for length in size):
+                raise Decline(f"its zoom_range could leave nothing of an image of size {size}")
+        rank, aligned = image.rank, inner.align_corners
         down = _resolution_mode(inner.downsample_mode, aligned and _monai_aligns_downsampling(), rank)
         cases.append((image, down, _resolution_mode(inner.upsample_mode, aligned, rank)))
-    if t is not inner:
-        t.randomize(None)
-    for image, down, up in cases:  # each key has a zoom of its own, as in MONAI
-        if t is inner or t._do_transform:
-            inner.randomize()
-        if t is not inner or t._do_transform:
+    outer = draws.everyone(call.count) if t is inner else draws.gate(t, call.count)
+
+    def draw() -> float:
+        inner.randomize()
+        return inner.zoom_factor if inner._do_transform else math.nan
+
+    zooms = np.array([[draw() for _ in cases] for _ in outer.rows]).T  # each key has a zoom of its own, as in MONAI
+    for (whole, down, up), drawn in zip(cases, zooms, strict=False):
+        fired = outer.within(Subset.of(~np.isnan(drawn)))
+        for image in only([whole], fired):
             image.cast(torch.float32)
-        if t._do_transform and inner._do_transform:
-            size, low = image.size, tuple(max(1, round(length * inner.zoom_factor)) for length in image.size)
-            image.resample(_resizing(size, low, *down))
-            image.resample(_resizing(low, size, *up))
+            size, low = image.size, as_shapes(np.maximum(1, np.rint(drawn[~np.isnan(drawn), None] * image.size)))
+            # They have no `as_warp`: merged with each other, they would lose nothing.
+            image.resample(Filter(each(_resizing, size, low, *down)))
+            image.resample(Filter(each(_resizing, low, size, *up)))
+    if t is not inner:
+        for whole, *_ in cases:
+            whole.cast(torch.float32)

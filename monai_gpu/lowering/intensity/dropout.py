@@ -12,41 +12,42 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import (
-    Code,
-    Dense,
-    Field,
-    Measured,
-    Operand,
-    Pointwise,
-    Region,
-    Shape,
-    Statistic,
-    contiguous_strides,
-)
-from monai_gpu.core.planner import is_lossless
-from monai_gpu.lowering.croppad.crops import random_box
-from monai_gpu.lowering.intensity.scaling import fires
+from monai_gpu.core.ops import Code, Dense, Field, Measured, Operand, Pointwise, Region, Statistic, is_lossless
+from monai_gpu.core.rows import Each, Shape, as_array, each
+from monai_gpu.core.views import contiguous_strides
+from monai_gpu.lowering.croppad.crops import random_starts
+from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import fit
-from monai_gpu.tracing.context import Call
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes, only
+
+Box = tuple[list[int], list[int]]
 
 
-def _draw_holes(t: mt.RandCoarseDropout, size: Shape) -> Region:
+def _draw_holes(t: mt.RandCoarseDropout, size: Shape) -> list[Box]:
     """The holes of `t.randomize`, which takes longer over each than the kernel does."""
     draw, least, boxes = t.R.randint, fit(t.spatial_size, size), []
     for _ in range(t.holes if t.max_holes is None else draw(t.holes, t.max_holes + 1)):
         if t.max_spatial_size is not None:  # as in MONAI, each hole's size is the least of the next
             least = tuple([draw(low, high + 1) for low, high in zip(least, fit(t.max_spatial_size, size), strict=True)])
-        box = random_box(t.R, least, size)
-        boxes.append((box.starts, tuple(map(operator.add, box.starts, box.shape))))
+        shape = tuple(map(min, least, size))
+        starts = random_starts(t.R, shape, size)
+        boxes.append((starts, list(map(operator.add, starts, shape))))
     t.hole_coords = [(slice(None), *map(slice, *box)) for box in boxes]
-    return Region(tuple(boxes), outside=not t.dropout_holes)
+    return boxes
 
 
-def _random_fills(t: mt.RandCoarseDropout, image: Volume, holes: Region) -> list[Pointwise]:
+def _draw_fill(t: mt.RandCoarseDropout, holes: list[Box], channels: Shape, size: Shape) -> Dense:
     """MONAI's own numbers, drawn on the host: the holes of later samples come from the same generator."""
+    voxels = (
+        sum(math.prod(map(operator.sub, highs, lows)) for lows, highs in holes) if t.dropout_holes else math.prod(size)
+    )
+    numbers = t.R.random_sample(channels[0] * voxels).astype(np.float32)
+    return Dense(numbers.shape, torch.from_numpy(numbers))
+
+
+def _fill_at_random(t: mt.RandCoarseDropout, image: Volumes, holes: Region, numbers: Each) -> None:
     low: Operand
     span: Operand
     if isinstance(t.fill_value, Sequence):
@@ -55,20 +56,17 @@ def _random_fills(t: mt.RandCoarseDropout, image: Volume, holes: Region) -> list
         measure = image.measure()
         low, span = Measured(measure, Statistic.MIN), Measured(measure, Statistic.RANGE)
     if holes.outside:
-        parts = [(holes, (0,) * len(image.size), image.shape)]
-    else:
-        parts = [
-            (Region(((lows, highs),)), lows, (image.shape[0], *np.subtract(highs, lows).tolist()))
-            for lows, highs in holes.boxes
-        ]
-    numbers = t.R.random_sample(sum(math.prod(shape) for _, _, shape in parts)).astype(np.float32)
-    dense, start, fills = Dense(numbers.shape, torch.from_numpy(numbers)), 0, []
-    for region, corner, shape in parts:
-        strides = contiguous_strides(shape)
-        first = start - sum(index * stride for index, stride in zip(corner, strides[1:], strict=True))
-        fills.append(Pointwise(Code.MIX, b=span, d=low, field=Field(dense, first, strides), region=region))
-        start += math.prod(shape)
-    return fills
+        field = Field(numbers, 0, as_array(each(contiguous_strides, image.shape)))
+        image.compute(Pointwise(Code.MIX, b=span, d=low, field=field, region=holes))
+        return
+    # Each hole has numbers of its own, which follow those of the hole before.
+    lows, highs = holes.boxes.transpose(2, 1, 0, 3)
+    strides = np.concatenate([highs - lows, np.ones_like(lows[..., :1])], -1)[..., ::-1].cumprod(-1)[..., ::-1]
+    counts = strides[..., 0] * image.channels[0]
+    offsets = counts.cumsum(0) - counts - (lows * strides[..., 1:]).sum(-1)
+    for hole, (offset, own) in enumerate(zip(offsets, strides, strict=True)):
+        region = Region(holes.boxes[:, hole : hole + 1])
+        image.compute(Pointwise(Code.MIX, b=span, d=low, field=Field(numbers, offset, own), region=region))
 
 
 @lowers(mt.RandCoarseDropout, mt.RandCoarseDropoutd, needs="_do_transform")
@@ -84,15 +82,26 @@ def rand_coarse_dropout(t: Any, call: Call) -> None:
             bounds = torch.iinfo(image.dtype)
             if not bounds.min <= float(fill) <= bounds.max:
                 raise Decline(f"its fill_value does not fit {image.dtype}")
-    if not fires(t, inner, images, lambda: mt.RandomizableTransform.randomize(inner, None)):
+
+    def draw(size: Shape) -> tuple[list[Box], list[Dense]] | None:
+        if not draws.open_gate(inner):
+            return None
+        holes = _draw_holes(inner, size)
+        return holes, [] if isinstance(fill, Real) else [_draw_fill(inner, holes, one.channels, size) for one in images]
+
+    fired, drawn = draws.fire_each(t, inner, call.count, draw, images[0].size)
+    if not fired:
         return
-    holes = _draw_holes(inner, images[0].size)
-    for image in images:
+    boxes = np.zeros((len(drawn), max(len(holes) for holes, _ in drawn), 2, images[0].rank), np.int64)
+    for row, (holes, _) in zip(boxes, drawn, strict=True):
+        row[: len(holes)] = holes
+    region = Region(boxes, outside=not inner.dropout_holes)
+    for place, image in enumerate(only(images, fired)):
         own = image.dtype
         if not is_lossless(own, torch.float32):
             image.cast(torch.float64)  # so that the voxels that stay are not rounded
         if isinstance(fill, Real):
-            image.compute(Pointwise(Code.MIX, d=float(fill), region=holes))
+            image.compute(Pointwise(Code.MIX, d=float(fill), region=region))
         else:
-            image.compute(*_random_fills(inner, image, holes))
+            _fill_at_random(inner, image, region, Each(numbers[place] for _, numbers in drawn))
         image.cast(own)

@@ -14,13 +14,16 @@ import numpy as np
 import torch
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
-from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Statistic, View, contiguous_strides
-from monai_gpu.lowering.intensity.scaling import check_channels, fires, per_channel, scale
+from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Statistic
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View, contiguous_strides
+from monai_gpu.lowering.intensity.scaling import draw_factors, scale
+from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
-from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.history import Later, push, record
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes, only
 
 _SLAB_VOXELS = 1 << 18
 
@@ -29,12 +32,13 @@ _SLAB_VOXELS = 1 << 18
 def rand_std_shift_intensity(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shifter", t), call.images()
     dtypes = [working_dtype(inner.dtype, image.dtype) for image in images]
-    if fires(t, inner, images):
-        for image, dtype in zip(images, dtypes, strict=True):
-            image.cast(dtype)
-            shift = Measured(image.measure(inner.channel_wise, inner.nonzero), Statistic.STD, inner.factor)
-            image.compute(Pointwise(Code.SCALE_NONZERO if inner.nonzero else Code.SCALE, d=shift))
-    elif t is inner:
+    fired, factors = draws.fire(t, inner, call.count, draws.ranges(inner.factors))
+    draws.keep_last(inner, "factor", factors)
+    for image, dtype in zip(only(images, fired), dtypes, strict=False):
+        image.cast(dtype)
+        shift = Measured(image.measure(inner.channel_wise, inner.nonzero), Statistic.STD, factors)
+        image.compute(Pointwise(Code.SCALE_NONZERO if inner.nonzero else Code.SCALE, d=shift))
+    if t is inner:
         images[0].cast(dtypes[0])
 
 
@@ -62,21 +66,20 @@ def scale_intensity(t: Any, call: Call) -> None:
 def rand_scale_intensity_fixed_mean(t: Any, call: Call) -> None:
     inner, images = t.scaler if hasattr(t, "keys") else t, call.images()
     channel_wise = getattr(inner, "channel_wise", False)  # not in older versions of MONAI
-    check_channels(images, channel_wise)
     dtypes = [dtype_or_none(inner.dtype) or image.dtype for image in images]
     for image in images:
         working_dtype(None, image.dtype)
-    if not fires(t, inner, images):
-        images[0].cast(dtypes[0] if t is inner else None)
-        return
-    for image, dtype in zip(images, dtypes, strict=True):
+    fired, factors = draw_factors(t, inner, call, images, inner.factors, "factor")
+    for image, dtype in zip(only(images, fired), dtypes, strict=False):
         if inner.fixed_mean or inner.preserve_range:
             of = partial(Measured, image.measure(channel_wise))
         centre: Operand = of(Statistic.MEAN) if inner.fixed_mean else 0.0
-        image.compute(Pointwise(Code.SCALE, centre, 1.0, per_channel(inner.factor, image, 1.0), centre))
+        image.compute(Pointwise(Code.SCALE, centre, 1.0, 1 + factors[:, : image.channels[0]], centre))
         if inner.preserve_range:
             image.compute(Pointwise(Code.CLAMP, of(Statistic.MIN), of(Statistic.MAX)))
         image.cast(dtype)
+    if t is inner:
+        images[0].cast(dtypes[0])
 
 
 @lowers(mt.RandAdjustContrast, mt.RandAdjustContrastd, needs="_do_transform")
@@ -86,15 +89,15 @@ def rand_adjust_contrast(t: Any, call: Call) -> None:
     for image in images:
         if image.dtype.is_floating_point or image.dtype is torch.bool or how.invert_image or how.retain_stats:
             working_dtype(None, image.dtype)
-    if not fires(t, inner, images):
-        return
+    fired, gammas = draws.fire(t, inner, call.count, draws.ranges(inner.gamma))
+    draws.keep_last(inner, "gamma_value", gammas)
     # Negating before and after, as invert_image does, is the same as measuring down from the maximum.
     sign, end = (-1.0, Statistic.MAX) if how.invert_image else (1.0, Statistic.MIN)
-    for image in images:
+    for image in only(images, fired):
         of = partial(Measured, image.measure())
         image.compute(
             Pointwise(Code.SCALE, of(end), of(Statistic.RANGE, sign, sign * 1e-7)),
-            Pointwise(Code.POWER, inner.gamma_value),
+            Pointwise(Code.POWER, gammas),
             Pointwise(Code.SCALE, c=of(Statistic.RANGE, sign), d=of(end)),
         )
         if how.retain_stats:
@@ -105,14 +108,14 @@ def rand_adjust_contrast(t: Any, call: Call) -> None:
             )
 
 
-def _given(value: Any, image: Volume, channel_wise: bool) -> list[float] | None:
+def _given(value: Any, image: Volumes, channel_wise: bool) -> list[float] | None:
     """A subtrahend or divisor as one number, or one for each channel."""
     if value is None:
         return None
     values = value.tolist() if isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 1 else value
     if not channel_wise and isinstance(value, Real):
         return [float(value)]
-    is_list = channel_wise and isinstance(values, Sequence) and len(values) == image.shape[0]
+    is_list = channel_wise and isinstance(values, Sequence) and len(values) == image.channels[0]
     if is_list and all(isinstance(one, Real) for one in values):
         return [float(one) for one in values]
     raise Decline("its subtrahend or divisor is neither a number nor, with channel_wise, one for each channel")
@@ -127,56 +130,67 @@ def normalize_intensity(t: Any, call: Call) -> None:
     for image, subtrahend, divisor in cases:
         own, divisor = image.dtype, divisor and [value or 1.0 for value in divisor]
         image.cast(torch.float32)
-        extra = {"sub": subtrahend or [], "div": divisor or [], "channel_wise": n.channel_wise, "nonzero": n.nonzero}
-        if n.nonzero:
-            extra["zeroed_idx"] = []
+        report = _Report(subtrahend, divisor, n.channel_wise, n.nonzero)
         if subtrahend is None or divisor is None or (header and n.nonzero):
             measure = image.measure(n.channel_wise, n.nonzero)
-            measure.report = partial(_report, extra, subtrahend, divisor) if header else None
+            measure.report = partial(report.note, call.context.in_metadata) if header else None
         a = Measured(measure, Statistic.MEAN) if subtrahend is None else _operand(subtrahend)
         b = Measured(measure, Statistic.STD_OR_ONE) if divisor is None else _operand(divisor)
         image.compute(Pointwise(Code.SCALE_NONZERO if n.nonzero else Code.SCALE, a, b))
         if n.channel_wise and own in (torch.float16, torch.bfloat16):
             image.cast(own)  # MONAI writes each channel back into the image
         image.cast(dtype_or_none(n.dtype) or own)
-        push(image, record(header, image.size, extra))
+        push(image, record(header, image.size, Later(report.extra, np.arange(call.count))))
 
 
 def _operand(values: list[float]) -> Operand:
     return values if len(values) > 1 else values[0]
 
 
-def _report(
-    extra: dict[str, Any],
-    subtrahend: list[float] | None,
-    divisor: list[float] | None,
-    result: torch.Tensor,
-    source: torch.Tensor,
-    window: View,
-) -> None:
-    """Fill in the lists of a normalisation's record, which its copies share."""
-    extra["sub"][:] = subtrahend or result[:, Statistic.MEAN].float().unbind()
-    extra["div"][:] = divisor or result[:, Statistic.STD_OR_ONE].float().unbind()
-    if extra["nonzero"]:
-        parts = source.split(1) if extra["channel_wise"] else [source]
-        extra["zeroed_idx"][:] = map(partial(_zeroed, window), parts, extra["sub"])
+class _Report:
+    """What a normalisation's records hold for its inverse. The statistics arrive when its ops run."""
+
+    def __init__(self, subtrahend: Any, divisor: Any, channel_wise: bool, nonzero: bool) -> None:
+        self._subtrahend, self._divisor, self._channel_wise, self._nonzero = subtrahend, divisor, channel_wise, nonzero
+        self._results: dict[int, tuple[torch.Tensor, int]] = {}
+        self._zeroed: dict[int, list[torch.Tensor]] = {}
+
+    def note(
+        self, on_device: list[Any], rows: np.ndarray, results: torch.Tensor, source: Tensors, window: View
+    ) -> None:
+        on_device.append(results)
+        for place, row in enumerate(rows.tolist()):
+            self._results[row] = results, place
+            if self._nonzero and source.device.type == "cpu":
+                parts = source.tensor(place).split(1) if self._channel_wise else [source.tensor(place)]
+                subtrahends = self._subtrahend or self._column(row, Statistic.MEAN)
+                self._zeroed[row] = list(map(partial(_zeroed, window.for_rows(place)), parts, subtrahends))
+
+    def _column(self, row: int, statistic: Statistic) -> list[torch.Tensor]:
+        results, place = self._results[row]
+        return list(results[place, :, statistic].float().unbind())
+
+    def extra(self, row: int) -> dict[str, Any]:
+        sub = list(self._subtrahend or self._column(row, Statistic.MEAN))
+        div = list(self._divisor or self._column(row, Statistic.STD_OR_ONE))
+        extra = {"sub": sub, "div": div, "channel_wise": self._channel_wise, "nonzero": self._nonzero}
+        if self._nonzero:  # on an accelerator their number could only be had by waiting for the device
+            extra["zeroed_idx"] = list(self._zeroed.get(row) or (torch.from_numpy(np.empty(0, np.int64)) for _ in sub))
+        return extra
 
 
 def _zeroed(window: View, source: torch.Tensor, subtrahend: Any) -> torch.Tensor:
-    """The voxels that normalisation turns into 0, which the inverse must tell from the background.
-
-    On an accelerator none are listed, because their number could only be had by waiting for the device.
-    """
+    """The voxels that normalisation turns into 0, which the inverse must tell from the background."""
     found = [np.empty(0, np.int64)]
-    if source.device.type == "cpu" and subtrahend != 0:
+    if subtrahend != 0:
         crop, turn = window.split()
         voxels, value = apply_view(source.detach(), crop).float().numpy(), np.float32(float(subtrahend))
         # Slabs are searched in the source's order, and the few matches are then numbered in the window's.
-        first, strides = turn.scatter(contiguous_strides(turn.shape))
+        *strides, offset = turn.inverse(crop.shape).walk(np.array(contiguous_strides(turn.shape))).tolist()
         height = max(1, _SLAB_VOXELS // math.prod(crop.shape[1:]))
         for channel, top in itertools.product(range(len(voxels)), range(0, crop.shape[0], height)):
             matches = voxels[channel, top : top + height] == value
             if matches.any():
                 places = np.dot(strides, np.unravel_index(np.flatnonzero(matches), matches.shape))
-                found.append(channel * math.prod(crop.shape) + first + top * strides[0] + places)
+                found.append(channel * math.prod(crop.shape) + offset + top * strides[0] + places)
     return torch.from_numpy(np.sort(np.concatenate(found)))

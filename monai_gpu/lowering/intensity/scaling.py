@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,50 +11,43 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Code, Filter, Operand, Pointwise, Shape, Stream, contiguous_strides
-from monai_gpu.tracing import taps
+from monai_gpu.core.ops import Code, Filter, Operand, Pointwise
+from monai_gpu.core.rows import Subset, take
+from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
-from monai_gpu.tracing.context import Call
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes, only
 
 
-def fires(t: Any, inner: Any, images: Sequence[Volume], draw: Callable[[], None] | None = None) -> bool:
-    """Draw as an array transform does (`t` is `inner`), or as a dictionary one with its own gate before `inner`."""
-    if t is not inner:
-        t.randomize(None)
-        if not t._do_transform:
-            return False
-    if draw:
-        draw()
-    else:
-        inner.randomize(images[0])
-    return bool(inner._do_transform)
+def draw_factors(
+    t: Any, inner: Any, call: Call, images: Sequence[Volumes], pair: Any, name: str
+) -> tuple[Subset, np.ndarray]:
+    """The rows that fire, with a uniform number for each, or with `channel_wise` for each of their channels.
 
-
-def check_channels(images: Sequence[Volume], channel_wise: bool) -> None:
-    if channel_wise and any(image.shape[0] > images[0].shape[0] for image in images):
+    The last row's become the attribute `name` of `inner`.
+    """
+    channels = images[0].channels[0] if (channel_wise := getattr(inner, "channel_wise", False)) else 1
+    if channel_wise and any(image.channels[0] > channels for image in images):
         raise Decline("a later key has more channels than the first")
+    fired, numbers = draws.fire(t, inner, call.count, draws.ranges(*[pair] * channels))
+    if fired:
+        setattr(inner, name, numbers[-1].tolist() if channel_wise else numbers.item(-1))
+    return fired, numbers
 
 
-def per_channel(drawn: Any, image: Volume, offset: float = 0.0) -> float | list[float]:
-    """A number, or one for each of the image's channels."""
-    if isinstance(drawn, list | np.ndarray):
-        return [offset + float(value) for value in drawn[: image.shape[0]]]
-    return offset + drawn
-
-
-def _check_shift(t: Any, images: Sequence[Volume], whole: bool) -> None:
+def _check_shift(t: Any, images: Sequence[Volumes], whole: bool) -> None:
     if any(key is not None for key in getattr(t, "factor_key", ())):
         raise Decline("factor_key is not fused")
     if any(image.dtype is torch.bool or (whole and image.dtype in (torch.int32, torch.int64)) for image in images):
         raise Decline("MONAI would add in integer arithmetic")
 
 
-def _shift(image: Volume, offset: Operand, safe: bool) -> None:
+def _shift(image: Volumes, offset: Operand, safe: bool) -> None:
     dtype = image.dtype
     if dtype in (torch.float16, torch.bfloat16):  # torch rounds the offset before it adds
-        offset = torch.tensor(offset, dtype=dtype, device="cpu").tolist()
+        rounded = torch.tensor(offset, dtype=torch.float64, device="cpu").float().to(dtype).double()
+        offset = rounded.numpy() if rounded.ndim else rounded.item()
     image.compute(Pointwise(Code.SCALE, d=offset))
     if safe and (dtype.is_floating_point or not isinstance(offset, int)):  # an integer sum has wrapped by then
         bounds = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
@@ -78,13 +71,12 @@ def shift_intensity(t: Any, call: Call) -> None:
 def rand_shift_intensity(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shifter", t), call.images()
     _check_shift(t, images, False)
-    check_channels(images, inner.channel_wise)
-    if fires(t, inner, images):
-        for image in images:
-            _shift(image, per_channel(inner._offset, image), inner._shifter.safe)
+    fired, offsets = draw_factors(t, inner, call, images, inner.offsets, "_offset")
+    for image in only(images, fired):
+        _shift(image, offsets[:, : image.channels[0]], inner._shifter.safe)
 
 
-def scale(image: Volume, factor: Operand, dtype: Any) -> None:
+def scale(image: Volumes, factor: Operand, dtype: Any) -> None:
     result = dtype_or_none(dtype) or image.dtype
     image.compute(Pointwise(Code.SCALE, c=factor))
     image.cast(result)
@@ -93,11 +85,10 @@ def scale(image: Volume, factor: Operand, dtype: Any) -> None:
 @lowers(mt.RandScaleIntensity, mt.RandScaleIntensityd, needs="_do_transform")
 def rand_scale_intensity(t: Any, call: Call) -> None:
     inner, images = getattr(t, "scaler", t), call.images()
-    check_channels(images, inner.channel_wise)
-    if fires(t, inner, images):
-        for image in images:
-            scale(image, per_channel(inner.factor, image, 1.0), inner.dtype)
-    elif t is inner:
+    fired, factors = draw_factors(t, inner, call, images, inner.factors, "factor")
+    for image in only(images, fired):
+        scale(image, 1 + factors[:, : image.channels[0]], inner.dtype)
+    if t is inner:
         images[0].cast(dtype_or_none(t.dtype))
 
 
@@ -124,12 +115,6 @@ def scale_intensity_range(t: Any, call: Call) -> None:
         image.cast(dtype_or_none(s.dtype) or own)
 
 
-def draw_stream(generator: np.random.RandomState, shape: Shape) -> Stream:
-    """Fresh random numbers for an array of `shape`, from 62 drawn bits."""
-    key, start = divmod(int(generator.randint(1 << 62, dtype=np.int64)), 1 << 30)
-    return Stream(key, start << 32, contiguous_strides(shape))
-
-
 @lowers(mt.RandGaussianNoise, mt.RandGaussianNoised, needs="_do_transform", dense=True)
 def rand_gaussian_noise(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_gaussian_noise", t), call.images()
@@ -138,22 +123,31 @@ def rand_gaussian_noise(t: Any, call: Call) -> None:
     if not (isinstance(inner.mean, Real) and isinstance(inner.std, Real) and float(inner.std) >= 0):
         raise Decline("its mean or std is no plain number")
     dtypes = [working_dtype(inner.dtype, image.dtype) for image in images]
-    if fires(t, inner, images, lambda: mt.RandomizableTransform.randomize(inner, None)):
-        std = inner.R.uniform(0, inner.std) if inner.sample_std else float(inner.std)
-        noise = Pointwise(Code.NOISE, float(inner.mean), std, stream=draw_stream(inner.R, images[0].shape))
-        for image, dtype in zip(images, dtypes, strict=True):  # one field for all keys, as in MONAI
+
+    def draw() -> tuple[float, int] | None:
+        if not draws.open_gate(inner):
+            return None
+        return float(inner.std) * (inner.R.random_sample() if inner.sample_std else 1), draws.seed(inner.R)
+
+    fired, drawn = draws.fire_each(t, inner, call.count, draw)
+    if fired:
+        (stds, seeds), shape = zip(*drawn, strict=True), take(images[0].shape, fired.rows)
+        noise = Pointwise(Code.NOISE, float(inner.mean), np.array(stds)[:, None], stream=draws.stream(seeds, shape))
+        for image, dtype in zip(only(images, fired), dtypes, strict=True):  # one field for all keys, as in MONAI
             image.cast(dtype)
             image.compute(noise)
 
 
-def smooth(image: Volume, sigmas: Sequence[float], approx: str) -> None:
+def smooth(image: Volumes, sigmas: np.ndarray, approx: str) -> None:
+    """Blur by a line of `sigmas` for each row."""
     image.cast(torch.float32)
-    image.resample(Filter(tuple(taps.gaussian(*axis, approx) for axis in zip(image.size, sigmas, strict=False))))
+    image.resample(Filter(taps.gaussians(image.size, sigmas[:, : image.rank], approx), shape=image.size))
 
 
 @lowers(mt.RandGaussianSmooth, mt.RandGaussianSmoothd, needs="_do_transform")
 def rand_gaussian_smooth(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_smooth", t), call.images()
-    if fires(t, inner, images):
-        for image in images:
-            smooth(image, (inner.x, inner.y, inner.z), inner.approx)
+    fired, sigmas = draws.fire(t, inner, call.count, draws.ranges(inner.sigma_x, inner.sigma_y, inner.sigma_z))
+    draws.keep_last(inner, "x y z", sigmas)
+    for image in only(images, fired):
+        smooth(image, sigmas, inner.approx)

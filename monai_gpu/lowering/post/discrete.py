@@ -10,9 +10,10 @@ import torch
 from monai.networks import one_hot
 
 from monai_gpu.core.ops import Apply, Code, Pointwise
+from monai_gpu.core.rows import each
 from monai_gpu.lowering.utility.items import own_argument
 from monai_gpu.tracing.arguments import dtype_or_none
-from monai_gpu.tracing.context import Call
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.utils.errors import add_context
 
@@ -26,16 +27,18 @@ def as_discrete(t: Any, call: Call) -> None:
         argmax, count, threshold, rounding = (
             own_argument(t, name, image.slot) for name in ("argmax", "to_onehot", "threshold", "rounding")
         )
-        if count is not None and not (isinstance(count, int) and (argmax or image.shape[0] == 1)):
+        if count is not None and not (isinstance(count, int) and (argmax or image.channels[0] == 1)):
             raise Decline("to_onehot needs a whole number and a label of one channel")
         if rounding is not None and (rounding != "torchrounding" or threshold is not None):
             raise Decline(f"rounding={rounding!r} is not fused here")
         cases.append((image, argmax, count, threshold, rounding))
     for image, argmax, count, threshold, rounding in cases:
         if argmax:
-            image.apply(Apply(partial(torch.argmax, dim=0, keepdim=True), (1, *image.size), torch.int64))
+            image.apply(Apply(partial(torch.argmax, dim=0, keepdim=True), each((1,).__add__, image.size), torch.int64))
         if count is not None:
-            image.apply(Apply(partial(_one_hot, count=count, key=image.key), (count, *image.size), torch.uint8))
+            image.apply(
+                Apply(partial(_one_hot, count=count, key=image.key), each((count,).__add__, image.size), torch.uint8)
+            )
         if threshold is not None:
             if image.dtype in (torch.float16, torch.bfloat16):  # torch rounds the threshold to the image's dtype
                 threshold = torch.tensor(threshold, dtype=image.dtype, device="cpu")

@@ -12,15 +12,15 @@ import torch
 from monai import config
 from monai.utils import ensure_tuple_rep, fall_back_tuple
 
-from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Op, Padding, Pointwise, Shape, Taps, Warp
-from monai_gpu.lowering.intensity.artefacts import check_ranks
-from monai_gpu.lowering.intensity.scaling import draw_stream, fires
-from monai_gpu.lowering.spatial.warps import about_centres, as_sampled, drawn_affine
-from monai_gpu.tracing import taps
+from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Op, Padding, Pointwise, Taps, Warp
+from monai_gpu.core.rows import Each, Shape, Subset, each, identity, listed, shared, take
+from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled
+from monai_gpu.lowering.spatial.warps import centring
+from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding
-from monai_gpu.tracing.context import Call
+from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes, only
 
 _TRUNCATED = 3.0  # sigmas, in the Gaussian of Rand3DElastic
 _CELLS_PER_SIGMA = 2.0  # noise on finer cells than this looks the same once it is smoothed
@@ -28,7 +28,7 @@ _FEWEST_CELLS = 16  # along an axis, however wide the Gaussian
 
 
 class _Key(NamedTuple):
-    image: Volume
+    image: Volumes
     linear: bool
     padding: Padding
 
@@ -41,7 +41,7 @@ def _keys(t: Any, defaults: Any, call: Call) -> list[_Key]:
     check_ranks(images)
     for image in images:
         mode, padding = (None, None) if call.keys is None else (t.mode[image.slot], t.padding_mode[image.slot])
-        mode = warp_mode(defaults.mode if mode is None else mode, image.ndim - 1)
+        mode = warp_mode(defaults.mode if mode is None else mode, image.rank)
         if mode == "bicubic":
             raise Decline("mode='bicubic' is not fused for a deformation")
         keys.append(_Key(image, mode == "linear", warp_padding(defaults.padding_mode if padding is None else padding)))
@@ -63,50 +63,72 @@ def _distorted_axis(size: int, cells: int, steps: Sequence[float]) -> np.ndarray
 def rand_grid_distortion(t: Any, call: Call) -> None:
     inner = getattr(t, "rand_grid_distortion", t)
     keys = _keys(t, inner.grid_distortion.resampler, call)
-    first = keys[0].image
-    if not fires(t, inner, [first], lambda: inner.randomize(first.size)):
-        return
-    rank = len(first.size)
+    rank = keys[0].image.rank
     cells = ensure_tuple_rep(inner.grid_distortion.num_cells, rank)
-    grids = {
-        size: list(map(_distorted_axis, size, cells, inner.distort_steps)) for size in {k.image.size for k in keys}
-    }
-    for image, linear, padding in keys:
-        pairs = zip(image.size, grids[image.size], strict=True)
-        axes = [taps.linear(*pair, padding) if linear else taps.nearest(*pair, padding, rank) for pair in pairs]
-        image.resample(Filter(tuple(axes)))
-        image.cast(torch.float32)
+    fired, steps = draws.fire_each(
+        t, inner, call.count, lambda size: inner.randomize(size) or inner.distort_steps, keys[0].image.size
+    )
+    size = None
+    for image, linear, padding in keys if fired else ():
+        part = image.only(fired)
+        if part.size != size:
+            size = part.size
+            grids = each(lambda size, steps: list(map(_distorted_axis, size, cells, steps)), size, steps)
+        part.resample(Filter(each(_distortion, size, grids, linear, padding)))
+        part.cast(torch.float32)
 
 
-def _elastic_shape(inner: Any, keys: list[_Key], rank: int) -> Shape:
-    if keys[0].image.ndim != rank + 1:
+def _distortion(size: Shape, grid: list[np.ndarray], linear: bool, padding: Padding) -> tuple[Taps, ...]:
+    pairs = zip(size, grid, strict=True)
+    return tuple(taps.linear(*pair, padding) if linear else taps.nearest(*pair, padding, len(size)) for pair in pairs)
+
+
+def _elastic_shape(inner: Any, keys: list[_Key], rank: int) -> Any:
+    if keys[0].image.rank != rank:
         raise Decline(f"it is for {rank}D images")
     if len(inner.rand_affine_grid.rotate_range) > 3:
         raise Decline("it has more than three rotation ranges")
-    return fit(inner.spatial_size, keys[0].image.size)
+    return shared(each(fit, inner.spatial_size, keys[0].image.size))
 
 
-def _centre(keys: list[_Key], shape: Shape) -> None:
+def _centre(image: Volumes, shape: Any, linear: bool, padding: Padding) -> None:
     """What an elastic step does when it does not fire."""
-    for image, linear, padding in keys:
-        if image.size != shape:
-            pairs = list(zip(image.size, shape, strict=True))
-            between = linear and any((size - length) % 2 or size == 1 for size, length in pairs)
-            matrix = about_centres(np.eye(len(shape) + 1), image.size, shape)
-            warp = Warp(shape, as_sampled(matrix, image.size), linear, padding)
-            axes = tuple(taps.centring(*pair, padding, len(shape)) for pair in pairs)
-            image.resample(warp if between else Filter(axes, as_warp=warp))
-        image.cast(torch.float32)
+    sizes = np.broadcast_to(image.size, (image.count, image.rank))
+    gaps = sizes - shape
+    between = gaps.any(1) & linear & ((gaps % 2 == 1) | (sizes == 1)).any(1)
+    for rows, interpolates in (Subset.of(between), True), (Subset.of(gaps.any(1) & ~between), False):
+        for part in only([image], rows):
+            own = shared(take(shape, rows.rows))
+            if interpolates:
+                matrix = as_sampled(about_centres(identity(image.rank), part.size, own), part.size)
+                part.resample(Warp(own, matrix, linear, padding))
+            else:
+                part.resample(Filter.stack(each(_centring, part.size, own, linear, padding)))
 
 
-def _deform(keys: list[_Key], shifts: Dense, grid: mt.RandAffineGrid) -> None:
-    """Move each output voxel by `shifts`, and then by the affine that `grid` draws."""
-    shape = shifts.full_shape[1:]
+def _centring(size: Shape, shape: Shape, linear: bool, padding: Padding) -> Filter:
+    op = centring(size, shape, padding)
+    return Filter(op.taps, as_warp=op.as_warp._replace(matrix=as_sampled(op.as_warp.matrix, size), linear=linear))
+
+
+def _draw_affine(grid: mt.RandAffineGrid) -> tuple[Sequence[float], ...]:
     grid.randomize()  # MONAI draws again as it builds the grid, and this draw counts
-    drawn = drawn_affine(grid, len(shape))
+    return tuple(one or () for one in (grid.rotate_params, grid.shear_params, grid.translate_params, grid.scale_params))
+
+
+def _deform(keys: list[_Key], shape: Any, drawn: Each) -> None:
+    """Move each output voxel by a row's shifts and then by its affine, for the rows that have `drawn` those."""
+    fired = Subset.of(np.array([row is not None for row in drawn]))
+    if fired:
+        shifts, parameters = zip(*filter(None, drawn), strict=True)
+        field, own = Field.of(Each(shifts)), shared(take(shape, fired.rows))
+        matrices = affine(keys[0].image.rank, *(np.array(kind, float) for kind in zip(*parameters, strict=True)))
     for image, linear, padding in keys:
-        matrix = as_sampled(about_centres(drawn, image.size, shape), image.size)
-        image.resample(Warp(shape, matrix, linear, padding, Displacement(Field.of(shifts), matrix[:-1, :-1])))
+        for part in only([image], ~fired):
+            _centre(part, shared(take(shape, (~fired).rows)), linear, padding)
+        for part in only([image], fired):
+            matrix = as_sampled(about_centres(matrices, part.size, own), part.size)
+            part.resample(Warp(own, matrix, linear, padding, Displacement(field, matrix[:, :-1, :-1])))
         image.cast(torch.float32)
 
 
@@ -140,18 +162,19 @@ def rand_2d_elastic(t: Any, call: Call) -> None:
     keys = _keys(t, inner, call)
     shape, points = _elastic_shape(inner, keys, 2), inner.deform_grid
     spacing = fall_back_tuple(points.spacing, (1.0, 1.0))
-    if t is not inner:
-        t.randomize(None)
-    mt.RandomizableTransform.randomize(inner, None)
-    if inner._do_transform:
-        inner.rand_affine_grid.randomize()  # MONAI also draws an offset for every pixel here, and drops them
-    if not t._do_transform:
-        _centre(keys, shape)
-        return
-    points.randomize(tuple(map(_control_points, shape, spacing)))
-    _deform(
-        keys, _spline_shifts(np.float32(points.rand_mag) * points.random_offset, spacing, shape), inner.rand_affine_grid
-    )
+
+    def draw(shape: Shape) -> tuple[Dense, Any] | None:
+        if t is not inner:
+            t.randomize(None)
+        if draws.open_gate(inner):
+            inner.rand_affine_grid.randomize()  # MONAI also draws an offset for every pixel here, and drops them
+        if not t._do_transform:
+            return None
+        points.randomize(tuple(map(_control_points, shape, spacing)))
+        shifts = _spline_shifts(np.float32(points.rand_mag) * points.random_offset, spacing, shape)
+        return shifts, _draw_affine(inner.rand_affine_grid)
+
+    _deform(keys, shape, each(draw, Each(listed(shape, call.count))))
 
 
 def smoothing_from_cells(size: int, sigma: float) -> tuple[int, Taps]:
@@ -180,11 +203,11 @@ def _smooth_noise(generator: np.random.RandomState, shape: Shape, sigma: float, 
     cells, axes = zip(*(smoothing_from_cells(size, sigma) for size in shape), strict=True)
     ops: list[Op] = [
         Filter(tuple(Taps.copying(np.zeros(count, int)) for count in cells)),
-        Pointwise(Code.MIX, b=2 * magnitude, d=-magnitude, stream=draw_stream(generator, (3, *cells))),
+        Pointwise(Code.MIX, b=2 * magnitude, d=-magnitude, stream=draws.stream(draws.seed(generator), (3, *cells))),
     ]
     if cells[-1] < shape[-1]:  # taps along rows cost the most, so they are applied while there are few rows
-        ops.append(Filter((*map(taps.identity, cells[:-1]), axes[-1])))
-        axes = (*axes[:-1], taps.identity(shape[-1]))
+        ops.append(Filter((*map(taps.unchanged, cells[:-1]), axes[-1])))
+        axes = (*axes[:-1], taps.unchanged(shape[-1]))
     return Dense(
         (3, *shape), torch.zeros(3, 1, 1, 1, dtype=torch.float32, device="cpu"), [*ops, Filter(axes)], shared=True
     )
@@ -195,10 +218,13 @@ def rand_3d_elastic(t: Any, call: Call) -> None:
     inner = getattr(t, "rand_3d_elastic", t)
     keys = _keys(t, inner, call)
     shape = _elastic_shape(inner, keys, 3)
-    if t is not inner:
-        t.randomize(None)
-    inner.randomize((0, 0, 0))  # all that MONAI draws, but the field
-    if t._do_transform:
-        _deform(keys, _smooth_noise(inner.R, shape, inner.sigma, inner.magnitude), inner.rand_affine_grid)
-    else:
-        _centre(keys, shape)
+
+    def draw(shape: Shape) -> tuple[Dense, Any] | None:
+        if t is not inner:
+            t.randomize(None)
+        inner.randomize((0, 0, 0))  # all that MONAI draws, but the field
+        if not t._do_transform:
+            return None
+        return _smooth_noise(inner.R, shape, inner.sigma, inner.magnitude), _draw_affine(inner.rand_affine_grid)
+
+    _deform(keys, shape, each(draw, Each(listed(shape, call.count))))

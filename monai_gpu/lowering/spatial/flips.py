@@ -8,12 +8,13 @@ from typing import Any
 import monai.transforms as mt
 from monai.utils import ensure_tuple
 
-from monai_gpu.core.ops import Shape, View
-from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.history import nest, push, record, temporary
-from monai_gpu.tracing.metadata import Record
+from monai_gpu.core.rows import Each, Shape, each, listed, shared, take
+from monai_gpu.core.views import View
+from monai_gpu.tracing import draws
+from monai_gpu.tracing.call import Call, check_ranks
+from monai_gpu.tracing.history import Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes, only
 
 
 def spatial_axes(given: Any, rank: int) -> Shape:
@@ -32,18 +33,22 @@ def _spatial_axes(given: int | Shape | None, rank: int) -> Shape:
     return found
 
 
-def _with_axes(call: Call, given: Any) -> list[tuple[Volume, Shape]]:
+def _with_axes(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
     axes_of = _spatial_axes if given is None or type(given) is int else spatial_axes
-    return [(image, axes_of(given, len(image.shape) - 1)) for image in call.images()]
+    return [(image, axes_of(given, image.rank)) for image in call.images(any_dtypes=True)]
 
 
-def _flip(image: Volume, axes: Shape, header: Record | None, given: Any) -> Record | None:
-    image.view(View.flip(image.size, axes))
-    return header and record(header, image.size, {"axes": given})
+def flip(image: Volumes, axes: Any) -> None:
+    image.view(View.stack(each(View.flip, image.size, axes)))
+
+
+def _flip(image: Volumes, axes: Any, header: Record | None, given: Any) -> Record | None:
+    flip(image, axes)
+    return header and record(header, image.size, {"axes": Each(listed(given, image.count))})
 
 
 @lowers(mt.Flip, mt.Flipd)
-def flip(t: Any, call: Call) -> None:
+def fixed_flip(t: Any, call: Call) -> None:
     flipper = getattr(t, "flipper", t)
     header = call.header(flipper)
     for image, axes in _with_axes(call, flipper.spatial_axis):
@@ -52,51 +57,50 @@ def flip(t: Any, call: Call) -> None:
 
 @lowers(mt.RandFlip, mt.RandFlipd, needs="_do_transform")
 def rand_flip(t: Any, call: Call) -> None:
-    images = _with_axes(call, t.flipper.spatial_axis)
-    t.randomize(None)
-    header, inner = call.header(t), call.header(t.flipper) if t._do_transform else None
+    images, fired = _with_axes(call, t.flipper.spatial_axis), draws.gate(t, call.count)
+    header, inner = call.header(t), call.header(t.flipper)
     for image, axes in images:
-        done = _flip(image, axes, inner, t.flipper.spatial_axis) if t._do_transform else None
-        if header:
-            push(image, nest(header, image, done))
-
-
-def _axis_flip(t: mt.RandAxisFlip, call: Call, image: Volume) -> Record | None:
-    axis = t._axis
-    done = _flip(image, spatial_axes(axis, image.ndim - 1), call.header(t.flipper), axis) if t._do_transform else None
-    return nest(call.header(t), image, done)
+        push_skipped(image, fired, header)
+        if fired:
+            part = image.only(fired)
+            push(part, nest(header, part, _flip(part, axes, inner, t.flipper.spatial_axis)))
 
 
 @lowers(mt.RandAxisFlip, needs="_do_transform _axis")
-def rand_axis_flip(t: Any, call: Call) -> None:
-    (image,) = call.images()
-    t.randomize(image)
-    push(image, _axis_flip(t, call, image))
-
-
 @lowers(mt.RandAxisFlipd, needs="_do_transform flipper._axis")
-def rand_axis_flip_d(t: Any, call: Call) -> None:
-    images = call.images()
-    if any(image.ndim != images[0].ndim for image in images):
-        raise Decline("its keys differ in their number of axes")
-    t.randomize(None)
-    t.flipper.randomize(images[0])
+def rand_axis_flip(t: Any, call: Call) -> None:
+    images, inner = call.images(any_dtypes=True), t.flipper if hasattr(t, "keys") else t
+    check_ranks(images)
+
+    def draw() -> int:
+        if draws.open_gate(inner):
+            inner._axis = inner.R.randint(images[0].rank)
+        return int(inner._axis or 0)
+
+    if t is inner:
+        fired, axes = draws.fire_each(t, t, call.count, draw)
+    else:  # an axis is drawn for every row
+        fired = draws.gate(t, call.count)
+        axes = take(Each([draw() for _ in range(call.count)]), fired.rows)
     header = call.header(t)
     for image in images:
-        push(image, nest(header, image, _axis_flip(t.flipper, call, image) if t._do_transform else None))
+        push_skipped(image, fired, header)
+    for part in only(images, fired):
+        done = _flip(part, Each(zip(axes, strict=True)), call.header(inner.flipper), axes)
+        push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
 
 
-def _with_plane(call: Call, given: Any) -> list[tuple[Volume, Shape]]:
+def _with_plane(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
     images = _with_axes(call, given)
     if len(images[0][1]) != 2:
         raise Decline(f"{given} is no plane")
     return images
 
 
-def _turn(image: Volume, plane: Shape, k: int, header: Record | None) -> Record | None:
+def _turn(image: Volumes, plane: Shape, k: Any, header: Record | None) -> Record | None:
     size = image.size
-    image.view(View.rot90(size, k % 4, plane))
-    return header and record(header, size, {"axes": list(plane), "k": k % 4})
+    image.view(View.stack(each(View.rot90, size, k, plane)))
+    return header and record(header, size, {"axes": list(plane), "k": k})
 
 
 @lowers(mt.Rotate90, mt.Rotate90d)
@@ -104,14 +108,24 @@ def rotate90(t: Any, call: Call) -> None:
     rotator = getattr(t, "rotator", t)
     header = call.header(rotator)
     for image, plane in _with_plane(call, rotator.spatial_axes):
-        push(image, _turn(image, plane, rotator.k, header))
+        push(image, _turn(image, plane, rotator.k % 4, header))
 
 
 @lowers(mt.RandRotate90, mt.RandRotate90d, needs="_do_transform _rand_k")
 def rand_rotate90(t: Any, call: Call) -> None:
     images = _with_plane(call, t.spatial_axes)
-    t.randomize()
+
+    def draw() -> int:
+        if call.keys is not None or draws.open_gate(t):
+            t._rand_k = t.R.randint(t.max_k) + 1
+        if call.keys is not None:  # the dictionary form draws its gate last
+            draws.open_gate(t)
+        return int(t._rand_k % 4)
+
+    fired, turns = draws.fire_each(t, t, call.count, draw)
     header = call.header(t)
     for image, plane in images:
-        done = _turn(image, plane, t._rand_k, temporary("Rotate90", header)) if t._do_transform else None
-        push(image, nest(header, image, done))
+        push_skipped(image, fired, header)
+        if fired:
+            part = image.only(fired)
+            push(part, nest(header, part, _turn(part, plane, shared(turns), temporary("Rotate90", header))))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -14,17 +13,17 @@ from monai.transforms.spatial import functional
 from monai.transforms.utils import scale_affine
 from monai.utils import TraceKeys, ensure_tuple
 
-from monai_gpu.core.ops import Filter, Padding, Shape, Taps, View, Warp
+from monai_gpu.core.ops import Filter, Padding, Taps, Warp
+from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, listed, shared
+from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_box, margins
-from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of, pad_record
-from monai_gpu.lowering.spatial.warps import skip_as_float
-from monai_gpu.tracing import taps
+from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of
+from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import fit, pad_mode, resize_mode, working_dtype
-from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.history import nest, push, record, temporary
-from monai_gpu.tracing.metadata import Record
+from monai_gpu.tracing.call import Call, check_ranks
+from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes
 
 
 class _Scaling(NamedTuple):
@@ -56,7 +55,7 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     box = centre_box(final, scaled)
     gaps = [wanted - length for wanted, length in zip(final, box.shape, strict=True)]
     widths = tuple((gap // 2, gap - gap // 2) for gap in gaps)
-    shift = View.crop(tuple(start - gap // 2 for start, gap in zip(box.starts, gaps, strict=True)), final).matrix
+    shift = translation(box.starts - np.array(gaps) // 2)
     # Older versions of MONAI leave align_corners out of the affine.
     options = {"align_corners": aligned} if _monai_takes(scale_affine, "align_corners") else {}
     matrix = np.asarray(scale_affine(size, scaled, **options)).dot(shift)
@@ -73,11 +72,15 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     return _Scaling(Filter(axes, as_warp=as_warp, pads=any(gaps)), matrix, box, margins(scaled, box), widths)
 
 
-def _scale(image: Volume, how: _Scaling) -> None:
-    if how.op:
-        image.resample(how.op)
-    image.cast(torch.float32)
-    image.move(how.matrix)
+def _scale(image: Volumes, how: _Scaling | Each) -> None:
+    if isinstance(how, _Scaling):
+        op, matrix, part = how.op, how.matrix, image
+    else:
+        rows, matrix = Subset.of(np.array([one.op is not None for one in how])), np.array([one.matrix for one in how])
+        op, part = (Filter.stack(Each([one.op for one in how if one.op])), image.only(rows)) if rows else (None, image)
+    if op:
+        part.resample(op)
+    image.move(matrix)
 
 
 def _extra(mode: Any, align_corners: Any, dtype: Any, own: torch.dtype) -> dict[str, Any]:
@@ -96,11 +99,13 @@ class _Zooming(NamedTuple):
     padding_mode: Any
 
 
-def _zooming(t: mt.RandZoom, image: Volume, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Zooming:
-    size, smallest = image.size, min(t.min_zoom + t.max_zoom)
-    if len(t.min_zoom) > len(size) or (min(size) * smallest < 1 and _may_vanish(t, size)):
-        raise Decline(f"its zoom factors do not suit an image of size {size}")
-    zooming = _zooming_in(len(size), mode, padding_mode, align_corners, dtype, t.keep_size and smallest < 1)
+def _zooming(t: mt.RandZoom, image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Zooming:
+    smallest = min(t.min_zoom + t.max_zoom)
+    for size in distinct(image.size):
+        if len(t.min_zoom) > len(size) or (min(size) * smallest < 1 and _may_vanish(t, size)):
+            raise Decline(f"its zoom factors do not suit an image of size {size}")
+    dtype = working_dtype(dtype, image.dtype)
+    zooming = _zooming_in(image.rank, mode, padding_mode, align_corners, dtype, t.keep_size and smallest < 1)
     if t.kwargs and _monai_takes(functional.zoom, "kwargs") and constant_of(zooming.padding, t.kwargs):
         raise Decline("padding a zoom with a constant other than 0 is not fused")
     return zooming
@@ -117,65 +122,57 @@ def _zooming_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dty
     return _Zooming(extra, resize_mode(mode, align_corners, rank), bool(align_corners), padding, padding_mode)
 
 
-def _draw(t: mt.RandZoom, rank: int) -> None:
-    """`t.randomize`, at a third of its cost."""
-    t._do_transform = t.R.random_sample() < t.prob
-    if t._do_transform:
-        drawn = [low + (high - low) * t.R.random_sample() for low, high in zip(t.min_zoom, t.max_zoom, strict=True)]
-        t._zoom = _spread(drawn, rank)
-
-
-def _spread(factors: list[float], rank: int) -> list[float]:
+def _spread(factors: list[Any], rank: int) -> list[Any]:
     """One factor is for all axes; of two, the second is for the last."""
     return factors[:1] * (rank - len(factors)) + factors
 
 
-def _zoom(t: mt.RandZoom, image: Volume, zooming: _Zooming, header: Record | None) -> Record | None:
-    size = image.size
-    scaled = tuple([math.floor(whole * factor) for whole, factor in zip(size, t._zoom, strict=True)])
-    how = scaling(size, scaled, size if t.keep_size else scaled, zooming.mode, zooming.aligned, zooming.padding)
+def _zoom(
+    image: Volumes, factors: np.ndarray, keep_size: bool, zooming: _Zooming, header: Record | None
+) -> Record | None:
+    size, scaled = image.size, as_shapes(factors * image.size)
+    how = each(scaling, size, scaled, size if keep_size else scaled, zooming.mode, zooming.aligned, zooming.padding)
     _scale(image, how)
-    if header is None:
-        return None
+    header = temporary("Zoom", header)
+    return header and record(header, size, Later(_zoom_extra, zooming, scaled, how, header))
+
+
+def _zoom_extra(zooming: _Zooming, scaled: Shape, how: _Scaling, header: Record) -> dict[str, Any]:
     refit = None
-    if image.size != scaled:
+    if any(how.cropped) or any(map(any, how.widths)):
+        padded = {"padded": ((0, 0), *how.widths), "mode": f"{zooming.padding_mode}"}
         parts = {
-            "pad_info": pad_record(temporary("SpatialPad", header), how.box.shape, how.widths, zooming.padding_mode),
+            "pad_info": record(temporary("SpatialPad", header), how.box.shape, padded),
             "crop_info": record(temporary("CenterSpatialCrop", header), scaled, {"cropped": how.cropped.copy()}),
         }
         refit = record(temporary("ResizeWithPadOrCrop", header), scaled, parts)
-    extra = {**zooming.extra, "do_padcrop": refit is not None, "padcrop": refit or {}}
-    return nest(header, image, record(temporary("Zoom", header), size, extra))
+    return {**zooming.extra, "do_padcrop": refit is not None, "padcrop": refit or {}}
 
 
 @lowers(mt.RandZoom, needs="_do_transform _zoom")
-def rand_zoom(t: Any, call: Call) -> None:
-    (image,) = call.images()
-    zooming = _zooming(t, image, t.mode, t.padding_mode, t.align_corners, t.dtype)
-    _draw(t, len(image.shape) - 1)
-    if t._do_transform:
-        push(image, _zoom(t, image, zooming, call.header(t)))
-    else:
-        skip_as_float(image, call.header(t))
-
-
 @lowers(mt.RandZoomd, needs="_do_transform rand_zoom._zoom")
-def rand_zoom_d(t: Any, call: Call) -> None:
-    inner, images, cases = t.rand_zoom, call.images(), []
+def rand_zoom(t: Any, call: Call) -> None:
+    inner, images, cases = getattr(t, "rand_zoom", t), call.images(), []
+    check_ranks(images)
     for image in images:
-        if image.ndim != images[0].ndim:
-            raise Decline("its keys differ in their number of axes")
-        i = image.slot
-        given = t.mode[i] or inner.mode, t.padding_mode[i] or inner.padding_mode, t.align_corners[i], t.dtype[i]
+        given = t.mode, t.padding_mode, t.align_corners, t.dtype
+        if t is not inner:
+            mode, padding_mode, align_corners, dtype = (values[image.slot] for values in given)
+            given = mode or inner.mode, padding_mode or inner.padding_mode, align_corners, dtype or inner.dtype
         cases.append((image, _zooming(inner, image, *given)))
-    t.randomize(None)
-    _draw(inner, images[0].ndim - 1)
-    header, inner_header = call.header(t), call.header(inner) if t._do_transform else None
+    bounds = draws.ranges(*zip(inner.min_zoom, inner.max_zoom, strict=True))
+    fired, factors, last = draws.fire_after_drawing(t, inner, call.count, bounds)
+    factors = factors[:, _spread(list(range(factors.shape[1])), images[0].rank)]
+    if len(last):
+        inner._zoom = _spread(last[-1].tolist(), images[0].rank)
+    header = call.header(t)
     for image, zooming in cases:
-        if t._do_transform:
-            push(image, nest(header, image, _zoom(inner, image, zooming, inner_header)))
-        else:
-            skip_as_float(image, header)
+        push_skipped(image, fired, header)
+        if fired:
+            part = image.only(fired)
+            done = _zoom(part, factors, inner.keep_size, zooming, header)
+            push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
+        image.cast(torch.float32)
 
 
 def _resized_shape(resizer: mt.Resize, size: Shape) -> Shape:
@@ -206,13 +203,15 @@ def resize(t: Any, call: Call) -> None:
         mode, aligned, dtype, smooths, sigma = (
             getattr(resizer, name) if value is None else value for name, value in zip(names, own, strict=True)
         )
-        shape = _resized_shape(resizer, image.size)
+        shape = shared(each(_resized_shape, resizer, image.size))
         extra = {**_extra(mode, aligned, dtype, image.dtype), "new_dim": 0}
-        blur = _anti_aliasing(image.size, shape, sigma) if smooths else None
-        cases.append((image, shape, resize_mode(mode, aligned, len(shape)), bool(aligned), blur, extra))
+        blurs = listed(each(_anti_aliasing, image.size, shape, sigma), call.count) if smooths else []
+        cases.append((image, shape, resize_mode(mode, aligned, image.rank), bool(aligned), blurs, extra))
     header = call.header(resizer)
-    for image, shape, mode, aligned, blur, extra in cases:
+    for image, shape, mode, aligned, blurs, extra in cases:
         push(image, record(header, image.size, extra))
-        if blur:
-            image.resample(blur)
-        _scale(image, scaling(image.size, shape, shape, mode, aligned))
+        if any(blurs):
+            blurred = image.only(Subset.of(np.array([blur is not None for blur in blurs])))
+            blurred.resample(Filter.stack(Each(filter(None, blurs))))
+        _scale(image, each(scaling, image.size, shape, shape, mode, aligned))
+        image.cast(torch.float32)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import operator
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -12,63 +11,27 @@ import numpy as np
 import torch
 from monai import config
 from monai.networks.layers import AffineTransform
-from monai.transforms.utils import create_shear
 from monai.utils import TraceKeys
 from torch.nn.functional import grid_sample
 
-from monai_gpu.core.ops import Apply, Filter, Padding, Shape, Warp
-from monai_gpu.core.planner import arithmetic_dtype
-from monai_gpu.tracing import taps
+from monai_gpu.core.ops import Apply, Filter, Padding, Warp, arithmetic_dtype
+from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distinct, each, first, identity, shared, take
+from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled, rotation
+from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding, working_dtype
-from monai_gpu.tracing.context import Call
-from monai_gpu.tracing.history import nest, push, record, temporary
-from monai_gpu.tracing.metadata import Record
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes, only
 
 
-def rotation(rank: int, x: float = 0.0, y: float = 0.0, z: float = 0.0) -> np.ndarray:
-    """MONAI's homogeneous rotation: by `x` in 2D, and about each axis in turn in 3D."""
-    sx, cx = math.sin(x), math.cos(x)
-    if rank == 2:
-        return np.array([cx, -sx, 0.0, sx, cx, 0.0, 0.0, 0.0, 1.0]).reshape(3, 3)
-    sy, cy, sz, cz = math.sin(y), math.cos(y), math.sin(z), math.cos(z)
-    first = cy * cz, -cy * sz, sy, 0.0
-    second = sx * sy * cz + cx * sz, cx * cz - sx * sy * sz, -sx * cy, 0.0
-    third = sx * sz - cx * sy * cz, cx * sy * sz + sx * cz, cx * cy, 0.0
-    return np.array([*first, *second, *third, 0.0, 0.0, 0.0, 1.0]).reshape(4, 4)
-
-
-def draw_angles(t: mt.RandRotate) -> None:
-    """`t.randomize()`, at a third of its cost."""
-    x, far_x, y, far_y, z, far_z = map(float, (*t.range_x[:2], *t.range_y[:2], *t.range_z[:2]))
-    if not math.isfinite(far_x - x + far_y - y + far_z - z):
-        t.randomize()  # for NumPy's error
-        return
-    t._do_transform = t.R.random_sample() < t.prob
-    if t._do_transform:
-        first, second, third = t.R.random_sample(3).tolist()
-        t.x, t.y, t.z = x + (far_x - x) * first, y + (far_y - y) * second, z + (far_z - z) * third
-
-
-def about_centres(matrix: np.ndarray, size: Shape, shape: Shape) -> np.ndarray:
-    """The index map from `shape` to `size` for a `matrix` that has both their centres at the origin."""
-    return _from_centre(size, 1).dot(matrix).dot(_from_centre(shape, -1))
-
-
-@lru_cache(1024)
-def _from_centre(size: Shape, sign: int) -> np.ndarray:
-    shift = np.eye(len(size) + 1)
-    shift[:-1, -1] = [sign * (whole - 1) / 2 for whole in size]
-    return shift
-
-
-def warp(image: Volume, shape: Shape, matrix: np.ndarray, mode: str, padding: Padding) -> None:
+def warp(image: Volumes, shape: Any, matrix: np.ndarray, mode: str, padding: Padding) -> None:
     """Resample in one of `warp_mode`'s modes."""
     op = Warp(shape, matrix, mode != "nearest", padding)
     if mode == "bicubic":
         image.cast(arithmetic_dtype(image.dtype))
-        image.apply(Apply(partial(_bicubic, op=op), image.shape[:1] + shape, image.dtype, interpolates=True))
+        functions = Each(partial(_bicubic, op=op.for_rows(row)) for row in range(image.count))
+        image.apply(Apply(functions, each(image.channels.__add__, shape), image.dtype, interpolates=True))
     else:
         image.resample(op)
 
@@ -92,10 +55,10 @@ class _Sampling(NamedTuple):
     align_corners: bool
 
 
-def _sampling(image: Volume, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Sampling:
-    if align_corners and 1 in image.size:
+def _sampling(image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Sampling:
+    if align_corners and any(1 in size for size in distinct(image.size)):
         raise Decline("align_corners=True is not fused for an axis of one voxel")
-    return _sampling_in(len(image.shape) - 1, mode, padding_mode, align_corners, working_dtype(dtype, image.dtype))
+    return _sampling_in(image.rank, mode, padding_mode, align_corners, working_dtype(dtype, image.dtype))
 
 
 @lru_cache(256, typed=True)
@@ -112,23 +75,6 @@ def _sampling_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dt
     return _Sampling(extra, warp_mode(mode, rank), padding, bool(align_corners))
 
 
-def _rotate(t: mt.RandRotate, image: Volume, sampling: _Sampling, header: Record | None) -> Record | None:
-    size = shape = image.size
-    turn = rotation(len(size), t.x, t.y, t.z)
-    if not t.keep_size:
-        shape = tuple((np.abs(turn[:-1, :-1]).dot(size) + 0.5).astype(int).tolist())
-    sampled = matrix = about_centres(turn, size, shape)
-    if sampling.align_corners and _monai_shrinks_aligned_warps():
-        sampled = np.linalg.inv(_corners_to_faces(size)) @ matrix @ _corners_to_faces(shape)
-    warp(image, shape, sampled, sampling.mode, sampling.padding)
-    image.cast(torch.float32)
-    image.move(matrix)
-    if header is None:
-        return None
-    inner = record(temporary("Rotate", header), size, {"rot_mat": matrix.copy(), **sampling.extra})
-    return nest(header, image, inner)
-
-
 def _corners_to_faces(size: Shape) -> np.ndarray:
     matrix = np.diag([*(whole / max(whole - 1, 1) for whole in size), 1.0])
     matrix[:-1, -1] = -0.5
@@ -143,152 +89,190 @@ def _monai_shrinks_aligned_warps() -> bool:
     return bool(AffineTransform(align_corners=True)(ramp, shift)[0, 0, 1, 0] < 0.9)
 
 
-def skip_as_float(image: Volume, header: Record | None) -> None:
-    """What a resampling step does when it does not fire."""
-    image.cast(torch.float32)
-    push(image, nest(header, image, None))
+def draw_angles(t: Any, count: int) -> tuple[Subset, np.ndarray]:
+    """The rows for which a `RandRotate` or `RandRotated` fires, and their three angles."""
+    inner = getattr(t, "rand_rotate", t)
+    bounds = draws.ranges(inner.range_x, inner.range_y, inner.range_z)
+    fired, angles, drawn = draws.fire_after_drawing(t, inner, count, bounds)
+    draws.keep_last(inner, "x y z", drawn)
+    return fired, angles
 
 
-@lowers(mt.RandRotate, needs="_do_transform")
+def _rotation_maps(angles: np.ndarray, size: Any, keep_size: bool) -> tuple[Any, np.ndarray]:
+    """The shape of a rotation's result, and its index map."""
+    turn, shape = rotation(len(first(size)), angles), size
+    if not keep_size:
+        shape = as_shapes((np.abs(turn[:, :-1, :-1]) @ np.array(size)[..., None])[..., 0] + 0.5)
+    return shape, about_centres(turn, size, shape)
+
+
+@lowers(mt.RandRotate, mt.RandRotated, needs="_do_transform")
 def rand_rotate(t: Any, call: Call) -> None:
-    (image,) = call.images()
-    sampling = _sampling(image, t.mode, t.padding_mode, t.align_corners, t.dtype)
-    draw_angles(t)
-    if t._do_transform:
-        push(image, _rotate(t, image, sampling, call.header(t)))
-    else:
-        skip_as_float(image, call.header(t))
-
-
-@lowers(mt.RandRotated, needs="_do_transform")
-def rand_rotate_d(t: Any, call: Call) -> None:
-    inner, cases = t.rand_rotate, []
+    inner, cases = getattr(t, "rand_rotate", t), []
     for image in call.images():
-        i = image.slot
-        given = t.mode[i] or inner.mode, t.padding_mode[i] or inner.padding_mode, t.align_corners[i] or False
-        cases.append((image, _sampling(image, *given, t.dtype[i] or inner.dtype)))
-    t.randomize(None)
-    draw_angles(inner)
-    header, inner_header = call.header(t), call.header(inner) if t._do_transform else None
+        given = t.mode, t.padding_mode, t.align_corners, t.dtype
+        if t is not inner:
+            mode, padding_mode, align_corners, dtype = (values[image.slot] for values in given)
+            given = mode or inner.mode, padding_mode or inner.padding_mode, align_corners or False, dtype or inner.dtype
+        cases.append((image, _sampling(image, *given)))
+    (fired, angles), header, size = draw_angles(t, call.count), call.header(t), None
     for image, sampling in cases:
-        if t._do_transform:
-            push(image, nest(header, image, _rotate(inner, image, sampling, inner_header)))
-        else:
-            skip_as_float(image, header)
+        push_skipped(image, fired, header)
+        if fired:
+            part = image.only(fired)
+            if part.size != size:
+                size = part.size
+                shape, matrix = _rotation_maps(angles, size, inner.keep_size)
+            sampled = matrix
+            if sampling.align_corners and _monai_shrinks_aligned_warps():
+                before, after = (as_array(each(_corners_to_faces, one)) for one in (size, shape))
+                sampled = np.linalg.inv(before) @ matrix @ after
+            warp(part, shape, sampled, sampling.mode, sampling.padding)
+            part.move(matrix)
+            done = record(temporary("Rotate", header), size, {"rot_mat": matrix, **sampling.extra})
+            push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
+        image.cast(torch.float32)
 
 
-def _intervals(grid: mt.RandAffineGrid) -> list[list[tuple[float, float]]]:
-    """Where `grid` draws its angles, shears, shifts and scales from."""
-    groups = []
+class _Parameters(NamedTuple):
+    """Where a `RandAffineGrid` draws its angles, shears, shifts and scales from, and where each kind ends."""
+
+    bounds: draws.Ranges
+    stops: list[int]
+
+
+def _parameters(grid: mt.RandAffineGrid) -> _Parameters:
+    pairs: list[Any] = []
+    stops = []
     for given in (grid.rotate_range, grid.shear_range, grid.translate_range, grid.scale_range):
-        entries = [one.tolist() if hasattr(one, "tolist") else one for one in given if one is not None]
-        pairs = [(-one, one) if isinstance(one, (float, int)) else one for one in entries]
-        if not all(isinstance(pair, tuple | list) and len(pair) == 2 and math.isfinite(sum(pair)) for pair in pairs):
-            raise Decline(f"{given} are not finite numbers or pairs of them")
-        groups.append(pairs)
-    return groups
+        for one in given:
+            one = one.tolist() if hasattr(one, "tolist") else one
+            if isinstance(one, (float, int)):
+                pairs.append((-one, one))
+            elif isinstance(one, tuple | list) and len(one) == 2:
+                pairs.append(one)
+            elif one is not None:
+                raise Decline(f"{given} are not numbers or pairs of them")
+        stops.append(len(pairs))
+    return _Parameters(draws.ranges(*pairs), stops)
 
 
-def _draw_second(grid: mt.RandAffineGrid, intervals: list[list[tuple[float, float]]], draws: int) -> None:
-    """Use up `draws` calls of `grid.randomize()`, and keep the parameters of the second, which MONAI builds from."""
-    count = sum(map(len, intervals))
-    shares = iter(grid.R.random_sample(draws * count).tolist()[count:])
-    if draws > 1:
-        drawn = [[low + (high - low) * next(shares) for low, high in group] for group in intervals]
-        grid.rotate_params, grid.shear_params, grid.translate_params = drawn[:3]
-        grid.scale_params = [scale + 1 for scale in drawn[3]]
+def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: np.ndarray, fired: Subset, rank: int) -> Any:
+    """Use up so many `calls` of `grid.randomize()` for each row. MONAI builds a matrix from the second."""
+    (lows, lengths), (a, b, c, _), ends = parameters.bounds, parameters.stops, calls.cumsum()
+    numbers = grid.R.random_sample((ends.item(-1), len(lows)))
+    if not fired:
+        return None
+    drawn = numbers[(ends - calls + 1)[fired.rows]] * lengths + lows
+    drawn[:, c:] += 1
+    last = drawn[-1].tolist()
+    grid.rotate_params, grid.shear_params = last[:a], last[a:b]
+    grid.translate_params, grid.scale_params = last[b:c], last[c:]
+    return affine(rank, drawn[:, :a], drawn[:, a:b], drawn[:, b:c], drawn[:, c:])
 
 
-def drawn_affine(grid: mt.RandAffineGrid, rank: int) -> np.ndarray:
-    """The float32 matrix of the parameters that `grid` drew last."""
-    matrix = rotation(rank, *(grid.rotate_params or ())[:3])
-    if grid.shear_params:
-        matrix = matrix.dot(create_shear(rank, grid.shear_params))
-    if shift := (grid.translate_params or [])[:rank]:
-        matrix[:, -1] += matrix[:, : len(shift)].dot(shift)
-    if scale := (grid.scale_params or [])[:rank]:
-        matrix *= scale + [1.0] * (rank + 1 - len(scale))
-    return matrix.astype(np.float32)
-
-
-def _affine_modes(t: mt.RandAffine, image: Volume, mode: Any, padding_mode: Any) -> _Sampling:
+def _affine_modes(t: mt.RandAffine, image: Volumes, mode: Any, padding_mode: Any) -> _Sampling:
     if config.USE_COMPILED:
         raise Decline("MONAI's compiled resampler is in use")
     if len(t.rand_affine_grid.rotate_range) > 3:
         raise Decline("it has more than three rotation ranges")
     mode, padding_mode = t.mode if mode is None else mode, t.padding_mode if padding_mode is None else padding_mode
     extra = {"mode": mode, "padding_mode": padding_mode, "align_corners": False}
-    return _Sampling(extra, warp_mode(mode, image.ndim - 1), warp_padding(padding_mode), False)
+    return _Sampling(extra, warp_mode(mode, image.rank), warp_padding(padding_mode), False)
 
 
-def _affine(
-    image: Volume, drawn: np.ndarray | None, shape: Shape, sampling: _Sampling, resamples: bool, header: Record | None
-) -> Record | None:
-    size = image.size
-    centred = np.eye(len(size) + 1, dtype=np.float32) if drawn is None else drawn
-    matrix = about_centres(centred, size, shape)
-    if resamples and sampling.mode == "nearest" and size != shape:
+def _affine_record(header: Record | None, size: Any, drawn: Any, sampling: _Sampling, resamples: bool) -> Record | None:
+    matrix = Later(_identity_tensor, size) if drawn is None else Later(torch.from_numpy, drawn)
+    return header and record(header, size, {"affine": matrix, "do_resampling": resamples, **sampling.extra})
+
+
+def _identity_tensor(size: Shape) -> torch.Tensor:
+    return torch.eye(len(size) + 1, dtype=torch.float32, device="cpu")
+
+
+def _resample_affine(image: Volumes, drawn: np.ndarray | None, shape: Any, sampling: _Sampling) -> None:
+    """Resample to `shape` along the `drawn` matrices, or without them about the centre."""
+    size, centred = image.size, identity(image.rank) if drawn is None else drawn
+    sampled = matrix = about_centres(centred, size, shape)
+    if sampling.mode == "nearest" and size != shape:
         _settle_ties(image, centred, shape, sampling.padding)
-    if resamples and (drawn is not None or sampling.mode != "nearest"):
         sampled = matrix if image.size == size else about_centres(centred, image.size, shape)
+    if drawn is not None or sampling.mode != "nearest":
         warp(image, shape, as_sampled(sampled, image.size), sampling.mode, sampling.padding)
-    image.cast(torch.float32)
     image.move(matrix)
-    extra = header and {"affine": torch.from_numpy(centred), "do_resampling": resamples, **sampling.extra}
-    return record(header, size, extra)
 
 
-def _settle_ties(image: Volume, centred: np.ndarray, shape: Shape, padding: Padding) -> None:
+def _settle_ties(image: Volumes, centred: np.ndarray, shape: Any, padding: Padding) -> None:
     """Bring the axes that `centred` leaves alone to their final length, with the voxels that MONAI would pick.
 
     Where such an axis changes its length by an odd number, every point on it is a tie. With no other motion, this is
     all the resampling that there is.
     """
-    size, still = image.size, (centred == np.eye(len(centred))).all(1)
-    tied = [still.all() or (still[axis] and (size[axis] - shape[axis]) % 2) for axis in range(len(size))]
-    if any(tied):
-        cut = tuple(length if tie else whole for whole, length, tie in zip(size, shape, tied, strict=True))
-        axes = tuple(taps.centring(*pair, padding, len(size)) for pair in zip(size, cut, strict=True))
-        image.resample(Filter(axes, as_warp=Warp(cut, about_centres(np.eye(len(centred)), size, cut), False, padding)))
+    still = (centred == identity(image.rank)).all(-1)[..., :-1]
+    if not still.any():
+        return
+    gaps = np.broadcast_to(np.subtract(image.size, shape), (image.count, image.rank))
+    tied = still.all(-1, keepdims=True) | (still & (gaps % 2 == 1))
+    if rows := Subset.of(tied.any(1) & gaps.any(1)):
+        part, cut = image.only(rows), as_shapes(np.where(tied, shape, image.size)[rows.rows])
+        part.resample(Filter.stack(each(centring, part.size, cut, padding)))
 
 
-def as_sampled(matrix: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """MONAI normalises an axis of one voxel as if it had two, which halves its coordinates."""
-    return matrix * np.array([[0.5 if whole == 1 else 1] for whole in (*size, 0)]) if 1 in size else matrix
+@lru_cache(256)
+def centring(size: Shape, shape: Shape, padding: Padding) -> Filter:
+    """MONAI's resampling of the centre of `size` to `shape`, by nearest neighbour."""
+    axes = tuple(taps.centred(*pair, padding, len(size)) for pair in zip(size, shape, strict=True))
+    return Filter(axes, as_warp=Warp(shape, about_centres(identity(len(size)), size, shape), False, padding))
+
+
+def _resized(shape: Any, size: Any, count: int) -> np.ndarray:
+    """Which rows have another `shape` than `size`."""
+    return np.full(count, each(operator.ne, shape, size))
 
 
 @lowers(mt.RandAffine, needs="_do_transform")
 def rand_affine(t: Any, call: Call) -> None:
-    (image,) = call.images()
-    sampling, shape, drawn = _affine_modes(t, image, None, None), fit(t.spatial_size, image.size), None
-    intervals = _intervals(t.rand_affine_grid)
-    mt.RandomizableTransform.randomize(t, None)
-    if t._do_transform:
-        _draw_second(t.rand_affine_grid, intervals, 2)
-        drawn = drawn_affine(t.rand_affine_grid, len(shape))
-    elif shape == image.size and t.resampler.device is not None:
-        image.to(call.context.device(t.resampler.device))
-    push(image, _affine(image, drawn, shape, sampling, t._do_transform or shape != image.size, call.header(t)))
+    (image,), header = call.images(), call.header(t)
+    sampling, parameters = _affine_modes(t, image, None, None), _parameters(t.rand_affine_grid)
+    shape = shared(each(fit, t.spatial_size, image.size))
+    fired, resized = draws.gate(t, call.count), _resized(shape, image.size, call.count)
+    drawn = _draw_affines(t.rand_affine_grid, parameters, 2 * fired.flags, fired, image.rank)
+    skipped = header and {**header, "do_transforms": False}
+    for part in only([image], Subset.of(~fired.flags & ~resized)):
+        push(part, _affine_record(skipped, part.size, None, sampling, False))
+        part.move(identity(image.rank))
+        part.to(None if t.resampler.device is None else call.context.device(t.resampler.device))
+    for rows, matrices, own in (fired, drawn, header), (Subset.of(~fired.flags & resized), None, skipped):
+        for part in only([image], rows):
+            push(part, _affine_record(own, part.size, matrices, sampling, True))
+            _resample_affine(part, matrices, shared(take(shape, rows.rows)), sampling)
+    image.cast(torch.float32)
 
 
 @lowers(mt.RandAffined, needs="_do_transform")
 def rand_affine_d(t: Any, call: Call) -> None:
     inner, images = t.rand_affine, call.images()
     samplings = [_affine_modes(inner, image, t.mode[image.slot], t.padding_mode[image.slot]) for image in images]
-    shape = fit(inner.spatial_size, images[0].size)
-    others = {image.size for image in images} - {images[0].size}
-    if any(len(size) != len(shape) or fit(inner.spatial_size, size) != shape for size in others):
-        raise Decline("its keys differ in shape")
-    grid, intervals = inner.rand_affine_grid, _intervals(inner.rand_affine_grid)
-    t.randomize(None)
-    fired, t._do_transform = t._do_transform, t._do_transform or shape != images[0].size
-    repeats = len(images) if t._do_transform else 0  # MONAI draws once more for each key, and ignores the result
-    inner.R.random_sample(1 + repeats)  # a gate that always opens
-    _draw_second(grid, intervals, 1 + fired + repeats)
-    drawn = drawn_affine(grid, len(shape)) if fired else None
+    size, rank, grid = images[0].size, images[0].rank, inner.rand_affine_grid
+    shape, parameters = shared(each(fit, inner.spatial_size, size)), _parameters(grid)
+    for image in images:
+        if image.size != size and (image.rank != rank or shared(each(fit, inner.spatial_size, image.size)) != shape):
+            raise Decline("its keys differ in shape")
+    fired = done = draws.gate(t, call.count)
+    if not fired.is_all and shape != size:
+        done = Subset.of(fired.flags | _resized(shape, size, call.count))
+        t._do_transform = bool(done.flags[-1])
+    inner.R.random_sample(call.count)  # a gate that always opens
+    # MONAI draws that gate and the parameters once more for each key, and ignores them.
+    drawn = _draw_affines(grid, parameters, 1 + fired.flags + len(images) * done.flags, fired, rank)
+    inner.R.random_sample(len(images) * len(done))
+    cases = [(fired, drawn)] if done is fired else [(fired, drawn), (Subset.of(done.flags & ~fired.flags), None)]
     header, inner_header = call.header(t), call.header(inner)
     for image, sampling in zip(images, samplings, strict=True):
-        if t._do_transform:
-            push(image, nest(header, image, _affine(image, drawn, shape, sampling, True, inner_header)))
-        else:
-            skip_as_float(image, header)
+        push_skipped(image, done, header)
+        for rows, matrices in cases:
+            if rows:
+                part = image.only(rows)
+                push(part, nest(header, part, _affine_record(inner_header, part.size, matrices, sampling, True)))
+                _resample_affine(part, matrices, shared(take(shape, rows.rows)), sampling)
+        image.cast(torch.float32)

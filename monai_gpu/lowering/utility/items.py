@@ -12,11 +12,13 @@ import numpy as np
 import torch
 
 from monai_gpu.core.ops import Apply
+from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.tracing.arguments import dtype_or_none
-from monai_gpu.tracing.context import Call, can_unwrap
+from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline, lowers
-from monai_gpu.tracing.volume import Volume
+from monai_gpu.tracing.volumes import Volumes
 
 
 def own_argument(t: Any, name: str, slot: int) -> Any:
@@ -25,12 +27,10 @@ def own_argument(t: Any, name: str, slot: int) -> Any:
     return getattr(getattr(t, "converter", t), name) if value is None else value
 
 
-def _convert(call: Call, converter: Any, slot: int, key: Any, item: Any, dtype: Any) -> Volume:
-    volume = call.tensor(slot, key, item, converter.track_meta)
-    volume.to(
-        volume.device if converter.device is None else call.context.device(converter.device), dtype_or_none(dtype)
-    )
-    return volume
+def _convert(call: Call, converter: Any, slot: int, key: Any, item: Volumes, dtype: Any) -> Volumes:
+    volumes = call.tensors(slot, key, item, converter.track_meta)
+    volumes.to(None if converter.device is None else call.context.device(converter.device), dtype_or_none(dtype))
+    return volumes
 
 
 @lowers(mt.EnsureType, mt.EnsureTyped)
@@ -38,35 +38,38 @@ def ensure_type(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
     if converter.data_type != "tensor":
         raise Decline("it makes NumPy arrays")
-    if call.keys is None and isinstance(call.data, Mapping | list | tuple):
+    items = call.items()
+    if call.keys is None and any(isinstance(item, Mapping | list | tuple) for item in listed(call.group.data, 1)):
         raise Decline("the sample is no single array")
-    for slot, key, item in call.items():
-        if can_unwrap(item):
+    for slot, key, item in items:
+        if type(item) is Volumes:
             _convert(call, converter, slot, key, item, own_argument(t, "dtype", slot))
         else:
-            call.put(key, converter(item, own_argument(t, "dtype", slot)))
+            call.put(key, each(converter, item, own_argument(t, "dtype", slot)))
 
 
 @lowers(mt.ToTensor, mt.ToTensord)
 def to_tensor(t: Any, call: Call) -> None:
     converter, items = getattr(t, "converter", t), call.items()
-    if not all(can_unwrap(item) or isinstance(item, int | float) for _, _, item in items):
+    if not all(isinstance(one, Volumes | int | float) for _, _, item in items for one in listed(item, 1)):
         raise Decline("an item is no array or number")
     header = None if t is converter else call.header(t)
     if header and not converter.track_meta:
         raise Decline("it would keep its history under a key of its own")
     for slot, key, item in items:
-        volume = _convert(call, converter, slot, key, item if can_unwrap(item) else converter(item), converter.dtype)
-        if volume.metadata:
-            volume.metadata.replace_history([])
-        push(volume, record(header, volume.size))
+        if type(item) is not Volumes:
+            call.put(key, item := trace(each(converter, item)))
+        volumes = _convert(call, converter, slot, key, item, converter.dtype)
+        if volumes.metadata:
+            volumes.metadata.replace_history([])
+        push(volumes, record(header, each(lambda shape: shape[1:], volumes.shape)))
 
 
-def _tensors(call: Call) -> list[Volume]:
+def _tensors(call: Call) -> list[Volumes]:
     items = call.items()
-    if not all(can_unwrap(item) and not isinstance(item, np.ndarray) for _, _, item in items):
+    if not all(type(item) is Volumes and not item.arrays for _, _, item in items):
         raise Decline("an item is no tensor")
-    return [call.volume(*item) for item in items]
+    return [call.volumes(*item) for item in items]
 
 
 @lowers(mt.ToDevice, mt.ToDeviced)
@@ -74,61 +77,71 @@ def to_device(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
     if converter.kwargs.keys() - {"non_blocking", "dtype"} or converter.device is None:
         raise Decline(f"device={converter.device} with {converter.kwargs} is not fused")
-    for volume in _tensors(call):
-        volume.to(call.context.device(converter.device), converter.kwargs.get("dtype"))
+    for volumes in _tensors(call):
+        volumes.to(call.context.device(converter.device), converter.kwargs.get("dtype"))
 
 
 @lowers(mt.CastToType, mt.CastToTyped)
 def cast_to_type(t: Any, call: Call) -> None:
-    for volume in _tensors(call):
-        volume.cast(dtype_or_none(own_argument(t, "dtype", volume.slot)))
+    for volumes in _tensors(call):
+        volumes.cast(dtype_or_none(own_argument(t, "dtype", volumes.slot)))
 
 
 @lowers(mt.Identity, mt.Identityd, mt.RandIdentity)
-def identity(t: Any, call: Call) -> None:
+def identity_step(t: Any, call: Call) -> None:
     """These mark where a cache stops."""
 
 
 @lowers(mt.CopyItemsd)
 def copy_items(t: Any, call: Call) -> None:
-    for slot, key, item in call.items():
-        if can_unwrap(item) and not isinstance(item, np.ndarray):
-            call.volume(slot, key, item)  # its deep copy shares the voxels
-    call.data = t(call.data)
+    call.items()  # the deep copy of volumes shares their voxels
+    call.group.data = t(call.group.data)
     for name in t.names:
-        if type(call.data.get(name)) is Volume:
-            call.data[name].key = name
+        if type(copied := call.group.data.get(name)) is Volumes:
+            copied.key = name
 
 
 @lowers(mt.SelectItemsd)
 def select_items(t: Any, call: Call) -> None:
-    call.data = t(call.data)
+    call.group.data = t(call.group.data)
 
 
 @lowers(mt.DeleteItemsd)
 def delete_items(t: Any, call: Call) -> None:
-    data = dict(call.data)
-    for outer in {key.split(t.sep)[0] for key in t.keys if t.sep in key} & data.keys():
-        data[outer] = copy.deepcopy(data[outer])  # MONAI deletes deep keys in place
-    call.data = t(data)
+    data = call.group.data
+    if type(data) is not dict or any(
+        t.sep in key for key in t.keys if isinstance(key, str) and type(data.get(key.split(t.sep)[0])) is Volumes
+    ):
+        raise Decline("it would delete from something that is no dictionary")
+    deep = {key.split(t.sep)[0] for key in t.keys if t.sep in key} & data.keys()
+    if not deep:
+        call.group.data = t(data)
+        return
+    # MONAI deletes deep keys in place.
+    rows = [t(data | {key: copy.deepcopy(data[key][row]) for key in deep}) for row in range(call.count)]
+    call.group.data = {key: Each(row[key] for row in rows) if key in deep else item for key, item in rows[0].items()}
 
 
 @lowers(mt.SqueezeDim, mt.SqueezeDimd)
 def squeeze_dim(t: Any, call: Call) -> None:
     converter, items = getattr(t, "converter", t), call.items()
-    if converter.dim is None or not all(can_unwrap(item) for _, _, item in items):
+    if converter.dim is None or not all(type(item) is Volumes for _, _, item in items):
         raise Decline("it has no dim, or an item is no array")
-    volumes = [call.tensor(*item, call.context.follows) for item in items]
-    if not all(-one.ndim <= converter.dim < one.ndim and one.shape[converter.dim] == 1 for one in volumes):
-        raise Decline(f"axis {converter.dim} is not of size 1")
-    for volume in volumes:
-        dim = converter.dim % volume.ndim
-        volume.apply(Apply(partial(torch.squeeze, dim=dim), volume.shape[:dim] + volume.shape[dim + 1 :], volume.dtype))
-        if volume.metadata:
-            affine = volume.metadata.affine()
-            squeezes_affine = converter.update_meta and dim > 0
-            if squeezes_affine and len(affine) > dim:
-                affine = np.delete(np.delete(affine, dim - 1, 0), dim - 1, 1)
-            volume.metadata.set_affine(affine)
-            if squeezes_affine:
-                volume.metadata.replace_attribute("_spatial_ndim", max(1, min(len(affine), volume.ndim) - 1))
+    columns = [call.tensors(*item, call.context.follows) for item in items]
+    for volumes in columns:
+        require_even(volumes)
+        if not all(
+            -len(shape) <= converter.dim < len(shape) and shape[converter.dim] == 1 for shape in distinct(volumes.shape)
+        ):
+            raise Decline(f"axis {converter.dim} is not of size 1")
+        if converter.dim % volumes.ndim == 0 and volumes.ndim > 3 and type(volumes.size) is Each:
+            raise Uneven(volumes.size)  # the first spatial axis becomes the channels
+    for volumes in columns:
+        dim = converter.dim % volumes.ndim
+        shape = each(lambda shape, dim: shape[:dim] + shape[dim + 1 :], volumes.shape, dim)
+        volumes.apply(Apply(partial(torch.squeeze, dim=dim), shape, volumes.dtype))
+        if volumes.metadata:
+            affines, squeezes = volumes.metadata.current_affines(), converter.update_meta and dim > 0
+            if squeezes and affines.shape[1] > dim:
+                affines = np.delete(np.delete(affines, dim - 1, 1), dim - 1, 2)
+            volumes.metadata.set_affines(affines, max(1, min(affines.shape[1], volumes.ndim) - 1) if squeezes else None)

@@ -148,7 +148,7 @@ def test_a_window_is_kept_without_the_rest_of_its_storage(device):
     assert loader.stats.cache_bytes == 2 * (stored_bytes(device, 4 * 4 * 50) + 4 * 50)
     for entry in loader._session.cache.entries.values():
         sample = entry.resident.sample()
-        assert 4 * 4 * 50 <= sample["x"].source.untyped_storage().nbytes() <= stored_bytes(device, 4 * 4 * 50)
+        assert 4 * 4 * 50 <= sample["x"].voxels.untyped_storage().nbytes() <= stored_bytes(device, 4 * 4 * 50)
         assert sample["other"].untyped_storage().nbytes() == 4 * 50
 
 

@@ -1,4 +1,4 @@
-"""The walker for crops and flips whose rows stay rows. It takes a sheet of them per call, as most are short."""
+"""The walker for crops and flips whose rows stay rows. It takes a block of them per call, as most are short."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding
+import numpy as np
 
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
@@ -24,22 +25,18 @@ from monai_gpu.backends.numba_backend.memory import (
 )
 from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, offset, program_of, words
 from monai_gpu.backends.numba_backend.vectors import LANES
-from monai_gpu.core.backend import Job
 
-_SHEET = 1024  # voxels; the next sheet is fetched from memory while this one is worked on
+_BLOCK = 1024  # voxels; the next block is fetched from memory while this one is worked on
 # A target this large has left the caches before anyone reads it. Non-temporal stores save fetching its old contents.
 _NONTEMPORAL_BYTES = 16 << 20
 _IS_ZEN = llvmlite.binding.get_host_cpu_name().startswith("znver")  # not every CPU gains from them
+_LINE_WORDS = np.array([table.SOURCE_STRIDES + 3, table.SIZE + 2, table.TARGET_STRIDES + 3])
 
 
-def suit(job: Job, kernel: table.Kernel) -> bool:
-    source, stage, target = job
-    return (
-        stage.sampler is None
-        and LANES <= stage.window.shape[-1] <= _SHEET
-        and source.stride()[1 + stage.window.axes[-1]] == 1 == target.stride()[-1]
-        and kernel.source.itemsize == source.itemsize
-    )
+def suit(rows: np.ndarray) -> list[bool]:
+    """Which rows of a job table have lines that are contiguous on both sides, and of a length that fits."""
+    lines = rows.take(_LINE_WORDS, 1).tolist()
+    return [abs(step) == 1 == to_step and LANES <= width <= _BLOCK for step, width, to_step in lines]
 
 
 @inline
@@ -105,12 +102,12 @@ def _bypasses_caches(tile: Any, job: Any) -> bool:
 @piece
 def walker(work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
-        tile, sheet = words(address), on_stack(_SHEET, work)
+        tile, block = words(address), on_stack(_BLOCK, work)
         job, evaluate = words(tile[tiles.JOB]), tile[tiles.EVALUATE]
         strides, to_strides = job + table.SOURCE_STRIDES, job + table.TARGET_STRIDES
         width, top, bottom = job[table.SIZE + 2], tile[tiles.Y_START], tile[tiles.Y_STOP]
         pitch, step, to_pitch, padded = strides[2], strides[3], to_strides[2], width + -width % LANES
-        height, nontemporal = _SHEET // padded, int(_bypasses_caches(tile, job))
+        height, nontemporal = _BLOCK // padded, int(_bypasses_caches(tile, job))
         for c in range(job[table.CHANNELS]):
             program = program_of(tile, c)
             by_row = _depends_on_place(job, program)
@@ -122,14 +119,14 @@ def walker(work: str) -> Callable[..., None]:
                     if not _reaches(job, program, z, y, rows):
                         call(tile[tiles.MOVE], (to, to_pitch, start, pitch, step, width, rows, ahead, nontemporal))
                         continue
-                    call(tile[tiles.READ], (sheet, padded, start, pitch, step, width, rows, ahead, 0))
+                    call(tile[tiles.READ], (block, padded, start, pitch, step, width, rows, ahead, 0))
                     if by_row:
                         for row in range(rows):
                             for x in range(0, width, ROW):
-                                part = sheet + (row * padded + x)
+                                part = block + (row * padded + x)
                                 call(evaluate, (tile, part, min(ROW, width - x), c, z, y + row, x))
                     else:
-                        call(evaluate, (tile, sheet, rows * padded, c, z, y, 0))
-                    call(tile[tiles.WRITE], (to, to_pitch, sheet, padded, 1, width, rows, 0, nontemporal))
+                        call(evaluate, (tile, block, rows * padded, c, z, y, 0))
+                    call(tile[tiles.WRITE], (to, to_pitch, block, padded, 1, width, rows, 0, nontemporal))
 
     return walk

@@ -1,0 +1,266 @@
+"""Fills the job table, a column at a time for all rows of a job."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from monai_gpu.backends import table
+from monai_gpu.core.backend import Job, Probe
+from monai_gpu.core.ops import Dense, Displacement, Field, Filter, Measured, Pointwise, Region, Statistic, Taps, Warp
+from monai_gpu.core.rows import Each, Shape, as_array, each
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
+
+_STATISTICS = len(Statistic)
+_INSTRUCTION = struct.Struct("q" + "8xdd" * 4 + f"q{8 * (table.INSTRUCTION_WORDS - table.KEY - 1)}x")
+_SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
+_SPARE_WORDS = np.zeros(8, np.int64)  # they let a kernel read a whole vector at the end of the last taps
+
+
+class Table(NamedTuple):
+    """The `words` of a table, and for each job a view of its `rows` in them."""
+
+    words: np.ndarray
+    rows: list[np.ndarray]
+
+
+def encode_jobs(jobs: Sequence[Job]) -> Table:
+    """The table for `jobs`, in their order. The caller keeps their tensors alive until the kernels are queued."""
+    return _encode(jobs, _encode_job)
+
+
+def encode_probes(probes: Sequence[Probe]) -> Table:
+    """The table for `probes`. Their targets are the caller's to fill in."""
+    return _encode(probes, _encode_probe)
+
+
+def _encode(jobs: Sequence[Any], encode: Callable[..., None]) -> Table:
+    spans, stop = [], 0
+    for job in jobs:
+        spans.append((stop, stop := stop + len(job.source.layout)))
+    rows, heap = np.zeros((stop, table.JOB_WORDS), np.int64), _Heap(stop * table.JOB_WORDS)
+    for job, (start, stop) in zip(jobs, spans, strict=True):
+        encode(rows[start:stop], start, job, heap)
+    words = rows.ravel()
+    if heap.parts:
+        words = np.frombuffer(bytearray().join([words, *heap.parts, _SPARE_WORDS]), np.int64)  # type: ignore[list-item]
+        rows = words[: rows.size].reshape(rows.shape)
+    return Table(words, [rows[start:stop] for start, stop in spans])
+
+
+class _Heap:
+    """The part of a table after the jobs."""
+
+    def __init__(self, start: int) -> None:
+        self.parts: list[Any] = []
+        self.end = start
+        self._taps: dict[Taps, tuple[int, ...]] = {}
+
+    def add(self, data: np.ndarray) -> int:
+        """Append a contiguous array, and say at which word it starts."""
+        start = self.end
+        self.parts += (data, bytes(4)) if data.nbytes % 8 else (data,)
+        self.end += (data.nbytes + 7) // 8
+        return start
+
+    def add_taps(self, axes: tuple[Taps, ...]) -> tuple[int, ...]:
+        """The words that a row has for a filter, from its first output on."""
+        words: tuple[int, ...] = ()
+        for taps in axes if len(axes) == 3 else (_SINGLE, *axes):
+            if taps not in self._taps:
+                self._taps[taps] = self.add(taps.packed), len(taps.first), max(len(taps.packed) - 3, 1), 0
+            words += self._taps[taps]
+        return words
+
+
+@lru_cache(1024)
+def _shape_words(window: Shape, channels: int, size: Shape) -> np.ndarray:
+    return np.array([*(1, *window)[-3:], channels, *(1, *size)[-3:]])
+
+
+def _put_layout(rows: np.ndarray, word: int, layout: np.ndarray) -> None:
+    """An address and the strides c, z, y and x."""
+    if layout.shape[1] == 5:
+        rows[:, word : word + 5] = layout
+    else:
+        rows[:, word : word + 2], rows[:, word + 3 : word + 5] = layout[:, :2], layout[:, 2:]
+
+
+def _put_strides(words: np.ndarray, word: int, strides: Any) -> None:
+    """The strides c, z, y and x, in the last axis of `words`, whose first is the rows."""
+    strides = np.asarray(strides)
+    if strides.ndim == 2:
+        strides = strides.reshape(len(strides), *[1] * (words.ndim - 2), -1)
+    words[..., word], words[..., word + 5 - strides.shape[-1] : word + 4] = strides[..., 0], strides[..., 1:]
+
+
+def _put_source(rows: np.ndarray, source: Tensors, window: View, size: Any) -> None:
+    layout, rank = source.layout, window.rank
+    _put_layout(rows, table.SOURCE, layout)
+    if not window.is_identity:
+        walked = window.walk(layout[:, 2:])
+        rows[:, table.SOURCE] += walked[:, rank] * source.dtype.itemsize
+        rows[:, table.WINDOW - rank : table.WINDOW] = walked[:, :rank]
+    rows[:, table.WINDOW : table.TARGET] = each(_shape_words, window.shape, source.channels[0], size)
+
+
+def _encode_probe(rows: np.ndarray, start: int, probe: Probe, heap: _Heap) -> None:
+    _put_source(rows, probe.source, probe.stage.window, probe.stage.window.shape)
+    if probe.stage.measure.nonzero:
+        rows[:, table.MODE] = 1
+
+
+def _encode_job(rows: np.ndarray, start: int, job: Job, heap: _Heap) -> None:
+    source, stage, target, _ = job
+    sampler, rank = stage.sampler, stage.window.rank
+    _put_source(rows, source, stage.window, stage.visited)
+    if table.reads_low_half(source.dtype, stage.arithmetic, stage.dtype):
+        rows[:, table.SOURCE_STRIDES : table.WINDOW] *= 2
+    _put_layout(rows, table.TARGET, target.layout)
+    if stage.turn:  # the kernel visits the voxels in the order before the turn
+        matrix = stage.turn.matrix
+        walked = (matrix[..., :-1, :-1] @ target.layout[:, 2:, None])[..., 0]
+        rows[:, table.TARGET] -= (walked * matrix[..., :-1, -1]).sum(1).astype(np.int64) * target.dtype.itemsize
+        rows[:, table.PROGRAM - rank : table.PROGRAM] = walked
+    if stage.program:
+        _encode_program(rows, job, heap)
+    if type(sampler) is Warp:
+        _encode_warp(rows, start, sampler, rank, heap)
+    elif type(sampler) is Filter:
+        _encode_filter(rows, job, sampler, rank, heap)
+
+
+def _encode_warp(rows: np.ndarray, start: int, warp: Warp, rank: int, heap: _Heap) -> None:
+    rows[:, table.MODE] = warp.padding
+    matrices = rows[:, table.MATRIX : table.DISPLACEMENT].view(np.float64).reshape(-1, 3, 4)
+    matrices[:, 3 - rank :, 3 - rank :] = warp.matrix[..., :-1, :]
+    if warp.displacement:
+        words, numbers = _encode_displacement(warp.displacement, len(rows), rank), np.arange(len(rows))
+        rows[:, table.DISPLACEMENT] = heap.add(words) + numbers * words.shape[1] - (start + numbers) * table.JOB_WORDS
+
+
+def _encode_displacement(displacement: Displacement, count: int, rank: int) -> np.ndarray:
+    words = np.zeros((count, table.DIRECTIONS + 5), np.int64)
+    words[:, table.SHIFTS] = _address(displacement.field)
+    _put_strides(words, table.SHIFT_STRIDES, displacement.field.strides)
+    directions = words[:, table.DIRECTIONS :].view(np.float32)[:, :9].reshape(-1, 3, 3)
+    directions[:, 3 - rank :, :rank] = displacement.directions
+    return words
+
+
+def _encode_filter(rows: np.ndarray, job: Job, op: Filter, rank: int, heap: _Heap) -> None:
+    if type(op.taps) is Each:
+        numbers: dict[tuple[Taps, ...], int] = {}
+        picks = [numbers.setdefault(axes, len(numbers)) for axes in op.taps]
+        rows[:, table.TAPS : table.FILL] = np.array(list(map(heap.add_taps, numbers))).take(picks, 0)
+    else:
+        rows[:, table.TAPS : table.FILL] = heap.add_taps(op.taps)
+    if job.stage.crop:
+        rows[:, table.FILL + 3 - 4 * rank : table.FILL : 4] = job.stage.crop.starts
+    if op.fill:
+        kernel, value = table.kernel_of(job), torch.tensor([op.fill], dtype=torch.float64, device="cpu")
+        if job.stage.arithmetic is None and job.source.dtype is job.stage.dtype:
+            value = value.to(job.source.dtype).view(kernel.source)
+        rows[:, table.FILL] = int.from_bytes(value.to(kernel.work).numpy().tobytes(), "little", signed=True)
+
+
+def _encode_program(rows: np.ndarray, job: Job, heap: _Heap) -> None:
+    """Every row gets instructions of its own, and has those left out whose gate is shut."""
+    program, count = job.stage.program, len(rows)
+    channels = job.source.channels[0]
+    if channels > 1 and not any(_varies(operand) for op, _ in program for operand in op[1:5]):
+        channels = 1
+    words = np.empty((count, channels, len(program), table.INSTRUCTION_WORDS), np.int64)
+    words[:] = np.frombuffer(b"".join([_constants(op) for op, _ in program]), np.int64).reshape(len(program), -1)
+    for place, (op, _) in enumerate(program):
+        _encode_instruction(words[:, :, place], op, job, heap)
+    lengths: Any = len(program)
+    stride = lengths * table.INSTRUCTION_WORDS
+    starts = np.arange(0, words.size, words.size // count)
+    if any(gate is not None for _, gate in program[:-1]):
+        kept = np.ones((count, channels, len(program)), bool)
+        for place, (_, gate) in enumerate(program):
+            if gate is not None:
+                kept[:, :, place] = gate[:, None]
+        words, lengths = words[kept], kept[:, 0].sum(1)
+        starts = (lengths.cumsum() - lengths) * (channels * table.INSTRUCTION_WORDS)
+        stride = lengths * table.INSTRUCTION_WORDS
+    elif program[-1].gate is not None:  # a shorter length leaves that one out
+        lengths = program[-1].gate + (lengths - 1)
+    if any(op.region for op, _ in program):
+        regions = words.reshape(-1, table.INSTRUCTION_WORDS)[:, table.REGION]
+        places = np.arange(heap.end, heap.end + words.size, table.INSTRUCTION_WORDS)
+        np.subtract(places, regions, out=regions, where=regions > 0)
+    rows[:, table.PROGRAM], rows[:, table.PROGRAM_LENGTH] = starts + heap.add(words), lengths
+    if channels > 1:
+        rows[:, table.PROGRAM_STRIDE] = stride
+
+
+def _varies(operand: object) -> bool:
+    """Whether an operand differs between channels."""
+    if type(operand) is Measured:
+        return operand.measure.channel_wise or _varies(operand.scale)
+    return type(operand) is list or (type(operand) is np.ndarray and operand.shape[1] > 1)
+
+
+def _constants(op: Pointwise) -> bytes:
+    """The words of an instruction that are the same for every row and channel, and zeros for the others."""
+    words: list[Any] = []
+    for operand in op[1:5]:
+        if type(operand) is Measured:
+            words += 0.0 if isinstance(operand.scale, list | np.ndarray) else operand.scale, operand.offset
+        else:
+            words += 0.0, 0.0 if type(operand) in (list, np.ndarray) else operand
+    return _INSTRUCTION.pack(op.code, *words, -1)
+
+
+def _encode_instruction(words: np.ndarray, op: Pointwise, job: Job, heap: _Heap) -> None:
+    """Fill in what `_constants` left, in `words` of (row, channel, word). A region is given by its word offset."""
+    floats = words.view(np.float64)
+    for word, operand in zip(range(table.OPERANDS, table.KEY, table.OPERAND_WORDS), op[1:5], strict=True):
+        if type(operand) is Measured:
+            offsets: Any = 8 * operand.statistic
+            if operand.measure.channel_wise:
+                offsets += 8 * _STATISTICS * np.arange(words.shape[1])
+            np.add(job.statistics[operand.measure].layout[:, :1], offsets, out=words[..., word])
+            if isinstance(operand.scale, list | np.ndarray):
+                floats[..., word + 1] = operand.scale
+        elif isinstance(operand, (list, np.ndarray)):
+            floats[..., word + 2] = operand
+    if op.stream:
+        words.T[table.KEY], words.T[table.COUNTER] = op.stream.key, op.stream.counter
+        _put_strides(words, table.COUNTER_STRIDES, op.stream.strides)
+    elif op.field:
+        words.T[table.FIELD] = _address(op.field)
+        _put_strides(words, table.COUNTER_STRIDES, op.field.strides)
+        if op.factors:
+            words.T[table.FACTORS] = _address(op.factors)
+            _put_strides(words, table.FACTOR_STRIDES, op.factors.strides)
+    if op.region:
+        regions = _encode_region(op.region, len(words), job.stage.window.rank)
+        words.T[table.REGION] = heap.add(regions) + np.arange(0, regions.size, regions.shape[1])
+
+
+def _address(field: Field) -> Any:
+    return as_array(each(_start_of, field.dense)) + 4 * field.offset
+
+
+def _start_of(dense: Dense) -> int:
+    return 0 if dense.result is None else dense.result.data_ptr()  # none is made for a row whose gate is shut
+
+
+def _encode_region(region: Region, count: int, rank: int) -> np.ndarray:
+    corners = region.corners(rank)
+    boxes = corners.shape[-3]
+    words = np.empty((count, table.BOXES + boxes * table.BOX_WORDS), np.int64)
+    words[:, : table.BOXES] = region.outside, boxes
+    spans = words[:, table.BOXES :].reshape(count, boxes, 3, 2)
+    spans[:, :, 0] = 0, 1
+    spans[:, :, 3 - rank :] = corners.swapaxes(-1, -2)
+    return words

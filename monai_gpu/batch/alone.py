@@ -1,0 +1,32 @@
+"""Applies one of our own transforms to one sample, through its lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from monai_gpu.batch.materialize import materialize_column
+from monai_gpu.core.rows import Each
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Group
+from monai_gpu.tracing.volumes import Volumes
+
+
+def run_alone(
+    lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., list[Any]] = materialize_column
+) -> Any:
+    """The result, or the list of patches. `finish` gives the rows of the transform's keys; others are passed on."""
+    group = Group([(0,)], Each([sample]))
+    try:
+        lowering(transform, call := Call(transform, group, Context()))
+    except Exception as error:
+        vars(error).pop("row", None)
+        raise
+    columns = [finish(column, call.context) if isinstance(column, Volumes) else column for column in group.columns()]
+    rows = (
+        columns[0]
+        if call.keys is None
+        else [dict(zip(group.data, row, strict=True)) for row in zip(*columns, strict=True)] or [{}]
+    )
+    return rows if len(group.paths[0]) > 1 else rows[0]

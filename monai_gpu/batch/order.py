@@ -1,0 +1,123 @@
+"""Whether a chain may run step by step for all samples, or must take each sample through all steps in turn.
+
+Both give the same draws as long as every step has its generators to itself.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+
+from monai_gpu.batch.steps import Step, walk
+
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "torchvision", "numpy", "scipy"}
+_LEAVES = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, np.generic, torch.dtype)
+_GENERATOR = attrgetter("R")
+_MOST_PARTS = 2000  # what holds more is not searched to its end, and may hold anything
+
+
+class Order:
+    """What ties the steps of a chain together."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        leaves = [step for _, step in walk(steps) if step.children is None]
+        choosers = [
+            step.transform for _, step in walk(steps) if step.children and type(step.transform) is not mt.Compose
+        ]
+        reached = [list(_reach(step.transform)) for step in leaves]
+        self._drawers = [part for parts in reached for part in parts if _draws(part)] + choosers
+        # A step that we cannot see into may use a global generator or any other state, and so may a second one.
+        unseen = [parts for step, parts in zip(leaves, reached, strict=True) if _is_unseen(step, parts)]
+        stateful = [id(part) for parts in reached for part in parts if isinstance(part, mt.Transform | _Generator)]
+        stateful += map(id, choosers)
+        self._tied = len(unseen) > 1 or any(
+            len(parts) > _MOST_PARTS or any(stateful.count(id(part)) > 1 for part in parts) for parts in unseen
+        )
+
+    def matters(self) -> bool:
+        """Whether the samples must take turns. Generators are looked at anew, as seeding replaces them."""
+        return self._tied or len(set(map(id, map(_GENERATOR, self._drawers)))) < len(self._drawers)
+
+
+_Generator = np.random.RandomState | np.random.Generator
+
+
+def _draws(part: Any) -> bool:
+    """Whether `part` is a transform that draws from its `R`. Some have one only to seed their parts with."""
+    return isinstance(part, mt.Randomizable) and type(part) not in (mt.Compose, mt.RandSpatialCropSamples)
+
+
+def _is_unseen(step: Step, parts: list[Any]) -> bool:
+    """Whether a step may run code that is not MONAI's own, or draws in a way that no lowering has shown."""
+    if callable(step.lowering) or step.mixes:
+        return False
+    foreign = (part for part in parts if callable(part) and not _module_of(part).startswith("monai"))
+    return isinstance(step.transform, mt.RandomizableTrait) or next(foreign, None) is not None
+
+
+def _module_of(part: Any) -> str:
+    return str(getattr(part if isinstance(part, FunctionType | MethodType | type) else type(part), "__module__", ""))
+
+
+def _reach(root: Any) -> Iterator[Any]:
+    """`root` and what it can get at, through attributes, closures and the globals that its code names."""
+    todo = [root]
+    seen: dict[int, Any] = {}
+    while todo and len(seen) <= _MOST_PARTS:
+        part = todo.pop()
+        if id(part) not in seen and not isinstance(part, _LEAVES):
+            seen[id(part)] = part
+            yield part
+            todo += _inside(part)
+
+
+def _inside(part: Any) -> list[Any]:
+    if isinstance(part, list | tuple | set | dict):
+        return list(part.values() if isinstance(part, dict) else part)
+    if isinstance(part, partial):
+        return [part.func, *part.args, *part.keywords.values()]
+    if isinstance(part, MethodType):
+        return [part.__func__, part.__self__]
+    if isinstance(part, staticmethod | classmethod | property):
+        return [part.fget if isinstance(part, property) else part.__func__]
+    is_library = _module_of(part).partition(".")[0] in _LIBRARIES
+    if isinstance(part, FunctionType):
+        return _closure(part) + ([] if is_library else _globals(part))
+    if isinstance(part, type):
+        return [] if is_library else [*vars(part).values(), *part.__bases__]
+    if isinstance(part, ModuleType):
+        return []  # `_globals` has taken what is named
+    slots = [getattr(part, name, None) for base in type(part).__mro__ for name in vars(base).get("__slots__", ())]
+    return [*getattr(part, "__dict__", {}).values(), *([] if is_library else [type(part), *slots])]
+
+
+def _closure(function: FunctionType) -> list[Any]:
+    found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *vars(function).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            found.append(cell.cell_contents)
+    return found
+
+
+def _globals(function: FunctionType) -> list[Any]:
+    """The globals that `function` names, and what it names of those that are the user's modules."""
+    names = set(_names(function.__code__))
+    found = [function.__globals__[name] for name in names & function.__globals__.keys()]
+    modules = [one for one in found if isinstance(one, ModuleType) and one.__name__.partition(".")[0] not in _LIBRARIES]
+    return found + [vars(module)[name] for module in modules for name in names & vars(module).keys()]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

@@ -1,0 +1,233 @@
+"""Lazy mode: each run of geometric ops becomes one warp. That changes results, so only `lazy=True` asks for it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from monai_gpu.core.ops import (
+    Apply,
+    Cast,
+    Dense,
+    Displacement,
+    Field,
+    Filter,
+    Op,
+    Padding,
+    Pointwise,
+    Warp,
+    arithmetic_dtype,
+)
+from monai_gpu.core.rows import (
+    Each,
+    Entry,
+    Shape,
+    each,
+    first,
+    flags_of,
+    identity,
+    mask_of,
+    masks_by_kind,
+    put,
+    rows_of,
+    shared,
+    take,
+)
+from monai_gpu.core.tensors import Tensors, split_shape
+from monai_gpu.core.views import View
+
+
+class RunEnd(NamedTuple):
+    """Stands among the ops where a run ends for its rows."""
+
+    overrides: Mapping[str, Any] | None  # fields to replace in the run's warps; None leaves the run as it is
+
+
+def is_mergeable(op: Op) -> bool:
+    """Whether a run can hold `op`."""
+    if isinstance(op, Cast):
+        return op.dtype.is_floating_point
+    return isinstance(op, View | Warp) or (isinstance(op, Filter) and op.as_warp is not None)
+
+
+class _Member(NamedTuple):
+    """An op of a run that is still open for the rows of `mask`."""
+
+    place: int  # in the merged entries
+    mask: int
+    size: Any  # of each row of the group, after the op
+
+
+def merge_runs(entries: Sequence[Entry], count: int) -> list[Entry]:
+    """`entries` without their `RunEnd`s, and with the runs before those merged."""
+    merged: list[Entry] = []
+    members: list[_Member] = []
+    size = dtype = None
+    for entry in entries:
+        if type(entry.op) is not RunEnd:
+            size, dtype = _size_after(entry, size, count), _dtype_after(entry, dtype, count)
+            if type(entry.op) is not Tensors:
+                members.append(_Member(len(merged), entry.mask, size))
+            merged.append(entry)
+            continue
+        run = [member for member in members if member.mask & entry.mask]
+        members = [one._replace(mask=one.mask & ~entry.mask) for one in members if one.mask & ~entry.mask]
+        if entry.op.overrides is not None:
+            for mask in _alike(entry.mask, run, merged, count):
+                _merge_rows(merged, [member for member in run if member.mask & mask], entry, mask, dtype, count)
+    return [entry for entry in merged if entry.mask]
+
+
+def _size_after(entry: Entry, size: Any, count: int) -> Any:
+    if not isinstance(entry.op, Tensors | View | Warp | Filter | Apply):
+        return size
+    rows = rows_of(entry.mask)
+    op = entry.at(rows)
+    if isinstance(op, Apply):
+        new = each(lambda shape: split_shape(shape)[1], op.full_shape)
+    else:
+        new = op.size if isinstance(op, Tensors) else op.shape
+    return put(first(new) if size is None else size, count, rows, new)
+
+
+def _dtype_after(entry: Entry, dtype: Any, count: int) -> Any:
+    op, rows = entry.op, rows_of(entry.mask)
+    if isinstance(op, Tensors | Cast | Apply):
+        return put(dtype or op.dtype, count, rows, op.dtype)
+    if isinstance(op, Pointwise) or (isinstance(op, Warp | Filter) and op.linear):
+        return put(dtype, count, rows, each(arithmetic_dtype, take(dtype, rows)))
+    return dtype
+
+
+def _alike(mask: int, run: list[_Member], entries: list[Entry], count: int) -> list[int]:
+    """The sets of rows that merge in the same way. Of views it only matters whether any precedes a warp."""
+    questions: list[int] = []
+    views = 0
+    for member in run:
+        entry = entries[member.place]
+        if type(entry.op) is View:
+            views |= member.mask
+        elif is_mergeable(entry.op) and type(entry.op) is not Cast:
+            op = entry.at(None)
+            pads = masks_by_kind(op.pads, count).get(True, 0) if type(op) is Filter else 0
+            shifts = mask_of(np.broadcast_to(_is_shift(_as_warp(op).matrix), count))
+            questions += member.mask, views, member.mask & pads, member.mask & shifts
+            views = 0
+        else:
+            questions.append(member.mask)
+    parts = [mask]
+    for question in set(questions):
+        parts = [part for whole in parts for part in (whole & question, whole & ~question) if part]
+    return parts
+
+
+def _merge_rows(entries: list[Entry], run: list[_Member], end: Entry, mask: int, dtype: Any, count: int) -> None:
+    """Move the rows of `mask` from the entries of `run` to merged ones, if merging changes anything."""
+    rows, overrides, ops = rows_of(mask), end.op.overrides, []
+    for place, waits, size in run:
+        op = entries[place].at(rows)
+        if type(op) is View and waits & mask != mask:
+            op = View(shared(take(size, rows)), op.where(flags_of(waits, count)[rows]).matrix)
+        ops.append(op)
+    new = [
+        op._replace(**overrides) if overrides and type(op) is Warp else op
+        for op in merge_geometry(ops, bool(overrides))
+    ]
+    if len(new) == len(ops) and all(map(operator.is_, new, ops)):
+        return
+    steps = tuple(step for member in run for step in entries[member.place].steps)
+    for place, waits, _ in run:
+        old = entries[place]
+        places = np.arange(count) if old.places is None else old.places
+        entries[place] = Entry(old.op, old.mask & ~(waits & mask), places, old.steps)
+    entries += [Entry.on(op, mask, count, steps) for op in new]
+    for before, own in masks_by_kind(dtype, count).items():  # a warp that changed its mode gives another
+        entries.append(Entry(Cast(before), own & mask, None, steps))
+
+
+def merge_geometry(ops: Sequence[Op], always: bool = False) -> list[Op]:
+    """Replace each run of geometric ops that interpolates by one `Warp`, which may read past the run's crops.
+
+    The warp copies the nearest voxel if any part does, so that labels never blend, and it pads as the last part that
+    pads. A warp has room for one displacement, so a second starts a new run. A run that merging would not shorten
+    stays as it is, unless `always` is set.
+    """
+    merged: list[Op] = []
+    run: list[Op] = []
+    for op in ops:
+        if _is_displaced(op) and any(map(_is_displaced, run)):
+            merged += _merge_run(run, always)
+            run = [op]
+        elif is_mergeable(op):
+            run.append(op)
+        else:
+            merged += [*_merge_run(run, always), op]
+            run = []
+    return merged + _merge_run(run, always)
+
+
+def _merge_run(run: list[Op], always: bool) -> list[Op]:
+    ops = [op for op in run if isinstance(op, View | Warp | Filter)]
+    geometry = [op if isinstance(op, View) else _as_warp(op) for op in ops]
+    warps = [part for part in geometry if isinstance(part, Warp)]
+    interpolating = [warp for warp in warps if warp.displacement or not _is_shift(warp.matrix).all()]
+    if not interpolating or (len(warps) == 1 and geometry[0] is warps[0] and not always):
+        return run
+    matrix = reduce(np.matmul, [part.matrix for part in geometry])
+    linear = all(warp.linear for warp in interpolating)
+    padding = [
+        part for op, part in zip(ops, geometry, strict=True) if isinstance(part, Warp) and getattr(op, "pads", True)
+    ]
+    warp = Warp(geometry[-1].shape, matrix, linear, (padding or warps)[-1].padding, _merge_displacement(geometry))
+    return [warp, *(op for op in run if isinstance(op, Cast))]
+
+
+def _as_warp(op: Warp | Filter) -> Warp:
+    if isinstance(op, Warp):
+        return op
+    warps = op.as_warp
+    if type(warps) is not Each:
+        return warps
+    return Warp(op.shape, np.array([warp.matrix for warp in warps]), warps[0].linear, warps[0].padding)
+
+
+def _is_displaced(op: Op) -> bool:
+    return type(op) is Warp and op.displacement is not None
+
+
+def _merge_displacement(geometry: list[View | Warp]) -> Displacement | None:
+    """The run's displacement, pointing along the axes of the run's input and laid over the voxels of its output."""
+    for place, part in enumerate(geometry):
+        if isinstance(part, Warp) and part.displacement:
+            field, directions = part.displacement
+            for earlier in reversed(geometry[:place]):
+                directions = earlier.matrix[..., :-1, :-1] @ directions
+            later = geometry[place + 1 :]
+            views = [one for one in later if isinstance(one, View)]
+            if len(views) == len(later):
+                return Displacement(reduce(Field.viewed, views, field), directions)
+            matrix = reduce(np.matmul, [one.matrix for one in later])
+            dense = each(_resampled, field.dense, later[-1].shape, matrix if matrix.ndim == 2 else Each(matrix))
+            return Displacement(Field.of(dense), directions)
+    return None
+
+
+_RESAMPLED: WeakKeyDictionary[Dense, dict[tuple[Shape, bytes], Dense]] = WeakKeyDictionary()
+
+
+def _resampled(dense: Dense, shape: Shape, matrix: np.ndarray) -> Dense:
+    """`dense` through a warp. Keys are merged one by one, and all of them get the one array."""
+    warp = Warp(shape, matrix, True, Padding.BORDER)
+    fresh = Dense((dense.full_shape[0], *shape), dense.source, (*dense.ops, warp), dense.shared)
+    return _RESAMPLED.setdefault(dense, {}).setdefault((shape, matrix.tobytes()), fresh)
+
+
+def _is_shift(matrix: np.ndarray) -> np.ndarray:
+    """Whether each matrix moves by whole voxels, as padding does."""
+    unturned = (matrix[..., :-1] == identity(matrix.shape[-1] - 1)[:, :-1]).all((-2, -1))
+    return np.asarray(unturned & (matrix[..., -1] % 1 == 0).all(-1))

@@ -1,0 +1,253 @@
+"""Values with a row for each sample of a group, and sets of rows.
+
+A value that all rows share stands as it is. One that differs is an array with a leading axis of rows, or an `Each`. A
+set of rows is a *mask*: an integer with one bit for each row.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+_FEW_ROWS = 32  # among so few, the same subsets come again and again
+_numbers = itertools.count()
+
+
+class Each(list[Any]):
+    """A value for each row, where an array would not hold them."""
+
+    __slots__ = ()
+
+
+def each(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function` of each row's arguments, or one call if no argument is an `Each`. An error notes its `row`."""
+    if Each not in map(type, arguments):
+        return function(*arguments)
+    results = Each()
+    try:
+        results.extend(map(function, *[one if type(one) is Each else itertools.repeat(one) for one in arguments]))
+    except Exception as error:
+        vars(error).setdefault("row", len(results))
+        raise
+    return results
+
+
+def shared(value: Any) -> Any:
+    """The one value of an `Each` whose rows are all equal, and anything else as it is."""
+    return value[0] if type(value) is Each and value.count(value[0]) == len(value) else value
+
+
+def first(value: Any) -> Any:
+    return value[0] if type(value) is Each else value
+
+
+def distinct(value: Any) -> Iterable[Any]:
+    return dict.fromkeys(value) if type(value) is Each else (value,)
+
+
+def listed(value: Any, count: int) -> list[Any]:
+    return value if type(value) is Each else [value] * count
+
+
+def as_array(value: Any) -> Any:
+    """An `Each` as an array. A shared value stays as it is."""
+    return np.array(value) if type(value) is Each else value
+
+
+def as_shapes(sizes: np.ndarray) -> Any:
+    """The shape in an array of whole numbers, or the shapes in its rows."""
+    values = sizes.astype(np.int64, copy=False).tolist()
+    return tuple(values) if sizes.ndim == 1 else shared(Each(map(tuple, values)))
+
+
+def take(value: Any, rows: np.ndarray | int) -> Any:
+    """What `value` is for some `rows`, or for one. Ops take part through their method `for_rows`."""
+    kind = type(value)
+    if kind is Each:
+        return value[rows] if isinstance(rows, int) else Each(map(value.__getitem__, rows.tolist()))
+    if kind is np.ndarray:
+        return value[rows].tolist() if isinstance(rows, int) else value[rows]
+    return value.for_rows(rows) if hasattr(kind, "for_rows") else value
+
+
+def put(value: Any, count: int, rows: np.ndarray, new: Any) -> Any:
+    """`value`, which is for `count` rows, with `new` in some `rows`. Both can be compared, as shapes can."""
+    if type(new) is not Each and new == value:
+        return value
+    values = Each(listed(value, count))
+    for row, one in zip(rows.tolist(), listed(new, len(rows)), strict=True):
+        values[row] = one
+    return shared(values)
+
+
+def join_values(values: Sequence[Any], counts: Sequence[int]) -> Each:
+    """The rows of groups of so many `counts`, end to end."""
+    return Each(itertools.chain.from_iterable(map(listed, values, counts)))
+
+
+def runs(kinds: Sequence[Any]) -> list[np.ndarray]:
+    """The rows of each stretch of neighbours that are of one kind."""
+    starts = [row for row in range(len(kinds)) if not row or kinds[row] != kinds[row - 1]]
+    return [np.arange(start, stop) for start, stop in itertools.pairwise([*starts, len(kinds)])]
+
+
+def full_mask(count: int) -> int:
+    return (1 << count) - 1
+
+
+def mask_of(flags: np.ndarray) -> int:
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+
+
+def flags_of(mask: int, count: int) -> np.ndarray:
+    bits = np.frombuffer(mask.to_bytes((count + 7) // 8, "little"), np.uint8)
+    return np.unpackbits(bits, count=count, bitorder="little").view(bool)
+
+
+def rows_of(mask: int) -> np.ndarray:
+    """The numbers of the rows in `mask`, ascending. Do not write to them."""
+    return (_rows_of if mask >> _FEW_ROWS else _few_rows_of)(mask)
+
+
+def _rows_of(mask: int) -> np.ndarray:
+    return flags_of(mask, mask.bit_length()).nonzero()[0]
+
+
+_few_rows_of = lru_cache(1024)(_rows_of)
+
+
+def take_mask(mask: int, count: int, rows: np.ndarray) -> int:
+    """Which of `rows` are in `mask`."""
+    if mask == full_mask(count):
+        return full_mask(len(rows))
+    return mask and mask_of(flags_of(mask, count)[rows])
+
+
+def masks_by_kind(kinds: Any, count: int) -> dict[Any, int]:
+    """The rows that have each value of `kinds`."""
+    if type(kinds) is not Each:
+        return {kinds: full_mask(count)}
+    masks: dict[Any, int] = {}
+    for row, kind in enumerate(kinds):
+        masks[kind] = masks.get(kind, 0) | 1 << row
+    return masks
+
+
+@lru_cache(None)
+def identity(rank: int) -> np.ndarray:
+    """The homogeneous identity matrix. It is shared: do not write to it."""
+    return np.eye(rank + 1)
+
+
+@lru_cache(64)
+def _identities(count: int, rank: int) -> np.ndarray:
+    return identity(rank)[None].repeat(count, 0)
+
+
+class Subset:
+    """The rows of a group whose `flags` are set, such as those for which a step fired. It is false if empty.
+
+    Attributes:
+        rows: their numbers.
+        places: for each row of the group, its place among them. Other rows have that of a neighbour.
+    """
+
+    __slots__ = ("_filled", "flags", "is_all", "mask", "places", "rows")
+
+    def __init__(self, flags: np.ndarray) -> None:
+        self.flags, self.rows, self.mask = flags, flags.nonzero()[0], mask_of(flags)
+        self.is_all = len(self.rows) == len(flags)
+        self.places = flags.cumsum() - 1
+        self._filled: tuple[Any, Any] = None, None
+
+    @staticmethod
+    def of(flags: np.ndarray) -> Subset:
+        return _small_subset(flags.tobytes()) if len(flags) <= _FEW_ROWS else Subset(flags)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __invert__(self) -> Subset:
+        return Subset.of(~self.flags)
+
+    def within(self, inner: Subset) -> Subset:
+        """Those of these rows that are in `inner`, which counts among them."""
+        if inner.is_all:
+            return self
+        flags = self.flags.copy()
+        flags[self.rows] = inner.flags
+        return Subset.of(flags)
+
+    def filled(self, matrices: np.ndarray) -> np.ndarray:
+        """A matrix for each row of the group: `matrices` for these rows, and the identity for the others."""
+        given, result = self._filled  # every key of a step asks the same
+        if given is not matrices:
+            result = _identities(len(self.flags), matrices.shape[-1] - 1).copy()
+            result[self.rows] = matrices
+            self._filled = matrices, result
+        return result
+
+
+@lru_cache(1024)
+def _small_subset(flags: bytes) -> Subset:
+    return Subset(np.frombuffer(flags, bool))
+
+
+class Entry:
+    """An op, or a history record, with the rows of a group that it is for.
+
+    Attributes:
+        mask: those rows.
+        places: for each row of the group, the row of `op` that has its values. None if they are the same.
+        steps: the transforms that it comes from.
+        number: orders entries, and tells that those of two groups are one.
+    """
+
+    __slots__ = ("mask", "number", "op", "places", "steps")
+
+    def __init__(
+        self, op: Any, mask: int, places: np.ndarray | None = None, steps: tuple[Any, ...] = (), number: int = -1
+    ) -> None:
+        self.op, self.mask, self.places, self.steps = op, mask, places, steps
+        self.number = next(_numbers) if number < 0 else number
+
+    @staticmethod
+    def on(op: Any, mask: int, count: int, steps: tuple[Any, ...] = ()) -> Entry:
+        """For an `op` that has values for the rows of `mask` alone."""
+        return Entry(op, mask, None if mask == full_mask(count) else Subset.of(flags_of(mask, count)).places, steps)
+
+    def at(self, rows: np.ndarray | int | None) -> Any:
+        """The op with the values of some `rows` of the group; None is all. Those outside `mask` get any values."""
+        places = self.places
+        if places is None:
+            return self.op if rows is None else take(self.op, rows)
+        return take(self.op, places if rows is None else int(places[rows]) if isinstance(rows, int) else places[rows])
+
+
+def take_entries(entries: Sequence[Entry], count: int, rows: np.ndarray) -> list[Entry]:
+    """The entries of the group that is made of some `rows`, which may repeat."""
+    return [
+        Entry(one.op, mask, rows if one.places is None else one.places[rows], one.steps, one.number)
+        for one in entries
+        if (mask := take_mask(one.mask, count, rows))
+    ]
+
+
+def join_entries(parts: Sequence[Sequence[Entry]], counts: Sequence[int]) -> list[Entry]:
+    """The entries of groups that are put end to end. What they had in common before they were split is one again."""
+    joined: dict[int, Entry] = {}
+    start, total = 0, sum(counts)
+    for entries, count in zip(parts, counts, strict=True):
+        for one in entries:
+            if one.number not in joined:
+                joined[one.number] = Entry(one.op, 0, np.full(total, -1), one.steps, one.number)
+            whole: Any = joined[one.number]
+            whole.mask |= one.mask << start
+            whole.places[start : start + count] = np.arange(count) if one.places is None else one.places
+        start += count
+    return [joined[number] for number in sorted(joined)]

@@ -1,0 +1,91 @@
+"""What the planner makes of ops. Each stage is for the rows of its `mask`, and has values for those alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from monai_gpu.core.ops import Apply, Dense, Filter, Measure, Pointwise, Warp
+from monai_gpu.core.rows import Entry, Shape, distinct, take
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
+
+
+class Instruction(NamedTuple):
+    """A pointwise op of a pass, for the rows whose `gate` is set. None is for all."""
+
+    op: Pointwise
+    gate: np.ndarray | None = None
+
+
+@dataclass(slots=True)
+class Pass:
+    """One read and one write: `window` of the input, `sampler`, `crop`, `program`, `turn`, and a cast to `dtype`."""
+
+    mask: int
+    channels: Shape
+    window: View
+    dtype: torch.dtype
+    arithmetic: torch.dtype | None = None  # None where voxels are only moved and cast
+    sampler: Warp | Filter | None = None  # pads at the window's edge
+    crop: View | None = None  # like `turn`, only after a Filter: a Warp takes later views into its matrix
+    program: Sequence[Instruction] = ()
+    turn: View | None = None
+    entries: Sequence[Entry] = ()  # the ops that it carries out
+
+    @property
+    def visited(self) -> Any:
+        """The spatial shape that a kernel walks through."""
+        return (self.crop or self.sampler or self.window).shape
+
+    @property
+    def size(self) -> Any:
+        """The spatial shape of the result."""
+        return self.turn.shape if self.turn else self.visited
+
+    def needs(self) -> list[Dense]:
+        """What the sampler and the program read beside the window."""
+        fields = [
+            op.field.dense if gate is None else take(op.field.dense, gate.nonzero()[0])
+            for op, gate in self.program
+            if op.field
+        ]
+        if type(self.sampler) is Warp and self.sampler.displacement:
+            fields.append(self.sampler.displacement.field.dense)
+        return [dense for field in fields for dense in distinct(field)]
+
+
+@dataclass(slots=True)
+class Reduction:
+    """One read and no write: `measure` of a `window` of the input, which stays the input of the next stage."""
+
+    mask: int
+    window: View
+    measure: Measure
+    entries: Sequence[Entry] = ()
+
+
+@dataclass(slots=True)
+class Application:
+    """An `Apply`, one row at a time."""
+
+    mask: int
+    op: Apply
+    entries: Sequence[Entry] = ()
+
+
+@dataclass(slots=True)
+class Upload:
+    """A `box` of a `source` that the device cannot read as it is, copied there as `dtype`. A row's first stage."""
+
+    mask: int
+    source: Tensors
+    box: View
+    dtype: torch.dtype
+
+
+Stage = Pass | Reduction | Application | Upload

@@ -1,0 +1,132 @@
+"""What a lowering is handed: its transform meeting a group."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from monai.transforms import DeleteItemsd, MapTransform
+
+from monai_gpu.core.rows import Each, distinct, first
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Column, Group
+from monai_gpu.tracing.keys import present_keys
+from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.reading import Uneven, trace
+from monai_gpu.tracing.registry import Decline, NoKeys
+from monai_gpu.tracing.volumes import Volumes
+
+# MONAI's spatial and intensity transforms widen these when they meet them in a NumPy array.
+_WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+_BARE = ((0, None),)
+
+
+class Call:
+    """One transform meeting one group, which the lowering changes.
+
+    Attributes:
+        count: of rows.
+        keys: the transform's keys that the rows have, each after its place in `transform.keys`. None for bare images.
+    """
+
+    __slots__ = ("context", "count", "group", "header", "keys", "transform")
+
+    def __init__(self, transform: Any, group: Group, context: Context) -> None:
+        self.transform, self.group, self.context, self.header = transform, group, context, context.header
+        self.count = len(group.paths)
+        self.keys: list[tuple[int, Hashable]] | None = None
+        kind: type = type(transform)
+        if _takes_dictionaries(kind):  # the keys of DeleteItemsd are patterns, which need not match
+            data = group.data if type(group.data) is dict else group.open().data
+            self.keys = [] if kind is DeleteItemsd else present_keys(transform, data)
+
+    def get(self, key: Hashable) -> Any:
+        """The column under `key`, or for bare images the only one. It is `Volumes` if it holds arrays."""
+        group = self.group
+        column = group.data if self.keys is None else group.data.get(key)
+        if type(column) is Each and type(column := trace(column)) is Volumes:
+            column.key = key
+            self.put(key, column)
+        return column
+
+    def put(self, key: Hashable, column: Column) -> None:
+        if self.keys is None:
+            self.group.data, self.group.private = column, False
+        else:
+            self.group.data[key] = column
+
+    def items(self) -> list[tuple[int, Hashable, Any]]:
+        """The place, key and column of each item that the transform acts on. A bare image has the key None."""
+        return [(slot, key, self.get(key)) for slot, key in (_BARE if self.keys is None else self.keys)]
+
+    def volumes(self, slot: int, key: Hashable, volumes: Volumes) -> Volumes:
+        """`volumes`, as tensors that this step acts on."""
+        volumes.step, volumes.key, volumes.slot, volumes.checked = self.transform, key, slot, False
+        volumes.arrays, volumes.lazy = None, volumes.lazy or self.context.lazy
+        return volumes
+
+    def tensors(self, slot: int, key: Hashable, volumes: Volumes, tracked: bool) -> Volumes:
+        """`volumes`, after what MONAI's `convert_to_tensor(item, track_meta=tracked)` does."""
+        were_arrays = volumes.arrays
+        self.volumes(slot, key, volumes)
+        if were_arrays:
+            volumes.cast_each(lambda dtype: _WIDENED.get(dtype, dtype))
+        if not tracked:
+            volumes.metadata = None
+        elif volumes.metadata is None:
+            volumes.metadata = Metadata.blank(volumes.count, volumes.ndim - 1)
+        return volumes
+
+    def images(self, any_dtypes: bool = False) -> list[Volumes]:
+        """The transform's items as 2D or 3D images. Declines if any is something else.
+
+        The rows of each have one dtype and one device, unless the lowering can take `any_dtypes`.
+        """
+        images, data = [], self.group.data
+        for slot, key in _BARE if self.keys is None else self.keys:
+            image = data if self.keys is None else data[key]
+            if type(image) is Volumes and image.checked:
+                image.step, image.key, image.slot = self.transform, key, slot
+            else:
+                image = self._image(slot, key, self.get(key))
+            if not any_dtypes and Each in (type(image.dtype), type(image.device)):
+                require_even(image)
+            images.append(image)
+        if not images:
+            raise NoKeys("the sample has none of its keys")
+        return images
+
+    def _image(self, slot: int, key: Hashable, column: Any) -> Volumes:
+        if type(column) is not Volumes:
+            raise Decline(f"{_name(key)} is a {type(first(column)).__name__}, not an array")
+        image = self.tensors(slot, key, column, self.context.follows)
+        is_empty = 0 in image.channels or any(0 in size for size in distinct(image.size))
+        if not 2 < image.ndim < 5 or is_empty or any(dtype.is_complex for dtype in distinct(image.dtype)):
+            raise Decline(f"{_name(key)} is no real 2D or 3D image with a channel axis: {first(image.shape)}")
+        if image.metadata and image.metadata.rank < image.rank:
+            raise Decline(f"the affine of {_name(key)} has fewer axes than its shape {first(image.shape)}")
+        image.checked = True
+        return image
+
+
+def require_even(volumes: Volumes) -> None:
+    """Have the group split, before anything is drawn, unless the rows have one dtype and one device."""
+    for value in (volumes.dtype, volumes.device):
+        if type(value) is Each:
+            raise Uneven(value)
+
+
+@cache
+def _takes_dictionaries(kind: type) -> bool:
+    return issubclass(kind, MapTransform)  # which is slow, as the class is abstract
+
+
+def _name(key: Hashable) -> str:
+    return "the sample" if key is None else f"key {key!r}"
+
+
+def check_ranks(images: Sequence[Volumes]) -> None:
+    if any(image.rank != images[0].rank for image in images):
+        raise Decline("its keys differ in their number of axes")

@@ -1,0 +1,122 @@
+"""Makes MetaTensors of finished voxels and their `Metadata`: one for each row, or one for the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.utils import TraceKeys
+from torch.utils.data import default_collate
+
+from monai_gpu.core.rows import Each, Entry, first, listed
+from monai_gpu.tracing import history
+from monai_gpu.tracing.metadata import BLANK, Metadata, State, copy_item, meta_of
+from monai_gpu.utils.lazy_list import LazyList
+
+_Histories = Callable[[], list[list[Any]]]
+
+
+def wrap_rows(tensors: Sequence[torch.Tensor], metadata: Metadata) -> list[MetaTensor]:
+    affines = metadata.current_affines()
+    metas, states = metadata.current_metas(affines), listed(metadata.states, metadata.count)
+    wrapped = []
+    for tensor, affine, given, state, records in zip(
+        tensors, affines, metas, states, _histories(metadata)(), strict=True
+    ):
+        meta = {name: copy_item(value) for name, value in given.items() if name != "affine"}
+        meta["affine"] = torch.from_numpy(affine.copy())
+        wrapped.append(_wrap(tensor, metadata.kind, state, meta, records, is_batch=False))
+    return wrapped
+
+
+def wrap_batch(tensor: torch.Tensor, parts: Sequence[Metadata], others: list[Any]) -> MetaTensor:
+    """`tensor` with the metadata that MONAI's collation would make of the rows of `parts`.
+
+    Its history is written out when it is first read. Items of its `meta` that may be on a device are added to `others`.
+    """
+    notes: dict[str, Each] = {}
+    if len(parts) == 1 and parts[0].notes:  # they are columns already
+        parts = [parts[0].copy()]
+        notes, parts[0].notes = parts[0].notes, {}
+    histories, affines = list(map(_histories, parts)), [part.current_affines() for part in parts]
+    state = parts[0].collated
+    if state is not None and len(parts) == 1 and not (parts[0].moved and "pixdim" in meta_of(state)):
+        meta = {name: copy_item(value) for name, value in meta_of(state).items() if name != "affine"}
+        others += [value for value in meta.values() if isinstance(value, torch.Tensor) and not value.is_cpu]
+    else:
+        metas = [meta for part, own in zip(parts, affines, strict=True) for meta in part.current_metas(own)]
+        state, meta = first(parts[0].states), _collate_metas(metas, others)
+        if "_spatial_ndim" in BLANK:
+            ranks = [one.get("_spatial_ndim", 3) for part in parts for one in listed(part.states, 1)]
+            state = {**state, "_spatial_ndim": min(*ranks, max(tensor.ndim - 1, 1))}
+    meta |= {name: collate_items(values, others) for name, values in notes.items()}
+    meta["affine"] = torch.from_numpy(affines[0] if len(affines) == 1 else np.concatenate(affines))
+    return _wrap(tensor, parts[0].kind, state, meta, LazyList.of(partial(_collate_histories, histories)), is_batch=True)
+
+
+def _wrap(
+    tensor: torch.Tensor, kind: type[MetaTensor], state: State, meta: dict[Any, Any], records: list[Any], is_batch: bool
+) -> MetaTensor:
+    wrapped = tensor.as_subclass(kind)
+    own = {"_meta": meta, "_applied_operations": records, "_pending_operations": [], "_is_batch": is_batch}
+    wrapped.__dict__ = state | own
+    return wrapped
+
+
+def _histories(metadata: Metadata) -> _Histories:
+    """A function that writes out each row's history as of now. It holds no voxels."""
+    if metadata.collated is None:
+        given = [state.get("_applied_operations") for state in listed(metadata.states, metadata.count)]
+    else:
+        given = metadata.collated.get("_applied_operations", [])
+    earlier: Any = given.source if type(given) is LazyList else None
+    if earlier is None:
+        rows = [row.copy() if row and isinstance(row, list) else () for row in given]
+        earlier = rows.copy
+    return partial(_write_out, earlier, metadata.records.copy(), metadata.count)
+
+
+def _write_out(earlier: _Histories, records: list[Entry], count: int) -> list[list[Any]]:
+    rows = earlier()
+    # Inverses write to the records that they pop, and the old ones may belong to a cache.
+    rows = [list(map(history.copy_record, row)) if isinstance(row, list) else [] for row in rows]
+    return history.fill(rows if len(rows) == count else [[] for _ in range(count)], records)
+
+
+def _collate_histories(parts: list[_Histories]) -> list[Any]:
+    return [row or TraceKeys.NONE for part in parts for row in part()]
+
+
+def _collate_metas(metas: list[dict[Any, Any]], others: list[Any]) -> dict[Any, Any]:
+    collated = {}
+    for name in metas[0]:
+        if name != "affine":
+            try:
+                values = [meta[name] for meta in metas]
+            except KeyError:  # MONAI keeps what all samples have
+                continue
+            collated[name] = collate_items(values, others)
+    return collated
+
+
+def collate_items(values: Sequence[Any], others: list[Any]) -> Any:
+    """`default_collate`, many times faster on what a header holds. What it cannot vouch for is added to `others`."""
+    like = values[0]
+    if isinstance(like, str):
+        return list(values)
+    if len(set(map(type, values))) == 1:
+        if type(like) in (int, float):
+            if (numbers := np.array(values)).dtype == (np.int64 if type(like) is int else np.float64):
+                return torch.from_numpy(numbers)
+        elif type(like) is np.ndarray and like.dtype.kind in "iuf" and like.dtype.isnative:
+            shape, dtype = like.shape, like.dtype
+            if all(one.shape == shape and one.dtype == dtype for one in values):
+                return torch.from_numpy(np.array(values))
+        elif type(like) is tuple and len(set(map(len, values))) == 1:
+            return [collate_items(column, others) for column in zip(*values, strict=True)]
+    others.append(default_collate(list(values)))
+    return others[-1]
