@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from monai.data import MetaTensor, decollate_batch
 
-from monai_gpu.cli.errors import InputError
 from monai_gpu.cli.picture import Column
+from monai_gpu.utils.errors import InputError
 
 
 def samples_of(batch: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from monai.utils.misc import CheckKeyDuplicatesYamlLoader, check_key_duplicates
 from torch.utils.data import Dataset
 
 from monai_gpu.checks.errors import one_line
-from monai_gpu.cli.errors import InputError
+from monai_gpu.utils.errors import InputError
 
 _USUAL_ID = "train::preprocessing"  # where the model zoo's bundles keep the training chain
 

@@ -14,11 +14,11 @@ import monai.transforms as mt
 
 from monai_gpu.checks.chains import flat_copy, leaves, with_steps
 from monai_gpu.cli.config import read_chain
-from monai_gpu.cli.errors import InputError
 from monai_gpu.cli.example import EXAMPLE, write_example
 from monai_gpu.cli.pairing import Case, UnpairedError, folded, pair_files
 from monai_gpu.cli.recipe import Recipe
 from monai_gpu.cli.scans import vet_cases
+from monai_gpu.utils.errors import InputError
 
 _LABEL_WORDS = ("label", "seg", "mask", "gt", "target")
 

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 
 import monai_gpu
 from monai_gpu.checks.errors import ChainError
-from monai_gpu.cli import check, demo, preview
-from monai_gpu.cli.bench import command as bench
-from monai_gpu.cli.errors import InputError
+from monai_gpu.cli import bench, check, demo, preview
+from monai_gpu.utils.errors import InputError
 
 # A command is a module: its docstring is the help, `add_arguments(parser)` declares its options, and `run(args)`
 # returns the exit status or raises InputError. All are imported at start-up, so they import extras only when run.

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from monai_gpu.cli.errors import InputError
 from monai_gpu.utils.devices import resolve_device
+from monai_gpu.utils.errors import InputError
 
 _LARGEST_SEED = 2**32 - 1
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_gpu.cli.errors import InputError
+from monai_gpu.utils.errors import InputError
 
 NIFTI_SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 _CHANNEL = re.compile(r"(.+)_(00\d\d)")  # nnU-Net's naming

@@ -24,11 +24,11 @@ from monai_gpu.checks.chains import (
 )
 from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.cli.columns import affine_of, column, image_of, samples_of
-from monai_gpu.cli.errors import InputError
 from monai_gpu.cli.example import EXAMPLE
 from monai_gpu.cli.inputs import open_cases, prepare
 from monai_gpu.cli.options import add_config_options, add_scan_options, make_folder, path, save_picture, whole_number
 from monai_gpu.cli.picture import render
+from monai_gpu.utils.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,13 +12,13 @@ import nibabel
 import numpy as np
 import torch
 
-from monai_gpu.cli.errors import InputError
 from monai_gpu.cli.example import synthetic_label
 from monai_gpu.cli.pairing import Case
 from monai_gpu.transforms.device import CopyToDeviced
 from monai_gpu.transforms.input_size import rotation_input_size
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd
 from monai_gpu.utils.devices import DeviceLike
+from monai_gpu.utils.errors import InputError
 
 _LARGEST_PATCH = {2: (128, 128), 3: (64, 64, 24)}
 _ANGLE = math.pi / 6

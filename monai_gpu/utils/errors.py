@@ -52,3 +52,11 @@ def name_step(step: object, with_keys: bool = True) -> str:
     """How messages name a step of a chain: "RandFlipd(image, label)"."""
     name, keys = str(getattr(step, "__name__", type(step).__name__)), getattr(step, "keys", None)
     return f"{name}({', '.join(map(str, keys))})" if with_keys and isinstance(keys, tuple) else name
+
+
+class InputError(ValueError):
+    """Faults in a command's input that the user can fix, each a line that names its file or option."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems

@@ -5,7 +5,7 @@ import yaml
 from monai.transforms import RandFlipd
 
 from monai_gpu.cli.config import read_chain
-from monai_gpu.cli.errors import InputError
+from monai_gpu.utils.errors import InputError
 
 FLIP = {"_target_": "RandFlipd", "keys": "@key", "prob": "@prob"}
 CONFIG = {"key": "névé", "prob": 0.25, "chain": {"_target_": "Compose", "transforms": [FLIP]}}

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from monai.transforms import LoadImage
 
-from monai_gpu.cli.errors import InputError
 from monai_gpu.cli.pairing import Case, pair_files
 from monai_gpu.cli.scans import vet_cases
+from monai_gpu.utils.errors import InputError
 from tests.cli.conftest import SHAPE
 
 

@@ -8,6 +8,7 @@ from monai.data import CacheDataset, Dataset, IterableDataset
 from monai.transforms import Compose, Lambdad, LoadImaged
 
 from monai_gpu import CopyToDeviced, ThreadDataLoader
+from monai_gpu.data.stats import LoaderStats
 from monai_gpu.utils.errors import add_context
 from tests.data.support import KEYS, chain, ids, shift, zeros
 
@@ -31,6 +32,37 @@ def test_stats_put_time_where_it_was_spent(workers):
     assert stats.copy > 0
     assert 0.03 <= stats.startup < stats.waiting <= stats.elapsed - 0.01
     assert str(stats).startswith("3 batches in")
+
+
+def test_stats_count_the_python_of_the_loaders_threads_but_not_their_waits():
+    def spin(x):
+        stop = time.thread_time() + 0.02
+        while time.thread_time() < stop:
+            pass
+        return x
+
+    steps = [Lambdad("x", spin), CopyToDeviced("x", "cpu"), Lambdad("x", spin), pause(0.05)]
+    for options, spins in [({}, 2), ({"num_workers": 2, "use_thread_workers": True}, 2), ({"num_workers": 1}, 1)]:
+        loader = ThreadDataLoader(Dataset(zeros(3), Compose(steps)), **options)
+        list(loader)
+        stats = loader.stats
+        assert 3 * spins * 0.02 <= stats.interpreter <= stats.workers + stats.device_transforms - 3 * 0.04
+        assert stats.interpreter_fraction == stats.interpreter / stats.elapsed
+
+
+@pytest.mark.parametrize(
+    ("seconds", "advice"),
+    [
+        ({"waiting": 2, "interpreter": 3}, "The training step limits"),
+        ({"waiting": 5, "startup": 1, "interpreter": 62, "device_transforms": 62}, "The loader's Python limits"),
+        ({"waiting": 40, "startup": 35, "interpreter": 5}, "Starting the epoch limits"),
+        ({"waiting": 60, "workers": 390, "device_transforms": 8, "interpreter": 8}, "Reading limits"),
+        ({"waiting": 60, "workers": 9, "copy": 70, "device_transforms": 20, "interpreter": 25}, "Copying to the"),
+        ({"waiting": 60, "workers": 90, "device_transforms": 95, "interpreter": 95}, "The steps after the copy"),
+    ],
+)
+def test_stats_end_with_what_limits_the_job(seconds, advice):
+    assert str(LoaderStats(batches=10, elapsed=100, **seconds)).splitlines()[-1].startswith(advice)
 
 
 def test_stages_show_in_the_profiler():

@@ -9,7 +9,7 @@ import monai.transforms as mt
 import pytest
 
 from monai_gpu import BatchCompose
-from monai_gpu.cli.bench import artefacts, nnunet
+from monai_gpu.bench import artefacts, nnunet
 from tests.parity.harness import assert_same, check_parity, scan
 
 pytestmark = pytest.mark.slow

@@ -9,10 +9,10 @@ from functools import partial
 import torch
 
 from monai_gpu import backends
-from monai_gpu.cli.bench import workloads
-from monai_gpu.cli.bench.outline import plain
-from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import CPU, milliseconds, ratio, take_turns
+from monai_gpu.bench import workloads
+from monai_gpu.bench.outline import plain
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import CPU, milliseconds, ratio, take_turns
 from monai_gpu.core.stages import Upload
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.uploads import upload

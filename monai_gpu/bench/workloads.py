@@ -15,8 +15,8 @@ from monai.data import MetaTensor
 from torch.nn.functional import interpolate
 
 from monai_gpu.batch.compose import BatchCompose
-from monai_gpu.cli.bench.outline import Chance, Outline
-from monai_gpu.cli.example import example_series, synthetic_label
+from monai_gpu.bench.outline import Chance, Outline
+from monai_gpu.checks.example_scan import example_series, synthetic_label
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd
 
 KEYS = ("image", "label")

@@ -7,11 +7,11 @@ import statistics
 from functools import partial
 from typing import Any
 
-from monai_gpu.cli.bench import workloads
-from monai_gpu.cli.bench.outline import Contender
-from monai_gpu.cli.bench.peak import MB, megabytes
-from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import CPU, Entry, ratio, take_turns, using_threads
+from monai_gpu.bench import workloads
+from monai_gpu.bench.outline import Contender
+from monai_gpu.bench.peak import MB, megabytes
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import CPU, Entry, ratio, take_turns, using_threads
 
 _TIMES = 10
 

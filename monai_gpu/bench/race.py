@@ -11,14 +11,14 @@ import torch
 from monai.data import list_data_collate
 from monai.transforms import Compose
 
+from monai_gpu.bench import workloads
+from monai_gpu.bench.outline import Contender, Sample, plain
+from monai_gpu.bench.peak import megabytes
+from monai_gpu.bench.peers import PEERS
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import CPU, Entry, ratio, take_turns, using_threads
+from monai_gpu.bench.workloads import Workload
 from monai_gpu.checks.errors import one_line
-from monai_gpu.cli.bench import workloads
-from monai_gpu.cli.bench.outline import Contender, Sample, plain
-from monai_gpu.cli.bench.peak import megabytes
-from monai_gpu.cli.bench.peers import PEERS
-from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import CPU, Entry, ratio, take_turns, using_threads
-from monai_gpu.cli.bench.workloads import Workload
 
 OURS, FLOOR = "monai_gpu", "floor: one copy"
 

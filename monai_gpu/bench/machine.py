@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import monai_gpu
+from monai_gpu.bench.peers import PEERS
 from monai_gpu.checks.machine import describe_device, versions
-from monai_gpu.cli.bench.peers import PEERS
 
 
 def describe(device: torch.device) -> dict[str, str]:

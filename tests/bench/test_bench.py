@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from monai_gpu import BatchCompose, backends
+from monai_gpu.bench import command, copies, epochs, host, huge, machine, peak, race, timing, workloads
+from monai_gpu.bench.outline import Chance, Contender, Outline, plain
+from monai_gpu.bench.peers import PEERS, is_usable
+from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.checks.compare import compare
-from monai_gpu.cli.bench import command, copies, epochs, host, huge, machine, peak, race, timing, workloads
-from monai_gpu.cli.bench.outline import Chance, Contender, Outline, plain
-from monai_gpu.cli.bench.peers import PEERS, is_usable
-from monai_gpu.cli.bench.tables import Settings, Table
 from monai_gpu.cli.main import main
 from monai_gpu.tracing.registry import draws_dense_field
 from monai_gpu.utils.memory import allocate
@@ -70,7 +70,7 @@ def test_missing_peers_are_named_in_one_line(monkeypatch):
     for module in ("kornia", "kornia.augmentation", "cv2"):
         monkeypatch.setitem(sys.modules, module, None)
     for module in ("with_kornia", "with_opencv"):
-        monkeypatch.delitem(sys.modules, f"monai_gpu.cli.bench.peers.{module}", raising=False)
+        monkeypatch.delitem(sys.modules, f"monai_gpu.bench.peers.{module}", raising=False)
     monkeypatch.setattr(machine, "PEERS", [peer for peer in PEERS if peer.name in ("kornia", "OpenCV")])
     assert machine.describe(CPU)["left out"].startswith("kornia (not installed), OpenCV (not installed); pip install")
 

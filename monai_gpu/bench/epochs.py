@@ -15,10 +15,10 @@ import monai.transforms as mt
 import nibabel
 import torch
 
-from monai_gpu.cli.bench import workloads
-from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import milliseconds, ratio, take_turns
-from monai_gpu.cli.bench.workloads import KEYS, Workload
+from monai_gpu.bench import workloads
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import milliseconds, ratio, take_turns
+from monai_gpu.bench.workloads import KEYS, Workload
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 

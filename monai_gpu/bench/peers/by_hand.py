@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.nn.functional import affine_grid, grid_sample, pad
 
-from monai_gpu.cli.bench.outline import Contender, Outline, Sample
-from monai_gpu.cli.bench.peers.common import amount, centre, stack
+from monai_gpu.bench.outline import Contender, Outline, Sample
+from monai_gpu.bench.peers.common import amount, centre, stack
 
 STEPS = {
     "crop",

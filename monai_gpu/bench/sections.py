@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from monai_gpu.cli.bench import (
+from monai_gpu.bench import (
     artefacts,
     copies,
     epochs,
@@ -21,9 +21,9 @@ from monai_gpu.cli.bench import (
     transport,
     workloads,
 )
-from monai_gpu.cli.bench.peers import is_usable
-from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import using_threads
+from monai_gpu.bench.peers import is_usable
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import using_threads
 
 
 def _options(settings: Settings, rounds: str = "rounds", **when_small: Any) -> dict[str, Any]:

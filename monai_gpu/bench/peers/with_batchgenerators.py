@@ -16,8 +16,8 @@ from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from batchgeneratorsv2.transforms.utils.random import RandomTransform
 
-from monai_gpu.cli.bench.outline import Chance, Contender, Outline, Sample
-from monai_gpu.cli.bench.peers.common import stack
+from monai_gpu.bench.outline import Chance, Contender, Outline, Sample
+from monai_gpu.bench.peers.common import stack
 
 STEPS = {"rotate", "zoom", "blur", "scale", "shift", "noise", "gamma", "flips"}
 _NEVER = Chance(0, 1, 1)

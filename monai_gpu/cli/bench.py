@@ -18,14 +18,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_gpu.bench import machine, workloads
+from monai_gpu.bench.sections import SECTIONS
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import using_threads
 from monai_gpu.checks.errors import one_line
-from monai_gpu.cli.bench import machine, workloads
-from monai_gpu.cli.bench.sections import SECTIONS
-from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import using_threads
-from monai_gpu.cli.errors import InputError
 from monai_gpu.cli.options import device, path, whole_number
 from monai_gpu.utils.devices import resolve_device
+from monai_gpu.utils.errors import InputError
 
 _GROUPS = {"workloads": workloads.NAMES}
 _MOST_WORKERS = 8

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch.utils.data import default_collate
 
-from monai_gpu.cli.bench.outline import Chance, Sample
+from monai_gpu.bench.outline import Chance, Sample
 
 
 def amount(chance: Chance | None) -> float | None:

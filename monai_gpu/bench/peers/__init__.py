@@ -9,8 +9,8 @@ from __future__ import annotations
 import importlib
 from typing import NamedTuple
 
+from monai_gpu.bench.outline import Contender, Outline
 from monai_gpu.checks.errors import one_line
-from monai_gpu.cli.bench.outline import Contender, Outline
 
 
 class Peer(NamedTuple):

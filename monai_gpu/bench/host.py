@@ -22,10 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from monai_gpu import backends
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.batch.mixing import columns
-from monai_gpu.cli.bench import workloads
-from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import CPU, take_turns
-from monai_gpu.cli.bench.workloads import KEYS, MODES, Workload, flips, pair
+from monai_gpu.bench import workloads
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import CPU, take_turns
+from monai_gpu.bench.workloads import KEYS, MODES, Workload, flips, pair
 from monai_gpu.data.device import streams
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced

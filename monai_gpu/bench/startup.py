@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from monai_gpu.cli.bench.tables import Settings, Table
+from monai_gpu.bench.tables import Settings, Table
 
 # It runs from a string, since a module of this package would have been imported before the clock starts.
 _SCRIPT = """
@@ -22,7 +22,7 @@ clock.append(time.perf_counter())
 
 import torch
 from monai_gpu.checks.pipeline import synchronize
-from monai_gpu.cli.bench import workloads
+from monai_gpu.bench import workloads
 name, device, small = sys.argv[1], torch.device(sys.argv[2]), sys.argv[3] == "True"
 workload = workloads.load(name, small)
 samples, batcher, seconds = workload.samples(device), workload.ours(), []

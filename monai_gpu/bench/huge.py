@@ -16,12 +16,12 @@ from monai.data import Dataset
 from monai.transforms import Compose
 from torch.utils.data import DataLoader
 
+from monai_gpu.bench.peak import MB, megabytes, proportional_bytes, unshared_bytes
+from monai_gpu.bench.peers import is_usable
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import take_turns, using_threads
+from monai_gpu.bench.workloads import KEYS, MODES, pair
 from monai_gpu.checks.pipeline import synchronize
-from monai_gpu.cli.bench.peak import MB, megabytes, proportional_bytes, unshared_bytes
-from monai_gpu.cli.bench.peers import is_usable
-from monai_gpu.cli.bench.tables import Settings, Table
-from monai_gpu.cli.bench.timing import take_turns, using_threads
-from monai_gpu.cli.bench.workloads import KEYS, MODES, pair
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 from monai_gpu.transforms.input_size import rotation_input_size

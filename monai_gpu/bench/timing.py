@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from monai_gpu.bench.outline import Contender, Sample, plain
+from monai_gpu.bench.peak import peak_bytes
 from monai_gpu.checks.pipeline import synchronize
-from monai_gpu.cli.bench.outline import Contender, Sample, plain
-from monai_gpu.cli.bench.peak import peak_bytes
 
 Name = TypeVar("Name")
 CPU = torch.device("cpu")

@@ -17,7 +17,7 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from monai_gpu.cli.bench.timing import milliseconds
+from monai_gpu.bench.timing import milliseconds
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced

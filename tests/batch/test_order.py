@@ -1,0 +1,101 @@
+"""Steps meet a whole batch at once, unless only taking the samples in turn gives MONAI's draws."""
+
+import itertools
+import random
+
+import monai.transforms as mt
+import pytest
+import torch
+
+from monai_gpu import BatchCompose
+from monai_gpu.batch.chain import Chain
+from monai_gpu.bench import workloads
+from tests.parity.harness import KEYS, assert_same, scan, stock_batch
+
+
+def shift():
+    return mt.RandShiftIntensityd("image", 50.0, prob=0.7)
+
+
+def one_transform_twice():
+    step = shift()
+    return [step, mt.RandScaleIntensityd("image", 0.5, prob=1.0), step]
+
+
+def global_generator():
+    return [mt.Lambdad("image", lambda x: x + random.random()), mt.Lambdad("image", lambda x: x * random.random())]
+
+
+def shared_counter():
+    counter = itertools.count(1)
+    return [mt.Lambdad("image", lambda x: x + next(counter)), shift(), mt.Lambdad("image", lambda x: x * next(counter))]
+
+
+def function_that_calls_a_step():
+    step = shift()
+    return [step, lambda sample: step(sample)]  # noqa: PLW0108
+
+
+def function_that_reads_a_draw():
+    step = mt.RandFlipd(KEYS, 0.5, 0)
+    return [step, lambda sample: sample | {"flipped": bool(step._do_transform)}]
+
+
+def function_that_sets_up_a_step():
+    step, turns = mt.Rotate90d(KEYS), itertools.count()
+
+    def choose(sample):
+        step.rotator.k = next(turns) % 4
+        return sample
+
+    return [choose, step]
+
+
+def function_that_draws_for_a_choice():
+    return [mt.OneOf(global_generator()), shift()]
+
+
+SAMPLES = [scan((6, 6), seed) for seed in range(7)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        one_transform_twice,
+        global_generator,
+        shared_counter,
+        function_that_calls_a_step,
+        function_that_reads_a_draw,
+        function_that_sets_up_a_step,
+        function_that_draws_for_a_choice,
+    ],
+)
+def test_steps_that_share_state_give_monais_batch(make):
+    random.seed(0)
+    got = BatchCompose(make()).set_random_state(0)(SAMPLES)
+    random.seed(0)
+    assert_same(got, stock_batch(mt.Compose(make()).set_random_state(0), SAMPLES))
+
+
+def test_a_generator_that_is_shared_after_the_first_batch_is_noticed():
+    ours, stock = (mt.Compose([shift(), shift()]).set_random_state(0) for _ in range(2))
+    batcher = BatchCompose(ours)
+    assert_same(batcher(SAMPLES), stock_batch(stock, SAMPLES))
+    for chain in (ours, stock):
+        chain.transforms[0].R = chain.transforms[1].R
+    assert_same(batcher(SAMPLES), stock_batch(stock, SAMPLES))
+
+
+def test_a_step_that_is_swapped_after_the_first_batch_is_noticed():
+    chain = mt.Compose([mt.ShiftIntensityd("image", 1.0)])
+    batcher = BatchCompose(chain)
+    batcher(SAMPLES)
+    chain.transforms = (mt.ShiftIntensityd("image", 2.0),)
+    assert_same(batcher(SAMPLES), stock_batch(chain, SAMPLES))
+
+
+@pytest.mark.parametrize("name", workloads.NAMES)
+def test_ordinary_chains_need_no_turns_even_with_one_function_of_the_users(name):
+    steps = [*workloads.load(name).stock(), mt.Lambda(torch.abs)]
+    assert not Chain(mt.Compose(steps).set_random_state(0)).order.matters()
+    assert not Chain(mt.Compose(steps)).order.matters()
