@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from monai_gpu.batch.materialize import materialize_column
-from monai_gpu.core.rows import Each
+from monai_gpu.core.rows import FAILED_ROW, Each
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
@@ -21,7 +21,7 @@ def run_alone(
     try:
         lowering(transform, call := Call(transform, group, Context()))
     except Exception as error:
-        vars(error).pop("row", None)
+        vars(error).pop(FAILED_ROW, None)
         raise
     columns = [finish(column, call.context) if isinstance(column, Volumes) else column for column in group.columns()]
     rows = (

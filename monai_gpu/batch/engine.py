@@ -73,13 +73,14 @@ class Engine:
         """
         context, lazy = self.context, self.options.lazy or chain.compose.lazy
         context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
-        self.tracer.fallbacks.lazy, self.tracer.in_turn = lazy, before is not None or chain.order.matters()
+        self.tracer.fallbacks.lazy = lazy
         first, later = stages(chain.steps) if chain.mixes else (chain.steps, ())
         self._trace_each(chain, first, samples, before)
         for stage in later:
             if isinstance(stage, list):
                 self._trace_each(chain, stage, samples, before)
             else:
+                self.tracer.in_turn = bool(chain.order.turns([stage]).stop)
                 self.mixer(stage, samples)
         traced = self.traced
         traced.groups = in_order(traced.groups + samples.groups) if traced.groups else samples.groups
@@ -105,18 +106,11 @@ class Engine:
                 "random chain would draw anew for each, so they would no longer line up. Use dictionaries and "
                 "dictionary transforms."
             )
-        turns: dict[tuple[int, int], list[Group]] = {}
-        for place, groups in places.items():
-            for group in groups:
-                for part in group.split([path[0] for path in group.paths]) if self.tracer.in_turn else [group]:
-                    turns.setdefault((part.paths[0][0] if self.tracer.in_turn else 0, place), []).append(part)
-        samples.groups = []
-        for (number, place), groups in sorted(turns.items()):
-            if before and not place:
-                before(number)
-            (samples.beside[place] if place else samples.groups).extend(self.tracer(steps, chain.compose, groups))
+        turns = slice(0, len(steps)) if before else chain.order.turns(steps, len(places))
+        done = self.tracer(steps, chain.compose, places, turns, before)
+        samples.groups = done[0]
         for place in places.keys() - {0}:
-            groups = [part for group in samples.beside[place] for part in unnest(group, 2, (list,))]
+            groups = [part for group in samples.beside[place] + done[place] for part in unnest(group, 2, (list,))]
             samples.beside[place] = sorted(groups, key=lambda group: group.paths[0])
 
     def collate(self, collate_fn: Callable[..., Any] | None = None) -> Any:
@@ -126,16 +120,14 @@ class Engine:
         if collate_fn not in (None, list_data_collate):
             self.tracer.fallbacks.ran = True
             return collate_fn(self._samples())
+        _check_lists(traced.groups, self.tracer.describe)
         groups = [group for group in traced.groups if not (is_empty(group) and len(group.paths[0]) == 1)]
         if not groups:
             raise ValueError("The chain left no sample in this batch: it returned an empty list for each.")
         if any(len(group.paths[0]) > 2 for group in groups):
             groups = pack(groups, 2, self.context)
         like = traced.tuples.get(groups[0].paths[0][0])
-        if traced.tuples and (
-            like is None
-            or {len(traced.tuples.get(path[0], ())) for group in groups for path in group.paths} != {len(like)}
-        ):
+        if traced.tuples and len({len(traced.tuples.get(path[0], ())) for one in groups for path in one.paths}) > 1:
             raise ValueError(
                 "The samples cannot be batched: they are tuples of different lengths, or only some are tuples."
             )
@@ -167,3 +159,13 @@ class Engine:
     def device_data(self) -> list[Any] | None:
         """All that the collated batch's metadata may hold on a device, or None if code not ours had a hand in it."""
         return None if self.tracer.fallbacks.ran else self.context.in_metadata
+
+
+def _check_lists(groups: Sequence[Group], describe: Callable[[int], str]) -> None:
+    """Like MONAI, take the first sample's word for whether samples are lists of patches."""
+    lists = [group for group in groups if len(group.paths[0]) > 1 or is_empty(group)]
+    if lists and lists[0] is not groups[0]:
+        raise TypeError(
+            f"The samples cannot be batched: the chain made a list of {describe(lists[0].paths[0][0])}, but not of "
+            f"{describe(groups[0].paths[0][0])}. Return a list of patches for every sample, or for none."
+        )

@@ -11,12 +11,14 @@ import numpy as np
 from monai.transforms.lazy.functional import apply_pending_transforms
 
 from monai_gpu.batch.materialize import materialize, materialize_column
-from monai_gpu.core.rows import Each
+from monai_gpu.batch.order import is_monais
+from monai_gpu.core.rows import FAILED_ROW, Each
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.reading import can_trace
 from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.nested import leaves, map_leaves
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
 
@@ -45,54 +47,66 @@ class Fallbacks:
             )
         return self.run(lambda sample: self._call(transform, sample, unpack), group, f"{name_step(transform)} needs it")
 
+    def finished(self, group: Group, reason: str) -> Group:
+        """The samples of `group` with all ops applied, in memory that a step may write to."""
+        if group.private:
+            return group
+        self.context.end_runs(group.volumes())
+        return Group(group.paths, Each(materialize(group, self.context, reason)), private=True)
+
     def run(self, function: Callable[[Any], Any], group: Group, reason: str) -> Group:
-        """The group of what `function` makes of each sample, which it may write to. An error notes its `row`."""
-        self.ran, samples, results = True, group.data, Each()
-        if not group.private:
-            self.context.end_runs(group.volumes())
-            samples = materialize(group, self.context, reason)
+        """The group of what `function` makes of each sample, which it may write to. An error notes its row."""
+        self.ran, samples, results = True, self.finished(group, reason).data, Each()
         for row in range(len(samples)):  # not `each`, which would take a StopIteration for the end
             sample, samples[row] = samples[row], None
             try:
                 results.append(function(sample))
             except Exception as error:
-                vars(error)["row"] = row
+                vars(error)[FAILED_ROW] = row
                 raise
         return Group(group.paths, results, private=True)
 
     def _call(self, transform: Any, data: Any, unpack: bool) -> Any:
-        given, before = _items(data), _shapes(data)
+        given = list(filter(can_trace, leaves(data))) if _runs_user_code(transform) else None
+        before = _shapes(data)
         overrides = self.context.overrides if self.context.lazy else None  # only MONAI's lazy mode can follow these
         options = {"lazy": self.lazy if overrides else False} if isinstance(transform, mt.LazyTrait) else {}
         data = transform(*data, **options) if unpack and isinstance(data, tuple) else transform(data, **options)
         if overrides:
             data = apply_pending_transforms(data, None, dict(overrides))
-        if _runs_user_code(transform):
+        if given is not None:
             data = self._without_buffers(data, given)
         after = _shapes(data[0] if isinstance(data, list) and data else data)
         self.resized_by |= {key: transform for key, shape in after.items() if before.get(key) != shape}
         return data
 
-    def _without_buffers(self, data: Any, given: Mapping[Hashable, Any]) -> Any:
-        """Copy the arrays that a user's function replaced: it may overwrite them for the next sample."""
-        buffers = {key: item for key, item in _items(data).items() if _may_be_buffer(item, given.get(key))}
-        if not buffers:
-            return data
-        quiet = replace(self.context, watch=None)
-        copies = {key: materialize_column(Each([item]), quiet)[0] for key, item in buffers.items()}
-        return data | copies if type(data) is dict else copies.get(None, data)
+    def _without_buffers(self, data: Any, given: list[Any]) -> Any:
+        """`data` in new containers, with copies of the arrays that a user's function put there: it may reuse those."""
+        known, quiet = set(map(_address, given)), replace(self.context, watch=None)
+
+        def own(leaf: Any) -> Any:
+            is_buffer = _is_writable(leaf) and _address(leaf) not in known and _nbytes(leaf) <= _BUFFER_BYTES
+            return materialize_column(Each([leaf]), quiet)[0] if is_buffer else leaf
+
+        return map_leaves(own, data)
 
 
-def _may_be_buffer(item: Any, given: Any) -> bool:
-    if not (can_trace(item) and can_trace(given)):
-        return False
+def _is_writable(item: Any) -> bool:
+    return can_trace(item) and (not isinstance(item, np.ndarray) or item.flags.writeable)
+
+
+def _address(array: Any) -> Any:
     with plain_torch():
-        starts = {one.ctypes.data if isinstance(one, np.ndarray) else one.data_ptr() for one in (item, given)}
-        return len(starts) > 1 and item.nbytes <= _BUFFER_BYTES
+        return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+
+
+def _nbytes(array: Any) -> Any:
+    with plain_torch():
+        return array.nbytes
 
 
 def _runs_user_code(transform: Any) -> bool:
-    return isinstance(transform, (mt.Lambda, mt.Lambdad)) or not type(transform).__module__.startswith("monai")
+    return isinstance(transform, (mt.Lambda, mt.Lambdad)) or not is_monais(transform)
 
 
 def _items(data: Any) -> dict[Hashable, Any]:

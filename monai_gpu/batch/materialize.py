@@ -73,7 +73,8 @@ def as_lists(paths: Sequence[Path], items: Sequence[Any], depth: int) -> tuple[l
 def unnest(group: Group, depth: int, kinds: tuple[type, ...] = (list, tuple)) -> list[Group]:
     """`group` with a row for each item of the samples that are lists, as long as paths stay within `depth`.
 
-    An empty list stays a row, in a group of their own that `is_empty`.
+    The items are never private, as patches may share their voxels. An empty list stays a row, in a group that
+    `is_empty`.
     """
     samples = group.data
     if type(samples) is not Each or len(group.paths[0]) >= depth:
@@ -86,7 +87,7 @@ def unnest(group: Group, depth: int, kinds: tuple[type, ...] = (list, tuple)) ->
             paths = [
                 (*path, place) for path, items in zip(part.paths, part.data, strict=True) for place in range(len(items))
             ]
-            groups += unnest(Group(paths, Each(itertools.chain(*part.data)), part.private), depth, kinds)
+            groups += unnest(Group(paths, Each(itertools.chain(*part.data))), depth, kinds)
         else:
             groups.append(part)
     return groups

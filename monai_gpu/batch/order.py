@@ -20,7 +20,9 @@ import torch
 from monai_gpu.batch.steps import Step, walk
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "torchvision", "numpy", "scipy"}
-_LEAVES = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, np.generic, torch.dtype)
+_VALUES = (str, bytes, int, float, type(None), np.generic, torch.dtype)
+_ARRAYS = (torch.Tensor, np.ndarray)
+_STATEFUL = (list, dict, set, *_ARRAYS, np.random.RandomState, np.random.Generator, mt.Transform)
 _GENERATOR = attrgetter("R")
 _MOST_PARTS = 2000  # what holds more is not searched to its end, and may hold anything
 
@@ -29,26 +31,53 @@ class Order:
     """What ties the steps of a chain together."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        leaves = [step for _, step in walk(steps) if step.children is None]
-        choosers = [
-            step.transform for _, step in walk(steps) if step.children and type(step.transform) is not mt.Compose
-        ]
-        reached = [list(_reach(step.transform)) for step in leaves]
+        self._leaves = [step for _, step in walk(steps) if step.children is None]
+        choosers = [one.transform for _, one in walk(steps) if one.children and type(one.transform) is not mt.Compose]
+        reached = [list(_reach(step.transform)) for step in self._leaves]
         self._drawers = [part for parts in reached for part in parts if _draws(part)] + choosers
-        # A step that we cannot see into may use a global generator or any other state, and so may a second one.
-        unseen = [parts for step, parts in zip(leaves, reached, strict=True) if _is_unseen(step, parts)]
-        stateful = [id(part) for parts in reached for part in parts if isinstance(part, mt.Transform | _Generator)]
-        stateful += map(id, choosers)
-        self._tied = len(unseen) > 1 or any(
-            len(parts) > _MOST_PARTS or any(stateful.count(id(part)) > 1 for part in parts) for parts in unseen
-        )
+        self._states = list(map(_states, reached))
+        self._falling_back = [
+            place for place, step in enumerate(self._leaves) if not (callable(step.lowering) or step.mixes)
+        ]
 
-    def matters(self) -> bool:
-        """Whether the samples must take turns. Generators are looked at anew, as seeding replaces them."""
-        return self._tied or len(set(map(id, map(_GENERATOR, self._drawers)))) < len(self._drawers)
+    def turns(self, steps: Sequence[Step], images: int = 1) -> slice:
+        """Those of `steps` through which samples, which are tuples of so many `images`, must take turns.
+
+        Generators and the user's code are looked at anew for each batch, as they may have been given other objects.
+        """
+        if len(set(map(id, map(_GENERATOR, self._drawers)))) < len(self._drawers):
+            return slice(0, len(steps))
+        if not (self._falling_back and (tied := self._tied(images))):
+            return slice(0, 0)
+        places = [place for place, step in enumerate(steps) if tied & {id(one.transform) for _, one in walk([step])}]
+        return slice(places[0], places[-1] + 1) if places else slice(0, 0)
+
+    def _tied(self, images: int) -> set[int]:
+        """The identities of the transforms that may share state."""
+        states, unseen = self._states.copy(), []
+        for place in self._falling_back:
+            parts = list(_reach(self._leaves[place].transform))
+            if len(parts) > _MOST_PARTS:
+                return {id(step.transform) for step in self._leaves}
+            states[place] = _states(parts)
+            if _is_unseen(self._leaves[place], parts):
+                unseen.append(place)
+        # Code that we cannot see into may use a global generator, and so may a second such step.
+        tied = set(unseen) if len(unseen) * images > 1 else set()
+        for place in unseen:
+            if sharing := {other for other, own in enumerate(states) if other != place and own.keys() & states[place]}:
+                tied |= sharing | {place}
+        return {id(self._leaves[place].transform) for place in tied}
 
 
-_Generator = np.random.RandomState | np.random.Generator
+def is_monais(part: Any) -> bool:
+    """Whether a function or an object's class is MONAI's own, or ours."""
+    return _module_of(part).partition(".")[0] in ("monai", "monai_gpu")
+
+
+def _states(parts: list[Any]) -> dict[int, Any]:
+    """Those of `parts` through which one step could change what another does, by their identities."""
+    return {id(part): part for part in parts if isinstance(part, _STATEFUL)}
 
 
 def _draws(part: Any) -> bool:
@@ -58,10 +87,8 @@ def _draws(part: Any) -> bool:
 
 def _is_unseen(step: Step, parts: list[Any]) -> bool:
     """Whether a step may run code that is not MONAI's own, or draws in a way that no lowering has shown."""
-    if callable(step.lowering) or step.mixes:
-        return False
-    foreign = (part for part in parts if callable(part) and not _module_of(part).startswith("monai"))
-    return isinstance(step.transform, mt.RandomizableTrait) or next(foreign, None) is not None
+    foreign = any(callable(part) and not is_monais(part) for part in parts)
+    return foreign or isinstance(step.transform, mt.RandomizableTrait)
 
 
 def _module_of(part: Any) -> str:
@@ -74,10 +101,10 @@ def _reach(root: Any) -> Iterator[Any]:
     seen: dict[int, Any] = {}
     while todo and len(seen) <= _MOST_PARTS:
         part = todo.pop()
-        if id(part) not in seen and not isinstance(part, _LEAVES):
+        if id(part) not in seen and not isinstance(part, _VALUES):
             seen[id(part)] = part
             yield part
-            todo += _inside(part)
+            todo += () if isinstance(part, _ARRAYS) else _inside(part)
 
 
 def _inside(part: Any) -> list[Any]:

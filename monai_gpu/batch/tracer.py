@@ -14,7 +14,7 @@ from monai_gpu.batch.fallback import Fallbacks
 from monai_gpu.batch.materialize import is_empty, pack, unnest
 from monai_gpu.batch.steps import Step
 from monai_gpu.core.merging import RunEnd, is_mergeable
-from monai_gpu.core.rows import Each, Entry, each, full_mask
+from monai_gpu.core.rows import FAILED_ROW, Each, Entry, each, full_mask
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
@@ -43,10 +43,50 @@ class Tracer:
         self.in_turn = False
         self.watch: Callable[[Any, str | None], None] | None = None
 
-    def __call__(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int = 1) -> list[Group]:
-        groups = self._sequence(steps, chain, groups, depth)
-        self.context.end_runs(volumes for group in groups for volumes in group.volumes())
-        return groups
+    def __call__(
+        self,
+        steps: Sequence[Step],
+        chain: mt.Compose,
+        places: dict[int, list[Group]],
+        turns: slice,
+        before: Callable[[int], object] | None,
+    ) -> dict[int, list[Group]]:
+        """Run `steps` on the groups at each place of the samples' tuples. Other samples have only place 0.
+
+        The samples take `turns` through those steps, and `before` is called with the number of each.
+        """
+        self.in_turn = False
+        if turns.stop:
+            places = {place: self._sequence(steps[: turns.start], chain, own, 1) for place, own in places.items()}
+            places = self._take_turns(steps[turns], chain, places, before)
+        places = {place: self._sequence(steps[turns.stop :], chain, own, 1) for place, own in places.items()}
+        self.context.end_runs(volumes for own in places.values() for group in own for volumes in group.volumes())
+        return places
+
+    def _take_turns(
+        self,
+        steps: Sequence[Step],
+        chain: mt.Compose,
+        places: dict[int, list[Group]],
+        before: Callable[[int], object] | None,
+    ) -> dict[int, list[Group]]:
+        samples: dict[tuple[int, int], list[Group]] = {}
+        for place, groups in places.items():
+            for group in groups:
+                whole = group
+                if steps[0].children is None and isinstance(steps[0].lowering, str):  # one launch, not one for each
+                    whole = self.fallbacks.finished(group, f"{name_step(steps[0].transform)} needs it")
+                for part in whole.split([path[0] for path in group.paths]):
+                    samples.setdefault((part.paths[0][0], place), []).append(part)
+        done: dict[int, list[Group]] = {place: [] for place in places}
+        self.in_turn = True
+        for (number, place), groups in sorted(samples.items()):
+            if before and not place:
+                before(number)
+            done[place] += self._sequence(steps, chain, groups, 1)
+        self.in_turn = False
+        # Ops that wait would each take room for all rows.
+        return {place: own if any(map(Group.volumes, own)) else in_order(own) for place, own in done.items()}
 
     def _sequence(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int) -> list[Group]:
         """Run `steps` on the data that the first `depth` parts of a path lead to."""
@@ -143,8 +183,8 @@ class Tracer:
         except Uneven as uneven:
             kinds = uneven.kinds
         except Exception as error:
-            row = vars(error).pop("row", 0)
-            sample = group.paths[row if type(row) is int and row < len(group) else 0][0]
+            row = vars(error).pop(FAILED_ROW, 0)
+            sample = group.paths[row if row < len(group) else 0][0]
             add_context(error, f"in {name_step(step.transform)} on {self.describe(sample)}")
             raise
         return [done for part in group.split(kinds) for done in self._step(step, part, unpack)]

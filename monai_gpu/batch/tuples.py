@@ -35,14 +35,18 @@ def aligned(groups: Sequence[Group], images: Sequence[Group]) -> list[Group]:
         return list(groups)
     known = {path: (number, row) for number, group in enumerate(groups) for row, path in enumerate(group.paths)}
     wanted = [path for group in images for path in group.paths]
-    found = [
-        (next((known[path[:end]] for end in range(len(path), 0, -1) if path[:end] in known), None), path)
-        for path in wanted
-    ]
-    result = []
-    for (number, _), run in itertools.groupby(
-        [(*at, path) for at, path in found if at], lambda row: (row[0], len(row[2]))
-    ):
+    found = {
+        path: next((path[:end] for end in range(len(path), 0, -1) if path[:end] in known), None) for path in wanted
+    }
+    numbers, used = {path[0] for path in known}, set(found.values())
+    odd = [path for path, at in found.items() if not at and path[0] in numbers]
+    if odd := odd + [path for path in known if len(path) > 1 and path not in used]:
+        raise ValueError(
+            f"The chain cut the images of sample {odd[0][0]} of the batch, a tuple, into different numbers of patches, "
+            "so they no longer line up. Use dictionaries and dictionary transforms."
+        )
+    result, picks = [], [(*known[at], path) for path, at in found.items() if at]
+    for (number, _), run in itertools.groupby(picks, lambda row: (row[0], len(row[2]))):
         _, rows, paths = zip(*run, strict=True)
         result.append(Group(list(paths), groups[number].for_rows(np.array(rows)).data))
     return result

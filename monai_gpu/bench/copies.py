@@ -29,7 +29,8 @@ def _pinned(parts: Parts, device: torch.device) -> torch.Tensor:
 
 def _packed(parts: Parts, device: torch.device) -> object:
     source = Tensors.of(parts)
-    return upload([Upload(0, source, View.whole(source.size), source.dtype)], device, backends.provider(None))
+    (arrived,) = upload([Upload(0, source, View.whole(source.size), source.dtype)], device, backends.provider(None))
+    return arrived.stacked()
 
 
 # Each starts from pageable samples and ends with them on the device.

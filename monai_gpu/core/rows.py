@@ -15,6 +15,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 _FEW_ROWS = 32  # among so few, the same subsets come again and again
+FAILED_ROW = "_monai_gpu_row"  # the attribute under which an error notes the row that raised it
 _numbers = itertools.count()
 
 
@@ -25,14 +26,14 @@ class Each(list[Any]):
 
 
 def each(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function` of each row's arguments, or one call if no argument is an `Each`. An error notes its `row`."""
+    """`function` of each row's arguments, or one call if no argument is an `Each`. An error notes its row."""
     if Each not in map(type, arguments):
         return function(*arguments)
     results = Each()
     try:
         results.extend(map(function, *[one if type(one) is Each else itertools.repeat(one) for one in arguments]))
     except Exception as error:
-        vars(error).setdefault("row", len(results))
+        vars(error).setdefault(FAILED_ROW, len(results))
         raise
     return results
 
@@ -104,7 +105,9 @@ def mask_of(flags: np.ndarray) -> int:
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
 
+@lru_cache(256)
 def flags_of(mask: int, count: int) -> np.ndarray:
+    """Whether each row is in `mask`. Do not write to them."""
     bits = np.frombuffer(mask.to_bytes((count + 7) // 8, "little"), np.uint8)
     return np.unpackbits(bits, count=count, bitorder="little").view(bool)
 
@@ -125,7 +128,12 @@ def take_mask(mask: int, count: int, rows: np.ndarray) -> int:
     """Which of `rows` are in `mask`."""
     if mask == full_mask(count):
         return full_mask(len(rows))
-    return mask and mask_of(flags_of(mask, count)[rows])
+    if len(rows) > _FEW_ROWS:
+        return mask and mask_of(flags_of(mask, count)[rows])
+    taken = 0
+    for row in reversed(rows.tolist()):
+        taken = taken << 1 | mask >> row & 1
+    return taken
 
 
 def masks_by_kind(kinds: Any, count: int) -> dict[Any, int]:
@@ -243,11 +251,12 @@ def join_entries(parts: Sequence[Sequence[Entry]], counts: Sequence[int]) -> lis
     joined: dict[int, Entry] = {}
     start, total = 0, sum(counts)
     for entries, count in zip(parts, counts, strict=True):
+        own = np.arange(count)
         for one in entries:
             if one.number not in joined:
-                joined[one.number] = Entry(one.op, 0, np.full(total, -1), one.steps, one.number)
+                joined[one.number] = Entry(one.op, 0, np.zeros(total, np.int64), one.steps, one.number)
             whole: Any = joined[one.number]
             whole.mask |= one.mask << start
-            whole.places[start : start + count] = np.arange(count) if one.places is None else one.places
+            whole.places[start : start + count] = own if one.places is None else one.places
         start += count
     return [joined[number] for number in sorted(joined)]

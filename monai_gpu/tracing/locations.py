@@ -129,7 +129,7 @@ def locate(
 ) -> list[Locations] | list[np.ndarray]:
     """The `Locations` of each of `selections`, or in a small label their indices. This waits for an accelerator."""
     slabs = _Slabs(label, image, threshold, _HOST_SLAB)
-    if slabs.in_numpy and label.numel() <= _LISTED:
+    if slabs.in_numpy and len(slabs.numbers) == 1 and label.numel() <= _LISTED:
         return [mask.ravel().nonzero()[0] for mask in slabs.masks(0, selections)]
     counts: Any
     if slabs.suit_kernel and backends.choose(backend, label.device) == "numba":

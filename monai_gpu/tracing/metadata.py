@@ -158,7 +158,9 @@ class Metadata:
         return twin
 
     def for_rows(self, rows: np.ndarray) -> Metadata:
-        twin = Metadata(len(rows), self.kind, take(self.states, rows), self.current_affines()[rows], self.rank)
+        if self.moves:  # once for all the parts that this is split into
+            self.affines, self.moves = self.current_affines(), []
+        twin = Metadata(len(rows), self.kind, take(self.states, rows), self.affines[rows], self.rank)
         twin.moved, twin.records = take_mask(self.moved, self.count, rows), take_entries(self.records, self.count, rows)
         return twin
 

@@ -16,6 +16,7 @@ from monai_gpu.core.rows import Each, Entry, first, listed
 from monai_gpu.tracing import history
 from monai_gpu.tracing.metadata import BLANK, Metadata, State, copy_item, meta_of
 from monai_gpu.utils.lazy_list import LazyList
+from monai_gpu.utils.nested import map_leaves
 
 _Histories = Callable[[], list[list[Any]]]
 
@@ -45,8 +46,8 @@ def wrap_batch(tensor: torch.Tensor, parts: Sequence[Metadata], others: list[Any
     histories, affines = list(map(_histories, parts)), [part.current_affines() for part in parts]
     state = parts[0].collated
     if state is not None and len(parts) == 1 and not (parts[0].moved and "pixdim" in meta_of(state)):
-        meta = {name: copy_item(value) for name, value in meta_of(state).items() if name != "affine"}
-        others += [value for value in meta.values() if isinstance(value, torch.Tensor) and not value.is_cpu]
+        meta = {name: map_leaves(copy_item, value) for name, value in meta_of(state).items() if name != "affine"}
+        others.append(list(meta.values()))
     else:
         metas = [meta for part, own in zip(parts, affines, strict=True) for meta in part.current_metas(own)]
         state, meta = first(parts[0].states), _collate_metas(metas, others)

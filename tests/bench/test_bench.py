@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from monai_gpu import BatchCompose, backends
-from monai_gpu.bench import command, copies, epochs, host, huge, machine, peak, race, timing, workloads
+from monai_gpu.bench import copies, epochs, host, huge, machine, peak, race, timing, workloads
 from monai_gpu.bench.outline import Chance, Contender, Outline, plain
 from monai_gpu.bench.peers import PEERS, is_usable
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.checks.compare import compare
+from monai_gpu.cli import bench as command
 from monai_gpu.cli.main import main
 from monai_gpu.tracing.registry import draws_dense_field
 from monai_gpu.utils.memory import allocate
@@ -224,7 +225,7 @@ def test_on_cuda_events_and_the_allocator_are_asked(fake_cuda):
 @pytest.mark.parametrize("way", copies.WAYS)
 def test_every_way_to_copy_delivers_the_samples(way, fake_cuda):
     samples = [torch.rand(1, 3, 4) for _ in range(3)]
-    arrived = list(copies.WAYS[way](samples, fake_cuda.device))
+    arrived = copies.WAYS[way](samples, fake_cuda.device)
     assert all(
         one.is_cuda and torch.equal(one.cpu().view(1, 3, 4), sent) for one, sent in zip(arrived, samples, strict=True)
     )

@@ -8,7 +8,7 @@ from typing import Any
 import monai.transforms as mt
 from monai.utils import ensure_tuple
 
-from monai_gpu.core.rows import Each, Shape, each, listed, shared, take
+from monai_gpu.core.rows import Each, Shape, each, shared, take
 from monai_gpu.core.views import View
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks
@@ -44,7 +44,8 @@ def flip(image: Volumes, axes: Any) -> None:
 
 def _flip(image: Volumes, axes: Any, header: Record | None, given: Any) -> Record | None:
     flip(image, axes)
-    return header and record(header, image.size, {"axes": Each(listed(given, image.count))})
+    given = given.copy() if type(given) is list else given if type(given) is Each else Each([given] * image.count)
+    return header and record(header, image.size, {"axes": given})
 
 
 @lowers(mt.Flip, mt.Flipd)
