@@ -36,6 +36,11 @@ def test_an_affine_whose_parts_share_one_generator():
     assert_same(chains[0](samples), stock_batch(chains[1], samples))
 
 
+def test_a_low_resolution_step_that_does_not_fire_leaves_a_tensor_plain():
+    got = check_parity(lambda: [mt.RandSimulateLowResolution(prob=0.0)], [torch.rand(2, 5, 6)])
+    assert type(got) is torch.Tensor
+
+
 def array_then_meta_tensor():
     """Our batch and MONAI's for two arrays, of which a step that fires for the second alone makes a MetaTensor."""
 

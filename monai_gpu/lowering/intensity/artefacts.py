@@ -215,6 +215,7 @@ def _resizing(size: Shape, shape: Shape, mode: str, aligned: bool) -> tuple[Taps
 @lowers(mt.RandSimulateLowResolution, mt.RandSimulateLowResolutiond, needs="_do_transform")
 def rand_simulate_low_resolution(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "sim_lowres_tfm", t), []
+    was_plain = t is inner and getattr(call.get(None), "metadata", None) is None
     for image in call.images():
         for size in distinct(image.size):
             if any(length > 1 and length * min(inner.zoom_range) <= 0.5 for length in size):
@@ -231,6 +232,8 @@ def rand_simulate_low_resolution(t: Any, call: Call) -> None:
     zooms = np.array([[draw() for _ in cases] for _ in outer.rows]).T  # each key has a zoom of its own, as in MONAI
     for (whole, down, up), drawn in zip(cases, zooms, strict=False):
         fired = outer.within(Subset.of(~np.isnan(drawn)))
+        if was_plain and not fired:  # the array form then returns what it was given
+            whole.metadata, whole.checked = None, False
         for image in only([whole], fired):
             image.cast(torch.float32)
             size, low = image.size, as_shapes(np.maximum(1, np.rint(drawn[~np.isnan(drawn), None] * image.size)))
