@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -17,19 +18,21 @@ def profiled(name: str) -> AbstractContextManager[object]:
     return record_function(name) if getattr(torch.autograd.profiler, "_is_profiler_enabled", True) else _NOTHING
 
 
-class _Unlocked(threading.local):
-    """Marks work that keeps a thread busy without the interpreter lock, such as a CPU kernel."""
+class Stopwatch(threading.local):
+    """Adds up, for each thread, the `seconds` by `clock` that it spends in `with` blocks."""
 
-    seconds = 0.0
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self.seconds = clock, 0.0
 
     def __enter__(self) -> None:
-        self.seconds -= time.thread_time()
+        self.seconds -= self._clock()
 
     def __exit__(self, *error: object) -> None:
-        self.seconds += time.thread_time()
+        self.seconds += self._clock()
 
 
-unlocked = _Unlocked()
+unlocked = Stopwatch(time.thread_time)
+"""Marks work that keeps a thread busy without the interpreter lock, such as a CPU kernel."""
 
 
 def interpreter_seconds() -> float:

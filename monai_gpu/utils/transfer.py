@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from monai_gpu.utils.memory import allocate
-from monai_gpu.utils.profiling import unlocked
+from monai_gpu.utils.profiling import Stopwatch, unlocked
 
 _CPU = torch.device("cpu")
 _ALIGNMENT = 256  # what CUDA gives a fresh allocation; kernels rely on it for vector loads
@@ -65,18 +65,8 @@ class _PinnedPool:
         return buffer
 
 
-class _Clock(threading.local):
-    seconds = 0.0
-
-    def __enter__(self) -> None:
-        self.seconds -= time.perf_counter()
-
-    def __exit__(self, *error: object) -> None:
-        self.seconds += time.perf_counter()
-
-
 _pool = _PinnedPool()
-_clock = _Clock()
+_clock = Stopwatch(time.perf_counter)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.after_fork)
 
