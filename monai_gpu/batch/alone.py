@@ -11,12 +11,16 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.streams import refuse_capture
 
 
+@without_default_device()
 def run_alone(
     lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., list[Any]] = materialize_column
 ) -> Any:
     """The result, or the list of patches. `finish` gives the rows of the transform's keys; others are passed on."""
+    refuse_capture()
     group = Group([(0,)], Each([sample]))
     try:
         lowering(transform, call := Call(transform, group, Context()))

@@ -21,6 +21,7 @@ class Chain:
         is_random: whether a step draws.
         keys: all that its steps name.
         headers: for `Context`.
+        reported: what was warned of.
     """
 
     def __init__(self, compose: mt.Compose) -> None:
@@ -31,6 +32,7 @@ class Chain:
         self.is_random = any(isinstance(one, mt.Randomizable) and type(one) is not mt.Compose for one in transforms)
         self.order = Order(self.steps)
         self.headers: dict[int, tuple[Any, Record]] = {}
+        self.reported: set[str] = set()
 
     @property
     def keys(self) -> set[Any]:

@@ -15,6 +15,7 @@ from monai_gpu.batch.explain import explain_chain
 from monai_gpu.batch.inputs import Samples, read_batch
 from monai_gpu.batch.materialize import unnest
 from monai_gpu.tracing.group import Group, evenly
+from monai_gpu.utils.default_device import without_default_device
 
 
 class BatchCompose(Randomizable, InvertibleTransform):
@@ -62,6 +63,7 @@ class BatchCompose(Randomizable, InvertibleTransform):
         self._chain.set_random_state(seed, state)
         return self
 
+    @without_default_device()
     def __call__(self, data: Any) -> Any:
         """Return the collated batch for a list of samples, whose shapes may differ, or for a collated batch.
 
@@ -70,7 +72,7 @@ class BatchCompose(Randomizable, InvertibleTransform):
         if self._bound is None or not self._bound.is_current():
             self._bound = Chain(self._chain)
         samples, shared = read_batch(data, bool(self._chain.map_items))
-        engine = Engine(self._options)
+        engine = Engine(self._options, reported=self._bound.reported)
         engine.trace(self._bound, samples)
         passed = (
             _take_shared(engine.traced, {key: shared[key] for key in shared.keys() - self._bound.keys})

@@ -12,6 +12,7 @@ from monai.data import get_track_meta, list_data_collate
 from monai_gpu import backends
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.collate import Collator
+from monai_gpu.batch.fallback import Fallbacks
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.materialize import as_lists, is_empty, materialize, pack, unnest
 from monai_gpu.batch.mixing.mixer import Mixer, stages
@@ -22,6 +23,7 @@ from monai_gpu.core.rows import Each
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, in_order
 from monai_gpu.utils.nested import rebuilt
+from monai_gpu.utils.streams import refuse_capture
 
 _MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -51,18 +53,22 @@ class Engine:
     Args:
         options: how to run them.
         describe: names a sample in errors, given its number.
+        reported: what was warned of in earlier batches.
 
     Attributes:
         traced: the samples with their ops waiting.
     """
 
-    def __init__(self, options: Options, describe: Callable[[int], str] = "sample {}".format) -> None:
+    def __init__(
+        self, options: Options, describe: Callable[[int], str] = "sample {}".format, reported: set[str] | None = None
+    ) -> None:
+        refuse_capture()
         follows = get_track_meta()
         self.options, self.tracks = options, follows if options.track_meta is None else bool(options.track_meta)
         self.context = Context(options.backend, self.tracks or follows, self.tracks)
-        self.tracer = Tracer(self.context, options.strict, describe)
-        resized_by = self.tracer.fallbacks.resized_by
-        self.collator = Collator(self.context, self.tracks, options.memory_format, describe, resized_by)
+        fallbacks = Fallbacks(self.context, options.strict, set() if reported is None else reported)
+        self.tracer = Tracer(fallbacks, describe)
+        self.collator = Collator(self.context, self.tracks, options.memory_format, describe, fallbacks.resized_by)
         self.mixer = Mixer(self.tracer, self.collator)
         self.traced = Samples([])
 
@@ -115,11 +121,10 @@ class Engine:
 
     def collate(self, collate_fn: Callable[..., Any] | None = None) -> Any:
         """The batch of what was traced, in memory of its own. `list_data_collate` is fused with the chain."""
-        traced = self.traced
-        traced.groups = [part for group in traced.groups for part in unnest(group, 2, (list,))]
+        traced, fallbacks = self.traced, self.tracer.fallbacks
+        traced.groups = fallbacks.on_device([part for group in traced.groups for part in unnest(group, 2, (list,))])
         if collate_fn not in (None, list_data_collate):
-            self.tracer.fallbacks.ran = True
-            return collate_fn(self._samples())
+            return fallbacks.on_batch("collate_fn", collate_fn, self._samples(), read_back=False)
         _check_lists(traced.groups, self.tracer.describe)
         groups = [group for group in traced.groups if not (is_empty(group) and len(group.paths[0]) == 1)]
         if not groups:

@@ -26,11 +26,13 @@ from monai_gpu.core.stages import Pass, Reduction, Upload
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
 
 _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 
 
+@without_default_device()
 def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Options) -> str:
     """Run a private copy of `chain`, with every random step firing, on the first sample, and tell what happened.
 

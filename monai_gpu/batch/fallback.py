@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
 import numpy as np
+import torch
 from monai.transforms.lazy.functional import apply_pending_transforms
 
+from monai_gpu.batch.host_code import HostWhenRefused, accelerator_of
 from monai_gpu.batch.materialize import materialize, materialize_column
 from monai_gpu.batch.order import is_monais
 from monai_gpu.core.rows import FAILED_ROW, Each
 from monai_gpu.tracing.context import Context
-from monai_gpu.tracing.group import Group
-from monai_gpu.tracing.reading import can_trace
+from monai_gpu.tracing.group import Group, evenly
+from monai_gpu.tracing.reading import can_trace, trace
+from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.utils.default_device import users_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.streams import on_default_stream
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
 
@@ -28,16 +36,20 @@ class Fallbacks:
     """The steps of one batch that fall back.
 
     Attributes:
+        reported: the steps that were warned of.
         lazy: None leaves it to each transform's own flag.
         ran: whether any has.
         resized_by: for each key, the last one that changed its shape.
+        left_device: for each key that one had to take to the host, where it was.
     """
 
     context: Context
     strict: bool
+    reported: set[str]
     lazy: bool | None = False
     ran: bool = False
     resized_by: dict[Hashable, Any] = field(default_factory=dict)
+    left_device: dict[Hashable, torch.device] = field(default_factory=dict)
 
     def __call__(self, transform: Any, group: Group, reason: str, unpack: bool) -> Group:
         if self.strict:
@@ -45,7 +57,26 @@ class Fallbacks:
                 f"{name_step(transform)} would run one sample at a time, because {reason}. Move it before the copy "
                 "to the device, replace it, or pass strict=False."
             )
-        return self.run(lambda sample: self._call(transform, sample, unpack), group, f"{name_step(transform)} needs it")
+        call = partial(on_default_stream, partial(self._call, transform, unpack))
+        return self.run(call, group, f"{name_step(transform)} needs it")
+
+    def on_batch(self, name: str, function: Callable[[Any], Any], batch: Any, read_back: bool = True) -> Any:
+        """Call the user's code with a whole batch. Without `read_back`, its result goes straight to the loop."""
+        self.ran = True
+        return on_default_stream(partial(self._anywhere, name, function), batch, read_back)
+
+    def send_back(self, group: Group) -> Group:
+        """Have what a step left on the host, since it could not run on the device, go there for the next pass."""
+        data = group.open().data
+        for key, device in self.left_device.items():
+            column = data.get(key) if type(data) is dict else data if key is None else None
+            if type(column) is Each and type(column := trace(column)) is Volumes:
+                column.to(device)
+                group.data, group.private = group.data | {key: column} if type(data) is dict else column, False
+        return group
+
+    def on_device(self, groups: list[Group]) -> list[Group]:
+        return [part for group in groups for part in evenly(self.send_back, group)] if self.left_device else groups
 
     def finished(self, group: Group, reason: str) -> Group:
         """The samples of `group` with all ops applied, in memory that a step may write to."""
@@ -66,14 +97,39 @@ class Fallbacks:
                 raise
         return Group(group.paths, results, private=True)
 
-    def _call(self, transform: Any, data: Any, unpack: bool) -> Any:
+    def _anywhere(self, name: str, function: Callable[[Any], Any], data: Any) -> Any:
+        """`function(data)`, on the host in as far as torch refuses to do it on the device."""
+        if not any(map(accelerator_of, leaves(data, subclasses=True))):
+            return function(data)
+        devices = {key: device for key, item in _items(data).items() if (device := accelerator_of(item))}
+        with HostWhenRefused() as mode:
+            result = function(data)
+        if mode.reason is not None:
+            self.left_device |= devices
+            if name not in self.reported:
+                self.reported.add(name)
+                warnings.warn(
+                    f"{name} runs on the host, wholly or in part, as torch refuses it on the device ({mode.reason}). "
+                    "The result is right, but each call copies its data and waits. A step like that is faster before "
+                    "the copy to the device, where workers run it.",
+                    stacklevel=1,
+                )
+        if any(map(_is_foreign, leaves(result))):
+            return map_leaves(lambda leaf: leaf.clone() if _is_foreign(leaf) else leaf, result)
+        return result
+
+    def _call(self, transform: Any, unpack: bool, data: Any) -> Any:
         given = list(filter(can_trace, leaves(data))) if _runs_user_code(transform) else None
         before = _shapes(data)
         overrides = self.context.overrides if self.context.lazy else None  # only MONAI's lazy mode can follow these
         options = {"lazy": self.lazy if overrides else False} if isinstance(transform, mt.LazyTrait) else {}
-        data = transform(*data, **options) if unpack and isinstance(data, tuple) else transform(data, **options)
-        if overrides:
-            data = apply_pending_transforms(data, None, dict(overrides))
+
+        def call(data: Any) -> Any:
+            data = transform(*data, **options) if unpack and isinstance(data, tuple) else transform(data, **options)
+            return apply_pending_transforms(data, None, dict(overrides)) if overrides else data
+
+        with nullcontext() if given is None else users_default_device():  # MONAI's own steps fail under one
+            data = self._anywhere(name_step(transform), call, data)
         if given is not None:
             data = self._without_buffers(data, given)
         after = _shapes(data[0] if isinstance(data, list) and data else data)
@@ -93,6 +149,12 @@ class Fallbacks:
 
 def _is_writable(item: Any) -> bool:
     return can_trace(item) and (not isinstance(item, np.ndarray) or item.flags.writeable)
+
+
+def _is_foreign(item: Any) -> bool:
+    """Whether `item` is in another library's device memory, which that reuses without regard to our stream."""
+    with plain_torch():
+        return bool(accelerator_of(item)) and can_trace(item) and not item.untyped_storage().resizable()
 
 
 def _address(array: Any) -> Any:

@@ -17,7 +17,6 @@ from monai_gpu.core.merging import RunEnd, is_mergeable
 from monai_gpu.core.rows import FAILED_ROW, Each, Entry, each, full_mask
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, Path, evenly, in_order
 from monai_gpu.tracing.history import Later, push, record
 from monai_gpu.tracing.reading import Stored, Uneven, trace
@@ -38,8 +37,8 @@ class Tracer:
         watch: told of each step that ran, and if it fell back, why.
     """
 
-    def __init__(self, context: Context, strict: bool, describe: Callable[[int], str]) -> None:
-        self.context, self.describe, self.fallbacks = context, describe, Fallbacks(context, strict)
+    def __init__(self, fallbacks: Fallbacks, describe: Callable[[int], str]) -> None:
+        self.context, self.describe, self.fallbacks = fallbacks.context, describe, fallbacks
         self.in_turn = False
         self.watch: Callable[[Any, str | None], None] | None = None
 
@@ -179,6 +178,8 @@ class Tracer:
         if step.children is not None:  # it meets each row on its own
             return self._nested(step, [group], len(group.paths[0]))
         try:
+            if self.fallbacks.left_device and callable(step.lowering):
+                self.fallbacks.send_back(group)
             return [self._run(step, group, unpack)]
         except Uneven as uneven:
             kinds = uneven.kinds

@@ -30,6 +30,7 @@ from monai_gpu.data.device import streams
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd
+from monai_gpu.utils import streams as cuda_streams
 
 _META = torch.device("meta")
 _NO_TRITON = "Not measured: Triton is not installed."
@@ -160,7 +161,7 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
         patches += [
             (backends, "choose", lambda name, own: "triton" if own == device else choose(name, own)),
             (columns, "works_by_row", lambda column: False),
-            (streams, "_uses_cuda", lambda: True),
+            (cuda_streams, "_uses_cuda", lambda: True),
             (streams.SideStreams, "running", searching_inputs),
         ]
     with ExitStack() as stack:

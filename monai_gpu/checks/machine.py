@@ -9,17 +9,16 @@ from importlib import metadata
 import monai
 import monai.transforms as mt
 import torch
-from monai.data import Dataset, MetaTensor
+from monai.data import MetaTensor
 
 from monai_gpu import backends
 from monai_gpu.checks.errors import one_line
+from monai_gpu.checks.ordering import CASES, check_ordering
 from monai_gpu.checks.pipeline import check_pipeline
 from monai_gpu.checks.report import Line, Report
-from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 
 _KEYS = ("image", "label")
-_STALL_CYCLES = 2_000_000  # about a millisecond of GPU time, so that the host runs well ahead
 
 
 def check_machine(device: torch.device, seed: int) -> Report:
@@ -32,7 +31,7 @@ def check_machine(device: torch.device, seed: int) -> Report:
             report.lines.append(_attempt("backend", _check_backend, name, place))
         if not names:
             report.add("backend", f"only torch, the reference, is available on {place}")
-    report.lines.append(_attempt("ordering", _check_ordering, device))
+    report.lines += [_attempt("ordering", check_ordering, case, device) for case in CASES]
     try:
         chain = _check_example_chain(device, seed)
     except Exception as error:
@@ -75,45 +74,6 @@ def _check_backend(name: str, device: torch.device) -> tuple[str, bool]:
 
     problem = selftest.difference(name, device)
     return f"{name} on {device}: {problem or 'agrees with the torch reference'}", problem is None
-
-
-def _stall(image: torch.Tensor) -> torch.Tensor:
-    if image.is_cuda:
-        with torch.cuda.device(image.device):
-            torch.cuda._sleep(_STALL_CYCLES)
-    return image
-
-
-def _check_ordering(device: torch.device) -> tuple[str, bool]:
-    """Verify every voxel of many batches on the device, while its memory is reused as fast as possible.
-
-    With a stalled loader, a missing wait shows as a batch read too early. With a stalled consumer, a missing
-    ``record_stream`` or a pinned buffer reused too soon shows as a batch that was overwritten.
-    """
-    count, batch_size = (1000 if device.type == "cuda" else 50), 2
-    pattern = torch.arange(32**3, dtype=torch.float32).reshape(1, 32, 32, 32)
-    wanted = pattern.flip(1).to(device)
-    wrong = torch.zeros((), dtype=torch.int64, device=device)
-    received = 0
-    for stalled_loader in (True, False):
-        stall = [mt.Lambdad("image", _stall)] if stalled_loader else []
-        chain = mt.Compose(
-            [lambda i: {"image": pattern + i}, CopyToDeviced("image", device), *stall, mt.Flipd("image", 0)]
-        )
-        dataset = Dataset(range(count * batch_size), chain)
-        with ThreadDataLoader(dataset, batch_size=batch_size, buffer_size=4, track_meta=False) as loader:
-            for index, batch in enumerate(loader):
-                image = batch["image"] if stalled_loader else _stall(batch["image"])
-                offsets = torch.arange(index * batch_size, (index + 1) * batch_size, device=device)
-                wrong += (image != wanted + offsets.view(-1, 1, 1, 1, 1)).any()
-                received += 1
-                del batch, image
-                for _ in range(4):  # take whatever was just freed, and spoil it
-                    torch.full((batch_size, *pattern.shape), -1.0, device=device)
-    bad = int(wrong) + abs(2 * count - received)
-    scope = "" if device.type == "cuda" else f" (threads only: no streams are used on {device})"
-    outcome = f"{bad} of {2 * count} batches were wrong or missing" if bad else f"{2 * count} batches arrived intact"
-    return f"{outcome} under allocator pressure{scope}", not bad
 
 
 def _check_example_chain(device: torch.device, seed: int) -> Report:

@@ -29,6 +29,7 @@ from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.wiring import Loader, check_timeout, start_producer, start_workers
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.threads import InitFn, Workers
+from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike, parse_device
 
 
@@ -126,7 +127,7 @@ class ContinuousDataLoader(Loader["_Session"]):
         tails, stats = tails_for(split, steps, self.device), PoolStats()
         maker = BatchMaker(
             split.dataset, tails, bool(split.cuts), self.collate_fn, self._options, self.device, False, session.streams,
-            set(), stats,
+            session.reported, stats,
         )  # fmt: skip
         seed = draw_epoch_seed(self.generator)
         maker.begin(seed)
@@ -140,11 +141,12 @@ class ContinuousDataLoader(Loader["_Session"]):
         draws = Draws(pool, stats, self.progress, ending.close)
         pipeline = session.pipeline = Pipeline(draws, feed, ending.keep)
         start_producer(pipeline, maker, iter(feed), seed, slots, POLL)
-        return Epoch(pipeline, 1, stats, started, owner=self)
+        return Epoch(pipeline, 1, stats, session.streams, started, owner=self)
 
     def close(self) -> None:
-        """Stop the workers and empty the pool. Iterating again fills a new one."""
+        """Stop the workers, and free the pool and pinned memory. Iterating again fills a new pool."""
         self._session.close()
+        transfer.release_pinned_memory()
 
     def _split(self) -> SplitDataset:
         """The source, split at its boundary, once the arguments are known to fit it and each other."""
@@ -217,6 +219,7 @@ class _Session:
     def __init__(self) -> None:
         self.stats = PoolStats()
         self.streams = SideStreams()
+        self.reported: set[str] = set()
         self.pool: Pool | None = None
         self.made_from: Snapshot | None = None
         self.refill: Refill | None = None

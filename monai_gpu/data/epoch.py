@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from monai_gpu.data.device.streams import Handoff
+from monai_gpu.data.device.streams import Handoff, SideStreams
 from monai_gpu.data.stats import LoaderStats
+from monai_gpu.data.workers.pausing import pausing_threads
 from monai_gpu.data.workers.prefetch import Prefetcher, join_all
 from monai_gpu.data.workers.reader import Cancelled, Task
 from monai_gpu.data.workers.threads import Workers, WorkerTimeout
@@ -120,7 +121,10 @@ def _stop_all() -> None:
 class Epoch:
     """The iterator over one epoch's batches. It stops everything when it ends, fails, is closed or is dropped."""
 
-    def __init__(self, pipeline: Pipeline, repeats: int, stats: LoaderStats, started: float, owner: Any) -> None:
+    def __init__(
+        self, pipeline: Pipeline, repeats: int, stats: LoaderStats, streams: SideStreams, started: float, owner: Any
+    ) -> None:
+        self._streams = streams
         self._pipeline, self._repeats, self._stats, self._started = pipeline, repeats, stats, started
         self._owner = owner  # keeps the loader, and its persistent workers, alive
         self._repeated: list[Any] = []
@@ -136,6 +140,9 @@ class Epoch:
     def __next__(self) -> Any:
         if self._ended and not self._repeated:
             raise StopIteration
+        if threading.get_ident() in pausing_threads():
+            raise RuntimeError("A paused loader makes no batches. Take the batch before `with loader.paused()`.")
+        self._streams.limit_queued_steps()  # a wait for the loop's own work, and so not one for the loader
         start = time.perf_counter()
         try:
             with profiled("monai_gpu.wait"):

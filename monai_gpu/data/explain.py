@@ -13,10 +13,12 @@ from monai_gpu.data.datasets.cache_reads import copy_windows
 from monai_gpu.data.datasets.split import SplitDataset, cached_steps, head_of, is_resident, members, tail_number
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.workers.reader import Item, Reader, Response
+from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.sizes import format_size
 
 
+@without_default_device()
 def explain_loader(
     split: SplitDataset,
     maker: BatchMaker,

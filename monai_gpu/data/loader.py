@@ -30,6 +30,7 @@ from monai_gpu.data.workers.collate import Unbatched
 from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.reader import Reader, Task
 from monai_gpu.data.workers.threads import InitFn, Workers
+from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike, parse_device
 from monai_gpu.utils.sizes import parse_size
 
@@ -161,7 +162,7 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         poll, in_order = max(self.buffer_timeout, 1e-3), getattr(self, "in_order", True)
         start_producer(pipeline, maker, requests, seed, slots, poll, depth, in_order, self.timeout)
         session.pipelines.add(pipeline)
-        return Epoch(pipeline, self.repeats, maker.stats, started, owner=self)
+        return Epoch(pipeline, self.repeats, maker.stats, maker.streams, started, owner=self)
 
     def explain(self, samples: Sequence[Any] | None = None) -> str:
         """Say where each step runs, which steps share a pass, and what falls back. It consumes no random draws.
@@ -177,8 +178,9 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         return explain_loader(split, maker, samples, self.batch_size or 1, count, kind, budget)
 
     def close(self) -> None:
-        """Stop every running epoch and any persistent workers, and empty the device cache. Iterating starts anew."""
+        """Stop all epochs and workers, and free the device cache and pinned memory. Iterating starts anew."""
         self._session.close()
+        transfer.release_pinned_memory()
 
     def _options(self) -> Options:
         return Options(self.lazy, self.strict, self.backend, self.track_meta, self.memory_format)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.epoch import Pipeline
+from monai_gpu.data.workers.pausing import paused
 from monai_gpu.data.workers.prefetch import Prefetcher
 from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.reader import Reader, Task
@@ -27,6 +29,13 @@ class Loader(Generic[Session]):
 
     def close(self) -> None:
         raise NotImplementedError
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Keep the threads of all loaders in this process away from CUDA, as capturing a CUDA graph needs.
+
+        Entering the block waits for the batch in the making. The epoch goes on afterwards, with the same batches.
+        """
+        return paused(whole_batches=True)
 
     def __enter__(self: Self) -> Self:
         return self

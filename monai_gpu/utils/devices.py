@@ -6,6 +6,8 @@ import torch
 
 DeviceLike = torch.device | str | int | None
 
+_usable: set[torch.device] = set()
+
 
 def parse_device(device: DeviceLike) -> torch.device | None:
     """Check the spelling of `device` without touching an accelerator. A number is a CUDA index."""
@@ -45,10 +47,20 @@ def resolve_device(device: DeviceLike) -> torch.device:
             'Use device=None, which takes an accelerator if there is one, or device="cpu"; or check the driver and '
             "that this build of torch supports the GPU."
         )
-    if parsed.index is None:
-        return torch.device(parsed.type, module.current_device() if hasattr(module, "current_device") else 0)
-    if parsed.index >= count:
+    if parsed.index is not None and parsed.index >= count:
         raise RuntimeError(f'device "{parsed}" was asked for, but the last one here is "{parsed.type}:{count - 1}".')
+    try:
+        if parsed.index is None:
+            parsed = torch.device(parsed.type, module.current_device() if hasattr(module, "current_device") else 0)
+        if parsed not in _usable:
+            torch.ones(1, device=parsed)
+            _usable.add(parsed)
+    except Exception as error:  # torch raises several types for an old driver, a busy GPU or a build that lacks it
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise RuntimeError(
+            f'torch {torch.__version__} sees a GPU, but cannot use it: {cause}. Pass device="cpu" to work without it; '
+            "or check the driver, that the GPU is free, and that this build of torch supports it."
+        ) from error
     return parsed
 
 

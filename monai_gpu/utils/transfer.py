@@ -20,6 +20,7 @@ from monai_gpu.utils.profiling import Stopwatch, unlocked
 _CPU = torch.device("cpu")
 _ALIGNMENT = 256  # what CUDA gives a fresh allocation; kernels rely on it for vector loads
 _SMALLEST_BUFFER = 1 << 16
+_PINNED_BYTES = 1 << 30  # for the whole process; no buffer is larger than a quarter of it
 _DIRECT_BYTES = 1 << 16  # up to here CUDA takes pageable memory into its command buffer, and waits for no kernel
 
 
@@ -32,37 +33,54 @@ class _PinnedPool:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._returned: defaultdict[int, deque[tuple[Tensor, torch.cuda.Event]]] = defaultdict(deque)
+        self._bytes = 0
+        self._device: torch.device | None = None
 
     def after_fork(self) -> None:
         self._inherited = self._returned  # freeing these would call CUDA, which a forked child must not
         self.reset()
 
     @contextmanager
-    def borrow(self, nbytes: int, device: torch.device) -> Iterator[Tensor]:
-        """Lend ``nbytes`` of pinned memory for one copy on the current stream of ``device``."""
+    def borrow(self, nbytes: int, device: torch.device) -> Iterator[Tensor | None]:
+        """Lend ``nbytes`` of pinned memory for one copy on the current stream of ``device``, if the limit allows."""
         size = max(_SMALLEST_BUFFER, 1 << (nbytes - 1).bit_length())
-        buffer = self._take(size)
-        try:
-            yield buffer[:nbytes]
-        finally:
-            copied = torch.cuda.current_stream(device).record_event()
-            with self._lock:
-                self._returned[size].append((buffer, copied))
+        with torch.cuda.device(device):  # pinning, and asking an event, make a context on the current device
+            self._device, buffer = device, self._take(size)
+            try:
+                yield None if buffer is None else buffer[:nbytes]
+            finally:
+                if buffer is not None:
+                    copied = torch.cuda.current_stream(device).record_event()
+                    with self._lock:
+                        self._returned[size].append((buffer, copied))
 
-    def _take(self, size: int) -> Tensor:
+    def _take(self, size: int) -> Tensor | None:
         # Large buffers come in pairs, one filling while the other drains. Small ones are many, so that the
         # tables of one batch never make the host wait for the kernels queued between them.
         depth = min(max((32 << 20) // size, 2), 32)
         with self._lock:
-            returned = self._returned[size]
-            oldest = returned.popleft() if returned and (len(returned) >= depth or returned[0][1].query()) else None
+            returned, may_grow = self._returned[size], max(self._bytes + size, 4 * size) <= _PINNED_BYTES
+            reuses = returned and (len(returned) >= depth or not may_grow or returned[0][1].query())
+            oldest = returned.popleft() if reuses else None
+            self._bytes += size if may_grow and not reuses else 0
         if oldest is None:
             with torch.inference_mode(False):  # the next borrower may be outside inference mode
-                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True) if may_grow else None
         buffer, copied = oldest
         with unlocked:
             copied.synchronize()
         return buffer
+
+    def release(self) -> None:
+        with self._lock:
+            idle = [entry for returned in self._returned.values() for entry in returned]
+            self._returned.clear()
+            self._bytes -= sum(len(buffer) for buffer, _ in idle)
+        if idle:
+            with torch.cuda.device(self._device):
+                while idle:
+                    idle.pop()[1].synchronize()
+                torch._C._host_emptyCache()  # torch would keep them pinned for its next caller
 
 
 _pool = _PinnedPool()
@@ -112,13 +130,24 @@ def send(sizes: Sequence[int], device: torch.device, fill: Callable[[list[Tensor
     def parts(memory: Tensor) -> list[Tensor]:
         return [memory[start : start + size] for start, size in zip(starts, sizes, strict=True)]
 
-    is_cuda = device.type == "cuda"
-    with (
-        _clock,
-        _pool.borrow(total, device) if is_cuda else nullcontext(allocate((total,), torch.uint8, _CPU)) as staged,
-    ):
+    with _clock, _pool.borrow(total, device) if device.type == "cuda" else nullcontext() as pinned:
+        staged = allocate((total,), torch.uint8, _CPU) if pinned is None else pinned
         fill(parts(staged))
-        return parts(staged.to(device, non_blocking=is_cuda))
+        return parts(staged.to(device, non_blocking=pinned is not None))
+
+
+def copy_into(memory: Tensor, tensor: Tensor) -> Tensor:
+    """Copy a plain tensor to the first bytes of `memory`, which is on a CUDA device."""
+    tensor, target = tensor.detach(), memory[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+    with _clock, _pool.borrow(tensor.nbytes, memory.device) if tensor.is_cpu else nullcontext() as pinned:
+        with unlocked:
+            source = tensor if pinned is None else pinned.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return target.copy_(source, non_blocking=pinned is not None)
+
+
+def release_pinned_memory() -> None:
+    """Give the pinned buffers that no copy is being made into back to the system."""
+    _pool.release()
 
 
 def seconds_copying() -> float:

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from monai_gpu import BatchCompose, CopyToDeviced, check
-from monai_gpu.backends import selftest
-from monai_gpu.checks import machine
+from monai_gpu.backends import selftest, torch_backend
+from monai_gpu.checks import ordering
 from monai_gpu.checks.errors import ChainError
+from tests.data.simulated_cuda import simulated_gpu
 
 CPU = torch.device("cpu")
 
@@ -146,16 +147,33 @@ def test_needs_both_a_chain_and_data(arguments):
 
 
 def test_the_ordering_check_notices_a_spoiled_and_a_missing_batch(monkeypatch):
-    iterate = machine.ThreadDataLoader.__iter__
+    iterate = ordering.ThreadDataLoader.__iter__
 
     def faulty(loader):
         batches = list(iterate(loader))
         batches[3]["image"][1, 0, 5, 5, 5] = -1
         return iter(batches[:-1])
 
-    monkeypatch.setattr(machine.ThreadDataLoader, "__iter__", faulty)
-    text, passed = machine._check_ordering(CPU)
-    assert (text[:8], passed) == ("4 of 100", False)
+    monkeypatch.setattr(ordering.ThreadDataLoader, "__iter__", faulty)
+    text, passed = ordering.check_ordering("a slow loop", CPU)
+    assert (text, passed) == (f"a slow loop: 2 of 30 batches were wrong or missing{ordering.NO_STREAMS}", False)
+
+
+@pytest.mark.parametrize("case", ["a batch of the user's own type", "a library on the default stream"])
+def test_the_ordering_check_races_if_other_code_runs_on_the_loaders_stream(case, monkeypatch):
+    def races():
+        with simulated_gpu() as gpu:
+            assert ordering.check_ordering(case, gpu.device) == (f"{case}: 6 batches arrived intact", True)
+        return gpu.races
+
+    monkeypatch.setattr(ordering, "_BATCHES", {"cuda": 6})
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
+    monkeypatch.setattr("monai_gpu.backends.choose", lambda name, device: "torch")
+    monkeypatch.setattr("monai_gpu.backends.provider", lambda name: lambda device: torch_backend)
+    assert not races()
+    monkeypatch.setattr("monai_gpu.batch.fallback.on_default_stream", lambda function, data, *_: function(data))
+    monkeypatch.setattr("monai_gpu.utils.streams._referents", lambda item: ())
+    assert races()
 
 
 @pytest.mark.slow

@@ -58,6 +58,19 @@ def test_the_tail_never_reads_from_the_device(row):
             assert (a.device, a.shape, a.dtype) == (torch.device("meta"), b.shape, b.dtype)
 
 
+@pytest.mark.slow
+@each_row
+def test_the_default_device_changes_nothing(row):
+    """The meta device stands in for a GPU. What lands there by default cannot be read."""
+    for form, rank in cases(row):
+        samples = row.samples(form, rank)
+        plain, moved = (BatchCompose([row.transform(form, rank)]).set_random_state(0) for _ in range(2))
+        with torch.device("meta"):
+            got = moved(samples)
+            pickle.dumps(got)  # which reads its history
+        assert_same(got, plain(samples))
+
+
 def test_every_lowering_has_a_row():
     assert {row.kind(form) for row in ROWS for form in row.forms} == STOCK
 

@@ -110,7 +110,7 @@ class Mixer:
             if isinstance(transform, Mixing):
                 transform.mix(rows, chosen)
             elif not mix_as_stock(transform, rows):
-                run_subclass(transform, rows, self.tracer.fallbacks.strict)
+                run_subclass(transform, rows, self.tracer.fallbacks)
         except Exception as error:
             add_context(error, f"in {name_step(transform)}, which mixes the batch as it is at that step")
             raise

@@ -9,9 +9,11 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
+from monai_gpu.batch.fallback import Fallbacks
 from monai_gpu.batch.mixing.columns import MixedKey, Rows
 from monai_gpu.batch.mixing.edits import Blend, Paste
 from monai_gpu.batch.mixing.stock_draws import Draw, draw
+from monai_gpu.utils.errors import name_step
 
 
 def mix_as_stock(transform: Any, rows: Rows) -> bool:
@@ -72,21 +74,21 @@ def _paste(drawn: Draw, columns: list[MixedKey], erase: bool) -> None:
         column.pastes += paste.where(erase | (drawn.partners != rows))
 
 
-def run_subclass(transform: Any, rows: Rows, strict: bool) -> None:
+def run_subclass(transform: Any, rows: Rows, fallbacks: Fallbacks) -> None:
     """Call `transform` itself on the stacked keys, and keep what it returns."""
-    if strict:
+    if fallbacks.strict:
         raise RuntimeError(
             f"{type(transform).__name__} would run unfused, because it is a subclass of one of MONAI's mixers and may "
             "behave otherwise. Replace it, or pass strict=False."
         )
-    columns = rows.of(transform)
+    columns, name = rows.of(transform), name_step(transform)
     if isinstance(transform, mt.MapTransform):
         columns += [rows.column(key) for key in getattr(transform, "label_keys", ()) if rows.has(key)]
-        returned = transform({column.key: column.unmixed() for column in columns})
+        returned = fallbacks.on_batch(name, transform, {column.key: column.unmixed() for column in columns})
         results = [returned[column.key] for column in columns]
     else:
         columns += [] if isinstance(transform, mt.CutOut) else rows.beside()
-        returned = transform(*(column.unmixed() for column in columns))
+        returned = fallbacks.on_batch(name, lambda parts: transform(*parts), [column.unmixed() for column in columns])
         results = returned if len(columns) > 1 else [returned]
     for column, result in zip(columns, results, strict=True):
-        column.replace(torch.as_tensor(result).as_subclass(torch.Tensor))
+        column.replace(torch.as_tensor(result, device=column.device).as_subclass(torch.Tensor))

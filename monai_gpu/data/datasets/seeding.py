@@ -22,7 +22,8 @@ _RANK, _MEMBER, _UNPLACED, _LOOSE = range(4)  # keep seeds that are derived for 
 
 def draw_epoch_seed(generator: torch.Generator | None) -> int:
     """Make the one draw that torch's ``DataLoader`` makes per epoch. Ranks other than 0 mix their rank in."""
-    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+    device = "cpu" if generator is None else generator.device
+    seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
     in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if in_group else int(os.environ.get("RANK") or 0)
     return _derive(seed, _RANK, rank) if rank else seed

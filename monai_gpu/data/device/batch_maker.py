@@ -19,11 +19,13 @@ from monai_gpu.data.device.tail import Tail, choose_device
 from monai_gpu.data.device.upload import upload_batch
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.forking import defer_forks
+from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.reader import Item, Response
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.profiling import interpreter_seconds, profiled
+
+_UNREACHABLE = "a boundary that cannot be reached"
 
 Finished = tuple[Any, list[Any] | None]
 """A batch, and all that its metadata may hold on a device, if that is known."""
@@ -38,7 +40,7 @@ class BatchMaker:
         tails: one for each cut.
         from_dataset: whether they were cut from the dataset's chains. Then they say what is copied; otherwise all is.
         device: the loader's argument.
-        reported: names of the unreachable boundaries that this loader has warned of.
+        reported: what this loader has warned of.
         through: if set, is called with a response's items and the function that finishes them, and returns the batch.
     """
 
@@ -68,7 +70,7 @@ class BatchMaker:
 
     def __call__(self, response: Response) -> Handoff:
         start, copying = time.perf_counter(), transfer.seconds_copying()
-        with defer_forks():
+        with defer_pauses(uses_device=True):
             handoff = self._make(response)
         copying = transfer.seconds_copying() - copying
         self.stats.workers += response.seconds
@@ -105,7 +107,7 @@ class BatchMaker:
             if (item := items[number]).tail is not None and item.seed is not None:
                 self.tails[item.tail].seed_item(item.seed)
 
-        engine, tails = Engine(self.options, describe), [item.tail for item in items]
+        engine, tails = Engine(self.options, describe, self.reported), [item.tail for item in items]
         for tail in dict.fromkeys(tails):  # a tail gets all its items at once, as it may mix them
             numbers = [number for number, one in enumerate(tails) if one == tail]
             samples = [items[number].sample for number in numbers]
@@ -120,8 +122,8 @@ class BatchMaker:
         return self.tails[tail or 0].chain(samples)
 
     def _report_unreachable(self, name: str) -> None:
-        if not self.reported:
-            self.reported.add(name)
+        if _UNREACHABLE not in self.reported:
+            self.reported.add(_UNREACHABLE)
             warnings.warn(
                 f"The loader cannot split this dataset's chain at {name}, so the steps after it run per sample on the "
                 "CPU and the batch is copied afterwards. To run them batched on the device, take them and the copy "

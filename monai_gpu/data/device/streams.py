@@ -1,8 +1,9 @@
-"""Order the producer's CUDA work against the training loop's, without making the host wait."""
+"""Order the producer's CUDA work against the training loop's, without making the host wait for the latest of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -10,17 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.tracing.reading import Stored
+from monai_gpu.utils.streams import cuda_tensors, on_side_stream
 
-_ATOMS = frozenset({str, int, float, bool, type(None)})
+_QUEUED_STEPS = 2  # enough that the device never runs out of work while the host waits
 
 
 class SideStreams:
-    """A loader's own stream on each CUDA device that it uses, so that its work overlaps with training."""
+    """A loader's use of the side stream of each CUDA device, where its work overlaps with training."""
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._caught_up: set[torch.device] = set()
+        self._steps: deque[tuple[torch.device, torch.cuda.Event]] = deque()
 
     def begin(self) -> None:
         """Start an epoch. Its first batch waits for what the loop has queued, such as a transform's new weights."""
@@ -35,18 +38,30 @@ class SideStreams:
         if device.type != "cuda":
             yield
             return
-        if device not in self._streams:
-            self._streams.setdefault(device, torch.cuda.Stream(device))  # two threads must end up with the same one
-        side = self._streams[device]
-        borrowed = borrowed_tensors(inputs, device)
-        if borrowed or not (only_copies or device in self._caught_up):
-            side.wait_stream(torch.cuda.current_stream(device))
-        if not only_copies:
-            self._caught_up.add(device)
-        for tensor in borrowed:
-            tensor.record_stream(side)
-        with torch.cuda.stream(side):
+        with on_side_stream(device) as (side, loop):
+            self._streams[device] = side
+            borrowed = borrowed_tensors(inputs, device)
+            if borrowed or not (only_copies or device in self._caught_up):
+                side.wait_stream(loop)
+            if not only_copies:
+                self._caught_up.add(device)
+            for tensor in borrowed:
+                tensor.record_stream(side)
             yield
+
+    def limit_queued_steps(self) -> None:
+        """Mark the end of a step in the loop's thread, and wait for the device to finish all but the last few.
+
+        A dropped batch keeps its memory until the device has read it, so a loop that never waits would fill the device.
+        """
+        for device in list(self._streams):
+            self._steps.append(
+                (device, torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True)))
+            )
+        while len(self._steps) > _QUEUED_STEPS * len(self._streams):
+            device, ended = self._steps.popleft()
+            with torch.cuda.device(device):
+                ended.synchronize()
 
 
 class Handoff:
@@ -75,35 +90,9 @@ class Handoff:
 
 
 def borrowed_tensors(inputs: Any, device: torch.device) -> list[Tensor]:
-    """The tensors on ``device`` in ``inputs``. The metadata of a tensor on the host is there too."""
-    return [tensor for tensor in cuda_tensors(inputs, opens=attrgetter("is_cuda")) if tensor.device == device]
+    """The tensors on ``device`` in ``inputs`` that the side stream has not made itself, as it has the `Stored` ones.
 
-
-def _uses_cuda() -> bool:
-    return torch.cuda.is_initialized()
-
-
-def cuda_tensors(obj: Any, opens: Callable[[Tensor], bool] | None = lambda tensor: True) -> list[Tensor]:
-    """Every CUDA tensor in containers, attributes, and the metadata and history of the MetaTensors that it `opens`."""
-    found: list[Tensor] = []
-    seen: set[int] = set()
-    todo = [obj] if _uses_cuda() else []
-    with plain_torch():
-        for item in todo:
-            if (kind := type(item)) in _ATOMS or id(item) in seen:
-                continue
-            seen.add(id(item))
-            if kind is dict:
-                todo += item.values()
-            elif isinstance(item, Tensor):
-                if item.is_cuda and item.layout == torch.strided:
-                    found.append(item if kind is Tensor else item.as_subclass(Tensor))
-                if opens and opens(item):
-                    todo += vars(item).values()
-            elif isinstance(item, list | tuple):
-                todo += item
-            elif isinstance(item, Mapping):
-                todo += item.values()
-            elif hasattr(item, "__dict__") and not callable(item):
-                todo += vars(item).values()
-    return found
+    The metadata of a tensor on the host is there too.
+    """
+    found = cuda_tensors(inputs, opens=attrgetter("is_cuda"), skips=(Stored,))
+    return [tensor for tensor in found if tensor.device == device]

@@ -16,6 +16,7 @@ from monai.data import ImageDataset, get_track_meta
 from monai_gpu.data.datasets.seeding import checkpoint
 from monai_gpu.data.datasets.split import Snapshot, locate_all, members, records_of
 from monai_gpu.data.device.tail import Tail
+from monai_gpu.data.resident.arena import Arena, Claim
 from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
 from monai_gpu.data.resident.packing import CacheHit, PackedItem, Placement, Request
 from monai_gpu.data.stats import LoaderStats
@@ -31,6 +32,7 @@ Key = tuple[int, Hashable]
 @dataclass
 class _Entry:
     resident: Resident
+    claim: Claim
     record: list[Any]
     location_bytes: int = 0
 
@@ -51,34 +53,41 @@ class DeviceCache:
         self._lock = threading.RLock()  # two epochs may run at once
         self.entries: dict[Key, _Entry] = {}
         self.refused: set[Key] = set()
-        self.nbytes = self.location_bytes = 0
+        self._arena = Arena(budget, self.device)
+        self.location_bytes = 0
         self.filling = True
         self.warned_of_draws = False
+
+    @property
+    def nbytes(self) -> int:
+        return self._arena.nbytes
 
     def matches(self, other: DeviceCache) -> bool:
         """Whether ``other`` would come to hold the same."""
         return self._settings == other._settings and self._snapshot.matches(other._snapshot)
 
     def wants(self, key: Key) -> bool:
-        return self.filling and self.nbytes < self.budget and key not in self.refused
+        return self.filling and not self._arena.is_full and key not in self.refused
 
     def add(self, key: Key, sample: Any, record: list[Any]) -> Resident | None:
         """Keep a packed item, if there is room."""
         with self._lock:
             if key in self.entries or not self.filling:
                 return None
-            if self.nbytes + size_of(sample, self.device) > self.budget:
+            if (claim := self._arena.claim(*size_of(sample, self.device))) is None:
                 self.refused.add(key)
                 return None
-            resident = Resident(sample, self.device)
-            self.entries[key] = _Entry(resident, record)
-            self.nbytes += resident.nbytes
-            return resident
+            try:
+                self.entries[key] = _Entry(Resident(sample, self.device, claim.memory), claim, record)
+            except BaseException:
+                self._arena.release(claim)
+                raise
+            return self.entries[key].resident
 
     def drop(self, key: Key) -> None:
         with self._lock:
             if (entry := self.entries.pop(key, None)) is not None:
-                self.nbytes -= entry.resident.nbytes
+                self._arena.release(entry.claim)
                 self.location_bytes -= entry.location_bytes
 
     def count_locations(self, keys: Iterable[Key | None]) -> None:

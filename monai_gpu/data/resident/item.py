@@ -28,17 +28,24 @@ class Resident:
     """A packed item, copied to memory of its own: a view would keep a worker's whole message, and its file, alive.
 
     Make it and read it on one stream.
+
+    Args:
+        memory: bytes of a CUDA device, as many as `size_of` says, to hold the arrays that go there.
     """
 
-    def __init__(self, sample: Any, device: torch.device) -> None:
-        self.nbytes = size_of(sample, device)
+    def __init__(self, sample: Any, device: torch.device, memory: Tensor | None = None) -> None:
+        self.nbytes = sum(size_of(sample, device))
         self._origins: list[Origin] = []
 
         def keep(leaf: Any) -> Any:
+            nonlocal memory
             if type(leaf) is not Packed:
                 return _own(leaf)
             self._origins.append(Origin())
-            voxels = _place(leaf.voxels, device if leaf.moves else leaf.voxels.device)
+            if memory is not None and leaf.moves:
+                voxels, memory = transfer.copy_into(memory, leaf.voxels), memory[_aligned(leaf.voxels) :]
+            else:
+                voxels = _place(leaf.voxels, device if leaf.moves else leaf.voxels.device)
             return Stored(voxels, leaf.dtype, leaf.kind, map_leaves(_own, leaf.state), self._origins[-1])
 
         with profiled("monai_gpu.copy"):
@@ -75,16 +82,21 @@ def unpack(sample: Any) -> Any:
     )
 
 
-def size_of(sample: Any, device: torch.device) -> int:
-    """The bytes of a packed item's arrays. Those that stay on the host count too, or nothing would limit them."""
-    total = 0
+def size_of(sample: Any, device: torch.device) -> tuple[int, int]:
+    """The bytes of a packed item's arrays on a CUDA device, and elsewhere. Those count too, or nothing limits them."""
+    on_cuda = others = 0
     for leaf in leaves(sample):
-        if type(leaf) is Packed:
-            granule = _CUDA_GRANULE if leaf.moves and device.type == "cuda" else 1
-            total += -(-leaf.voxels.nbytes // granule) * granule
+        if type(leaf) is Packed and leaf.moves and device.type == "cuda":
+            on_cuda += _aligned(leaf.voxels)
+        elif type(leaf) is Packed:
+            others += leaf.voxels.nbytes
         elif isinstance(leaf, np.ndarray) or (isinstance(leaf, Tensor) and leaf.layout == torch.strided):
-            total += leaf.nbytes
-    return total
+            others += leaf.nbytes
+    return on_cuda, others
+
+
+def _aligned(voxels: Tensor) -> int:
+    return -(-voxels.nbytes // _CUDA_GRANULE) * _CUDA_GRANULE
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from monai_gpu.data.datasets.split import SplitDataset, locate_all, skip_item
 from monai_gpu.data.device.tail import Tail
 from monai_gpu.data.resident.narrowing import narrowed
-from monai_gpu.data.workers.forking import defer_forks
+from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.reader import Item, Reader, Response, Task
 from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
@@ -145,7 +145,7 @@ class PackingReader(Reader):
             item = response.items[0]
             if wanted:
                 drew_from = next((name for name, state in self._global_states().items() if state != before[name]), None)
-                with defer_forks():
+                with defer_pauses():
                     item.sample = PackedItem(task.placements[item.tail or 0].pack(item.sample), drew_from)
             items.append(item)
             whole.deferred += response.deferred

@@ -18,7 +18,7 @@ from monai_gpu.data.resident.item import Resident, is_out_of_memory
 from monai_gpu.data.resident.packing import Placement, Request
 from monai_gpu.data.resident.pool import Member, Pool
 from monai_gpu.data.stats import PoolStats
-from monai_gpu.data.workers.forking import defer_forks
+from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
 from monai_gpu.data.workers.reader import Cancelled, Item, Response, Task
 from monai_gpu.data.workers.threads import Workers, dispatch
@@ -109,7 +109,7 @@ class Refill:
         start = interpreter_seconds()
         self._pool.make_room()  # before the copy, so that the device never holds one more
         try:
-            with defer_forks(), self._streams.running(self._device, item.sample, only_copies=True):
+            with defer_pauses(uses_device=True), self._streams.running(self._device, item.sample, only_copies=True):
                 resident = Resident(item.sample.sample, self._device)
         except Exception as error:
             if is_out_of_memory(error):

@@ -49,7 +49,10 @@ class ThreadState:
         self._autocast = {
             kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps") if _autocasts_on(kind)
         }
-        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        # Asking for the stream of a device that nobody uses, or setting it, would take half a gigabyte for a context.
+        in_use = self._device is not None and torch._C._cuda_hasPrimaryContext(self._device)  # type: ignore[attr-defined]
+        self._stream = torch.cuda.current_stream() if in_use else None
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -57,8 +60,9 @@ class ThreadState:
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            if self._device:  # a new thread is on device 0
+                torch.cuda.set_device(self._device)
             if self._stream is not None:
-                torch.cuda.set_device(self._stream.device)
                 torch.cuda.set_stream(self._stream)
             yield
 

@@ -25,7 +25,7 @@ from torch.utils.data._utils import worker as torch_worker
 from monai_gpu.data.datasets.seeding import seed_process
 from monai_gpu.data.workers import transport
 from monai_gpu.data.workers.collate import collating_to_send
-from monai_gpu.data.workers.forking import forking
+from monai_gpu.data.workers.pausing import paused
 from monai_gpu.data.workers.reader import Cancelled, Reader, Response, Task
 from monai_gpu.data.workers.remote_error import RemoteError
 from monai_gpu.data.workers.threads import InitFn
@@ -50,7 +50,7 @@ class ProcessWorkers:
         self._processes: list[multiprocessing.Process] = []
         context = context or multiprocessing.get_context()
         try:
-            with forking() if context.get_start_method() == "fork" else spawning_by_name():
+            with paused() if context.get_start_method() == "fork" else spawning_by_name():
                 for worker in range(size):
                     self._start(context, _Worker(reader, worker, size, init_fn))
         except BaseException as error:
@@ -143,10 +143,11 @@ class _Worker:
         self._cancelled = 0  # the last epoch that is over
 
     def run(self, pipe: Connection) -> None:
-        gc.freeze()  # the parent's garbage may hold CUDA tensors, and freeing one here would abort the process
+        gc.freeze()  # the parent's garbage is for the parent to finalize
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the parent to decide
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         torch.set_num_threads(1)
+        torch.set_default_device(None)  # a fork inherits it
         set_track_meta(self._track_meta)
         self._reader.collate = collating_to_send(self._reader.collate)
         orders: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()

@@ -21,7 +21,7 @@ from monai_gpu.data.datasets.split import (
     tail_number,
 )
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.forking import defer_forks
+from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.transforms.device import Boundary, defer_copies
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import profiled
@@ -102,7 +102,7 @@ class Reader:
             if self._stream is not None and len(items) < (len(task) if self._drop_last else 1):
                 return None
             try:
-                with defer_forks():
+                with defer_pauses():
                     batch = self.collate(samples) if self.collate else None
             except Exception as error:
                 _add_batch_context(error, self.split.dataset, items)
@@ -126,7 +126,7 @@ class Reader:
         for index in task:
             if cancelled():
                 raise Cancelled
-            with defer_forks():
+            with defer_pauses():
                 item = _fetch(self.split.dataset, index) if self._stream is None else next(self._stream, None)
             if item is None:
                 break
@@ -163,7 +163,7 @@ def _fetch(dataset: Any, index: Any) -> Item:
 
 def _fetch_together(dataset: Any, task: Task) -> Any:
     try:
-        with defer_forks():
+        with defer_pauses():
             return dataset.__getitems__(task)
     except Exception as error:
         add_context(error, f"Failed to load items {list(task)}")

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
+from monai_gpu.data.workers.pausing import pausing_threads
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
 from monai_gpu.data.workers.reader import Cancelled, Reader, Response, Task
 from monai_gpu.utils.profiling import interpreter_seconds
@@ -73,6 +74,8 @@ def dispatch(
         while answer is None:
             if cancelled():
                 raise Cancelled
+            if pausing_threads():
+                deadline = time.monotonic() + (timeout or math.inf)
             if time.monotonic() > deadline:
                 worker, task = pending[0]
                 items = "" if isinstance(task, range) else f" to load items {list(task)}"

@@ -48,6 +48,11 @@ def from_device():
     return epoch, [torch.full((1, 2, 2), i + 1.0) for i in range(4)]
 
 
+def without_a_loader():
+    images = [image(i) for i in range(BATCHES)]
+    return ({"x": transfer.upload([one[None]], CUDA)[0]} for one in images), images
+
+
 def train(scenario):
     with simulated_gpu() as gpu, gpu.stream(torch.cuda.Stream()):  # a loop need not use the default stream
         loader, expected = scenario()
@@ -80,9 +85,9 @@ def test_no_race_and_no_wait_on_the_host(scenario):
     [
         (from_host, Handoff, "accept", "streams[device].wait_event(event)", UNORDERED),
         (copy_alone, Handoff, "accept", "tensor.record_stream(streams[tensor.device])", FREED),
-        (from_device, SideStreams, "running", "side.wait_stream(torch.cuda.current_stream(device))", UNORDERED),
+        (from_device, SideStreams, "running", "side.wait_stream(loop)", UNORDERED),
         (from_device, SideStreams, "running", "tensor.record_stream(side)", FREED),
-        (copy_alone, transfer._PinnedPool, "_take", "copied.synchronize()", OVERWRITTEN),
+        (without_a_loader, transfer._PinnedPool, "_take", "copied.synchronize()", OVERWRITTEN),
     ],
     ids=["event_wait", "record_stream", "reverse_wait", "record_stream_on_inputs", "pinned_buffer_wait"],
 )
@@ -103,13 +108,6 @@ def test_upload_packs_any_dtype_and_strides_into_one_copy():
     for got, expected in zip(arrived, sent, strict=True):
         assert got.dtype == expected.dtype
         assert torch.equal(got, expected)
-
-
-def test_pinned_memory_stays_bounded_while_the_device_lags():
-    with simulated_gpu():
-        for _ in range(4):
-            transfer.upload([torch.zeros(3 << 20)], CUDA)
-        assert [len(buffers) for buffers in transfer._pool._returned.values()] == [2]
 
 
 @pytest.mark.cuda

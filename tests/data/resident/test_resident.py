@@ -9,7 +9,6 @@ import torch
 from monai.data import Dataset
 
 from monai_gpu import ContinuousDataLoader, CopyToDeviced, ThreadDataLoader
-from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.resident import cache, refill
 from monai_gpu.tracing import locations
 from monai_gpu.utils import transfer
@@ -136,7 +135,7 @@ def cached_on_gpu():
             before = gpu.host_waits
             outputs.append([2 * batch["image"] for batch in loader])
             waits = gpu.host_waits - before
-            assert loader.stats.cache_bytes == 4 * (1024 + 512)
+            assert loader.stats.cache_bytes == 1_000_000  # one block
         assert [[one.tolist() for one in epoch] for epoch in outputs] == expected
     return gpu, waits
 
@@ -165,12 +164,12 @@ def test_no_race_and_no_wait_on_the_host(scenario):
 
 @pytest.mark.parametrize(("scenario", "module"), [(cached_on_gpu, cache), (pooled_on_gpu, refill)])
 def test_items_copied_on_another_stream_would_race(scenario, module, monkeypatch):
-    real, elsewhere = module.Resident, SideStreams()
+    real = module.Resident
 
-    def stray(sample, device):
+    def stray(*arguments):
         assert threading.current_thread().name.startswith("monai_gpu-producer")
-        with elsewhere.running(device, None):
-            return real(sample, device)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return real(*arguments)
 
     monkeypatch.setattr(module, "Resident", stray)
     assert UNORDERED in scenario()[0].races
