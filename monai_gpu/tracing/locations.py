@@ -14,10 +14,11 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends import table
+from monai_gpu.backends.counting import select
 from monai_gpu.core.ops import Selection
 from monai_gpu.tracing.registry import Decline
 
-_HOST_SLAB, _DEVICE_SLAB = 1 << 17, 1 << 24  # voxels; on the host a slab's masks stay in the cache
+_HOST_SLAB = 1 << 17  # voxels; a slab's masks stay in the cache
 _LISTED = 4096
 _EXACT_IN_FLOAT32 = 1 << 24
 
@@ -25,11 +26,12 @@ _EXACT_IN_FLOAT32 = 1 << 24
 def foreground_and_background(channels: int, has_image: bool, bytewise: bool) -> tuple[Selection, ...]:
     """The voxels that MONAI's `map_binary_to_indices` lists for a label with `channels`.
 
-    For a uint8 tensor (`bytewise`) and no image, MONAI negates bytes instead of booleans, so every voxel is background.
+    For a uint8 tensor (`bytewise`) and no image, MONAI negates bytes instead of booleans, so every voxel is background
+    and only the foreground has to be found.
     """
     foreground = Selection(int(channels > 1), channels, 0, equal=False, masked=False)
     if bytewise and not has_image:
-        return foreground, Selection(0, 0, 0, equal=True, masked=False)
+        return (foreground,)
     return foreground, foreground._replace(equal=True, masked=has_image)
 
 
@@ -58,22 +60,34 @@ def exact_threshold(given: Any, dtype: torch.dtype, in_numpy: bool) -> float:
     return float(rounded.floor())
 
 
+@lru_cache(64)
+def rounded_down(threshold: float, dtype: torch.dtype) -> float:
+    """An `exact_threshold` for voxels that are stored as `dtype`, which may be narrower than what they stand for."""
+    if not dtype.is_floating_point:
+        return float(np.floor(threshold))
+    rounded = torch.tensor(threshold, dtype=torch.float64, device="cpu").to(dtype)
+    return float(rounded.nextafter(rounded.new_tensor(-math.inf)) if float(rounded) > threshold else rounded)
+
+
 class Locations:
     """Stands in for the sorted flat indices of a mask. It keeps a count for each slab, and looks into one on demand."""
 
-    def __init__(self, counts: Sequence[int] | np.ndarray, slab_voxels: int, slab_mask: Callable[[int], Any]) -> None:
+    def __init__(
+        self, counts: Sequence[int] | np.ndarray, slab_voxels: int, slab_mask: Callable[[int], np.ndarray]
+    ) -> None:
         self._ends = np.asarray(counts).cumsum()
         self._slab_voxels, self._slab_mask = slab_voxels, slab_mask
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
+    def slab_of(self, rank: int) -> int:
+        return int(self._ends.searchsorted(rank, "right"))
+
     def __getitem__(self, rank: int) -> np.int64:
-        slab = int(self._ends.searchsorted(rank, "right"))
+        slab = self.slab_of(rank)
         mask, start = self._slab_mask(slab).reshape(-1), slab * self._slab_voxels
         rank -= int(self._ends[slab - 1]) if slab else 0
-        if not isinstance(mask, np.ndarray):
-            return np.int64(start + int(mask.nonzero()[rank]))
         while len(mask) > _LISTED:  # counting is far cheaper than listing
             half = len(mask) // 2
             count = int(np.count_nonzero(mask[:half]))
@@ -81,6 +95,19 @@ class Locations:
                 (mask[:half], start, rank) if rank < count else (mask[half:], start + half, rank - count)
             )
         return np.int64(start + mask.nonzero()[0][rank])
+
+
+class Everywhere:
+    """Stands in for the flat indices of all `voxels`. MONAI would make a list of a `range`."""
+
+    def __init__(self, voxels: int) -> None:
+        self._voxels = voxels
+
+    def __len__(self) -> int:
+        return self._voxels
+
+    def __getitem__(self, rank: int) -> np.int64:
+        return np.int64(rank)
 
 
 class Thinned:
@@ -127,9 +154,9 @@ def locate(
     selections: Sequence[Selection],
     backend: str | None,
 ) -> list[Locations] | list[np.ndarray]:
-    """The `Locations` of each of `selections`, or in a small label their indices. This waits for an accelerator."""
+    """The `Locations` of each of `selections` in tensors on the host, or in a small label their indices."""
     slabs = _Slabs(label, image, threshold, _HOST_SLAB)
-    if slabs.in_numpy and len(slabs.numbers) == 1 and label.numel() <= _LISTED:
+    if len(slabs.numbers) == 1 and label.numel() <= _LISTED:
         return [mask.ravel().nonzero()[0] for mask in slabs.masks(0, selections)]
     counts: Any
     if slabs.suit_kernel and backends.choose(backend, label.device) == "numba":
@@ -138,11 +165,8 @@ def locate(
         slabs.flatten(BLOCK)
         counts = count_voxels(label, image, threshold, selections)
         counts[:, -1] = slabs.counts(counts.shape[1] - 1, selections)
-    elif slabs.in_numpy:
-        counts = np.transpose([slabs.counts(slab, selections) for slab in slabs.numbers])
     else:
-        sums = [torch.stack([mask.sum() for mask in slabs.masks(slab, selections)]) for slab in slabs.numbers]
-        counts = torch.stack(sums, 1).tolist()
+        counts = np.transpose([slabs.counts(slab, selections) for slab in slabs.numbers])
     pairs = zip(counts, selections, strict=True)
     return [Locations(row, slabs.voxels, partial(slabs.mask, selection)) for row, selection in pairs]
 
@@ -150,33 +174,30 @@ def locate(
 def pack(
     label: torch.Tensor, image: torch.Tensor | None, threshold: float, selections: Sequence[Selection]
 ) -> list[PackedMask]:
-    """What `locate` finds in tensors on the host, in a form that is small enough to keep."""
+    """What `locate` finds, in a form that is small enough to keep."""
     slabs = _Slabs(label, image, threshold, _HOST_SLAB // 4)  # each lookup unpacks one
     packed = [PackedMask(slabs.voxels) for _ in selections]
     for slab in slabs.numbers:
         for one, mask in zip(packed, slabs.masks(slab, selections), strict=True):
-            one.append(np.asarray(mask))
+            one.append(mask)
     return packed
 
 
 class _Slabs:
-    """A label and its image, cut along the first spatial axis. On the host they are NumPy's, which is faster."""
+    """A label and its image, cut along the first spatial axis. NumPy compares them, which is faster."""
 
-    def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float, host_slab: int) -> None:
+    def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float, slab: int) -> None:
         tensors = [label] if image is None else [label, image]
-        device = tensors[-1].device if label.is_cpu else label.device
-        self.in_numpy = device.type == "cpu" and torch.bfloat16 not in (label.dtype, tensors[-1].dtype)
+        self._in_torch = torch.bfloat16 in (label.dtype, tensors[-1].dtype)  # which NumPy lacks
         self.suit_kernel = (
-            self.in_numpy
+            not self._in_torch
             and label.numel() >= _HOST_SLAB
             and all(one.dtype in table.DTYPES and one.is_contiguous() and not one.is_neg() for one in tensors)
         )
-        self._arrays: list[Any] = [
-            one.numpy(force=True) if self.in_numpy else one.detach().to(device) for one in tensors
-        ]
+        self._arrays: list[Any] = [one if one.dtype is torch.bfloat16 else one.numpy(force=True) for one in tensors]
         self._threshold = threshold
         plane = math.prod(label.shape[2:])
-        self._height = max(1, (host_slab if device.type == "cpu" else _DEVICE_SLAB) // plane)
+        self._height = max(1, slab // plane)
         self.voxels = self._height * plane
 
     def flatten(self, voxels: int) -> None:
@@ -188,19 +209,14 @@ class _Slabs:
     def numbers(self) -> range:
         return range(-(-self._arrays[0].shape[1] // self._height))
 
-    def masks(self, slab: int, selections: Sequence[Selection]) -> Iterator[Any]:
-        label, *image = [array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays]
-        valid = None
-        for start, stop, value, equal, masked in selections:
-            if stop - start == 1:
-                mask = label[start] == value if equal else label[start] != value
-            else:
-                mask = (label[start:stop] == value).all(0) if equal else (label[start:stop] != value).any(0)
-            if masked and valid is None:
-                valid = image[0][0] > self._threshold if len(image[0]) == 1 else (image[0] > self._threshold).any(0)
-            yield mask & valid if masked else mask
+    def masks(self, slab: int, selections: Sequence[Selection]) -> Iterator[np.ndarray]:
+        parts = [array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays]
+        if self._in_torch:
+            parts = [part if type(part) is np.ndarray else part.float().numpy(force=True) for part in parts]
+        label, *image = parts
+        return select(label, image[0] if image else None, self._threshold, selections)
 
-    def mask(self, selection: Selection, slab: int) -> Any:
+    def mask(self, selection: Selection, slab: int) -> np.ndarray:
         return next(self.masks(slab, [selection]))
 
     def counts(self, slab: int, selections: Sequence[Selection]) -> list[int]:

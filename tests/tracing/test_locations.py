@@ -1,11 +1,12 @@
 """Label crops find the very voxels that MONAI lists, by every way of counting them."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from monai.transforms import RandCropByPosNegLabeld
+from monai.transforms import CastToTyped, RandCropByPosNegLabeld
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
 from monai_gpu.backends.numba_backend import counting
@@ -32,7 +33,7 @@ def check(label, image, threshold, backend="numba"):
     exact = threshold if image is None else locations.exact_threshold(threshold, image.dtype, False)
     binary = locations.foreground_and_background(*facts, label.dtype is torch.uint8)
     for selections, expected in [
-        (binary, map_binary_to_indices(label, image, threshold)),
+        (binary, map_binary_to_indices(label, image, threshold)[: len(binary)]),
         (locations.classes(*facts, 4), map_classes_to_indices(label, 4, image, threshold)),
     ]:
         assert_lists(locations.locate(label, image, exact, selections, backend), expected)
@@ -98,6 +99,14 @@ def test_thresholds_that_numpy_and_torch_round_or_wrap(dtype, values, threshold,
         [{key: item.numpy() for key, item in sample.items()} if in_numpy else sample],
         strict=False,
     )
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize(("stored", "dtype"), [(torch.float16, torch.float32), (torch.float32, torch.float64)])
+def test_a_threshold_that_rounds_up_in_the_dtype_that_the_image_had(stored, dtype, backend):
+    sample = {"image": volume(1, stored, [0, 0.3, 1], seed=1), "label": volume(1, torch.float32, [0, 1])}
+    crop = partial(RandCropByPosNegLabeld, list(sample), "label", 3, 0, 1, 4, "image", 0.3)
+    check_parity(lambda: [CastToTyped("image", dtype), crop()], [sample], seeds=[0], backend=backend)
 
 
 def test_a_float_label_with_nans_and_fractions():

@@ -88,9 +88,7 @@ def _counter(label_dtype: str, image_dtype: str, label_work: str, image_work: st
                 for kind in range(request[_KINDS]):
                     selection = request + (_SELECTIONS + kind * _SELECTION_WORDS)
                     start, stop, value = selection[_START], selection[_STOP], selection[_VALUE]
-                    if start == stop:
-                        equal, marked_equal = BLOCK, marked
-                    elif (start, stop, value) != tested:  # foreground and background share a test
+                    if (start, stop, value) != tested:  # foreground and background share a test
                         voxels = labels + (start * pitch + block * BLOCK)
                         equal, marked_equal = _count_equal(voxels, pitch, stop - start, convert(value, labels), marks)
                     tested = start, stop, value

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,13 +15,15 @@ import numpy as np
 import torch
 from monai.transforms.utils import generate_label_classes_crop_centers, generate_pos_neg_label_crop_centers
 
+from monai_gpu.backends.counting import Search
 from monai_gpu.core.ops import Cast, Filter, Op, Selection, Warp, is_lossless
 from monai_gpu.core.rows import Each, Shape, each, listed, shared, take
 from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.tracing import locations
 from monai_gpu.tracing.arguments import fit
-from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.device_locations import DeviceMasks, device_of
 from monai_gpu.tracing.history import nest, push, temporary
 from monai_gpu.tracing.origins import question_about
 from monai_gpu.tracing.patches import fan_out
@@ -28,6 +32,23 @@ from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 _CPU = torch.device("cpu")
+Draw = Callable[[Any, Shape, Sequence[Any], bool], Any]
+"""Gives a cropper's centres in one row, from its size, the locations of each selection, and whether it may warn."""
+
+
+class _Noting:
+    """Stands in for `found`, and notes the ranks that are asked for."""
+
+    def __init__(self, found: Any) -> None:
+        self.found = found
+        self.ranks: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.found)
+
+    def __getitem__(self, rank: int) -> np.int64:
+        self.ranks.append(rank)
+        return np.int64(0)
 
 
 class _Guide:
@@ -45,15 +66,14 @@ class _Guide:
         self.label: Volumes | None = found[0]
         self.image: Volumes | None = found[1]
         self.label_is_array, self._image_is_array = (bool(item and item.arrays) for item in found)
-        images, present = call.images(), [volumes for volumes in found if volumes]
-        for volumes in present:
-            require_even(volumes)
+        images, present = call.images(any_dtypes=True), [volumes for volumes in found if volumes]
         if not present or present[0].size != present[-1].size or not present[0].channels:
             raise Decline("it has no label, or one of another size than its image")
         if self.cropper.num_samples < 1:
             raise Decline("it cuts no patch")
         self.size = present[0].size
         check_fits(images, self.size)
+        self._on_device: list[tuple[DeviceMasks, list[int]]] = []  # masks whose bits stayed there, with their rows
 
     def given(self, key: Hashable, default: Any) -> list[Any] | None:
         """Each row's precomputed indices: those under `key`, else `default`."""
@@ -69,36 +89,77 @@ class _Guide:
         """Each row's locations of the voxels that `select` names. In data that a loader keeps, they are found once."""
         if self.label is None:
             raise Decline("it has no label")
-        context, threshold, rows = self.call.context, 0.0, range(self.call.count)
+        if 0 in self.label.channels or (self.image and 0 in self.image.channels):
+            raise Decline("its label or image has no channels")
+        context, rows = self.call.context, range(self.call.count)
+        threshold: Any = 0.0
         if self.image:
             if not isinstance(given := self.cropper.image_threshold, int | float | np.integer | np.floating):
                 raise Decline("its image_threshold is no number")
-            threshold = locations.exact_threshold(given, self.image.dtype, self._image_is_array)
+            threshold = each(locations.exact_threshold, given, self.image.dtype, self._image_is_array)
         selections = select(self.label.channels[0], self.image is not None, setting)
         context.end_runs(self.call.group.volumes())
         keys = [self.label, self.image] if self.image else [self.label]
-        origins, settings = listed(self.label.origins, len(rows)), (select.__name__, setting, threshold)
-        questions = [origins[row] and _question(keys, row, settings) for row in rows]
-        found = [
+        origins, thresholds = listed(self.label.origins, len(rows)), listed(threshold, len(rows))
+        questions = [origins[row] and _question(keys, row, (select.__name__, setting, thresholds[row])) for row in rows]
+        found: list[Any] = [
             origin.answers.get(question) if question else None
             for origin, question in zip(origins, questions, strict=True)
         ]
-        result = [packed and [mask.locations() for mask in packed] for packed in found]
         unknown = [row for row in rows if found[row] is None]
-        for row, label, *image in zip(unknown, *(self._voxels(one, unknown) for one in keys), strict=True):
+        searches = {
+            row: Search(label, image[0], locations.rounded_down(thresholds[row], image[0].dtype))
+            if image
+            else Search(label, None, 0.0)
+            for row, label, *image in zip(unknown, *(self._voxels(one, unknown) for one in keys), strict=True)
+        }
+        for row, answer in self._search(searches, selections, questions):
+            found[row] = answer
             if questions[row]:
-                label, *image = (voxels.cpu().to(one.dtype) for voxels, one in zip((label, *image), keys, strict=True))
-                packed = locations.pack(label, image[0] if image else None, threshold, selections)
-                origins[row].remember(questions[row], packed)
-                result[row] = [mask.locations() for mask in packed]
-            else:
-                result[row] = locations.locate(
-                    label, image[0] if image else None, threshold, selections, context.backend
-                )
+                origins[row].remember(questions[row], answer)
         for volumes in keys:
             if Warp in [type(entry.op) for entry in volumes.resolved()]:
                 context.settle(volumes, "a crop reads it")  # with the crop in its matrix, it would round otherwise
-        return result
+        return [[mask.locations() for mask in one] if kept else one for one, kept in zip(found, questions, strict=True)]
+
+    def _search(
+        self, searches: dict[int, Search], selections: Sequence[Selection], kept: Sequence[Any]
+    ) -> Iterator[tuple[int, Any]]:
+        """Each row with its locations, or with its packed masks if those are to be `kept`."""
+        backend = self.call.context.backend
+        places: dict[torch.device, list[int]] = {}
+        for row, search in searches.items():
+            if device := device_of(search, backend):
+                places.setdefault(device, []).append(row)
+            elif kept[row]:
+                yield row, locations.pack(*search, selections)
+            else:
+                yield row, locations.locate(*search, selections, backend)
+        for device, rows in places.items():
+            masks = DeviceMasks(
+                [searches[row] for row in rows], selections, device, backend, any(kept[row] for row in rows)
+            )
+            if not masks.is_whole:
+                self._on_device.append((masks, rows))
+            for number, row in enumerate(rows):
+                yield row, masks.pack(number) if kept[row] else masks.locate(number)
+
+    def centres(self, draw: Draw, found: Sequence[Sequence[Any]]) -> Each:
+        """Each row's centres. Where bits stayed on the device, a copy of the generator first tells which are needed."""
+        if self._on_device:
+            twin, noted = copy.copy(self.cropper), [list(map(_Noting, row)) for row in found]
+            twin.R = copy.deepcopy(twin.R)
+            with suppress(ValueError):  # the real draw raises it again, with the generator where MONAI leaves it
+                each(draw, twin, self.size, Each(noted), False)
+            for masks, rows in self._on_device:
+                asked = [
+                    (number, one)
+                    for number, row in enumerate(rows)
+                    for one in noted[row]
+                    if type(one.found) is locations.Locations
+                ]
+                masks.fetch((number, one.found.slab_of(rank)) for number, one in asked for rank in one.ranks)
+        return each(draw, self.cropper, self.size, Each(found), True)
 
     def _voxels(self, volumes: Volumes, rows: Sequence[int]) -> list[torch.Tensor]:
         """Some rows as tensors, which may be narrower than their dtype."""
@@ -148,14 +209,24 @@ def rand_crop_by_pos_neg_label(t: Any, call: Call) -> None:
     guide = _Guide(t, call)
     c, keys = guide.cropper, [getattr(t, name, None) for name in ("fg_indices_key", "bg_indices_key")]
     fg, bg = guide.given(keys[0], c.fg_indices), guide.given(keys[1], c.bg_indices)
-    if fg is None or bg is None:
-        bytewise = guide.label is not None and guide.label.dtype is torch.uint8 and not guide.label_is_array
-        fg, bg = map(list, zip(*guide.locate(locations.foreground_and_background, bytewise), strict=True))
-    guide.cut(each(_pos_neg_centres, c, guide.size, Each(fg), Each(bg)), *keys)
+    found = _sides(guide) if fg is None or bg is None else list(zip(fg, bg, strict=True))
+    guide.cut(guide.centres(_pos_neg_centres, found), *keys)
 
 
-def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, fg: Any, bg: Any) -> Sequence[Sequence[int]]:
+def _sides(guide: _Guide) -> list[Any]:
+    """Each row's foreground and background."""
+    dtypes = listed(guide.label and guide.label.dtype, guide.call.count)
+    bytewise = [dtype is torch.uint8 and not (guide.label_is_array or guide.image) for dtype in dtypes]
+    found = guide.locate(locations.foreground_and_background, all(bytewise))
+    rows = zip(found, listed(guide.size, len(found)), bytewise, strict=True)
+    return [(own[0], locations.Everywhere(math.prod(size))) if everywhere else own for own, size, everywhere in rows]
+
+
+def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, found: Sequence[Any], warn: bool) -> Any:
     """MONAI's centres. Its own function, which takes 0.1 ms for each, is kept for whatever it warns or raises about."""
+    fg, bg = found
+    if not warn:  # MONAI draws the same numbers, and takes the side that has voxels
+        fg, bg = fg if len(fg) else bg, bg if len(bg) else fg
     axes = _centre_limits(fit(c.spatial_size, size), size)
     if not (axes and len(fg) and len(bg)):
         return generate_pos_neg_label_crop_centers(
@@ -184,16 +255,20 @@ def _centre_limits(roi: Shape, size: Shape) -> list[tuple[int, int, int, int]] |
 def rand_crop_by_label_classes(t: Any, call: Call) -> None:
     guide = _Guide(t, call)
     c, key = guide.cropper, getattr(t, "indices_key", None)
-    indices = guide.given(key, c.indices)
-    if indices is None:
-        count = guide.label.channels[0] if guide.label and guide.label.channels[0] > 1 else c.num_classes
-        if count is None:
-            raise Decline("it lacks num_classes")
-        indices = guide.locate(locations.classes, count)
-        if c.max_samples_per_class:
-            indices = [[locations.Thinned(one, c.max_samples_per_class) for one in row] for row in indices]
-    options = c.ratios, c.R, c.allow_smaller, c.warn
-    guide.cut(
-        each(generate_label_classes_crop_centers, c.spatial_size, c.num_samples, guide.size, Each(indices), *options),
-        key,
-    )
+    if (given := guide.given(key, c.indices)) is not None:
+        guide.cut(guide.centres(_class_centres, given), key)
+        return
+    count = guide.label.channels[0] if guide.label and guide.label.channels[0] > 1 else c.num_classes
+    if count is None or count < 1:
+        raise Decline("it lacks num_classes")
+    guide.cut(guide.centres(_thinned_class_centres, guide.locate(locations.classes, count)), key)
+
+
+def _thinned_class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any], warn: bool) -> Any:
+    limit = c.max_samples_per_class
+    return _class_centres(c, size, [locations.Thinned(one, limit) for one in found] if limit else found, warn)
+
+
+def _class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any], warn: bool) -> Any:
+    options = c.ratios, c.R, c.allow_smaller, warn and c.warn
+    return generate_label_classes_crop_centers(c.spatial_size, c.num_samples, size, found, *options)

@@ -1,5 +1,6 @@
 """Kept items: label crops find their locations once, and the device is neither waited for nor sent voxels again."""
 
+import itertools
 import math
 import threading
 
@@ -11,6 +12,7 @@ from monai.data import Dataset
 from monai_gpu import ContinuousDataLoader, CopyToDeviced, ThreadDataLoader
 from monai_gpu.data.resident import cache, refill
 from monai_gpu.tracing import locations
+from monai_gpu.tracing.device_locations import DeviceMasks
 from monai_gpu.utils import transfer
 from tests.data.simulated_cuda import UNORDERED, simulated_gpu
 from tests.data.support import KEYS, assert_identical, scanned, seeded
@@ -30,9 +32,9 @@ def loader_of(steps, budget="1MB", device="cpu", items=None, **kwargs):
 def searches(monkeypatch):
     """The names of the functions that have gone through a whole label."""
     calls = []
-    for name in ("locate", "pack"):
-        real = getattr(locations, name)
-        monkeypatch.setattr(locations, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
+    for owner, name in itertools.product((locations, DeviceMasks), ("locate", "pack")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
     return calls
 
 
