@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import statistics
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 
 from monai_gpu.bench import workloads
 from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import milliseconds, ratio, take_turns
+from monai_gpu.bench.timing import milliseconds, ratio, take_turns, tracking
 from monai_gpu.bench.workloads import KEYS, Workload
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
@@ -83,15 +82,5 @@ def _epoch(loader: Iterable[Any], way: str, device: torch.device) -> float:
             for key in KEYS:
                 batch[key].to(device, non_blocking=True)
 
-    with _tracking(way != _RECIPE):
+    with tracking(way != _RECIPE):
         return milliseconds(device, consume)
-
-
-@contextmanager
-def _tracking(metadata: bool) -> Iterator[None]:
-    before = md.get_track_meta()
-    md.set_track_meta(metadata)
-    try:
-        yield
-    finally:
-        md.set_track_meta(before)

@@ -6,6 +6,7 @@ Without a GPU, torch's "meta" device stands in for one: its tensors have shapes 
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -17,9 +18,10 @@ from unittest import mock
 import monai.transforms as mt
 import torch
 from monai.data import Dataset, MetaTensor, list_data_collate
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from monai_gpu import backends
+from monai_gpu.backends import counting
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.batch.mixing import columns
 from monai_gpu.bench import workloads
@@ -28,6 +30,7 @@ from monai_gpu.bench.timing import CPU, take_turns
 from monai_gpu.bench.workloads import KEYS, MODES, Workload, flips, pair
 from monai_gpu.data.device import streams
 from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.tracing import device_locations
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd
 from monai_gpu.utils import streams as cuda_streams
@@ -102,26 +105,30 @@ def _until_return(function: Callable[[Any], Any], argument: Any) -> float:
 
 def launches(settings: Settings) -> Table:
     table = Table(
-        f"the CUDA backend's launches for ten steps on image and label, the most in {_COUNTED_BATCHES} batches"
+        f"the CUDA backend's launches for image and label on the device, the most in {_COUNTED_BATCHES} batches"
     )
     if importlib.util.find_spec("triton") is None:
         table.notes.append(_NO_TRITON)
         return table
     on_cuda = settings.device.type == "cuda"
     device = settings.device if on_cuda else CPU
-    for count in (1, 4, 16, 64):
-        samples = [{key: item.to(device) for key, item in pair((10, 10, 10)).items()} for _ in range(count)]
-        batcher, kernels, operations = BatchCompose(_ten_steps(), strict=True).set_random_state(0), [], []
+    chains = {"ten steps": (_ten_steps, 10), "btcv": (workloads.shrunk("btcv", 12).stock, 12)}
+    for (name, (chain, side)), count in itertools.product(chains.items(), (1, 4, 16, 64)):
+        samples = [{key: item.to(device) for key, item in pair((side,) * 3).items()} for _ in range(count)]
+        batcher, figures = BatchCompose(chain(), strict=True, backend="triton").set_random_state(0), []
         for _ in range(1 + _COUNTED_BATCHES):  # the first also has the backend check itself
-            with _as_on_cuda(device, launch=on_cuda) as launched, _TorchOperations() as seen:
+            waits = mock.patch.object(device_locations, "download", wraps=device_locations.download)
+            with _as_on_cuda(device, launch=on_cuda) as launched, _TorchOperations() as seen, waits as download:
                 batcher(samples)
-            kernels.append(len(launched))
-            operations.append(seen.count)
-        table.rows.append({"batch_size": count, "triton_kernels": max(kernels[1:]), "torch_ops": max(operations[1:])})
-    table.notes.append("The steps are a crop, a rotation, three flips, a quarter turn, scale, shift, noise and gamma.")
-    table.notes.append("Torch's operations are all but views and allocations.")
+            figures.append((len(launched), seen.count, download.call_count))
+        most = zip(("triton_kernels", "torch_ops", "waits"), map(max, zip(*figures[1:], strict=True)), strict=True)
+        table.rows.append({"chain": name, "batch_size": count, **dict(most)})
+    table.notes += [
+        "The ten steps are a crop, a rotation, three flips, a quarter turn, scale, shift, noise and gamma.",
+        "Torch's operations are all but views and allocations. The waits are a label crop's copies to the host.",
+    ]
     if not on_cuda:
-        table.notes.append("With no GPU, the kernels were counted but not run, and copies to the device are not seen.")
+        table.notes.append("With no GPU, the kernels were counted but not run, and copies to or from it are not seen.")
     return table
 
 
@@ -143,6 +150,8 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
     """Treat `device` as CUDA, and note each Triton launch. Unless they `launch`, no result may be read."""
     from triton.runtime import KernelInterface
 
+    from monai_gpu.backends.triton_backend import counting as triton_counting
+
     launched: list[Any] = []
     with_grid, choose, running = KernelInterface.__getitem__, backends.choose, streams.SideStreams.running
 
@@ -154,6 +163,12 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
         streams.borrowed_tensors(inputs, device)
         return running(self, device, inputs)
 
+    def counted_by_torch(masks: counting.Masks, fill: Any = triton_counting.fill) -> None:
+        """A label crop cannot go on without its counts."""
+        fill(masks)
+        with _disable_current_modes():
+            counting.fill(masks)
+
     patches: list[tuple[Any, str, Any]] = [(KernelInterface, "__getitem__", noting)]
     if device.type == "cuda":
         choose(None, device)  # its self-test needs real launches
@@ -164,6 +179,8 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
             (cuda_streams, "_uses_cuda", lambda: True),
             (streams.SideStreams, "running", searching_inputs),
         ]
+    if not launch:
+        patches += [(triton_counting, "fill", counted_by_torch), (triton_counting, "_check", lambda *_: None)]
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))

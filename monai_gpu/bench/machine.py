@@ -17,7 +17,7 @@ from monai_gpu.checks.machine import describe_device, versions
 
 def describe(device: torch.device) -> dict[str, str]:
     found = {
-        "cpu": f"{_processor()}, {_cores()} cores, {_memory()}, {platform.system()}",
+        "cpu": f"{_processor()}, {cores()} cores, {_memory()}, {platform.system()}",
         "device": describe_device(device),
         "versions": f"monai_gpu {monai_gpu.__version__}, {versions()}",
     }
@@ -37,7 +37,7 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _cores() -> int | None:
+def cores() -> int | None:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 

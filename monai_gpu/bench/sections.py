@@ -18,6 +18,7 @@ from monai_gpu.bench import (
     resident,
     scaling,
     startup,
+    training,
     transport,
     workloads,
 )
@@ -86,6 +87,7 @@ def _overlap(settings: Settings) -> Table:
 SECTIONS: dict[str, Callable[[Settings], Table]] = {
     **{name: partial(race.race, name) for name in workloads.NAMES},
     "epochs": epochs.epochs,
+    "training": training.training,
     "host": host.host_work,
     "launches": host.launches,
     "threads": scaling.threads,

@@ -18,6 +18,7 @@ class Settings:
         threads: the thread counts to compare at, in ascending order.
         rounds: None leaves the number to each section.
         small: shrink the inputs, to try the command out.
+        training_workers: of MONAI's loader in `training`. None takes nearly all cores.
     """
 
     device: torch.device
@@ -26,6 +27,7 @@ class Settings:
     rounds: int | None = None
     layers: int = 4
     small: bool = False
+    training_workers: int | None = None
 
 
 @dataclass

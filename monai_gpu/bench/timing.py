@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from monai.data import get_track_meta, set_track_meta
 
 from monai_gpu.bench.outline import Contender, Sample, plain
 from monai_gpu.bench.peak import peak_bytes
@@ -75,6 +76,16 @@ def take_turns(timers: Mapping[Name, Callable[[], float]], rounds: int, warm_up:
 def ratio(slow: Sequence[float], fast: Sequence[float]) -> float:
     """The median of the ratios within each round."""
     return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
+
+
+@contextmanager
+def tracking(metadata: bool) -> Iterator[None]:
+    before = get_track_meta()
+    set_track_meta(metadata)
+    try:
+        yield
+    finally:
+        set_track_meta(before)
 
 
 @contextmanager

@@ -218,4 +218,8 @@ NAMES = tuple(_BUILDERS)
 
 
 def load(name: str, small: bool = False) -> Workload:
-    return _BUILDERS[name](lambda *size: tuple(side // _SHRINK for side in size) if small else size)
+    return shrunk(name, _SHRINK if small else 1)
+
+
+def shrunk(name: str, by: int) -> Workload:
+    return _BUILDERS[name](lambda *size: tuple(side // by for side in size))

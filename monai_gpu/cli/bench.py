@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=count,
         metavar="N",
-        help=f"of the loaders (default: as many as threads, up to {_MOST_WORKERS})",
+        help=f"of the loaders (default: as many as threads, up to {_MOST_WORKERS}; in `training`, all cores but 2)",
     )
     add("--rounds", type=count, metavar="N", help="timings of each contender (default: each section's own)")
     add("--layers", type=count, default=Settings.layers, metavar="N", help="of `huge` (default: %(default)s)")
@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(*(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}" for name in unknown))
     threads = tuple(sorted(set(args.threads or [1, torch.get_num_threads()])))
     workers = args.workers or min(threads[-1], _MOST_WORKERS)
-    settings = Settings(resolve_device(args.device), threads, workers, args.rounds, args.layers, args.small)
+    settings = Settings(
+        resolve_device(args.device), threads, workers, args.rounds, args.layers, args.small, args.workers
+    )
     with warnings.catch_warnings():
         # The peers have much to say, but ours tell that a slower backend is being timed.
         warnings.simplefilter("ignore")

@@ -8,9 +8,10 @@ import monai.transforms as mt
 import numpy as np
 import pytest
 import torch
+from monai.data import get_track_meta
 
 from monai_gpu import BatchCompose, backends
-from monai_gpu.bench import copies, epochs, host, huge, machine, peak, race, timing, workloads
+from monai_gpu.bench import copies, epochs, host, huge, machine, peak, race, timing, training, workloads
 from monai_gpu.bench.outline import Chance, Contender, Outline, plain
 from monai_gpu.bench.peers import PEERS, is_usable
 from monai_gpu.bench.tables import Settings, Table
@@ -183,8 +184,50 @@ def test_both_sides_of_huge_give_the_same_kind_of_batch():
 def test_launches_do_not_grow_with_the_batch():
     pytest.importorskip("triton")
     rows = host.launches(TINY).rows
-    assert 0 < rows[-1]["triton_kernels"] <= rows[1]["triton_kernels"]
-    assert rows[-1]["torch_ops"] <= rows[1]["torch_ops"]
+    for chain, waits in (("ten steps", 0), ("btcv", 1)):
+        own = [row for row in rows if row["chain"] == chain]
+        assert 0 < own[-1]["triton_kernels"] <= own[1]["triton_kernels"]
+        assert own[-1]["torch_ops"] <= own[1]["torch_ops"]
+        assert {row["waits"] for row in own} == {waits}
+
+
+@pytest.fixture
+def one_tiny_job(monkeypatch):
+    """`training` with a network that notes each input's shape and the global settings, and may be told to raise."""
+    job, seen = next(training._jobs(small=True)), mock.Mock(return_value=None)
+
+    def network():
+        model = torch.nn.Conv3d(1, 2, 1)
+        model.register_forward_pre_hook(lambda _, x: seen(x[0].shape, get_track_meta(), torch.backends.cudnn.benchmark))
+        return model
+
+    monkeypatch.setattr(training, "_jobs", lambda small: [dataclasses.replace(job, network=network)])
+    return seen
+
+
+@pytest.mark.slow
+def test_training_feeds_one_network_alike_from_every_loader(one_tiny_job, monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 4)
+    rows = training.training(dataclasses.replace(TINY, small=False)).rows  # a CPU shrinks it regardless
+    assert (rows[0]["loader"], rows[-1]["loader"], len(rows)) == ("no loading", "MONAI, 2 workers", 6)
+    assert [row["vs_no_loading"] for row in rows] == [row["ms"] / rows[0]["ms"] for row in rows]
+    steps = [((8, 1, 16, 16, 16), "GPU cache" not in row["loader"], True) for row in rows for _ in range(2)]
+    assert [call.args for call in one_tiny_job.call_args_list] == steps
+    assert (get_track_meta(), torch.backends.cudnn.benchmark) == (True, False)
+
+
+@pytest.mark.slow
+def test_training_raises_a_steps_error_and_restores_the_global_settings(one_tiny_job):
+    one_tiny_job.side_effect = lambda shape, tracks, tunes: None if tracks else 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        training.training(TINY)
+    assert (get_track_meta(), torch.backends.cudnn.benchmark) == (True, False)
+
+
+def test_training_times_the_steps_that_start_in_three_seconds_after_the_warm_up(monkeypatch):
+    taken = []
+    monkeypatch.setattr(training, "time", mock.Mock(perf_counter=lambda: sum(taken)))
+    assert training._milliseconds(CPU, 1, False, taken.append, iter([9, 9, 1, 1, 2.5, 7]), warm_up=2) == 1500
 
 
 class FakeEvent:
@@ -259,4 +302,5 @@ def test_a_tiny_run_of_every_section(device, tmp_path, capsys):
         assert (rows[0]["contender"], rows[0]["vs_ours@1"], rows[1]["contender"]) == (race.OURS, 1, "MONAI")
         assert all(row["vs_ours@1"] == pytest.approx(row["ms@1"] / rows[0]["ms@1"]) for row in rows)
         assert [note for note in sections[name]["notes"] if "failed" in note and "MONAI lazy" not in note] == []
+    assert len({(row["job"], row["loader"]) for row in sections["training"]["rows"] if row["ms"] > 0}) == 4 * 6
     assert "do not quote" in capsys.readouterr().out

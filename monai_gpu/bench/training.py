@@ -1,0 +1,183 @@
+"""Training steps of real networks, fed by each loader, beside a loop that loads nothing."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import monai.data as md
+import monai.transforms as mt
+import torch
+from monai.networks import nets
+
+from monai_gpu.bench import machine, workloads
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import CPU, tracking
+from monai_gpu.bench.workloads import KEYS
+from monai_gpu.checks.pipeline import synchronize
+from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.transforms.device import CopyToDeviced
+
+_SECONDS = 3.0  # of one timing
+_SPARE_CORES = 2  # that MONAI's workers leave to the loop and to the thread that pins memory
+_CACHED, _GPU_CACHE = "ours, CacheDataset", "MONAI, GPU cache, no metadata"
+
+Step = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A network with its data. An epoch has so many `batches`, in which the `samples` repeat."""
+
+    name: str
+    network: Callable[[], torch.nn.Module]
+    chain: Callable[[], list[Any]]
+    samples: list[dict[str, Any]]
+    batch_size: int
+    batches: int
+
+
+def training(settings: Settings) -> Table:
+    device, workers = settings.device, settings.training_workers or max(1, (machine.cores() or 1) - _SPARE_CORES)
+    small = settings.small or device.type == "cpu"
+    table = Table(f"ms for each training step, with AdamW in {'bfloat16' if device.type == 'cuda' else 'float32'}")
+    with _tuning_convolutions():
+        for job in _jobs(small):
+            table.rows += _rows(job, device, workers, partial(_milliseconds, device, settings.rounds or 1, small))
+    table.notes.append("`waiting_percent` is what our loader's `stats` say of its last epoch.")
+    if small:
+        table.notes.append("Inputs and timings are shrunk, as they always are on a CPU: do not quote these figures.")
+    return table
+
+
+def _jobs(small: bool) -> Iterator[_Job]:
+    def job(name: str, network: Any, chain: Any, samples: Any, batch_size: int, batches: int) -> _Job:
+        return _Job(name, network, chain, samples, *((2, 2) if small else (batch_size, batches)))
+
+    # Shrunk, the patches are still multiples of 16, which the networks need.
+    btcv, segresnet, tiles = (
+        workloads.shrunk(name, by if small else 1) for name, by in (("btcv", 6), ("segresnet", 8), ("tiles2d", 16))
+    )
+    yield job("3D UNet, btcv", partial(_unet, 3), btcv.stock, btcv.samples(CPU), 4, 16)
+    yield job(
+        "SegResNet, segresnet", partial(nets.SegResNet, 3, 16, 1, 2), segresnet.stock, segresnet.samples(CPU), 2, 32
+    )
+    yield job("2D UNet, tiles2d", partial(_unet, 2), tiles.stock, [workloads.pair(tiles.sizes[0])], 16, 32)
+    picture = {"image": workloads.pair((32, 32) if small else (64, 64))["image"], "label": 1}
+    yield job("DenseNet, mednist", partial(nets.DenseNet121, 2, 1, 2), _mednist_chain, [picture], 300, 20)
+
+
+def _unet(axes: int) -> torch.nn.Module:
+    return nets.UNet(axes, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, norm="batch")
+
+
+def _mednist_chain() -> list[Any]:
+    return [
+        mt.RandRotated("image", 0.26, prob=0.5),
+        mt.RandFlipd("image", 0.5, 0),
+        mt.RandZoomd("image", 0.5, 0.9, 1.1),
+    ]
+
+
+def _rows(job: _Job, device: torch.device, workers: int, measure: Callable[..., float]) -> Iterator[dict[str, Any]]:
+    step, loaders = _step(job.network().to(device), device), _loaders(job, device, workers)
+    alone = measure(step, itertools.repeat(_first_batch(loaders[_CACHED](), device)), 8)
+    yield {"job": job.name, "loader": "no loading", "ms": alone, "vs_no_loading": 1.0}
+    for name, make in loaders.items():
+        gc.collect()  # frees the last loader's cache, and its batches, which a forked worker would die of collecting
+        ms, waiting = _feed(make(), name != _GPU_CACHE, job.batches, partial(measure, step))
+        yield {"job": job.name, "loader": name, "ms": ms, "vs_no_loading": ms / alone, "waiting_percent": waiting}
+
+
+def _first_batch(loader: ThreadDataLoader, device: torch.device) -> dict[str, Any]:
+    with loader:
+        return {key: item.to(device) for key, item in next(iter(loader)).items() if key in KEYS}
+
+
+def _feed(loader: Any, metadata: bool, epoch: int, measure: Callable[..., float]) -> tuple[float, float | None]:
+    """A step's time, and for our loaders the percentage that they say the loop waited."""
+    is_ours = isinstance(loader, ThreadDataLoader)
+    with tracking(metadata), loader if is_ours else nullcontext(), closing(_forever(loader)) as batches:
+        ms = measure(batches, epoch + 2 if is_ours else 3)  # ours fill their cache, and compile rare steps' kernels
+        return ms, 100 * loader.stats.waiting_fraction if is_ours else None
+
+
+def _step(model: torch.nn.Module, device: torch.device) -> Step:
+    on_cuda = device.type == "cuda"
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-4, fused=on_cuda)
+
+    def step(batch: Any) -> None:
+        image, label = (batch[key].as_subclass(torch.Tensor).to(device, non_blocking=on_cuda) for key in KEYS)
+        label = (label[:, 0] > 0).long() if label.ndim > 1 else label
+        with torch.autocast("cuda", torch.bfloat16, enabled=on_cuda):
+            loss = torch.nn.functional.cross_entropy(model(image), label)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+
+    return step
+
+
+def _loaders(job: _Job, device: torch.device, workers: int) -> dict[str, Callable[[], Any]]:
+    data = [dict(sample) for sample in itertools.islice(itertools.cycle(job.samples), job.batch_size * job.batches)]
+    keys = [key for key in KEYS if isinstance(data[0][key], torch.Tensor)]
+    options: dict[str, Any] = {"batch_size": job.batch_size, "shuffle": True}
+
+    def cached(*boundary: Any) -> md.Dataset:
+        chain = mt.Compose([mt.Identityd(keys), *boundary, *job.chain()])
+        return md.CacheDataset(data, chain, progress=False, copy_cache=False)
+
+    def resident(**more: Any) -> ThreadDataLoader:
+        dataset = md.Dataset(data, mt.Compose([CopyToDeviced(keys, device), *job.chain()]))
+        return ThreadDataLoader(dataset, device_cache="20GB", **options, **more)
+
+    return {
+        _CACHED: lambda: ThreadDataLoader(cached(CopyToDeviced(keys, device)), **options),
+        "ours, device_cache": resident,
+        "ours, device_cache, no metadata": partial(resident, track_meta=False),
+        _GPU_CACHE: lambda: md.ThreadDataLoader(
+            cached(mt.EnsureTyped(keys, device=device, track_meta=False)), **options
+        ),
+        f"MONAI, {workers} workers": lambda: md.DataLoader(
+            cached(), num_workers=workers, persistent_workers=True, pin_memory=device.type == "cuda", **options
+        ),
+    }
+
+
+def _forever(loader: Iterable[Any]) -> Generator[Any, None, None]:
+    while True:
+        yield from loader
+
+
+def _milliseconds(
+    device: torch.device, rounds: int, small: bool, step: Step, batches: Iterator[Any], warm_up: int
+) -> float:
+    """For each step, of as many as start in `_SECONDS`. If `small`, one step warms up and one is timed."""
+    for batch in itertools.islice(batches, 1 if small else warm_up):
+        step(batch)
+    times = []
+    for _ in range(rounds):
+        synchronize(device)
+        started, steps = time.perf_counter(), 0
+        while not steps or (not small and time.perf_counter() - started < _SECONDS):
+            step(next(batches))
+            steps += 1
+        synchronize(device)
+        times.append(1e3 * (time.perf_counter() - started) / steps)
+    return statistics.median(times)
+
+
+@contextmanager
+def _tuning_convolutions() -> Iterator[None]:
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
