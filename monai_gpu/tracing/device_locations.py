@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -93,7 +94,7 @@ class DeviceMasks:
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` on the host. This waits for the current stream of its device, and for no other."""
     pinned = tensor.is_cuda and tensor.nbytes <= _MOST_BYTES  # torch keeps what it pins
-    with unlocked:
+    with unlocked, torch.cuda.device(tensor.device) if pinned else nullcontext():  # pinning needs a context
         copy = tensor.to("cpu", non_blocking=pinned)
         if pinned:
             torch.cuda.current_stream(tensor.device).record_event().synchronize()
