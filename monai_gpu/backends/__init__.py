@@ -11,6 +11,7 @@ from typing import cast
 
 import torch
 
+from monai_gpu.backends.fallback import Unsupported
 from monai_gpu.core.backend import Backend, BackendFor
 
 NAMES = ("torch", "numba", "triton")
@@ -48,8 +49,10 @@ def _default(device: torch.device) -> str:
         return "torch"
     try:
         load(name)
+    except Unsupported as error:
+        problem: str | None = str(error)
     except Exception as error:  # a broken install fails in many ways besides ImportError
-        problem: str | None = f"it cannot be loaded ({error}); `pip install {name}` should mend that"
+        problem = f"it cannot be loaded ({error}); `pip install {name}` should mend that"
     else:
         from monai_gpu.backends import selftest
 

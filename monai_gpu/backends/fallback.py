@@ -11,6 +11,10 @@ _failed: set[Hashable] = set()
 _forbidden = ContextVar("forbidden", default=False)
 
 
+class Unsupported(ImportError):
+    """Raised by importing a backend that is properly installed, but that this machine or its settings rule out."""
+
+
 def attempt(kernel: Hashable, launch: Callable[[], None]) -> bool:
     """Call `launch`, and say whether that worked. A `kernel` that fails is warned about once and not tried again."""
     if _forbidden.get():

@@ -11,6 +11,7 @@ import os
 import platform
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,17 @@ from typing import Any
 import llvmlite.binding
 import numba
 import numba.extending
+from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
 
+from monai_gpu.backends.fallback import Unsupported
+
+if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    raise Unsupported("NUMBA_DISABLE_JIT is set, and the kernels cannot run uncompiled")
 if platform.machine() in ("x86_64", "AMD64"):
     _features = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
     if "+f16c" not in (llvmlite.binding.get_host_cpu_features().flatten() if _features is None else _features):
-        raise ImportError("the kernels need a CPU with the F16C instructions")  # LLVM would abort at a float16
+        raise Unsupported("the kernels need a CPU with the F16C instructions")  # LLVM would abort at a float16
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _lock = threading.RLock()
@@ -35,11 +42,17 @@ intrinsic: Callable[..., Any] = numba.extending.intrinsic  # whose own annotatio
 
 
 @cache
-def _source_digest() -> str:
-    """Changes with any code that pieces are made of; numba itself watches only the file that defines each."""
+def _digest() -> str:
+    """Changes with any code that pieces are made of, with the compiler, and with the kind of CPU.
+
+    numba itself watches only the file that defines each piece. It numbers a piece's files for different CPUs in an
+    index that it does not lock, so two machines can take one number, and then run each other's code.
+    """
     here = Path(__file__).parent
     files = [*sorted(here.glob("*.py")), here.parent / "table.py", here.parents[1] / "core" / "ops.py"]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.exists())).hexdigest()[:12]
+    target = numba.__version__, llvmlite.__version__, cpu_target.target_context.codegen().magic_tuple()
+    sources = b"".join(file.read_bytes() for file in files if file.exists())
+    return hashlib.sha256(sources + repr(target).encode()).hexdigest()[:12]
 
 
 def names(*dtypes: object) -> list[str]:
@@ -54,13 +67,20 @@ def piece(factory: Callable[..., Callable[..., None]]) -> Callable[..., Any]:
     @wraps(factory)
     def compiled(*variant: Any) -> Any:
         function = factory(*variant)
-        # A cache file for each variant: processes that share one could overwrite each other's entries.
-        function.__qualname__ = "_".join([factory.__name__, *map(str, variant), _source_digest()])
-        signature = numba.void(*[numba.int64] * len(inspect.signature(function).parameters))
         with _lock:
-            try:
-                return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-            except (RuntimeError, OSError):  # nowhere to keep the cache
-                return numba.cfunc(signature, **_OPTIONS)(function)
+            # A cache file for each variant: processes that share one could overwrite each other's entries.
+            function.__qualname__ = "_".join([factory.__name__, *map(str, variant), _digest()])
+            return _compile(function)
 
     return compiled
+
+
+def _compile(function: Callable[..., None]) -> Any:
+    """Load `function` from the cache or compile it. A damaged entry is written anew, if the folder allows that."""
+    signature = numba.void(*[numba.int64] * len(inspect.signature(function).parameters))
+    with suppress(Exception):  # unpickling a damaged file can raise anything
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    with suppress(Exception):
+        FunctionCache(function).flush()
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    return numba.cfunc(signature, **_OPTIONS)(function)  # a fault in the function itself is raised here
