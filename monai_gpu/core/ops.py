@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ import torch
 
 from monai_gpu.core.rows import Each, Shape, as_array, each, first, shared, take
 from monai_gpu.core.views import View, contiguous_strides, take_matrices
+from monai_gpu.utils.caching import array_cache
 
 Index = np.ndarray | int
 
@@ -154,6 +155,11 @@ class Taps:
     def __len__(self) -> int:
         return len(self.first)
 
+    @property
+    def nbytes(self) -> int:
+        """An upper bound, which leaves room for `packed`."""
+        return 36 * len(self.first) + (0 if self.weights is None else 2 * self.weights.nbytes)
+
     @staticmethod
     def copying(indices: np.ndarray) -> Taps:
         """Copy the voxels at `indices`; -1 stands for the fill."""
@@ -196,7 +202,7 @@ class Taps:
         return rows
 
 
-@lru_cache(256)
+@array_cache(256)
 def _sliding(size: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     taps = Taps(np.arange(size) - width // 2, np.full(size, width), np.zeros((width, size)))
     return taps.first, taps.count, taps.packed

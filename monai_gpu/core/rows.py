@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from monai_gpu.utils.caching import array_cache
+
 Shape = tuple[int, ...]
 _FEW_ROWS = 32  # among so few, the same subsets come again and again
 FAILED_ROW = "_monai_gpu_row"  # the attribute under which an error notes the row that raised it
@@ -105,7 +107,7 @@ def mask_of(flags: np.ndarray) -> int:
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
 
-@lru_cache(256)
+@array_cache(256)
 def flags_of(mask: int, count: int) -> np.ndarray:
     """Whether each row is in `mask`. Do not write to them."""
     bits = np.frombuffer(mask.to_bytes((count + 7) // 8, "little"), np.uint8)
@@ -152,7 +154,7 @@ def identity(rank: int) -> np.ndarray:
     return np.eye(rank + 1)
 
 
-@lru_cache(64)
+@array_cache(64)
 def _identities(count: int, rank: int) -> np.ndarray:
     return identity(rank)[None].repeat(count, 0)
 
@@ -179,6 +181,10 @@ class Subset:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def nbytes(self) -> int:
+        return self.flags.nbytes + self.rows.nbytes + self.places.nbytes
 
     def __invert__(self) -> Subset:
         return Subset.of(~self.flags)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 
 from monai_gpu.core.rows import Each, Shape, as_shapes, each, first, listed, shared, take
 from monai_gpu.utils.arrays import HostArray, plain_torch
+from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.memory import allocate
 
 
@@ -145,7 +145,7 @@ class Tensors:
         return list(map(self.tensor, range(len(self.layout))))
 
 
-@lru_cache(256)  # allocators hand out the same few blocks for batch after batch
+@array_cache(256)  # allocators hand out the same few blocks for batch after batch
 def _batch_layout(address: int, shape: Shape, strides: Shape, itemsize: int) -> tuple[np.ndarray, Shape, Shape]:
     layout = np.array((address, *strides[1:]), np.int64)[None].repeat(shape[0], 0)
     if pitch := strides[0] * itemsize:

@@ -16,6 +16,7 @@ from monai_gpu.core.ops import Stream
 from monai_gpu.core.rows import Each, Shape, Subset, as_array, each, listed
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.tracing.registry import Decline
+from monai_gpu.utils.caching import array_cache
 
 Ranges = tuple[np.ndarray, np.ndarray]  # their lows, and their lengths
 
@@ -35,7 +36,7 @@ def _ranges(*pairs: tuple[float, float]) -> Ranges:
     return np.array([low for low, _ in pairs]), np.array([high - low for low, high in pairs])
 
 
-@lru_cache(64)
+@array_cache(64)
 def everyone(count: int) -> Subset:
     return Subset(np.ones(count, bool))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from array import array
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,9 @@ from torch.nn.functional import grid_sample, interpolate
 
 from monai_gpu.core.ops import Padding, Taps
 from monai_gpu.core.rows import Each, listed
+from monai_gpu.utils.caching import array_cache
 
-_cached = lru_cache(2048)
+_cached = array_cache(2048)
 
 
 @_cached

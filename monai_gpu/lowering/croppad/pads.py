@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -22,6 +21,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, Record, push, record
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.caching import array_cache
 
 Widths = tuple[tuple[int, int], ...]
 
@@ -43,7 +43,7 @@ def constant_of(mode: str, kwargs: Mapping[str, Any]) -> float:
     return float(value)
 
 
-@lru_cache(1024)
+@array_cache(1024)
 def padding(size: Shape, widths: Widths, mode: str, fill: float = 0.0) -> tuple[Filter, np.ndarray]:
     """The op that pads, and its index map."""
     axes = tuple(taps.padding(whole, *pair, mode) for whole, pair in zip(size, widths, strict=True))

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -36,15 +36,16 @@ from monai_gpu.tracing.arguments import LINEAR, dtype_or_none, resize_mode, work
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
+from monai_gpu.utils.caching import array_cache
 
 
-@lru_cache(256)
+@array_cache(256)
 def _legendre(size: int, degree: int) -> np.ndarray:
     """A row for each Legendre polynomial up to `degree`, at `size` points from -1 to 1."""
     return np.polynomial.legendre.legvander(np.linspace(-1.0, 1.0, size), degree).T.astype(np.float32, order="C")
 
 
-@cache
+@array_cache(16)
 def _terms(degree: int, rank: int) -> tuple[np.ndarray, ...]:
     """Where MONAI puts its coefficients in the series."""
     if rank == 2:

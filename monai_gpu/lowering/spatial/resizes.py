@@ -24,6 +24,7 @@ from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.caching import array_cache
 
 
 class _Scaling(NamedTuple):
@@ -41,7 +42,7 @@ def _monai_takes(function: Any, parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
-@lru_cache(4096)
+@array_cache(4096)
 def _axis(size: int, scaled: int, final: int, mode: str, aligned: bool, padding: str, beside: Shape) -> Taps:
     resized = taps.resizing(size, scaled, mode, aligned, beside)
     if scaled >= final:
@@ -49,7 +50,7 @@ def _axis(size: int, scaled: int, final: int, mode: str, aligned: bool, padding:
     return resized.pick(taps.pad_rows(scaled, (final - scaled) // 2, (final - scaled + 1) // 2, padding))
 
 
-@lru_cache(1024)
+@array_cache(1024)
 def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, padding: str = "edge") -> _Scaling:
     """Resize from `size` to `scaled`, then crop or pad about the centre to `final`."""
     box = centre_box(final, scaled)

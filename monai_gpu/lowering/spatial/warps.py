@@ -23,6 +23,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
+from monai_gpu.utils.caching import array_cache
 
 
 def warp(image: Volumes, shape: Any, matrix: np.ndarray, mode: str, padding: Padding) -> None:
@@ -218,7 +219,7 @@ def _settle_ties(image: Volumes, centred: np.ndarray, shape: Any, padding: Paddi
         part.resample(Filter.stack(each(centring, part.size, cut, padding)))
 
 
-@lru_cache(256)
+@array_cache(256)
 def centring(size: Shape, shape: Shape, padding: Padding) -> Filter:
     """MONAI's resampling of the centre of `size` to `shape`, by nearest neighbour."""
     axes = tuple(taps.centred(*pair, padding, len(size)) for pair in zip(size, shape, strict=True))
