@@ -2,7 +2,7 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/environment.sh"
 
-OLDEST_MONAI=1.5.0
+OLDEST_MONAI=$(sed -n 's/^ *monai>=\([0-9.]*\).*/\1/p' "$root/setup.cfg")
 
 usage() {
     cat <<EOF
@@ -13,6 +13,8 @@ Usage: ./runtests.sh OPTION... [-- PYTEST_ARGUMENT...]
   -u, --unittests   run all tests (with --quick or --slow: only those)
       --coverage    measure coverage (of all tests, unless --quick or --slow is given)
       --min         run the parity tests on MONAI $OLDEST_MONAI, the oldest supported release
+      --oldest      run the tests (all, unless --quick or --slow is given) on the oldest Python and libraries that
+                    setup.cfg allows, which are installed into .cache/oldest (about 6 GB on Linux)
   -f, --codeformat  check style and format with ruff, and the source's types with mypy
       --autofix     let ruff fix and format what it can
       --docs        build the manual into docs/_build/html, with warnings as errors
@@ -21,6 +23,7 @@ Usage: ./runtests.sh OPTION... [-- PYTEST_ARGUMENT...]
 
 The active Python is used if it has the dependencies; otherwise they are installed into .venv.
 PYTHON names another interpreter. JOBS sets the number of test processes (default 2; 0 for none).
+With --oldest, PYTHON must be the oldest supported Python, unless that is on the PATH.
 
 Example: ./runtests.sh --quick -- -k rotate -x
 EOF
@@ -70,7 +73,8 @@ step() {
     "${@:2}"
 }
 
-quick=false slow=false tests=false coverage=false min=false codeformat=false autofix=false docs=false clean=false
+quick=false slow=false tests=false coverage=false min=false oldest=false
+codeformat=false autofix=false docs=false clean=false
 pytest_arguments=()
 while (($#)); do
     case $1 in
@@ -79,6 +83,7 @@ while (($#)); do
         -u | --unittests) tests=true ;;
         --coverage) tests=true coverage=true ;;
         --min) min=true ;;
+        --oldest) tests=true oldest=true ;;
         -f | --codeformat) codeformat=true ;;
         --autofix) autofix=true ;;
         --docs) docs=true ;;
@@ -92,7 +97,9 @@ done
 
 cd "$root"
 if $clean; then step "Cleaning" clean; fi
-if $tests || $min || $codeformat || $autofix || $docs; then
+if $oldest; then
+    use_oldest_environment
+elif $tests || $min || $codeformat || $autofix || $docs; then
     use_environment dev
 elif ! $clean; then
     usage >&2

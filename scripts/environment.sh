@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Sourced by demo.sh and runtests.sh. `use_environment [EXTRA]` points $python at an interpreter that has the
 # dependencies: the active one if it is ready (it is never changed), else .venv, which is made or completed.
+# `use_oldest_environment` points it at one in .cache that has the lower bounds of setup.cfg.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -39,5 +40,26 @@ use_environment() {
         is_ready "$python" "$@" || make_environment "$active" "$@"
     fi
     # This checkout comes before any other copy of the package that the environment holds.
+    export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+}
+
+use_oldest_environment() {
+    local folder=$root/.cache/oldest version base pins
+    version=$(sed -n 's/^python_requires = >=//p' "$root/setup.cfg")
+    python=$folder/bin/python
+    # The pins are written last, so an environment that is unfinished or out of date is built anew.
+    if ! pins=$("$python" "$root/scripts/oldest.py" 2>/dev/null) || [[ $pins != "$(cat "$folder/pins.txt" 2>&1)" ]]; then
+        base=${PYTHON:-python$version}
+        if [[ $("$base" --version 2>/dev/null) != "Python $version."* ]]; then
+            echo "--oldest needs Python $version, which '$base' is not. Install it (with pyenv, uv, conda or your" \
+                "system's packages), and name it: PYTHON=/path/to/python$version $0 --oldest" >&2
+            exit 1
+        fi
+        echo "Installing the oldest supported versions into $folder (needed once; it takes a few minutes)" >&2
+        "$base" -m venv --clear "$folder"
+        "$python" "$root/scripts/oldest.py" >"$folder/wanted.txt"
+        "$python" -m pip install --quiet --requirement "$folder/wanted.txt"
+        mv "$folder/wanted.txt" "$folder/pins.txt"
+    fi
     export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 }

@@ -16,6 +16,12 @@ if HAS_TRITON and not torch.cuda.is_available() and os.environ.get("TRITON_INTER
     assert "triton" not in sys.modules, "Triton reads TRITON_INTERPRET as it is imported"
     os.environ["TRITON_INTERPRET"] = "1"
 INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+if INTERPRETED:
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    if not hasattr(InterpreterBuilder, "get_int1_ty"):  # Triton 3.2 compiles this type, but cannot interpret it
+        InterpreterBuilder.get_int1_ty = lambda self: tl.int1
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 

@@ -67,11 +67,14 @@ def test_stats_end_with_what_limits_the_job(seconds, advice):
 
 def test_stages_show_in_the_profiler():
     loader = ThreadDataLoader(Dataset(zeros(2), Compose([CopyToDeviced("x", "meta"), shift()])))
-    every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+    every_thread, stages = None, ["wait"]
+    if torch.__version__ >= "2.7":  # earlier releases record only the thread that starts the profiler
+        every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+        stages += ["read", "copy", "device_transforms"]
     with torch.profiler.profile(experimental_config=every_thread) as profile:
         list(loader)
     names = {event.name for event in profile.events()}
-    assert {f"monai_gpu.{stage}" for stage in ("wait", "read", "copy", "device_transforms")} <= names
+    assert {f"monai_gpu.{stage}" for stage in stages} <= names
 
 
 def test_explain_says_where_each_step_runs(scans):
