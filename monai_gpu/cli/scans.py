@@ -69,6 +69,10 @@ def _open(path: Path, scratch: Path, thorough: bool) -> nibabel.Nifti1Image:
         scan = nibabel.load(_openable(path, scratch))
         if not isinstance(scan, nibabel.Nifti1Image) or scan.ndim < 2:
             raise InputError(f"{path}: holds no 2D or 3D image")
+        if min(scan.shape) < 1:
+            raise InputError(f"{path}: holds no voxels, as its shape is {scan.shape}; export it again")
+        if problem := _affine_problem(scan):
+            raise InputError(f"{path}: its affine {problem}; correct its header")
         if scan.get_data_dtype().names:
             raise InputError(f"{path}: holds RGB records, which MONAI cannot load; store the colours as a fourth axis")
         needed = scan.dataobj.offset + math.prod(scan.shape) * scan.get_data_dtype().itemsize  # type: ignore[attr-defined]
@@ -76,11 +80,20 @@ def _open(path: Path, scratch: Path, thorough: bool) -> nibabel.Nifti1Image:
             raise EOFError
     except EOFError as error:
         raise InputError(f"{path}: is truncated; copy or download it again") from error
-    except (ImageFileError, HeaderDataError, OSError, zlib.error) as error:
+    except InputError:
+        raise
+    except (ImageFileError, HeaderDataError, OSError, ValueError, OverflowError, zlib.error) as error:
         raise InputError(f"{path}: is damaged or no NIfTI file ({one_line(error)})") from error
     finally:
         logger.disabled = was_disabled
     return scan
+
+
+def _affine_problem(scan: nibabel.Nifti1Image) -> str | None:
+    if not np.isfinite(scan.affine).all():
+        return "holds NaN or infinity"
+    axes = scan.affine[:3, : min(scan.ndim, 3)]
+    return "gives the voxels no extent along some axis" if np.linalg.matrix_rank(axes) < axes.shape[1] else None
 
 
 def _openable(path: Path, scratch: Path) -> Path:

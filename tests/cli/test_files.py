@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from monai.transforms import LoadImage
 
+from monai_gpu.cli.main import main
 from monai_gpu.cli.pairing import Case, pair_files
 from monai_gpu.cli.scans import vet_cases
 from monai_gpu.utils.errors import InputError
@@ -103,6 +104,31 @@ def test_rgb_records_are_refused(tmp_path):
     nibabel.save(nibabel.Nifti1Image(colours, np.eye(4)), tmp_path / "a.nii")
     with pytest.raises(InputError, match=r"a\.nii: holds RGB records"):
         vet_cases(pair_files(tmp_path), 1, tmp_path)
+
+
+@pytest.mark.parametrize("command", ["check", "preview", "demo"])
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"srow_x": [np.nan, 0, 0, 0]}, "its affine holds NaN"),
+        ({"srow_z": [0, 0, 1, np.inf]}, "its affine holds NaN or infinity"),
+        ({"srow_z": [0, 0, 0, 0]}, "its affine gives the voxels no extent"),
+        ({"sform_code": 0, "qform_code": 1, "quatern_b": 5}, "is damaged"),
+        ({"dim": [3, 20, 18, 0, 1, 1, 1, 1]}, "holds no voxels"),
+        ({"dim": [3, 20, -18, 10, 1, 1, 1, 1]}, "holds no voxels"),
+        ({"vox_offset": np.nan}, "is damaged"),
+    ],
+)
+def test_a_senseless_header_is_bad_input(tmp_path, write_scan, capsys, monkeypatch, command, fields, message):
+    monkeypatch.chdir(tmp_path)
+    path = write_scan(tmp_path / "a.nii")
+    raw = path.read_bytes()
+    header = nibabel.Nifti1Header(raw[:348])
+    for name, value in fields.items():
+        header[name] = value
+    path.write_bytes(header.binaryblock + raw[348:])
+    assert main([command, "--images", str(path)]) == 2
+    assert f"error: {path}: {message}" in capsys.readouterr().err
 
 
 def test_a_wrong_checksum_is_found(tmp_path, write_scan):
