@@ -36,26 +36,22 @@ _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNOREC
 def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Options) -> str:
     """Run a private copy of `chain`, with every random step firing, on the first sample, and tell what happened.
 
-    `read` gives the samples anew for each run.
+    `read` gives the samples anew for each run. An error in a step is part of the text.
     """
     bound, options = Chain(clone_chain(chain)), replace(options, strict=False)
     transforms = [step.transform for _, step in walk(bound.steps)]
     for transform in transforms:
-        if isinstance(transform, mt.RandomizableTransform) and transform.prob > 0:
+        if isinstance(transform, mt.RandomizableTransform) and getattr(transform, "prob", 0) > 0:  # some have no gate
             transform.prob = 1.0
-    report, engine = _Report(options.backend), Engine(options)
-    engine.tracer.watch, engine.context.watch, engine.mixer.watch = report.step, report.volumes, report.mixed
-    with _global_generators_kept():
-        engine.trace(bound, _first_row(read()))
-        engine.traced.groups = unnest(engine.traced.groups[0], 2, (list,))
-        engine.traced = _first_row(engine.traced)
-        engine.collate()
-        for _ in _every_branch(transforms):
-            engine = Engine(options)
-            engine.tracer.watch, engine.context.watch = report.step, lambda volumes, _: report.check_label(volumes)
-            engine.trace(bound, _first_row(read()))
-            for volumes in engine.traced.groups[0].volumes():
-                report.check_label(volumes)
+    report, samples = _Report(options.backend), read()
+    try:
+        with _global_generators_kept():
+            _run(bound, samples, options, report)
+            for _ in _every_branch(transforms):
+                _look_for_blended_labels(bound, read(), options, report)
+    except Exception as error:  # a step can raise anything, and the plan of the others still holds
+        cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]).split()
+        report.warnings[f"Warning: when every random step fires, this sample fails with {' '.join(cause)}"] = None
     rows = [("  " * depth + name_step(step.transform), report.verdict(step)) for depth, step in walk(bound.steps)]
     width = max((len(name) for name, _ in rows), default=0)
     lines = ["Steps", *(f"  {name:{width}}  {verdict}".rstrip() for name, verdict in rows)]
@@ -63,6 +59,23 @@ def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Optio
         lines += [f"Passes over {'the image' if key is None else repr(key)}, when every random step fires"]
         lines += [f"  {number}. {text}" for number, text in enumerate(passes, 1)]
     return "\n".join([*lines, *report.warnings])
+
+
+def _run(chain: Chain, samples: Samples, options: Options, report: _Report) -> None:
+    engine = Engine(options)
+    engine.tracer.watch, engine.context.watch, engine.mixer.watch = report.step, report.volumes, report.mixed
+    engine.trace(chain, _first_row(samples))
+    engine.traced.groups = unnest(engine.traced.groups[0], 2, (list,))
+    engine.traced = _first_row(engine.traced)
+    engine.collate()
+
+
+def _look_for_blended_labels(chain: Chain, samples: Samples, options: Options, report: _Report) -> None:
+    engine = Engine(options)
+    engine.tracer.watch, engine.context.watch = report.step, lambda volumes, _: report.check_label(volumes)
+    engine.trace(chain, _first_row(samples))
+    for volumes in engine.traced.groups[0].volumes():
+        report.check_label(volumes)
 
 
 def _first_row(samples: Samples) -> Samples:
