@@ -8,6 +8,7 @@ from typing import Any
 import monai.transforms as mt
 from monai import config
 
+from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.order import Order
 from monai_gpu.batch.steps import CONTAINERS, Step, bind, walk
 from monai_gpu.tracing.history import Record
@@ -25,6 +26,7 @@ class Chain:
     """
 
     def __init__(self, compose: mt.Compose) -> None:
+        check_limits(compose)
         root = bind(compose)
         self.compose, self.mixes, self._members = compose, root.mixes, _members(compose)
         self.steps: Sequence[Step] = (root.children or ()) if type(compose) is mt.Compose else [root]

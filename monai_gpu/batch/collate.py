@@ -15,19 +15,20 @@ from monai.data import list_data_collate
 
 from monai_gpu import backends
 from monai_gpu.batch.materialize import materialize, materialize_column
+from monai_gpu.batch.uncollatable import describe_uncollatable
 from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.ops import Cast
 from monai_gpu.core.rows import Each, distinct, listed
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.context import Context
-from monai_gpu.tracing.group import Column, Group, evenly
+from monai_gpu.tracing.group import Column, Group, Path, evenly
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import trace_runs
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import collate_items, wrap_batch
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import supported_dtype
-from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.errors import add_context, name_step
 from monai_gpu.utils.memory import allocate_batch
 
 _SCALARS = {int, float, bool, str}
@@ -73,14 +74,17 @@ class Collator:
         return like._make(places) if hasattr(like, "_make") else places
 
     def label(self, row: int) -> str:
-        return self.describe([path for group in self.groups for path in group.paths][row][0])
+        return self._name([path for group in self.groups for path in group.paths][row])
+
+    def _name(self, path: Path) -> str:
+        return "".join(f"patch {place} of " for place in reversed(path[1:])) + self.describe(path[0])
 
     def parts(self, key: Hashable) -> list[Column]:
         """Each group's column of `key`."""
         for group in self.groups:
             if key not in group.data:
                 raise KeyError(
-                    f"{self.describe(group.paths[0][0])} lacks the key {key!r}, which {self.label(0)} has. Give all "
+                    f"{self._name(group.paths[0])} lacks the key {key!r}, which {self.label(0)} has. Give all "
                     "samples the same keys, or drop it with DeleteItemsd."
                 )
         return [group.data[key] for group in self.groups]
@@ -88,18 +92,41 @@ class Collator:
     def _column(self, columns: Sequence[Column], key: Hashable) -> Any:
         parts: list[Any] = [part for column in columns for part in trace_runs(column)]
         if any(type(part) is Each for part in parts):
-            if all(type(part) is Each and set(map(type, part)) <= _SCALARS for part in parts):
-                return collate_items(list(itertools.chain(*parts)), [])
-            items = [one for part in parts for one in materialize_column(part, self.context, "", self.keep_metadata)]
-            self.context.in_metadata.append(list_data_collate([{key: item} for item in items])[key])
-            return self.context.in_metadata[-1]
+            return self._loose_column(parts, key)
         self.unify(parts, key)
         batch = self._take_stacked(parts) if self.stacked else None
         batch = self.fill(parts, key) if batch is None else batch
         if not (self.keep_metadata and any(part.metadata for part in parts)):
             return batch
         metadata = [part.metadata or Metadata.blank(part.count, part.ndim - 1) for part in parts]
-        return wrap_batch(batch, metadata, self.context.in_metadata)
+        try:
+            return wrap_batch(batch, metadata, self.context.in_metadata)
+        except Exception as error:
+            metas = [
+                {**meta, "affine": affine}
+                for part in metadata
+                for meta, affine in zip(part.current_metas(part.affines), part.affines, strict=True)
+            ]
+            self._add_cause(error, key, metas, "its meta")
+            raise
+
+    def _loose_column(self, parts: list[Any], key: Hashable) -> Any:
+        """The batch of items that are not all arrays."""
+        if scalars := all(type(part) is Each and set(map(type, part)) <= _SCALARS for part in parts):
+            items = list(itertools.chain(*parts))
+        else:
+            items = [one for part in parts for one in materialize_column(part, self.context, "", self.keep_metadata)]
+        try:
+            if scalars:
+                return collate_items(items, [])
+            self.context.in_metadata.append(list_data_collate([{key: item} for item in items])[key])
+            return self.context.in_metadata[-1]
+        except Exception as error:
+            self._add_cause(error, key, items, "its value")
+            raise
+
+    def _add_cause(self, error: Exception, key: Hashable, items: list[Any], place: str) -> None:
+        add_context(error, f"{_subject(key)} cannot be batched: {describe_uncollatable(items, self.label, place)}")
 
     def _take_stacked(self, parts: list[Volumes]) -> torch.Tensor | None:
         source = stacked_source(parts)
@@ -127,7 +154,11 @@ class Collator:
             for part in parts:
                 part.key = key
                 self.context.watch(part, "")
-        batch = allocate_batch((count, *like.shape), like.dtype, like.device, self.memory_format)
+        try:
+            batch = allocate_batch((count, *like.shape), like.dtype, like.device, self.memory_format)
+        except (MemoryError, RuntimeError) as error:
+            add_context(error, f"{_subject(key)} cannot be batched {self._origin(like, key)}.")
+            raise
         if len(parts) == 1 and (voxels := _only_cast(like)) is not None:
             return batch.copy_(voxels)
         start, works = 0, self._works.setdefault(like.device, [])
@@ -155,17 +186,23 @@ class Collator:
             shape, device, part = rows[row]
             if one_shape:
                 return f"{self.label(row)} is on {device}"
-            step = part.resized_by or self.resized_by.get(key)
-            return f"{self.label(row)} has shape {shape} " + (f"after {name_step(step)}" if step else "as it came")
+            return f"{self.label(row)} has shape {shape} {self._origin(part, key)}"
 
-        subject = "The samples" if key is None else f"Key {key!r}"
         fix = "Copy all samples to one device."
         if not one_shape:
             fix = (
                 "A batch needs samples of equal size: end the chain with a crop or a pad, turn only planes that are "
                 "square, or load with collate_fn=pad_list_data_collate."
             )
-        return f"{subject} cannot be batched: {state(0)}, but {state(other)}. {fix}"
+        return f"{_subject(key)} cannot be batched: {state(0)}, but {state(other)}. {fix}"
+
+    def _origin(self, part: Volumes, key: Hashable) -> str:
+        step = part.resized_by or self.resized_by.get(key)
+        return f"after {name_step(step)}" if step else "as it came"
+
+
+def _subject(key: Hashable) -> str:
+    return "The samples" if key is None else f"Key {key!r}"
 
 
 def _is_like(row: Any, like: tuple[Any, ...]) -> bool:

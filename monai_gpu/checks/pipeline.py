@@ -16,6 +16,7 @@ from monai.data import list_data_collate
 from monai.transforms import Compose, Cropd, MapTransform, MultiSampleTrait, RandomizableTransform
 
 from monai_gpu.batch.compose import BatchCompose
+from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.steps import is_mixing
 from monai_gpu.checks.chains import (
     Step,
@@ -49,6 +50,7 @@ def check_pipeline(
     if isinstance(transforms, BatchCompose):
         transforms = transforms.transforms
     chain = flat_copy(transforms).set_random_state(seed)
+    check_limits(chain)
     if getattr(transforms, "lazy", False) is not False:
         report.add("note", "The chain is lazy. Both sides run it eagerly here, since lazy results differ by design.")
     found = chain.get_index_of_first(lambda step: isinstance(step, Boundary))
@@ -199,7 +201,7 @@ def _leave_out(step: Step) -> Step:
 
 
 def _is_gated(step: Step) -> bool:
-    return isinstance(step, RandomizableTransform) and 0 < step.prob < 1
+    return isinstance(step, RandomizableTransform) and 0 < getattr(step, "prob", 1) < 1
 
 
 def _always_fire(step: Step) -> Step:
@@ -253,7 +255,7 @@ def _first_to_differ(tail: _Tail) -> str:
 def _plan(tail: _Tail) -> str:
     try:
         return BatchCompose(tail.seeded()).explain([sample for _, sample in tail.batches[0]])
-    except Exception as error:  # planning tries every step, also those that never fired above
+    except Exception as error:  # the samples may be of a kind that cannot be read as a batch
         return f"cannot be shown: {one_line(error)}"
 
 

@@ -12,13 +12,15 @@ import yaml
 from monai.bundle import ConfigParser
 from monai.bundle.utils import merge_kv
 from monai.transforms import Compose
-from monai.utils.misc import CheckKeyDuplicatesYamlLoader, check_key_duplicates
+from monai.utils.misc import check_key_duplicates
 from torch.utils.data import Dataset
 
+from monai_gpu.batch.limits import check_limits
 from monai_gpu.checks.errors import one_line
 from monai_gpu.utils.errors import InputError
 
 _USUAL_ID = "train::preprocessing"  # where the model zoo's bundles keep the training chain
+_MOST_VALUES = 1_000_000
 
 
 def read_chain(paths: Sequence[Path], chain_id: str | None = None, overrides: Sequence[str] = ()) -> Compose:
@@ -46,6 +48,10 @@ def read_chain(paths: Sequence[Path], chain_id: str | None = None, overrides: Se
     for index, step in enumerate(chain.transforms):
         if not callable(step):
             raise InputError(f"{where}: step {index} of '{chain_id}' is no transform; does it lack `_target_`?")
+    try:
+        check_limits(chain)
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from error
     return chain
 
 
@@ -60,7 +66,8 @@ def _read(path: Path) -> Mapping[str, Any]:
         if suffix == ".json":
             config = json.loads(text, object_pairs_hook=check_key_duplicates)
         else:
-            config = yaml.load(text, CheckKeyDuplicatesYamlLoader)
+            _check_yaml(yaml.compose(text, yaml.SafeLoader), {})
+            config = yaml.safe_load(text)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -71,11 +78,34 @@ def _read(path: Path) -> Mapping[str, Any]:
     except yaml.MarkedYAMLError as error:
         place = f"line {error.problem_mark.line + 1} " if error.problem_mark else ""
         raise InputError(f"{path}: {place}is not valid YAML: {error.problem}") from error
+    except RecursionError as error:
+        raise InputError(f"{path}: is nested too deeply to be read") from error
     except (yaml.YAMLError, ValueError, TypeError) as error:
         raise InputError(f"{path}: {one_line(error)}") from error
     if not isinstance(config, dict):
         raise InputError(f'{path}: a config maps ids to components, like {{"transforms": [...]}}')
     return config
+
+
+def _check_yaml(node: yaml.Node | None, sizes: dict[yaml.Node, int | None]) -> int:
+    """The number of values in ``node`` once its aliases are written out, as MONAI will. That must come to an end.
+
+    It also looks for duplicate keys, like MONAI's own loader, which cannot read merge keys.
+    """
+    if not isinstance(node, yaml.CollectionNode):
+        return 1
+    line = node.start_mark.line + 1
+    if node not in sizes:
+        sizes[node], children = None, node.value
+        if isinstance(node, yaml.MappingNode):
+            check_key_duplicates([(key.value, None) for key, _ in children if isinstance(key, yaml.ScalarNode)])
+            children = [part for pair in children for part in pair]
+        sizes[node] = 1 + sum([_check_yaml(child, sizes) for child in children])
+    if (size := sizes[node]) is None:
+        raise ValueError(f"the entry at line {line} contains itself; remove the alias (*name) inside it")
+    if size > _MOST_VALUES:
+        raise ValueError(f"the entry at line {line} holds more than {_MOST_VALUES:,} values, with its aliases")
+    return size
 
 
 def _parse_override(override: str) -> Mapping[str, Any]:

@@ -17,6 +17,7 @@ from monai_gpu.core.tensors import Tensors, count_voxels
 from monai_gpu.core.uploads import upload
 from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
+from monai_gpu.utils.errors import add_context, name_step
 from monai_gpu.utils.memory import allocate
 
 _CHUNK_VOXELS = 1 << 20  # on the CPU, rows with several stages go this much at a time, to stay in the cache
@@ -138,7 +139,13 @@ class _Task:
             if (target.dtype, target.channels, target.size) != (stage.dtype, stage.channels, stage.size):
                 raise AssertionError(f"monai_gpu planned {stage} for {target}")  # kernels check nothing
         else:  # autograd would take a write to one row of a tensor for a change to all of them
-            target = Tensors.empty(len(source), stage.channels, stage.size, stage.dtype, device, not source.ordinary)
+            try:
+                target = Tensors.empty(
+                    len(source), stage.channels, stage.size, stage.dtype, device, not source.ordinary
+                )
+            except (MemoryError, RuntimeError) as error:
+                _name_steps(error, stage)
+                raise
             target.ordinary = source.ordinary
         self.data.put(mask, target)
         if not self.statistics:
@@ -153,7 +160,11 @@ def _run(tasks: list[_Task], device: torch.device, backend_for: BackendFor) -> N
         for (task, stage), tensors in zip(uploads, arrived, strict=True):
             task.data.put(stage.mask, tensors)
     if needed := [dense for task in tasks for stage in task.stages if type(stage) is Pass for dense in stage.needs()]:
-        _provide(needed, device, backend_for)
+        try:
+            _provide(needed, device, backend_for)
+        except (MemoryError, RuntimeError) as error:
+            _name_steps(error, *(one for task in tasks for one in task.stages if type(one) is Pass and one.needs()))
+            raise
     backend = backend_for(device)
     for left in reversed(range(max([len(task.rounds) for task in tasks]))):
         stages = [(task, one) for task in tasks if left < len(task.rounds) for one in task.rounds[left]]
@@ -161,6 +172,11 @@ def _run(tasks: list[_Task], device: torch.device, backend_for: BackendFor) -> N
     for dense in needed:
         if not dense.shared:
             dense.result = None
+
+
+def _name_steps(error: Exception, *stages: Pass) -> None:
+    steps = [step for stage in stages for entry in stage.entries for step in entry.steps if step is not None]
+    add_context(error, f"in the pass for {', '.join(dict.fromkeys(map(name_step, steps)))}")
 
 
 def _provide(needed: list[Dense], device: torch.device, backend_for: BackendFor) -> None:

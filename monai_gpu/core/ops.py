@@ -168,6 +168,8 @@ class Taps:
     @staticmethod
     def sliding(size: int, kernel: Sequence[float]) -> Taps:
         """One centred `kernel` for each of `size` outputs. A blur draws new ones for each row, so they come packed."""
+        if (beyond := len(kernel) // 2 - size + 1) > 0:  # these taps would read nothing but zeros
+            kernel = kernel[beyond:-beyond]
         first, count, blank = _sliding(size, len(kernel))
         packed = blank.copy()
         weights = packed[3:].view(np.float32)

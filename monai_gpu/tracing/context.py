@@ -18,6 +18,7 @@ from monai_gpu.tracing.arguments import warp_overrides
 from monai_gpu.tracing.history import Record
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.devices import DeviceLike, resolve_device
+from monai_gpu.utils.errors import add_context, name_step
 
 
 @dataclass(slots=True)
@@ -72,7 +73,12 @@ class Context:
         ordinary = all(entry.op.ordinary for entry in entries if type(entry.op) is Tensors)
         for (dtype, device), mask in volumes.kinds().items():
             size = shared(take(volumes.size, rows_of(mask)))
-            result = Tensors.empty(mask.bit_count(), volumes.channels, size, dtype, device, apart or not ordinary)
+            try:
+                result = Tensors.empty(mask.bit_count(), volumes.channels, size, dtype, device, apart or not ordinary)
+            except (MemoryError, RuntimeError) as error:
+                if volumes.resized_by:
+                    add_context(error, f"after {name_step(volumes.resized_by)}")
+                raise
             execute([Work(entries, volumes.count, mask, result)], device, backends.provider(self.backend))
             result.ordinary = ordinary
             results.append((mask, result))

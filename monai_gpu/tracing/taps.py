@@ -17,11 +17,22 @@ from monai_gpu.core.rows import Each, listed
 from monai_gpu.utils.caching import array_cache
 
 _cached = array_cache(2048)
+_LONGEST_AXIS = 1_000_000
+
+
+def check_length(size: int, length: int) -> None:
+    """Refuse to make an axis of `size` absurdly long. Its taps alone could take all memory."""
+    if length > max(size, _LONGEST_AXIS):
+        raise ValueError(
+            f"An axis of {size:,} voxels would grow to {length:,}, but the limit is {_LONGEST_AXIS:,}. Check the "
+            "step's sizes, spacings and zoom factors."
+        )
 
 
 @_cached
 def pad_rows(size: int, before: int, after: int, mode: str) -> np.ndarray:
     """The input index of each voxel after `np.pad`; -1 stands for the constant."""
+    check_length(size, size + before + after)
     if mode == "constant":
         return np.pad(np.arange(size), (before, after), constant_values=-1)
     return np.pad(np.arange(size), (before, after), mode)  # type: ignore[call-overload]
@@ -43,6 +54,7 @@ def _banded(indices: np.ndarray, weights: np.ndarray, size: int) -> Taps:
 @_cached
 def resizing(size: int, length: int, mode: str, align_corners: bool, beside: tuple[int, ...]) -> Taps:
     """One axis of `F.interpolate` from `size` to `length`. `beside` is what `resizing_context` gives."""
+    check_length(size, length)
     outputs = np.arange(length)
     if mode.startswith("nearest"):
         # Where a voxel's edge meets a sampling point, rounding moves a whole plane. So torch itself is asked.
@@ -84,6 +96,7 @@ def centred(size: int, length: int, padding: Padding, rank: int) -> Taps:
 
     Where the two differ in parity, every point is a tie that rounding errors settle. So this repeats MONAI's sums.
     """
+    check_length(size, length)
     return nearest(size, np.arange(length) - (length - 1) / 2, padding, rank)
 
 

@@ -15,6 +15,7 @@ from monai.config import KeysCollection
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.batch.alone import run_alone
+from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.materialize import materialize_column
 from monai_gpu.core.rows import Each, Shape, as_shapes, each, first, shared, take
 from monai_gpu.core.tensors import Tensors
@@ -51,6 +52,7 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
             raise ValueError(f"{name} got num_samples={num_samples!r}. Give a whole number of at least 1.")
         self.spatial_size = sizes(self, "spatial_size", spatial_size)
         self.threshold, self.num_samples = float(threshold), int(num_samples)
+        check_limits(self)
 
     def _run(self, lowering: Callable[..., None], sample: Any) -> Any:
         return run_alone(lowering, self, sample, _views if self._returns_views else materialize_column)

@@ -9,6 +9,7 @@ from monai_gpu.utils.errors import InputError
 
 FLIP = {"_target_": "RandFlipd", "keys": "@key", "prob": "@prob"}
 CONFIG = {"key": "névé", "prob": 0.25, "chain": {"_target_": "Compose", "transforms": [FLIP]}}
+DOUBLING = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
 
 
 def write(path, config):
@@ -24,6 +25,23 @@ def test_reads_what_windows_saves(tmp_path, name, encoding):
     (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     (flip,) = read_chain([tmp_path / name]).transforms
     assert (type(flip), flip.keys, flip.prob) == (RandFlipd, ("névé",), 0.25)
+
+
+def test_merge_keys_may_override_but_duplicates_are_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("MONAI_FAIL_ON_DUPLICATE_CONFIG", "1")
+    path = tmp_path / "train.yaml"
+    path.write_text("""
+        shared: {plain: &plain {keys: image, prob: 0.25}, often: &often {<<: *plain, prob: 0.75}}
+        flip: &flip {<<: *often, _target_: RandFlipd}
+        transforms: [*flip, {<<: [{prob: 0.25}, *flip], keys: label}]
+    """)
+    assert [(step.keys, step.prob) for step in read_chain([path]).transforms] == [
+        (("image",), 0.75),
+        (("label",), 0.25),
+    ]
+    path.write_text("transforms: [{_target_: RandFlip, prob: 0.5, prob: 1}]")
+    with pytest.raises(InputError, match="Duplicate key: `prob`"):
+        read_chain([path])
 
 
 def test_later_configs_and_overrides_win(tmp_path):
@@ -47,6 +65,12 @@ def test_takes_a_bundles_training_chain_and_its_own_code(tmp_path):
         ("c.yaml", b"a: 1\n\tb: 2", None, "line 2 is not valid YAML"),
         ("c.yaml", "a: 1\nb: é".encode("cp1252"), None, "line 2 is not UTF-8"),
         ("c.yaml", b"", None, "maps ids to components"),
+        ("c.yaml", b"a: 1\ntransforms: &steps [*steps]", None, "line 2 contains itself"),
+        ("c.yaml", b"&all {a: {b: *all}}", None, "line 1 contains itself"),
+        ("c.yaml", b"a: &a {<<: *a}", None, "line 1 contains itself"),
+        pytest.param("c.yaml", DOUBLING.encode(), None, "more than 1,000,000 values", id="doubling"),
+        pytest.param("c.yaml", b"[" * 600 + b"]" * 600, None, "nested too deeply", id="deep"),
+        ("c.yaml", b"transforms: [{_target_: GaussianSmooth, sigma: 100000}]", None, "sigma=100000, but the limit"),
         ("c.txt", b"{}", None, "must be a .json"),
         ("c.json", CONFIG, "chian", r"no id 'chian' \(its chains: chain\)"),
         ("c.json", CONFIG, "prob", "holds a float, not transforms"),

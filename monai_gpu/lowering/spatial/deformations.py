@@ -13,7 +13,7 @@ from monai import config
 from monai.utils import ensure_tuple_rep, fall_back_tuple
 
 from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Op, Padding, Pointwise, Taps, Warp
-from monai_gpu.core.rows import Each, Shape, Subset, each, identity, listed, shared, take
+from monai_gpu.core.rows import Each, Shape, Subset, each, first, identity, listed, shared, take
 from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled
 from monai_gpu.lowering.spatial.warps import centring
 from monai_gpu.tracing import draws, taps
@@ -88,7 +88,9 @@ def _elastic_shape(inner: Any, keys: list[_Key], rank: int) -> Any:
         raise Decline(f"it is for {rank}D images")
     if len(inner.rand_affine_grid.rotate_range) > 3:
         raise Decline("it has more than three rotation ranges")
-    return shared(each(fit, inner.spatial_size, keys[0].image.size))
+    shape = shared(each(fit, inner.spatial_size, keys[0].image.size))
+    taps.check_length(max(first(keys[0].image.size)), max(first(shape)))
+    return shape
 
 
 def _centre(image: Volumes, shape: Any, linear: bool, padding: Padding) -> None:
