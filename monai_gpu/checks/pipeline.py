@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from monai.transforms import Compose, Cropd, MapTransform, MultiSampleTrait, Ran
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.steps import is_mixing
+from monai_gpu.checks.artefacts import known_cause, remove_artefacts
 from monai_gpu.checks.chains import (
     Step,
     describe_item,
@@ -144,20 +146,27 @@ def _suggest_boundary(report: Report, chain: Compose, index: int, sample: Any, d
     return boundary
 
 
+@dataclass(frozen=True)
 class _Tail:
-    """The steps from the boundary on, and the batches to try them on. ``offset`` is the first one's number."""
+    """The steps from the boundary on, and the batches to try them on. ``offset`` is the first one's number.
 
-    def __init__(self, chain: Compose, offset: int, batches: list[Batch], seed: int) -> None:
-        self.chain, self.offset, self.batches, self.seed = chain, offset, batches, seed
+    With ``artefacts``, MONAI's known ones are taken out of its side, and those that it meets are added there.
+    """
+
+    chain: Compose
+    offset: int
+    batches: list[Batch]
+    seed: int
+    artefacts: set[str] | None = None
 
     def changed(self, change: Callable[[Step], Step]) -> _Tail:
         def visit(step: Step) -> Step:
             return with_steps(step, map(visit, step.transforms)) if isinstance(step, Compose) else change(step)
 
-        return _Tail(with_steps(self.chain, map(visit, self.chain.transforms)), self.offset, self.batches, self.seed)
+        return replace(self, chain=with_steps(self.chain, map(visit, self.chain.transforms)))
 
     def prefix(self, length: int) -> _Tail:
-        return _Tail(with_steps(self.chain, self.chain.transforms[:length]), self.offset, self.batches, self.seed)
+        return replace(self, chain=with_steps(self.chain, self.chain.transforms[:length]))
 
     def seeded(self) -> Compose:
         return clone_chain(self.chain).set_random_state(self.seed)
@@ -165,6 +174,8 @@ class _Tail:
     def differences(self) -> list[Difference]:
         """The worst difference for each entry of a batch."""
         stock, ours = self.seeded(), BatchCompose(self.seeded()).set_random_state(self.seed)
+        if self.artefacts is not None:
+            remove_artefacts(stock, self.artefacts.add)
         found: list[Difference] = []
         for index, batch in enumerate(self.batches):
             before = [sample for _, sample in batch]
@@ -216,6 +227,12 @@ def _with_prob(step: Any, prob: float) -> Step:
 
 def _report_parity(report: Report, topic: str, tail: _Tail) -> None:
     differences = tail.differences()
+    if any(difference.problem for difference in differences):
+        corrected = replace(tail, artefacts=set())
+        remaining = corrected.differences()
+        for artefact in sorted(corrected.artefacts or ()):
+            tail, differences = corrected, remaining
+            report.add("artefact", f"{artefact}\nThis known artefact is taken out of MONAI's side below.")
     if not differences:
         raise ChainError("the chain gives no tensor or array, so there is nothing to compare")
     # A chain that keeps its metadata under keys of its own has dozens of tiny entries.
@@ -245,7 +262,7 @@ def _first_to_differ(tail: _Tail) -> str:
                 return (
                     f"The results part at step {tail.offset + index}, {name}. If it is your own, it may keep "
                     "state or draw from a generator\nthat `set_random_state` does not reach. If it is MONAI's, this is "
-                    "a fault in monai_gpu: please report it."
+                    f"a fault in monai_gpu: please report it.{known_cause(step)}"
                 )
         except ChainError:  # sizes may differ until a later crop
             continue

@@ -64,6 +64,48 @@ def test_finds_a_fault_in_a_step_that_rarely_fires():
     assert [line.topic for line in report.lines if line.passed is False] == ["prob=1"]
 
 
+def blobs(shape):
+    label = torch.zeros(1, *shape)
+    label[(0, *[slice(5, 8)] * len(shape))] = 1
+    return [{**item, "label": label} for item in items(shape, shape)]
+
+
+def elastic_then_crop(rank, mode="bilinear"):
+    keys = "image", "label"
+    bend = mt.Rand2DElasticd(keys, (4, 4), (1, 2), mode=mode) if rank == 2 else mt.Rand3DElasticd(keys, (3, 4), (1, 2))
+    return [bend, mt.RandCropByPosNegLabeld(keys, "label", (3,) * rank, 1, 0, num_samples=4)]
+
+
+CONSTANT = [{"image": torch.full((2, 33, 31), 0.1)}]
+ARTEFACTS = [
+    ([mt.RandFlipd("image"), mt.NormalizeIntensityd("image")], CONSTANT, "NormalizeIntensityd meets a constant image"),
+    ([mt.RandFlip(), mt.NormalizeIntensity(nonzero=True, channel_wise=True)], [CONSTANT[0]["image"]], "constant"),
+    (elastic_then_crop(2), blobs((21, 19)), "RandCropByPosNegLabeld takes that for foreground"),
+    (elastic_then_crop(3), blobs((13, 11, 14)), "Rand3DElasticd resamples even when it does not fire"),
+]
+
+
+@pytest.mark.parametrize(("steps", "data", "text"), ARTEFACTS)
+def test_names_monais_artefacts_and_passes(steps, data, text):
+    report = check(steps, data, batches=2)
+    assert report, report
+    assert text in said(report, "artefact")
+
+
+def test_an_artefact_hides_no_other_difference():
+    report = check([*ARTEFACTS[0][0], mt.Lambdad("image", add_call_count())], CONSTANT)
+    assert not report
+    assert "constant image" in said(report, "artefact")
+    assert "step 2, Lambdad" in said(report, "cause")
+
+
+def test_names_no_artefact_where_there_is_none():
+    steps = [*elastic_then_crop(2, "nearest"), mt.NormalizeIntensityd("image"), mt.Lambdad("image", add_call_count())]
+    report = check(steps, blobs((21, 19)), batches=1)
+    assert not report
+    assert not said(report, "artefact")
+
+
 def test_a_crash_on_our_side_is_a_failure(monkeypatch):
     monkeypatch.setattr(BatchCompose, "__call__", lambda self, samples: 1 / 0)
     report = check([mt.RandFlipd("image")], items())

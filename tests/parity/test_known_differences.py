@@ -60,3 +60,19 @@ def test_an_array_before_a_meta_tensor_gives_a_batch_with_metadata_for_each_row(
     assert not want.is_batch or want.affine.ndim == 2, "MONAI stacks the rows as arrays, and keeps one's metadata"
     assert (got.is_batch, got.affine.shape) == (True, (2, 4, 4))
     assert [record["class"] for record in got.applied_operations[1]] == ["ToTensord", "SomeOf"]
+
+
+@pytest.mark.parametrize("options", [{}, {"nonzero": True}, {"channel_wise": True}], ids=str)
+@pytest.mark.parametrize("value", [0.1, -1000.3, 7.7e8])
+def test_a_constant_image_is_normalised_to_zeros(value, options):
+    got = BatchCompose([mt.NormalizeIntensity(**options)], strict=True)([torch.full((2, 33, 31), value)])
+    assert not got.any()
+
+
+def test_an_elastic_step_that_does_not_fire_leaves_no_foreground_for_a_crop():
+    label = torch.zeros(1, 13, 11, 14)
+    label[0, 5:8, 5:8, 5:8] = 1
+    bend = mt.Rand3DElasticd("label", (3, 4), (1, 2), prob=0.0, mode="bilinear")
+    assert (bend({"label": label})["label"] > 0).sum() > label.sum(), "MONAI leaves a residue"
+    crop = mt.RandCropByPosNegLabeld("label", "label", (1, 1, 1), pos=1, neg=0, num_samples=50)
+    assert (BatchCompose([bend, crop], strict=True)([{"label": label}])["label"] == 1).all()
