@@ -10,7 +10,7 @@ from monai import config
 
 from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.order import Order
-from monai_gpu.batch.steps import CONTAINERS, Step, bind, walk
+from monai_gpu.batch.steps import CONTAINERS, Step, bind, is_plain, walk
 from monai_gpu.tracing.history import Record
 
 
@@ -29,9 +29,9 @@ class Chain:
         check_limits(compose)
         root = bind(compose)
         self.compose, self.mixes, self._members = compose, root.mixes, _members(compose)
-        self.steps: Sequence[Step] = (root.children or ()) if type(compose) is mt.Compose else [root]
+        self.steps: Sequence[Step] = (root.children or ()) if is_plain(compose) else [root]
         transforms = [step.transform for _, step in walk(self.steps)]
-        self.is_random = any(isinstance(one, mt.Randomizable) and type(one) is not mt.Compose for one in transforms)
+        self.is_random = any(isinstance(one, mt.Randomizable) and not is_plain(one) for one in transforms)
         self.order = Order(self.steps)
         self.headers: dict[int, tuple[Any, Record]] = {}
         self.reported: set[str] = set()

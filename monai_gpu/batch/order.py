@@ -17,7 +17,7 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.batch.steps import Step, walk
+from monai_gpu.batch.steps import Step, is_plain, walk
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "torchvision", "numpy", "scipy"}
 _VALUES = (str, bytes, int, float, type(None), np.generic, torch.dtype)
@@ -32,7 +32,7 @@ class Order:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._leaves = [step for _, step in walk(steps) if step.children is None]
-        choosers = [one.transform for _, one in walk(steps) if one.children and type(one.transform) is not mt.Compose]
+        choosers = [one.transform for _, one in walk(steps) if one.children and not is_plain(one.transform)]
         reached = [list(_reach(step.transform)) for step in self._leaves]
         self._drawers = [part for parts in reached for part in parts if _draws(part)] + choosers
         self._states = list(map(_states, reached))
@@ -82,7 +82,7 @@ def _states(parts: list[Any]) -> dict[int, Any]:
 
 def _draws(part: Any) -> bool:
     """Whether `part` is a transform that draws from its `R`. Some have one only to seed their parts with."""
-    return isinstance(part, mt.Randomizable) and type(part) not in (mt.Compose, mt.RandSpatialCropSamples)
+    return isinstance(part, mt.Randomizable) and not is_plain(part) and type(part) is not mt.RandSpatialCropSamples
 
 
 def _is_unseen(step: Step, parts: list[Any]) -> bool:

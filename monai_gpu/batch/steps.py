@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard, TypeVar
 
 import monai.transforms as mt
 
@@ -16,7 +16,21 @@ from monai_gpu.utils.errors import name_step
 if TYPE_CHECKING:
     from monai_gpu.batch.mixing.columns import Rows
 
-CONTAINERS = (mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder)
+Kind = TypeVar("Kind", bound=type)
+CONTAINERS: set[type] = {mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder}
+_PLAIN: set[type] = {mt.Compose}
+
+
+def plain(kind: Kind) -> Kind:
+    """Register a subclass of `Compose` that gives what `Compose` does. Any other may do anything."""
+    CONTAINERS.add(kind)
+    _PLAIN.add(kind)
+    return kind
+
+
+def is_plain(chain: Any) -> TypeGuard[mt.Compose]:
+    """Whether `chain` is MONAI's `Compose` or ours, and so runs all its steps in their order."""
+    return type(chain) in _PLAIN
 
 
 class Mixing(mt.RandomizableTransform):

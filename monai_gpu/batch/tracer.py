@@ -12,7 +12,7 @@ from monai.data import MetaTensor
 
 from monai_gpu.batch.fallback import Fallbacks
 from monai_gpu.batch.materialize import is_empty, pack, unnest
-from monai_gpu.batch.steps import Step
+from monai_gpu.batch.steps import Step, is_plain
 from monai_gpu.core.merging import RunEnd, is_mergeable
 from monai_gpu.core.rows import FAILED_ROW, Each, Entry, each, full_mask
 from monai_gpu.core.tensors import Tensors
@@ -114,7 +114,7 @@ class Tracer:
         context, outer, chain = self.context, self.context.overrides, step.transform
         if own_overrides := context.lazy and chain.overrides:
             context.overrides = chain.overrides
-        if type(chain) is mt.Compose or not step.children:
+        if is_plain(chain) or not step.children:
             groups = self._sequence(step.children or (), chain, groups, depth)
         else:
             units = dict.fromkeys(path[:depth] for group in groups for path in group.paths)

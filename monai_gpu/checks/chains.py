@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from monai.transforms import Compose, RandomizableTrait
 
+from monai_gpu.batch.steps import is_plain
 from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
@@ -21,7 +22,7 @@ Step = Callable[..., Any]
 def flat_copy(transforms: Step | Sequence[Step]) -> Compose:
     """A copy of the chain that runs eagerly, with plain nested ``Compose`` objects opened."""
     chain = clone_chain(transforms if callable(transforms) else list(transforms))
-    if type(chain) is not Compose:
+    if not is_plain(chain):
         chain = Compose(chain)
     chain.lazy = False
     return with_steps(chain, _open(chain))
@@ -29,7 +30,7 @@ def flat_copy(transforms: Step | Sequence[Step]) -> Compose:
 
 def _open(chain: Compose) -> Iterator[Step]:
     for step in chain.transforms:
-        if type(step) is Compose and (step.map_items, step.unpack_items) == (chain.map_items, chain.unpack_items):
+        if is_plain(step) and (step.map_items, step.unpack_items) == (chain.map_items, chain.unpack_items):
             yield from _open(step)
         else:
             yield step

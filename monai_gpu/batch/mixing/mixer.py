@@ -14,7 +14,7 @@ from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.materialize import is_empty, unnest
 from monai_gpu.batch.mixing.columns import MixedKey, Rows
 from monai_gpu.batch.mixing.stock import mix_as_stock, run_subclass
-from monai_gpu.batch.steps import Mixing, Step, walk
+from monai_gpu.batch.steps import Mixing, Step, is_plain, walk
 from monai_gpu.batch.tracer import Tracer, draw_choice
 from monai_gpu.tracing.group import in_order
 from monai_gpu.utils.errors import add_context, name_step
@@ -39,7 +39,7 @@ def _cut(steps: Sequence[Step]) -> Iterator[Stage]:
     for step in steps:
         if not step.mixes:
             yield [step]
-        elif type(step.transform) is mt.Compose:
+        elif is_plain(step.transform):
             first, later = stages(step.children or ())
             for stage in [first, *later]:
                 yield [step._replace(children=tuple(stage), mixes=False)] if isinstance(stage, list) else stage

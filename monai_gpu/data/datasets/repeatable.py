@@ -14,6 +14,7 @@ import torch
 from monai.transforms import Compose, Randomizable, RandomizableTrait, Transform
 from torch.utils.data import Dataset, IterableDataset
 
+from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.split import SplitDataset, members
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import name_step
@@ -55,7 +56,7 @@ def check_split(split: SplitDataset, keeper: str) -> None:
 
 def _is_random(part: Any) -> bool:
     if isinstance(part, Compose):  # OneOf and its kin are Composes too
-        return type(part).__call__ is not Compose.__call__
+        return not is_plain(part) and type(part).__call__ is not Compose.__call__
     if isinstance(part, Randomizable) and not callable(part):  # MONAI's datasets only draw a split, or a seed
         return not getattr(getattr(type(part), "__getitem__", None), "__module__", "").startswith("monai.")
     foreign = callable(part) and not isinstance(part, Transform) and type(part).__name__.startswith("Rand")

@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import Compose, Randomizable, Transform
+from monai.transforms import Randomizable, Transform
 from monai.utils import MAX_SEED
+
+from monai_gpu.batch.steps import is_plain
 
 _Generator = np.random.RandomState | np.random.Generator
 _RANK, _MEMBER, _UNPLACED, _LOOSE = range(4)  # keep seeds that are derived for different reasons apart
@@ -38,7 +40,7 @@ def seed_process(seed: int, worker: int) -> None:
 
 def draws(transform: Any) -> bool:
     """Whether ``transform`` is random itself or, for a plain ``Compose``, holds a step that is."""
-    if type(transform) is Compose:
+    if is_plain(transform):
         return any(map(draws, transform.transforms))
     return hasattr(transform, "set_random_state")
 

@@ -21,6 +21,7 @@ import torch
 from monai.transforms import Compose, Randomizable, RandomizableTrait, Transform
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
+from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.cache_reads import copy_after_crop
 from monai_gpu.data.datasets.seeding import Place, Seeder, draws
 from monai_gpu.tracing.clone import clone_chain
@@ -275,7 +276,7 @@ def _chain_attribute(dataset: Any) -> str | None:
     else:
         streams = (md.IterableDataset, md.ShuffleBuffer, md.CSVIterableDataset, md.PatchDataset)
         known = any(_runs(dataset, cls, "__iter__") for cls in streams)
-    return name if known and type(getattr(dataset, name, None)) is Compose else None
+    return name if known and is_plain(getattr(dataset, name, None)) else None
 
 
 class _Builder:
@@ -393,7 +394,7 @@ def _next(place: Place) -> Place:
 
 
 def _boundary_index(chain: Any) -> int | None:
-    steps = chain.transforms if type(chain) is Compose else ()
+    steps = chain.transforms if is_plain(chain) else ()
     return next((i for i, step in enumerate(steps) if isinstance(step, Boundary)), None)
 
 

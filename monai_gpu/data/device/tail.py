@@ -11,6 +11,7 @@ import torch
 from monai.transforms import Compose
 
 from monai_gpu.batch.chain import Chain
+from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.seeding import Place, Seeder
 from monai_gpu.data.datasets.split import Cut, SplitDataset
 from monai_gpu.tracing.clone import clone_chain
@@ -83,7 +84,7 @@ def cuts_for(split: SplitDataset, device_transform: DeviceTransform) -> list[Cut
             "The dataset's chain has a CopyToDevice step and device_transform is given too, so it is unclear where the "
             "device's steps start. Put them all after the CopyToDevice step, or all in device_transform."
         )
-    if type(device_transform) is Compose:
+    if is_plain(device_transform):
         chain, steps = device_transform, tuple(device_transform.transforms)
     else:
         chain = Compose()  # `Compose(steps)` would reseed the user's objects
@@ -92,7 +93,7 @@ def cuts_for(split: SplitDataset, device_transform: DeviceTransform) -> list[Cut
         raise TypeError(f"device_transform must be a transform, a Compose or a list of them, not {device_transform!r}.")
     head: tuple[Any, ...] = ()
     place = Place(offset=None) if split.chains else Place()
-    if len(split.chains) == 1 and type(split.chains[0][0]) is Compose:
+    if len(split.chains) == 1 and is_plain(split.chains[0][0]):
         head, place = tuple(split.chains[0][0].transforms), split.chains[0][1]
     return [Cut(_with_steps(chain, (*head, *steps)), len(head), place)]
 
