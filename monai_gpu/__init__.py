@@ -1,6 +1,7 @@
 """Batched, fused, on-device augmentation for ordinary MONAI chains."""
 
 from monai_gpu.batch.compose import BatchCompose
+from monai_gpu.batch.single.compose import Compose
 from monai_gpu.checks import check
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.loader import ThreadDataLoader
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchCompose",
+    "Compose",
     "ContinuousDataLoader",
     "CopyToDevice",
     "CopyToDeviceD",

@@ -28,7 +28,7 @@ class Chain:
     def __init__(self, compose: mt.Compose) -> None:
         check_limits(compose)
         root = bind(compose)
-        self.compose, self.mixes, self._members = compose, root.mixes, _members(compose)
+        self.compose, self.mixes, self._members = compose, root.mixes, members(compose)
         self.steps: Sequence[Step] = (root.children or ()) if is_plain(compose) else [root]
         transforms = [step.transform for _, step in walk(self.steps)]
         self.is_random = any(isinstance(one, mt.Randomizable) and not is_plain(one) for one in transforms)
@@ -42,12 +42,12 @@ class Chain:
 
     def is_current(self) -> bool:
         """Whether the `Compose` still holds the steps that were bound."""
-        return self._members == _members(self.compose)
+        return self._members == members(self.compose)
 
 
-def _members(container: Any) -> list[Any]:
+def members(container: Any) -> list[Any]:
     """The identities of a container's steps. The bound steps keep those alive."""
     return [
         config.USE_META_DICT,
-        *[(id(one), _members(one)) if type(one) in CONTAINERS else id(one) for one in container.transforms],
+        *[(id(one), members(one)) if type(one) in CONTAINERS else id(one) for one in container.transforms],
     ]

@@ -56,9 +56,9 @@ class Tracer:
         """
         self.in_turn = False
         if turns.stop:
-            places = {place: self._sequence(steps[: turns.start], chain, own, 1) for place, own in places.items()}
+            places = {place: self.sequence(steps[: turns.start], chain, own, 1) for place, own in places.items()}
             places = self._take_turns(steps[turns], chain, places, before)
-        places = {place: self._sequence(steps[turns.stop :], chain, own, 1) for place, own in places.items()}
+        places = {place: self.sequence(steps[turns.stop :], chain, own, 1) for place, own in places.items()}
         self.context.end_runs(volumes for own in places.values() for group in own for volumes in group.volumes())
         return places
 
@@ -82,12 +82,12 @@ class Tracer:
         for (number, place), groups in sorted(samples.items()):
             if before and not place:
                 before(number)
-            done[place] += self._sequence(steps, chain, groups, 1)
+            done[place] += self.sequence(steps, chain, groups, 1)
         self.in_turn = False
         # Ops that wait would each take room for all rows.
         return {place: own if any(map(Group.volumes, own)) else in_order(own) for place, own in done.items()}
 
-    def _sequence(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int) -> list[Group]:
+    def sequence(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int) -> list[Group]:
         """Run `steps` on the data that the first `depth` parts of a path lead to."""
         deepest = depth + int(chain.map_items)
         for step in steps:
@@ -115,7 +115,7 @@ class Tracer:
         if own_overrides := context.lazy and chain.overrides:
             context.overrides = chain.overrides
         if is_plain(chain) or not step.children:
-            groups = self._sequence(step.children or (), chain, groups, depth)
+            groups = self.sequence(step.children or (), chain, groups, depth)
         else:
             units = dict.fromkeys(path[:depth] for group in groups for path in group.paths)
             groups = self.choose(step, groups, {unit: draw_choice(chain) for unit in units}, depth)
@@ -142,7 +142,7 @@ class Tracer:
             for units in parts:
                 choice, own = choices[units[0]], _pick(groups, [row for unit in units for row in rows[unit]])
                 steps = [children[index] for index in choice if not children[index].mixes]
-                done += self._note_choice(chain, choice, self._sequence(steps, chain, own, depth), depth)
+                done += self._note_choice(chain, choice, self.sequence(steps, chain, own, depth), depth)
             result += in_order(done) if len(parts) > 1 else done
         return result
 

@@ -1,0 +1,1 @@
+"""One sample through a chain: `Compose`."""

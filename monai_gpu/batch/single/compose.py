@@ -1,0 +1,100 @@
+"""`Compose`."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import monai.transforms as mt
+from monai.transforms.compose import execute_compose
+
+from monai_gpu.batch.limits import check_limits
+from monai_gpu.batch.single.stretch import Stretch, can_fuse
+from monai_gpu.batch.steps import bind, is_plain, plain
+
+
+@plain
+class Compose(mt.Compose):
+    """MONAI's `Compose`, with its arguments, seeds and results, that fuses the steps which gain from it.
+
+    It works on one sample, wherever MONAI's does. On the CPU it uses `torch.get_num_threads()` threads, and after
+    `CopyToDevice(d)` it runs on the device. A step runs as it is, without a copy or a warning, if it has no fused
+    form, draws a dense random field or is lazy, or if the images are too small to gain.
+
+    Example:
+        >>> import torch
+        >>> from monai.transforms import Flipd, ScaleIntensityRanged
+        >>> chain = Compose([ScaleIntensityRanged("image", 0, 4, 0, 1), Flipd("image", 0)])
+        >>> chain({"image": torch.ones(1, 64, 64, 64)})["image"].max().item()
+        0.25
+    """
+
+    __slots__ = ("_plans",)  # outside `vars`, so that no copy or pickle has it
+    _plans: tuple[tuple[Any, ...], dict[Any, _Plan]]
+
+    def __call__(
+        self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
+    ) -> Any:
+        lazy = self._lazy if lazy is None else lazy
+        steps, stretches = self._plan(start, end, threading, lazy)
+        options = self.map_items, self.unpack_items
+        for stretch in stretches:
+            if start < stretch.start:
+                input_ = execute_compose(input_, steps, *options, start, stretch.start, lazy, self.overrides, threading)
+            input_, start = stretch(input_, self, lazy)
+        return execute_compose(input_, steps, *options, start, end, lazy, self.overrides, threading, self.log_stats)
+
+    def flatten(self) -> Compose:
+        """The chain with nested ones opened, ours as well as MONAI's."""
+        steps = [
+            one
+            for step in self.transforms
+            for one in (fusing(step).flatten().transforms if self._opens(step) else [step])
+        ]
+        return Compose(steps, self.map_items, self.unpack_items, self.log_stats, self._lazy, self.overrides)
+
+    def _opens(self, step: Any) -> bool:
+        return is_plain(step) and step.map_items == self.map_items
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tracing"}
+
+    def _plan(self, start: int, end: int | None, threading: bool, lazy: bool | None) -> _Plan:
+        members = tuple(self.transforms)
+        known, plans = getattr(self, "_plans", (None, None))
+        if plans is None or (known is not members and list(map(id, known or ())) != list(map(id, members))):
+            check_limits(self)
+            self._plans = _, plans = members, {}
+        if self.log_stats is not False:
+            return members, []
+        # Whether each step is lazy.
+        flags = tuple(bool(getattr(step, "lazy", False)) for step in members) if lazy is None else lazy
+        if (key := (start, end, threading, flags)) not in plans:
+            plans[key] = _make_plan(members, start, end, threading, lazy)
+        return plans[key]
+
+
+_Plan = tuple[tuple[Any, ...], list[Stretch]]
+
+
+def _make_plan(members: tuple[Any, ...], start: int, end: int | None, threading: bool, lazy: bool | None) -> _Plan:
+    """The steps for MONAI to run, and the stretches of them that may be fused."""
+    end = len(members) if end is None else end
+    if start is None or not 0 <= start <= end <= len(members):
+        return members, []  # MONAI says what is wrong
+    steps, stretches = list(map(bind, members[start:end])), []
+    for fuses, run in itertools.groupby(steps, lambda step: can_fuse(step, threading, lazy)):
+        own = list(run)
+        if fuses:
+            stretches.append(Stretch(own, start))
+        start += len(own)
+    return tuple(fusing(step) if is_plain(step) else step for step in members), stretches
+
+
+def fusing(chain: mt.Compose) -> Compose:
+    """A plain `chain` as one of ours. The two share all their attributes, and nothing is reseeded."""
+    if type(chain) is Compose:
+        return chain
+    twin = object.__new__(Compose)
+    twin.__dict__ = vars(chain)
+    return twin

@@ -1,0 +1,126 @@
+"""Runs neighbouring steps that all have a lowering on one sample, and copies no more than MONAI would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import monai.transforms as mt
+import torch
+from monai.transforms.lazy.functional import apply_pending_transforms
+from monai.transforms.traits import ThreadUnsafe
+
+from monai_gpu.backends.torch_backend.geometry import apply_view
+from monai_gpu.batch.chain import members
+from monai_gpu.batch.fallback import Fallbacks
+from monai_gpu.batch.materialize import as_lists, materialize_column
+from monai_gpu.batch.order import Order
+from monai_gpu.batch.single.gain import Gain, only_slices
+from monai_gpu.batch.steps import Step, walk
+from monai_gpu.batch.tracer import Tracer
+from monai_gpu.core.rows import Each, take
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Column, Group
+from monai_gpu.tracing.history import Record
+from monai_gpu.tracing.registry import draws_dense_field
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import wrap_rows
+from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.streams import refuse_capture
+
+
+def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
+    """Whether the fused form of `step` gives the very result of MONAI's `Compose` with these arguments."""
+    transform = step.transform
+    if threading and isinstance(transform, ThreadUnsafe):  # MONAI draws from a copy
+        return False
+    if step.children is not None:
+        return lazy is False and all(can_fuse(child, False, False) for child in step.children)
+    if isinstance(transform, mt.LazyTrait) and (transform.lazy if lazy is None else lazy):
+        return False
+    return callable(step.lowering) and not draws_dense_field(transform)
+
+
+class Stretch:
+    """The `steps` of a chain from number `start` on."""
+
+    def __init__(self, steps: Sequence[Step], start: int) -> None:
+        self.steps, self.start, self.order, self.gain = steps, start, Order(steps), Gain(steps)
+        transforms = [step.transform for _, step in walk(steps)]
+        self._nested = [(step.transform, members(step.transform)) for step in steps if step.children is not None]
+        self._makes_patches = any(isinstance(one, mt.MultiSampleTrait) for one in transforms)
+        self._copies = {name for one in transforms if type(one) is mt.CopyItemsd for name in one.names}
+        self._headers: dict[int, tuple[Any, Record]] = {}
+
+    def __call__(self, data: Any, chain: mt.Compose, lazy: bool | None) -> tuple[Any, int]:
+        """What the steps make of `data`, and the number of the next. Those that would not gain are left to do."""
+        if not self.gain.is_worth_it(data, chain) or any(members(one) != known for one, known in self._nested):
+            return data, self.start
+        refuse_capture()
+        with without_default_device():
+            data = apply_pending_transforms(data, None, chain.overrides)
+            return self._run(data, chain), self.start + len(self.steps)
+
+    def _run(self, data: Any, chain: mt.Compose) -> Any:
+        stock = _Stock(Context(headers=self._headers), self._copies, self._makes_patches)
+        tracer, groups = Tracer(stock, lambda _: "the sample"), [Group([(0,)], Each([data]))]
+        tracer.in_turn = bool(self.order.turns(self.steps).stop)
+        try:
+            for step in self.steps:
+                transform = step.transform
+                groups = tracer.sequence([step], chain, groups, 1)
+            samples = [sample for group in groups for sample in stock.finished(group, "").data]
+        except Exception as error:
+            raise RuntimeError(f"applying transform {transform}") from error
+        return as_lists([path for group in groups for path in group.paths], samples, 1)[1][0]
+
+
+class _Stock(Fallbacks):
+    """Runs a step that its lowering declined as MONAI would: on the caller's own arrays where nothing changed them."""
+
+    def __init__(self, context: Context, copies: set[Any], makes_patches: bool) -> None:
+        super().__init__(context, False, set())
+        self._copies, self._makes_patches = copies, makes_patches
+
+    def __call__(self, transform: Any, group: Group, reason: str, unpack: bool) -> Group:
+        options = {"lazy": False} if isinstance(transform, mt.LazyTrait) else {}
+        return self.run(partial(transform, **options), group, "")
+
+    def finished(self, group: Group, reason: str) -> Group:
+        if group.private:
+            return group
+        if type(group.data) is not dict:
+            return Group(group.paths, Each(self._rows(None, group.data)), private=True)
+        columns = {key: self._rows(key, column) for key, column in group.data.items()}
+        rows = Each({key: column[row] for key, column in columns.items()} for row in range(len(group)))
+        return Group(group.paths, rows, private=True)
+
+    def _rows(self, key: Any, column: Column) -> list[Any]:
+        if isinstance(column, Each) or column.arrays:
+            if self._makes_patches or key in self._copies:
+                return materialize_column(column, self.context)
+            return column if isinstance(column, Each) else column.arrays or []
+        if key in self._copies or (tensors := _slices(column, self._makes_patches)) is None:
+            return materialize_column(column, self.context)
+        return wrap_rows(tensors, column.metadata) if column.metadata else tensors
+
+
+def _slices(volumes: Volumes, needs_crop: bool) -> list[torch.Tensor] | None:
+    """Each row as a slice of the tensor that it starts from, if MONAI's steps would have made no more than that."""
+    for entry in volumes.ops:
+        if type(entry.op) is not Tensors and not (type(entry.op) is View and all(map(only_slices, entry.steps))):
+            return None
+    tensors = []
+    for row in range(volumes.count):
+        (source, _), *views = volumes.row_ops(row)
+        is_own = isinstance(take(source.bases, 0), torch.Tensor) and source.device == take(volumes.device, row)
+        if not is_own or (needs_crop and not views):
+            return None
+        tensor = source.tensor(0)
+        for view, _ in views:
+            tensor = apply_view(tensor, view)
+        tensors.append(tensor)
+    return tensors
