@@ -18,7 +18,7 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 
 _STATISTICS = len(Statistic)
-_INSTRUCTION = struct.Struct("q" + "8xdd" * 4 + f"q{8 * (table.INSTRUCTION_WORDS - table.KEY - 1)}x")
+_INSTRUCTION = struct.Struct("q" + "8xdd" * 4 + f"q{8 * (table.FORM - table.KEY - 1)}xq")
 _SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
 _SPARE_WORDS = np.zeros(8, np.int64)  # they let a kernel read a whole vector at the end of the last taps
 
@@ -217,7 +217,7 @@ def _constants(op: Pointwise) -> bytes:
             words += 0.0 if isinstance(operand.scale, list | np.ndarray) else operand.scale, operand.offset
         else:
             words += 0.0, 0.0 if type(operand) in (list, np.ndarray) else operand
-    return _INSTRUCTION.pack(op.code, *words, -1)
+    return _INSTRUCTION.pack(op.code, *words, -1, table.form_of(op))
 
 
 def _encode_instruction(words: np.ndarray, op: Pointwise, job: Job, heap: _Heap) -> None:

@@ -11,10 +11,12 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from monai_gpu.backends import codes
 from monai_gpu.core.backend import Job, Probe
-from monai_gpu.core.ops import Filter, is_lossless
+from monai_gpu.core.ops import Filter, Measured, Padding, Pointwise, Warp, is_lossless
 from monai_gpu.core.tensors import Tensors
 
 # A job. A kernel visits CHANNELS x SIZE voxels, and stores voxel (c, z, y, x) by the target's strides.
@@ -51,7 +53,18 @@ FIELD = 19  # address of the element for the first voxel, or 0
 FACTORS = 20  # likewise
 FACTOR_STRIDES = 21  # c, z, y, x
 REGION = 25  # how many words before this instruction its region starts, or 0
-INSTRUCTION_WORDS = 26
+FORM = 26
+INSTRUCTION_WORDS = 27
+
+# The bits of a form: what a kernel that is compiled for an instruction knows of it.
+CODE_BITS = 0x7F
+HAS_REGION = 1 << 7
+GIVEN = 1 << 8  # and the next three: whether a, b, c and d may differ from their defaults
+MEASURED = 1 << 12  # likewise, whether they have an address
+FORM_BITS = 16
+ANY_FORM = (1 << FORM_BITS) - 1
+MOST_STEPS = 12  # forms that one kernel is compiled for
+DEFAULT_OPERANDS = 0b0110  # b and c are 1, a and d are 0
 
 # A region.
 OUTSIDE = 0
@@ -65,6 +78,8 @@ DTYPES = frozenset(
 )
 
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
+_DEFAULTS = [(GIVEN << place, float(DEFAULT_OPERANDS >> place & 1)) for place in range(4)]
+_PADDINGS = (Padding.ZEROS, Padding.BORDER, Padding.REFLECTION, Padding.MIRROR)  # that kernels have code for
 _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.float32, 8: torch.float64}
 
 
@@ -104,11 +119,25 @@ def kernel_of(job: Job) -> Kernel:
         kind = Sampler.COPY
     elif type(sampler) is Filter:
         kind = Sampler.FILTER if sampler.linear else Sampler.TAKE
+    elif type(sampler) is not Warp:
+        raise codes.unknown("sampler", type(sampler).__name__, "job table")
+    elif sampler.padding not in _PADDINGS:
+        raise codes.unknown("padding", sampler.padding, "job table")
     elif sampler.linear:
         kind = Sampler.LINEAR_2D if stage.window.rank == 2 else Sampler.LINEAR_3D
     else:
         kind = Sampler.NEAREST_2D if stage.window.rank == 2 else Sampler.NEAREST_3D
     return _kernel(kind, job.source.dtype, stage.arithmetic, stage.dtype)
+
+
+def form_of(op: Pointwise) -> int:
+    form = op.code | (HAS_REGION if op.region else 0)
+    for operand, (given, default) in zip(op[1:5], _DEFAULTS, strict=True):
+        if type(operand) is Measured:
+            form |= given | given * (MEASURED // GIVEN)
+        elif isinstance(operand, (list, np.ndarray)) or operand != default:
+            form |= given
+    return form
 
 
 def reduction_kernel(probe: Probe) -> Kernel:

@@ -151,6 +151,7 @@ class Taps:
     count: np.ndarray
     weights: np.ndarray | None = None
     divisor: np.ndarray | None = None
+    slides: bool = False  # whether `sliding` made them
 
     def __len__(self) -> int:
         return len(self.first)
@@ -174,7 +175,7 @@ class Taps:
         packed = blank.copy()
         weights = packed[3:].view(np.float32)
         weights.T[:] = kernel
-        taps = Taps(first, count, weights)
+        taps = Taps(first, count, weights, slides=True)
         vars(taps)["packed"] = packed
         return taps
 

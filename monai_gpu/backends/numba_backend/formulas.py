@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from monai_gpu.backends import table
+from monai_gpu.backends import codes, table
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.fields import read_lanes
 from monai_gpu.backends.numba_backend.functions import exp, normal, power, random_bits, uniform
@@ -33,12 +33,14 @@ from monai_gpu.core.ops import Code
 
 def formula(code: Code, work: str) -> Any:
     if code in (Code.SCALE, Code.SCALE_NONZERO):
-        return _scaler(code is Code.SCALE_NONZERO, work)
+        return _scaler(code == Code.SCALE_NONZERO, work)
     if code in (Code.NOISE, Code.QUADRATURE):
-        return _noiser(code is Code.QUADRATURE, work)
+        return _noiser(code == Code.QUADRATURE, work)
     if code in (Code.THRESHOLD, Code.ROUND):
-        return _discretiser(code is Code.ROUND, work)
+        return _discretiser(code == Code.ROUND, work)
     others = {Code.CLAMP: _clamper, Code.POWER: _raiser, Code.MIX: _mixer, Code.GAIN: _gainer, Code.CURVE: _curver}
+    if code not in others:
+        raise codes.unknown("opcode", code, "numba backend")
     return others[code](work)
 
 

@@ -16,6 +16,12 @@ from monai_gpu.core.backend import Job
 from monai_gpu.core.ops import Code
 
 REDUCTION_TILE = (8, 64)
+_WARPS = {  # the rank, and whether it is linear
+    Sampler.NEAREST_2D: (2, False),
+    Sampler.NEAREST_3D: (3, False),
+    Sampler.LINEAR_2D: (2, True),
+    Sampler.LINEAR_3D: (3, True),
+}
 
 
 def for_job(job: Job, rows: np.ndarray) -> bytes:
@@ -52,8 +58,7 @@ def _by_rows(kernel: Kernel, codes: frozenset[Code]) -> bytes:
         pieces |= {tiles.WALK: walkers[kernel.sampler](work), tiles.READ: tiles.reader(source, work)}
         tile = 16, 128
     else:
-        rank = 2 if kernel.sampler in (Sampler.NEAREST_2D, Sampler.LINEAR_2D) else 3
-        linear = kernel.sampler in (Sampler.LINEAR_2D, Sampler.LINEAR_3D)
+        rank, linear = _WARPS[kernel.sampler]
         gatherer = warps.linear_gatherer(rank, source, work) if linear else warps.nearest_gatherer(source, work)
         locator = warps.locator(rank, linear, work)
         pieces |= {tiles.WALK: warps.warper(work), tiles.LOCATE: locator, tiles.READ: gatherer}

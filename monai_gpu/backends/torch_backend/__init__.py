@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from monai_gpu.backends import table
+from monai_gpu.backends import codes, table
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, apply_warp
 from monai_gpu.backends.torch_backend.pointwise import apply_pointwise
@@ -41,6 +41,8 @@ def _compute(job: Job, row: int) -> torch.Tensor:
         data = apply_warp(data.to(stage.arithmetic) if sampler.linear else data, sampler)
     elif isinstance(sampler, Filter):
         data = apply_filter(data.to(stage.arithmetic or stage.dtype), sampler, take(stage.crop, row))
+    elif sampler is not None:
+        raise codes.unknown("sampler", type(sampler).__name__, "torch backend")
     for op, gate in stage.program:
         if gate is None or gate[row]:
             data = apply_pointwise(

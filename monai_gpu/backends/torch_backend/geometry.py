@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
+from monai_gpu.backends import codes
 from monai_gpu.core.ops import Field, Filter, Padding, Taps, Warp
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.views import View
@@ -79,7 +80,7 @@ def _linear(data: torch.Tensor, points: list[torch.Tensor], padding: Padding) ->
     # Reflecting here, in voxels, is exact where `grid_sample` would reflect coordinates that it has already rounded.
     axes = zip(points, data.shape[1:], strict=True)
     grid = [(2 * _reflect(point, size, padding) + 1) / size - 1 for point, size in axes]
-    mode = "zeros" if padding is Padding.ZEROS else "border"
+    mode = "zeros" if padding == Padding.ZEROS else "border"
     return grid_sample(data[None], torch.stack(grid[::-1], -1)[None], padding_mode=mode, align_corners=False)[0]
 
 
@@ -104,13 +105,15 @@ def _nearest(data: torch.Tensor, points: list[torch.Tensor], padding: Padding) -
 
 def _pad(point: torch.Tensor, size: int, padding: Padding) -> torch.Tensor:
     """Coordinates moved inside an axis of `size`, unless the padding is zeros."""
-    return point if padding is Padding.ZEROS else _reflect(point, size, padding).clamp(0, size - 1)
+    return point if padding == Padding.ZEROS else _reflect(point, size, padding).clamp(0, size - 1)
 
 
 def _reflect(point: torch.Tensor, size: int, padding: Padding) -> torch.Tensor:
-    if padding not in (Padding.REFLECTION, Padding.MIRROR):
+    if padding in (Padding.ZEROS, Padding.BORDER):
         return point
-    edge = 0.5 if padding is Padding.REFLECTION else 0.0
+    if padding not in (Padding.REFLECTION, Padding.MIRROR):
+        raise codes.unknown("padding", padding, "torch backend")
+    edge = 0.5 if padding == Padding.REFLECTION else 0.0
     period, shifted = max(2 * (size - 1) + 4 * edge, 1), point + edge
     return (shifted - period * (shifted / period).round()).abs() - edge
 

@@ -15,9 +15,9 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from monai_gpu.backends import encoding, fallback, table, torch_backend
+from monai_gpu.backends import codes, encoding, fallback, table, torch_backend
 from monai_gpu.backends.table import Sampler
-from monai_gpu.backends.triton_backend import launch, sweeps
+from monai_gpu.backends.triton_backend import launch, pointwise, sweeps
 from monai_gpu.backends.triton_backend.launch import Launch, Variant
 from monai_gpu.backends.triton_backend.summary import summarise
 from monai_gpu.core.backend import MOMENTS, Job, Probe
@@ -33,6 +33,9 @@ _LONGEST_AXIS = 1 << 30  # kernels hold a position along one axis in 32 bits
 def run(jobs: Sequence[Job]) -> None:
     groups: defaultdict[tuple[Variant, int], list[Job]] = defaultdict(list)
     for job in torch_backend.run_unencodable(jobs):
+        for op, _ in job.stage.program:
+            if op.code not in pointwise.CODES:
+                raise codes.unknown("opcode", op.code, "Triton backend")
         if count_voxels(len(job.target), job.target.channels, job.target.size):
             groups[_group_of(job)].append(job)
     if not groups:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from monai_gpu.backends import table
-from monai_gpu.backends.triton_backend.numerics import pointer_at, read, stored
+from monai_gpu.backends.triton_backend.numerics import pointer_at, read, stored, three
 from monai_gpu.backends.triton_backend.pointwise import run_program
 from monai_gpu.backends.triton_backend.samplers import (
     divide_sums,
@@ -31,14 +31,9 @@ _VARYING = ["start", "programs"]
 
 
 @triton.jit
-def _three(words: tl.tensor, DTYPE: tl.constexpr) -> tuple:
-    return tl.load(words).to(DTYPE), tl.load(words + 1).to(DTYPE), tl.load(words + 2).to(DTYPE)
-
-
-@triton.jit
 def _count_tiles(job: tl.tensor, Z_BITS: tl.constexpr, Y_BITS: tl.constexpr, X_BITS: tl.constexpr) -> tuple:
     """How many tiles the job has in all, along y and along x."""
-    depth, height, width = _three(job + table.SIZE, tl.int32)
+    depth, height, width = three(job + table.SIZE, tl.int32)
     down, across = ((height - 1) >> Y_BITS) + 1, ((width - 1) >> X_BITS) + 1
     return (((depth - 1) >> Z_BITS) + 1) * down * across, down, across
 
@@ -55,7 +50,7 @@ def _voxels(
     BLOCK: tl.constexpr,
 ) -> tuple:
     """The positions in a tile, and which are real. The others repeat the edge, so they are safe to read from."""
-    depth, height, width = _three(job + table.SIZE, tl.int32)
+    depth, height, width = three(job + table.SIZE, tl.int32)
     lane, row = tl.arange(0, BLOCK), tile // across
     x = ((tile % across) << X_BITS) + (lane & ((1 << X_BITS) - 1))
     y = ((row % down) << Y_BITS) + ((lane >> X_BITS) & ((1 << Y_BITS) - 1))
@@ -90,7 +85,7 @@ def resample(
     tiles, down, across = _count_tiles(job, Z_BITS, Y_BITS, X_BITS)
     while tile < tiles:
         z, y, x, live = _voxels(job, tile, down, across, Z_BITS, Y_BITS, X_BITS, BLOCK)
-        depth, height, width = _three(job + table.WINDOW, tl.int32)
+        depth, height, width = three(job + table.WINDOW, tl.int32)
 
         # (k, j, i) is the first voxel of the window that (z, y, x) reads.
         k, j, i = z, y, x
@@ -108,8 +103,8 @@ def resample(
             along = tl.where(axis == 0, z, tl.where(axis == 1, y, x))
             first, count = filter_axis(words, job, axis, along)
             k, j, i = tl.where(axis == 0, first, z), tl.where(axis == 1, first, y), tl.where(axis == 2, first, x)
-        k_stride, j_stride, i_stride = _three(job + table.SOURCE_STRIDES + 1, tl.int64)
-        z_stride, y_stride, x_stride = _three(job + table.TARGET_STRIDES + 1, tl.int64)
+        k_stride, j_stride, i_stride = three(job + table.SOURCE_STRIDES + 1, tl.int64)
+        z_stride, y_stride, x_stride = three(job + table.TARGET_STRIDES + 1, tl.int64)
         source_offsets, target_offsets = j * j_stride + i * i_stride, y * y_stride + x * x_stride
         if not PLANAR:
             source_offsets += k * k_stride
@@ -141,6 +136,7 @@ def resample(
                 value = sum_box(words, job, pointers, z, y, x, k, j, i, k_count, j_count, i_count, SOURCE, WORK)
                 value = divide_sums(value, words, job, z, y, x)
             else:
+                tl.static_assert(METHOD == "sweep")
                 value = sum_line(words, job, axis, pointers, live, along, first, count, SOURCE, WORK)
                 if axis == 2:  # the last sweep
                     value = divide_sums(value, words, job, z, y, x)
@@ -192,7 +188,7 @@ def reduction(
     job, channel = words + start + line // channels * table.JOB_WORDS, line % channels
     result = pointer_at(job + table.TARGET, tl.float64) + (channel * programs + tile) * backend.MOMENTS
     source = pointer_at(job + table.SOURCE, SOURCE) + channel * tl.load(job + table.SOURCE_STRIDES)
-    z_stride, y_stride, x_stride = _three(job + table.SOURCE_STRIDES + 1, tl.int64)
+    z_stride, y_stride, x_stride = three(job + table.SOURCE_STRIDES + 1, tl.int64)
     keeps_zeros = tl.load(job + table.MODE) == 0
     tiles, down, across = _count_tiles(job, Z_BITS, Y_BITS, X_BITS)
 

@@ -5,8 +5,15 @@ Nothing here calls libdevice by name or converts bfloat16 in hardware, so the in
 
 # ruff: noqa: SIM300 (capitals mark compile-time arguments here, not constants)
 
+import math
+
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def three(words: tl.tensor, DTYPE: tl.constexpr) -> tuple:
+    return tl.load(words).to(DTYPE), tl.load(words + 1).to(DTYPE), tl.load(words + 2).to(DTYPE)
 
 
 @triton.jit
@@ -23,8 +30,8 @@ def pointer_at(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def read(pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The voxels at `pointers`, and 0 outside `mask`. Halves are widened to float32."""
-    value = tl.load(pointers, mask=mask, other=0)
+    """The voxels at `pointers`, and 0 outside `mask`, which may be None. Halves are widened to float32."""
+    value = tl.load(pointers) if mask is None else tl.load(pointers, mask=mask, other=0)
     if DTYPE == tl.bfloat16:
         value = (value.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif DTYPE == tl.float16:
@@ -66,3 +73,19 @@ def round_to_even(value: tl.tensor) -> tl.tensor:
 def divide(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """The correctly rounded quotient. For float32, `/` is off by up to two units, and then x / x need not be 1."""
     return value / divisor if value.dtype == tl.float64 else tl.div_rn(value, tl.broadcast_to(divisor, value.shape))
+
+
+@triton.jit
+def divide_all(value: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """`divide` for float32 and one `divisor`, in a third of the instructions.
+
+    A product with the rounded reciprocal, corrected once by its exact remainder, is the rounded quotient (Markstein).
+    Only near the ends of float32's range, where that remainder underflows, can the last digit differ.
+    """
+    size = tl.abs(divisor)
+    scale = tl.where(size < 2.0**-64, 2.0**64, tl.where(size > 2.0**64, 2.0**-64, 1.0))  # keeps the reciprocal normal
+    value, divisor = value * scale, divisor * scale
+    reciprocal = tl.div_rn(tl.full((), 1, tl.float32), divisor)
+    quotient = value * reciprocal
+    remainder = tl.fma(quotient, -divisor, value)
+    return tl.where(tl.abs(remainder) < math.inf, tl.fma(remainder, reciprocal, quotient), quotient)

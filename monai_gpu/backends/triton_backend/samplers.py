@@ -43,6 +43,26 @@ def warp_axis(
     DISPLACED: tl.constexpr,
 ) -> tuple:
     """The first index that a warp reads along `AXIS`, and how far past it the point lies."""
+    padding = tl.load(job + table.MODE).to(tl.int32)
+    point = warp_point(job, AXIS, size, padding, z, y, x, POINT, PLANAR, DISPLACED)
+    index = tl.floor(point) if LINEAR else round_to_even(point)
+    return index.to(tl.int32), point - index
+
+
+@triton.jit
+def warp_point(
+    job: tl.tensor,
+    AXIS: tl.constexpr,
+    size: tl.tensor,
+    padding: tl.tensor,
+    z: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    POINT: tl.constexpr,
+    PLANAR: tl.constexpr,
+    DISPLACED: tl.constexpr,
+) -> tl.tensor:
+    """A warp's coordinate along `AXIS`: inside the window, or under zero padding at most two voxels from it."""
     row = (job + table.MATRIX).to(tl.pointer_type(POINT)) + 4 * AXIS
     point = tl.load(row + 3)
     if not PLANAR:
@@ -50,7 +70,7 @@ def warp_axis(
     point = point + y.to(POINT) * tl.load(row + 1) + x.to(POINT) * tl.load(row + 2)
     if DISPLACED:
         point += _shift(job, AXIS, z, y, x, PLANAR).to(POINT)
-    padding, last = tl.load(job + table.MODE).to(tl.int32), (size - 1).to(POINT)
+    last = (size - 1).to(POINT)
     if (padding == ops.Padding.REFLECTION) | (padding == ops.Padding.MIRROR):
         edge = tl.where(padding == ops.Padding.REFLECTION, 0.5, 0.0).to(POINT)
         period = tl.maximum(2 * last + 4 * edge, 1.0)
@@ -58,9 +78,7 @@ def warp_axis(
         point = tl.abs(shifted - period * tl.floor(shifted * (1.0 / period) + 0.5)) - edge
     # Zeros are clamped too, beyond the reach of any tap, so that the index fits an integer.
     margin = tl.where(padding == ops.Padding.ZEROS, 2.0, 0.0).to(POINT)
-    point = tl.minimum(tl.maximum(point, -margin), last + margin)
-    index = tl.floor(point) if LINEAR else round_to_even(point)
-    return index.to(tl.int32), point - index
+    return tl.minimum(tl.maximum(point, -margin), last + margin)
 
 
 @triton.jit
@@ -85,6 +103,32 @@ def interpolate_plane(
         line = read(row, inside & left, SOURCE).to(total.dtype) * (1 - x_past)
         line = tl.fma(read(row + x_stride, inside & right, SOURCE).to(total.dtype), x_past, line)
         total = tl.fma(line, y_past if step else 1 - y_past, total)
+    return total
+
+
+@triton.jit
+def interpolate_inside(
+    source: tl.tensor,
+    offsets: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    y_past: tl.tensor,
+    x_past: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    y_stride: tl.tensor,
+    x_stride: tl.tensor,
+    SOURCE: tl.constexpr,
+) -> tl.tensor:
+    """`interpolate_plane` for points in the window. Taps past its end are read from the edge, and do not count."""
+    below, right = y < height - 1, x < width - 1
+    total = tl.full(y_past.shape, 0, y_past.dtype)
+    for step in tl.static_range(2):
+        line = read(source + offsets, None, SOURCE).to(total.dtype) * (1 - x_past)
+        other = read(source + (offsets + tl.where(right, x_stride, 0)), None, SOURCE).to(total.dtype)
+        line = tl.where(right, tl.fma(other, x_past, line), line)
+        total = tl.where(below | (step == 0), tl.fma(line, y_past if step else 1 - y_past, total), total)
+        offsets += tl.where(below, y_stride, 0)
     return total
 
 
@@ -124,7 +168,7 @@ def sum_line(
     while k < most:
         used = wanted & (k < count) & within(first + k, size)
         weight = tl.load(column + (3 + k) * step, mask=used, other=0).to(tl.float32, bitcast=True)
-        total += read(pointers + k * stride, used, SOURCE).to(WORK) * weight.to(WORK)
+        total = tl.fma(read(pointers + k * stride, used, SOURCE).to(WORK), weight.to(WORK), total)
         k += 1
     return total
 
@@ -159,9 +203,11 @@ def sum_box(
             used = x_used & (j < y_count) & within(y_first + j, height)
             start = pointers + (i * x_stride + j * y_stride)
             line = sum_line(words, job, 0, start, used, z, z_first, z_count, SOURCE, WORK)
-            plane += line * tl.load(y_column + (3 + j) * y_step, mask=used, other=0).to(tl.float32, bitcast=True)
+            weight = tl.load(y_column + (3 + j) * y_step, mask=used, other=0).to(tl.float32, bitcast=True)
+            plane = tl.fma(line, weight.to(WORK), plane)
             j += 1
-        total += plane * tl.load(x_column + (3 + i) * x_step, mask=x_used, other=0).to(tl.float32, bitcast=True)
+        x_weight = tl.load(x_column + (3 + i) * x_step, mask=x_used, other=0).to(tl.float32, bitcast=True)
+        total = tl.fma(plane, x_weight.to(WORK), total)
         i += 1
     return total
 
