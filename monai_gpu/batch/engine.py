@@ -22,6 +22,7 @@ from monai_gpu.batch.tuples import aligned, beside_images, is_image
 from monai_gpu.core.rows import Each
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, in_order
+from monai_gpu.utils.errors import stop_iteration_is_an_error
 from monai_gpu.utils.nested import rebuilt
 from monai_gpu.utils.streams import refuse_capture
 
@@ -72,6 +73,7 @@ class Engine:
         self.mixer = Mixer(self.tracer, self.collator)
         self.traced = Samples([])
 
+    @stop_iteration_is_an_error
     def trace(self, chain: Chain, samples: Samples, before: Callable[[int], object] | None = None) -> None:
         """Draw for `samples`, and add them to `traced`.
 
@@ -79,7 +81,7 @@ class Engine:
         """
         context, lazy = self.context, self.options.lazy or chain.compose.lazy
         context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
-        self.tracer.fallbacks.lazy = lazy
+        self.tracer.fallbacks.lazy, self.tracer.fallbacks.global_draws = lazy, chain.global_draws
         first, later = stages(chain.steps) if chain.mixes else (chain.steps, ())
         self._trace_each(chain, first, samples, before)
         for stage in later:
@@ -119,12 +121,13 @@ class Engine:
             groups = [part for group in samples.beside[place] + done[place] for part in unnest(group, 2, (list,))]
             samples.beside[place] = sorted(groups, key=lambda group: group.paths[0])
 
+    @stop_iteration_is_an_error
     def collate(self, collate_fn: Callable[..., Any] | None = None) -> Any:
         """The batch of what was traced, in memory of its own. `list_data_collate` is fused with the chain."""
         traced, fallbacks = self.traced, self.tracer.fallbacks
         traced.groups = fallbacks.on_device([part for group in traced.groups for part in unnest(group, 2, (list,))])
         if collate_fn not in (None, list_data_collate):
-            return fallbacks.on_batch("collate_fn", collate_fn, self._samples(), read_back=False)
+            return fallbacks.on_batch("collate_fn", collate_fn, collate_fn, self._samples(), read_back=False)
         _check_lists(traced.groups, self.tracer.describe)
         groups = [group for group in traced.groups if not (is_empty(group) and len(group.paths[0]) == 1)]
         if not groups:

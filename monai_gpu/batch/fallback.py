@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from monai.transforms.lazy.functional import apply_pending_transforms
 
+from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.host_code import HostWhenRefused, accelerator_of
 from monai_gpu.batch.materialize import materialize, materialize_column
 from monai_gpu.batch.order import is_monais
@@ -38,6 +39,7 @@ class Fallbacks:
     Attributes:
         reported: the steps that were warned of.
         lazy: None leaves it to each transform's own flag.
+        global_draws: what keeps them off the global generators, if a training loop uses those.
         ran: whether any has.
         resized_by: for each key, the last one that changed its shape.
         left_device: for each key that one had to take to the host, where it was.
@@ -47,6 +49,7 @@ class Fallbacks:
     strict: bool
     reported: set[str]
     lazy: bool | None = False
+    global_draws: GlobalDraws | None = None
     ran: bool = False
     resized_by: dict[Hashable, Any] = field(default_factory=dict)
     left_device: dict[Hashable, torch.device] = field(default_factory=dict)
@@ -60,10 +63,11 @@ class Fallbacks:
         call = partial(on_default_stream, partial(self._call, transform, unpack))
         return self.run(call, group, f"{name_step(transform)} needs it")
 
-    def on_batch(self, name: str, function: Callable[[Any], Any], batch: Any, read_back: bool = True) -> Any:
-        """Call the user's code with a whole batch. Without `read_back`, its result goes straight to the loop."""
+    def on_batch(self, name: str, step: Any, call: Callable[[Any], Any], batch: Any, read_back: bool = True) -> Any:
+        """`call` the user's `step` with a whole batch. Without `read_back`, its result goes straight to the loop."""
         self.ran = True
-        return on_default_stream(partial(self._anywhere, name, function), batch, read_back)
+        with self._generators_for(step):
+            return on_default_stream(partial(self._anywhere, name, call), batch, read_back)
 
     def send_back(self, group: Group) -> Group:
         """Have what a step left on the host, since it could not run on the device, go there for the next pass."""
@@ -88,7 +92,7 @@ class Fallbacks:
     def run(self, function: Callable[[Any], Any], group: Group, reason: str) -> Group:
         """The group of what `function` makes of each sample, which it may write to. An error notes its row."""
         self.ran, samples, results = True, self.finished(group, reason).data, Each()
-        for row in range(len(samples)):  # not `each`, which would take a StopIteration for the end
+        for row in range(len(samples)):  # not `each`, as a sample is freed once it is done
             sample, samples[row] = samples[row], None
             try:
                 results.append(function(sample))
@@ -96,6 +100,9 @@ class Fallbacks:
                 vars(error)[FAILED_ROW] = row
                 raise
         return Group(group.paths, results, private=True)
+
+    def _generators_for(self, step: Any) -> AbstractContextManager[Any]:
+        return self.global_draws.around(step, self.reported) if self.global_draws else nullcontext()
 
     def _anywhere(self, name: str, function: Callable[[Any], Any], data: Any) -> Any:
         """`function(data)`, on the host in as far as torch refuses to do it on the device."""
@@ -128,7 +135,8 @@ class Fallbacks:
             data = transform(*data, **options) if unpack and isinstance(data, tuple) else transform(data, **options)
             return apply_pending_transforms(data, None, dict(overrides)) if overrides else data
 
-        with nullcontext() if given is None else users_default_device():  # MONAI's own steps fail under one
+        # MONAI's own steps fail under a default device.
+        with nullcontext() if given is None else users_default_device(), self._generators_for(transform):
             data = self._anywhere(name_step(transform), call, data)
         if given is not None:
             data = self._without_buffers(data, given)

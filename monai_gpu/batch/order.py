@@ -19,7 +19,8 @@ import torch
 
 from monai_gpu.batch.steps import Step, is_plain, walk
 
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "torchvision", "numpy", "scipy"}
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "numpy", "scipy"}
+_LIBRARIES |= {"torchvision", "torchio", "cucim"}
 _VALUES = (str, bytes, int, float, type(None), np.generic, torch.dtype)
 _ARRAYS = (torch.Tensor, np.ndarray)
 _STATEFUL = (list, dict, set, *_ARRAYS, np.random.RandomState, np.random.Generator, mt.Transform)
@@ -33,7 +34,7 @@ class Order:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._leaves = [step for _, step in walk(steps) if step.children is None]
         choosers = [one.transform for _, one in walk(steps) if one.children and not is_plain(one.transform)]
-        reached = [list(_reach(step.transform)) for step in self._leaves]
+        reached = [list(reach(step.transform)) for step in self._leaves]
         self._drawers = [part for parts in reached for part in parts if _draws(part)] + choosers
         self._states = list(map(_states, reached))
         self._falling_back = [
@@ -56,7 +57,7 @@ class Order:
         """The identities of the transforms that may share state."""
         states, unseen = self._states.copy(), []
         for place in self._falling_back:
-            parts = list(_reach(self._leaves[place].transform))
+            parts = list(reach(self._leaves[place].transform))
             if len(parts) > _MOST_PARTS:
                 return {id(step.transform) for step in self._leaves}
             states[place] = _states(parts)
@@ -72,7 +73,12 @@ class Order:
 
 def is_monais(part: Any) -> bool:
     """Whether a function or an object's class is MONAI's own, or ours."""
-    return _module_of(part).partition(".")[0] in ("monai", "monai_gpu")
+    return module_of(part).partition(".")[0] in ("monai", "monai_gpu")
+
+
+def is_library(part: Any) -> bool:
+    """Whether a function or an object's class comes from a library that is known to hold none of the user's state."""
+    return module_of(part).partition(".")[0] in _LIBRARIES
 
 
 def _states(parts: list[Any]) -> dict[int, Any]:
@@ -91,11 +97,11 @@ def _is_unseen(step: Step, parts: list[Any]) -> bool:
     return foreign or isinstance(step.transform, mt.RandomizableTrait)
 
 
-def _module_of(part: Any) -> str:
+def module_of(part: Any) -> str:
     return str(getattr(part if isinstance(part, FunctionType | MethodType | type) else type(part), "__module__", ""))
 
 
-def _reach(root: Any) -> Iterator[Any]:
+def reach(root: Any) -> Iterator[Any]:
     """`root` and what it can get at, through attributes, closures and the globals that its code names."""
     todo = [root]
     seen: dict[int, Any] = {}
@@ -116,15 +122,14 @@ def _inside(part: Any) -> list[Any]:
         return [part.__func__, part.__self__]
     if isinstance(part, staticmethod | classmethod | property):
         return [part.fget if isinstance(part, property) else part.__func__]
-    is_library = _module_of(part).partition(".")[0] in _LIBRARIES
     if isinstance(part, FunctionType):
-        return _closure(part) + ([] if is_library else _globals(part))
+        return _closure(part) + ([] if is_library(part) else _globals(part))
     if isinstance(part, type):
-        return [] if is_library else [*vars(part).values(), *part.__bases__]
+        return [] if is_library(part) else [*vars(part).values(), *part.__bases__]
     if isinstance(part, ModuleType):
         return []  # `_globals` has taken what is named
     slots = [getattr(part, name, None) for base in type(part).__mro__ for name in vars(base).get("__slots__", ())]
-    return [*getattr(part, "__dict__", {}).values(), *([] if is_library else [type(part), *slots])]
+    return [*getattr(part, "__dict__", {}).values(), *([] if is_library(part) else [type(part), *slots])]
 
 
 def _closure(function: FunctionType) -> list[Any]:

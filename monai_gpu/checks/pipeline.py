@@ -6,8 +6,9 @@ import copy
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,11 @@ import torch
 from monai.data import list_data_collate
 from monai.transforms import Compose, Cropd, MapTransform, MultiSampleTrait, RandomizableTransform
 
+from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.compose import BatchCompose
+from monai_gpu.batch.engine import Engine, Options
+from monai_gpu.batch.global_draws import GlobalDraws
+from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.steps import is_mixing
 from monai_gpu.checks.artefacts import known_cause, remove_artefacts
@@ -81,6 +86,7 @@ def check_pipeline(
     try:
         _report_parity(report, "values", exact)
         _report_rare_steps(report, exact)
+        _report_global_draws(report, unmixed)
         if report.passed:
             _report_speed(report, unmixed, device)
     except ChainError:
@@ -252,6 +258,20 @@ def _report_rare_steps(report: Report, tail: _Tail) -> None:
             _report_parity(report, "prob=1", tail.changed(_always_fire))
         except ChainError as error:
             report.add("prob=1", f"not compared, as stock MONAI fails when every step fires: {error}")
+
+
+def _report_global_draws(report: Report, tail: _Tail) -> None:
+    """Run the steps as a loader would, and pass on what it would warn of."""
+    chain, draws = tail.changed(_always_fire).seeded(), GlobalDraws(np.random.RandomState(tail.seed))
+    bound = Chain(chain, draws)
+    # What fails only when every step fires has been reported.
+    with _global_seed(tail.seed), warnings.catch_warnings(), suppress(Exception):
+        warnings.simplefilter("ignore")
+        for batch in tail.batches * 2:  # the first call only raises the suspicion
+            samples = Samples.of([sample for _, sample in batch], bool(chain.map_items))
+            Engine(Options(), reported=bound.reported).trace(bound, samples)
+    for message in draws.found:
+        report.add("seeding", message)
 
 
 def _first_to_differ(tail: _Tail) -> str:

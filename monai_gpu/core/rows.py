@@ -34,6 +34,8 @@ def each(function: Callable[..., Any], *arguments: Any) -> Any:
     results = Each()
     try:
         results.extend(map(function, *[one if type(one) is Each else itertools.repeat(one) for one in arguments]))
+        if len(results) < len(arguments[list(map(type, arguments)).index(Each)]):
+            raise StopIteration  # `map` took it for the end
     except Exception as error:
         vars(error).setdefault(FAILED_ROW, len(results))
         raise

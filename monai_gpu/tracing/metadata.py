@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from functools import cache, reduce
 from itertools import repeat
@@ -117,6 +118,8 @@ class Metadata:
         self.records = []
 
     def move(self, matrix: np.ndarray, mask: int) -> None:
+        if (axes := self.affines.shape[-1] - 1) > 3:  # as MONAI does
+            warnings.warn(f"Only 2d and 3d affine are supported, got {axes}d input.", stacklevel=1)
         self.moves.append(matrix)
         self.moved |= mask
 

@@ -3,6 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _Verbatim(str):
@@ -46,6 +52,19 @@ def _extend_message(error: BaseException, text: str) -> bool:
         return True
     error.args = before  # the class builds its message some other way
     return False
+
+
+def stop_iteration_is_an_error(function: Callable[P, T]) -> Callable[P, T]:
+    """Around code that may run inside a loader's ``__next__``, where one would end the epoch as if it were whole."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except StopIteration as error:
+            raise RuntimeError(f"A step raised StopIteration, as an exhausted iterator does: {error}") from error
+
+    return guarded
 
 
 def name_step(step: object, with_keys: bool = True) -> str:

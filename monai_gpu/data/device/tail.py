@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from monai.transforms import Compose
 
 from monai_gpu.batch.chain import Chain
+from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.seeding import Place, Seeder
 from monai_gpu.data.datasets.split import Cut, SplitDataset
@@ -31,6 +33,9 @@ class Tail:
         cut: the chain. If the tail does not start with a boundary, one is made to fit each batch.
         device: where it runs.
         number: tells this tail's random streams from those of the dataset and of other tails.
+
+    Attributes:
+        R: stands in for the global generators. It is restored or seeded in place, never replaced.
     """
 
     def __init__(self, cut: Cut, device: torch.device, number: int) -> None:
@@ -39,13 +44,16 @@ class Tail:
         self._seeder = Seeder([(self._whole, cut.place)], salt=number + 1)
         self.boundary = self.steps[0] if self.steps and isinstance(self.steps[0], Boundary) else None
         self.map_items = int(self._whole.map_items)
-        self.device = device
+        self.device, self._number = device, number
+        self.R = np.random.RandomState(0)
+        self._global_draws = GlobalDraws(self.R)
         self._chains: dict[tuple[Hashable, ...] | None, Chain] = {}
         if self.boundary is not None:
             self.boundary.device = self.device
 
     def seed_epoch(self, seed: int) -> None:
         self._seeder.seed(seed)
+        self.R.seed([*divmod(seed, 1 << 32), self._number])
 
     def seed_item(self, seed: int) -> None:
         self._whole.set_random_state(seed=seed)
@@ -55,7 +63,7 @@ class Tail:
         keys = None if self.boundary is not None else _keys_to_copy(samples, bool(self.steps))
         if keys not in self._chains or not self._chains[keys].is_current():
             steps = self.steps if self.boundary is not None else (self._copy_of(keys), *self.steps)
-            self._chains[keys] = Chain(_with_steps(self._whole, steps))
+            self._chains[keys] = Chain(_with_steps(self._whole, steps), self._global_draws)
         return self._chains[keys]
 
     @cached_property

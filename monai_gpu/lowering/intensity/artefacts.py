@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from numbers import Real
@@ -123,6 +124,17 @@ def _ringing(alpha: float, size: Shape) -> Callable[[torch.Tensor], torch.Tensor
     return partial(_truncate_spectrum, radius=(1 - alpha) * max(size) * math.sqrt(2) / 2)
 
 
+def _warn_if_flat(rows: np.ndarray, results: torch.Tensor, *_: Any) -> None:
+    """MONAI's warning, where the statistics can be read without waiting for a device."""
+    for line in results.tolist() if results.device.type == "cpu" else ():
+        if (value := line[0][Statistic.MIN]) == line[0][Statistic.MAX]:
+            warnings.warn(
+                f"The image's intensity is a single value {value}. The original image is simply returned, no "
+                "histogram shift is done.",
+                stacklevel=1,
+            )
+
+
 @lowers(mt.RandHistogramShift, mt.RandHistogramShiftd, needs="_do_transform")
 def rand_histogram_shift(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shifter", t), call.images()
@@ -136,7 +148,8 @@ def rand_histogram_shift(t: Any, call: Call) -> None:
     heights, counts = torch.from_numpy(np.concatenate(curves).astype(np.float32)), np.array(list(map(len, curves)))
     knots = Dense(tuple(heights.shape), heights)
     for image in only(images, fired):
-        of = partial(Measured, image.measure())
+        measure = image.measure()
+        measure.report, of = _warn_if_flat, partial(Measured, measure)
         low, curve = of(Statistic.MIN), Field(knots, counts.cumsum() - counts, (0,) * image.ndim)
         image.compute(
             Pointwise(Code.CURVE, low, of(Statistic.RANGE_OR_ONE), counts[:, None] - 1.0, field=curve),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -146,4 +147,6 @@ def squeeze_dim(t: Any, call: Call) -> None:
             affines, squeezes = volumes.metadata.current_affines(), converter.update_meta and dim > 0
             if squeezes and affines.shape[1] > dim:
                 affines = np.delete(np.delete(affines, dim - 1, 1), dim - 1, 2)
+            for affine in affines[np.linalg.det(affines) == 0] if squeezes else ():
+                warnings.warn(f"After SqueezeDim, img.affine is ill-posed: \n{torch.from_numpy(affine)}.", stacklevel=1)
             volumes.metadata.set_affines(affines, max(1, min(affines.shape[1], volumes.ndim) - 1) if squeezes else None)
