@@ -145,8 +145,9 @@ def squeeze_dim(t: Any, call: Call) -> None:
         volumes.apply(Apply(partial(torch.squeeze, dim=dim), shape, volumes.dtype))
         if volumes.metadata:
             affines, squeezes = volumes.metadata.current_affines(), converter.update_meta and dim > 0
+            before = affines
             if squeezes and affines.shape[1] > dim:
                 affines = np.delete(np.delete(affines, dim - 1, 1), dim - 1, 2)
-            for affine in affines[np.linalg.det(affines) == 0] if squeezes else ():
+            for affine in before[np.linalg.det(affines) == 0] if squeezes else ():
                 warnings.warn(f"After SqueezeDim, img.affine is ill-posed: \n{torch.from_numpy(affine)}.", stacklevel=1)
             volumes.metadata.set_affines(affines, max(1, min(affines.shape[1], volumes.ndim) - 1) if squeezes else None)

@@ -60,7 +60,7 @@ def like_cucim(_=None):
 
 STOCK = {
     "noise": lambda: mt.Lambdad("image", mt.SignalRandAddGaussianNoise((0.1, 0.1))),
-    "deepedit": lambda: DiscardAddGuidanced("image", 2, 0.5, ["a"]),
+    "deepedit": lambda: mt.Compose([mt.ToNumpyd("image"), DiscardAddGuidanced("image", 2, 0.5, ["a"])]),
     "cucim": like_cucim,
     "torchio": needing("torchio", lambda _: mt.RandTorchIOd("image", "RandomGamma")),
     "torchio's noise": needing("torchio", lambda _: mt.TorchIOd("image", "RandomNoise")),
