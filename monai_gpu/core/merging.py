@@ -70,7 +70,7 @@ def merge_runs(entries: Sequence[Entry], count: int) -> list[Entry]:
     size = dtype = None
     for entry in entries:
         if type(entry.op) is not RunEnd:
-            size, dtype = _size_after(entry, size, count), _dtype_after(entry, dtype, count)
+            size, dtype = size_after(entry, size, count), _dtype_after(entry, dtype, count)
             if type(entry.op) is not Tensors:
                 members.append(_Member(len(merged), entry.mask, size))
             merged.append(entry)
@@ -83,7 +83,7 @@ def merge_runs(entries: Sequence[Entry], count: int) -> list[Entry]:
     return [entry for entry in merged if entry.mask]
 
 
-def _size_after(entry: Entry, size: Any, count: int) -> Any:
+def size_after(entry: Entry, size: Any, count: int) -> Any:
     if not isinstance(entry.op, Tensors | View | Warp | Filter | Apply):
         return size
     rows = rows_of(entry.mask)

@@ -2,6 +2,6 @@
 
 from monai_gpu.lowering.croppad import crops, label_crops, pads  # noqa: F401
 from monai_gpu.lowering.intensity import artefacts, dropout, normalisation, scaling  # noqa: F401
-from monai_gpu.lowering.post import discrete  # noqa: F401
+from monai_gpu.lowering.post import activations, discrete  # noqa: F401
 from monai_gpu.lowering.spatial import deformations, flips, resizes, warps  # noqa: F401
 from monai_gpu.lowering.utility import items  # noqa: F401

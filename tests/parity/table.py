@@ -272,6 +272,9 @@ PLUMBING = [
     Row("AsDiscrete", {"threshold": 2.0}),
     Row("AsDiscrete", {"rounding": "torchrounding"}, keys=("image",)),
     Row("AsDiscrete", {"argmax": PerKey([True, False]), "to_onehot": 4}),
+    Row("AsDiscrete", {"argmax": True, "dim": -1, "dtype": torch.int64}),
+    Row("Activations", {"sigmoid": True}, keys=("image",)),
+    Row("Activations", {"softmax": True, "other": torch.tanh}, keys=("image",)),
 ]
 
 ROWS = CROPS + GEOMETRY + INTENSITY + ARTEFACTS + PLUMBING

@@ -1,0 +1,115 @@
+"""The argmax over the channels of what ops make of one row's scores, without holding all of that at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_gpu import backends
+from monai_gpu.backends import table
+from monai_gpu.core.executor import Work, execute
+from monai_gpu.core.ops import Apply, Cast, Filter, Op, Taps, is_lossless
+from monai_gpu.core.rows import Shape
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
+from monai_gpu.utils.memory import allocate
+
+CHUNK_VOXELS = 1 << 24  # of all the classes that are resampled together
+_FEWEST_VOXELS = 64  # the CPU kernel needs a whole vector
+_Axis = tuple[np.ndarray, np.ndarray]  # two offsets and two weights for each output. Padding has the offset -1.
+
+
+def class_dtype(classes: int) -> torch.dtype:
+    return torch.uint8 if classes <= 256 else torch.int32
+
+
+def argmax(
+    scores: torch.Tensor, ops: Sequence[Op], size: Shape, dtype: torch.dtype, softmax: bool, backend: str | None
+) -> torch.Tensor:
+    """One channel with the number of the best class.
+
+    `ops` treat all channels alike, and give a result of `size` and `dtype`. A `softmax` that follows them is not
+    computed: it keeps the order of the scores, unless one is NaN or infinite.
+    """
+    scores, numbers, compete = scores.detach().resolve_neg(), class_dtype(len(scores)), _compete
+    if backends.choose(backend, scores.device) == "numba" and {scores.dtype, dtype} <= set(table.DTYPES):
+        from monai_gpu.backends.numba_backend import argmax as kernels
+
+        if dtype is torch.float32 and (axes := _separable(scores, ops)):
+            return kernels.compete_between_voxels(scores, axes, softmax, numbers).view(1, *size)
+        if math.prod(size) >= _FEWEST_VOXELS:
+            compete = kernels.compete
+    together = max(CHUNK_VOXELS // math.prod(size), 1) if ops else len(scores)
+    if compete is _compete and not softmax and together >= len(scores):
+        return _run(scores, ops, size, dtype, backend).argmax(0, keepdim=True).to(numbers)
+    winners = allocate((1, *size), numbers, scores.device)
+    best: Any = allocate(size, dtype, scores.device) if softmax or together < len(scores) else None
+    for first in range(0, len(scores), together):
+        part = _run(scores[first : first + together], ops, size, dtype, backend)
+        compete(part, first, winners, best)
+        del part
+    return winners.masked_fill_(~(best < math.inf), 0) if softmax else winners
+
+
+def _run(scores: torch.Tensor, ops: Sequence[Op], size: Shape, dtype: torch.dtype, backend: str | None) -> torch.Tensor:
+    if not ops and scores.is_contiguous():
+        return scores
+    ops = [op._replace(full_shape=(len(scores), *op.full_shape[1:])) if type(op) is Apply else op for op in ops]
+    result = allocate((len(scores), *size), dtype, scores.device)
+    execute([Work.of(Tensors.of([scores]), ops, Tensors.of([result]))], scores.device, backends.provider(backend))
+    return result
+
+
+def _compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor) -> None:
+    for number, score in enumerate(scores, first):
+        if number:
+            winners.masked_fill_(~((score <= best) | best.isnan()), number)
+            torch.maximum(best, score, out=best)
+        else:
+            winners.zero_()
+            best.copy_(score)
+
+
+def _separable(scores: torch.Tensor, ops: Sequence[Op]) -> list[_Axis] | None:
+    """`ops` as three axes of two taps, if they are one linear interpolation among views and paddings with zeros."""
+    lines = zip(scores.shape[1:], scores.stride()[1:], strict=True)
+    axes = [(np.tile(np.arange(length) * stride, (2, 1)), np.full((2, length), 0.5)) for length, stride in lines]
+    blended = False
+    for op in ops:
+        if type(op) is View:
+            parts = zip(op.parts(), op.shape, strict=True)
+            axes = [_picked(axes[axis], start + step * np.arange(length)) for (axis, start, step), length in parts]
+        elif type(op) is Filter and not op.linear and not op.fill:
+            picks = [np.where(taps.count > 0, taps.first, -1) for taps in op.taps]
+            axes = list(map(_picked, axes, picks))
+        elif type(op) is Filter and op.linear and not blended and all(map(_is_linear, op.taps)):
+            axes, blended = list(map(_blended, axes, op.taps)), True
+        elif not (type(op) is Cast and is_lossless(torch.float32 if blended else scores.dtype, op.dtype)):
+            return None
+    flat = np.zeros((2, 1), np.int64), np.full((2, 1), 0.5)
+    axes = [(np.maximum(offsets, 0), np.where(offsets < 0, 0, weights)) for offsets, weights in axes]
+    return [flat, *axes][-3:] if blended else None
+
+
+def _is_linear(taps: Taps) -> bool:
+    return taps.weights is not None and len(taps.weights) <= 2 and bool((taps.weights >= 0).all())
+
+
+def _picked(axis: _Axis, indices: np.ndarray) -> _Axis:
+    return np.where(indices < 0, -1, axis[0][:, indices]), axis[1][:, indices]
+
+
+def _blended(axis: _Axis, taps: Taps) -> _Axis:
+    """Where one tap is unused or reads padding, both read the other's voxel: 0 times infinity would be NaN."""
+    assert taps.weights is not None
+    steps, sources = np.arange(2)[:, None], axis[0][0]
+    reached = taps.first + steps
+    used = (steps < taps.count) & (reached >= 0) & (reached < len(sources))
+    offsets = np.where(used, sources[reached.clip(0, len(sources) - 1)], -1)
+    weights = np.where(offsets < 0, 0, taps.weights.astype(np.float64) / (1 if taps.divisor is None else taps.divisor))
+    alone = (offsets < 0).any(0)
+    return np.where(alone, offsets.max(0), offsets), np.where(alone, weights.sum(0) / 2, weights)

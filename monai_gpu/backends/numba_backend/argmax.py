@@ -1,0 +1,196 @@
+"""The class with the highest score at each voxel. As in torch, the first wins a tie, and the first NaN beats all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_gpu.backends import table
+from monai_gpu.backends.numba_backend.compiling import inline, names, piece
+from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
+from monai_gpu.backends.numba_backend.threads import run_together, threads_for
+from monai_gpu.backends.numba_backend.tiles import words
+from monai_gpu.backends.numba_backend.vectors import LANES, convert, multiply_add, where
+from monai_gpu.utils.memory import allocate
+
+_BLOCK = 1024  # voxels, whose best scores stay in the first-level cache
+_BLOCKS_PER_CLAIM = 64
+_PLANE_BYTES = 1 << 18  # two planes of a tile stay in the second-level cache
+_WIDEST = 10 * LANES
+
+# What both kernels are asked, and then what each alone is.
+_CLAIMED, _SCORES, _PITCH, _CLASSES, _WINNERS, _OWN = range(6)
+_VOXELS, _FIRST, _BEST = range(_OWN, _OWN + 3)
+_SOFTMAX, _TALL, _WIDE, _SCRATCH, _SCRATCH_BYTES, _THREAD, _AXES = range(_OWN, _OWN + 7)
+
+
+def compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None) -> None:
+    """Let the classes from `first` on challenge the `winners` so far, whose scores are `best`.
+
+    `best` may be None if there are no other classes. Each class is contiguous, and has at least `LANES` voxels.
+    """
+    voxels, work = winners.numel(), table.exact_work_dtype(scores.dtype)
+    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr()
+    request = np.array([*head, voxels, first, 0 if best is None else best.data_ptr()], np.int64)
+    kernel = _competer(*names(scores.dtype, work, winners.dtype))
+    threads = threads_for(voxels // (_BLOCK * _BLOCKS_PER_CLAIM))
+    run_together(kernel, request.ctypes.data, threads, (scores, winners, best, request))
+
+
+@inline
+def _beats(score: Any, best: Any) -> Any:
+    return (score > best) | ((score != score) & (best == best))
+
+
+@piece
+def _competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
+    def run(address: int) -> None:
+        request, best, winners = words(address), on_stack(_BLOCK, work), on_stack(_BLOCK, "int32")
+        voxels, first = request[_VOXELS], request[_FIRST]
+        kept, found = pointer(request[_BEST], stored, work), pointer(request[_WINNERS], numbers, "int32")
+        for _ in range(0, voxels, _BLOCK * _BLOCKS_PER_CLAIM):
+            # The voxels after the last whole vector go with the claim that holds that vector.
+            start = claim(request + _CLAIMED) * (_BLOCK * _BLOCKS_PER_CLAIM)
+            stop = start + _BLOCK * _BLOCKS_PER_CLAIM
+            stop = start if start + LANES > voxels else voxels if stop + LANES > voxels else stop
+            for block in range(start, stop, _BLOCK):
+                count, last = min(_BLOCK, stop - block), stop - LANES - block
+                scores = pointer(request[_SCORES], stored, work) + block
+                for i in range(0, count, LANES):
+                    at = min(i, last)
+                    store(best + i, load(kept + (block + at)) if first else load(scores + at))
+                    store(winners + i, load(found + (block + at)) if first else convert(0, winners))
+                for c in range(0 if first else 1, request[_CLASSES]):
+                    for i in range(0, count, LANES):
+                        score, top = load(scores + (c * request[_PITCH] + min(i, last))), load(best + i)
+                        wins = _beats(score, top)
+                        store(best + i, where(wins, score, top))
+                        store(winners + i, where(wins, first + c, load(winners + i)))
+                for i in range(0, count, LANES):
+                    store(found + (block + min(i, last)), load(winners + i))
+                    if request[_BEST]:
+                        store(kept + (block + min(i, last)), load(best + i))
+
+    return run
+
+
+def compete_between_voxels(
+    scores: torch.Tensor, axes: Sequence[tuple[np.ndarray, np.ndarray]], softmax: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    """The winners of linearly interpolated `scores`, of which only a few rows exist at a time.
+
+    Each of three `axes` has two rows of offsets into a class, and two of their weights. Scores are blended in float64
+    and compared in float32, as MONAI's are. After a `softmax`, NaN and infinity would have made all of them NaN.
+    """
+    depth, height, width = (offsets.shape[1] for offsets, _ in axes)
+    padded = width + -width % LANES
+    tables = [*axes[:2], tuple(np.pad(part, ((0, 0), (0, padded - width))) for part in axes[2])]
+    tables = [tuple(map(np.ascontiguousarray, pair)) for pair in tables]
+    winners = allocate((1, depth, height, padded), dtype, scores.device)
+    wide = LANES * math.ceil(padded / LANES / math.ceil(padded / _WIDEST))
+    tall = min(max(_PLANE_BYTES // (8 * len(scores) * wide), 6), 32, height)
+    threads = threads_for(winners.numel() * len(scores) >> 17)
+    room = 8 * wide * (2 * tall * len(scores) + 2)
+    scratch = np.empty(threads * room + 64, np.uint8)
+    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr()
+    own = softmax, tall, wide, scratch.ctypes.data + -scratch.ctypes.data % 64, room, 0
+    listed = [
+        word for offsets, weights in tables for word in (offsets.shape[1], offsets.ctypes.data, weights.ctypes.data)
+    ]
+    request = np.array([*head, *own, *listed], np.int64)
+    kernel = _blender(*names(scores.dtype, dtype))
+    run_together(kernel, request.ctypes.data, threads, (scores, winners, tables, scratch, request))
+    return winners[..., :width]
+
+
+@inline
+def _axis(request: Any, axis: int) -> tuple[int, Any, Any]:
+    entry = request + (_AXES + 3 * axis)
+    return entry[0], words(entry[1]), pointer(entry[2], "float64", "float64")
+
+
+@inline
+def _blend_along_x(row: Any, line: Any, request: Any, left: int, count: int) -> None:
+    width, offsets, weights = _axis(request, 2)
+    for i in range(0, count, LANES):
+        low = gather(line, offsets + (left + i)) * load(weights + (left + i))
+        store(
+            row + i, multiply_add(gather(line, offsets + (width + left + i)), load(weights + (width + left + i)), low)
+        )
+
+
+@inline
+def _blend_plane(
+    plane: Any, rows: Any, source: Any, request: Any, top: int, bottom: int, left: int, count: int
+) -> None:
+    """Blend a tile of one plane of the source along x and y. It is stored by row, vector and class."""
+    (height, offsets, weights), classes = _axis(request, 1), request[_CLASSES]
+    for c in range(classes):
+        near, far, held_near, held_far = rows, rows + count, -1, -1
+        for y in range(top, bottom):
+            if offsets[y] == held_far or offsets[height + y] == held_near:
+                near, far, held_near, held_far = far, near, held_far, held_near
+            if offsets[y] != held_near:
+                held_near = offsets[y]
+                _blend_along_x(near, source + (c * request[_PITCH] + held_near), request, left, count)
+            if offsets[height + y] != held_far:
+                held_far = offsets[height + y]
+                _blend_along_x(far, source + (c * request[_PITCH] + held_far), request, left, count)
+            row, a, b = plane + ((y - top) * count * classes + c * LANES), weights[y], weights[height + y]
+            for i in range(0, count, LANES):
+                store(row + i * classes, multiply_add(load(far + i), b, load(near + i) * a))
+
+
+@inline
+def _winner(near: Any, far: Any, a: float, b: float, classes: int, softmax: int) -> Any:
+    best, winner = convert(multiply_add(load(far), b, load(near) * a), "float32"), convert(0, "int32")
+    for c in range(1, classes):
+        score = convert(multiply_add(load(far + c * LANES), b, load(near + c * LANES) * a), "float32")
+        wins = _beats(score, best)
+        best, winner = where(wins, score, best), where(wins, c, winner)
+    return where(best < math.inf, winner, 0) if softmax else winner
+
+
+@piece
+def _blender(stored: str, numbers: str) -> Callable[..., None]:
+    def run(address: int) -> None:
+        request = words(address)
+        depth, z_offsets, z_weights = _axis(request, 0)
+        height, _, y_weights = _axis(request, 1)
+        width, _, x_weights = _axis(request, 2)
+        classes, tall, wide = request[_CLASSES], request[_TALL], request[_WIDE]
+        scores, found = pointer(request[_SCORES], stored, "float64"), pointer(request[_WINNERS], numbers, "int32")
+        rows = pointer(request[_SCRATCH] + claim(request + _THREAD) * request[_SCRATCH_BYTES], "float64", "float64")
+        across = (width + wide - 1) // wide
+        tiles = (height + tall - 1) // tall * across
+        for _ in range(tiles):
+            tile = claim(request + _CLAIMED)
+            if tile >= tiles:
+                break
+            top, left = tile // across * tall, tile % across * wide
+            bottom, count = min(top + tall, height), min(wide, width - left)
+            near, far, held_near, held_far = rows + 2 * wide, rows + (2 + tall * classes) * wide, -1, -1
+            for z in range(depth):
+                if z_offsets[z] == held_far or z_offsets[depth + z] == held_near:
+                    near, far, held_near, held_far = far, near, held_far, held_near
+                if z_offsets[z] != held_near:
+                    held_near = z_offsets[z]
+                    _blend_plane(near, rows, scores + held_near, request, top, bottom, left, count)
+                if z_offsets[depth + z] != held_far:
+                    held_far = z_offsets[depth + z]
+                    _blend_plane(far, rows, scores + held_far, request, top, bottom, left, count)
+                a, b = z_weights[z], z_weights[depth + z]
+                for y in range(top, bottom):
+                    share = (a + b) * (y_weights[y] + y_weights[height + y])
+                    for i in range(0, count, LANES):
+                        at = ((y - top) * count + i) * classes
+                        winner = _winner(near + at, far + at, a, b, classes, request[_SOFTMAX])
+                        # Where all is padding, the weights are 0 and the voxels are any, which may be NaN.
+                        inside = (load(x_weights + (left + i)) + load(x_weights + (width + left + i))) * share > 0
+                        store(found + ((z * height + y) * width + left + i), where(inside, winner, 0))
+
+    return run
