@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
-from monai_gpu.core.ops import Dense, Measure, Measured, Op
+from monai_gpu.core.ops import Dense, Measure, Measured, Op, Warp
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Entry, full_mask, listed, rows_of
 from monai_gpu.core.stages import Application, Pass, Reduction, Stage, Upload
@@ -138,6 +138,11 @@ class _Task:
             target = _part(self.work.target, self.work.mask, mask)
             if (target.dtype, target.channels, target.size) != (stage.dtype, stage.channels, stage.size):
                 raise AssertionError(f"monai_gpu planned {stage} for {target}")  # kernels check nothing
+        elif source.is_transposed and source.ordinary and type(stage.sampler) is not Warp:
+            strides = source.layout[0, -stage.window.rank :]
+            for view in filter(None, (stage.window, stage.turn)):
+                strides = view.for_rows(0).walk(strides)[:-1]
+            target = Tensors.empty_like(strides, len(source), stage.channels, stage.size, stage.dtype)
         else:  # autograd would take a write to one row of a tensor for a change to all of them
             try:
                 target = Tensors.empty(

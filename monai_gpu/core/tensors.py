@@ -15,6 +15,8 @@ from monai_gpu.utils.arrays import HostArray, plain_torch
 from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.memory import allocate
 
+LARGE_VOXELS = 1 << 18  # from here on a volume does not fit in the cache, and is read in the order of its memory
+
 
 def split_shape(shape: Sequence[int]) -> tuple[Shape, Shape]:
     """The channel axis and the spatial ones. What is too flat for an image, such as classes, has no channel axis."""
@@ -88,6 +90,14 @@ class Tensors:
         return Tensors.packed(allocate((count_voxels(count, channels, size),), dtype, device), count, channels, size)
 
     @staticmethod
+    def empty_like(strides: np.ndarray, count: int, channels: Shape, size: Any, dtype: torch.dtype) -> Tensors:
+        """New arrays on the host, whose spatial axes lie in memory in the order of these `strides`."""
+        order = np.argsort(-np.abs(strides), kind="stable").tolist()
+        back = [*range(len(channels)), *(len(channels) + np.argsort(order)).tolist()]
+        shapes = [channels + tuple(one[axis] for axis in order) for one in listed(size, count)]
+        return Tensors.of([allocate(shape, dtype, torch.device("cpu")).permute(back) for shape in shapes])
+
+    @staticmethod
     def scattered(count: int, parts: Sequence[tuple[np.ndarray, Tensors]]) -> Tensors:
         """`count` rows, of which each part gives some. Rows that none gives must not be used."""
         like = parts[0][1]
@@ -107,6 +117,12 @@ class Tensors:
     def shape(self) -> Any:
         """The full shape, for all rows or for each."""
         return each(self.channels.__add__, self.size)
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the first row is large, on the host, and has its last axis strided, as a scan has from its file."""
+        size = first(self.size)
+        return math.prod(size) >= LARGE_VOXELS and self.layout[0, -1] > 1 < size[-1] and self.device.type == "cpu"
 
     def for_rows(self, rows: np.ndarray | int) -> Tensors:
         rows = np.array([rows]) if isinstance(rows, int) else rows

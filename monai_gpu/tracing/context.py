@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data import get_track_meta
 
 from monai_gpu import backends
 from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.merging import RunEnd
+from monai_gpu.core.ops import Apply, Warp
 from monai_gpu.core.rows import Entry, rows_of, shared, take
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
 from monai_gpu.tracing.arguments import warp_overrides
 from monai_gpu.tracing.history import Record
 from monai_gpu.tracing.volumes import Volumes
@@ -67,14 +70,22 @@ class Context:
         for volumes in columns if self.lazy else ():
             volumes.ops.append(Entry(self.run_end(volumes), volumes.mask))
 
-    def compute(self, volumes: Volumes, apart: bool = False) -> list[tuple[int, Tensors]]:
-        """The result so far in memory of its own, for the rows of each mask. Rows that are `apart` share no storage."""
+    def compute(self, volumes: Volumes, apart: bool = False, any_order: bool = False) -> list[tuple[int, Tensors]]:
+        """The result so far in memory of its own, for the rows of each mask.
+
+        Rows that are `apart` share no storage. They are contiguous, unless their axes may lie in `any_order`.
+        """
+        strides = _transposed_strides(volumes) if any_order else None
         entries, results = volumes.resolved(), []
         ordinary = all(entry.op.ordinary for entry in entries if type(entry.op) is Tensors)
         for (dtype, device), mask in volumes.kinds().items():
             size = shared(take(volumes.size, rows_of(mask)))
             try:
-                result = Tensors.empty(mask.bit_count(), volumes.channels, size, dtype, device, apart or not ordinary)
+                form = mask.bit_count(), volumes.channels, size, dtype
+                if strides is None or device.type != "cpu":
+                    result = Tensors.empty(*form, device, apart or not ordinary)
+                else:
+                    result = Tensors.empty_like(strides, *form)
             except (MemoryError, RuntimeError) as error:
                 if volumes.resized_by:
                     add_context(error, f"after {name_step(volumes.resized_by)}")
@@ -91,9 +102,20 @@ class Context:
             rows.update(zip(rows_of(mask).tolist(), result.bases, strict=True))
         return [rows[row] for row in range(volumes.count)]
 
-    def settle(self, volumes: Volumes, reason: str) -> None:
+    def settle(self, volumes: Volumes, reason: str, any_order: bool = False) -> None:
         """Run the waiting ops now, and go on from their result."""
         if volumes.has_ops():
             if self.watch:
                 self.watch(volumes, reason)
-            volumes.restart(self.compute(volumes))
+            volumes.restart(self.compute(volumes, any_order=any_order))
+
+
+def _transposed_strides(volumes: Volumes) -> np.ndarray | None:
+    """The strides in its source of each axis of the first row, if that is transposed and is read along its axes."""
+    (source, _), *ops = volumes.row_ops(0)
+    if not source.is_transposed or any(type(op) in (Warp, Apply) for op, _ in ops):
+        return None
+    strides: np.ndarray = source.layout[0, -volumes.rank :]
+    for op, _ in ops:
+        strides = op.walk(strides)[:-1] if type(op) is View else strides
+    return strides

@@ -123,6 +123,12 @@ class Metadata:
         self.moves.append(matrix)
         self.moved |= mask
 
+    def apply_moves(self) -> np.ndarray:
+        """The current affines, not to be written to. Later moves start from them, and so round as MONAI's do."""
+        if self.moves:
+            self.affines, self.moves = self.current_affines(), []
+        return self.affines
+
     def current_affines(self) -> np.ndarray:
         """In memory of their own."""
         if not self.moves:
@@ -161,8 +167,7 @@ class Metadata:
         return twin
 
     def for_rows(self, rows: np.ndarray) -> Metadata:
-        if self.moves:  # once for all the parts that this is split into
-            self.affines, self.moves = self.current_affines(), []
+        self.apply_moves()  # once for all the parts that this is split into
         twin = Metadata(len(rows), self.kind, take(self.states, rows), self.affines[rows], self.rank)
         twin.moved, twin.records = take_mask(self.moved, self.count, rows), take_entries(self.records, self.count, rows)
         return twin

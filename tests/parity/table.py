@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 import monai.transforms as mt
 import numpy as np
 import torch
+from monai.data import MetaTensor
 
+from tests.parity.harness import AFFINE as AFFINE_OF_SCANS
 from tests.parity.harness import KEYS, SIZES, scan
 
 
@@ -33,6 +35,7 @@ class Row:
     unequal: bool = False  # whether the samples may differ in size
     batches: bool = True  # whether the results are of one size
     inverse: bool = True
+    items: dict = field(default_factory=dict)  # what else the samples hold
     graded: bool = True  # whether the samples hold a plain number too
 
     def __str__(self):
@@ -59,7 +62,7 @@ class Row:
         sizes = [
             tuple(side + 3 * index * grows for side in self.sizes[rank]) for index in range(3 if self.batches else 1)
         ]
-        scans = [scan(size, seed, dtype=self.dtype) for seed, size in enumerate(sizes)]
+        scans = [scan(size, seed, dtype=self.dtype) | self.items for seed, size in enumerate(sizes)]
         for one in [] if self.graded else scans:
             del one["grade"]
         return scans if form == "dict" else [one["image"] for one in scans]
@@ -253,6 +256,42 @@ ARTEFACTS = [
     ),
 ]
 
+PIXDIM = ByRank([(1.2, 2.5), (2.4, 1.1, 2.0)])
+SCANS = [
+    Row("Orientation", {"axcodes": ByRank(["LP", "LSP"])}),
+    Row("Orientation", {"as_closest_canonical": True}),
+    Row("Spacing", {"pixdim": PIXDIM, "mode": WARP}),
+    Row("Spacing", {"pixdim": PIXDIM, "mode": WARP, "diagonal": True, "padding_mode": "zeros"}),
+    Row("Spacing", {"pixdim": 1.3, "align_corners": True, "dtype": None}, keys=("image",)),
+    Row("Spacing", {"pixdim": PIXDIM, "mode": WARP, "min_pixdim": 1.0, "max_pixdim": (3.0, 1.2)}),
+    Row("Spacing", {"pixdim": PIXDIM, "mode": "bicubic", "padding_mode": "reflection"}, ranks=(2,)),
+    Row("SpatialResample", forms=("array",)),
+    Row(
+        "SpatialResample",
+        {"mode": WARP, "dst_keys": "target"},
+        forms=("dict",),
+        items={"target": np.diag([2.0, 1.5, 3, 1])},
+    ),
+    Row(
+        "ResampleToMatch",
+        {"mode": WARP, "key_dst": "other"},
+        forms=("dict",),
+        items={"other": MetaTensor(torch.ones(1, 7, 9, 8), AFFINE_OF_SCANS * torch.tensor([2, 1.3, 1, 1]))},
+        ranks=(3,),
+    ),
+    Row("CropForeground", {"source_key": "image"}, forms=("dict",)),
+    Row(
+        "CropForeground",
+        {"source_key": "image", "margin": 3, "k_divisible": 4, "mode": PerKey(["edge", "constant"])},
+        forms=("dict",),
+    ),
+    Row(
+        "CropForeground",
+        {"select_fn": torch.abs, "channel_indices": 1, "margin": 1, "allow_smaller": True},
+        forms=("array",),
+    ),
+]
+
 PLUMBING = [
     Row("EnsureType", {"dtype": PerKey([torch.float16, torch.int64])}),
     Row("EnsureType", {"track_meta": False, "device": "cpu"}),
@@ -277,4 +316,4 @@ PLUMBING = [
     Row("Activations", {"softmax": True, "other": torch.tanh}, keys=("image",)),
 ]
 
-ROWS = CROPS + GEOMETRY + INTENSITY + ARTEFACTS + PLUMBING
+ROWS = SCANS + CROPS + GEOMETRY + INTENSITY + ARTEFACTS + PLUMBING

@@ -17,7 +17,11 @@ _FEWEST_VOXELS = 1 << 16
 
 def only_slices(transform: Any) -> bool:
     """Whether MONAI's `transform` returns a view of its input, at no cost for each voxel."""
-    return type(transform).__module__.startswith("monai.") and "Crop" in type(transform).__name__
+    return (
+        type(transform).__module__.startswith("monai.")
+        and "Crop" in (name := type(transform).__name__)
+        and "Foreground" not in name
+    )
 
 
 class Gain:

@@ -117,7 +117,7 @@ def _slices(volumes: Volumes, needs_crop: bool) -> list[torch.Tensor] | None:
     for row in range(volumes.count):
         (source, _), *views = volumes.row_ops(row)
         is_own = isinstance(take(source.bases, 0), torch.Tensor) and source.device == take(volumes.device, row)
-        if not is_own or (needs_crop and not views):
+        if not is_own or source.is_transposed or (needs_crop and not views):
             return None
         tensor = source.tensor(0)
         for view, _ in views:

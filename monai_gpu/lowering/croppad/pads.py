@@ -55,6 +55,12 @@ def padding(size: Shape, widths: Widths, mode: str, fill: float = 0.0) -> tuple[
 
 def _prepare(padder: Any, size: Shape, dtype: torch.dtype, given: Any) -> tuple[Widths, tuple[Filter, Any] | None]:
     widths = tuple((int(before), int(after)) for before, after in padder.compute_pad_width(size)[1:])
+    return prepare_padding(widths, size, dtype, given, padder)
+
+
+def prepare_padding(
+    widths: Widths, size: Shape, dtype: torch.dtype, given: Any, padder: Any
+) -> tuple[Widths, tuple[Filter, Any] | None]:
     if not any(map(any, widths)):
         return widths, None
     mode = pad_mode(given)
@@ -74,8 +80,8 @@ def pad_record(header: Record | None, size: Any, widths: Any, mode: Any) -> Reco
     return header and record(header, size, {"padded": Later(((0, 0),).__add__, widths), "mode": f"{mode}"})
 
 
-def _pad(image: Volumes, prepared: Any, mode: Any, header: Record | None) -> Record | None:
-    """Pad as `_prepare` said for all rows, or for each."""
+def add_padding(image: Volumes, prepared: Any, mode: Any, header: Record | None) -> Record | None:
+    """Pad as `prepare_padding` said for all rows, or for each."""
     size, ops = image.size, each(operator.itemgetter(1), prepared)
     padded = Subset.of(np.array([op is not None for op in listed(ops, image.count)]))
     if padded:
@@ -98,7 +104,7 @@ def pad(t: Any, call: Call) -> None:
     cases = list(zip(images, _modes(t, padder, padder.mode, images), strict=True))
     prepared = [each(_prepare, padder, image.size, image.dtype, mode) for image, mode in cases]
     for (image, mode), how in zip(cases, prepared, strict=True):
-        push(image, _pad(image, how, mode, call.header(padder)))
+        push(image, add_padding(image, how, mode, call.header(padder)))
 
 
 @lowers(mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd)
@@ -113,5 +119,5 @@ def resize_with_pad_or_crop(t: Any, call: Call) -> None:
     for (image, mode, box), how in zip(cases, prepared, strict=True):
         size = image.size
         cropped = crop(image, box, call.header(both.cropper))
-        padded = _pad(image, how, mode, call.header(both.padder))
+        padded = add_padding(image, how, mode, call.header(both.padder))
         push(image, record(call.header(both), size, {"pad_info": padded, "crop_info": cropped}))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import numpy as np
 import torch
 from monai import config
-from monai.networks.layers import AffineTransform
 from monai.utils import TraceKeys
 from torch.nn.functional import grid_sample
 
@@ -20,6 +19,7 @@ from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sample
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding, working_dtype
 from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.grids import monai_shrinks_aligned_warps
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
@@ -82,14 +82,6 @@ def _corners_to_faces(size: Shape) -> np.ndarray:
     return matrix
 
 
-@cache
-def _monai_shrinks_aligned_warps() -> bool:
-    """Older versions build the matrix for `align_corners=False` whatever they sample with."""
-    ramp = torch.arange(4.0, device="cpu").expand(1, 1, 4, 4)
-    shift = torch.tensor([[1.0, 0, 0], [0, 1, 1], [0, 0, 1]], device="cpu")
-    return bool(AffineTransform(align_corners=True)(ramp, shift)[0, 0, 1, 0] < 0.9)
-
-
 def draw_angles(t: Any, count: int) -> tuple[Subset, np.ndarray]:
     """The rows for which a `RandRotate` or `RandRotated` fires, and their three angles."""
     inner = getattr(t, "rand_rotate", t)
@@ -125,7 +117,7 @@ def rand_rotate(t: Any, call: Call) -> None:
                 size = part.size
                 shape, matrix = _rotation_maps(angles, size, inner.keep_size)
             sampled = matrix
-            if sampling.align_corners and _monai_shrinks_aligned_warps():
+            if sampling.align_corners and monai_shrinks_aligned_warps():
                 before, after = (as_array(each(_corners_to_faces, one)) for one in (size, shape))
                 sampled = np.linalg.inv(before) @ matrix @ after
             warp(part, shape, sampled, sampling.mode, sampling.padding)

@@ -1,0 +1,199 @@
+"""Transforms that follow an image's affine: to an orientation, to a spacing, and to the grid of another image."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import MutableMapping
+from functools import cache
+from typing import Any
+
+import monai.transforms as mt
+import nibabel
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.data.utils import compute_shape_offset, is_supported_format
+from monai.utils import SpaceKeys
+
+from monai_gpu.core.rows import Each, Shape, each, first, listed, shared
+from monai_gpu.core.views import View
+from monai_gpu.lowering.spatial.resampling import Resampler, resample_to, resampler, spatial_affine
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.metadata import Metadata, State, copy_item, meta_of
+from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.volumes import Volumes
+
+
+def _located(call: Call) -> list[tuple[Volumes, Metadata]]:
+    """The transform's images, each with its metadata."""
+    if not call.context.follows or any(type(item) is Volumes and not item.metadata for _, _, item in call.items()):
+        raise Decline("an image has no affine")
+    return [(image, image.metadata) for image in call.images() if image.metadata]
+
+
+@lowers(mt.Orientation, mt.Orientationd)
+def orientation(t: Any, call: Call) -> None:
+    inner, cases = getattr(t, "ornt_transform", t), []
+    for image, metadata in _located(call):
+        affines = metadata.apply_moves()
+        cases.append((image, metadata, affines, each(_turn, inner, Each(affines), image.size, metadata.states)))
+    for image, metadata, affines, views in cases:
+        push(image, record(call.header(inner), image.size, {"original_affine": affines}))
+        image.view(View.stack(views))
+        metadata.apply_moves()
+
+
+def _turn(t: mt.Orientation, affine: np.ndarray, size: Shape, state: State) -> View:
+    rank, labels = len(size), t.labels
+    turns = nibabel.io_orientation(spatial_affine(affine, rank))
+    if not t.as_closest_canonical:
+        if t.axcodes is None or len(t.axcodes) < rank:
+            raise Decline(f"axcodes={t.axcodes!r} does not suit {rank} axes")
+        if len(t.axcodes) > rank:
+            warnings.warn(f"axcodes={t.axcodes!r} has more axes than an image of size {size}.", stacklevel=1)
+        if labels is None and meta_of(state).get("space") == SpaceKeys.LPS and _monai_follows_space():
+            labels = ("R", "L"), ("A", "P"), ("I", "S")
+        wanted = nibabel.orientations.axcodes2ornt(t.axcodes[:rank], labels)
+        turns = None if np.isnan(turns).any() else nibabel.orientations.ornt_transform(turns, wanted)
+    if turns is None or np.isnan(turns).any():
+        raise Decline("its affine leaves an axis without a direction")
+    axes = tuple(turns[:, 0].argsort().tolist())
+    steps = tuple(int(turns[axis, 1]) for axis in axes)
+    starts = tuple(size[axis] - 1 if step < 0 else 0 for axis, step in zip(axes, steps, strict=True))
+    return View.of(tuple(size[axis] for axis in axes), axes, starts, steps)
+
+
+@cache
+def _monai_follows_space() -> bool:
+    image = MetaTensor(torch.zeros(1, 2, 2, device="cpu"), meta={"space": SpaceKeys.LPS, "affine": np.eye(3)})
+    return bool(mt.Orientation("RA", labels=None)(image).affine[0, 0] < 0)  # type: ignore[attr-defined]
+
+
+def _resampler(t: Any, inner: mt.SpatialResample, image: Volumes) -> Resampler:
+    """For one key of `t`, whose own arguments come before those of the `inner` transform that does its work."""
+    names = "mode", "padding_mode", "align_corners", "dtype"
+    own = [getattr(t, name)[image.slot] if isinstance(t, mt.MapTransform) else None for name in names]
+    return resampler(
+        image, *(getattr(inner, name) if one is None else one for name, one in zip(names, own, strict=True))
+    )
+
+
+class _Stop(Exception):
+    """Stops a `Spacing` where it would resample, and holds the grid."""
+
+
+def _stop(_: Any, dst_affine: torch.Tensor, spatial_size: Any, **__: Any) -> None:
+    raise _Stop(dst_affine.numpy(), tuple(map(int, spatial_size)))
+
+
+def _new_grid(t: mt.Spacing, affine: np.ndarray, size: Shape, options: dict[str, Any]) -> tuple[np.ndarray, Shape]:
+    """The affine and the size that `t` resamples to. It is asked itself, with an image that has no voxels."""
+    asked: Any = copy.copy(t)
+    asked.sp_resample = _stop
+    try:
+        asked(MetaTensor(torch.empty((), device="cpu").expand(1, *size), torch.from_numpy(affine)), **options)
+    except _Stop as stop:
+        return stop.args
+    raise Decline("this version of MONAI resamples otherwise")
+
+
+@lowers(mt.Spacing, mt.Spacingd)
+def spacing(t: Any, call: Call) -> None:
+    inner, cases, known = getattr(t, "spacing_transform", t), [], {}
+    if inner.recompute_affine:
+        raise Decline("recompute_affine is not fused")
+    for image, metadata in _located(call):
+        how, affines, grids = _resampler(t, inner.sp_resample, image), metadata.apply_moves(), Each()
+        options = (
+            {} if t is inner else {name: getattr(t, name)[image.slot] for name in ("align_corners", "scale_extent")}
+        )
+        for affine, size in zip(affines, listed(image.size, call.count), strict=True):
+            if (key := (affine.tobytes(), size, *options.values())) not in known:
+                known[key] = _new_grid(inner, affine, size, options)
+            grids.append(known[key])
+        cases.append((image, how, grids, Each(zip(listed(image.size, call.count), _spacings(metadata), strict=True))))
+    for image, how, grids, before in cases:
+        if t is not inner and t.ensure_same_shape and before is not cases[0][3]:
+            grids = each(_with_shape_of, grids, before, cases[0][2], cases[0][3])
+        targets, shapes = map(Each, zip(*grids, strict=True))
+        resample_to(image, targets, shared(shapes), how, call.header(inner.sp_resample))
+        if t is not inner:
+            _update_meta_dicts(call, image)
+
+
+def _spacings(metadata: Metadata) -> np.ndarray:
+    spacings: np.ndarray = np.sqrt((metadata.affines[:, : metadata.rank, : metadata.rank] ** 2).sum(1))
+    return spacings
+
+
+def _with_shape_of(grid: Any, before: Any, first_grid: Any, first_before: Any) -> Any:
+    """A key that had the first one's size and nearly its spacing gets its new size too."""
+    alike = before[0] == first_before[0] and np.allclose(first_before[1], before[1], atol=1e-3)
+    return (grid[0], first_grid[1]) if alike else grid
+
+
+def _update_meta_dicts(call: Call, image: Volumes) -> None:
+    """Do to the dictionaries that `LoadImaged(image_only=False)` made what `Spacingd` does."""
+    data, metadata = call.group.data, image.metadata
+    for key, column in data.items():
+        is_named = isinstance(key, str) and key.startswith(f"{image.key}_") and type(column) is Each
+        if metadata and is_named and isinstance(column[0], MutableMapping) and _monai_updates_meta_dicts():
+            affines = metadata.current_affines()
+            data[key] = each(_updated, column, Each(metadata.current_metas(affines)), Each(affines))
+
+
+def _updated(given: Any, meta: dict[Any, Any], affine: np.ndarray) -> Any:
+    if not ("filename_or_obj" in meta and is_supported_format(meta["filename_or_obj"], ["nii", "nii.gz"])):
+        return given
+    result = copy.copy(given)
+    result.update({name: copy_item(value) for name, value in meta.items()}, affine=torch.from_numpy(affine.copy()))
+    return result
+
+
+@cache
+def _monai_updates_meta_dicts() -> bool:
+    image = MetaTensor(torch.zeros(1, 2, 2, device="cpu"), meta={"filename_or_obj": "a.nii"})
+    return bool(mt.Spacingd("a", 1)({"a": image, "a_meta_dict": {}})["a_meta_dict"])  # type: ignore[dict-item]
+
+
+@lowers(mt.SpatialResample, mt.SpatialResampled)
+def spatial_resample(t: Any, call: Call) -> None:
+    inner, cases = getattr(t, "sp_transform", t), []
+    for image, metadata in _located(call):
+        sources = Each(spatial_affine(metadata.apply_moves(), image.rank))
+        given = None if t is inner else call.group.data[t.dst_keys[image.slot]]
+        if type(given) is Volumes:
+            given = Each(call.context.tensors(given))
+        targets = each(_given_affine, given, sources)
+        shapes = each(lambda *grids: tuple(compute_shape_offset(*grids)[0].tolist()), image.size, sources, targets)
+        cases.append((image, targets, shared(shapes), _resampler(t, inner, image)))
+    for case in cases:
+        resample_to(*case, call.header(inner))
+
+
+def _given_affine(given: Any, source: np.ndarray) -> np.ndarray:
+    if given is None:
+        return source
+    if np.ndim(given) != 2 or len(given) < 3:
+        raise Decline("its target is no affine")
+    return spatial_affine(given.numpy(force=True) if isinstance(given, torch.Tensor) else given, len(source) - 1)
+
+
+@lowers(mt.ResampleToMatchd)
+def resample_to_match(t: Any, call: Call) -> None:
+    other, images = call.get(t.key_dst), _located(call)
+    if type(other) is not Volumes or not other.metadata or any(image.rank != other.rank for image, _ in images):
+        raise Decline(f"key {t.key_dst!r} is no image with an affine and the axes of the others")
+    for (image, metadata), how in zip(images, [_resampler(t, t.resampler, image) for image, _ in images], strict=True):
+        affines = other.metadata.apply_moves()
+        metas = Each(other.metadata.current_metas(affines))
+        resample_to(image, affines, other.size, how, call.header(t.resampler))
+        metadata.set_affines(affines, min(affines.shape[-1] - 1, len(first(image.size))))
+        metadata.edit(_with_meta, metas)
+
+
+def _with_meta(state: State, meta: dict[Any, Any]) -> State:
+    name = meta_of(state).get("filename_or_obj", "resample_to_match_source")
+    return {**state, "_meta": {**meta, "filename_or_obj": name}}

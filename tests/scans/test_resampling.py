@@ -1,0 +1,113 @@
+"""Resampling between grids, where MONAI's rounding errors decide a voxel."""
+
+import itertools
+
+import monai.transforms as mt
+import nibabel
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor
+
+from monai_gpu import BatchCompose
+from tests.backends.engines import ENGINES
+from tests.parity.harness import KEYS, assert_same, check_parity, independent, plain, stock_batch
+
+MODES = "bilinear", "nearest"
+TURN = nibabel.eulerangles.euler2mat(0.3, 0.1, -0.2)
+TILT = nibabel.eulerangles.euler2mat(0.3)
+AXES = {
+    "straight": np.diag([-1.0, -0.8, 2.5]),
+    "sagittal": np.array([[0, 0, 1.0], [-1.0, 0, 0], [0, 4.0, 0]]),
+    "oblique": TURN * [1.0, 0.8, 4.0],
+    "oblique, from a header": (TURN * [1.0, 0.8, 4.0]).astype(np.float32),
+    "turned in its planes": TILT * [1.0, 0.8, 1.0],
+}
+each_grid = pytest.mark.parametrize("axes", AXES.values(), ids=list(AXES))
+
+
+def speckled(axes, size=(37, 30, 21), seed=0):
+    """Every voxel differs from its neighbours, and half of the image's are 0."""
+    generator, affine = (
+        torch.Generator().manual_seed(seed),
+        nibabel.affines.from_matvec(np.float64(axes), (-7.3, 12.1, 90)),
+    )
+    image = torch.randn(1, *size, generator=generator).clamp(min=0)
+    label = torch.randint(1, 200, (1, *size), generator=generator, dtype=torch.uint8)
+    return {"image": MetaTensor(image, affine), "label": MetaTensor(label, affine)}
+
+
+def assert_exact(steps, samples, **options):
+    got, want = BatchCompose(steps, strict=True, **options)(samples), stock_batch(mt.Compose(steps), samples)
+    assert_same(got, want)
+    assert torch.equal(plain(got["label"]), plain(want["label"]))
+    assert torch.equal(plain(got["image"]) == 0, plain(want["image"]) == 0)
+    torch.testing.assert_close(plain(got["image"]), plain(want["image"]), atol=1e-5, rtol=0)
+    return got
+
+
+@each_grid
+@pytest.mark.parametrize("diagonal", [False, True])
+def test_ties_and_zeros_are_monais(axes, diagonal):
+    for padding, corners in itertools.product(("border", "zeros", "reflection"), (False, True)):
+        spacing = mt.Spacingd(KEYS, (1.5, 1.2, 1.5), diagonal, MODES, padding, corners)
+        assert_exact(
+            [mt.SpatialCropd(KEYS, roi_start=(1, 2, 3), roi_end=(99,) * 3), mt.Orientationd(KEYS, "RAS"), spacing],
+            [speckled(axes)],
+        )
+
+
+@pytest.mark.parametrize("size", [(37, 30), (9, 1), (12, 7, 1), (1, 2, 3)], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_flat_and_thin_images(size, dtype):
+    assert_exact([mt.Spacingd(KEYS, (1.5, 0.4, 2), mode=MODES, dtype=dtype)], [speckled(AXES["straight"], size)])
+
+
+@each_grid
+def test_to_the_grid_of_another_image(axes):
+    other = speckled(AXES["straight"] * [1.5, 0.5, 1], (20, 33, 25))["image"]
+    assert_exact([mt.ResampleToMatchd(KEYS, "other", MODES, "zeros")], [speckled(axes) | {"other": other}])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_rows_that_need_different_resamplings(engine):
+    samples = [speckled(axes, (11, 10, 6), seed) for seed, axes in enumerate([*AXES.values(), np.diag([1.5, 1.2, 2])])]
+    make = lambda: [mt.Spacingd(KEYS, (1.5, 1.2, 2), mode=MODES), mt.ResizeWithPadOrCropd(KEYS, 8)]  # noqa: E731
+    check_parity(make, samples, (0,), engine.name, str(engine.device), inverse=True)
+
+
+def test_equal_labels_stay_whole_under_linear_interpolation():
+    labels = MetaTensor(torch.arange(1.0, 120).view(-1, 1, 1, 1).expand(-1, 9, 8, 7))
+    got = BatchCompose([mt.Spacing((0.77, 0.31, 0.93))], strict=True)([labels])[0]
+    assert torch.equal(plain(got), plain(labels)[:, :1, :1, :1].expand_as(got))
+
+
+def test_keys_of_nearly_one_spacing_get_one_size():
+    sample = speckled(np.diag([1.0, 1, 1]), (10, 8, 8))
+    sample["label"].affine = torch.diag(torch.tensor([0.9995, 1, 1, 1]))
+    steps = [mt.Spacingd(KEYS, 2.0, mode=MODES)]
+    assert assert_exact(steps, [sample])["label"].shape == (1, 1, 6, 5, 4)
+
+
+def test_an_affine_without_an_inverse_is_named():
+    with pytest.raises(ValueError, match="affine cannot be inverted"):
+        BatchCompose([mt.ResampleToMatchd("image", "label")])([speckled(np.diag([1.0, 0, 1]))])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32, torch.bool])
+@pytest.mark.parametrize("before", [mt.Identityd(KEYS), mt.Orientationd(KEYS, "SLA"), mt.ShiftIntensityd("image", 0)])
+def test_the_foreground_of_a_large_image(dtype, before):
+    sample = speckled(AXES["straight"], (70, 90, 100))
+    image = torch.zeros(100, 90, 70, dtype=dtype).permute(2, 1, 0)[None]
+    image[0, 3, 40, 50] = image[0, 44, 88, 20] = image[0, 20, 30, 67] = 1
+    sample["image"] = MetaTensor(image, sample["image"].affine)
+    steps = [before, mt.CropForegroundd(KEYS, "image")]
+    got = BatchCompose(steps)([sample])
+    assert_same(got, stock_batch(mt.Compose(steps), [independent(sample)]))
+    assert sorted(got["label"].shape[2:]) == [42, 48, 59]
+
+
+def test_no_foreground():
+    sample = speckled(AXES["straight"])
+    steps = [mt.CropForegroundd(KEYS, "image", lambda image: image > 100)]
+    assert BatchCompose(steps)([sample])["label"].shape == (1, 1, 0, 0, 0)
