@@ -1,4 +1,7 @@
-"""A job's program, run on a tile of one channel."""
+"""A job's program, run on a tile of one channel.
+
+A constant from `table` stands to the right of a literal or a compile-time argument: Triton 3.2 fails on the reverse.
+"""
 
 import math
 
@@ -98,7 +101,7 @@ def _step(
     if (code == ops.Code.SCALE) | (code == ops.Code.SCALE_NONZERO):
         c, d = _operand(instruction, 2, FORM).to(value.dtype), _operand(instruction, 3, FORM).to(value.dtype)
         share = value - a
-        if FORM & (table.GIVEN << 1):
+        if (FORM >> 1) & table.GIVEN:
             share = divide(share, b) if FORM == table.ANY_FORM else divide_all(share, b)
         value = tl.where((value != 0) | (code == ops.Code.SCALE), share * c + d, value)
     elif code == ops.Code.CLAMP:
@@ -127,15 +130,15 @@ def _step(
 
 @triton.jit
 def _operand(instruction: tl.tensor, INDEX: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    if FORM & (table.GIVEN << INDEX):
+    if (FORM >> INDEX) & table.GIVEN:
         word = instruction + table.OPERANDS + INDEX * table.OPERAND_WORDS
         address, value = tl.load(word), tl.load(word + 2).to(tl.float64, bitcast=True)
-        if FORM & (table.MEASURED << INDEX):  # noqa: SIM102 (this one is settled at compile time)
+        if (FORM >> INDEX) & table.MEASURED:  # noqa: SIM102 (this one is settled at compile time)
             if address != 0:
                 scale = tl.load(word + 1).to(tl.float64, bitcast=True)
                 value += scale * tl.load(address.to(tl.pointer_type(tl.float64)))
     else:
-        value = tl.full((), (table.DEFAULT_OPERANDS >> INDEX) & 1, tl.float64)
+        value = tl.full((), 1 if (1 << INDEX) & table.DEFAULT_OPERANDS else 0, tl.float64)
     return value
 
 
