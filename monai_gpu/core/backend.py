@@ -12,7 +12,7 @@ from monai_gpu.core.ops import Measure
 from monai_gpu.core.stages import Pass, Reduction
 from monai_gpu.core.tensors import Tensors
 
-MOMENTS = 5  # count, sum, sum of squares, minimum, maximum
+MOMENTS = 5  # count, sum, spread (the sum of squared distances from their own mean), minimum, maximum
 
 
 class Job(NamedTuple):
@@ -41,7 +41,7 @@ class Backend(Protocol):
         """Partial `MOMENTS` of sources with one number of channels, shaped (row, channel, any parts, moment).
 
         They are float64 wherever the device has it. A part without voxels is (0, 0, 0, inf, -inf). A NaN voxel must
-        reach the sum of squares, and may or may not reach the minimum and maximum.
+        reach the spread, and may or may not reach the minimum and maximum. Nothing else makes a spread NaN or negative.
         """
 
     def summarise(self, moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:

@@ -15,6 +15,7 @@ from monai_gpu.backends.numba_backend.vectors import LANES, convert, greatest, l
 
 _BLOCK = ROW * LANES
 _MOMENT_LANES = 5 * LANES
+_LEAST_SPREAD = 2.0**-20  # of the sum of squares, below which too few of its digits are left
 
 
 @inline
@@ -64,40 +65,63 @@ def copier(work: str) -> Callable[..., None]:
     return walk
 
 
+@inline
+def _sum_tile(tile: Any, row: Any, lanes: Any, c: int, pivot: float) -> tuple[float, float, float, float, float]:
+    """The count, the sums of the distances from `pivot` and of their squares, the minimum and the maximum."""
+    job = words(tile[tiles.JOB])
+    width, keeps_zeros = job[table.SIZE + 2], convert(job[table.MODE], "int32") == 0
+    numbers = convert(0, "int64")
+    totals = squares = convert(0, "float64")
+    lows, highs = convert(math.inf, row), convert(-math.inf, row)
+    for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
+        for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
+            for x in range(0, width, ROW):
+                count = min(ROW, width - x)
+                read(tile, row, c, z, y, x, count)
+                for i in range(0, count, LANES):
+                    values = load(row + i)
+                    used = (lane_numbers() < count - i) & (keeps_zeros | (values != 0))
+                    wide = convert(where(used, values - pivot, 0), "float64")
+                    numbers = numbers + convert(used, "int64")
+                    totals, squares = totals + wide, multiply_add(wide, wide, squares)
+                    lows, highs = where(used, least(values, lows), lows), where(used, greatest(values, highs), highs)
+    store(lanes, convert(numbers, "float64"))
+    store(lanes + LANES, totals)
+    store(lanes + 2 * LANES, squares)
+    store(lanes + 3 * LANES, convert(lows, "float64"))
+    store(lanes + 4 * LANES, convert(highs, "float64"))
+    number = total = square = 0.0
+    low, high = math.inf, -math.inf
+    for lane in range(LANES):
+        number, total, square = number + lanes[lane], total + lanes[LANES + lane], square + lanes[2 * LANES + lane]
+        low, high = min(low, lanes[3 * LANES + lane]), max(high, lanes[4 * LANES + lane])
+    return number, total, square, low, high
+
+
 @piece
 def reducer(work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
-        """Store the tile's moments at the job's target, whose first two strides step by channel and by tile."""
+        """Store the tile's moments at the job's target, whose first two strides step by channel and by tile.
+
+        Only a tile whose mean is so large that its sums cancel is read again, for the distances from its minimum.
+        """
         tile, row, lanes = words(address), on_stack(ROW, work), on_stack(_MOMENT_LANES, "float64")
         job = words(tile[tiles.JOB])
-        width, keeps_zeros = job[table.SIZE + 2], convert(job[table.MODE], "int32") == 0
         for c in range(job[table.CHANNELS]):
-            number = convert(0, "int64")
-            total = squares = convert(0, "float64")
-            low, high = convert(math.inf, row), convert(-math.inf, row)
-            for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
-                for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
-                    for x in range(0, width, ROW):
-                        count = min(ROW, width - x)
-                        read(tile, row, c, z, y, x, count)
-                        for i in range(0, count, LANES):
-                            values = load(row + i)
-                            used = (lane_numbers() < count - i) & (keeps_zeros | (values != 0))
-                            wide = convert(where(used, values, 0), "float64")
-                            number = number + convert(used, "int64")
-                            total, squares = total + wide, multiply_add(wide, wide, squares)
-                            low, high = where(used, least(values, low), low), where(used, greatest(values, high), high)
-            store(lanes, convert(number, "float64"))
-            store(lanes + LANES, total)
-            store(lanes + 2 * LANES, squares)
-            store(lanes + 3 * LANES, convert(low, "float64"))
-            store(lanes + 4 * LANES, convert(high, "float64"))
+            pivot = 0.0
+            count, total, squares, low, high = _sum_tile(tile, row, lanes, c, 0.0)
+            spread = squares - total * (total / count)
+            if low >= high:
+                total, spread = count * low if count else 0.0, 0.0
+            elif not math.isfinite(total):
+                spread = math.inf
+            elif not spread > squares * _LEAST_SPREAD:
+                pivot = low
+                _, total, squares, _, _ = _sum_tile(tile, row, lanes, c, pivot)
+                spread = squares - total * (total / count) if squares < math.inf else squares
             place = c * job[table.TARGET_STRIDES] + tile[tiles.NUMBER] * job[table.TARGET_STRIDES + 1]
             moments = pointer(job[table.TARGET], "float64", "float64") + place
-            for lane in range(LANES):
-                for moment in range(3):
-                    moments[moment] = moments[moment] + lanes[moment * LANES + lane]
-                moments[3] = min(moments[3], lanes[3 * LANES + lane])
-                moments[4] = max(moments[4], lanes[4 * LANES + lane])
+            moments[0], moments[1], moments[3], moments[4] = count, total + count * pivot, low, high
+            moments[2] = squares if math.isnan(squares) else max(spread, 0.0)
 
     return walk

@@ -21,22 +21,24 @@ def _summariser() -> Callable[..., None]:
     def summary(moments_at: int, results_at: int, lines: int, parts: int) -> None:
         """Write a row of `Statistic`s, in their order, from each `parts` rows of moments."""
         for line in range(lines):
-            count = total = squares = 0.0
+            count = total = within = between = 0.0
             low, high = math.inf, -math.inf
             for part in range(line * parts, (line + 1) * parts):
                 row = pointer(moments_at, "float64", "float64") + part * MOMENTS
-                count, total, squares = count + row[0], total + row[1], squares + row[2]
+                count, total, within = count + row[0], total + row[1], within + row[2]
                 low, high = min(low, row[3]), max(high, row[4])
             flat, size = low >= high, max(count, 1.0)
             mean = total / size
-            spread = squares - total * mean
-            spread = 0.0 if flat or spread < 0 else spread
+            for part in range(line * parts, (line + 1) * parts):
+                row = pointer(moments_at, "float64", "float64") + part * MOMENTS
+                between += (row[1] - row[0] * mean) ** 2 / max(row[0], 1.0)
+            spread = 0.0 if flat else within + between
             std, span = math.sqrt(spread / size), high - low
             plain = (low, high, span, mean, std, math.sqrt(spread / (count - 1)))
             guarded = (1.0 if flat else span, 1.0 if std == 0 else std, low if flat else 1.0)
             result = pointer(results_at, "float64", "float64") + line * _COLUMNS
             for column, value in enumerate(plain + guarded):
-                result[column] = math.nan if math.isnan(squares) else value
+                result[column] = math.nan if math.isnan(within) else value
 
     return summary
 

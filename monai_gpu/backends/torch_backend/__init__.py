@@ -60,10 +60,14 @@ def _moments(probe: Probe, row: int) -> list[torch.Tensor]:
     data = apply_view(probe.source.tensor(row), probe.stage.window.for_rows(row).split()[0])
     precision = supported_dtype(torch.float64, data.device)
     data = data.to(precision, memory_format=torch.contiguous_format).reshape(len(data), -1)
-    if probe.stage.measure.nonzero:
-        skipped = data == 0
+    skipped = data == 0 if probe.stage.measure.nonzero else None
+    if skipped is not None:
         count = (data.shape[1] - skipped.sum(1)).to(precision)
-        low, high = data.masked_fill(skipped, math.inf).amin(1), data.masked_fill(skipped, -math.inf).amax(1)
+        low, high = torch.where(skipped, math.inf, data).amin(1), torch.where(skipped, -math.inf, data).amax(1)
     else:
         count, low, high = data.new_full((len(data),), data.shape[1]), data.amin(1), data.amax(1)
-    return [count, data.sum(1), data.square().sum(1), low, high]
+    total = data.sum(1)
+    distances = data - (total / count.clamp(min=1)).nan_to_num(0, 0, 0).unsqueeze(1)  # inf - inf would pass for NaN
+    if skipped is not None:
+        distances.masked_fill_(skipped, 0)
+    return [count, total, torch.linalg.vector_norm(distances, dim=1).square(), low, high]

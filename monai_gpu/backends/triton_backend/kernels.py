@@ -208,11 +208,13 @@ def reduction(
         high = tl.where(counted & (value > high), value, high)
         tile += programs
 
-    wide_pivot, wide_total = pivot.to(tl.float64), total.to(tl.float64)
-    true_total = wide_total + count.to(tl.float64) * wide_pivot
-    missing = tl.where(squares < math.inf, wide_pivot * (wide_total + true_total), 0.0)  # inf - inf would pass for NaN
-    tl.store(result, tl.sum(count, 0).to(tl.float64))
-    tl.store(result + 1, tl.sum(true_total, 0))
-    tl.store(result + 2, tl.sum(squares.to(tl.float64) + missing, 0))
+    counts, pivots, totals = count.to(tl.float64), pivot.to(tl.float64), total.to(tl.float64)
+    number, whole = tl.sum(count, 0).to(tl.float64), tl.sum(totals + counts * pivots, 0)
+    gaps = pivots - whole / tl.maximum(number, 1.0)
+    moved = gaps * (2 * totals + counts * gaps)  # what a lane's squares gain when they are taken from the mean
+    spread = tl.sum(squares.to(tl.float64) + tl.where(tl.abs(moved) < math.inf, moved, math.inf), 0)
+    tl.store(result, number)
+    tl.store(result + 1, whole)
+    tl.store(result + 2, tl.where(spread < 0, 0.0, spread))
     tl.store(result + 3, tl.min(low, 0).to(tl.float64))
     tl.store(result + 4, tl.max(high, 0).to(tl.float64))

@@ -22,7 +22,7 @@ def summary(
     """Write a row of `Statistic`s, in their order, from each `parts` rows of moments."""
     line = tl.program_id(0).to(tl.int64)
     counts, totals = tl.full((BLOCK,), 0, tl.float64), tl.full((BLOCK,), 0, tl.float64)
-    powers = tl.full((BLOCK,), 0, tl.float64)
+    spreads = tl.full((BLOCK,), 0, tl.float64)
     lows, highs = tl.full((BLOCK,), math.inf, tl.float64), tl.full((BLOCK,), -math.inf, tl.float64)
     done = line * 0
     while done < parts:
@@ -30,18 +30,25 @@ def summary(
         row, live = moments + (line * parts + part) * backend.MOMENTS, part < parts
         counts += tl.load(row, live, 0)
         totals += tl.load(row + 1, live, 0)
-        powers += tl.load(row + 2, live, 0)
+        spreads += tl.load(row + 2, live, 0)
         lows = tl.minimum(lows, tl.load(row + 3, live, math.inf))
         highs = tl.maximum(highs, tl.load(row + 4, live, -math.inf))
         done += BLOCK
-    count, total, squares = tl.sum(counts, 0), tl.sum(totals, 0), tl.sum(powers, 0)
+    count, total, within = tl.sum(counts, 0), tl.sum(totals, 0), tl.sum(spreads, 0)
     low, high = tl.min(lows, 0), tl.max(highs, 0)
     flat, size = low >= high, tl.maximum(count, 1.0)
     mean = total / size
-    spread = squares - total * mean
-    spread = tl.where(flat | (spread < 0), 0.0, spread)
+    done = line * 0
+    while done < parts:
+        part = done + tl.arange(0, BLOCK)
+        row, live = moments + (line * parts + part) * backend.MOMENTS, part < parts
+        counts = tl.load(row, live, 0)
+        excess = tl.load(row + 1, live, 0) - counts * mean
+        spreads += excess * excess / tl.maximum(counts, 1.0)
+        done += BLOCK
+    spread = tl.where(flat, 0.0, tl.sum(spreads, 0))
     std = tl.sqrt(spread / size)
-    poison = tl.where(squares == squares, 0.0, squares)
+    poison = tl.where(within == within, 0.0, within)
     result = results + line * COLUMNS
     tl.store(result, low + poison)
     tl.store(result + 1, high + poison)
