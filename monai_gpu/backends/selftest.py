@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -34,10 +33,11 @@ from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Entry, Shape
 from monai_gpu.core.stages import Pass, Reduction
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.core.views import View
+from monai_gpu.core.views import View, contiguous_strides
 
 _CHANNELS = 2
 _VOLUME, _PLANE = (5, 9, 19), (11, 21)
+_WIDE_VOLUME = (5, 13, 36)  # more than a lean kernel's block, in rows that it stores by fours
 _CPU = torch.device("cpu")
 
 
@@ -53,15 +53,50 @@ class _Case(NamedTuple):
 
 def difference(name: str, device: torch.device) -> str | None:
     """How backend `name` on `device` differs from torch on the CPU, over every sampler, op and moment. None if not."""
-    return _first_difference(name, device, [*_essential_cases(), *_further_cases()])
+    problem = _general_difference(name, device, [*_essential_cases(), *_further_cases()])
+    if problem or name != "triton":
+        return problem
+    return next(iter(_lean_problems(device, [*_essential_lean_cases(), *_further_lean_cases()]).values()), None)
 
 
 def first_use(name: str, device: torch.device) -> str | None:
-    """Why backend `name` should not be trusted on `device`, or None. It compiles only three much-used kernels."""
+    """Why backend `name` should not be trusted on `device`, or None. It compiles only a few much-used kernels.
+
+    A lean kernel that fails is no such reason: it gives way to the general one, with a warning.
+    """
     try:
-        return _first_difference(name, device, list(_essential_cases()))
+        problem = _general_difference(name, device, list(_essential_cases()))
     except Exception as error:  # whatever went wrong, torch can still do the work
         return f"its self-test failed ({fallback.describe(error)})"
+    if not problem and name == "triton":
+        problems = _lean_problems(device, list(_essential_lean_cases()))
+        fallback.give_up(list(problems), "; ".join(problems.values()), fallback.GENERAL)
+    return problem
+
+
+def _general_difference(name: str, device: torch.device, cases: list[_Case]) -> str | None:
+    if name != "triton":
+        return _first_difference(name, device, cases)
+    from monai_gpu.backends.triton_backend import variants
+
+    with variants.using(variants.Selector(most=0)):
+        return _first_difference(name, device, cases)
+
+
+def _lean_problems(device: torch.device, cases: list[_Case]) -> dict[str, str]:
+    """What is wrong with each lean kernel that fails a case, by the kernel's name for `fallback`."""
+    from monai_gpu.backends.triton_backend import variants
+
+    problems: dict[str, str] = {}
+    for case in cases:
+        try:
+            with variants.using(variants.Selector(least_fill=0)):
+                problem = _first_difference("triton", device, [case])
+        except Exception as error:  # the general kernel can still do the work
+            problem = f"its {case.name} failed the self-test ({fallback.describe(error)})"
+        if problem:
+            problems.setdefault(case.name, problem)
+    return problems
 
 
 def _first_difference(name: str, device: torch.device, cases: list[_Case]) -> str | None:
@@ -98,24 +133,31 @@ def _run(backend: Backend, device: torch.device, case: _Case) -> list[torch.Tens
     return results
 
 
-def _essential_cases() -> Iterator[_Case]:
-    measure = Measure(channel_wise=True, nonzero=True)
-    strides = tuple(math.prod(_VOLUME[axis:]) for axis in range(4))
-    program: list[Op] = [
+def _program(shape: Shape) -> tuple[Measure, list[Op]]:
+    """The commonest steps, and the statistics that they read."""
+    measure, strides = Measure(channel_wise=True, nonzero=True), contiguous_strides((_CHANNELS, *shape))
+    return measure, [
         Pointwise(Code.SCALE_NONZERO, Measured(measure, Statistic.MEAN), Measured(measure, Statistic.STD), 0.5, 1.0),
         Pointwise(Code.CLAMP, 0.25, [1.5, 1.75]),
         Pointwise(Code.POWER, 1.5),
         Pointwise(Code.NOISE, 0.1, 0.5, stream=Stream(0x89ABCDEF, (1 << 40) - 99, strides)),
     ]
-    field, holes = _field(_CHANNELS, _VOLUME), (((1, 2, 3), (4, 7, 18)), ((0, 5, -2), (2, 12, 6)))
-    artefacts: list[Op] = [
+
+
+def _artefacts(shape: Shape) -> list[Op]:
+    field, holes = _field(_CHANNELS, shape), (((1, 2, 3), (4, 7, 18)), ((0, 5, -2), (2, 12, 6)))
+    strides = contiguous_strides((_CHANNELS, *shape))
+    return [
         Pointwise(Code.CURVE, 0.0, 100.0, 6.0, field=Field(field.dense, 0, (0,) * 4)),
         Pointwise(Code.GAIN, c=2.0, field=field, factors=Field(field.dense, 0, (7, 0, 0, 1))),
         Pointwise(Code.MIX, 0.5, 2.0, d=1.0, field=field, region=Region(holes)),
         Pointwise(Code.MIX, 1.0, 3.0, stream=Stream(7, 99, strides), region=Region(holes, outside=True)),
         Pointwise(Code.QUADRATURE, 0.1, 2.0, stream=Stream(8, 99, strides)),
     ]
-    warps = _warps(_VOLUME, linear=True)
+
+
+def _essential_cases() -> Iterator[_Case]:
+    (measure, program), artefacts, warps = _program(_VOLUME), _artefacts(_VOLUME), _warps(_VOLUME, linear=True)
     chains: list[list[Op]] = [[measure, *warps[Padding.BORDER], *program], [*warps[Padding.BORDER], *artefacts]]
     yield _Case("linear 3D warp", torch.float32, _VOLUME, chains + warps)
     yield _Case("nearest 3D warp", torch.uint8, _VOLUME, _warps(_VOLUME, linear=False))
@@ -132,10 +174,40 @@ def _further_cases() -> Iterator[_Case]:
     halve = Pointwise(Code.SCALE, 50.0, 2.0)
     lasts = Pointwise(Code.ROUND), Pointwise(Code.THRESHOLD, 3.0)
     yield _Case("rounding", torch.bfloat16, _VOLUME, [[turn, halve, last, Cast(torch.int16)] for last in lasts])
-    padding = Filter(tuple(Taps.copying(np.array([-1, *range(size), -1])) for size in _VOLUME), fill=-7.0)
-    yield _Case("padding", torch.int16, _VOLUME, [[padding]])
+    yield _Case("padding", torch.int16, _VOLUME, [[_padding(_VOLUME, -7.0)]])
     for name, width in (("narrow filter", 2), ("wide filter", 5)):
         yield _Case(name, torch.float32, _VOLUME, [[Filter(tuple(_ramp(size, width) for size in _VOLUME)), turn]])
+
+
+def _essential_lean_cases() -> Iterator[_Case]:
+    """Each has the name that `fallback` knows its kernel by."""
+    shape, (measure, program) = _WIDE_VOLUME, _program(_WIDE_VOLUME)
+    flip = View.flip(shape, (0, 2))
+    yield _Case("lean copy", torch.float32, shape, [[flip, measure, *program], [flip, *program[1::2]], []])
+    yield _Case("lean linear", torch.float32, shape, [_warps(shape, linear=True)[Padding.BORDER]])
+    yield _Case("lean nearest", torch.uint8, shape, [_warps(shape, linear=False)[Padding.BORDER]])
+    yield _Case("lean filter", torch.float32, shape, [[Filter(tuple(_ramp(size, 2) for size in shape)), flip]])
+    yield _Case("lean take", torch.uint8, shape, [[_padding(shape, 7.0), View.flip((7, 15, 38), (1,))]])
+    yield _Case("lean sweep", torch.float32, shape[1:], [[_blur(shape[1:], width)] for width in (7, 9)])
+
+
+def _further_lean_cases() -> Iterator[_Case]:
+    yield _Case("lean copy", torch.int16, _VOLUME, [[View.flip(_VOLUME, (1,))]])
+    yield _Case("lean copy", torch.float32, _VOLUME, [[View.rot90(_VOLUME, 1, (1, 2)), *_artefacts((5, 19, 9))]])
+    for method, dtype in (("linear", torch.float32), ("nearest", torch.int64)):
+        for shape, padding in ((_VOLUME, Padding.ZEROS), (_PLANE, Padding.REFLECTION)):
+            yield _Case(f"lean {method}", dtype, shape, [_warps(shape, method == "linear")[padding]])
+    yield _Case("lean sweep", torch.float32, _WIDE_VOLUME, [[_blur(_WIDE_VOLUME, 9), Pointwise(Code.SCALE, c=2.0)]])
+    yield _Case("lean filter", torch.uint8, _PLANE, [[Filter(tuple(_ramp(size, 3) for size in _PLANE))]])
+    yield _Case("lean sweep", torch.uint8, _PLANE, [[_blur(_PLANE, 13), View.flip(_PLANE, (1,))]])
+
+
+def _padding(shape: Shape, fill: float) -> Filter:
+    return Filter(tuple(Taps.copying(np.array([-1, *range(size), -1])) for size in shape), fill)
+
+
+def _blur(shape: Shape, width: int) -> Filter:
+    return Filter(tuple(Taps.sliding(size, np.arange(1.0, width + 1).tolist()) for size in shape))
 
 
 def _warps(shape: Shape, linear: bool) -> list[list[Op]]:

@@ -1,27 +1,31 @@
-"""Compile the Triton backend's kernels for a GPU that need not be there, and print what each uses, as JSON.
+"""Compile the general or the lean kernels for a GPU that need not be there, and print what each uses, as JSON.
 
-    python -m tests.backends.compile_for_gpu 90
-
-Jobs take the real path, through Triton's own binding of arguments, up to the point where the binary would be loaded.
+python -m tests.backends.compile_for_gpu 90 general
 """
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from monai_gpu.backends import fallback, triton_backend
-from monai_gpu.backends.triton_backend import kernels, summary
+from monai_gpu.backends.triton_backend import offline, variants
 from monai_gpu.core.ops import Cast, Code, Padding, Pointwise
 from monai_gpu.core.views import View
-from tests.backends.harness import DTYPES, blur, displaced, job_for, padded, plan_for, probe_for, skew
+from tests.backends.harness import (
+    DTYPES,
+    blur,
+    displaced,
+    every_step,
+    job_for,
+    noise,
+    padded,
+    plan_for,
+    probe_for,
+    skew,
+    smoothing,
+)
 
 
 def run(shape, dtype, ops, channels_last=False, batch=1):
@@ -69,40 +73,51 @@ def families():
             run(shape, source, [Cast(dtype)])
 
 
-def usage(kernel):
-    cuobjdump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    with tempfile.NamedTemporaryFile() as binary:
-        binary.write(kernel.asm["cubin"])
-        binary.flush()
-        report = subprocess.run([cuobjdump, "-res-usage", binary.name], capture_output=True, text=True, check=True)
-    used = {name: int(re.search(rf"{name}:(\d+)", report.stdout)[1]) for name in ("REG", "STACK", "LOCAL")}
-    ptx = kernel.asm["ptx"]
-    return used | {"float64": bool(re.search(r"\b(add|sub|mul|fma|cvt)\.[\w.]*f64", ptx)), "ieee": "div.rn" in ptx}
+def lean_families():
+    """What the workloads leave out: other dtypes, paddings and reaches, odd widths, turns, and every opcode."""
+    shape, plane, scale = (32, 32, 64), (64, 64), Pointwise(Code.SCALE, 1.0, 2.0)
+    run(shape, torch.int16, [View.rot90(shape, 1, (1, 2)), scale, Cast(torch.bfloat16)])
+    run((32, 32, 33), torch.int64, [])
+    run(shape, torch.float32, every_step(shape))
+    run(shape, torch.float16, [skew(shape, shape, True, Padding.ZEROS), noise((2, *shape))])
+    run(shape, torch.int64, [skew(shape, shape, False, Padding.REFLECTION)])
+    run(plane, torch.uint8, [skew(plane, plane, True, Padding.MIRROR)])
+    run(plane, torch.float16, [padded(plane, 16, 16), scale])
+    run(plane, torch.int16, [blur(plane, 2)])
+    run(plane, torch.uint8, [smoothing(plane, 17)])
+    run((64, 63), torch.float32, [smoothing((64, 63), 17)])
 
 
-def main(capability):
-    target = GPUTarget("cuda", capability, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
-    )
-    compiled = {}
-    for kernel in (kernels.resample, kernels.reduction, summary.summary):
+def lean_sizes(size, batch):
+    """Among these, Triton would tell arguments apart that are 1, multiples of 16, or neither."""
+    shape = (size + 1, size, size)
+    for op in (View.flip(shape, (2,)), skew(shape, shape, False, Padding.BORDER)):
+        run(shape, torch.uint8, [op], batch=batch)
+    run(shape, torch.float32, [], batch=batch)
 
-        def compile_only(*args, real=kernel.run, **kwargs):
-            binary = real(*args, **kwargs | {"warmup": True})
-            compiled[binary] = {name: str(value) for name, value in kwargs.items() if name.isupper()}
 
-        kernel.run = compile_only
-    with fallback.forbidden():
-        everyday(40, 1)
-        before = len(compiled)
-        everyday(63, 16)
-        again = len(compiled) - before
-        families()
-    print(
-        json.dumps({"compiled_again": again, "kernels": [names | usage(kernel) for kernel, names in compiled.items()]})
-    )
+def usage(binary):
+    ptx = binary.asm["ptx"]
+    found = {"float64": bool(re.search(r"\b(add|sub|mul|fma|cvt)\.[\w.]*f64", ptx)), "ieee": "div.rn" in ptx}
+    return found | {"spilled": offline.usage(binary).spilled, "name": binary.name}
+
+
+def main(capability, kind):
+    launched = offline.compile_only(capability)
+    is_lean = kind == "lean"
+    with fallback.forbidden(), variants.using(variants.Selector(most=100 * is_lean)):
+        (lean_sizes if is_lean else everyday)(32 if is_lean else 40, 1)
+        before = len({binary for binary, _ in launched})
+        for size, batch in [(60, 16), (64, 3), (256, 1)] if is_lean else [(63, 16)]:
+            (lean_sizes if is_lean else everyday)(size, batch)
+        again = len({binary for binary, _ in launched}) - before
+        (lean_families if is_lean else families)()
+    kernels = [
+        {name: str(value) for name, value in constants.items() if name.isupper()} | usage(binary)
+        for binary, constants in dict(launched).items()
+    ]
+    print(json.dumps({"compiled_again": again, "kernels": kernels}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

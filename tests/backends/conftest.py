@@ -1,6 +1,6 @@
 import pytest
 
-from tests.backends.engines import ENGINES, TRITON_PARAM
+from tests.backends.engines import ENGINES, TRITON, TRITON_PARAM
 
 
 def pytest_configure(config):
@@ -8,8 +8,25 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")
 
 
+@pytest.fixture
+def use_lean(monkeypatch):
+    """Has every thread take the lean kernel wherever it can serve, or nowhere. Gives the new selector."""
+
+    def use(wanted, **options):
+        from monai_gpu.backends.triton_backend import variants
+
+        selector = variants.Selector(**{"most": 1000 if wanted else 0, "least_fill": 0} | options)
+        monkeypatch.setattr(variants, "_default", selector)
+        return selector
+
+    return use
+
+
 @pytest.fixture(params=ENGINES)
-def engine(request):
+def engine(request, use_lean):
+    """Triton runs its general kernels here. The lean one has tests of its own."""
+    if request.param is TRITON:
+        use_lean(False)
     return request.param
 
 
@@ -19,14 +36,36 @@ def triton_engine(request):
 
 
 @pytest.fixture
+def launches(monkeypatch):
+    """Records Triton's launches and runs none."""
+    from monai_gpu.backends.triton_backend import launch
+
+    recorded = []
+    monkeypatch.setattr(launch, "enqueue", lambda words, launches: recorded.extend(launches))
+    return recorded
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """Records Triton's launches, and runs them."""
+    from monai_gpu.backends.triton_backend import launch
+
+    recorded, enqueue = [], launch.enqueue
+    monkeypatch.setattr(launch, "enqueue", lambda words, ones: recorded.extend(ones) or enqueue(words, ones))
+    return recorded
+
+
+@pytest.fixture
 def gpu_tiles(monkeypatch, request):
     """Give the interpreter the small tiles of a GPU, so that small inputs span several."""
     if "engine" in request.fixturenames and request.getfixturevalue("engine").name != "triton":
         yield
         return
-    from monai_gpu.backends.triton_backend import launch
+    from monai_gpu.backends.triton_backend import launch, lean
 
     monkeypatch.setattr(launch, "BLOCK", 512)
-    launch.tile.cache_clear()
+    for cached in (launch.tile, lean._constants):
+        cached.cache_clear()
     yield
-    launch.tile.cache_clear()
+    for cached in (launch.tile, lean._constants):
+        cached.cache_clear()

@@ -16,12 +16,27 @@ if HAS_TRITON and not torch.cuda.is_available() and os.environ.get("TRITON_INTER
     assert "triton" not in sys.modules, "Triton reads TRITON_INTERPRET as it is imported"
     os.environ["TRITON_INTERPRET"] = "1"
 INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+TRITON_VERSION = (0, 0)
+if HAS_TRITON:
+    import triton
+
+    TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 if INTERPRETED:
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder
 
     if not hasattr(InterpreterBuilder, "get_int1_ty"):  # Triton 3.2 compiles this type, but cannot interpret it
         InterpreterBuilder.get_int1_ty = lambda self: tl.int1
+
+    def fused(self, *operands, unfused=InterpreterBuilder.create_fma):
+        """Older interpreters round the product, which a GPU does not. That of two float32 is exact in float64."""
+        result = unfused(self, *operands)
+        x, y, z = (operand.data for operand in operands)
+        result.data = (x.astype("float64") * y + z).astype(z.dtype) if z.dtype == "float32" else result.data
+        return result
+
+    if TRITON_VERSION < (3, 9):
+        InterpreterBuilder.create_fma = fused
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 

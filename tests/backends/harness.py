@@ -8,7 +8,7 @@ import torch
 from monai_gpu import backends
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.core.backend import Job, Probe
-from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Measure, Pointwise, Stream, Taps, Warp
+from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Measure, Pointwise, Region, Stream, Taps, Warp
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Entry
 from monai_gpu.core.stages import Application, Pass, Reduction
@@ -60,6 +60,12 @@ def blur(shape, width, seed=0):
     return Filter(tuple(taps))
 
 
+def smoothing(shape, width, seed=0):
+    """A filter with one lopsided kernel for each axis."""
+    rng = np.random.default_rng(seed)
+    return Filter(tuple(Taps.sliding(size, rng.uniform(0, 2 / width, width).tolist()) for size in shape))
+
+
 def noise(full_shape, key=0x9234ABCD, counter=2**32 - 50):
     strides = tuple(math.prod(full_shape[axis + 1 :]) for axis in range(len(full_shape)))
     return Pointwise(Code.NOISE, 1.0, 5.0, stream=Stream(key, counter, strides))
@@ -69,6 +75,25 @@ def field(full_shape, seed=0):
     """Quarters from -3 to 3, which keep `skew`'s points exact."""
     values = torch.from_numpy(np.random.default_rng(seed).integers(-12, 13, full_shape).astype(np.float32) / 4)
     return Field.of(Dense(tuple(full_shape), values))
+
+
+def every_step(shape):
+    """One op of each `Code`, for two channels."""
+    values, stream = field((2, *shape)), noise((2, *shape)).stream
+    box = Region((((1,) * len(shape), tuple(size - 1 for size in shape)),))
+    return [
+        Pointwise(Code.SCALE_NONZERO, 3.0, [7.0, -0.3]),
+        Pointwise(Code.CURVE, -400.0, 800.0, 6.0, field=Field(values.dense, 0, (0,) * (len(shape) + 1))),
+        Pointwise(Code.GAIN, c=2.0, field=values, factors=values),
+        Pointwise(Code.THRESHOLD, 0.5, region=box),
+        Pointwise(Code.MIX, 0.5, 2.0, d=1.0, field=values),
+        noise((2, *shape)),
+        Pointwise(Code.ROUND, region=box),
+        Pointwise(Code.QUADRATURE, 0.1, 2.0, stream=stream),
+        Pointwise(Code.CLAMP, 0.25, [9.0, 11.0]),
+        Pointwise(Code.POWER, 1.5),
+        Pointwise(Code.SCALE, c=0.3, d=-1.0),
+    ]
 
 
 def displaced(warp, seed=0):

@@ -1,10 +1,6 @@
 """What only the Triton backend promises: few launches, little scratch, and kernels that suit real chips."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,16 +15,6 @@ from tests.backends.harness import assert_close, blur, check, job_for, padded, p
 
 pytestmark = needs_triton
 needs_gpu = pytest.mark.skipif(INTERPRETED, reason="the interpreter cannot reach a GPU's memory")
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """Records launches and runs none."""
-    from monai_gpu.backends.triton_backend import launch
-
-    recorded = []
-    monkeypatch.setattr(launch, "enqueue", lambda words, launches: recorded.extend(launches))
-    return recorded
 
 
 @pytest.mark.parametrize("batch", [1, 40])
@@ -74,24 +60,38 @@ def test_an_axis_too_long_for_the_kernels_goes_to_torch(monkeypatch, launches, t
     assert not launches
 
 
+def compiled(capability, kind):
+    from monai_gpu.backends.triton_backend import offline
+
+    return json.loads(offline.run_module("tests.backends.compile_for_gpu", str(capability), kind))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_family_of_kernels_compiles_without_spills(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.backends.compile_for_gpu", str(capability)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, check=False)
-    assert done.returncode == 0, done.stderr.decode()
-    report = json.loads(done.stdout)
+    report = compiled(capability, "general")
     kernels = report["kernels"]
     methods = {kernel.get("METHOD", "reduction") for kernel in kernels}
     assert methods == {"copy", "take", "nearest", "linear", "filter", "sweep", "reduction"}
     assert {kernel["METHOD"] for kernel in kernels if kernel.get("DISPLACED") == "True"} == {"nearest", "linear"}
-    assert [kernel for kernel in kernels if kernel["STACK"] or kernel["LOCAL"]] == []
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
     assert report["compiled_again"] == 0, "another size or batch size needed another kernel"
     assert all(kernel["ieee"] for kernel in kernels if kernel.get("PROGRAM") == "True")
     plain = [kernel for kernel in kernels if kernel.get("PROGRAM") == "False" and kernel["WORK"] == "fp32"]
     assert [kernel for kernel in plain if kernel["float64"] and "fp64" not in kernel.values()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_lean_kernels_compile_without_spills_and_once_for_all_sizes(capability):
+    report = compiled(capability, "lean")
+    kernels = report["kernels"]
+    assert {kernel["name"] for kernel in kernels} == {"lean_resample"}
+    assert {kernel["METHOD"] for kernel in kernels} == {"copy", "take", "nearest", "linear", "filter", "sweep"}
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert report["compiled_again"] == 0, "another size or batch size needed another kernel"
 
 
 @pytest.mark.cuda

@@ -17,9 +17,10 @@ import torch
 
 from monai_gpu.backends import codes, encoding, fallback, table, torch_backend
 from monai_gpu.backends.table import Sampler
-from monai_gpu.backends.triton_backend import launch, pointwise, sweeps
+from monai_gpu.backends.triton_backend import launch, lean, pointwise, sweeps
 from monai_gpu.backends.triton_backend.launch import Launch, Variant
 from monai_gpu.backends.triton_backend.summary import summarise
+from monai_gpu.backends.triton_backend.variants import Forms
 from monai_gpu.core.backend import MOMENTS, Job, Probe
 from monai_gpu.core.ops import Warp
 from monai_gpu.core.tensors import count_voxels
@@ -33,9 +34,6 @@ _LONGEST_AXIS = 1 << 30  # kernels hold a position along one axis in 32 bits
 def run(jobs: Sequence[Job]) -> None:
     groups: defaultdict[tuple[Variant, int], list[Job]] = defaultdict(list)
     for job in torch_backend.run_unencodable(jobs):
-        for op, _ in job.stage.program:
-            if op.code not in pointwise.CODES:
-                raise codes.unknown("opcode", op.code, "Triton backend")
         if count_voxels(len(job.target), job.target.channels, job.target.size):
             groups[_group_of(job)].append(job)
     if not groups:
@@ -45,7 +43,8 @@ def run(jobs: Sequence[Job]) -> None:
     work: list[tuple[Variant, list[Job], list[Launch]]] = []
     scratch = []
     for (variant, _), group in groups.items():
-        if any(job.stage.program for job in group):
+        programs = tuple([_forms(job) for job in group if job.stage.program])
+        if programs:
             variant = variant._replace(program=True)
         count = sum([len(job.source) for job in group])
         rows = words[start : start + count * table.JOB_WORDS].reshape(count, -1)
@@ -53,14 +52,15 @@ def run(jobs: Sequence[Job]) -> None:
         if max(largest[table.WINDOW :]) > _LONGEST_AXIS:
             torch_backend.run(group)
         elif variant.method == "sweep":
-            planned = sweeps.plan(group, rows, variant, sum(len(part) for part in parts))
+            planned = sweeps.plan(group, rows, variant, programs, sum(len(part) for part in parts))
             parts.append(planned.rows)
             scratch.append(planned.scratch)
             work.append((variant, group, planned.launches))
         else:
             if variant.method in ("nearest", "linear") and variant.point is torch.float32:
                 _narrow_matrices(rows)
-            work.append((variant, group, [launch.lay_out(variant, start, count, largest[table.SIZE :])]))
+            general = launch.lay_out(variant, start, count, largest[table.SIZE :])
+            work.append((variant, group, [lean.offer(general, rows, programs)]))
         start += rows.size
     uploaded = transfer.upload_array(np.concatenate(parts) if scratch else words, jobs[0].target.device)
     for variant, group, launches in work:
@@ -91,6 +91,13 @@ def moments(probes: Sequence[Probe]) -> torch.Tensor:
             return torch_backend.moments(probes)
         start += count * table.JOB_WORDS
     return result
+
+
+def _forms(job: Job) -> Forms:
+    for op, _ in job.stage.program:
+        if op.code not in pointwise.CODES:
+            raise codes.unknown("opcode", op.code, "Triton backend")
+    return tuple([table.form_of(op) for op, _ in job.stage.program])
 
 
 def _group_of(job: Job) -> tuple[Variant, int]:

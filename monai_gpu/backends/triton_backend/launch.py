@@ -1,4 +1,4 @@
-"""Which compiled kernel serves a group of jobs, with which tiles, and its launch."""
+"""Which variant of the general kernel serves a group of jobs, with which tiles, and its launch or a lean one's."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import threading
 import zlib
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
-from monai_gpu.backends import table
-from monai_gpu.backends.triton_backend import kernels
+from monai_gpu.backends import fallback, table
+from monai_gpu.backends.triton_backend import kernels, lean_kernel
 from monai_gpu.core import backend
 from monai_gpu.core.ops import Code, Padding
 from monai_gpu.core.rows import Shape
@@ -28,7 +28,9 @@ TILES_PER_PART = 16  # of a reduction: few enough for float32 sums
 # Triton's disk cache does not see constants that kernels read from other modules, so their digest is an argument.
 _CONSTANTS = [(name, value) for name, value in vars(table).items() if name.isupper() and type(value) is int]
 _LAYOUT = zlib.crc32(repr((_CONSTANTS, list(Code), list(Padding), backend.MOMENTS)).encode())
-_TYPES = {
+# Contracting a * b + c would move points across ties, and results off torch's. Kernels ask for `fma` by name.
+OPTIONS: dict[str, Any] = {"LAYOUT": _LAYOUT, "num_warps": 4, "enable_fp_fusion": False}
+TYPES = {
     dtype: tl.int1 if dtype is torch.bool else getattr(tl, str(dtype).removeprefix("torch.")) for dtype in table.DTYPES
 }
 lock = threading.Lock()  # neither Triton's first compilation nor its interpreter is safe across threads
@@ -48,6 +50,14 @@ class Variant(NamedTuple):
     displaced: bool = False  # whether a warp has a displacement
 
 
+class LeanLaunch(NamedTuple):
+    """The lean kernel's grid, its arguments after the table's, and its compile-time arguments and options."""
+
+    grid: Shape
+    arguments: tuple[int, ...]
+    constants: dict[str, Any]
+
+
 class Launch(NamedTuple):
     """`jobs` neighbouring rows of a table from word `start`, each with `programs` programs for tiles of `2**bits`."""
 
@@ -57,6 +67,7 @@ class Launch(NamedTuple):
     programs: int
     bits: Shape
     channels: int = 1  # of a reduction, which has programs for each
+    lean: LeanLaunch | None = None  # runs in its place, unless it fails
 
 
 def block_size(variant: Variant) -> int:
@@ -91,15 +102,14 @@ def lay_out(variant: Variant, start: int, jobs: int, size: Sequence[int], long_a
 @cache
 def specialise(variant: Variant, bits: Shape) -> tuple[Any, dict[str, Any]]:
     """The kernel of `variant`, and its compile-time arguments and options."""
-    constants = {"SOURCE": _TYPES[variant.source], "WORK": _TYPES[variant.work]}
-    constants |= {"Z_BITS": bits[0], "Y_BITS": bits[1], "X_BITS": bits[2], "BLOCK": 1 << sum(bits), "LAYOUT": _LAYOUT}
-    # Contracting a * b + c would move points across ties, and results off torch's. Kernels ask for `fma` by name.
-    constants |= {"num_warps": 4, "enable_fp_fusion": False}
-    if (variant.program or variant.displaced or variant.method in ("filter", "sweep")) and not torch.version.hip:
+    constants = {"SOURCE": TYPES[variant.source], "WORK": TYPES[variant.work]}
+    constants |= {"Z_BITS": bits[0], "Y_BITS": bits[1], "X_BITS": bits[2], "BLOCK": 1 << sum(bits)} | OPTIONS
+    large = variant.program or variant.displaced or variant.method in ("take", "filter", "sweep")
+    if large and not torch.version.hip:
         constants["maxnreg"] = 255  # left to itself, ptxas spills from these to fit in one more block
     if variant.method == "reduction":
         return kernels.reduction, constants
-    constants |= {"METHOD": variant.method, "TARGET": _TYPES[variant.target], "POINT": _TYPES[variant.point]}
+    constants |= {"METHOD": variant.method, "TARGET": TYPES[variant.target], "POINT": TYPES[variant.point]}
     constants |= {"PLANAR": variant.planar, "PROGRAM": variant.program, "BUNDLE": 4 if variant.channels_last else 1}
     return kernels.resample, constants | {"DISPLACED": variant.displaced}
 
@@ -107,7 +117,11 @@ def specialise(variant: Variant, bits: Shape) -> tuple[Any, dict[str, Any]]:
 def enqueue(words: torch.Tensor, launches: Sequence[Launch]) -> None:
     """Queue `launches` on the current stream of the device that holds the table `words`."""
     with lock, torch.cuda.device(words.device) if words.is_cuda else nullcontext():
-        for variant, start, jobs, programs, bits, channels in launches:
+        for variant, start, jobs, programs, bits, channels, lean in launches:
+            if lean:
+                run = partial(lean_kernel.lean_resample[lean.grid], words, start, *lean.arguments, **lean.constants)
+                if fallback.attempt(f"lean {variant.method}", run, fallback.GENERAL):
+                    continue
             kernel, constants = specialise(variant, bits)
             extra = (channels,) if variant.method == "reduction" else ()
             kernel[(jobs * channels * programs,)](words, start, programs, *extra, **constants)

@@ -103,7 +103,10 @@ def _step(
         share = value - a
         if (FORM >> 1) & table.GIVEN:
             share = divide(share, b) if FORM == table.ANY_FORM else divide_all(share, b)
-        value = tl.where((value != 0) | (code == ops.Code.SCALE), share * c + d, value)
+        share *= c
+        if (FORM >> 3) & table.GIVEN:  # a compiler must keep an addition of 0, which changes the sign of -0
+            share += d
+        value = tl.where((value != 0) | (code == ops.Code.SCALE), share, value)
     elif code == ops.Code.CLAMP:
         value = tl.where((value >= a) | (value != value), value, a)
         value = tl.where((value <= b) | (value != value), value, b)

@@ -13,7 +13,9 @@ import numpy as np
 import torch
 
 from monai_gpu.backends import table
+from monai_gpu.backends.triton_backend import lean
 from monai_gpu.backends.triton_backend.launch import Launch, Variant, lay_out
+from monai_gpu.backends.triton_backend.variants import Forms
 from monai_gpu.core.backend import Job
 from monai_gpu.core.ops import Filter, Taps
 from monai_gpu.core.rows import Shape, distinct, each, take
@@ -43,7 +45,7 @@ def _pays_off(axes: tuple[Taps, ...], window: Shape) -> bool:
     return direct > 2 * swept
 
 
-def plan(jobs: Sequence[Job], rows: np.ndarray, variant: Variant, start: int) -> Sweeps:
+def plan(jobs: Sequence[Job], rows: np.ndarray, variant: Variant, programs: tuple[Forms, ...], start: int) -> Sweeps:
     """The sweeps of `jobs`, which have one number of axes and the table rows `rows`, for word `start` onwards."""
     axes, itemsize = range(3 - jobs[0].stage.window.rank, 3), variant.work.itemsize
     sweeps = np.empty((len(axes), *rows.shape), np.int64)
@@ -76,13 +78,18 @@ def plan(jobs: Sequence[Job], rows: np.ndarray, variant: Variant, start: int) ->
         sweeps[step, :, table.TARGET] += scratch.data_ptr()
         sweeps[step + 1, :, table.SOURCE] += scratch.data_ptr()
 
-    launches = []
+    launches, slides = [], all(map(_slides, jobs))
     for step, largest in enumerate(sweeps[:, :, table.SIZE : table.TARGET].max(1).tolist()):
         kind = variant._replace(source=variant.work) if step else variant
         if axes[step] < 2:
             kind = kind._replace(target=variant.work, program=False, channels_last=False)
-        launches.append(lay_out(kind, start + step * rows.size, len(rows), largest, axes[step]))
+        general = lay_out(kind, start + step * rows.size, len(rows), largest, axes[step])
+        launches.append(lean.offer(general, sweeps[step], programs) if slides else general)
     return Sweeps(sweeps.ravel(), launches, scratch)
+
+
+def _slides(job: Job) -> bool:
+    return all(taps.slides for axes in distinct(cast(Filter, job.stage.sampler).taps) for taps in axes)
 
 
 def _first_boxes(jobs: Sequence[Job], rows: np.ndarray, axes: range) -> tuple[np.ndarray, np.ndarray]:
