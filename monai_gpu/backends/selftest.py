@@ -172,7 +172,7 @@ def _further_cases() -> Iterator[_Case]:
         yield _Case(f"displaced {len(shape)}D warp", torch.float32, shape, [[warp, View.flip(shape, (1,))]])
     turn = View.rot90(_VOLUME, 1, (1, 2))
     halve = Pointwise(Code.SCALE, 50.0, 2.0)
-    lasts = Pointwise(Code.ROUND), Pointwise(Code.THRESHOLD, 3.0)
+    lasts = Pointwise(Code.ROUND), Pointwise(Code.THRESHOLD, 3.0), Pointwise(Code.REPLACE, -4.0, 3.0, 0.0, 9.0)
     yield _Case("rounding", torch.bfloat16, _VOLUME, [[turn, halve, last, Cast(torch.int16)] for last in lasts])
     yield _Case("padding", torch.int16, _VOLUME, [[_padding(_VOLUME, -7.0)]])
     for name, width in (("narrow filter", 2), ("wide filter", 5)):

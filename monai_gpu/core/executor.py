@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
-from monai_gpu.core.ops import Dense, Measure, Measured, Op, Warp
+from monai_gpu.core.ops import Dense, Measure, Measured, Op, Statistic, Warp
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Entry, full_mask, listed, rows_of
 from monai_gpu.core.stages import Application, Pass, Reduction, Stage, Upload
@@ -213,7 +213,9 @@ def _advance(
             jobs.append(task.job(stage, not left, device))
             continue
         source = task.data.get(stage.mask)
-        if isinstance(stage, Reduction):
+        if isinstance(stage, Reduction) and stage.measure.function:
+            task.statistics.setdefault(stage.measure, _Latest()).put(stage.mask, _measure_by_function(source, stage))
+        elif isinstance(stage, Reduction):
             kind = stage.measure.channel_wise, source.channels, source.ordinary
             probes.setdefault(kind, []).append((task, Probe(source, stage)))
         else:
@@ -225,6 +227,17 @@ def _advance(
         backend.run(jobs)
     for (channel_wise, *_), measured in probes.items():
         _measure(measured, bool(channel_wise), backend)
+
+
+def _measure_by_function(source: Tensors, stage: Reduction) -> Tensors:
+    function, lines = stage.measure.function, []
+    assert function is not None
+    for row, voxels in enumerate(source.tensors()):
+        box, _ = stage.window.for_rows(row).split()
+        voxels = voxels[(slice(None), *map(slice, box.starts.tolist(), (box.starts + box.shape).tolist()))]
+        lines += map(function, voxels if stage.measure.channel_wise else [voxels])
+    results = torch.nn.functional.pad(torch.stack(lines).double(), (0, len(Statistic) - len(lines[0])))
+    return Tensors.of_batch(results.unflatten(0, (len(source), -1)))
 
 
 def _measure(probes: list[tuple[_Task, Probe]], channel_wise: bool, backend: Backend) -> None:

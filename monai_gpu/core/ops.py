@@ -275,13 +275,15 @@ class Measure:
     # Called with the op's rows that were measured, their results, their `Tensors`, and the view that was measured.
     # A row's result is a line of `Statistic`s for each channel, or one for all.
     report: Callable[[np.ndarray, torch.Tensor, Any, View], None] | None = None
+    # If set, it makes the columns in the place of the `Statistic`s, from the voxels of a row or a channel in any order.
+    function: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 class Measured(NamedTuple):
     """An operand that stays on the device: `scale * statistic + offset`."""
 
     measure: Measure
-    statistic: Statistic
+    statistic: Statistic | int
     scale: float | list[float] | np.ndarray = 1.0
     offset: float = 0.0
 
@@ -307,6 +309,7 @@ class Code(IntEnum):
     MIX = 8  # a * x + b * v + d, where v is the field, a uniform number in [0, 1) or 0; a = 0 drops even a NaN
     GAIN = 9  # x * exp(the sum of field * factors over their first c channels, for every channel of x)
     CURVE = 10  # the polyline through the first c + 1 values from the field's offset on, spread over x from a to a + b
+    REPLACE = 11  # d where a <= x <= b, and unless c is 0 also where x is NaN; else x
 
 
 class Stream(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from monai.transforms import DeleteItemsd, MapTransform
 
 from monai_gpu.core.rows import Each, distinct, first
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.keys import present_keys
@@ -97,6 +98,15 @@ class Call:
         if not images:
             raise NoKeys("the sample has none of its keys")
         return images
+
+    def voxels(self, volumes: Volumes, reason: str, device: torch.device | None = None) -> Each:
+        """Each row's result so far, not to be written to. Unless a `device` is given, it may not be on its own yet."""
+        self.context.end_runs(self.group.volumes())
+        sources = [entry.op for entry in volumes.ops if type(entry.op) is Tensors]
+        if device is not None and not volumes.has_ops() and any(one.device != device for one in sources):
+            volumes.restart(self.context.compute(volumes))
+        self.context.settle(volumes, reason)
+        return Each(volumes.row_ops(row)[0][0].tensor(0) for row in range(volumes.count))
 
     def _image(self, slot: int, key: Hashable, column: Any) -> Volumes:
         if type(column) is not Volumes:

@@ -11,8 +11,8 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.volumes import Volumes
 
 
-def fan_out(call: Call, count: int) -> list[Volumes]:
-    """Repeat each row of the call's group `count` times. Returns the repeated images."""
+def repeat_rows(call: Call, count: int) -> None:
+    """Repeat each row of the call's group `count` times."""
     group = call.group
     if count > 1 and any(map(_is_costly_to_repeat, group.volumes())):
         call.context.end_runs(group.volumes())
@@ -20,6 +20,11 @@ def fan_out(call: Call, count: int) -> list[Volumes]:
             call.context.settle(volumes, "its patches share this work")
     group.data = group.for_rows(np.arange(call.count).repeat(count)).data
     group.paths = [(*path, patch) for path in group.paths for patch in range(count)]
+
+
+def fan_out(call: Call, count: int) -> list[Volumes]:
+    """`repeat_rows` for a crop. Returns the repeated images, each of which notes its number."""
+    repeat_rows(call, count)
     images = [image for _, _, image in call.items()]
     for image in images:
         if image.metadata:

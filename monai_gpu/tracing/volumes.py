@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from monai_gpu.core.merging import RunEnd, merge_runs
-from monai_gpu.core.ops import Apply, Cast, Filter, Measure, Pointwise, Warp, arithmetic_dtype
+from monai_gpu.core.ops import Apply, Cast, Filter, Measure, Pointwise, Warp, arithmetic_dtype, is_lossless
 from monai_gpu.core.rows import (
     Each,
     Entry,
@@ -149,6 +149,12 @@ class Volumes:
         if dtype is not None and dtype is not self.dtype:
             self.ops.append(self.entry(Cast(dtype)))
             self._set("dtype", dtype)
+
+    def make_exact(self) -> torch.dtype:
+        """Widen integers that pointwise ops would round, for ops that keep most voxels. Returns the dtype before."""
+        own: torch.dtype = self.dtype
+        self.cast(None if is_lossless(own, torch.float32) else torch.float64)
+        return own
 
     def cast_each(self, function: Callable[[torch.dtype], torch.dtype]) -> None:
         """Cast each row to what `function` makes of its dtype."""

@@ -134,6 +134,7 @@ def _pointwise(x, op, measured):
         Code.POWER: lambda: x**a,
         Code.NOISE: lambda: x + a + b * _normal(op.stream, x.shape).to(x.dtype),
         Code.THRESHOLD: lambda: (x >= a).to(x.dtype),
+        Code.REPLACE: lambda: torch.where(torch.where(x.isnan(), c != 0, (a <= x) & (x <= b)), d, x),
         Code.ROUND: x.round,
         Code.QUADRATURE: lambda: torch.hypot(x, a + b * _normal(op.stream, x.shape).to(x.dtype)),
         Code.MIX: lambda: torch.where(a == 0, 0, a * x) + b * _supplied(op, x.shape).to(x.dtype) + d,

@@ -53,6 +53,8 @@ def test_formulas_give_torch_s_very_numbers(engine, dtype):
         Pointwise(Code.CLAMP, [math.nan, -1e300], [1.0, 1e300]),
         Pointwise(Code.CLAMP, 0.0, math.nan),
         Pointwise(Code.THRESHOLD, 0.5),
+        Pointwise(Code.REPLACE, -math.inf, 0.0, 1.0, 7.5),
+        Pointwise(Code.REPLACE, [0.5, -3.0], [0.5, math.inf], 0.0, -2.0),
         Pointwise(Code.ROUND),
     ]
     check(engine, [(with_special_values(dtype), [op]) for op in ops], tolerance=0)

@@ -76,12 +76,23 @@ def elastic_then_crop(rank, mode="bilinear"):
     return [bend, mt.RandCropByPosNegLabeld(keys, "label", (3,) * rank, 1, 0, num_samples=4)]
 
 
-CONSTANT = [{"image": torch.full((2, 33, 31), 0.1)}]
+def with_residue(rank):
+    """Which sizes and values meet an artefact depends on the CPU's rounding."""
+    bend = mt.Rand2DElastic((4, 4), (1, 2), prob=0) if rank == 2 else mt.Rand3DElastic((3, 4), (1, 2), prob=0)
+    cases = (blobs((side,) * rank) for side in range(11, 60))
+    return next(data for data in cases if bend(data[0]["label"]).count_nonzero() > 3**rank)
+
+
+def magnifies(image):
+    return all(mt.NormalizeIntensity(nonzero=flag, channel_wise=flag)(image.clone()).any() for flag in (False, True))
+
+
+CONSTANT = [{"image": next(filter(magnifies, (torch.full((2, 33, 31), step / 10) for step in range(1, 99))))}]
 ARTEFACTS = [
     ([mt.RandFlipd("image"), mt.NormalizeIntensityd("image")], CONSTANT, "NormalizeIntensityd meets a constant image"),
     ([mt.RandFlip(), mt.NormalizeIntensity(nonzero=True, channel_wise=True)], [CONSTANT[0]["image"]], "constant"),
-    (elastic_then_crop(2), blobs((21, 19)), "RandCropByPosNegLabeld takes that for foreground"),
-    (elastic_then_crop(3), blobs((13, 11, 14)), "Rand3DElasticd resamples even when it does not fire"),
+    (elastic_then_crop(2), with_residue(2), "RandCropByPosNegLabeld takes that for foreground"),
+    (elastic_then_crop(3), with_residue(3), "Rand3DElasticd resamples even when it does not fire"),
 ]
 
 

@@ -50,7 +50,11 @@ def _forget_last_affine(transform):
 
 def with_patches_apart(steps):
     """MONAI's patches share their volume, so a step that writes in place hits overlaps twice: a known difference."""
-    return [one for step in steps for one in ([step, _apart] if isinstance(step, mt.MultiSampleTrait) else [step])]
+    return [one for step in steps for one in ([step, _apart] if _makes_patches(step) else [step])]
+
+
+def _makes_patches(step):
+    return isinstance(step, mt.MultiSampleTrait) and not isinstance(step, mt.FgBgToIndices)
 
 
 def _apart(patch):

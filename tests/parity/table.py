@@ -36,6 +36,7 @@ class Row:
     batches: bool = True  # whether the results are of one size
     inverse: bool = True
     items: dict = field(default_factory=dict)  # what else the samples hold
+    reads_back: bool = False  # whether it needs voxels on the host
     graded: bool = True  # whether the samples hold a plain number too
 
     def __str__(self):
@@ -316,4 +317,86 @@ PLUMBING = [
     Row("Activations", {"softmax": True, "other": torch.tanh}, keys=("image",)),
 ]
 
-ROWS = SCANS + CROPS + GEOMETRY + INTENSITY + ARTEFACTS + PLUMBING
+FIXED_AFFINE = {"rotate_params": (0.3, 0.2, -0.1), "shear_params": [0.1, 0.23], "translate_params": (2.2, -1.1)}
+STEPS = [(1.0, 0.7, 1.4, 1.1), (1.2, 1.0, 0.8, 0.9), (0.9, 1.3, 1.0, 1.0)]
+TWINS = [
+    Row("BorderPad", {"spatial_border": 2, "mode": PerKey(["reflect", "constant"])}),
+    Row("BorderPad", {"spatial_border": ByRank([(1, 0, 3, 2), (0, 2, 1)]), "value": 3}),
+    Row("CenterScaleCrop", {"roi_scale": ByRank([(0.3, -1), (0.5, 1.2, 0.7)])}),
+    Row("RandScaleCrop", {"roi_scale": 0.6}),
+    Row("RandScaleCrop", {"roi_scale": 0.3, "max_roi_scale": 0.9, "random_size": True}, batches=False),
+    Row("Rotate", {"angle": ByRank([0.4, (0.3, -0.2, 1.1)]), "mode": WARP, "padding_mode": "zeros"}),
+    Row("Rotate", {"angle": ByRank([np.pi / 2, (0, np.pi / 2, 0)]), "mode": WARP, "keep_size": False}),
+    Row("Rotate", {"angle": -0.7, "align_corners": True, "dtype": np.float64}, dtype=torch.int16),
+    Row("Zoom", {"zoom": 1.3}),
+    Row("Zoom", {"zoom": ByRank([(0.5, 1.5), (0.7, 1, 2)]), "mode": LINEAR, "padding_mode": "constant"}),
+    Row("Zoom", {"zoom": 0.75, "mode": LINEAR, "align_corners": PerKey([True, None]), "keep_size": False}),
+    Row("Affine", {**FIXED_AFFINE, "mode": WARP, "spatial_size": ROI}, forms=("dict",), unequal=True),
+    Row("Affine", {**FIXED_AFFINE, "scale_params": 1.2, "padding_mode": "zeros", "image_only": True}, forms=("array",)),
+    Row("Affine", {"affine": np.diag([2, 0.5, -1, 1]), "mode": WARP, "dtype": np.float64}, forms=("dict",)),
+    Row("Affine", {"translate_params": (0.5, -4), "scale_params": (1, 1.5), "mode": WARP}, forms=("dict",)),
+    Row("GridDistortion", {"num_cells": 3, "distort_steps": ByRank([STEPS[:2], STEPS]), "mode": WARP}),
+    intensity("GaussianSmooth", sigma=1.2),
+    intensity("GaussianSmooth", torch.int16, sigma=ByRank([(0.5, 3), (2, 0.3, 1)]), approx="scalespace"),
+    intensity("GaussianSharpen"),
+    intensity("GaussianSharpen", torch.int16, sigma1=ByRank([(1, 2), (1, 2, 0.5)]), sigma2=0.6, alpha=4),
+    intensity("AdjustContrast", torch.int16, gamma=2),
+    intensity("AdjustContrast", gamma=0.7, invert_image=True, retain_stats=True),
+    intensity("StdShiftIntensity", factor=2),
+    intensity("StdShiftIntensity", torch.int16, factor=-0.5, nonzero=True, channel_wise=True),
+    intensity("GibbsNoise", alpha=0.6),
+    Row("ScaleIntensityFixedMean", {"factor": 0.5, "preserve_range": True, "channel_wise": True}, forms=("array",)),
+]
+
+PERCENTILES = {"lower": 0.5, "upper": 90, "b_min": -1, "b_max": 2.0}
+BY_VALUE = [
+    intensity("ScaleIntensityRangePercentiles", **PERCENTILES, clip=True),
+    intensity("ScaleIntensityRangePercentiles", torch.float64, **PERCENTILES, relative=True, channel_wise=True),
+    intensity("ScaleIntensityRangePercentiles", lower=0, upper=100, b_min=0.25, b_max=None, clip=True),
+    intensity("ClipIntensityPercentiles", lower=30, upper=99.5),
+    intensity("ClipIntensityPercentiles", torch.float64, lower=None, upper=60, channel_wise=True),
+    intensity("ClipIntensityPercentiles", lower=5, upper=None, sharpness_factor=0.5, channel_wise=True),
+    Row("HistogramNormalize", reads_back=True, keys=("image",)),
+    Row("HistogramNormalize", {"num_bins": 10, "min": -1, "max": 1}, ("image",), dtype=torch.float64, reads_back=True),
+    Row("ThresholdIntensity", {"threshold": 0, "cval": 7}),
+    Row("ThresholdIntensity", {"threshold": 2.0, "above": False, "cval": 2.5}, dtype=torch.int64),
+    Row("SignalFillEmpty", {"replacement": 3.0}),
+    Row("MaskIntensity", {"mask_key": "label"}, forms=("dict",)),
+    Row(
+        "MaskIntensity", {"mask_data": ByRank([scan(size, 9)["image"].numpy() for size in SIZES.values()])}, ("image",)
+    ),
+    Row("MaskIntensity", {"mask_key": "label", "select_fn": torch.sqrt}, ("image",), forms=("dict",), reads_back=True),
+    Row("MapLabelValue", {"orig_labels": [0, 1, 2, 3], "target_labels": [0, 2, 3, 1]}, dtype=torch.int16),
+    Row("MapLabelValue", {"orig_labels": [3, 2], "target_labels": [2, 2**30 + 1], "dtype": torch.int64}),
+    Row("LabelToMask", {"select_labels": [0, 1]}),
+    Row("LabelToMask", {"select_labels": 1, "merge_channels": True}),
+    Row("ConvertToMultiChannelBasedOnBratsClasses", keys=("label",)),
+    *(
+        Row(name, arguments, ("label",), forms=forms, batches=False, inverse=False, reads_back=True)
+        for name, arguments, forms in [
+            ("FgBgToIndices", {}, ("array", "dict")),
+            ("FgBgToIndices", {"image_key": "image", "image_threshold": 30}, ("dict",)),
+            ("ClassesToIndices", {"num_classes": 5, "image_key": "image"}, ("dict",)),
+            ("ClassesToIndices", {"num_classes": 4, "max_samples_per_class": 9}, ("array", "dict")),
+        ]
+    ),
+]
+
+AXES = [
+    Row("RepeatChannel", {"repeats": 3}),
+    Row("RemoveRepeatedChannel", {"repeats": 2}, keys=("image",)),
+    Row("AsChannelLast"),
+    Row("Transpose", {"indices": ByRank([(0, 2, 1), (0, 3, 1, 2)])}),
+    Row("Transpose", {"indices": None}),
+    Row("ConcatItems", {"name": "both"}, forms=("dict",)),
+    Row("ConcatItems", {"name": "image", "dim": -1}, keys=("label", "label"), forms=("dict",)),
+    Row("GridSplit", {"grid": (2, 3)}, ranks=(2,), inverse=False),
+    Row("GridSplit", {"grid": (3, 1), "size": 9}, ranks=(2,), unequal=True, inverse=False),
+    Row("SplitDim", {"dim": 0}, inverse=False),
+    Row("SplitDim", {"dim": 0, "output_postfixes": "ab", "keepdim": False}, keys=("image",), forms=("dict",)),
+    Row("SplitDim", {"dim": -1, "keepdim": False, "list_output": True}, forms=("dict",), inverse=False),
+    Row("ToNumpy", {"dtype": np.float64}, reads_back=True),
+    Row("EnsureType", {"data_type": "numpy"}, reads_back=True),
+]
+
+ROWS = SCANS + CROPS + GEOMETRY + INTENSITY + ARTEFACTS + PLUMBING + TWINS + BY_VALUE + AXES

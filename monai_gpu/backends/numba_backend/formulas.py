@@ -39,6 +39,7 @@ def formula(code: Code, work: str) -> Any:
     if code in (Code.THRESHOLD, Code.ROUND):
         return _discretiser(code == Code.ROUND, work)
     others = {Code.CLAMP: _clamper, Code.POWER: _raiser, Code.MIX: _mixer, Code.GAIN: _gainer, Code.CURVE: _curver}
+    others[Code.REPLACE] = _replacer
     if code not in others:
         raise codes.unknown("opcode", code, "numba backend")
     return others[code](work)
@@ -90,6 +91,19 @@ def _clamper(work: str) -> Callable[..., None]:
             store(row + i, where(undefined, math.nan, least(b, greatest(a, load(row + i)))))
 
     return clamp
+
+
+@piece
+def _replacer(work: str) -> Callable[..., None]:
+    def replace(start: int, low: int, count: int, instruction: int, c: int, z: int, y: int, x: int) -> None:
+        row, with_nan = pointer(start, work, work), _operand(instruction, 2) != 0
+        a, b, d = _operand(instruction, 0), _operand(instruction, 1), convert(_operand(instruction, 3), row)
+        for i in range(0, count, LANES):
+            values = load(row + i)
+            replaced = where((values >= a) & (values <= b), d, values)
+            store(row + i, where(values != values, d, replaced) if with_nan else replaced)
+
+    return replace
 
 
 @piece

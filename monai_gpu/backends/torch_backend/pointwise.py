@@ -59,6 +59,8 @@ def _apply_everywhere(x: torch.Tensor, op: Pointwise, statistics: Statistics) ->
             return x + (a + b * normal(op.stream, x).to(x.dtype))
         case Code.THRESHOLD:
             return (x >= a).to(x.dtype)
+        case Code.REPLACE:
+            return torch.where((x >= a) & (x <= b) | x.isnan() & (c != 0), d, x)
         case Code.ROUND:
             return x.round()
         case Code.QUADRATURE:

@@ -16,7 +16,7 @@ from monai_gpu.core import ops
 # Those that `_step` has a formula for. A kernel cannot raise, so the host refuses all others.
 CODES = frozenset(
     {ops.Code.SCALE, ops.Code.SCALE_NONZERO, ops.Code.CLAMP, ops.Code.POWER, ops.Code.NOISE, ops.Code.QUADRATURE}
-    | {ops.Code.THRESHOLD, ops.Code.ROUND, ops.Code.CURVE, ops.Code.GAIN, ops.Code.MIX}
+    | {ops.Code.THRESHOLD, ops.Code.ROUND, ops.Code.CURVE, ops.Code.GAIN, ops.Code.MIX, ops.Code.REPLACE}
 )
 
 
@@ -117,6 +117,9 @@ def _step(
         value = value + noise if code == ops.Code.NOISE else tl.sqrt(value * value + noise * noise)
     elif code == ops.Code.THRESHOLD:
         value = (value >= a).to(value.dtype)
+    elif code == ops.Code.REPLACE:
+        found = ((value >= a) & (value <= b)) | ((value != value) & (_operand(instruction, 2, FORM) != 0))
+        value = tl.where(found, _operand(instruction, 3, FORM).to(value.dtype), value)
     elif code == ops.Code.ROUND:
         value = round_to_even(value)
     elif code == ops.Code.CURVE:

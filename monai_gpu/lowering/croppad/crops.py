@@ -9,6 +9,7 @@ from typing import Any
 
 import monai.transforms as mt
 import numpy as np
+from monai.utils import ensure_tuple_rep
 
 from monai_gpu.core.rows import Each, Shape, as_shapes, distinct, each, first, join_values, listed, shared, take
 from monai_gpu.core.views import View
@@ -84,6 +85,15 @@ def center_spatial_crop(t: Any, call: Call) -> None:
         push(image, crop(image, centre_boxes(cropper.roi_size, image.size), header))
 
 
+@lowers(mt.CenterScaleCrop, mt.CenterScaleCropd)
+def center_scale_crop(t: Any, call: Call) -> None:
+    cropper = getattr(t, "cropper", t)
+    for image in call.images(any_dtypes=True):
+        scales = np.array(ensure_tuple_rep(cropper.roi_scale, image.rank), float)
+        box = centre_boxes(as_shapes(np.ceil(scales * image.size)), image.size)
+        push(image, crop(image, box, call.header(cropper)))
+
+
 def random_starts(generator: np.random.RandomState, shape: Shape, size: Shape) -> list[int]:
     """Where MONAI's `get_random_patch` puts a box of `shape` in `size`."""
     return [generator.randint(0, room + 1) if room else 0 for room in map(operator.sub, size, shape)]
@@ -95,7 +105,7 @@ def _fitting(roi: Any, size: Shape) -> Shape:
 
 def _draw_boxes(cropper: mt.RandSpatialCrop, size: Any, count: int) -> Callable[[Any], View]:
     """Draw for `count` rows of `size`. The result gives the boxes in any images that are no smaller."""
-    if cropper.random_center and not cropper.random_size:  # the usual case
+    if type(cropper) is mt.RandSpatialCrop and cropper.random_center and not cropper.random_size:  # the usual case
         shape = shared(each(_fitting, cropper.roi_size, size))
         rooms = np.subtract(size, shape)
         box = View.crop(cropper.R.randint(0, rooms + 1, (count, rooms.shape[-1])), shape)
@@ -116,8 +126,8 @@ def check_fits(images: Sequence[Volumes], size: Any) -> None:
             raise Decline(f"key {image.key!r} is smaller than the image that places the crop")
 
 
-@lowers(mt.RandSpatialCrop, needs="_size")
-@lowers(mt.RandSpatialCropd, needs="cropper._size")
+@lowers(mt.RandSpatialCrop, mt.RandScaleCrop, needs="_size")
+@lowers(mt.RandSpatialCropd, mt.RandScaleCropd, needs="cropper._size")
 def rand_spatial_crop(t: Any, call: Call) -> None:
     cropper, images = getattr(t, "cropper", t), call.images(any_dtypes=True)
     check_fits(images, images[0].size)

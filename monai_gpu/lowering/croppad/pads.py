@@ -98,7 +98,7 @@ def _modes(t: Any, padder: Any, default: Any, images: Sequence[Volumes]) -> list
     return [default if mode is None else mode for mode in given]
 
 
-@lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd)
+@lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd, mt.BorderPad, mt.BorderPadd)
 def pad(t: Any, call: Call) -> None:
     padder, images = getattr(t, "padder", t), call.images()
     cases = list(zip(images, _modes(t, padder, padder.mode, images), strict=True))

@@ -31,7 +31,7 @@ from monai_gpu.core.ops import (
 )
 from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, listed
 from monai_gpu.core.views import contiguous_strides
-from monai_gpu.lowering.intensity.scaling import smooth
+from monai_gpu.lowering.intensity.scaling import given_sigmas, smooth
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import LINEAR, dtype_or_none, resize_mode, working_dtype
 from monai_gpu.tracing.call import Call, check_ranks
@@ -108,16 +108,31 @@ def _truncate_spectrum(image: torch.Tensor, radius: float) -> torch.Tensor:
     return torch.fft.irfftn(spectrum, size, axes, norm="forward")
 
 
-@lowers(mt.RandGibbsNoise, mt.RandGibbsNoised, needs="_do_transform")
-def rand_gibbs_noise(t: Any, call: Call) -> None:
-    inner, images = getattr(t, "rand_gibbs_noise", t), call.images()
+def _images_to_ring(call: Call) -> list[Volumes]:
+    images = call.images()
     for image in images:
         if image.dtype.is_floating_point:
             working_dtype(None, image.dtype)
+    return images
+
+
+def _ring(image: Volumes, alphas: Any) -> None:
+    image.cast(arithmetic_dtype(image.dtype))
+    image.apply(Apply(each(_ringing, alphas, image.size), image.shape, image.dtype))
+
+
+@lowers(mt.GibbsNoise, mt.GibbsNoised)
+def gibbs_noise(t: Any, call: Call) -> None:
+    for image in _images_to_ring(call):
+        _ring(image, getattr(t, "transform", t).alpha)
+
+
+@lowers(mt.RandGibbsNoise, mt.RandGibbsNoised, needs="_do_transform")
+def rand_gibbs_noise(t: Any, call: Call) -> None:
+    inner, images = getattr(t, "rand_gibbs_noise", t), _images_to_ring(call)
     fired, alphas = draws.fire_each(t, inner, call.count, lambda: inner.randomize(None) or inner.sampled_alpha)
     for image in only(images, fired):
-        image.cast(arithmetic_dtype(image.dtype))
-        image.apply(Apply(each(_ringing, alphas, image.size), image.shape, image.dtype))
+        _ring(image, alphas)
 
 
 def _ringing(alpha: float, size: Shape) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -164,11 +179,23 @@ def rand_gaussian_sharpen(t: Any, call: Call) -> None:
     fired, drawn = draws.fire_each(t, inner, call.count, lambda: inner.randomize() or read(inner))
     for image in only(images, fired):
         before, after, amounts = np.split(np.array(drawn), [3, 6], axis=1)
-        smooth(image, before, inner.approx)
-        blurred = Each(map(Dense, listed(image.shape, image.count)))
-        image.apply(Apply(Each(dense.keep for dense in blurred), image.shape, image.dtype, free=True))
-        smooth(image, after, inner.approx)
-        image.compute(Pointwise(Code.MIX, -amounts, 1 + amounts, field=Field.of(blurred)))
+        _sharpen(image, before, after, amounts, inner.approx)
+
+
+@lowers(mt.GaussianSharpen, mt.GaussianSharpend)
+def gaussian_sharpen(t: Any, call: Call) -> None:
+    s = getattr(t, "converter", t)
+    cases = [(image, given_sigmas(s.sigma1, image), given_sigmas(s.sigma2, image)) for image in call.images()]
+    for image, before, after in cases:
+        _sharpen(image, before, after, float(s.alpha), s.approx)
+
+
+def _sharpen(image: Volumes, before: np.ndarray, after: np.ndarray, amounts: Any, approx: str) -> None:
+    smooth(image, before, approx)
+    blurred = Each(map(Dense, listed(image.shape, image.count)))
+    image.apply(Apply(Each(dense.keep for dense in blurred), image.shape, image.dtype, free=True))
+    smooth(image, after, approx)
+    image.compute(Pointwise(Code.MIX, -amounts, 1 + amounts, field=Field.of(blurred)))
 
 
 def _per_channel(value: Any, image: Volumes, channel_wise: bool) -> list[float]:

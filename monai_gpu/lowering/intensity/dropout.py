@@ -12,7 +12,7 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Code, Dense, Field, Measured, Operand, Pointwise, Region, Statistic, is_lossless
+from monai_gpu.core.ops import Code, Dense, Field, Measured, Operand, Pointwise, Region, Statistic
 from monai_gpu.core.rows import Each, Shape, as_array, each
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.lowering.croppad.crops import random_starts
@@ -97,9 +97,7 @@ def rand_coarse_dropout(t: Any, call: Call) -> None:
         row[: len(holes)] = holes
     region = Region(boxes, outside=not inner.dropout_holes)
     for place, image in enumerate(only(images, fired)):
-        own = image.dtype
-        if not is_lossless(own, torch.float32):
-            image.cast(torch.float64)  # so that the voxels that stay are not rounded
+        own = image.make_exact()
         if isinstance(fill, Real):
             image.compute(Pointwise(Code.MIX, d=float(fill), region=region))
         else:

@@ -28,6 +28,19 @@ from monai_gpu.tracing.volumes import Volumes, only
 _SLAB_VOXELS = 1 << 18
 
 
+def _shift_by_std(image: Volumes, how: Any, factors: Any, dtype: torch.dtype) -> None:
+    image.cast(dtype)
+    shift = Measured(image.measure(how.channel_wise, how.nonzero), Statistic.STD, factors)
+    image.compute(Pointwise(Code.SCALE_NONZERO if how.nonzero else Code.SCALE, d=shift))
+
+
+@lowers(mt.StdShiftIntensity, mt.StdShiftIntensityd)
+def std_shift_intensity(t: Any, call: Call) -> None:
+    inner = getattr(t, "shifter", t)
+    for image, dtype in [(image, working_dtype(inner.dtype, image.dtype)) for image in call.images()]:
+        _shift_by_std(image, inner, float(inner.factor), dtype)
+
+
 @lowers(mt.RandStdShiftIntensity, mt.RandStdShiftIntensityd, needs="_do_transform")
 def rand_std_shift_intensity(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shifter", t), call.images()
@@ -35,9 +48,7 @@ def rand_std_shift_intensity(t: Any, call: Call) -> None:
     fired, factors = draws.fire(t, inner, call.count, draws.ranges(inner.factors))
     draws.keep_last(inner, "factor", factors)
     for image, dtype in zip(only(images, fired), dtypes, strict=False):
-        image.cast(dtype)
-        shift = Measured(image.measure(inner.channel_wise, inner.nonzero), Statistic.STD, factors)
-        image.compute(Pointwise(Code.SCALE_NONZERO if inner.nonzero else Code.SCALE, d=shift))
+        _shift_by_std(image, inner, factors, dtype)
     if t is inner:
         images[0].cast(dtypes[0])
 
@@ -62,50 +73,74 @@ def scale_intensity(t: Any, call: Call) -> None:
         )
 
 
+def _scale_about_mean(image: Volumes, how: Any, factors: Operand, dtype: torch.dtype) -> None:
+    if how.fixed_mean or how.preserve_range:
+        of = partial(Measured, image.measure(getattr(how, "channel_wise", False)))  # not in older versions of MONAI
+    centre: Operand = of(Statistic.MEAN) if how.fixed_mean else 0.0
+    image.compute(Pointwise(Code.SCALE, centre, 1.0, factors, centre))
+    if how.preserve_range:
+        image.compute(Pointwise(Code.CLAMP, of(Statistic.MIN), of(Statistic.MAX)))
+    image.cast(dtype)
+
+
+@lowers(mt.ScaleIntensityFixedMean)
+def scale_intensity_fixed_mean(t: Any, call: Call) -> None:
+    (image,) = call.images()
+    own = working_dtype(None, image.dtype)
+    _scale_about_mean(image, t, 1 + float(t.factor), dtype_or_none(t.dtype) or own)
+
+
 @lowers(mt.RandScaleIntensityFixedMean, mt.RandScaleIntensityFixedMeand, needs="_do_transform")
 def rand_scale_intensity_fixed_mean(t: Any, call: Call) -> None:
     inner, images = t.scaler if hasattr(t, "keys") else t, call.images()
-    channel_wise = getattr(inner, "channel_wise", False)  # not in older versions of MONAI
     dtypes = [dtype_or_none(inner.dtype) or image.dtype for image in images]
     for image in images:
         working_dtype(None, image.dtype)
     fired, factors = draw_factors(t, inner, call, images, inner.factors, "factor")
     for image, dtype in zip(only(images, fired), dtypes, strict=False):
-        if inner.fixed_mean or inner.preserve_range:
-            of = partial(Measured, image.measure(channel_wise))
-        centre: Operand = of(Statistic.MEAN) if inner.fixed_mean else 0.0
-        image.compute(Pointwise(Code.SCALE, centre, 1.0, 1 + factors[:, : image.channels[0]], centre))
-        if inner.preserve_range:
-            image.compute(Pointwise(Code.CLAMP, of(Statistic.MIN), of(Statistic.MAX)))
-        image.cast(dtype)
+        _scale_about_mean(image, inner, 1 + factors[:, : image.channels[0]], dtype)
     if t is inner:
         images[0].cast(dtypes[0])
 
 
-@lowers(mt.RandAdjustContrast, mt.RandAdjustContrastd, needs="_do_transform")
-def rand_adjust_contrast(t: Any, call: Call) -> None:
-    inner, images = getattr(t, "adjuster", t), call.images()
-    how = inner.adjust_contrast
+def _images_to_adjust(call: Call, how: mt.AdjustContrast) -> list[Volumes]:
+    images = call.images()
     for image in images:
         if image.dtype.is_floating_point or image.dtype is torch.bool or how.invert_image or how.retain_stats:
             working_dtype(None, image.dtype)
-    fired, gammas = draws.fire(t, inner, call.count, draws.ranges(inner.gamma))
-    draws.keep_last(inner, "gamma_value", gammas)
+    return images
+
+
+def _adjust_contrast(image: Volumes, how: mt.AdjustContrast, gammas: Operand) -> None:
     # Negating before and after, as invert_image does, is the same as measuring down from the maximum.
     sign, end = (-1.0, Statistic.MAX) if how.invert_image else (1.0, Statistic.MIN)
+    of = partial(Measured, image.measure())
+    image.compute(
+        Pointwise(Code.SCALE, of(end), of(Statistic.RANGE, sign, sign * 1e-7)),
+        Pointwise(Code.POWER, gammas),
+        Pointwise(Code.SCALE, c=of(Statistic.RANGE, sign), d=of(end)),
+    )
+    if how.retain_stats:
+        now = partial(Measured, image.measure())
+        spread = now(Statistic.SAMPLE_STD, 1.0, 1e-8)
+        image.compute(Pointwise(Code.SCALE, now(Statistic.MEAN), spread, of(Statistic.SAMPLE_STD), of(Statistic.MEAN)))
+
+
+@lowers(mt.AdjustContrast, mt.AdjustContrastd)
+def adjust_contrast(t: Any, call: Call) -> None:
+    how = getattr(t, "adjuster", t)
+    for image in _images_to_adjust(call, how):
+        _adjust_contrast(image, how, float(how.gamma))
+
+
+@lowers(mt.RandAdjustContrast, mt.RandAdjustContrastd, needs="_do_transform")
+def rand_adjust_contrast(t: Any, call: Call) -> None:
+    inner = getattr(t, "adjuster", t)
+    images = _images_to_adjust(call, inner.adjust_contrast)
+    fired, gammas = draws.fire(t, inner, call.count, draws.ranges(inner.gamma))
+    draws.keep_last(inner, "gamma_value", gammas)
     for image in only(images, fired):
-        of = partial(Measured, image.measure())
-        image.compute(
-            Pointwise(Code.SCALE, of(end), of(Statistic.RANGE, sign, sign * 1e-7)),
-            Pointwise(Code.POWER, gammas),
-            Pointwise(Code.SCALE, c=of(Statistic.RANGE, sign), d=of(end)),
-        )
-        if how.retain_stats:
-            now = partial(Measured, image.measure())
-            spread = now(Statistic.SAMPLE_STD, 1.0, 1e-8)
-            image.compute(
-                Pointwise(Code.SCALE, now(Statistic.MEAN), spread, of(Statistic.SAMPLE_STD), of(Statistic.MEAN))
-            )
+        _adjust_contrast(image, inner.adjust_contrast, gammas)
 
 
 def _given(value: Any, image: Volumes, channel_wise: bool) -> list[float] | None:

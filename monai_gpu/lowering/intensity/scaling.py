@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from monai_gpu.core.ops import Code, Filter, Operand, Pointwise
-from monai_gpu.core.rows import Subset, take
+from monai_gpu.core.rows import Each, Subset, take
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
 from monai_gpu.tracing.call import Call
@@ -139,9 +139,25 @@ def rand_gaussian_noise(t: Any, call: Call) -> None:
 
 
 def smooth(image: Volumes, sigmas: np.ndarray, approx: str) -> None:
-    """Blur by a line of `sigmas` for each row."""
+    """Blur by a line of `sigmas` for each row, or by one for all."""
+    axes = taps.gaussians(image.size, sigmas[:, : image.rank], approx)
     image.cast(torch.float32)
-    image.resample(Filter(taps.gaussians(image.size, sigmas[:, : image.rank], approx), shape=image.size))
+    image.resample(Filter(axes if len(axes) == image.count else axes[0], shape=image.size))
+
+
+def given_sigmas(sigma: Any, image: Volumes) -> np.ndarray:
+    """A transform's argument, as the one line that all rows share."""
+    sigmas = list(sigma) if isinstance(sigma, Sequence) else [sigma] * image.rank
+    if len(sigmas) != image.rank or not all(isinstance(one, Real) and float(one) >= 0 for one in sigmas):
+        raise Decline("its sigma is neither a number nor one for each axis")
+    return np.array([sigmas] * (image.count if type(image.size) is Each else 1), float)
+
+
+@lowers(mt.GaussianSmooth, mt.GaussianSmoothd)
+def gaussian_smooth(t: Any, call: Call) -> None:
+    inner = getattr(t, "converter", t)
+    for image, sigmas in [(image, given_sigmas(inner.sigma, image)) for image in call.images()]:
+        smooth(image, sigmas, inner.approx)
 
 
 @lowers(mt.RandGaussianSmooth, mt.RandGaussianSmoothd, needs="_do_transform")

@@ -78,6 +78,20 @@ def rand_grid_distortion(t: Any, call: Call) -> None:
         part.cast(torch.float32)
 
 
+@lowers(mt.GridDistortion, mt.GridDistortiond)
+def grid_distortion(t: Any, call: Call) -> None:
+    inner = getattr(t, "grid_distortion", t)
+    keys = _keys(t, inner.resampler, call)
+    cells = ensure_tuple_rep(inner.num_cells, keys[0].image.rank)
+    steps = [list(own[: count + 1]) for own, count in zip(inner.distort_steps, cells, strict=False)]
+    if len(inner.distort_steps) != len(cells) or [len(own) - 1 for own in steps] != list(cells):
+        raise Decline("its distort_steps do not suit its cells")
+    for image, linear, padding in keys:
+        grids = each(lambda size: list(map(_distorted_axis, size, cells, steps)), image.size)
+        image.resample(Filter(each(_distortion, image.size, grids, linear, padding)))
+        image.cast(torch.float32)
+
+
 def _distortion(size: Shape, grid: list[np.ndarray], linear: bool, padding: Padding) -> tuple[Taps, ...]:
     pairs = zip(size, grid, strict=True)
     return tuple(taps.linear(*pair, padding) if linear else taps.nearest(*pair, padding, len(size)) for pair in pairs)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from monai.transforms.spatial import functional
 from monai.transforms.utils import scale_affine
-from monai.utils import TraceKeys, ensure_tuple
+from monai.utils import TraceKeys, ensure_tuple, ensure_tuple_rep
 
 from monai_gpu.core.ops import Filter, Padding, Taps, Warp
 from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, listed, shared
@@ -100,21 +100,23 @@ class _Zooming(NamedTuple):
     padding_mode: Any
 
 
-def _zooming(t: mt.RandZoom, image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Zooming:
-    smallest = min(t.min_zoom + t.max_zoom)
+def _zooming(t: Any, inner: Any, image: Volumes, lows: list[float]) -> _Zooming:
+    """How one key is zoomed, by factors that are `lows` at least."""
+    mode, padding_mode, align_corners, dtype = t.mode, t.padding_mode, t.align_corners, t.dtype
+    if t is not inner:
+        mode, padding_mode, align_corners, dtype = (
+            one[image.slot] for one in (mode, padding_mode, align_corners, dtype)
+        )
+        mode, padding_mode, dtype = mode or inner.mode, padding_mode or inner.padding_mode, dtype or inner.dtype
+    smallest = min(lows)
     for size in distinct(image.size):
-        if len(t.min_zoom) > len(size) or (min(size) * smallest < 1 and _may_vanish(t, size)):
+        if len(lows) > len(size) or (min(size) * smallest < 1 and min(np.multiply(size, _spread(lows, len(size)))) < 1):
             raise Decline(f"its zoom factors do not suit an image of size {size}")
     dtype = working_dtype(dtype, image.dtype)
-    zooming = _zooming_in(image.rank, mode, padding_mode, align_corners, dtype, t.keep_size and smallest < 1)
-    if t.kwargs and _monai_takes(functional.zoom, "kwargs") and constant_of(zooming.padding, t.kwargs):
+    zooming = _zooming_in(image.rank, mode, padding_mode, align_corners, dtype, inner.keep_size and smallest < 1)
+    if inner.kwargs and _monai_takes(functional.zoom, "kwargs") and constant_of(zooming.padding, inner.kwargs):
         raise Decline("padding a zoom with a constant other than 0 is not fused")
     return zooming
-
-
-def _may_vanish(t: mt.RandZoom, size: Shape) -> bool:
-    lows = _spread(list(map(min, t.min_zoom, t.max_zoom)), len(size))
-    return any(whole * low < 1 for whole, low in zip(size, lows, strict=True))
 
 
 @lru_cache(256, typed=True)
@@ -134,7 +136,6 @@ def _zoom(
     size, scaled = image.size, as_shapes(factors * image.size)
     how = each(scaling, size, scaled, size if keep_size else scaled, zooming.mode, zooming.aligned, zooming.padding)
     _scale(image, how)
-    header = temporary("Zoom", header)
     return header and record(header, size, Later(_zoom_extra, zooming, scaled, how, header))
 
 
@@ -150,17 +151,23 @@ def _zoom_extra(zooming: _Zooming, scaled: Shape, how: _Scaling, header: Record)
     return {**zooming.extra, "do_padcrop": refit is not None, "padcrop": refit or {}}
 
 
+@lowers(mt.Zoom, mt.Zoomd)
+def zoom(t: Any, call: Call) -> None:
+    inner, cases = getattr(t, "zoomer", t), []
+    for image in call.images():
+        factors = [float(factor) for factor in ensure_tuple_rep(inner.zoom, image.rank)]
+        cases.append((image, np.array(factors), _zooming(t, inner, image, factors)))
+    for image, scales, zooming in cases:
+        push(image, _zoom(image, scales, inner.keep_size, zooming, call.header(inner)))
+        image.cast(torch.float32)
+
+
 @lowers(mt.RandZoom, needs="_do_transform _zoom")
 @lowers(mt.RandZoomd, needs="_do_transform rand_zoom._zoom")
 def rand_zoom(t: Any, call: Call) -> None:
-    inner, images, cases = getattr(t, "rand_zoom", t), call.images(), []
+    inner, images = getattr(t, "rand_zoom", t), call.images()
     check_ranks(images)
-    for image in images:
-        given = t.mode, t.padding_mode, t.align_corners, t.dtype
-        if t is not inner:
-            mode, padding_mode, align_corners, dtype = (values[image.slot] for values in given)
-            given = mode or inner.mode, padding_mode or inner.padding_mode, align_corners, dtype or inner.dtype
-        cases.append((image, _zooming(inner, image, *given)))
+    cases = [(image, _zooming(t, inner, image, list(map(min, inner.min_zoom, inner.max_zoom)))) for image in images]
     bounds = draws.ranges(*zip(inner.min_zoom, inner.max_zoom, strict=True))
     fired, factors, last = draws.fire_after_drawing(t, inner, call.count, bounds)
     factors = factors[:, _spread(list(range(factors.shape[1])), images[0].rank)]
@@ -171,7 +178,7 @@ def rand_zoom(t: Any, call: Call) -> None:
         push_skipped(image, fired, header)
         if fired:
             part = image.only(fired)
-            done = _zoom(part, factors, inner.keep_size, zooming, header)
+            done = _zoom(part, factors, inner.keep_size, zooming, temporary("Zoom", header))
             push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
         image.cast(torch.float32)
 

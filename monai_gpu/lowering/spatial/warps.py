@@ -14,7 +14,7 @@ from monai.utils import TraceKeys
 from torch.nn.functional import grid_sample
 
 from monai_gpu.core.ops import Apply, Filter, Padding, Warp, arithmetic_dtype
-from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distinct, each, first, identity, shared, take
+from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distinct, each, identity, shared, take
 from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled, rotation
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding, working_dtype
@@ -47,7 +47,7 @@ def _bicubic(image: torch.Tensor, op: Warp) -> torch.Tensor:
     return grid_sample(image[None], torch.stack(grid[::-1], -1)[None], "bicubic", padding, corners)[0]
 
 
-class _Sampling(NamedTuple):
+class Sampling(NamedTuple):
     """How one key is rotated: as the transform spells it, and as ops do."""
 
     extra: dict[str, Any]
@@ -56,14 +56,14 @@ class _Sampling(NamedTuple):
     align_corners: bool
 
 
-def _sampling(image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> _Sampling:
+def sampling_of(image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> Sampling:
     if align_corners and any(1 in size for size in distinct(image.size)):
         raise Decline("align_corners=True is not fused for an axis of one voxel")
     return _sampling_in(image.rank, mode, padding_mode, align_corners, working_dtype(dtype, image.dtype))
 
 
 @lru_cache(256, typed=True)
-def _sampling_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: torch.dtype) -> _Sampling:
+def _sampling_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: torch.dtype) -> Sampling:
     padding = warp_padding(padding_mode)
     extra = {
         "mode": mode,
@@ -73,7 +73,7 @@ def _sampling_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dt
     }
     if align_corners and padding is Padding.REFLECTION:
         padding = Padding.MIRROR
-    return _Sampling(extra, warp_mode(mode, rank), padding, bool(align_corners))
+    return Sampling(extra, warp_mode(mode, rank), padding, bool(align_corners))
 
 
 def _corners_to_faces(size: Shape) -> np.ndarray:
@@ -91,12 +91,22 @@ def draw_angles(t: Any, count: int) -> tuple[Subset, np.ndarray]:
     return fired, angles
 
 
-def _rotation_maps(angles: np.ndarray, size: Any, keep_size: bool) -> tuple[Any, np.ndarray]:
+def rotation_maps(turn: np.ndarray, size: Any, keep_size: bool) -> tuple[Any, np.ndarray]:
     """The shape of a rotation's result, and its index map."""
-    turn, shape = rotation(len(first(size)), angles), size
+    shape = size
     if not keep_size:
         shape = as_shapes((np.abs(turn[:, :-1, :-1]) @ np.array(size)[..., None])[..., 0] + 0.5)
     return shape, about_centres(turn, size, shape)
+
+
+def rotate(image: Volumes, shape: Any, matrix: np.ndarray, sampling: Sampling, header: Record | None) -> Record | None:
+    size, sampled = image.size, matrix
+    if sampling.align_corners and monai_shrinks_aligned_warps():
+        before, after = (as_array(each(_corners_to_faces, one)) for one in (size, shape))
+        sampled = np.linalg.inv(before) @ matrix @ after
+    warp(image, shape, sampled, sampling.mode, sampling.padding)
+    image.move(matrix)
+    return record(header, size, {"rot_mat": matrix, **sampling.extra})
 
 
 @lowers(mt.RandRotate, mt.RandRotated, needs="_do_transform")
@@ -107,7 +117,7 @@ def rand_rotate(t: Any, call: Call) -> None:
         if t is not inner:
             mode, padding_mode, align_corners, dtype = (values[image.slot] for values in given)
             given = mode or inner.mode, padding_mode or inner.padding_mode, align_corners or False, dtype or inner.dtype
-        cases.append((image, _sampling(image, *given)))
+        cases.append((image, sampling_of(image, *given)))
     (fired, angles), header, size = draw_angles(t, call.count), call.header(t), None
     for image, sampling in cases:
         push_skipped(image, fired, header)
@@ -115,14 +125,8 @@ def rand_rotate(t: Any, call: Call) -> None:
             part = image.only(fired)
             if part.size != size:
                 size = part.size
-                shape, matrix = _rotation_maps(angles, size, inner.keep_size)
-            sampled = matrix
-            if sampling.align_corners and monai_shrinks_aligned_warps():
-                before, after = (as_array(each(_corners_to_faces, one)) for one in (size, shape))
-                sampled = np.linalg.inv(before) @ matrix @ after
-            warp(part, shape, sampled, sampling.mode, sampling.padding)
-            part.move(matrix)
-            done = record(temporary("Rotate", header), size, {"rot_mat": matrix, **sampling.extra})
+                shape, matrix = rotation_maps(rotation(part.rank, angles), size, inner.keep_size)
+            done = rotate(part, shape, matrix, sampling, temporary("Rotate", header))
             push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
         image.cast(torch.float32)
 
@@ -164,17 +168,17 @@ def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: np.nd
     return affine(rank, drawn[:, :a], drawn[:, a:b], drawn[:, b:c], drawn[:, c:])
 
 
-def _affine_modes(t: mt.RandAffine, image: Volumes, mode: Any, padding_mode: Any) -> _Sampling:
+def _affine_modes(t: mt.RandAffine, image: Volumes, mode: Any, padding_mode: Any) -> Sampling:
     if config.USE_COMPILED:
         raise Decline("MONAI's compiled resampler is in use")
     if len(t.rand_affine_grid.rotate_range) > 3:
         raise Decline("it has more than three rotation ranges")
     mode, padding_mode = t.mode if mode is None else mode, t.padding_mode if padding_mode is None else padding_mode
     extra = {"mode": mode, "padding_mode": padding_mode, "align_corners": False}
-    return _Sampling(extra, warp_mode(mode, image.rank), warp_padding(padding_mode), False)
+    return Sampling(extra, warp_mode(mode, image.rank), warp_padding(padding_mode), False)
 
 
-def _affine_record(header: Record | None, size: Any, drawn: Any, sampling: _Sampling, resamples: bool) -> Record | None:
+def affine_record(header: Record | None, size: Any, drawn: Any, sampling: Sampling, resamples: bool) -> Record | None:
     matrix = Later(_identity_tensor, size) if drawn is None else Later(torch.from_numpy, drawn)
     return header and record(header, size, {"affine": matrix, "do_resampling": resamples, **sampling.extra})
 
@@ -183,7 +187,7 @@ def _identity_tensor(size: Shape) -> torch.Tensor:
     return torch.eye(len(size) + 1, dtype=torch.float32, device="cpu")
 
 
-def _resample_affine(image: Volumes, drawn: np.ndarray | None, shape: Any, sampling: _Sampling) -> None:
+def _resample_affine(image: Volumes, drawn: np.ndarray | None, shape: Any, sampling: Sampling) -> None:
     """Resample to `shape` along the `drawn` matrices, or without them about the centre."""
     size, centred = image.size, identity(image.rank) if drawn is None else drawn
     sampled = matrix = about_centres(centred, size, shape)
@@ -232,12 +236,12 @@ def rand_affine(t: Any, call: Call) -> None:
     drawn = _draw_affines(t.rand_affine_grid, parameters, 2 * fired.flags, fired, image.rank)
     skipped = header and {**header, "do_transforms": False}
     for part in only([image], Subset.of(~fired.flags & ~resized)):
-        push(part, _affine_record(skipped, part.size, None, sampling, False))
+        push(part, affine_record(skipped, part.size, None, sampling, False))
         part.move(identity(image.rank))
         part.to(None if t.resampler.device is None else call.context.device(t.resampler.device))
     for rows, matrices, own in (fired, drawn, header), (Subset.of(~fired.flags & resized), None, skipped):
         for part in only([image], rows):
-            push(part, _affine_record(own, part.size, matrices, sampling, True))
+            push(part, affine_record(own, part.size, matrices, sampling, True))
             _resample_affine(part, matrices, shared(take(shape, rows.rows)), sampling)
     image.cast(torch.float32)
 
@@ -266,6 +270,6 @@ def rand_affine_d(t: Any, call: Call) -> None:
         for rows, matrices in cases:
             if rows:
                 part = image.only(rows)
-                push(part, nest(header, part, _affine_record(inner_header, part.size, matrices, sampling, True)))
+                push(part, nest(header, part, affine_record(inner_header, part.size, matrices, sampling, True)))
                 _resample_affine(part, matrices, shared(take(shape, rows.rows)), sampling)
         image.cast(torch.float32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -34,11 +34,30 @@ def _convert(call: Call, converter: Any, slot: int, key: Any, item: Volumes, dty
     return volumes
 
 
+def _to_numpy(call: Call, dtype_of: Callable[[int], Any]) -> None:
+    columns = tensor_items(call)
+    dtypes = [dtype_or_none(dtype_of(volumes.slot)) for volumes in columns]
+    if torch.bfloat16 in [*dtypes, *(dtype for volumes in columns for dtype in distinct(volumes.dtype))]:
+        raise Decline("NumPy has no bfloat16")
+    call.context.end_runs(call.group.volumes())
+    for volumes, dtype in zip(columns, dtypes, strict=True):
+        volumes.cast(dtype)
+        if call.context.watch:
+            call.context.watch(volumes, "it becomes a NumPy array")
+        call.put(volumes.key, Each(tensor.numpy(force=True) for tensor in call.context.tensors(volumes)))
+
+
+@lowers(mt.ToNumpy, mt.ToNumpyd)
+def to_numpy(t: Any, call: Call) -> None:
+    _to_numpy(call, lambda _: getattr(t, "converter", t).dtype)
+
+
 @lowers(mt.EnsureType, mt.EnsureTyped)
 def ensure_type(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
     if converter.data_type != "tensor":
-        raise Decline("it makes NumPy arrays")
+        _to_numpy(call, lambda slot: own_argument(t, "dtype", slot))
+        return
     items = call.items()
     if call.keys is None and any(isinstance(item, Mapping | list | tuple) for item in listed(call.group.data, 1)):
         raise Decline("the sample is no single array")
@@ -66,7 +85,8 @@ def to_tensor(t: Any, call: Call) -> None:
         push(volumes, record(header, each(lambda shape: shape[1:], volumes.shape)))
 
 
-def _tensors(call: Call) -> list[Volumes]:
+def tensor_items(call: Call) -> list[Volumes]:
+    """The items of a step that would leave NumPy arrays as such, and plain tensors plain."""
     items = call.items()
     if not all(type(item) is Volumes and not item.arrays for _, _, item in items):
         raise Decline("an item is no tensor")
@@ -78,13 +98,13 @@ def to_device(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
     if converter.kwargs.keys() - {"non_blocking", "dtype"} or converter.device is None:
         raise Decline(f"device={converter.device} with {converter.kwargs} is not fused")
-    for volumes in _tensors(call):
+    for volumes in tensor_items(call):
         volumes.to(call.context.device(converter.device), converter.kwargs.get("dtype"))
 
 
 @lowers(mt.CastToType, mt.CastToTyped)
 def cast_to_type(t: Any, call: Call) -> None:
-    for volumes in _tensors(call):
+    for volumes in tensor_items(call):
         volumes.cast(dtype_or_none(own_argument(t, "dtype", volumes.slot)))
 
 

@@ -54,7 +54,9 @@ def _values(image, is_label, rng):
 
 def _with_header(tensor, row, case):
     header = {"filename_or_obj": f"{row}.nii"}
-    if not case.mentions("num_samples", "CopyItems"):  # MONAI's patches and copies all write to this one array
+    if not case.mentions(
+        "num_samples", "CopyItems", "Split", "Concat"
+    ):  # MONAI's patches and copies all write to this one array
         header["pixdim"] = np.ones(8, np.float32)
     affine = AFFINE.clone()
     affine[:3] *= 1 + row / 8

@@ -3,9 +3,11 @@
 Dense random fields differ from MONAI's by design, so noise has a std of 0 and elastic steps a magnitude of 0.
 """
 
-PATCHES = ("RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses")
+import math
+
+PATCHES = ("RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses", "GridSplit")
 DENSE = ("RandGaussianNoise", "RandRicianNoise", "Rand2DElastic", "Rand3DElastic")  # these use up other draws
-UNGATED = (*PATCHES, "RandSpatialCrop")
+UNGATED = (*PATCHES, "RandSpatialCrop", "RandScaleCrop")
 CONTAINERS = ("Compose", "OneOf", "SomeOf", "RandomOrder")
 ARGUMENTS = {}
 
@@ -49,7 +51,8 @@ class Writer:
             for name in ARGUMENTS
             if (patches or name not in PATCHES)
             and ("Label" not in name or "label" in (self.keys or ()))
-            and (self.keys or name not in DENSE)
+            and (self.keys or name not in (*DENSE, "MaskIntensity"))
+            and (self.rank == 2 or name != "GridSplit")
             and name != f"Rand{5 - self.rank}DElastic"
         ]
 
@@ -63,6 +66,15 @@ class Writer:
         return _call(kind, [Source(f"[{', '.join(inner)}]")], options)
 
     def change_of_keys(self):
+        if self.flag(0.4):
+            source, name = self.pick(*self.keys), f"part{self.rng.randrange(999)}"
+            joined = self.call("ConcatItems", [source, self.pick(*self.keys)], name=name, dim=self.pick(0, 0, 1, -1))
+            self.keys = [*self.keys, name]
+            return joined
+        if self.flag(0.3):
+            split = self.call("SplitDim", [self.pick(*self.keys)], dim=self.pick(0, 0, -1), keepdim=self.flag(0.7))
+            indices = self.call("ClassesToIndices", self.keys[-1:], num_classes=1, max_samples_per_class=1)
+            return self.pick(split, split, indices)
         if len(self.keys) < 3 or self.flag():
             source, name = self.pick(*self.keys), f"copy{self.rng.randrange(999)}"
             self.keys = [*self.keys, name]
@@ -287,7 +299,102 @@ def _discrete(w):
     return w.pick(threshold, {"argmax": True}, {"rounding": "torchrounding"}, {"argmax": True, "to_onehot": 4})
 
 
+def _fixed_affine(w):
+    def numbers(*round_ones, low, high):
+        return w.pick(None, [w.pick(*round_ones, w.number(low, high)) for _ in range(w.rank)])
+
+    options = {
+        "translate_params": numbers(0, 0.5, 2, low=-3, high=3),
+        "scale_params": numbers(1, 2, 0.5, -1, low=0.5, high=2),
+    }
+    if w.flag():
+        options |= {
+            "rotate_params": [_angle(w) for _ in range(2 * w.rank - 3)],
+            "shear_params": numbers(0, low=0, high=0.4),
+        }
+    options |= {"spatial_size": w.pick(None, w.size(scalar=False)), "dtype": w.dtype()}
+    return options | w.warp_modes() | ({} if w.keys else {"image_only": True})
+
+
+def _angle(w):
+    return w.pick(0.0, math.pi / 2, math.pi / 4, math.pi, w.number(-3, 3), w.number(-3, 3))
+
+
+def _fixed_rotate(w):
+    options = {"angle": [_angle(w) for _ in range(2 * w.rank - 3)], "keep_size": w.flag(0.75)}
+    return options | w.warp_modes() | {"align_corners": w.per_key(w.flag), "dtype": w.dtype()}
+
+
+def _fixed_zoom(w):
+    factors = [w.pick(0.5, 1, 1.5, 2, w.number(0.35, 2)) for _ in range(w.rank)]
+    options = {"zoom": w.pick(factors, factors[0]), "keep_size": w.flag(0.75)}
+    return options | w.resize_modes() | {"padding_mode": w.per_key(w.pad_mode), "dtype": w.dtype()}
+
+
+def _fixed_distortion(w):
+    cells = w.rng.randint(1, 4)
+    steps = [[w.pick(1.0, w.number(0.6, 1.4)) for _ in range(cells + 1)] for _ in range(w.rank)]
+    return {"num_cells": cells, "distort_steps": steps} | w.warp_modes()
+
+
+def _sigmas(w):
+    return w.pick(w.number(0.1, 3), 1, [w.number(0.1, 3) for _ in range(w.rank)])
+
+
+def _percentiles(w):
+    return {"lower": w.pick(0, 0.5, 10, 20.0), "upper": w.pick(20, 75, 99.5, 100), "channel_wise": w.flag()}
+
+
+def _scale_percentiles(w):
+    target = {"b_min": w.pick(0, 0.0, -1, None), "b_max": w.pick(1, 1.0, 100, None)}
+    return _scaling(w, "clip", "relative", **_percentiles(w), **target)
+
+
+def _map_labels(w):
+    count = w.rng.randint(1, 4)
+    labels = {"orig_labels": w.rng.sample(range(5), count), "target_labels": w.rng.choices(range(5), k=count)}
+    return labels | {"dtype": Source(w.pick("np.float32", "np.uint8", "torch.int64", "torch.float64", "int"))}
+
+
 ARGUMENTS |= {
+    "BorderPad": lambda w: {
+        "spatial_border": w.pick(1, w.per_axis(-1, 3), w.per_axis(0, 2) * 2),
+        "mode": w.per_key(w.pad_mode),
+    },
+    "CenterScaleCrop": lambda w: {"roi_scale": w.pick(0.5, [w.pick(-1, 0.3, 0.9, 1.5) for _ in range(w.rank)])},
+    "RandScaleCrop": lambda w: {
+        "roi_scale": w.pick(0.3, 0.8),
+        "random_center": w.flag(0.75),
+        "random_size": w.flag(0.2),
+    },
+    "GridSplit": lambda w: {"grid": tuple(w.per_axis(1, 3)), "size": w.pick(None, 2, (3, 1))},
+    "Rotate": _fixed_rotate,
+    "Zoom": _fixed_zoom,
+    "Affine": _fixed_affine,
+    "GridDistortion": _fixed_distortion,
+    "GaussianSmooth": lambda w: {"sigma": _sigmas(w), "approx": w.pick("erf", "sampled", "scalespace")},
+    "GaussianSharpen": lambda w: {"sigma1": _sigmas(w), "sigma2": _sigmas(w), "alpha": w.pick(30.0, 2)},
+    "AdjustContrast": lambda w: {"gamma": w.pick(2, 0.7, 1.5)} | w.flags("invert_image", "retain_stats"),
+    "StdShiftIntensity": lambda w: _scaling(w, "nonzero", "channel_wise", narrow=False, factor=w.pick(0.5, -2)),
+    "GibbsNoise": lambda w: {"alpha": w.pick(0.0, 0.3, 0.8, 1.0)},
+    "ScaleIntensityRangePercentiles": _scale_percentiles,
+    "ClipIntensityPercentiles": lambda w: _percentiles(w) | {"sharpness_factor": w.pick(None, None, 1.0)},
+    "HistogramNormalize": lambda w: _scaling(w, num_bins=w.pick(256, 7), max=w.pick(255, 1)),
+    "ThresholdIntensity": lambda w: {
+        "threshold": w.pick(0, 2, 10.3, -3),
+        "above": w.flag(),
+        "cval": w.pick(0.0, 5, 2.5),
+    },
+    "SignalFillEmpty": lambda w: {"replacement": w.pick(0.0, 3.5)},
+    "MaskIntensity": lambda w: {"mask_key": w.pick(*w.keys)},
+    "MapLabelValue": _map_labels,
+    "LabelToMask": lambda w: {"select_labels": w.pick(0, [1, 0], [1, 3]), "merge_channels": w.flag()},
+    "ConvertToMultiChannelBasedOnBratsClasses": lambda w: {},
+    "RepeatChannel": lambda w: {"repeats": w.rng.randint(1, 3)},
+    "RemoveRepeatedChannel": lambda w: {"repeats": w.rng.randint(1, 3)},
+    "AsChannelLast": lambda w: {"channel_dim": w.pick(0, 1, -1)},
+    "Transpose": lambda w: {"indices": w.pick(None, *[[0, *(axis + (axis >= 0) for axis in w.axes(w.rank))]] * 2)},
+    "ToNumpy": lambda w: {"dtype": Source(w.pick("None", "np.float32", "np.int64"))},
     "RandSpatialCrop": _random_crop,
     "RandSpatialCropSamples": lambda w: _random_crop(w) | {"num_samples": w.rng.randint(1, 3)},
     "CenterSpatialCrop": lambda w: {"roi_size": w.size()},

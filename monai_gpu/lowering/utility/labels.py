@@ -1,0 +1,119 @@
+"""Transforms that renumber a label's classes, or make masks of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+
+from monai_gpu.core.ops import Apply, Code, Pointwise, is_lossless
+from monai_gpu.core.rows import each
+from monai_gpu.lowering.intensity.masking import as_compared_with, as_value_of
+from monai_gpu.lowering.utility.items import tensor_items
+from monai_gpu.tracing.arguments import dtype_or_none
+from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.registry import Decline, lowers
+
+_SPARE = -float.fromhex("0x1.a5a5a4p126")  # no label, and exact in float32
+
+
+def _replacing(old: float, new: float) -> Pointwise:
+    return Pointwise(Code.REPLACE, old, old, 0.0, new)
+
+
+def _renumbering(pairs: dict[float, float]) -> Iterator[Pointwise]:
+    """Replacements in an order in which none meets the result of another. A spare value opens each cycle."""
+    while pairs:
+        if ready := [old for old, new in pairs.items() if new == old or new not in pairs]:
+            yield from [_replacing(old, pairs.pop(old)) for old in ready]
+        else:
+            old = next(iter(pairs))
+            pairs[_SPARE] = pairs.pop(old)
+            yield _replacing(old, _SPARE)
+
+
+@lowers(mt.MapLabelValue, mt.MapLabelValued)
+def map_label_value(t: Any, call: Call) -> None:
+    mapper, cases = getattr(t, "mapper", t), []
+    for label in tensor_items(call):
+        require_even(label)
+        if label.dtype.is_complex or (mapper.use_numpy and np.dtype(mapper.dtype or object).kind not in "biuf"):
+            raise Decline("its dtypes are no plain numbers")
+        dtype: Any = dtype_or_none(mapper.dtype)
+        pairs = {as_compared_with(label.dtype, old): as_value_of(dtype, new) for old, new in mapper.pair}
+        cases.append((label, dtype, pairs))
+    for label, dtype, pairs in cases:
+        if label.ndim not in (3, 4) or 0 in label.channels:  # such as the class of a whole image
+            label.apply(Apply(partial(_renumber, pairs, dtype), label.shape, dtype))
+            continue
+        if pairs:
+            narrow = is_lossless(label.dtype, torch.float32) and all(
+                float(np.float32(new)) == new for new in pairs.values()
+            )
+            label.cast(torch.float32 if narrow else torch.float64)
+            label.compute(*_renumbering(pairs))
+        label.cast(dtype)
+
+
+def _renumber(pairs: dict[float, float], dtype: torch.dtype, label: torch.Tensor) -> torch.Tensor:
+    result, exact = label.to(dtype), label.double()
+    for old, new in pairs.items():
+        result = result.masked_fill(exact == old, new)
+    return result
+
+
+@lowers(mt.LabelToMask, mt.LabelToMaskd)
+def label_to_mask(t: Any, call: Call) -> None:
+    s, labels = getattr(t, "converter", t), call.images()
+    wanted = list(s.select_labels)
+    if not (wanted and all(isinstance(one, Integral) and abs(int(one)) < 256 for one in wanted)):
+        raise Decline("its select_labels are no small whole numbers")
+    if any((count := label.channels[0]) > 1 and not -count <= min(wanted) <= max(wanted) < count for label in labels):
+        raise Decline("it selects a channel that the label lacks")
+    for label in labels:
+        if label.channels == (1,):
+            label.cast(None if label.dtype is torch.float64 else torch.float32)
+            marks = [_replacing(float(one), math.inf) for one in wanted]
+            label.compute(_replacing(math.inf, -math.inf), *marks, Pointwise(Code.THRESHOLD, math.inf))
+            label.cast(torch.bool)
+        else:
+            dtype = torch.bool if s.merge_channels and label.dtype is not torch.uint8 else label.dtype
+            shape = each((1 if s.merge_channels else len(wanted),).__add__, label.size)
+            label.apply(Apply(partial(_pick_channels, wanted, s.merge_channels), shape, dtype))
+
+
+def _pick_channels(channels: Sequence[int], merge: bool, label: torch.Tensor) -> torch.Tensor:
+    picked = torch.stack([label[channel] for channel in channels])
+    return picked.any(0, keepdim=True) if merge else picked
+
+
+@lowers(mt.ConvertToMultiChannelBasedOnBratsClasses, mt.ConvertToMultiChannelBasedOnBratsClassesd)
+def brats_classes(t: Any, call: Call) -> None:
+    enhancing, labels = getattr(getattr(t, "converter", t), "et_label", 4), tensor_items(call)
+    for label in labels:
+        require_even(label)
+        if label.ndim < 2 or label.ndim > 4:
+            raise Decline("its label is no 2D or 3D image")
+    for label in labels:
+        squeezes = label.ndim == 4 and label.channels == (1,)
+        shape = each((3,).__add__, label.size if squeezes else label.shape)
+        label.apply(Apply(partial(_tumour_regions, enhancing, squeezes), shape, torch.bool))
+
+
+def _tumour_regions(enhancing: int, squeezes: bool, label: torch.Tensor) -> torch.Tensor:
+    """The tumour's core, the whole of it, and its enhancing part, with their axes in memory as the label's are."""
+    order = sorted(range(squeezes, label.ndim), key=lambda axis: -label.stride(axis))
+    voxels: Any = label.permute(*[0] * squeezes, *order).reshape([label.shape[axis] for axis in order])
+    in_numpy = voxels.is_cpu and voxels.dtype is not torch.bfloat16  # which compares several times as fast
+    voxels = voxels.numpy(force=True) if in_numpy else voxels
+    inner = voxels == enhancing
+    core = (voxels == 1) | inner
+    regions = [core, core | (voxels == 2), inner]
+    stacked = torch.from_numpy(np.stack(regions)) if in_numpy else torch.stack(regions)
+    return stacked.permute(0, *(1 + np.argsort(order)).tolist())
