@@ -52,7 +52,8 @@ def _on_host(voxels: np.ndarray, pairs: Sequence[tuple[int, int]]) -> Any:
 
 def _chunks(voxels: np.ndarray) -> Iterator[Any]:
     """All voxels, in the order of their memory."""
-    return iter(np.nditer(voxels, ["external_loop", "buffered"], [["readonly", "contig"]], buffersize=_CHUNK))
+    contiguous: Any = [["readonly", "contig"]]
+    return iter(np.nditer(voxels, ["external_loop", "buffered"], contiguous, buffersize=_CHUNK))
 
 
 class _Bracket:

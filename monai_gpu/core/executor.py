@@ -230,7 +230,8 @@ def _advance(
 
 
 def _measure_by_function(source: Tensors, stage: Reduction) -> Tensors:
-    function, lines = stage.measure.function, []
+    function = stage.measure.function
+    lines: list[torch.Tensor] = []
     assert function is not None
     for row, voxels in enumerate(source.tensors()):
         box, _ = stage.window.for_rows(row).split()

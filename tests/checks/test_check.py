@@ -79,18 +79,19 @@ def elastic_then_crop(rank, mode="bilinear"):
 def with_residue(rank):
     """Which sizes and values meet an artefact depends on the CPU's rounding."""
     bend = mt.Rand2DElastic((4, 4), (1, 2), prob=0) if rank == 2 else mt.Rand3DElastic((3, 4), (1, 2), prob=0)
-    cases = (blobs((side,) * rank) for side in range(11, 60))
+    cases = (blobs((side, 12, 11)[:rank]) for side in range(11, 60))
     return next(data for data in cases if bend(data[0]["label"]).count_nonzero() > 3**rank)
 
 
-def magnifies(image):
-    return all(mt.NormalizeIntensity(nonzero=flag, channel_wise=flag)(image.clone()).any() for flag in (False, True))
+def magnified(**options):
+    images = (torch.full((2, side, 31), step / 10) for side in range(33, 40) for step in range(1, 10))
+    return next(image for image in images if mt.NormalizeIntensity(**options)(image.clone()).any())
 
 
-CONSTANT = [{"image": next(filter(magnifies, (torch.full((2, 33, 31), step / 10) for step in range(1, 99))))}]
+CONSTANT, BY_CHANNEL = [{"image": magnified()}], {"nonzero": True, "channel_wise": True}
 ARTEFACTS = [
     ([mt.RandFlipd("image"), mt.NormalizeIntensityd("image")], CONSTANT, "NormalizeIntensityd meets a constant image"),
-    ([mt.RandFlip(), mt.NormalizeIntensity(nonzero=True, channel_wise=True)], [CONSTANT[0]["image"]], "constant"),
+    ([mt.RandFlip(), mt.NormalizeIntensity(**BY_CHANNEL)], [magnified(**BY_CHANNEL)], "constant"),
     (elastic_then_crop(2), with_residue(2), "RandCropByPosNegLabeld takes that for foreground"),
     (elastic_then_crop(3), with_residue(3), "Rand3DElasticd resamples even when it does not fire"),
 ]

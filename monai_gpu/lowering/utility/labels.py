@@ -108,7 +108,7 @@ def brats_classes(t: Any, call: Call) -> None:
 
 def _tumour_regions(enhancing: int, squeezes: bool, label: torch.Tensor) -> torch.Tensor:
     """The tumour's core, the whole of it, and its enhancing part, with their axes in memory as the label's are."""
-    order = sorted(range(squeezes, label.ndim), key=lambda axis: -label.stride(axis))
+    order = sorted(range(squeezes, label.ndim), key=label.stride().__getitem__, reverse=True)
     voxels: Any = label.permute(*[0] * squeezes, *order).reshape([label.shape[axis] for axis in order])
     in_numpy = voxels.is_cpu and voxels.dtype is not torch.bfloat16  # which compares several times as fast
     voxels = voxels.numpy(force=True) if in_numpy else voxels

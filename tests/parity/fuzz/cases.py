@@ -25,7 +25,7 @@ FEATURES = (
     "earlier draw",
     "choice after patches",
 )
-_UNCOLLATABLE = {"mixed sizes", "mixed channels", "mixed containers", "mixed keys"}
+_UNCOLLATABLE = {"mixed sizes", "mixed dtypes", "mixed channels", "mixed containers", "mixed keys"}
 # Where a transform's array form and its dictionary form keep the last draw.
 _DRAWS = {
     "RandFlip": ("_do_transform", "_do_transform"),

@@ -14,6 +14,7 @@ import torch
 from monai.data import decollate_batch, get_track_meta, list_data_collate, set_track_meta
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
+from monai_gpu.checks.artefacts import remove_artefacts
 from tests.parity import harness
 from tests.parity.fuzz import functions
 from tests.parity.fuzz.cases import candidates
@@ -91,8 +92,10 @@ class Comparison:
         _write_voxels(mine, _voxels(rows[row]))
 
         def stock():
+            sample = rows[row]  # the keys that MONAI makes of others share records, which inverses write to
+            apart = {key: independent(item) for key, item in sample.items()} if isinstance(sample, dict) else None
             with _quiet():
-                return self.stock.inverse(independent(rows[row]))
+                return self.stock.inverse(apart or independent(sample))
 
         try:
             stock()
@@ -120,6 +123,7 @@ class Comparison:
             steps, sharing = _build(self.case, after)
             chain = mt.Compose(harness.with_patches_apart(steps))
             _forget_affines(chain)
+            remove_artefacts(chain, lambda _: None)
             tensors = bool(self.device) or self.case.collated
             with _seeded(self.case.seed, chain, sharing):
                 inputs = [make_samples(self.case, True, tensors)[rows] for rows in BATCHES]
