@@ -24,8 +24,20 @@ def flat_copy(transforms: Step | Sequence[Step]) -> Compose:
     chain = clone_chain(transforms if callable(transforms) else list(transforms))
     if not is_plain(chain):
         chain = Compose(chain)
+    chain = _as_monais(chain)
     chain.lazy = False
     return with_steps(chain, _open(chain))
+
+
+def _as_monais(step: Any) -> Any:
+    """A private `step` with MONAI's ``Compose`` wherever it has ours, or both sides of a check would be fused."""
+    if not isinstance(step, Compose):
+        return step
+    steps = tuple(map(_as_monais, step.transforms))
+    if is_plain(step) and type(step) is not Compose:
+        step = Compose(None, step.map_items, step.unpack_items, step.log_stats, step.lazy, step.overrides)
+    step.transforms = steps
+    return step
 
 
 def _open(chain: Compose) -> Iterator[Step]:

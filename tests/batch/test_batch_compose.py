@@ -133,11 +133,11 @@ class TestFallback:
         [
             lambda: mt.Lambdad("image", lambda image: image.clamp_(0, 9)),
             lambda: Doubling(KEYS, 0.5),
-            lambda: mt.Spacingd(KEYS, (2, 2, 2), mode=MODES),
+            lambda: mt.MedianSmoothd(KEYS, 1),
             lambda: mt.RandAffined(KEYS, prob=1.0, rotate_range=0.3, mode=(3, 0), padding_mode="nearest"),
-            lambda: mt.SpatialPadd(KEYS, 13, mode="minimum"),
+            lambda: mt.SpatialPadd(KEYS, 13, mode="median"),
             lambda: mt.RandWeightedCropd(KEYS, "label", (6, 6, 6), num_samples=2),
-            lambda: mt.ToNumpyd("label"),
+            lambda: mt.Lambdad("label", np.asarray, track_meta=False),
         ],
     )
     def test_unknown_steps_give_monais_result_or_a_strict_error(self, make):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from monai_gpu import BatchCompose, CopyToDeviced, check
+from monai_gpu import BatchCompose, Compose, CopyToDeviced, check
 from monai_gpu.backends import selftest, torch_backend
 from monai_gpu.checks import ordering
 from monai_gpu.checks.errors import ChainError
@@ -102,6 +102,12 @@ def test_names_monais_artefacts_and_passes(steps, data, text):
     report = check(steps, data, batches=2)
     assert report, report
     assert text in said(report, "artefact")
+
+
+def test_the_stock_side_of_our_compose_is_monais(monkeypatch):
+    chain = Compose([mt.RandFlipd("image"), mt.OneOf([Compose([mt.ShiftIntensityd("image", 1.0)])])])
+    monkeypatch.setattr(Compose, "__call__", None)
+    assert check(chain, items())
 
 
 def test_an_artefact_hides_no_other_difference():

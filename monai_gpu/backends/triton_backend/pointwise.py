@@ -118,8 +118,9 @@ def _step(
     elif code == ops.Code.THRESHOLD:
         value = (value >= a).to(value.dtype)
     elif code == ops.Code.REPLACE:
-        found = ((value >= a) & (value <= b)) | ((value != value) & (_operand(instruction, 2, FORM) != 0))
-        value = tl.where(found, _operand(instruction, 3, FORM).to(value.dtype), value)
+        c, d = _operand(instruction, 2, FORM).to(value.dtype), _operand(instruction, 3, FORM).to(value.dtype)
+        found = tl.where(value != value, c, ((value >= a) & (value <= b)).to(value.dtype))
+        value = tl.where(found != 0, d, value)
     elif code == ops.Code.ROUND:
         value = round_to_even(value)
     elif code == ops.Code.CURVE:
