@@ -22,6 +22,7 @@ from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
 from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
+from monai_gpu.data.progress import Progress
 from monai_gpu.data.resident.packing import PackingReader, Placement
 from monai_gpu.data.resident.pool import Pool
 from monai_gpu.data.resident.refill import GRACE, POLL, Draws, Refill
@@ -130,7 +131,6 @@ class ContinuousDataLoader(Loader["_Session"]):
             session.reported, stats,
         )  # fmt: skip
         seed = draw_epoch_seed(self.generator)
-        maker.begin(seed)
         session.stats = stats
         pool = self._fill(split, [Placement.of(tail) for tail in tails], tails[0].device, seed)
         pool.report(stats)
@@ -141,7 +141,7 @@ class ContinuousDataLoader(Loader["_Session"]):
         draws = Draws(pool, stats, self.progress, ending.close)
         pipeline = session.pipeline = Pipeline(draws, feed, ending.keep)
         start_producer(pipeline, maker, iter(feed), seed, slots, POLL)
-        return Epoch(pipeline, 1, stats, session.streams, started, owner=self)
+        return Epoch(pipeline, Progress(), 1, stats, session.streams, started, owner=self)
 
     def close(self) -> None:
         """Stop the workers, and free the pool and pinned memory. Iterating again fills a new pool."""

@@ -5,22 +5,27 @@ from __future__ import annotations
 import atexit
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from monai_gpu.data.device.streams import Handoff, SideStreams
+from monai_gpu.data.device.streams import SideStreams
+from monai_gpu.data.progress import Made, Progress
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.pausing import pausing_threads
 from monai_gpu.data.workers.prefetch import Prefetcher, join_all
 from monai_gpu.data.workers.reader import Cancelled, Task
-from monai_gpu.data.workers.threads import Workers, WorkerTimeout
+from monai_gpu.data.workers.threads import InlineWorker, ThreadWorkers, Workers, WorkerTimeout
 from monai_gpu.utils.profiling import profiled
 
 _GRACE = 5.0  # seconds for a read to end, so that stopping does not cut a cache file short
 _SHORT_GRACE = 0.2  # the same, when the user or a timeout has given up on it
+_DROPPED_GRACE = 1.0  # the same for a thread whose iterator was dropped, as Ctrl-C in the training step does too
+_CLOSED = "This epoch was closed or has failed, and cannot go on. Iterate over the loader anew."
 
+_interrupted = threading.Event()
 _running: set[Pipeline] = set()
 
 
@@ -80,19 +85,23 @@ class Pipeline:
 
     def __init__(self, workers: Workers, feed: TaskFeed, keep: Callable[[Workers], bool]) -> None:
         self.workers, self.feed, self._keep = workers, feed, keep
+        self.in_threads = isinstance(workers, InlineWorker | ThreadWorkers)
         self.stopping = threading.Event()
-        self.prefetcher: Prefetcher[Handoff] | None = None
+        self.prefetcher: Prefetcher[Made] | None = None
         self._owner = os.getpid()
         _running.add(self)
+        _interrupted.clear()
 
-    def stop(self, error: BaseException | None = None) -> None:
+    def stop(self, error: BaseException | None = None, grace: float = _GRACE) -> None:
         if os.getpid() != self._owner:  # a forked child only has a picture of it
             return
         try:
             _running.remove(self)
         except KeyError:
             return
-        grace = _SHORT_GRACE if isinstance(error, KeyboardInterrupt | WorkerTimeout) else _GRACE
+        if isinstance(error, KeyboardInterrupt):
+            _interrupted.set()
+        grace = _SHORT_GRACE if isinstance(error, KeyboardInterrupt | WorkerTimeout) else grace
         deadline = time.monotonic() + grace
         kept = False
         try:
@@ -113,18 +122,30 @@ class Pipeline:
 
 @atexit.register
 def _stop_all() -> None:
+    interrupted = _interrupted.is_set() or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for pipeline in list(_running):
-        pipeline.stop()
-    join_all()
+        pipeline.stop(grace=_SHORT_GRACE if interrupted else _GRACE)
+    join_all(interrupted)
 
 
 class Epoch:
-    """The iterator over one epoch's batches. It stops everything when it ends, fails, is closed or is dropped."""
+    """The iterator over one epoch's batches. It stops everything when it ends, fails, is closed or is dropped.
+
+    It counts what it hands out in `progress`, and calls `on_step` each time.
+    """
 
     def __init__(
-        self, pipeline: Pipeline, repeats: int, stats: LoaderStats, streams: SideStreams, started: float, owner: Any
+        self,
+        pipeline: Pipeline,
+        progress: Progress,
+        repeats: int,
+        stats: LoaderStats,
+        streams: SideStreams,
+        started: float,
+        owner: Any,
+        on_step: Callable[[], None] = lambda: None,
     ) -> None:
-        self._streams = streams
+        self._streams, self._progress, self._on_step = streams, progress, on_step
         self._pipeline, self._repeats, self._stats, self._started = pipeline, repeats, stats, started
         self._owner = owner  # keeps the loader, and its persistent workers, alive
         self._repeated: list[Any] = []
@@ -152,7 +173,7 @@ class Epoch:
                 self._pipeline.prefetcher.refill()
             return batch
         except StopIteration:
-            self._ended = True
+            self._ended = self._progress.finished = True
             self._pipeline.stop()
             raise
         except BaseException as error:
@@ -165,20 +186,65 @@ class Epoch:
             self._stats.startup = self._stats.startup or self._stats.waiting
 
     def _next_batch(self) -> Any:
-        if self._repeated:
-            return self._repeated.pop()
+        if not self._repeated:
+            self._take()
+        self._progress.repeats += 1
+        if len(self._repeated) == 1:
+            self._progress.consume(*self._taken)
+            self._progress.finished = self._last
+        self._on_step()
+        return self._repeated.pop()
+
+    def _take(self) -> None:
         if self._pipeline.stopping.is_set() or self._pipeline.prefetcher is None:
             self._ended = True  # said once, so that a loop which skips over errors still ends
-            raise RuntimeError("This epoch was closed or has failed, and cannot go on. Iterate over the loader anew.")
-        self._repeated = [self._pipeline.prefetcher.take().accept()] * self._repeats
-        if not self._pipeline.feed.advance():  # Lightning and ignite count batches, and never ask for the end
+            raise RuntimeError(_CLOSED)
+        handoff, number, marks = self._pipeline.prefetcher.take()
+        self._taken = number, marks
+        self._repeated = [handoff.accept()] * (self._repeats - self._progress.repeats)
+        self._last = not self._pipeline.feed.advance()
+        if self._last:  # Lightning and ignite count batches, and never ask for the end
             self._ended = True
             self._pipeline.stop()
-        return self._repeated.pop()
 
     def close(self) -> None:
         """Stop the epoch's thread and workers."""
         self._pipeline.stop()
 
     def __del__(self) -> None:
-        self._pipeline.stop()
+        self._pipeline.stop(grace=_DROPPED_GRACE if self._pipeline.in_threads else _GRACE)
+
+
+class ResumedEpoch:
+    """An epoch that starts with its first batch. Lightning makes the iterator before it tells samplers their epoch.
+
+    Args:
+        start: gives the rest of the stored epoch, or if called again a new one.
+    """
+
+    def __init__(self, start: Callable[[], Epoch], owner: Any) -> None:
+        self._start, self._owner = start, owner
+        self._epoch: Epoch | None = None
+        self._closed = False
+
+    def __iter__(self) -> ResumedEpoch:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._owner)
+
+    def __next__(self) -> Any:
+        if self._epoch is None:
+            if self._closed:
+                raise RuntimeError(_CLOSED)
+            self._closed = True
+            self._epoch = self._start()
+            for batch in self._epoch:
+                return batch
+            self._epoch = self._start()  # an iterable dataset had given its last batch, which the state could not tell
+        return next(self._epoch)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._epoch is not None:
+            self._epoch.close()

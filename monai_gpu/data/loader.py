@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import itertools
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import monai.data
@@ -20,16 +23,21 @@ from monai_gpu.data.datasets.split import Snapshot, SplitDataset, is_resident, m
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
-from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
+from monai_gpu.data.epoch import Epoch, Pipeline, ResumedEpoch, TaskFeed
 from monai_gpu.data.explain import explain_loader
+from monai_gpu.data.lightning import Run, resumed_run
+from monai_gpu.data.parts import PartAttribute, collate_part, worker_init_part
 from monai_gpu.data.resident.cache import CacheEpoch, DeviceCache
 from monai_gpu.data.resident.packing import PackingReader
+from monai_gpu.data.resuming.checkpoints import Checkpoints
+from monai_gpu.data.resuming.tasks import Tasks
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.wiring import Loader, check_timeout, start_producer, start_workers
 from monai_gpu.data.workers.collate import Unbatched
 from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.reader import Reader, Task
 from monai_gpu.data.workers.threads import InitFn, Workers
+from monai_gpu.tracing.clone import Cloner
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike, parse_device
 from monai_gpu.utils.sizes import parse_size
@@ -69,6 +77,10 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         >>> [tuple(batch["image"].shape) for batch in ThreadDataLoader(dataset, batch_size=2)]
         [(2, 1, 8, 8), (2, 1, 8, 8)]
     """
+
+    collate_fn: Any = PartAttribute(collate_part)
+    worker_init_fn: Any = PartAttribute(worker_init_part)
+    _skipped_repeats = 0  # of the first batch, where accelerate skips steps
 
     def __init__(
         self,
@@ -113,8 +125,24 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         parse_device(self.device)
         self._options()
         split = SplitDataset(dataset)
-        cuts_for(split, self.device_transform)
+        self._follow(split)
         self._budget(split)
+
+    def _follow(self, split: SplitDataset) -> None:
+        """Show the checkpoints what may change from epoch to epoch."""
+        clone = Cloner()
+        for cut in cuts_for(split, self.device_transform) if self.device_transform is not None else ():
+            clone(cut.chain)
+        self._session.checkpoints.follow(self, [*split.steps, *(step for step, _ in clone.pairs)])
+
+    def _rebuilt(self, dataset: Any, skipped_repeats: int, *args: Any, **kwargs: Any) -> ThreadDataLoader:
+        """A loader of this class and with these options, from the arguments of torch's."""
+        twin = copy.copy(self)
+        del vars(twin)["_DataLoader__initialized"]
+        torch.utils.data.DataLoader.__init__(twin, dataset, *args, **kwargs)
+        twin._skipped_repeats = skipped_repeats
+        twin._check(dataset)
+        return twin
 
     def _budget(self, split: SplitDataset) -> int:
         """The bytes that the device cache may take, once it is sure that keeping items changes no batch."""
@@ -134,35 +162,69 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         return self._session.stats
 
     def __len__(self) -> int:
-        return super().__len__() * self.repeats
+        return super().__len__() * self.repeats - self._skipped_repeats
 
-    def __iter__(self) -> Epoch:  # type: ignore[override]
-        started = time.perf_counter()
+    def state_dict(self) -> dict[str, Any]:
+        """How far the loop has come, for `load_state_dict` in another process. What was read ahead does not count.
+
+        It holds plain values alone, so `torch.load(weights_only=True)` reads it.
+        """
+        return self._session.checkpoints.state(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next iteration give the rest of the stored epoch or, if that was over, the one after it.
+
+        Raises:
+            ValueError: if the state is not one of ours, or is from the middle of an epoch of a different loader.
+        """
+        if state_dict != {}:  # as in torchdata
+            self._follow(SplitDataset(self.dataset))
+            self._session.checkpoints.load(self, state_dict)
+
+    def __iter__(self) -> Epoch | ResumedEpoch:  # type: ignore[override]
+        if (run := resumed_run(self)) or self._session.checkpoints.loaded:
+            return ResumedEpoch(partial(self._start, run), self)
+        return self._start(None)
+
+    def _start(self, run: Run | None) -> Epoch:
+        started, session = time.perf_counter(), self._session
+        if run is not None:
+            self.load_state_dict(run.take_state(self))
+            run.set_epoch(self)  # again, as the state may have been loaded only now
+            session.checkpoints.catch_up(self, run.epoch)
+        start = session.checkpoints.next_start(self, new_epoch=run is not None and run.begins_an_epoch)
         split = SplitDataset(self.dataset)
         budget = self._budget(split)
         maker = self._batch_maker(split, budget)
         cache = self._session.open_cache(budget, self.dataset, maker)
-        count = self._worker_count(split, maker, cache)
+        session.checkpoints.follow(self, [*split.steps, *(step for tail in maker.tails for step, _ in tail.pairs)])
+        count = start.worker_count(self._worker_count(split, maker, cache))
         depth = self.prefetch_factor or 1 if count else 1
-        tasks = self._tasks()
-        seed = draw_epoch_seed(self.generator)  # before the sampler's first draw, as in torch
         slots = self.buffer_size + 1  # as in MONAI, one more is in the making; it evens out slow and fast batches
-        feed = TaskFeed(tasks, ahead=depth * max(count, 1) + slots + 1)
-        maker.begin(seed)
-        self._session.stats = maker.stats
+        in_order = getattr(self, "in_order", True)
+        progress = start.progress(in_order or isinstance(self.dataset, IterableDataset), self._skipped_repeats)
+        tasks = Tasks()
+        with session.checkpoints.starting(start, count, tasks, progress) as on_step:
+            tasks.begin(self._tasks())
+            seed = draw_epoch_seed(self.generator)  # before the sampler's first draw, as in torch
+            if start.skipped is not None:
+                tasks.skip(start.skipped)
+            feed = TaskFeed(tasks, ahead=depth * max(count, 1) + slots + 1)
+        session.stats = maker.stats
 
-        settings = bool(maker.tails), self.collate_fn, get_track_meta()  # without a tail, workers collate
+        settings = bool(maker.tails), vars(self)["collate_fn"], get_track_meta()  # without a tail, workers collate
         snapshot = (
             Snapshot(self.dataset, indices=True, records=True, settings=settings) if self.persistent_workers else None
         )
         workers = self._session.take(snapshot, count) or self._start_workers(split, maker, count, cache)
-        session = self._session
         pipeline = Pipeline(workers, feed, keep=lambda workers: session.keep(workers, snapshot))
         requests = map(cache.request, feed) if cache else iter(feed)
-        poll, in_order = max(self.buffer_timeout, 1e-3), getattr(self, "in_order", True)
-        start_producer(pipeline, maker, requests, seed, slots, poll, depth, in_order, self.timeout)
+        poll, first = max(self.buffer_timeout, 1e-3), progress.batches
+        start_producer(pipeline, maker, requests, seed, slots, poll, depth, in_order, self.timeout, first, start.marks)
         session.pipelines.add(pipeline)
-        return Epoch(pipeline, self.repeats, maker.stats, maker.streams, started, owner=self)
+        epoch = Epoch(pipeline, progress, self.repeats, maker.stats, maker.streams, started, self, on_step)
+        collections.deque(itertools.islice(epoch, start.discard), maxlen=0)
+        return epoch
 
     def explain(self, samples: Sequence[Any] | None = None) -> str:
         """Say where each step runs, which steps share a pass, and what falls back. It consumes no random draws.
@@ -186,14 +248,14 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         return Options(self.lazy, self.strict, self.backend, self.track_meta, self.memory_format)
 
     def _batch_maker(self, split: SplitDataset, budget: int) -> BatchMaker:
-        steps = self.device_transform
+        steps, collate = self.device_transform, vars(self)["collate_fn"]
         if steps is None and budget and not split.cuts:
             steps = []  # items are kept one by one, so they are collated on the device
         return BatchMaker(
             dataset=split.dataset,
             tails=tails_for(split, steps, self.device),
             from_dataset=bool(split.cuts),
-            collate=Unbatched(self.collate_fn) if self.batch_sampler is None else self.collate_fn,
+            collate=Unbatched(collate) if self.batch_sampler is None else collate,
             options=self._options(),
             device=self.device,
             pin=self.pin_memory and torch.cuda.is_available(),
@@ -209,7 +271,8 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         return map(list, self.batch_sampler)  # a copy, since we read ahead and the sampler may reuse its list
 
     def _init_fn(self) -> InitFn:
-        return None if self.worker_init_fn is monai.data.worker_init_fn else self.worker_init_fn  # seeded already
+        function: InitFn = vars(self)["worker_init_fn"]
+        return None if function is monai.data.worker_init_fn else function  # seeded already
 
     def _worker_count(self, split: SplitDataset, maker: BatchMaker, cache: CacheEpoch | None) -> int:
         if cache is not None and self.num_workers and cache.needs_no_workers():
@@ -217,14 +280,15 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         if maker.tails and self._init_fn() is None and all(map(is_resident, members(split.dataset))):
             return 0  # workers would have nothing to do but copy whole volumes that the tail reads a window of
         if self.use_thread_workers and isinstance(self.dataset, IterableDataset):
-            return min(self.num_workers, 1)  # it shards by `get_worker_info()`, which cannot tell threads apart
+            return min(self.num_workers, 1)  # threads would share its source, which may be a single iterator
         return self.num_workers
 
     def _start_workers(self, split: SplitDataset, maker: BatchMaker, count: int, cache: CacheEpoch | None) -> Workers:
         def reader(split: SplitDataset) -> Reader:
+            batched = self.batch_sampler is not None
             if cache is not None:
-                return PackingReader(split)
-            return Reader(split, None if maker.tails else maker.collate, self.drop_last)
+                return PackingReader(split, batched)
+            return Reader(split, None if maker.tails else maker.collate, self.drop_last, batched)
 
         threads, context = self.use_thread_workers, self.multiprocessing_context
         return start_workers(
@@ -239,6 +303,7 @@ class _Session:
         self.stats = LoaderStats()
         self.streams = SideStreams()
         self.reported: set[str] = set()
+        self.checkpoints = Checkpoints()
         self.cache: DeviceCache | None = None
         self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         self._idle: list[tuple[ProcessWorkers, Snapshot]] = []

@@ -9,11 +9,12 @@ from typing import Any, Generic, TypeVar
 from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.epoch import Pipeline
+from monai_gpu.data.progress import Made
 from monai_gpu.data.workers.pausing import paused
-from monai_gpu.data.workers.prefetch import Prefetcher
+from monai_gpu.data.workers.prefetch import Prefetcher, join_overdue
 from monai_gpu.data.workers.processes import ProcessWorkers
-from monai_gpu.data.workers.reader import Reader, Task
-from monai_gpu.data.workers.threads import InitFn, InlineWorker, ThreadWorkers, Workers, dispatch
+from monai_gpu.data.workers.reader import Reader, Response, Task
+from monai_gpu.data.workers.threads import InitFn, InlineWorker, Marks, ThreadWorkers, Workers, dispatch
 
 Session = TypeVar("Session")
 Self = TypeVar("Self", bound="Loader[Any]")
@@ -67,6 +68,7 @@ def start_workers(
     persistent: bool = False,
 ) -> Workers:
     """`count` workers, or with 0 the producer thread itself. Further threads split the dataset `source` anew."""
+    join_overdue()  # a dataset need not bear two readers at once
     if count == 0:
         return InlineWorker(reader(split))
     if in_threads:
@@ -85,16 +87,36 @@ def start_producer(
     depth: int = 1,
     in_order: bool = True,
     timeout: float = 0,
+    first: int = 0,
+    marks: Marks | None = None,
 ) -> None:
-    """Start the workers' epoch, and the thread that makes a batch of their response to each of `tasks`."""
+    """Start the workers' epoch, and the thread that makes a batch of their response to each of `tasks`.
+
+    A resumed epoch has the number of its `first` task, and `marks` to go on from.
+    """
+
+    def make(response: Response) -> Made:
+        handoff, marks = maker(response), {"tail": maker.mark()}
+        if response.mark is not None:
+            marks[str(response.worker)] = response.mark
+        return Made(handoff, response.number, marks)
+
     try:
-        pipeline.workers.begin(seed)
+        maker.begin(seed, (marks or {}).get("tail"))
+        pipeline.workers.begin(seed, marks or {})
         cancelled = pipeline.stopping.is_set
         responses = dispatch(
-            pipeline.workers, tasks, depth=depth, in_order=in_order, timeout=timeout, poll=poll, cancelled=cancelled
+            pipeline.workers,
+            tasks,
+            depth=depth,
+            in_order=in_order,
+            timeout=timeout,
+            poll=poll,
+            cancelled=cancelled,
+            first=first,
         )
         # Not `map`, through which a `StopIteration` from the user's code would pass for the epoch's end.
-        pipeline.prefetcher = Prefetcher((maker(response) for response in responses), slots, poll)
+        pipeline.prefetcher = Prefetcher((make(response) for response in responses), slots, poll)
     except BaseException as error:
         pipeline.stop(error)
         raise

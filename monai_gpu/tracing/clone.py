@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any, TypeVar
 
 import numpy as np
-from monai.transforms import Randomizable, TraceableTransform, Transform
+from monai.transforms import Compose, Randomizable, TraceableTransform, Transform
 
 from monai_gpu.tracing.rebind import Rebinder
 
@@ -25,42 +25,68 @@ def clone_chain(transform: T) -> T:
     Nothing is reseeded. History records written by the copy name the original, so `transform.inverse` accepts them,
     also from another process.
     """
-    twins: dict[int, Any] = {}
-    cloned = _clone(transform, twins)
-    steps = [twin for twin in twins.values() if isinstance(twin, Transform | Randomizable)]
-    # Cloned containers are left out, as functions in them have yet to be rebound.
-    rebind = Rebinder({key: twin for key, twin in twins.items() if type(twin) not in (list, tuple, dict)})
-    for step in steps:
-        vars(step).update({name: rebind(value) for name, value in vars(step).items()})
-    rebound: T = rebind(cloned)
-    return rebound
+    return Cloner()(transform)
 
 
-def _clone(item: Any, memo: dict[int, Any]) -> Any:
-    if id(item) in memo:
-        return memo[id(item)]
-    if isinstance(item, np.random.RandomState | np.random.Generator):
-        memo[id(item)] = _copy_generator(item)
-    elif isinstance(item, Transform | Randomizable):
-        twin: Any = copy.copy(item)
-        memo[id(item)] = twin
-        state = vars(twin)
-        state.update({name: _clone(value, memo) for name, value in state.items()})
-        if isinstance(item, Randomizable):
-            state["R"] = _clone(item.R, memo)  # until it is seeded, a transform uses its class's generator
-        if isinstance(item, TraceableTransform):
-            twin.tracing = item.tracing
-            original_id = item.get_transform_info()["id"]
-            state |= {name: _AsOriginal(twin, name, original_id) for name in _ID_METHODS if hasattr(item, name)}
-    elif isinstance(item, MethodType) and _is_cloned(item):  # or it would use the original's draws
-        memo[id(item)] = MethodType(item.__func__, _clone(item.__self__, memo))
-    elif type(item) is partial and _is_cloned(item):
-        memo[id(item)] = partial(_clone(item.func, memo), *item.args, **item.keywords)
-    elif type(item) in (list, tuple) and any(map(_is_cloned, item)):
-        memo[id(item)] = type(item)(_clone(part, memo) for part in item)
-    elif type(item) is dict and any(map(_is_cloned, item.values())):
-        memo[id(item)] = {name: _clone(part, memo) for name, part in item.items()}
-    return memo.get(id(item), item)
+class Cloner:
+    """`clone_chain` for several chains. A step that they share is one step in their clones too.
+
+    Attributes:
+        pairs: each transform or other callable object that was copied, with its copy.
+        shares: whether the last chain holds a random step of an earlier one.
+    """
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Any, Any]] = []
+        self.shares = False
+        self._steps: dict[int, Any] = {}
+        self._twins: dict[int, Any] = {}
+
+    def __call__(self, transform: T) -> T:
+        self._twins, self.shares, known = {}, False, len(self.pairs)
+        if isinstance(transform, Compose):
+            self._steps.pop(id(transform), None)  # the caller may cut the outermost chain, so it is never shared
+        cloned = self._clone(transform)
+        # Cloned containers are left out, as functions in them have yet to be rebound.
+        rebind = Rebinder({key: twin for key, twin in self._twins.items() if type(twin) not in (list, tuple, dict)})
+        for original, step in self.pairs[known:]:
+            vars(step).update({name: rebind(value) for name, value in vars(step).items()})
+            if not (original is transform and isinstance(step, Compose)):
+                self._steps[id(original)] = step
+        rebound: T = rebind(cloned)
+        self.pairs += rebind.copies
+        return rebound
+
+    def _clone(self, item: Any) -> Any:
+        twins = self._twins
+        if id(item) in twins:
+            return twins[id(item)]
+        if id(item) in self._steps:
+            twins[id(item)] = self._steps[id(item)]
+            self.shares |= isinstance(item, Randomizable)
+        elif isinstance(item, np.random.RandomState | np.random.Generator):
+            twins[id(item)] = _copy_generator(item)
+        elif isinstance(item, Transform | Randomizable):
+            twin: Any = copy.copy(item)
+            twins[id(item)] = twin
+            self.pairs.append((item, twin))
+            state = vars(twin)
+            state.update({name: self._clone(value) for name, value in state.items()})
+            if isinstance(item, Randomizable):
+                state["R"] = self._clone(item.R)  # until it is seeded, a transform uses its class's generator
+            if isinstance(item, TraceableTransform):
+                twin.tracing = item.tracing
+                original_id = item.get_transform_info()["id"]
+                state |= {name: _AsOriginal(twin, name, original_id) for name in _ID_METHODS if hasattr(item, name)}
+        elif isinstance(item, MethodType) and _is_cloned(item):  # or it would use the original's draws
+            twins[id(item)] = MethodType(item.__func__, self._clone(item.__self__))
+        elif type(item) is partial and _is_cloned(item):
+            twins[id(item)] = partial(self._clone(item.func), *item.args, **item.keywords)
+        elif type(item) in (list, tuple) and any(map(_is_cloned, item)):
+            twins[id(item)] = type(item)(map(self._clone, item))
+        elif type(item) is dict and any(map(_is_cloned, item.values())):
+            twins[id(item)] = {name: self._clone(part) for name, part in item.items()}
+        return twins.get(id(item), item)
 
 
 def _copy_generator(generator: Any) -> Any:

@@ -20,10 +20,14 @@ class Rebinder:
 
     Args:
         twins: for the `id` of each original, its clone.
+
+    Attributes:
+        copies: the callable objects that were copied, each with its copy.
     """
 
     def __init__(self, twins: Mapping[int, Any]) -> None:
         self._done = dict(twins)
+        self.copies: list[tuple[Any, Any]] = []
         self._kept: list[Any] = []  # so that no id is reused
 
     def __call__(self, item: Any) -> Any:
@@ -53,6 +57,7 @@ class Rebinder:
             return item
         twin = copy.copy(item)
         vars(twin).update(self(state))
+        self.copies.append((item, twin))
         return twin
 
     def _container(self, item: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import EnsureType, MapTransform, RandomizableTrait, Transform
+from torch.utils.data._utils import worker as torch_worker
 
 from monai_gpu.core.rows import Each, each
 from monai_gpu.tracing.call import Call
@@ -78,8 +79,8 @@ def _target(device: DeviceLike, caller: str) -> torch.device:
 
 
 def _in_worker_process() -> bool:
-    # MONAI's thread workers set the worker info too, but live in the process that owns the device.
-    return torch.utils.data.get_worker_info() is not None and torch.multiprocessing.parent_process() is not None
+    # Thread workers have a worker info too, but live in the process that owns the device.
+    return torch_worker._worker_info is not None and torch.multiprocessing.parent_process() is not None
 
 
 def _move(item: Any, device: torch.device, dtype: torch.dtype | None) -> Any:

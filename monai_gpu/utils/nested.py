@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 
@@ -13,12 +14,22 @@ def map_leaves(function: Callable[[Any], Any], data: Any, subclasses: bool = Fal
     With `subclasses`, other mappings and other kinds of list and tuple are opened too. Such a mapping becomes a `dict`.
     """
     if isinstance(data, Mapping if subclasses else dict):
-        mapped = copy.copy(data) if isinstance(data, dict) else {}
-        mapped.update({key: map_leaves(function, item, subclasses) for key, item in data.items()})
-        return mapped
+        items = {key: map_leaves(function, item, subclasses) for key, item in data.items()}
+        return _with_items(data, items) if type(data) is not dict and isinstance(data, dict) else items
     if isinstance(data, list | tuple) and (subclasses or type(data) in (list, tuple) or hasattr(data, "_make")):
         return rebuilt(data, [map_leaves(function, item, subclasses) for item in data])
     return function(data)
+
+
+def _with_items(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy of a subclass of `dict`, with other values. Attributes that mirror its items, as in TorchIO, follow."""
+    cls = type(like)
+    # A `__copy__` in Python may construct the object anew, which fails once it holds a batch in place of a sample.
+    twin = cls.__new__(cls) if isinstance(getattr(cls, "__copy__", None), FunctionType) else copy.copy(like)
+    twin.update(items)
+    for name, value in getattr(like, "__dict__", {}).items():
+        vars(twin)[name] = items[name] if name in items and value is dict.get(like, name) else value
+    return twin
 
 
 def leaves(data: Any, subclasses: bool = False) -> list[Any]:

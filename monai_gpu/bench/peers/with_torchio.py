@@ -47,8 +47,12 @@ def _warps(outline: Outline, planar: bool) -> list[Any]:
     if zoom:
         grow = {"scales": zoom[1:], "p": zoom.prob}
     parts = [turn | grow] if rotate and zoom and rotate.prob == zoom.prob == 1 else [turn, grow]
-    fixed = {"scales": 0, "degrees": 0, "isotropic": True, "default_pad_value": 0, "copy": False}
+    fixed: dict[str, Any] = {"scales": 0, "degrees": 0, "isotropic": True, "default_pad_value": 0, "copy": False}
     return [tio.RandomAffine(**fixed | part) for part in parts if part]
+
+
+def _logs(chance: Chance) -> tuple[float, float]:
+    return math.log(chance.low), math.log(chance.high)
 
 
 def _cut(subject: Any, size: tuple[int, ...]) -> Any:
@@ -68,6 +72,6 @@ def _intensity(outline: Outline) -> list[Any]:
         (outline.scale, lambda chance: apply(torch.mul, chance)),
         (outline.shift, lambda chance: apply(torch.add, chance)),
         (outline.noise, lambda chance: tio.RandomNoise(0, chance[1:], p=chance.prob, copy=False)),
-        (outline.gamma, lambda chance: tio.RandomGamma(tuple(map(math.log, chance[1:])), p=chance.prob, copy=False)),
+        (outline.gamma, lambda chance: tio.RandomGamma(_logs(chance), p=chance.prob, copy=False)),
     ]
     return [make(chance) for chance, make in makers if chance]

@@ -17,12 +17,17 @@ from monai_gpu.utils.errors import add_context, name_step
 
 def name_item(dataset: Any, index: Any, sample: Any = None) -> str:
     """Say "item 3 (ct_3.nii.gz)", with the files taken from the dataset's records or else from ``sample``."""
+    files = files_of(dataset, index) or list(dict.fromkeys(_files(sample)))
+    listed = ", ".join(files[:4]) + (", ..." if len(files) > 4 else "")
+    return f"item {index} ({listed})" if files else f"item {index}"
+
+
+def files_of(dataset: Any, index: Any) -> list[str]:
+    """The files that an item is made from, as far as the dataset's records tell."""
     record = None
     with contextlib.suppress(Exception):  # the index itself may be what is wrong
         record = record_of(*locate(dataset, index))
-    files = list(dict.fromkeys(_files(record))) or list(dict.fromkeys(_files(sample)))
-    listed = ", ".join(files[:4]) + (", ..." if len(files) > 4 else "")
-    return f"item {index} ({listed})" if files else f"item {index}"
+    return list(dict.fromkeys(_files(record)))
 
 
 def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:

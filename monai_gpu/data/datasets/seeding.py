@@ -17,6 +17,7 @@ from monai.transforms import Randomizable, Transform
 from monai.utils import MAX_SEED
 
 from monai_gpu.batch.steps import is_plain
+from monai_gpu.utils.generators import set_state, state_of
 
 _Generator = np.random.RandomState | np.random.Generator
 _RANK, _MEMBER, _UNPLACED, _LOOSE = range(4)  # keep seeds that are derived for different reasons apart
@@ -25,10 +26,23 @@ _RANK, _MEMBER, _UNPLACED, _LOOSE = range(4)  # keep seeds that are derived for 
 def draw_epoch_seed(generator: torch.Generator | None) -> int:
     """Make the one draw that torch's ``DataLoader`` makes per epoch. Ranks other than 0 mix their rank in."""
     device = "cpu" if generator is None else generator.device
-    seed = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
-    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = torch.distributed.get_rank() if in_group else int(os.environ.get("RANK") or 0)
-    return _derive(seed, _RANK, rank) if rank else seed
+    return for_rank(int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator)))
+
+
+def for_rank(seed: int) -> int:
+    return _derive(seed, _RANK, rank()) if rank() else seed
+
+
+def rank() -> int:
+    return torch.distributed.get_rank() if _in_group() else int(os.environ.get("RANK") or 0)
+
+
+def world_size() -> int:
+    return torch.distributed.get_world_size() if _in_group() else int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def _in_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def seed_process(seed: int, worker: int) -> None:
@@ -77,13 +91,17 @@ class Seeder:
         unseeded = _state(Randomizable.R)
         for target, place in targets:
             own = position = len(self._generators) + len(self._targets)
-            for number, generator in enumerate(_generators(target, set()), position):
+            for number, generator in enumerate(_generators(target), position):
                 if (state := _state(generator)) != unseeded:
                     number = numbers.setdefault(state, number)
                 if generator is getattr(target, "R", None):
                     own = number
                 self._generators.append((generator, place, number))
             self._targets.append((target, place, own))
+
+    @property
+    def targets(self) -> list[Any]:
+        return [target for target, _, _ in self._targets]
 
     def seed(self, seed: int, worker: int = 0) -> None:
         # A random transform inside a wrapper is out of `set_random_state`'s reach, and would replay every epoch.
@@ -102,16 +120,11 @@ class Seeder:
 
 def checkpoint(transforms: Iterable[Any]) -> Callable[[], None]:
     """A function that takes the generators of ``transforms`` back to where they are now."""
-    seen: set[int] = set()
-    generators: list[Any] = [generator for transform in transforms for generator in _generators(transform, seen)]
-    states = [g.get_state(legacy=False) if hasattr(g, "get_state") else g.bit_generator.state for g in generators]
+    states = [(one, state_of(one)) for transform in transforms for one in _generators(transform)]
 
     def rewind() -> None:
-        for generator, state in zip(generators, states, strict=True):
-            if hasattr(generator, "set_state"):
-                generator.set_state(state)
-            else:
-                generator.bit_generator.state = state
+        for generator, state in states:
+            set_state(generator, state)
 
     return rewind
 
@@ -120,19 +133,29 @@ def _derive(seed: int, *reasons: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=reasons).generate_state(1, np.uint64)[0]) >> 1
 
 
-def _generators(item: Any, seen: set[int]) -> Iterator[_Generator]:
+def _generators(item: Any) -> list[_Generator]:
     """The NumPy generators that ``clone_chain`` made for a transform. A dataset has none of those."""
+    return list({id(part): part for part in _parts(item, set()) if isinstance(part, _Generator)}.values())
+
+
+def transforms_in(items: Iterable[Any]) -> list[Any]:
+    """Those of ``items`` that are transforms, and all that ``clone_chain`` clones inside them."""
+    seen: set[int] = set()
+    return [part for item in items for part in _parts(item, seen) if not isinstance(part, _Generator)]
+
+
+def _parts(item: Any, seen: set[int]) -> Iterator[Any]:
     while isinstance(item, partial | MethodType):  # the transform behind a stored method is cloned too
         item = item.func if isinstance(item, partial) else item.__self__
     if id(item) in seen or not isinstance(item, Transform | Randomizable) or not callable(item):
         return
     seen.add(id(item))
+    yield item
     for value in vars(item).values():
-        if isinstance(value, _Generator) and id(value) not in seen:
-            seen.add(id(value))
+        if isinstance(value, _Generator):
             yield value
         for part in value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]:
-            yield from _generators(part, seen)
+            yield from _parts(part, seen)
 
 
 def _state(generator: _Generator) -> bytes:

@@ -23,8 +23,9 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.cache_reads import copy_after_crop
+from monai_gpu.data.datasets.marks import Assignments
 from monai_gpu.data.datasets.seeding import Place, Seeder, draws
-from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.clone import Cloner
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.transforms.valid_crop import viewing_last
 
@@ -52,14 +53,20 @@ class SplitDataset:
         dataset: the copy to read from.
         cuts: the tails that were cut off; :func:`tail_number` says which one a dataset lacks.
         chains: the user's outermost random chains, with their places.
+        steps: all the user's transforms that were cloned.
+        assignments: what the clones assign to themselves.
     """
 
     def __init__(self, dataset: Any) -> None:
         builder = _Builder()
         self.dataset = builder.copy(dataset, Place(), reachable=True)[0]
         self.cuts, self.chains, self._copies = builder.cuts, builder.chains, builder.copies
+        self.steps = [original for original, _ in builder.clone.pairs]
+        self.assignments = Assignments(builder.clone.pairs)
         offsets = [place.offset for _, place in self.chains if place.offset is not None] or [0]
-        self.seeder = Seeder(builder.targets, stride=max(offsets) - min(offsets) + 1)
+        self._stride = max(offsets) - min(offsets) + 1
+        self.seeder = Seeder([(twin, place) for _, twin, place in builder.targets], self._stride)
+        self._seeded = [(original, place) for original, _, place in builder.targets]
         # A tail may not pickle, and a smart cache's lock does not.
         datasets = [(item, Place()) for item, _, _ in self._copies if hasattr(type(item), "set_random_state")]
         if any(isinstance(item, md.SmartCacheDataset) for item, _ in datasets):
@@ -68,7 +75,11 @@ class SplitDataset:
         self._originals = [(item, replace(place, offset=None)) for item, place in originals]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("dataset", "seeder", "_originals")}  # workers need no tails
+        return {name: vars(self)[name] for name in ("dataset", "seeder", "assignments", "_originals")}  # no tails
+
+    def seed_in_place(self, seed: int, worker: int) -> None:
+        """Give the user's own objects the seeds of their copies. Only for a stock loader's worker, which runs those."""
+        Seeder(self._seeded, self._stride).seed(seed, worker)
 
     def seed_originals(self, seed: int, worker: int) -> None:
         """Seed the user's own objects, which a closure may still use. Only for a process that has copies of them."""
@@ -289,7 +300,8 @@ class _Builder:
     def __init__(self) -> None:
         self.cuts: list[Cut] = []
         self.chains: list[tuple[Any, Place]] = []
-        self.targets: list[tuple[Any, Place]] = []
+        self.targets: list[tuple[Any, Any, Place]] = []
+        self.clone = Cloner()
         self.copies: list[tuple[Any, Any, dict[str, Any]]] = []
         self._seen: dict[tuple[int, bool], Any] = {}
 
@@ -327,16 +339,18 @@ class _Builder:
                     after = _next(place)
         return (type(items)(changed.get(i, item) for i, item in enumerate(items)) if changed else items), after
 
-    def _transform(self, transform: Any, place: Place, reachable: bool) -> tuple[Any, Place]:
-        twin = clone_chain(transform)
+    def _transform(self, transform: Any, given: Place, reachable: bool) -> tuple[Any, Place]:
+        twin = self.clone(transform)
+        # A step that several members share has one stream for them all, from the seed that MONAI gives it last.
+        place = replace(given, member=()) if self.clone.shares else given
         if reachable and (start := _boundary_index(transform)) is not None:
             twin.transforms = viewing_last(twin.transforms[:start])  # `Compose(...)` would reseed the steps
             twin.tail_number = len(self.cuts)
             self.cuts.append(Cut(transform, start, place))
-        self.targets.append((twin, place))
+        self.targets.append((transform, twin, place))
         if draws(transform):
             self.chains.append((transform, place))
-        return twin, _next(place) if hasattr(transform, "set_random_state") else place
+        return twin, _next(given) if hasattr(transform, "set_random_state") else given
 
     def _object(self, item: Any, place: Place, reachable: bool) -> tuple[Any, Place]:
         seeds_itself = hasattr(type(item), "set_random_state")
@@ -368,7 +382,7 @@ class _Builder:
         self.copies.append((item, twin, dict(vars(twin))))
         if not seeds_itself:
             return twin, inner
-        self.targets.append((twin, place))
+        self.targets.append((item, twin, place))
         return twin, _next(place)
 
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from monai.data import MetaTensor, list_data_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.item_errors import name_item
+from monai_gpu.data.datasets.marks import Assignments, Marker
+from monai_gpu.data.datasets.seeding import transforms_in
 from monai_gpu.data.device.streams import Handoff, SideStreams
-from monai_gpu.data.device.tail import Tail, choose_device
+from monai_gpu.data.device.tail import Tail, choose_device, must_take_turns
 from monai_gpu.data.device.upload import upload_batch
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.collate import Collate
@@ -23,6 +27,7 @@ from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.reader import Item, Response
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike
+from monai_gpu.utils.nested import map_leaves
 from monai_gpu.utils.profiling import interpreter_seconds, profiled
 
 _UNREACHABLE = "a boundary that cannot be reached"
@@ -61,11 +66,14 @@ class BatchMaker:
         if self._device is None and self.device is not None:
             self._device = choose_device([], self.device)
         self._interpreter = 0.0
+        self._take_turns = must_take_turns(self.tails)
 
-    def begin(self, seed: int) -> None:
-        """Start the epoch."""
+    def begin(self, seed: int, stored: Mapping[str, Any] | None = None) -> None:
+        """Start the epoch, or go on with it from a `stored` mark."""
         for tail in self.tails:
             tail.seed_epoch(seed)
+        holders = [*self.tails, *transforms_in(step for tail in self.tails for step in tail.steps)]
+        self.mark = Marker(holders, Assignments(pair for tail in self.tails for pair in tail.pairs), stored)
         self.streams.begin()
 
     def __call__(self, response: Response) -> Handoff:
@@ -83,6 +91,8 @@ class BatchMaker:
 
     def _make(self, response: Response) -> Handoff:
         device, batch = self._device, response.batch
+        if self.options.track_meta is False:
+            batch = map_leaves(lambda leaf: leaf.as_tensor() if isinstance(leaf, MetaTensor) else leaf, batch)
         if response.deferred:
             device = self._device = choose_device(response.deferred, device)  # also for batches that skip it
             self._report_unreachable(type(response.deferred[0]).__name__)
@@ -107,13 +117,29 @@ class BatchMaker:
             if (item := items[number]).tail is not None and item.seed is not None:
                 self.tails[item.tail].seed_item(item.seed)
 
-        engine, tails = Engine(self.options, describe, self.reported), [item.tail for item in items]
-        for tail in dict.fromkeys(tails):  # a tail gets all its items at once, as it may mix them
-            numbers = [number for number, one in enumerate(tails) if one == tail]
+        def collate_with_gaps(samples: list[Any]) -> Any:
+            finished = iter(samples)
+            return self.collate([None if item.sample is None else next(finished) for item in items])
+
+        engine = Engine(self.options, describe, self.reported)
+        present = [number for number, item in enumerate(items) if item.sample is not None]
+        if len(present) < len(items) and self.collate is list_data_collate:
+            missing = min(set(range(len(items))).difference(present))
+            raise TypeError(f"The dataset gave None for {describe(missing)}. Pass a collate_fn that drops such items.")
+        if not present:
+            return collate_with_gaps([]), None
+        for tail, numbers in self._by_tail(items, present):
             samples = [items[number].sample for number in numbers]
             chain, seeded = self.chain_for(tail, samples), any(items[number].seed is not None for number in numbers)
             engine.trace(chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None)
-        return engine.collate(self.collate), engine.device_data()
+        return engine.collate(self.collate if len(present) == len(items) else collate_with_gaps), engine.device_data()
+
+    def _by_tail(self, items: list[Item], numbers: list[int]) -> list[tuple[int | None, list[int]]]:
+        """Each tail gets its items at once, as it may mix them. But tails that share a step take turns in order."""
+        if self._take_turns:
+            return [(tail, list(run)) for tail, run in itertools.groupby(numbers, lambda number: items[number].tail)]
+        tails = dict.fromkeys([items[number].tail for number in numbers])
+        return [(tail, [number for number in numbers if items[number].tail == tail]) for tail in tails]
 
     def chain_for(self, tail: int | None, samples: Sequence[Any]) -> Chain:
         """The chain that finishes `samples`, whose items name `tail`."""

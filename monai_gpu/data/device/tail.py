@@ -13,10 +13,10 @@ from monai.transforms import Compose
 
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.global_draws import GlobalDraws
-from monai_gpu.batch.steps import is_plain
+from monai_gpu.batch.steps import bind, is_plain
 from monai_gpu.data.datasets.seeding import Place, Seeder
 from monai_gpu.data.datasets.split import Cut, SplitDataset
-from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.clone import Cloner
 from monai_gpu.tracing.reading import can_trace
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import is_numeric
@@ -33,13 +33,18 @@ class Tail:
         cut: the chain. If the tail does not start with a boundary, one is made to fit each batch.
         device: where it runs.
         number: tells this tail's random streams from those of the dataset and of other tails.
+        clone: the one that all tails of the epoch use.
 
     Attributes:
+        shares: whether it has a random step of an earlier tail.
+        pairs: the user's transforms that it cloned, with their clones.
         R: stands in for the global generators. It is restored or seeded in place, never replaced.
     """
 
-    def __init__(self, cut: Cut, device: torch.device, number: int) -> None:
-        self._whole = clone_chain(cut.chain)
+    def __init__(self, cut: Cut, device: torch.device, number: int, clone: Cloner) -> None:
+        known = len(clone.pairs)
+        self._whole = clone(cut.chain)
+        self.shares, self.pairs = clone.shares, clone.pairs[known:]
         self.steps = tuple(self._whole.transforms[cut.start :])
         self._seeder = Seeder([(self._whole, cut.place)], salt=number + 1)
         self.boundary = self.steps[0] if self.steps and isinstance(self.steps[0], Boundary) else None
@@ -80,7 +85,13 @@ def tails_for(split: SplitDataset, device_transform: DeviceTransform, device: De
     """One tail for each cut, all on the device that is meant in the calling thread."""
     cuts = cuts_for(split, device_transform)
     boundaries = [step for cut in cuts for step in cut.chain.transforms[cut.start :][:1] if isinstance(step, Boundary)]
-    return [Tail(cut, choose_device(boundaries, device), number) for number, cut in enumerate(cuts)]
+    clone = Cloner()
+    return [Tail(cut, choose_device(boundaries, device), number, clone) for number, cut in enumerate(cuts)]
+
+
+def must_take_turns(tails: Sequence[Tail]) -> bool:
+    """Whether tails must get a batch's items in order, to draw as MONAI does. One that mixes needs all at once."""
+    return any(tail.shares for tail in tails) and not any(bind(step).mixes for tail in tails for step in tail.steps)
 
 
 def cuts_for(split: SplitDataset, device_transform: DeviceTransform) -> list[Cut]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import multiprocessing
-import random
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +20,7 @@ from monai_gpu.data.workers.reader import Item, Reader, Response, Task
 from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import from_numpy
+from monai_gpu.utils.generators import global_states
 
 _SMALL = 4096  # bytes; classes and boxes are stacked on the host, and cross in one piece for the whole batch
 
@@ -122,8 +122,8 @@ class PackedItem:
 class PackingReader(Reader):
     """Answers a `Request` with a `CacheHit`, a `PackedItem` or a plain sample for each item."""
 
-    def __init__(self, split: SplitDataset) -> None:
-        super().__init__(split, collate=None, drop_last=False)
+    def __init__(self, split: SplitDataset, batched: bool = True) -> None:
+        super().__init__(split, collate=None, drop_last=False, batched=batched)
         self._made_in = multiprocessing.current_process().pid
 
     def read(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
@@ -156,9 +156,4 @@ class PackingReader(Reader):
     def _global_states(self) -> dict[str, Any]:
         if multiprocessing.current_process().pid == self._made_in:
             return {}  # a thread shares them with the training loop, so a change says nothing
-        numpy: Any = np.random.get_state()  # noqa: NPY002
-        return {
-            "random": random.getstate(),
-            "numpy.random": (numpy[1].tobytes(), *numpy[2:]),
-            "torch": torch.get_rng_state().numpy().tobytes(),
-        }
+        return global_states()

@@ -21,7 +21,7 @@ from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
 from monai_gpu.data.workers.reader import Cancelled, Item, Response, Task
-from monai_gpu.data.workers.threads import Workers, dispatch
+from monai_gpu.data.workers.threads import Marks, Workers, dispatch
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import interpreter_seconds
 
@@ -52,7 +52,7 @@ class Refill:
             task.wanted = {0}
             return task
 
-        self._workers.begin(seed)
+        self._workers.begin(seed, {})
         tasks, cancelled = map(request, indices), self._stopping.is_set
         responses = dispatch(
             self._workers, tasks, depth=_DEPTH, in_order=False, timeout=timeout, poll=POLL, cancelled=cancelled
@@ -144,7 +144,7 @@ class Draws:
         self._shown = -1
         self._counts: list[int] = []
 
-    def begin(self, seed: int) -> None:
+    def begin(self, seed: int, marks: Marks) -> None:
         self._rng = np.random.default_rng([seed, 1])  # the source's order comes from the seed alone
 
     def send(self, worker: int, task: Task) -> None:
@@ -159,8 +159,9 @@ class Draws:
         if drawn is None:
             return None
         del self._counts[0]
-        members, seconds = drawn
-        return 0, Response([Item(one.resident.sample(), one.index, one.tail) for one in members], None, [], *seconds)
+        members, (seconds, interpreter) = drawn
+        items = [Item(one.resident.sample(), one.index, one.tail) for one in members]
+        return 0, Response(items, None, [], seconds, interpreter)
 
     def cancel(self) -> None:
         """Nothing runs here."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from monai.data import MetaTensor, list_data_collate
 from torch import Tensor
+from torch.utils.data import default_convert
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from monai_gpu.data.workers.transport import CAN_SEND_FILES, SMALL, Stack, is_dense
@@ -25,7 +26,7 @@ class Unbatched:
     def __call__(self, samples: list[Any]) -> Any:
         (item,) = samples
         nothing_to_collate = self.collate_fn is list_data_collate and not isinstance(item, list)
-        return item if nothing_to_collate else self.collate_fn(item)
+        return default_convert(item) if nothing_to_collate else self.collate_fn(item)
 
 
 def collating_to_send(collate: Collate | None) -> Collate | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import queue
 import threading
 import time
@@ -17,6 +18,7 @@ from monai_gpu.data.workers.reader import Cancelled
 T = TypeVar("T")
 
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_overdue: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def start_thread(name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
@@ -33,12 +35,24 @@ def join_threads(threads: Iterable[threading.Thread], grace: float) -> bool:
     for thread in threads:
         if thread is not threading.current_thread():  # the garbage collector closes an epoch from any thread
             thread.join(max(deadline - time.monotonic(), 0))
-    return not any(thread.is_alive() for thread in threads)
+    _overdue.update(alive := [thread for thread in threads if thread.is_alive()])
+    return not alive
 
 
-def join_all() -> None:
-    """Wait for our threads at exit: one that is inside torch when the interpreter ends would abort the process."""
-    join_threads(_threads, 10)
+def join_overdue() -> None:
+    """Give threads that did not end when they were told to a last few seconds."""
+    join_threads(_overdue, 4)
+    _overdue.clear()
+
+
+def join_all(interrupted: bool) -> None:
+    """Wait for our threads at exit: one that is inside torch when the interpreter ends would abort the process.
+
+    After Ctrl-C they are interrupted too, which takes effect when they next run Python.
+    """
+    for thread in [thread for thread in _threads if interrupted and thread.is_alive()]:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Cancelled))
+    join_threads(_threads, 1 if interrupted else 14)
 
 
 class ThreadState:
@@ -99,6 +113,10 @@ class Prefetcher(Generic[T]):
                     self._slots.get()
         except Cancelled:
             pass
+        except SystemExit as request:  # in the loop it would end the script, perhaps with the status of success
+            failure = RuntimeError(f"The dataset, a transform or collate_fn called sys.exit({request.code!r}).")
+            failure.__cause__ = request
+            self._results.put(failure)
         except BaseException as error:
             self._results.put(error)
 

@@ -28,8 +28,9 @@ from monai_gpu.data.workers.collate import collating_to_send
 from monai_gpu.data.workers.pausing import paused
 from monai_gpu.data.workers.reader import Cancelled, Reader, Response, Task
 from monai_gpu.data.workers.remote_error import RemoteError
-from monai_gpu.data.workers.threads import InitFn
+from monai_gpu.data.workers.threads import InitFn, Marks
 from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.generators import GLOBAL
 from monai_gpu.utils.mapped import spawning_by_name
 
 _SIGNAL_HINTS = {
@@ -71,9 +72,10 @@ class ProcessWorkers:
     def alive(self) -> bool:
         return os.getpid() == self._owner and all(process.is_alive() for process in self._processes)
 
-    def begin(self, seed: int) -> None:
+    def begin(self, seed: int, marks: Marks) -> None:
         self._epoch += 1
-        self._tell_all(("begin", self._epoch, seed))
+        for worker in range(self.size):
+            self._tell(worker, ("begin", self._epoch, (seed, marks.get(str(worker)))))
 
     def send(self, worker: int, task: Task) -> None:
         self._tell(worker, ("read", self._epoch, task))
@@ -176,9 +178,9 @@ class _Worker:
 
         try:
             if kind == "begin":
-                self._begin(argument)
+                self._begin(*argument)
             elif kind == "read" and not cancelled():
-                return _pack(epoch, self._reader.read(argument, cancelled))
+                return _pack(epoch, self._reader.answer(argument, cancelled))
         except Cancelled:
             pass
         except BaseException as error:
@@ -187,7 +189,7 @@ class _Worker:
             return transport.Message((epoch, RemoteError(error, f"DataLoader worker {self._number}")), inline=True)
         return None
 
-    def _begin(self, seed: int) -> None:
+    def _begin(self, seed: int, stored: Any) -> None:
         seed_process(seed, self._number)
         torch_worker._worker_info = torch_worker.WorkerInfo(  # what `get_worker_info()` returns
             id=self._number, num_workers=self._size, seed=seed + self._number, dataset=self._reader.split.dataset
@@ -197,6 +199,7 @@ class _Worker:
         if self._init_fn is not None:
             self._init_fn(self._number)
             self._init_fn = None
+        self._reader.follow(stored, GLOBAL)
 
 
 def _pack(epoch: int, response: Response | None) -> transport.Message:

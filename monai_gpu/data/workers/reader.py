@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.item_errors import add_item_context, name_item
+from monai_gpu.data.datasets.marks import Mark, Marker
+from monai_gpu.data.datasets.seeding import transforms_in
 from monai_gpu.data.datasets.split import (
     SplitDataset,
     item_seed,
@@ -22,6 +24,7 @@ from monai_gpu.data.datasets.split import (
 )
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.pausing import defer_pauses
+from monai_gpu.data.workers.worker_info import thread_worker
 from monai_gpu.transforms.device import Boundary, defer_copies
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import profiled
@@ -55,6 +58,8 @@ class Response:
         deferred: the boundaries that the loader could not cut at, and that left their data on the CPU.
         seconds: how long the reading took.
         interpreter: for how long other threads of this process held the interpreter to make it.
+        mark: where the reader stood afterwards.
+        worker, number: who answered, and the task's place among all that were dealt out.
     """
 
     items: list[Item] | None
@@ -62,6 +67,9 @@ class Response:
     deferred: list[Boundary]
     seconds: float
     interpreter: float = 0.0
+    mark: Mark | None = None
+    worker: int = 0
+    number: int = 0
 
 
 class Reader:
@@ -71,10 +79,11 @@ class Reader:
         split: a split that no other reader in this process uses.
         collate: makes the batch here, for when no tail follows.
         drop_last: whether to drop the short batch at the end of an iterable dataset.
+        batched: False for `batch_size=None`, where torch does not use a dataset's `__getitems__`.
     """
 
-    def __init__(self, split: SplitDataset, collate: Collate | None, drop_last: bool) -> None:
-        self.split, self.collate, self._drop_last = split, collate, drop_last
+    def __init__(self, split: SplitDataset, collate: Collate | None, drop_last: bool, batched: bool = True) -> None:
+        self.split, self.collate, self._drop_last, self._batched = split, collate, drop_last, batched
         self._stream: Iterator[Item] | None = None
         self._tails: dict[int, int | None] = {}
         self._in_memory: dict[int, Sequence[Any] | None] = {}
@@ -88,11 +97,23 @@ class Reader:
         if isinstance(self.split.dataset, IterableDataset):
             self._stream = _iterate(self.split.dataset)
 
+    def follow(self, stored: Mapping[str, Any] | None, others: Mapping[str, Any] | None = None) -> None:
+        """Start to make marks, once `worker_init_fn` has had its turn at seeding. The arguments are `Marker`'s."""
+        seeded = self.split.seeder.targets
+        holders = [*members(self.split.dataset), *seeded, *transforms_in(seeded)]
+        self._mark = Marker(holders, self.split.assignments, stored, others)
+
+    def answer(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
+        """`read`, with a mark."""
+        if (response := self.read(task, cancelled)) is not None:
+            response.mark = self._mark()
+        return response
+
     def read(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
         """Read one batch, or return None if an iterable dataset has run out."""
         start = time.perf_counter()
         with profiled("monai_gpu.read"), defer_copies() as called:
-            if self._stream is None and _reads_whole_batches(self.split.dataset):
+            if self._batched and self._stream is None and _reads_whole_batches(self.split.dataset):
                 samples = _fetch_together(self.split.dataset, task)
                 # Such a dataset may return a finished batch, in any form, for its own `collate_fn` to pass on.
                 items = [] if self.collate else [Item(*pair) for pair in zip(samples, task, strict=True)]
@@ -102,7 +123,7 @@ class Reader:
             if self._stream is not None and len(items) < (len(task) if self._drop_last else 1):
                 return None
             try:
-                with defer_pauses():
+                with defer_pauses(), thread_worker(None):  # in a worker, torch would stack into shared memory
                     batch = self.collate(samples) if self.collate else None
             except Exception as error:
                 _add_batch_context(error, self.split.dataset, items)

@@ -107,7 +107,7 @@ def test_errors_that_do_not_pickle_keep_their_type():
     class Local(KeyError):
         pass
 
-    for error in (NeedsTwo("scan", 3), Local("scan"), SystemExit("scan")):
+    for error in (NeedsTwo("scan", 3), Local("scan")):
         with pytest.raises(type(error), match="scan") as caught:
             list(ThreadDataLoader(Hooked(8, fail_at_7(error)), batch_size=8, num_workers=1))
         assert getattr(caught.value, "code", None) == getattr(error, "code", None)

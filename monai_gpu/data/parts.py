@@ -1,0 +1,100 @@
+"""What other code gets when it takes a loader apart, to build a stock one from its attributes.
+
+The parts make that loader give right batches, or say why it cannot. accelerate is led to build one of ours.
+"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data._utils import fetch
+
+from monai_gpu.data.accelerate import lead_accelerate
+from monai_gpu.data.datasets.seeding import for_rank
+from monai_gpu.data.datasets.split import SplitDataset
+
+_UNUSED = {
+    "device": None,
+    "device_transform": None,
+    "repeats": 1,
+    "lazy": False,
+    "track_meta": None,
+    "memory_format": None,
+}
+
+
+class _Part:
+    """Stands for the user's `function`, and is equal to it."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.function == getattr(other, "function", other))
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+
+class _WorkerInit(_Part):
+    """Seeds a stock loader's worker as ours would be. `monai_gpu_loader` is where it was taken from."""
+
+    def __init__(self, function: Any, loader: Any = None) -> None:
+        super().__init__(function)
+        self.monai_gpu_loader = loader
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WorkerInit, (self.function,)
+
+    def __call__(self, worker: int) -> None:
+        if (info := torch.utils.data.get_worker_info()) is not None:
+            SplitDataset(info.dataset).seed_in_place(for_rank(info.seed - info.id), info.id)
+        if self.function is not None:
+            self.function(worker)
+
+
+class _Collate(_Part):
+    """Refuses to serve a stock loader, which would ignore the `options`."""
+
+    def __init__(self, function: Any, options: list[str]) -> None:
+        super().__init__(function)
+        self._options = options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(frame.f_globals is vars(fetch) for frame, _ in traceback.walk_stack(sys._getframe())):
+            raise RuntimeError(
+                f"A stock DataLoader was built from the parts of a monai_gpu loader, and would ignore its "
+                f"{', '.join(self._options)}. Iterate over the monai_gpu loader itself, or build another of its class. "
+                "If only the collation is wanted, pass your collate_fn itself."
+            )
+        return self.function(*args, **kwargs)
+
+
+def worker_init_part(loader: Any, function: Any) -> Any:
+    lead_accelerate()
+    return _WorkerInit(function, loader)
+
+
+def collate_part(loader: Any, function: Any) -> Any:
+    options = [name for name, unused in _UNUSED.items() if getattr(loader, name, unused) != unused]
+    return _Collate(function, options) if options else function
+
+
+class PartAttribute:
+    """An attribute that reads as `wrap(loader, function)`. The loader's `vars` hold the function itself."""
+
+    def __init__(self, wrap: Callable[[Any, Any], Any]) -> None:
+        self._wrap = wrap
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        return self if loader is None else self._wrap(loader, vars(loader)[self._name])
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        vars(loader)[self._name] = value.function if isinstance(value, _Part) else value
