@@ -28,7 +28,7 @@ def fused(monkeypatch):
         stretches.append([type(step.transform).__name__ for step in self.steps])
         return run(self, *arguments)
 
-    monkeypatch.setattr(gain.Gain, "is_worth_it", lambda *_: True)
+    monkeypatch.setattr(gain, "_START", -100)
     monkeypatch.setattr(stretch.Stretch, "_run", watched)
     return stretches
 

@@ -157,7 +157,7 @@ def assert_same(got, want, name="batch", histories=True, tied=(), values=assert_
                 unlisted = () if got.is_cpu else ("zeroed_idx",)
                 _assert_close(got.applied_operations, want.applied_operations, f"{name}.applied_operations", unlisted)
     else:
-        assert got == want, name
+        assert got == want or (got != got and want != want), name
 
 
 def assert_same_but_for_ties(got, stock, name="batch", values=assert_values):
@@ -196,7 +196,7 @@ def assert_untouched(samples, before):
     for now, then in zip(samples, before, strict=True):
         assert_same(now, then, "input")
         for key in then if isinstance(then, dict) else [...]:
-            if isinstance(then[key], torch.Tensor):
+            if not isinstance(then, str) and isinstance(then[key], torch.Tensor):
                 torch.testing.assert_close(plain(now[key]), plain(then[key]), atol=0, rtol=0, equal_nan=True)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import monai.transforms as mt
+import nibabel.testing
 import numpy as np
 import torch
 from monai.data import MetaTensor
@@ -257,9 +258,13 @@ ARTEFACTS = [
     ),
 ]
 
+EXAMPLE_FILE = str(nibabel.testing.data_path / "anatomical.nii")
 PIXDIM = ByRank([(1.2, 2.5), (2.4, 1.1, 2.0)])
 SCANS = [
     Row("Orientation", {"axcodes": ByRank(["LP", "LSP"])}),
+    Row("EnsureChannelFirst", {"channel_dim": -1}, keys=("image",)),
+    Row("EnsureChannelFirst", {"channel_dim": "no_channel"}, ranks=(2,)),
+    Row("LoadImage", {"ensure_channel_first": True}, ranks=(3,), items=dict.fromkeys(KEYS, EXAMPLE_FILE)),
     Row("Orientation", {"as_closest_canonical": True}),
     Row("Spacing", {"pixdim": PIXDIM, "mode": WARP}),
     Row("Spacing", {"pixdim": PIXDIM, "mode": WARP, "diagonal": True, "padding_mode": "zeros"}),

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from monai_gpu.backends import encoding, table, torch_backend
-from monai_gpu.backends.numba_backend import filters, recipes, tiles
+from monai_gpu.backends.numba_backend import filters, recipes, tiles, transposing
 from monai_gpu.backends.numba_backend.summary import summarise
 from monai_gpu.backends.numba_backend.threads import run_together, threads_for
 from monai_gpu.core.backend import MOMENTS, Job, Probe
@@ -29,14 +29,18 @@ def run(jobs: Sequence[Job]) -> None:
     if not (jobs := torch_backend.run_unencodable(jobs)):
         return
     words, rows = encoding.encode_jobs(jobs)
-    packed, voxels, scratch = b"".join(map(recipes.for_job, jobs, rows)), 0, 0
-    for (_, stage, target, _), own in zip(jobs, rows, strict=True):
-        voxels += count_voxels(len(own), target.channels, target.size)
-        if type(stage.sampler) is Filter:
+    packed, voxels, scratch = [], 0, 0
+    for job, own in zip(jobs, rows, strict=True):
+        transposed, room = transposing.swap_axes(job, own), 0
+        voxels += count_voxels(len(own), job.target.channels, job.target.size)
+        if type(job.stage.sampler) is Filter:
             most = own[:, : table.FILL].max(0).tolist()
             deep, tall, wide = most[table.TAPS + 2 :: 4]
-            scratch = max(scratch, filters.scratch_bytes(deep, tall, wide, most[table.WINDOW + 2]))
-    _launch(words, packed, voxels, scratch, jobs)
+            room = filters.scratch_bytes(deep, tall, wide, most[table.WINDOW + 2])
+        recipe, tile = recipes.for_transposing(job, own, transposed) if transposed else (recipes.for_job(job, own), 0)
+        packed.append(recipe)
+        scratch = max(scratch, tile + room)
+    _launch(words, b"".join(packed), voxels, scratch, jobs)
 
 
 def moments(probes: Sequence[Probe]) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from monai_gpu.backends import table
-from monai_gpu.backends.numba_backend import copies, crops, filters, pointwise, tiles, warps
+from monai_gpu.backends.numba_backend import copies, crops, filters, pointwise, tiles, transposing, warps
 from monai_gpu.backends.numba_backend.compiling import names
 from monai_gpu.backends.numba_backend.formulas import formula
 from monai_gpu.backends.table import Kernel, Sampler
@@ -32,6 +32,18 @@ def for_job(job: Job, rows: np.ndarray) -> bytes:
     suited = crops.suit(rows)
     choices = {suits: (_by_blocks if suits else _by_rows)(kernel, codes) for suits in set(suited)}
     return b"".join(map(choices.__getitem__, suited))
+
+
+def for_transposing(job: Job, rows: np.ndarray, transposed: list[bool]) -> tuple[bytes, int]:
+    """`for_job` where some rows are `transposed`, and the bytes of the largest tile that is held for that."""
+    inner = rows.copy()
+    inner[transposed, table.TARGET_STRIDES + 3] = 1
+    usual = [for_job(job, row[None]) for row in inner]
+    found = [
+        transposing.recipe_around(recipe, row) if turns else (recipe, 0)
+        for recipe, row, turns in zip(usual, rows, transposed, strict=True)
+    ]
+    return b"".join([recipe for recipe, _ in found]), max([size for _, size in found])
 
 
 @cache

@@ -31,8 +31,8 @@ SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT = range(6, 1
 FORMULAS = 11  # the address of a piece for each pointwise code that the job uses
 RECIPE_WORDS = FORMULAS + len(Code)
 # A tile, as its walker gets it: the recipe, then these.
-_TILE_WORDS = RECIPE_WORDS + 9
-TABLE, JOB, SCRATCH, ALL_TARGET_BYTES, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, _TILE_WORDS)
+TILE_WORDS = RECIPE_WORDS + 9
+TABLE, JOB, SCRATCH, ALL_TARGET_BYTES, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, TILE_WORDS)
 
 ROW = 256  # walkers make rows in parts of this many voxels, which stay in the first-level cache
 _ROWS_AHEAD = 6
@@ -48,7 +48,7 @@ def words(address: int) -> Any:
 def scheduler() -> Callable[..., None]:
     def schedule(address: int) -> None:
         """Run tiles until the counter, which all threads share, has passed the last."""
-        request, tile = words(address), on_stack(_TILE_WORDS, "int64")
+        request, tile = words(address), on_stack(TILE_WORDS, "int64")
         counter, recipes = request + _TILES_DEALT, request + _RECIPES
         tile[TABLE] = request[_JOBS]
         tile[SCRATCH] = request[_ALL_SCRATCH] + claim(request + _THREADS_BEGUN) * request[_SCRATCH_BYTES]

@@ -11,6 +11,7 @@ from monai.transforms.compose import execute_compose
 from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.single.stretch import Stretch, can_fuse
 from monai_gpu.batch.steps import bind, is_plain, plain
+from monai_gpu.lowering.io.loading import LOADERS
 
 
 @plain
@@ -39,9 +40,11 @@ class Compose(mt.Compose):
         steps, stretches = self._plan(start, end, threading, lazy)
         options = self.map_items, self.unpack_items
         for stretch in stretches:
+            if start > stretch.start:
+                continue
             if start < stretch.start:
                 input_ = execute_compose(input_, steps, *options, start, stretch.start, lazy, self.overrides, threading)
-            input_, start = stretch(input_, self, lazy)
+            input_, start = stretch(input_, self)
         return execute_compose(input_, steps, *options, start, end, lazy, self.overrides, threading, self.log_stats)
 
     def flatten(self) -> Compose:
@@ -85,8 +88,11 @@ def _make_plan(members: tuple[Any, ...], start: int, end: int | None, threading:
     steps, stretches = list(map(bind, members[start:end])), []
     for fuses, run in itertools.groupby(steps, lambda step: can_fuse(step, threading, lazy)):
         own = list(run)
-        if fuses:
-            stretches.append(Stretch(own, start))
+        # What follows a loader may gain even if that does not, and is judged by the sizes that were loaded.
+        loads = [place for place, step in enumerate(own) if type(step.transform) in LOADERS]
+        for place in sorted({0, *loads, *(place + 1 for place in loads)} - {len(own)}) if fuses else ():
+            stretch = Stretch(own[place:], start + place)
+            stretches += [stretch] * stretch.gain.is_possible
         start += len(own)
     return tuple(fusing(step) if is_plain(step) else step for step in members), stretches
 

@@ -1,43 +1,109 @@
-"""Whether fusing some steps is quicker for one sample than running them as they are."""
+"""Whether fusing some steps is quicker for one sample than running them as they are.
+
+This is a rule on the steps and the sizes, so the same input always takes the same way. Its unit is what a simple step
+of MONAI's costs on a tiny MetaTensor. One read and write of `_VOXELS_PER_UNIT` voxels costs about as much.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import monai.transforms as mt
 import numpy as np
 import torch
+from monai.data import get_track_meta
 
-from monai_gpu.batch.steps import Step, walk
+from monai_gpu.batch.steps import Step, is_plain
+from monai_gpu.lowering.io.nifti import files_of, voxel_bytes
 from monai_gpu.utils.arrays import plain_torch
 
-_FEWEST_VOXELS = 1 << 16
+_VOXELS_PER_UNIT = 1 << 18
+_START, _EACH_KEY, _OWN_PASSES = 1.5, 0.8, 1.5  # what fusing costs: once, for each key, and for each of its voxels
+_WITHOUT_METADATA = 0.3  # the share of MONAI's fixed costs that is left then
+
+
+def _kinds(names: str) -> list[type]:
+    return [getattr(mt, name + form) for name in names.split() for form in ("", "d") if hasattr(mt, name + form)]
+
+
+_SLICING = frozenset(
+    _kinds("SpatialCrop CenterSpatialCrop RandSpatialCrop RandSpatialCropSamples CenterScaleCrop RandScaleCrop")
+    + _kinds("RandCropByPosNegLabel RandCropByLabelClasses")
+)
+_PLUMBING = "Identity RandIdentity EnsureType ToTensor ToDevice CastToType SelectItems DeleteItems CopyItems SqueezeDim"
+# What fusing saves for each key: a fixed cost, and passes over its voxels.
+_GEOMETRIC, _OTHER = (2.2, 1.5), (0.5, 2.0)
+_SAVINGS = (
+    dict.fromkeys(_kinds(_PLUMBING + " EnsureChannelFirst RandGibbsNoise GibbsNoise"), (0.0, 0.0))
+    | dict.fromkeys(_kinds("ShiftIntensity RandShiftIntensity RandScaleIntensity Activations"), (0.5, 1.0))
+    | dict.fromkeys(_kinds("ScaleIntensityRange NormalizeIntensity RandAdjustContrast AdjustContrast"), (0.8, 3.0))
+    | dict.fromkeys(_kinds("RandGaussianSmooth GaussianSmooth RandGaussianSharpen GaussianSharpen"), (3.0, 20.0))
+    | dict.fromkeys(
+        _kinds("RandBiasField RandHistogramShift RandGridDistortion RandSimulateLowResolution"), (0.5, 10.0)
+    )
+    | dict.fromkeys(_kinds("RandCoarseDropout"), (-1.5, 0.0))
+    | dict.fromkeys(_kinds("LoadImage"), (0.0, 20.0))
+    | dict.fromkeys(_kinds("Invert"), _GEOMETRIC)
+)
 
 
 def only_slices(transform: Any) -> bool:
-    """Whether MONAI's `transform` returns a view of its input, at no cost for each voxel."""
-    return (
-        type(transform).__module__.startswith("monai.")
-        and "Crop" in (name := type(transform).__name__)
-        and "Foreground" not in name
-    )
+    """Whether MONAI's `transform` returns a view of its input."""
+    return type(transform) in _SLICING
 
 
 class Gain:
-    """The rule for some steps."""
+    """The rule for some steps.
+
+    Attributes:
+        is_possible: whether any input could gain.
+    """
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._works = any(step.children is None and not only_slices(step.transform) for _, step in walk(steps))
+        self._fixed: Counter[Hashable] = Counter()
+        self._passes: Counter[Hashable] = Counter()
+        self._add(steps, 1.0)
+        self._start = _START + _EACH_KEY * len(self._fixed)
+        self._saved = sum(self._fixed.values())
+        # A key's voxels are only moved if some step changes them.
+        self._per_voxel = [
+            (key, (passes - _OWN_PASSES * min(passes, 1)) / _VOXELS_PER_UNIT) for key, passes in self._passes.items()
+        ]
+        self.is_possible = self._saved > self._start or any(rate > 0 for _, rate in self._per_voxel)
+
+    def _add(self, steps: Sequence[Step], share: float) -> None:
+        for transform, _, children, *_ in steps:
+            if children is not None:
+                runs_all = is_plain(transform) or type(transform) is mt.RandomOrder
+                self._add(children, share if runs_all else share / max(len(children), 1))
+                continue
+            is_geometric = isinstance(transform, mt.LazyTrait)
+            fixed, passes = _SAVINGS.get(type(transform), _GEOMETRIC if is_geometric else _OTHER)
+            if not type(transform).__module__.startswith("monai."):  # ours are fused when they run alone, too
+                fixed = passes = 0.0
+            fires = share * float(getattr(transform, "prob", 1))
+            for key in getattr(transform, "keys", [None]):
+                self._fixed[key] += fixed * (share + 3 * fires) / 4  # type: ignore[assignment]
+                self._passes[key] += passes * fires  # type: ignore[assignment]
 
     def is_worth_it(self, data: Any, chain: mt.Compose) -> bool:
+        count = 1
         if type(data) is list and data and chain.map_items:
-            data = data[0]
-        return self._works and sum(map(_voxels, data.values() if type(data) is dict else [data])) >= _FEWEST_VOXELS
+            data, count = data[0], len(data)
+        if type(data) is not dict:
+            if not isinstance(data, torch.Tensor | np.ndarray) and not (files_of([data]) and None in self._passes):
+                return False
+            data = {None: data}
+        saved = self._saved if get_track_meta() else self._saved * _WITHOUT_METADATA
+        return bool(
+            count * (saved + sum([rate * _voxels(data.get(key)) for key, rate in self._per_voxel])) > self._start
+        )
 
 
 def _voxels(item: Any) -> int:
     if isinstance(item, torch.Tensor):
         with plain_torch():
             return item.numel()
-    return item.size if isinstance(item, np.ndarray) else 0
+    return item.size if isinstance(item, np.ndarray) else sum(map(voxel_bytes, files_of(item))) // 2

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import monai.transforms as mt
 import torch
+from monai.data import NibabelReader
+from monai.transforms import apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.transforms.traits import ThreadUnsafe
 
@@ -22,6 +24,8 @@ from monai_gpu.batch.tracer import Tracer
 from monai_gpu.core.rows import Each, take
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
+from monai_gpu.lowering.io.loading import LOADERS, nifti_reader
+from monai_gpu.lowering.io.nifti import CheckedReader
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.history import Record
@@ -37,6 +41,8 @@ def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
     transform = step.transform
     if threading and isinstance(transform, ThreadUnsafe):  # MONAI draws from a copy
         return False
+    if isinstance(transform, mt.MultiSampleTrait) and not type(transform).__module__.startswith("monai."):
+        return False  # our own crop is fused when it runs alone too, and knows when it need not copy
     if step.children is not None:
         return lazy is False and all(can_fuse(child, False, False) for child in step.children)
     if isinstance(transform, mt.LazyTrait) and (transform.lazy if lazy is None else lazy):
@@ -53,16 +59,27 @@ class Stretch:
         self._nested = [(step.transform, members(step.transform)) for step in steps if step.children is not None]
         self._makes_patches = any(isinstance(one, mt.MultiSampleTrait) for one in transforms)
         self._copies = {name for one in transforms if type(one) is mt.CopyItemsd for name in one.names}
+        self._loads = type(steps[0].transform) in LOADERS
         self._headers: dict[int, tuple[Any, Record]] = {}
 
-    def __call__(self, data: Any, chain: mt.Compose, lazy: bool | None) -> tuple[Any, int]:
+    def __call__(self, data: Any, chain: mt.Compose) -> tuple[Any, int]:
         """What the steps make of `data`, and the number of the next. Those that would not gain are left to do."""
-        if not self.gain.is_worth_it(data, chain) or any(members(one) != known for one, known in self._nested):
+        reader = _reader_for(self.steps[0].transform, data) if self._loads else None
+        if (self._loads and reader is None) or not self.gain.is_worth_it(data, chain):
+            return (data, self.start) if reader is None else (self._load(data, reader), self.start + 1)
+        if any(members(one) != known for one, known in self._nested):
             return data, self.start
         refuse_capture()
         with without_default_device():
             data = apply_pending_transforms(data, None, chain.overrides)
             return self._run(data, chain), self.start + len(self.steps)
+
+    def _load(self, data: Any, reader: NibabelReader) -> Any:
+        """Small files gain nothing from fusing, but are checked like large ones."""
+        try:
+            return self.steps[0].transform(data, CheckedReader.like(reader))
+        except Exception as error:
+            return apply_transform(_Failure(self.steps[0].transform, error), data, map_items=False)
 
     def _run(self, data: Any, chain: mt.Compose) -> Any:
         stock = _Stock(Context(headers=self._headers), self._copies, self._makes_patches)
@@ -74,8 +91,28 @@ class Stretch:
                 groups = tracer.sequence([step], chain, groups, 1)
             samples = [sample for group in groups for sample in stock.finished(group, "").data]
         except Exception as error:
-            raise RuntimeError(f"applying transform {transform}") from error
+            return apply_transform(_Failure(transform, error), data, map_items=False)
         return as_lists([path for group in groups for path in group.paths], samples, 1)[1][0]
+
+
+def _reader_for(loader: Any, data: Any) -> NibabelReader | None:
+    if type(loader) is mt.LoadImage:
+        return None if isinstance(data, list | tuple) else nifti_reader(loader, [data])
+    return nifti_reader(loader, [data[key] for key in loader.keys if key in data]) if type(data) is dict else None
+
+
+class _Failure:
+    """Stands for a step and raises its `error` again, so that MONAI wraps that as it does any other."""
+
+    def __init__(self, transform: Any, error: Exception) -> None:
+        self.__name__, self.keys, self._error = type(transform).__name__, getattr(transform, "keys", None), error
+        self._text = f"{transform}: {error}"
+
+    def __call__(self, _: Any) -> NoReturn:
+        raise self._error
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 class _Stock(Fallbacks):
@@ -117,7 +154,7 @@ def _slices(volumes: Volumes, needs_crop: bool) -> list[torch.Tensor] | None:
     for row in range(volumes.count):
         (source, _), *views = volumes.row_ops(row)
         is_own = isinstance(take(source.bases, 0), torch.Tensor) and source.device == take(volumes.device, row)
-        if not is_own or source.is_transposed or (needs_crop and not views):
+        if not is_own or source.layout[0, -1] > 1 or (needs_crop and not views):
             return None
         tensor = source.tensor(0)
         for view, _ in views:

@@ -1,0 +1,46 @@
+"""Large volumes whose axes lie in memory in any order, on the CPU kernels against torch."""
+
+import itertools
+
+import monai.transforms as mt
+import pytest
+import torch
+from monai.data import MetaTensor
+
+from monai_gpu import BatchCompose
+from tests.parity.harness import plain
+
+CHAINS = {
+    "copy": lambda: [mt.Identity()],
+    "flips and a turn": lambda: [mt.Flip((0, 2)), mt.Rotate90(1, (0, 1))],
+    "crop and scale": lambda: [
+        mt.CenterSpatialCrop((67, 60, 47)),
+        mt.NormalizeIntensity([1, 2], [3, 4], channel_wise=True),
+    ],
+    "take": lambda: [mt.Flip(0), mt.Spacing((1.1, 0.7, 0.9), mode="nearest"), mt.Flip((1, 2))],
+    "pad": lambda: [mt.SpatialPad(75, value=3), mt.CenterSpatialCrop(73), mt.Rotate90(1, (0, 2))],
+    "filter": lambda: [mt.ScaleIntensity(), mt.Spacing((1.1, 0.7, 0.9)), mt.ShiftIntensity(1), mt.Flip(2)],
+    "noise": lambda: [mt.RandGaussianNoise(1.0)],
+}
+
+
+def laid_out(shape, order, dtype):
+    voxels = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 100).to(dtype)
+    return MetaTensor(voxels.permute(order).contiguous().permute(torch.tensor(order).argsort().tolist()))
+
+
+def assert_as_torch(make, images):
+    got, want = (BatchCompose(make(), backend=name).set_random_state(0)(images) for name in ("numba", "torch"))
+    torch.testing.assert_close(plain(got), plain(want), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("make", CHAINS.values(), ids=list(CHAINS))
+def test_every_order_of_the_axes(make):
+    orders = [(0, *order) for order in itertools.permutations((1, 2, 3))] + [(3, 2, 1, 0)]
+    assert_as_torch(make, [laid_out((2, 70, 77, 50), order, torch.float32) for order in reversed(orders)])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(1, 600, 501), (81, 70, 50), (1, 17, 1000, 16), (20, 30, 31, 18)], ids=str)
+def test_fortran_order(shape, dtype):
+    assert_as_torch(lambda: [mt.Flip(0)], [laid_out(shape, tuple(reversed(range(len(shape)))), dtype)])
