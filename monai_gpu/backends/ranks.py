@@ -79,7 +79,7 @@ class _Bracket:
         self.to_high += to_high
         self.below += to_low and int(np.count_nonzero(chunk < self.low))
         if to_high > to_low:
-            self.between.append(chunk[(chunk < self.high) & above])
+            self.between.append(chunk[np.flatnonzero((chunk < self.high) & above)])
 
     def value(self, rank: int, voxels: np.ndarray) -> Any:
         if not self.below <= rank < self.to_high:

@@ -120,7 +120,8 @@ CROPS = [
         for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
     ),
     Row("SpatialPad", {"spatial_size": 32, "method": "end", "constant_values": 7}, unequal=True),
-    Row("SpatialPad", {"spatial_size": 4, "mode": "minimum"}),
+    Row("SpatialPad", {"spatial_size": 4, "mode": "median"}),
+    Row("SpatialPad", {"spatial_size": 30, "mode": PerKey(["minimum", "maximum"])}, unequal=True),
     Row("DivisiblePad", {"k": 8, "mode": PerKey(["replicate", "constant"])}),
     Row("DivisiblePad", {"k": 5, "value": -2.5}, keys=("image",)),
     Row("ResizeWithPadOrCrop", {"spatial_size": ByRank([(26, 9), (16, 9, 12)])}, unequal=True),
@@ -304,6 +305,7 @@ PLUMBING = [
     Row("EnsureType", keys=("image", "grade"), forms=("dict",)),
     Row("ToTensor", {"dtype": torch.float64}),
     Row("ToTensor", keys=("label", "grade"), forms=("dict",), inverse=False),
+    Row("ToTensor", {"track_meta": False}, ("image", "findings"), items={"findings": [0, 1.0, 1]}, inverse=False),
     Row("ToDevice", {"device": "cpu"}),
     Row("CastToType", {"dtype": PerKey([np.int16, torch.bool])}),
     Row("Identity"),
@@ -375,6 +377,7 @@ BY_VALUE = [
     Row("MapLabelValue", {"orig_labels": [3, 2], "target_labels": [2, 2**30 + 1], "dtype": torch.int64}),
     Row("LabelToMask", {"select_labels": [0, 1]}),
     Row("LabelToMask", {"select_labels": 1, "merge_channels": True}),
+    Row("LabelFilter", {"applied_labels": [3, 0, 1, -7]}, dtype=torch.int32),
     Row("ConvertToMultiChannelBasedOnBratsClasses", keys=("label",)),
     *(
         Row(name, arguments, ("label",), forms=forms, batches=False, inverse=False, reads_back=True)

@@ -71,6 +71,7 @@ def test_classes_of_whole_images_are_renumbered():
         mt.ThresholdIntensity(0.1, above=False, cval=-1),
         mt.SignalFillEmpty(5.0),
         mt.LabelToMask([0, 2]),
+        mt.LabelFilter([0, 2]),
         mt.MapLabelValue([0, 0.1], [3, 4]),
     ],
     ids=lambda step: type(step).__name__,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -11,8 +12,8 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Filter, Padding, Warp
-from monai_gpu.core.rows import Shape, Subset, as_array, each, identity, listed, take
+from monai_gpu.core.ops import Apply, Filter, Padding, Warp
+from monai_gpu.core.rows import Shape, Subset, as_array, each, first, identity, listed, take
 from monai_gpu.core.views import translation
 from monai_gpu.lowering.croppad.crops import centre_boxes, crop
 from monai_gpu.tracing import taps
@@ -31,6 +32,7 @@ WARP_PADDINGS = {
     "reflect": Padding.MIRROR,
     "symmetric": Padding.REFLECTION,
 }
+_EXTREMES = {"minimum": torch.amin, "maximum": torch.amax}
 
 
 def constant_of(mode: str, kwargs: Mapping[str, Any]) -> float:
@@ -53,16 +55,23 @@ def padding(size: Shape, widths: Widths, mode: str, fill: float = 0.0) -> tuple[
     return Filter(axes, fill, as_warp), matrix
 
 
-def _prepare(padder: Any, size: Shape, dtype: torch.dtype, given: Any) -> tuple[Widths, tuple[Filter, Any] | None]:
+def _prepare(
+    padder: Any, size: Shape, dtype: torch.dtype, given: Any
+) -> tuple[Widths, tuple[Filter | Apply, Any] | None]:
     widths = tuple((int(before), int(after)) for before, after in padder.compute_pad_width(size)[1:])
     return prepare_padding(widths, size, dtype, given, padder)
 
 
 def prepare_padding(
     widths: Widths, size: Shape, dtype: torch.dtype, given: Any, padder: Any
-) -> tuple[Widths, tuple[Filter, Any] | None]:
+) -> tuple[Widths, tuple[Filter | Apply, Any] | None]:
     if not any(map(any, widths)):
         return widths, None
+    if given in _EXTREMES and not padder.kwargs and (dtype.is_signed or dtype.itemsize == 1):
+        shape = tuple(whole + sum(pair) for whole, pair in zip(size, widths, strict=True))
+        taps.check_length(max(size), max(shape))
+        op = Apply(partial(_pad_by_extreme, _EXTREMES[given], widths), shape, dtype)
+        return widths, (op, translation([-before for before, _ in widths]))
     mode = pad_mode(given)
     if mode in ("reflect", "wrap") and any(max(pair) >= whole for pair, whole in zip(widths, size, strict=True)):
         raise Decline(f"it pads by {mode} further than the image reaches")
@@ -70,6 +79,16 @@ def prepare_padding(
     if fill and not dtype.is_floating_point and (dtype is torch.bool or not _holds(dtype, fill)):
         raise Decline(f"its fill {fill} is no value of {dtype}")
     return widths, padding(size, widths, mode, fill and torch.tensor(fill, dtype=dtype, device="cpu").item())
+
+
+def _pad_by_extreme(extreme: Callable[..., torch.Tensor], widths: Widths, image: torch.Tensor) -> torch.Tensor:
+    """As NumPy does it: axis by axis, with the extreme of each line."""
+    for axis, pair in enumerate(widths, 1):
+        if any(pair):
+            line = extreme(image, axis, keepdim=True)
+            before, after = (line.expand(*image.shape[:axis], width, *image.shape[axis + 1 :]) for width in pair)
+            image = torch.cat([before, image, after], axis)
+    return image
 
 
 def _holds(dtype: torch.dtype, value: float) -> bool:
@@ -86,7 +105,12 @@ def add_padding(image: Volumes, prepared: Any, mode: Any, header: Record | None)
     padded = Subset.of(np.array([op is not None for op in listed(ops, image.count)]))
     if padded:
         part, ops = image.only(padded), take(ops, padded.rows)
-        part.resample(Filter.stack(each(operator.itemgetter(0), ops)))
+        own = each(operator.itemgetter(0), ops)
+        if type(first(own)) is Apply:  # each has its spatial shape alone
+            shapes = each(lambda op: image.channels + op.full_shape, own)
+            part.apply(Apply(each(operator.attrgetter("function"), own), shapes, part.dtype))
+        else:
+            part.resample(Filter.stack(own))
         part.move(as_array(each(operator.itemgetter(1), ops)))
     if not padded.is_all:
         image.move(identity(image.rank))

@@ -16,7 +16,7 @@ from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.history import fill, push, record
 from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
@@ -71,18 +71,26 @@ def ensure_type(t: Any, call: Call) -> None:
 @lowers(mt.ToTensor, mt.ToTensord)
 def to_tensor(t: Any, call: Call) -> None:
     converter, items = getattr(t, "converter", t), call.items()
-    if not all(isinstance(one, Volumes | int | float) for _, _, item in items for one in listed(item, 1)):
-        raise Decline("an item is no array or number")
+    loose = [one for _, _, item in items if type(item) is not Volumes for one in item]
+    if not all(isinstance(one, int | float) or (converter.wrap_sequence and _is_list_of_numbers(one)) for one in loose):
+        raise Decline("an item is no array, number or list of numbers")
     header = None if t is converter else call.header(t)
-    if header and not converter.track_meta:
-        raise Decline("it would keep its history under a key of its own")
+    if header and not converter.track_meta and any(t.trace_key(key) in call.group.data for _, key, _ in items):
+        raise Decline("it would add to a history under a key of its own")
     for slot, key, item in items:
         if type(item) is not Volumes:
             call.put(key, item := trace(each(converter, item)))
         volumes = _convert(call, converter, slot, key, item, converter.dtype)
         if volumes.metadata:
             volumes.metadata.replace_history([])
-        push(volumes, record(header, each(lambda shape: shape[1:], volumes.shape)))
+        template = record(header, each(lambda shape: shape[1:], volumes.shape))
+        push(volumes, template)
+        if template and not volumes.metadata:
+            call.put(t.trace_key(key), Each(fill([[] for _ in range(call.count)], [volumes.entry(template)])))
+
+
+def _is_list_of_numbers(item: Any) -> bool:
+    return type(item) in (list, tuple) and bool(item) and all(isinstance(one, int | float) for one in item)
 
 
 def tensor_items(call: Call) -> list[Volumes]:

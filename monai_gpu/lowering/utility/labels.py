@@ -117,3 +117,19 @@ def _tumour_regions(enhancing: int, squeezes: bool, label: torch.Tensor) -> torc
     regions = [core, core | (voxels == 2), inner]
     stacked = torch.from_numpy(np.stack(regions)) if in_numpy else torch.stack(regions)
     return stacked.permute(0, *(1 + np.argsort(order)).tolist())
+
+
+@lowers(mt.LabelFilter, mt.LabelFilterd)
+def label_filter(t: Any, call: Call) -> None:
+    wanted = getattr(t, "converter", t).applied_labels
+    tensor_items(call)
+    if not all(isinstance(one, Integral) and abs(int(one)) < 1 << 24 for one in wanted):
+        raise Decline("its applied_labels are no whole numbers")
+    kept = sorted({*map(int, wanted)} - {0})  # 0 stays 0 anyway
+    for label in call.images():
+        own = label.make_exact()
+        real = np.float64 if label.dtype is torch.float64 else np.float32
+        starts = [-math.inf, *np.nextafter(real(kept), real(math.inf)).tolist()]
+        stops = [*np.nextafter(real(kept), real(-math.inf)).tolist(), math.inf]
+        label.compute(*(Pointwise(Code.REPLACE, *gap, 1.0, 0.0) for gap in zip(starts, stops, strict=True)))
+        label.cast(own)

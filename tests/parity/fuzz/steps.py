@@ -140,6 +140,8 @@ class Writer:
         return Source(self.pick(*names, *(["np.float16", "np.int16"] if narrow and self.flag(0.3) else [])))
 
     def pad_mode(self):
+        if self.flag(0.1):
+            return self.pick("minimum", "maximum")
         return self.pick("constant", "constant", "edge", "reflect", "symmetric", "wrap", "replicate", "circular")
 
     def resize_mode(self):
@@ -388,6 +390,7 @@ ARGUMENTS |= {
     "SignalFillEmpty": lambda w: {"replacement": w.pick(0.0, 3.5)},
     "MaskIntensity": lambda w: {"mask_key": w.pick(*w.keys)},
     "MapLabelValue": _map_labels,
+    "LabelFilter": lambda w: {"applied_labels": w.pick(1, [0, 2], [1, 3, 40])},
     "LabelToMask": lambda w: {"select_labels": w.pick(0, [1, 0], [1, 3]), "merge_channels": w.flag()},
     "ConvertToMultiChannelBasedOnBratsClasses": lambda w: {},
     "RepeatChannel": lambda w: {"repeats": w.rng.randint(1, 3)},
