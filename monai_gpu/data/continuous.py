@@ -16,8 +16,9 @@ from torch.utils.data import IterableDataset
 from monai_gpu.batch.engine import Options
 from monai_gpu.data.datasets.repeatable import check_split
 from monai_gpu.data.datasets.seeding import draw_epoch_seed
+from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.datasets.sources import Calls, Stream, as_dataset, indices_of
-from monai_gpu.data.datasets.split import Snapshot, SplitDataset
+from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for

@@ -10,7 +10,8 @@ from torch.utils.data import IterableDataset
 from monai_gpu.batch.explain import explain_chain
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.cache_reads import copy_windows
-from monai_gpu.data.datasets.split import SplitDataset, cached_steps, head_of, is_resident, members, tail_number
+from monai_gpu.data.datasets.members import cached_steps, head_of, is_resident, members, tail_number
+from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.workers.reader import Item, Reader, Response
 from monai_gpu.utils.default_device import without_default_device

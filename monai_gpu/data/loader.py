@@ -6,7 +6,6 @@ import collections
 import copy
 import itertools
 import time
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,24 +16,24 @@ from monai.data import get_track_meta, list_data_collate
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from monai_gpu.batch.engine import Options
+from monai_gpu.data.datasets.members import is_resident, members
 from monai_gpu.data.datasets.repeatable import check_repeatable
 from monai_gpu.data.datasets.seeding import draw_epoch_seed
-from monai_gpu.data.datasets.split import Snapshot, SplitDataset, is_resident, members
+from monai_gpu.data.datasets.snapshot import Snapshot
+from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.batch_maker import BatchMaker
-from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
 from monai_gpu.data.epoch import Epoch, Pipeline, ResumedEpoch, TaskFeed
 from monai_gpu.data.explain import explain_loader
 from monai_gpu.data.lightning import Run, resumed_run
 from monai_gpu.data.parts import PartAttribute, collate_part, worker_init_part
-from monai_gpu.data.resident.cache import CacheEpoch, DeviceCache
+from monai_gpu.data.resident.cache import CacheEpoch
 from monai_gpu.data.resident.packing import PackingReader
-from monai_gpu.data.resuming.checkpoints import Checkpoints
 from monai_gpu.data.resuming.tasks import Tasks
+from monai_gpu.data.session import Session
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.wiring import Loader, check_timeout, start_producer, start_workers
 from monai_gpu.data.workers.collate import Unbatched
-from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.reader import Reader, Task
 from monai_gpu.data.workers.threads import InitFn, Workers
 from monai_gpu.tracing.clone import Cloner
@@ -43,7 +42,7 @@ from monai_gpu.utils.devices import DeviceLike, parse_device
 from monai_gpu.utils.sizes import parse_size
 
 
-class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
+class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
     """Runs a dataset's chain in workers up to `CopyToDeviced`, and from there on whole batches on the device.
 
     The copy and the steps after it run in a thread of the main process, on a side stream, while the loop trains on the
@@ -112,7 +111,7 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         self._check(dataset)
 
     def _renew(self) -> None:
-        self._session = _Session()
+        self._session = Session()
 
     def _check(self, dataset: Any) -> None:
         counts = {"buffer_size": self.buffer_size, "repeats": self.repeats, "prefetch_factor": self.prefetch_factor}
@@ -294,58 +293,3 @@ class ThreadDataLoader(Loader["_Session"], monai.data.DataLoader):
         return start_workers(
             reader, split, self.dataset, count, threads, self._init_fn(), context, self.persistent_workers
         )
-
-
-class _Session:
-    """What a loader keeps between epochs. It is neither pickled nor copied with the loader."""
-
-    def __init__(self) -> None:
-        self.stats = LoaderStats()
-        self.streams = SideStreams()
-        self.reported: set[str] = set()
-        self.checkpoints = Checkpoints()
-        self.cache: DeviceCache | None = None
-        self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
-        self._idle: list[tuple[ProcessWorkers, Snapshot]] = []
-        weakref.finalize(self, _dismiss, self._idle)
-
-    def open_cache(self, budget: int, dataset: Any, maker: BatchMaker) -> CacheEpoch | None:
-        """Put the device cache in ``maker``'s way: the last epoch's, unless what it was made from has changed."""
-        fresh = DeviceCache(budget, dataset, maker.tails) if budget else None
-        if not (self.cache and fresh and self.cache.matches(fresh)):
-            if self.cache or fresh:
-                _dismiss(self._idle)  # their readers may be of the other kind
-            self.cache = fresh
-        if self.cache is None:
-            return None
-        epoch = CacheEpoch(self.cache, dataset, maker.tails, maker.stats)
-        maker.through = epoch.make_batch
-        return epoch
-
-    def keep(self, workers: Workers, snapshot: Snapshot | None) -> bool:
-        if snapshot is None or self._idle or not isinstance(workers, ProcessWorkers):
-            return False
-        self._idle.append((workers, snapshot))
-        return True
-
-    def take(self, snapshot: Snapshot | None, count: int) -> Workers | None:
-        """The idle workers, unless they are dead or hold a dataset that has changed since."""
-        if self._idle and snapshot is not None:
-            workers, known = self._idle[0]
-            if workers.size == count and workers.alive() and known.matches(snapshot):
-                return self._idle.pop(0)[0]
-        _dismiss(self._idle)
-        return None
-
-    def close(self) -> None:
-        for pipeline in list(self.pipelines):
-            pipeline.stop()
-        _dismiss(self._idle)
-        if self.cache is not None:
-            self.cache.clear()
-            self.cache = None
-
-
-def _dismiss(idle: list[tuple[ProcessWorkers, Snapshot]]) -> None:
-    while idle:
-        idle.pop()[0].close(grace=5)

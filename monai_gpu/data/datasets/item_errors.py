@@ -11,7 +11,7 @@ from typing import Any
 from monai.data import MetaTensor
 from monai.transforms import apply_transform
 
-from monai_gpu.data.datasets.split import locate, record_of
+from monai_gpu.data.datasets.members import locate, record_of
 from monai_gpu.utils.errors import add_context, name_step
 
 

@@ -15,7 +15,8 @@ from monai.transforms import Compose, Randomizable, RandomizableTrait, Transform
 from torch.utils.data import Dataset, IterableDataset
 
 from monai_gpu.batch.steps import is_plain
-from monai_gpu.data.datasets.split import SplitDataset, members
+from monai_gpu.data.datasets.members import members
+from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import name_step
 

@@ -13,8 +13,9 @@ from typing import Any
 
 from monai.data import ImageDataset, get_track_meta
 
+from monai_gpu.data.datasets.members import locate_all, members, records_of
 from monai_gpu.data.datasets.seeding import checkpoint
-from monai_gpu.data.datasets.split import Snapshot, locate_all, members, records_of
+from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.device.tail import Tail
 from monai_gpu.data.resident.arena import Arena, Claim
 from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack

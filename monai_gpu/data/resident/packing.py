@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_gpu.data.datasets.split import SplitDataset, locate_all, skip_item
+from monai_gpu.data.datasets.members import locate_all, skip_item
+from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.tail import Tail
 from monai_gpu.data.resident.narrowing import narrowed
 from monai_gpu.data.workers.pausing import defer_pauses

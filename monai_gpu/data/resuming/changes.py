@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, Sampler
 
 from monai_gpu.data.datasets.attributes import FEW, by_name, decode, encode_all, is_random_state, standing_alone
-from monai_gpu.data.datasets.split import members
+from monai_gpu.data.datasets.members import members
 from monai_gpu.utils.generators import is_generator, set_state
 
 _MANY = 1 << 24  # numbers in one attribute of a sampler, which has some for each item

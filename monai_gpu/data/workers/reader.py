@@ -12,16 +12,9 @@ from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.item_errors import add_item_context, name_item
 from monai_gpu.data.datasets.marks import Mark, Marker
+from monai_gpu.data.datasets.members import item_seed, items_in_memory, locate, locate_all, members, tail_number
 from monai_gpu.data.datasets.seeding import transforms_in
-from monai_gpu.data.datasets.split import (
-    SplitDataset,
-    item_seed,
-    items_in_memory,
-    locate,
-    locate_all,
-    members,
-    tail_number,
-)
+from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.worker_info import thread_worker
