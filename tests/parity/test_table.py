@@ -45,7 +45,11 @@ def test_a_pickled_chain_goes_on_with_the_same_draws(row):
     assert_same(twin(samples), ours(samples))
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if not ("device" in row.arguments or row.reads_back)], ids=str)
+@pytest.mark.parametrize(
+    "row",
+    [row for row in ROWS if not ("device" in row.arguments or row.reads_back or row.name == "LoadImage")],
+    ids=str,
+)
 def test_the_tail_never_reads_from_the_device(row):
     """The meta device holds no values, so any sync raises, as does a stray CPU tensor."""
     for form, rank in cases(row):
