@@ -22,7 +22,7 @@ CAPABILITY = 90
 _BATCHES = 12  # enough for rare steps to fire
 _BLUR = workloads.Workload(
     "a blur of 9 taps along each axis, and nothing else",
-    lambda: [mt.RandGaussianSmoothd("image", *[(1.0, 1.0)] * 3, prob=1.0)],
+    lambda: [mt.RandGaussianSmoothd("image", (1, 1), (1, 1), (1, 1), prob=1.0)],
     Outline((128,) * 3),
     [(128,) * 3] * 2,
 )
