@@ -64,8 +64,8 @@ def gpu_tiles(monkeypatch, request):
     from monai_gpu.backends.triton_backend import launch, lean
 
     monkeypatch.setattr(launch, "BLOCK", 512)
-    for cached in (launch.tile, lean._constants):
+    for cached in (launch.tile, lean._choose, lean._constants):
         cached.cache_clear()
     yield
-    for cached in (launch.tile, lean._constants):
+    for cached in (launch.tile, lean._choose, lean._constants):
         cached.cache_clear()

@@ -115,11 +115,15 @@ def test_what_the_lean_kernel_has_no_code_for_takes_the_general_one(chosen):
     assert [name for name, jobs in unlike.items() if any(chosen(*jobs))] == []
 
 
-def test_only_aligned_rows_are_stored_four_at_a_time(chosen, launches):
+def test_only_aligned_rows_are_moved_four_at_a_time(chosen, launches):
     memory = torch.empty(2 * 1024 + 8)
     for start, stride, width in [(0, 1024, 4), (1, 1024, 1), (0, 1026, 1), (4, 1028, 4)]:
         target = memory.as_strided((2, 32, 32), (stride, 32, 1), start)
         assert chosen(job_for(torch.empty(2, 32, 32), [], target)) == [True]
+        assert launches[0].lean.constants["X"] == width
+        assert chosen(job_for(torch.empty(2, 32, 32), []), job_for(torch.empty(2, 32, 32), [], target)) == [True]
+        assert launches[0].lean.constants["X"] <= width
+        assert chosen(job_for(target, [smoothing((32, 32), 9)])) == [True, True]
         assert launches[0].lean.constants["X"] == width
 
 

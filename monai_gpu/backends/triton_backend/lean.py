@@ -24,6 +24,9 @@ _MOST_LINES = 65535  # along the second and the third axis of a grid
 _REACHES = (4, 8)  # of a sweep: up to 9 taps, and up to 17
 _WIDE = 4  # voxels that a thread stores at once
 _NEAR_STRIDE = 4  # up to here, neighbours along x share cache lines
+_WARPS = ("nearest", "linear")
+
+Words = tuple[int, ...]  # one for each word of a row
 
 
 class Lean(NamedTuple):
@@ -55,21 +58,23 @@ def offer(general: Launch, rows: np.ndarray, programs: tuple[Forms, ...]) -> Lau
     The table's `rows` have these `programs`, less any steps. Those of a sweep must have `Taps.sliding`.
     """
     variant, selector = general.variant, variants.current()
-    if not _serves(variant) or len(rows) > _MOST_LINES:
+    if (bits := _deciding_bits(variant)) is None or len(rows) > _MOST_LINES:
         return general
-    low, high = rows.min(0).tolist(), rows.max(0).tolist()
-    size, channels = tuple(high[table.SIZE : table.TARGET]), high[table.CHANNELS]
-    if tuple(low[table.SIZE : table.TARGET]) != size or channels > _MOST_LINES or not _fits(low, high, size):
+    layouts = rows & bits
+    high = tuple(layouts.max(0).tolist())
+    lean, fill = _choose(variant, tuple(layouts.min(0).tolist()), high)
+    if lean is None or fill < selector.least_fill:
         return general
-    lean = _RULES[variant.method](variant, rows, low, high, size)
-    if lean is None or _fill(size, lean.tile, _block(lean.tile, False)) < selector.least_fill:
-        return general
+    if variant.method in _WARPS:
+        matrices = rows[:, table.MATRIX : table.MATRIX + 6].view(np.float32)
+        if not np.abs(matrices).max() < _LARGEST_FACTOR:
+            return general
     forms = selector.admit(lean, programs if variant.program else ())
     if forms is None:
         return general
     constants = _constants(lean, forms)
-    blocks, divisors = _blocks(size, lean.tile, constants["BLOCK"])
-    return Launch(*general[:-1], LeanLaunch((blocks, channels, len(rows)), divisors, constants))
+    blocks, divisors = _blocks(high[table.SIZE : table.TARGET], lean.tile, constants["BLOCK"])
+    return Launch(*general[:-1], LeanLaunch((blocks, high[table.CHANNELS], len(rows)), divisors, constants))
 
 
 def reciprocal(divisor: int) -> tuple[int, int]:
@@ -79,13 +84,34 @@ def reciprocal(divisor: int) -> tuple[int, int]:
 
 
 @cache
-def _serves(variant: launch.Variant) -> bool:
+def _deciding_bits(variant: launch.Variant) -> np.ndarray | None:
+    """The bits of a row that `_choose` reads, which seldom change between batches. None if no row can be served."""
     moves = variant.method in ("copy", "take", "nearest") and not variant.program
     single = variant.point is torch.float32 and (variant.work is torch.float32 or moves)
-    return variant.method in _RULES and single and not (variant.displaced or variant.channels_last)
+    if variant.method not in _RULES or not single or variant.displaced or variant.channels_last:
+        return None
+    bits = np.zeros(table.JOB_WORDS, np.int64)
+    bits[: table.PROGRAM] = bits[table.MODE] = -1
+    bits[table.SOURCE] = _WIDE * variant.source.itemsize - 1 if variant.method == "sweep" else 0
+    bits[table.TARGET] = _WIDE * variant.target.itemsize - 1
+    if variant.method not in _WARPS:
+        bits[table.TAPS + 1 : table.FILL : 4] = bits[table.TAPS + 2 : table.FILL : 4] = -1
+    return bits
 
 
-def _fits(low: list[int], high: list[int], size: Shape) -> bool:
+@lru_cache(256)
+def _choose(variant: launch.Variant, low: Words, high: Words) -> tuple[Lean | None, float]:
+    """The variant for rows with these least and greatest words, and the share of its blocks that they fill."""
+    size = high[table.SIZE : table.TARGET]
+    if low[table.SIZE : table.TARGET] != size or high[table.CHANNELS] > _MOST_LINES or not _fits(low, high, size):
+        return None, 0
+    if (lean := _RULES[variant.method](variant, low, high, size)) is None:
+        return None, 0
+    block = _block(lean.tile, False)
+    return lean, math.prod(size) / (_blocks(size, lean.tile, block)[0] * block)
+
+
+def _fits(low: Words, high: Words, size: Shape) -> bool:
     """Whether offsets fit 32 bits, to either side, even for the taps of a point just outside the window."""
     window = high[table.WINDOW : table.CHANNELS]
     for word, lengths in ((table.SOURCE_STRIDES, map(max, window, size)), (table.TARGET_STRIDES, size)):
@@ -97,25 +123,24 @@ def _fits(low: list[int], high: list[int], size: Shape) -> bool:
     return min(low[table.WINDOW : table.TARGET]) > 0 and math.prod(size) <= _MOST_VOXELS
 
 
-def _copy(general: launch.Variant, rows: np.ndarray, low: list[int], high: list[int], size: Shape) -> Lean | None:
+def _copy(general: launch.Variant, low: Words, high: Words, size: Shape) -> Lean | None:
     if not _is_dense(low, high, table.TARGET_STRIDES, size):
         return None
     if not _is_near(low, high, table.SOURCE_STRIDES):
         return Lean(*general[:4], _box(size))
-    wide = size[2] % _WIDE == 0 and _is_aligned(rows, high, table.TARGET, general.target)
+    wide = size[2] % _WIDE == 0 and _is_aligned(low, high, table.TARGET)
     return Lean(*general[:4], (1, 1, _WIDE if wide else 1))
 
 
-def _warp(general: launch.Variant, rows: np.ndarray, low: list[int], high: list[int], size: Shape) -> Lean | None:
+def _warp(general: launch.Variant, low: Words, high: Words, size: Shape) -> Lean | None:
     if low[table.MODE] != high[table.MODE] or not _is_dense(low, high, table.TARGET_STRIDES, size):
         return None
-    matrices = rows[:, table.MATRIX : table.MATRIX + 6].view(np.float32)
-    if max(high[table.WINDOW : table.CHANNELS]) > _LONGEST_AXIS or not np.abs(matrices).max() < _LARGEST_FACTOR:
+    if max(high[table.WINDOW : table.CHANNELS]) > _LONGEST_AXIS:
         return None
     return Lean(*general[:4], _box(size), high[table.MODE], planar=general.planar)
 
 
-def _filter(general: launch.Variant, rows: np.ndarray, low: list[int], high: list[int], size: Shape) -> Lean | None:
+def _filter(general: launch.Variant, low: Words, high: Words, size: Shape) -> Lean | None:
     deep, *others = high[table.TAPS + 2 : table.FILL : 4]
     taps = max(2, deep, *others)
     if taps > (3 if deep == 1 else 2):
@@ -123,7 +148,7 @@ def _filter(general: launch.Variant, rows: np.ndarray, low: list[int], high: lis
     return Lean(*general[:4], _box(size), reach=taps, planar=deep == 1, dense=False)
 
 
-def _sweep(general: launch.Variant, rows: np.ndarray, low: list[int], high: list[int], size: Shape) -> Lean | None:
+def _sweep(general: launch.Variant, low: Words, high: Words, size: Shape) -> Lean | None:
     axis = high[table.MODE]
     window, taps = table.WINDOW + axis, table.TAPS + 4 * axis
     reach = next((one for one in _REACHES if high[taps + 2] // 2 <= one), None)
@@ -133,15 +158,15 @@ def _sweep(general: launch.Variant, rows: np.ndarray, low: list[int], high: list
     if reach is None or not (whole and near and (from_dense or axis < 2)):
         return None
     dense = _is_dense(low, high, table.TARGET_STRIDES, size)
-    wide = dense and from_dense and size[2] % _WIDE == 0 and _is_aligned(rows, high, table.SOURCE, general.source)
-    wide = wide and _is_aligned(rows, high, table.TARGET, general.target)
+    wide = dense and from_dense and size[2] % _WIDE == 0 and _is_aligned(low, high, table.SOURCE)
+    wide = wide and _is_aligned(low, high, table.TARGET)
     return Lean(*general[:4], (1, 1, _WIDE if wide else 1), axis, reach, dense=dense)
 
 
 _RULES = {"copy": _copy, "nearest": _warp, "linear": _warp, "take": _filter, "filter": _filter, "sweep": _sweep}
 
 
-def _is_dense(low: list[int], high: list[int], word: int, size: Shape) -> bool:
+def _is_dense(low: Words, high: Words, word: int, size: Shape) -> bool:
     """Whether the spatial strides after `word` are contiguous in every row. An axis of one voxel may have any."""
     for place, (length, stride) in enumerate(zip(size, contiguous_strides(size), strict=True), word + 1):
         if length > 1 and not low[place] == high[place] == stride:
@@ -149,14 +174,14 @@ def _is_dense(low: list[int], high: list[int], word: int, size: Shape) -> bool:
     return True
 
 
-def _is_near(low: list[int], high: list[int], word: int) -> bool:
+def _is_near(low: Words, high: Words, word: int) -> bool:
     return max(high[word + 3], -low[word + 3]) <= _NEAR_STRIDE
 
 
-def _is_aligned(rows: np.ndarray, high: list[int], word: int, dtype: torch.dtype) -> bool:
-    """Whether each channel of the arrays at `word` starts at a multiple of `_WIDE` voxels."""
-    addresses, strides = np.bitwise_or.reduce(rows[:, word : word + 2]).tolist()
-    return not (addresses % (_WIDE * dtype.itemsize) or (strides % _WIDE and high[table.CHANNELS] > 1))
+def _is_aligned(low: Words, high: Words, word: int) -> bool:
+    """Whether each channel of the arrays at `word`, of whose address only the low bits are left, starts a wide run."""
+    evenly = low[word + 1] == high[word + 1] and high[word + 1] % _WIDE == 0
+    return high[word] == 0 and (evenly or high[table.CHANNELS] == 1)
 
 
 def _box(size: Shape) -> Shape:
@@ -174,10 +199,6 @@ def _blocks(size: Shape, tile: Shape, block: int) -> tuple[int, tuple[int, ...]]
     """How many blocks cover `size`, and the reciprocals of the counts of tiles along x and y."""
     deep, down, across = (-(-length // side) for length, side in zip(size, tile, strict=True))
     return -(-deep * down * across * math.prod(tile) // block), (*reciprocal(across), *reciprocal(down))
-
-
-def _fill(size: Shape, tile: Shape, block: int) -> float:
-    return math.prod(size) / (_blocks(size, tile, block)[0] * block)
 
 
 @lru_cache(256)
