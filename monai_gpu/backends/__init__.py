@@ -67,3 +67,10 @@ def _default(device: torch.device) -> str:
 def provider(name: str | None) -> BackendFor:
     """What the executor asks for the backend of a device, given the user's choice of `name`."""
     return lambda device: load(choose(name, device))
+
+
+@cache
+def prepare_host() -> None:
+    """Do what the first pass on the CPU would have to do whatever its ops."""
+    if choose(None, torch.device("cpu")) == "numba":
+        importlib.import_module("monai_gpu.backends.numba_backend.tiles").scheduler()

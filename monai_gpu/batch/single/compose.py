@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import monai.transforms as mt
 from monai.transforms.compose import execute_compose
 
+from monai_gpu import backends
 from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.single.stretch import Stretch, can_fuse
 from monai_gpu.batch.steps import bind, is_plain, plain
 from monai_gpu.lowering.io.loading import LOADERS
+from monai_gpu.tracing.registry import LOWERINGS
 
 
 @plain
@@ -32,6 +35,18 @@ class Compose(mt.Compose):
 
     __slots__ = ("_plans",)  # outside `vars`, so that no copy or pickle has it
     _plans: tuple[tuple[Any, ...], dict[Any, _Plan]]
+
+    def __init__(
+        self,
+        transforms: Sequence[Callable[..., Any]] | Callable[..., Any] | None = None,
+        map_items: bool | int = True,
+        unpack_items: bool = False,
+        log_stats: bool | str = False,
+        lazy: bool | None = False,
+        overrides: dict[Any, Any] | None = None,
+    ) -> None:
+        super().__init__(transforms, map_items, unpack_items, log_stats, lazy, overrides)
+        _prepare_for(self)
 
     def __call__(
         self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
@@ -99,8 +114,15 @@ def _make_plan(members: tuple[Any, ...], start: int, end: int | None, threading:
 
 def fusing(chain: mt.Compose) -> Compose:
     """A plain `chain` as one of ours. The two share all their attributes, and nothing is reseeded."""
-    if type(chain) is Compose:
+    if isinstance(chain, Compose):
         return chain
     twin = object.__new__(Compose)
     twin.__dict__ = vars(chain)
+    _prepare_for(twin)
     return twin
+
+
+def _prepare_for(chain: Compose) -> None:
+    """Set up the CPU kernels now, or each epoch's forked workers would spend most of a second on that."""
+    if any(type(step) in LOWERINGS or isinstance(step, mt.Compose) for step in chain.transforms):
+        backends.prepare_host()

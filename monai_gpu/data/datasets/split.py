@@ -14,6 +14,7 @@ import torch
 from monai.transforms import Compose, Randomizable, Transform
 from torch.utils.data import ChainDataset, ConcatDataset
 
+from monai_gpu.batch.single.compose import fusing
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.cache_reads import copy_after_crop
 from monai_gpu.data.datasets.marks import Assignments
@@ -24,6 +25,7 @@ from monai_gpu.data.datasets.members import (
     joins,
     selects,
 )
+from monai_gpu.data.datasets.persistent import map_files
 from monai_gpu.data.datasets.seeding import Place, Seeder, draws
 from monai_gpu.tracing.clone import Cloner
 from monai_gpu.transforms.device import Boundary
@@ -148,7 +150,7 @@ class _Builder:
         return (type(items)(changed.get(i, item) for i, item in enumerate(items)) if changed else items), after
 
     def _transform(self, transform: Any, given: Place, reachable: bool) -> tuple[Any, Place]:
-        twin = self.clone(transform)
+        twin: Any = self.clone(fusing(transform) if is_plain(transform) else transform)
         # A step that several members share has one stream for them all, from the seed that MONAI gives it last.
         place = replace(given, member=()) if self.clone.shares else given
         if reachable and (start := _boundary_index(transform)) is not None:
@@ -185,6 +187,7 @@ class _Builder:
             cropping = copy_after_crop(twin.transform, cached_steps(twin))
             if cropping is not None:
                 twin.transform, twin.copy_cache = cropping, False
+        map_files(twin)
         if hasattr(type(item), "__del__"):  # the copy must not close what the original still uses
             weakref.finalize(item, id, twin)
         self.copies.append((item, twin, dict(vars(twin))))
