@@ -1,5 +1,6 @@
 """Deterministic steps give a label MONAI's value in every voxel."""
 
+import itertools
 import math
 import random
 
@@ -50,6 +51,12 @@ def test_a_turn_onto_ties_is_left_to_monai(angle, size):
         ours = BatchCompose([step])
         assert "halfway between two voxels" in ours.explain([numbered(size)])
         assert torch.equal(plain(ours([numbered(size)])[0]), plain(step(numbered(size))))
+
+
+def test_every_renumbering_of_four_classes():
+    label = torch.arange(6.0).reshape(1, 2, 3)
+    for new in itertools.product(range(4), repeat=4):
+        assert BatchCompose([mt.MapLabelValue(range(4), new)], strict=True)([label]).flatten().tolist() == [*new, 4, 5]
 
 
 def test_a_long_renumbering_with_cycles_and_repeats():

@@ -34,6 +34,8 @@ def _renumbering(pairs: dict[float, float]) -> Iterator[Pointwise]:
             yield from [_replacing(old, pairs.pop(old)) for old in ready]
         else:
             old = next(iter(pairs))
+            for _ in pairs:  # it may only lead to a cycle
+                old = pairs[old]
             pairs[_SPARE] = pairs.pop(old)
             yield _replacing(old, _SPARE)
 
