@@ -12,7 +12,7 @@ import torch
 from monai_gpu import backends
 from monai_gpu.backends import table
 from monai_gpu.core.executor import Work, execute
-from monai_gpu.core.ops import Apply, Cast, Filter, Op, Taps, is_lossless
+from monai_gpu.core.ops import SOFTMAX_TIE, Apply, Cast, Filter, Op, Taps, is_lossless
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
@@ -33,7 +33,7 @@ def argmax(
     """One channel with the number of the best class.
 
     `ops` treat all channels alike, and give a result of `size` and `dtype`. A `softmax` that follows them is not
-    computed: it keeps the order of the scores, unless one is NaN or infinite.
+    computed: it keeps the order of the scores, unless they are nearly equal or one is NaN or infinite.
     """
     scores, numbers, compete = scores.detach().resolve_neg(), class_dtype(len(scores)), _compete
     if backends.choose(backend, scores.device) == "numba" and {scores.dtype, dtype} <= set(table.DTYPES):
@@ -50,7 +50,7 @@ def argmax(
     best: Any = allocate(size, dtype, scores.device) if softmax or together < len(scores) else None
     for first in range(0, len(scores), together):
         part = _run(scores[first : first + together], ops, size, dtype, backend)
-        compete(part, first, winners, best)
+        compete(part, first, winners, best, softmax)
         del part
     return winners.masked_fill_(~(best < math.inf), 0) if softmax else winners
 
@@ -64,10 +64,11 @@ def _run(scores: torch.Tensor, ops: Sequence[Op], size: Shape, dtype: torch.dtyp
     return result
 
 
-def _compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor) -> None:
+def _compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor, softmax: bool) -> None:
     for number, score in enumerate(scores, first):
         if number:
-            winners.masked_fill_(~((score <= best) | best.isnan()), number)
+            loses = score <= (best + SOFTMAX_TIE if softmax else best)
+            winners.masked_fill_(~(loses | best.isnan()), number)
             torch.maximum(best, score, out=best)
         else:
             winners.zero_()

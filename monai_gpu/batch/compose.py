@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from monai.transforms import Compose, InvertibleTransform, Randomizable
 
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.explain import explain_chain
 from monai_gpu.batch.inputs import Samples, read_batch
+from monai_gpu.batch.inverse.walk import undo
 from monai_gpu.batch.materialize import unnest
+from monai_gpu.batch.single.inverse import can_undo, undo_samples
 from monai_gpu.tracing.group import Group, evenly
 from monai_gpu.utils.default_device import without_default_device
 
@@ -69,11 +73,14 @@ class BatchCompose(Randomizable, InvertibleTransform):
 
         A list of plain arrays with one number of axes is a list of samples. Pass `[images, masks]` as a dictionary.
         """
+        return self._run(data, Engine.trace)
+
+    def _run(self, data: Any, trace: Callable[[Engine, Chain, Samples], None]) -> Any:
         if self._bound is None or not self._bound.is_current():
             self._bound = Chain(self._chain)
         samples, shared = read_batch(data, bool(self._chain.map_items))
         engine = Engine(self._options, reported=self._bound.reported)
-        engine.trace(self._bound, samples)
+        trace(engine, self._bound, samples)
         passed = (
             _take_shared(engine.traced, {key: shared[key] for key in shared.keys() - self._bound.keys})
             if shared
@@ -86,7 +93,16 @@ class BatchCompose(Randomizable, InvertibleTransform):
         return explain_chain(self._chain, lambda: read_batch(data, bool(self._chain.map_items))[0], self._options)
 
     def inverse(self, data: Any) -> Any:
-        """Undo the chain for one sample of a batch, as `Compose.inverse` does."""
+        """Undo the chain for a collated batch, a sample or a list of samples, and return the same kind of thing.
+
+        Each sample is what `Compose.inverse` makes of it, but the input keeps its history.
+        """
+        items = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else [data]
+        if any(isinstance(item, MetaTensor) and item.is_batch for item in items):
+            with without_default_device():
+                return self._run(data, Engine.trace_inverse)
+        if can_undo(self._chain, data):
+            return undo_samples(data, partial(undo, self._chain), self._options.backend)
         return self._chain.inverse(data)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -14,12 +14,14 @@ from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.collate import Collator
 from monai_gpu.batch.fallback import Fallbacks
 from monai_gpu.batch.inputs import Samples
+from monai_gpu.batch.inverse.walk import undo, with_arrays
 from monai_gpu.batch.materialize import as_lists, is_empty, materialize, pack, unnest
 from monai_gpu.batch.mixing.mixer import Mixer, stages
 from monai_gpu.batch.steps import Step
 from monai_gpu.batch.tracer import Tracer
 from monai_gpu.batch.tuples import aligned, beside_images, is_image
 from monai_gpu.core.rows import Each
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, in_order
 from monai_gpu.utils.errors import stop_iteration_is_an_error
@@ -95,6 +97,18 @@ class Engine:
         for place, groups in samples.beside.items():
             traced.beside[place] = in_order(traced.beside[place] + groups) if place in traced.beside else groups
         traced.tuples |= samples.tuples
+
+    def trace_inverse(self, chain: Chain, samples: Samples) -> None:
+        """Make `traced` what the chain's inverse makes of `samples`. Of tuples, the items with a history are undone."""
+
+        def undone(groups: list[Group]) -> list[Group]:
+            call = Call(chain.compose, groups[0], self.context, self.tracer.fall_back)
+            return [with_arrays(done, call) for group in groups for done in undo(chain.compose, group, call)]
+
+        tracked = {place: own for place, own in samples.beside.items() if getattr(own[0].data, "metadata", None)}
+        samples.groups = undone(samples.groups)
+        samples.beside |= {place: undone(groups) for place, groups in tracked.items()}
+        self.traced = samples
 
     def _trace_each(
         self, chain: Chain, steps: Sequence[Step], samples: Samples, before: Callable[[int], object] | None

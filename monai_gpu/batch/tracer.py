@@ -10,6 +10,7 @@ import monai.transforms as mt
 import numpy as np
 from monai.data import MetaTensor
 
+import monai_gpu.batch.inverse.invert  # noqa: F401  # adds to the registry
 from monai_gpu.batch.fallback import Fallbacks
 from monai_gpu.batch.materialize import is_empty, pack, unnest
 from monai_gpu.batch.steps import Step, is_plain
@@ -195,7 +196,7 @@ class Tracer:
         if callable(reason):
             start = Entry(None, 0).number if self.context.lazy else 0
             try:
-                reason(transform, Call(transform, group, self.context))
+                reason(transform, Call(transform, group, self.context, self.fall_back))
             except Decline as declined:
                 if isinstance(declined, NoKeys) and not isinstance(transform, mt.MultiSampleTrait):
                     return _draw_only(transform, group)
@@ -210,6 +211,12 @@ class Tracer:
         if self.watch:
             self.watch(transform, reason)
         return self.fallbacks(transform, group, reason, unpack)
+
+    def fall_back(self, transform: Any, function: Callable[[Any], Any], group: Group, reason: str) -> Group:
+        """Run the part of `transform` that `function` does one sample at a time."""
+        if self.watch:
+            self.watch(transform, reason)
+        return self.fallbacks(function, group, reason, False)
 
     def _extend_runs(self, transform: Any, group: Group, start: int) -> None:
         """End the lazy runs before a step, for the rows to which it has added anything that a run cannot hold."""

@@ -22,6 +22,7 @@ from monai_gpu.core.views import View, contiguous_strides, take_matrices
 from monai_gpu.utils.caching import array_cache
 
 Index = np.ndarray | int
+SOFTMAX_TIE = 2.0**-25  # scores that are no further apart come out of a float32 softmax equal
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -398,6 +399,7 @@ class Apply(NamedTuple):
     dtype: torch.dtype
     interpolates: bool = False
     free: bool = False  # whether it touches no voxel
+    resamples: bool = False  # whether it does what a `Warp` does, for any number of channels
 
     def for_rows(self, rows: Index) -> Apply:
         return self._replace(function=take(self.function, rows), full_shape=shared(take(self.full_shape, rows)))

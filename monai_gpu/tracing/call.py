@@ -30,13 +30,15 @@ class Call:
     Attributes:
         count: of rows.
         keys: the transform's keys that the rows have, each after its place in `transform.keys`. None for bare images.
+        fall_back: for a transform that hands part of its work to other code. It takes the transform, that code, a
+            group for whose samples to call it and the reason, and gives the group of the results.
     """
 
-    __slots__ = ("context", "count", "group", "header", "keys", "transform")
+    __slots__ = ("context", "count", "fall_back", "group", "header", "keys", "transform")
 
-    def __init__(self, transform: Any, group: Group, context: Context) -> None:
+    def __init__(self, transform: Any, group: Group, context: Context, fall_back: Any = None) -> None:
         self.transform, self.group, self.context, self.header = transform, group, context, context.header
-        self.count = len(group.paths)
+        self.count, self.fall_back = len(group.paths), fall_back
         self.keys: list[tuple[int, Hashable]] | None = None
         kind: type = type(transform)
         if _takes_dictionaries(kind):  # the keys of DeleteItemsd are patterns, which need not match
@@ -91,7 +93,7 @@ class Call:
             if type(image) is Volumes and image.checked:
                 image.step, image.key, image.slot = self.transform, key, slot
             else:
-                image = self._image(slot, key, self.get(key))
+                image = self.image(slot, key, self.get(key))
             if not any_dtypes and Each in (type(image.dtype), type(image.device)):
                 require_even(image)
             images.append(image)
@@ -108,7 +110,8 @@ class Call:
         self.context.settle(volumes, reason)
         return Each(volumes.row_ops(row)[0][0].tensor(0) for row in range(volumes.count))
 
-    def _image(self, slot: int, key: Hashable, column: Any) -> Volumes:
+    def image(self, slot: int, key: Hashable, column: Any) -> Volumes:
+        """One column as a 2D or 3D image. Declines if it is something else."""
         if type(column) is not Volumes:
             raise Decline(f"{_name(key)} is a {type(first(column)).__name__}, not an array")
         image = self.tensors(slot, key, column, self.context.follows)

@@ -114,7 +114,8 @@ class Metadata:
         self.notes = self.notes | {name: values}
 
     def replace_history(self, records: list[Any]) -> None:
-        self.edit(lambda state: {**state, "_applied_operations": records})
+        """With one list for all rows, or an `Each` of lists."""
+        self.edit(lambda state, own: {**state, "_applied_operations": own}, records)
         self.records = []
 
     def move(self, matrix: np.ndarray, mask: int) -> None:

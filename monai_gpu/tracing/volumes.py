@@ -75,6 +75,11 @@ class Volumes:
     def ndim(self) -> int:
         return len(self.channels) + self.rank
 
+    @property
+    def rows(self) -> Any:
+        """An index of these rows among those of their `metadata`."""
+        return slice(None) if self._subset is None else self._subset.rows
+
     def only(self, subset: Subset) -> Volumes:
         """Some rows, through which ops are added for those alone. Its values, and theirs, have a row for each."""
         if subset.is_all:
@@ -103,8 +108,8 @@ class Volumes:
     def _filled(self, matrix: np.ndarray) -> np.ndarray:
         return matrix if self._subset is None else self._subset.filled(matrix)
 
-    def view(self, view: View) -> None:
-        """Add `view`, and move the affine with it. Views that follow each other become one."""
+    def view(self, view: View, moves: bool = True) -> None:
+        """Add `view`, which usually `moves` the affine too. Views that follow each other become one."""
         self._resize(view.shape)
         matrix, mask, steps, last = self._filled(view.matrix), self.mask, (self.step,), self.ops[-1]
         if type(last.op) is not View or last.places is not None or self.lazy:
@@ -113,10 +118,10 @@ class Volumes:
         else:
             total = product(last.op.matrix, matrix)
             self.ops[-1] = Entry(View((self._whole or self).size, total), last.mask | mask, None, last.steps + steps)
-        if self.metadata:
-            moves = self.metadata.moves
-            if total is not matrix and moves and moves[-1] is last.op.matrix:
-                moves.pop()
+        if moves and self.metadata:
+            earlier = self.metadata.moves
+            if total is not matrix and earlier and earlier[-1] is last.op.matrix:
+                earlier.pop()
                 matrix = total
             self.metadata.move(matrix, mask)
 

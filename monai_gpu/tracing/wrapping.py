@@ -26,7 +26,7 @@ def wrap_rows(tensors: Sequence[torch.Tensor], metadata: Metadata) -> list[MetaT
     metas, states = metadata.current_metas(affines), listed(metadata.states, metadata.count)
     wrapped = []
     for tensor, affine, given, state, records in zip(
-        tensors, affines, metas, states, _histories(metadata)(), strict=True
+        tensors, affines, metas, states, written_histories(metadata), strict=True
     ):
         meta = {name: copy_item(value) for name, value in given.items() if name != "affine"}
         meta["affine"] = torch.from_numpy(affine.copy())
@@ -66,6 +66,10 @@ def _wrap(
     own = {"_meta": meta, "_applied_operations": records, "_pending_operations": [], "_is_batch": is_batch}
     wrapped.__dict__ = state | own
     return wrapped
+
+
+def written_histories(metadata: Metadata) -> list[list[Any]]:
+    return _histories(metadata)()
 
 
 def _histories(metadata: Metadata) -> _Histories:

@@ -70,6 +70,21 @@ class Row:
         return scans if form == "dict" else [one["image"] for one in scans]
 
 
+class InvertRow(Row):
+    """Its samples have been through the chain that it inverts, and name no step of it, as if read from a cache."""
+
+    def chain(self, form, rank):
+        rows = Row("CenterSpatialCrop", {"roi_size": 10}), Row("Resize", {"spatial_size": (12,) * rank}), Row("Flip")
+        return mt.Compose([row.transform(form, rank) for row in rows])
+
+    def transform(self, form, rank):
+        keys = [self.keys] if form == "dict" else []
+        return self.kind(form)(*keys, self.chain(form, rank), **self.arguments)
+
+    def samples(self, form, rank):
+        return mt.reset_ops_id(self.chain(form, rank)(super().samples(form, rank)))
+
+
 def intensity(name, dtype=torch.float32, **arguments):
     return Row(name, arguments, keys=("image",), dtype=dtype)
 
@@ -322,6 +337,8 @@ PLUMBING = [
     Row("AsDiscrete", {"argmax": True, "dim": -1, "dtype": torch.int64}),
     Row("Activations", {"sigmoid": True}, keys=("image",)),
     Row("Activations", {"softmax": True, "other": torch.tanh}, keys=("image",)),
+    InvertRow("Invert", {"nearest_interp": False}),
+    InvertRow("Invert", {"to_tensor": False}),
 ]
 
 FIXED_AFFINE = {"rotate_params": (0.3, 0.2, -0.1), "shear_params": [0.1, 0.23], "translate_params": (2.2, -1.1)}

@@ -15,6 +15,7 @@ from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stac
 from monai_gpu.backends.numba_backend.threads import run_together, threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, multiply_add, where
+from monai_gpu.core.ops import SOFTMAX_TIE
 from monai_gpu.utils.memory import allocate
 
 _BLOCK = 1024  # voxels, whose best scores stay in the first-level cache
@@ -23,18 +24,18 @@ _PLANE_BYTES = 1 << 18  # two planes of a tile stay in the second-level cache
 _WIDEST = 10 * LANES
 
 # What both kernels are asked, and then what each alone is.
-_CLAIMED, _SCORES, _PITCH, _CLASSES, _WINNERS, _OWN = range(6)
+_CLAIMED, _SCORES, _PITCH, _CLASSES, _WINNERS, _SOFTMAX, _OWN = range(7)
 _VOXELS, _FIRST, _BEST = range(_OWN, _OWN + 3)
-_SOFTMAX, _TALL, _WIDE, _SCRATCH, _SCRATCH_BYTES, _THREAD, _AXES = range(_OWN, _OWN + 7)
+_TALL, _WIDE, _SCRATCH, _SCRATCH_BYTES, _THREAD, _AXES = range(_OWN, _OWN + 6)
 
 
-def compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None) -> None:
+def compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None, softmax: bool) -> None:
     """Let the classes from `first` on challenge the `winners` so far, whose scores are `best`.
 
     `best` may be None if there are no other classes. Each class is contiguous, and has at least `LANES` voxels.
     """
     voxels, work = winners.numel(), table.exact_work_dtype(scores.dtype)
-    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr()
+    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr(), softmax
     request = np.array([*head, voxels, first, 0 if best is None else best.data_ptr()], np.int64)
     kernel = _competer(*names(scores.dtype, work, winners.dtype))
     threads = threads_for(voxels // (_BLOCK * _BLOCKS_PER_CLAIM))
@@ -42,15 +43,15 @@ def compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch
 
 
 @inline
-def _beats(score: Any, best: Any) -> Any:
-    return (score > best) | ((score != score) & (best == best))
+def _beats(score: Any, best: Any, softmax: int) -> Any:
+    return (score - best > softmax * SOFTMAX_TIE) | ((score != score) & (best == best))
 
 
 @piece
 def _competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
     def run(address: int) -> None:
         request, best, winners = words(address), on_stack(_BLOCK, work), on_stack(_BLOCK, "int32")
-        voxels, first = request[_VOXELS], request[_FIRST]
+        voxels, first, softmax = request[_VOXELS], request[_FIRST], request[_SOFTMAX]
         kept, found = pointer(request[_BEST], stored, work), pointer(request[_WINNERS], numbers, "int32")
         for _ in range(0, voxels, _BLOCK * _BLOCKS_PER_CLAIM):
             # The voxels after the last whole vector go with the claim that holds that vector.
@@ -67,7 +68,7 @@ def _competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
                 for c in range(0 if first else 1, request[_CLASSES]):
                     for i in range(0, count, LANES):
                         score, top = load(scores + (c * request[_PITCH] + min(i, last))), load(best + i)
-                        wins = _beats(score, top)
+                        wins = _beats(score, top, softmax)
                         store(best + i, where(wins, score, top))
                         store(winners + i, where(wins, first + c, load(winners + i)))
                 for i in range(0, count, LANES):
@@ -96,8 +97,8 @@ def compete_between_voxels(
     threads = threads_for(winners.numel() * len(scores) >> 17)
     room = 8 * wide * (2 * tall * len(scores) + 2)
     scratch = np.empty(threads * room + 64, np.uint8)
-    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr()
-    own = softmax, tall, wide, scratch.ctypes.data + -scratch.ctypes.data % 64, room, 0
+    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr(), softmax
+    own = tall, wide, scratch.ctypes.data + -scratch.ctypes.data % 64, room, 0
     listed = [
         word for offsets, weights in tables for word in (offsets.shape[1], offsets.ctypes.data, weights.ctypes.data)
     ]
@@ -150,7 +151,7 @@ def _winner(near: Any, far: Any, a: float, b: float, classes: int, softmax: int)
     best, winner = convert(multiply_add(load(far), b, load(near) * a), "float32"), convert(0, "int32")
     for c in range(1, classes):
         score = convert(multiply_add(load(far + c * LANES), b, load(near + c * LANES) * a), "float32")
-        wins = _beats(score, best)
+        wins = _beats(score, best, softmax)
         best, winner = where(wins, score, best), where(wins, c, winner)
     return where(best < math.inf, winner, 0) if softmax else winner
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
 from monai.transforms.compose import execute_compose
 
 from monai_gpu import backends
+from monai_gpu.batch.inverse.walk import leaves_of, undo_chain
 from monai_gpu.batch.limits import check_limits
+from monai_gpu.batch.single.inverse import can_undo, undo_samples
 from monai_gpu.batch.single.stretch import Stretch, can_fuse
 from monai_gpu.batch.steps import bind, is_plain, plain
 from monai_gpu.lowering.io.loading import LOADERS
@@ -61,6 +64,12 @@ class Compose(mt.Compose):
                 input_ = execute_compose(input_, steps, *options, start, stretch.start, lazy, self.overrides, threading)
             input_, start = stretch(input_, self)
         return execute_compose(input_, steps, *options, start, end, lazy, self.overrides, threading, self.log_stats)
+
+    def inverse(self, data: Any) -> Any:
+        """Undo the chain for a sample or a list of them, in as few passes as it allows. `data` keeps its history."""
+        if not can_undo(self, data):
+            return super().inverse(data)
+        return undo_samples(data, partial(undo_chain, self, list(leaves_of(self))))
 
     def flatten(self) -> Compose:
         """The chain with nested ones opened, ours as well as MONAI's."""

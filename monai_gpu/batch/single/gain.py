@@ -45,7 +45,7 @@ _SAVINGS = (
     )
     | dict.fromkeys(_kinds("RandCoarseDropout"), (-1.5, 0.0))
     | dict.fromkeys(_kinds("LoadImage"), (0.0, 20.0))
-    | dict.fromkeys(_kinds("Invert"), _GEOMETRIC)
+    | dict.fromkeys(_kinds("Invert"), (5.0, 20.0))
 )
 
 

@@ -82,7 +82,7 @@ class Stretch:
             return apply_transform(_Failure(self.steps[0].transform, error), data, map_items=False)
 
     def _run(self, data: Any, chain: mt.Compose) -> Any:
-        stock = _Stock(Context(headers=self._headers), self._copies, self._makes_patches)
+        stock = Stock(Context(headers=self._headers), self._copies, self._makes_patches)
         tracer, groups = Tracer(stock, lambda _: "the sample"), [Group([(0,)], Each([data]))]
         tracer.in_turn = bool(self.order.turns(self.steps).stop)
         try:
@@ -115,7 +115,7 @@ class _Failure:
         return self._text
 
 
-class _Stock(Fallbacks):
+class Stock(Fallbacks):
     """Runs a step that its lowering declined as MONAI would: on the caller's own arrays where nothing changed them."""
 
     def __init__(self, context: Context, copies: set[Any], makes_patches: bool) -> None:

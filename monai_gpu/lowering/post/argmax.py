@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from monai_gpu.backends import argmax as running
 from monai_gpu.core.merging import size_after
@@ -26,11 +27,13 @@ _MOST_GROWTH = 2  # ops run on all classes together as long as they make the sco
 
 
 def _copies(op: Any) -> bool:
+    if type(op) is Apply:
+        return op.resamples and not op.interpolates
     return type(op) is View or (type(op) in (Warp, Filter) and not op.linear)
 
 
 def _blends(op: Any) -> bool:
-    return type(op) in (Warp, Filter) and op.linear
+    return op.resamples and op.interpolates if type(op) is Apply else type(op) in (Warp, Filter) and op.linear
 
 
 def _is_softmax(op: Any) -> bool:
@@ -63,6 +66,13 @@ def _run_start(entries: list[Entry], stop: int, *tests: Any) -> int:
 def _again(entry: Entry, op: Any) -> Entry:
     """An entry that sorts after all that were made so far."""
     return Entry(op, entry.mask, entry.places, entry.steps)
+
+
+def _for_labels(op: Any) -> Any:
+    """A copying op for the one channel of an argmax. Any padding has equal scores, and so the class 0."""
+    if type(op) is Apply:
+        return op._replace(full_shape=each(lambda shape: (1, *shape[1:]), op.full_shape))
+    return replace(op, fill=0.0) if type(op) is Filter else op
 
 
 def _postpone_copies(image: Volumes) -> tuple[list[Entry], list[Entry]]:
@@ -120,5 +130,7 @@ def argmax(image: Volumes, backend: str | None) -> None:
     resized_by = image.resized_by
     image.apply(Apply(functions, each((1,).__add__, size), numbers))
     image.ops[-1].steps = steps + image.ops[-1].steps
-    image.ops += [_again(one, replace(one.op, fill=0.0) if type(one.op) is Filter else one.op) for one in after]
+    if any(type(entry.op) is Apply for entry in after):
+        image.cast(torch.float32)  # which that gives
+    image.ops += [_again(entry, _for_labels(entry.op)) for entry in after]
     image.size, image.resized_by = final, resized_by

@@ -32,8 +32,12 @@ _MOST_TIES = 5e-4
 def _check_ties(matrices: np.ndarray, shape: Any) -> None:
     """Decline where MONAI's rounding errors would settle more than a few nearest neighbours."""
     for one, matrix in dict(zip(listed(shape, len(matrices)), matrices, strict=True)).items():
-        if _share_of_ties(matrix.tobytes(), one) > _MOST_TIES:
+        if has_many_ties(matrix, one):
             raise Decline("it puts many points halfway between two voxels, where rounding errors pick the nearest")
+
+
+def has_many_ties(matrix: np.ndarray, shape: Shape) -> bool:
+    return _share_of_ties(matrix.tobytes(), shape) > _MOST_TIES
 
 
 @array_cache(256)

@@ -62,7 +62,7 @@ def resample_to(
     """Bring `image`, which has metadata, to the grid of `shape` with the affine `targets`, as float32.
 
     Args:
-        image: all rows of a key.
+        image: all rows of a key, or some.
         targets: an affine, or an array or an `Each` of one for each row.
         shape: for all rows or for each.
         how: from `resampler`.
@@ -72,19 +72,24 @@ def resample_to(
     """
     assert image.metadata is not None
     size, rank = image.size, image.rank
-    sources = spatial_affine(image.metadata.apply_moves(), rank)
+    sources = spatial_affine(image.metadata.apply_moves()[image.rows], rank)
     targets = np.broadcast_to(spatial_affine(targets, rank), sources.shape)
     matrices = each(_index_map, Each(sources), Each(targets), size, shape)
-    plans = each(_plan, matrices, size, shape, how.sampling, exact and not image.lazy, image.channels)
-    kinds = [plan and (plan.axes, type(plan.op)) for plan in plans]
-    for kind in dict.fromkeys(filter(None, kinds)):
-        rows = Subset.of(np.array([one == kind for one in kinds]))
-        _add(image.only(rows), kind[0], Each(plan.op for plan in take(plans, rows.rows)))
+    resample_along(image, matrices, shape, how.sampling, exact)
     if moved := Subset.of(np.array([matrix is not None for matrix in matrices])):
         image.only(moved).move(np.array(take(matrices, moved.rows)))
         image.metadata.apply_moves()
     image.cast_each(lambda _: torch.float32)
     push(image, record(header, size, how.extra | {"src_affine": Later(torch.from_numpy, sources)}))
+
+
+def resample_along(image: Volumes, matrices: Each, shape: Any, sampling: Sampling, exact: bool) -> None:
+    """Add the ops of MONAI's `AffineTransform` for each row's index map, or None. The affine stays as it is."""
+    plans = each(_plan, matrices, image.size, shape, sampling, exact and not image.lazy, image.channels)
+    kinds = [plan and (plan.axes, type(plan.op)) for plan in plans]
+    for kind in dict.fromkeys(filter(None, kinds)):
+        rows = Subset.of(np.array([one == kind for one in kinds]))
+        _add(image.only(rows), kind[0], Each(plan.op for plan in take(plans, rows.rows)))
 
 
 def _index_map(source: np.ndarray, target: np.ndarray, size: Shape, shape: Shape) -> np.ndarray | None:
@@ -132,7 +137,7 @@ def _plan(
     if sampling.mode == "linear" and not exact:
         return _Plan(as_they_are, warp)
     function = partial(grids.sample_in_slabs, theta=theta, shape=shape, sampling=sampling)
-    return _Plan(as_they_are, Apply(function, channels + shape, torch.float32, interpolates=linear))
+    return _Plan(as_they_are, Apply(function, channels + shape, torch.float32, linear, resamples=True))
 
 
 def _is_clear_of_ties(warp: Warp, leans: np.ndarray) -> bool:
@@ -151,9 +156,7 @@ def _add(image: Volumes, axes: Shape, ops: Each) -> None:
             View.of(tuple(size[axis] for axis in axes), axes, (0,) * image.rank, (1,) * len(as_they_are))
             for size in listed(image.size, image.count)
         ]
-        metadata, image.metadata = image.metadata, None  # the affine moves once, for the whole resampling
-        image.view(View.stack(Each(turns)))
-        image.metadata = metadata
+        image.view(View.stack(Each(turns)), moves=False)  # the affine moves once, for the whole resampling
     like = ops[0]
     if type(like) is Filter:
         image.resample(Filter.stack(ops))

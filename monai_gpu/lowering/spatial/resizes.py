@@ -73,7 +73,7 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     return _Scaling(Filter(axes, as_warp=as_warp, pads=any(gaps)), matrix, box, margins(scaled, box), widths)
 
 
-def _scale(image: Volumes, how: _Scaling | Each) -> None:
+def scale(image: Volumes, how: _Scaling | Each) -> None:
     if isinstance(how, _Scaling):
         op, matrix, part = how.op, how.matrix, image
     else:
@@ -135,7 +135,7 @@ def _zoom(
 ) -> Record | None:
     size, scaled = image.size, as_shapes(factors * image.size)
     how = each(scaling, size, scaled, size if keep_size else scaled, zooming.mode, zooming.aligned, zooming.padding)
-    _scale(image, how)
+    scale(image, how)
     return header and record(header, size, Later(_zoom_extra, zooming, scaled, how, header))
 
 
@@ -221,5 +221,5 @@ def resize(t: Any, call: Call) -> None:
         if any(blurs):
             blurred = image.only(Subset.of(np.array([blur is not None for blur in blurs])))
             blurred.resample(Filter.stack(Each(filter(None, blurs))))
-        _scale(image, each(scaling, image.size, shape, shape, mode, aligned))
+        scale(image, each(scaling, image.size, shape, shape, mode, aligned))
         image.cast(torch.float32)

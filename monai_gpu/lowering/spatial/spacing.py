@@ -38,14 +38,14 @@ def orientation(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "ornt_transform", t), []
     for image, metadata in _located(call):
         affines = metadata.apply_moves()
-        cases.append((image, metadata, affines, each(_turn, inner, Each(affines), image.size, metadata.states)))
+        cases.append((image, metadata, affines, each(turn_to, inner, Each(affines), image.size, metadata.states)))
     for image, metadata, affines, views in cases:
         push(image, record(call.header(inner), image.size, {"original_affine": affines}))
         image.view(View.stack(views))
         metadata.apply_moves()
 
 
-def _turn(t: mt.Orientation, affine: np.ndarray, size: Shape, state: State) -> View:
+def turn_to(t: mt.Orientation, affine: np.ndarray, size: Shape, state: State) -> View:
     rank, labels = len(size), t.labels
     turns = nibabel.io_orientation(spatial_affine(affine, rank))
     if not t.as_closest_canonical:

@@ -32,7 +32,7 @@ def warp(image: Volumes, shape: Any, matrix: np.ndarray, mode: str, padding: Pad
     if mode == "bicubic":
         image.cast(arithmetic_dtype(image.dtype))
         functions = Each(partial(_bicubic, op=op.for_rows(row)) for row in range(image.count))
-        image.apply(Apply(functions, each(image.channels.__add__, shape), image.dtype, interpolates=True))
+        image.apply(Apply(functions, each(image.channels.__add__, shape), image.dtype, True, resamples=True))
     else:
         image.resample(op)
 

@@ -1,0 +1,143 @@
+"""`Invert` and `Invertd`. They are lowered here, as the steps that they undo may fall back one by one."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Hashable
+from contextlib import ExitStack
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms.utils import allow_missing_keys_mode, convert_applied_interp_mode
+
+from monai_gpu.batch.inverse.walk import as_arrays, finish, is_numpy, leaves_of, undo, undo_chain
+from monai_gpu.batch.steps import is_plain
+from monai_gpu.core.ops import Apply
+from monai_gpu.core.rows import Each, each, first
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.lowering.post.records import histories
+from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.group import Column, Group, in_order
+from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.reading import trace
+from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.arrays import plain_torch
+
+
+def _tracked(column: Any) -> Volumes | None:
+    """A copy of a column of MetaTensors, or None for anything else."""
+    column = trace(column) if type(column) is Each else column
+    return copy.deepcopy(column) if type(column) is Volumes and column.metadata else None
+
+
+def _detached(column: Any) -> Volumes | None:
+    if type(column) is Each:
+        with plain_torch():
+            flags = [isinstance(one, torch.Tensor) and one.requires_grad for one in column]
+        column = Each(one.detach() if flag else one for one, flag in zip(column, flags, strict=True))
+    volumes = _tracked(column)
+    if volumes and not all(entry.op.ordinary for entry in volumes.ops if type(entry.op) is Tensors):
+        require_even(volumes)
+        volumes.apply(Apply(torch.Tensor.detach, volumes.shape, volumes.dtype, free=True))
+    return volumes
+
+
+def _with_past(volumes: Volumes, original: Volumes, nearest: bool, call: Call) -> None:
+    """Give `volumes` the history and the `meta` of `original`."""
+    past, own, given = histories(original, call.context), volumes.metadata, original.metadata
+    assert own is not None
+    assert given is not None
+    if any("statuses" in record for history in past for record in history):
+        raise Decline("a step met pending operations")
+    affines, state = given.apply_moves(), own.collated or first(own.states)
+    past = each(convert_applied_interp_mode, past, "nearest", None) if nearest else past
+    states = Each(
+        {**state, "_meta": meta, "_applied_operations": history}
+        for meta, history in zip(given.current_metas(affines), past, strict=True)
+    )
+    volumes.metadata = Metadata(volumes.count, own.kind, states, affines, state.get("_spatial_ndim", 3))
+    volumes.checked = False
+
+
+def _chain_of(t: Any, call: Call) -> Any:
+    if call.context.lazy or not call.context.follows:
+        raise Decline("its own chain is lazy, or metadata is not tracked")
+    is_ours = type(t.transform).__module__.startswith("monai_gpu.")
+    return getattr(t.transform, "_chain", t.transform) if is_ours else t.transform  # that of a BatchCompose
+
+
+def _result(groups: list[Group], key: Hashable, to_tensor: bool, device: Any, post_func: Any, call: Call) -> Column:
+    """One column of `groups`, with what both transforms do last."""
+    done = []
+    for group in groups:
+        column = group.data if key is None else group.open().data[key]
+        if type(column) is Volumes and (to_tensor or not is_numpy(column)):
+            call.tensors(0, key, column, True).to(None if device is None else call.context.device(device))
+        else:
+            column = each(_converted, as_arrays(column, call), to_tensor, device)
+        done.append(Group(group.paths, column))
+    done = done if len(done) == 1 else in_order(done)
+    if len(done) == 1 and not callable(post_func):
+        return done[0].data
+    rows = Each(row for group in done for row in finish(group, call, "post_func needs it" * callable(post_func)))
+    if not callable(post_func):
+        return rows
+    group = Group(call.group.paths, rows, private=True)
+    return call.fall_back(call.transform, post_func, group, "its post_func may do anything").data
+
+
+def _converted(item: Any, to_tensor: bool, device: Any) -> Any:
+    """What a stock inverse returned, as a tensor on `device` if that is asked for."""
+    if to_tensor and not isinstance(item, MetaTensor):
+        item = mt.ToTensor()(item)
+    if isinstance(item, np.ndarray) and device is not None and torch.device(device).type != "cpu":
+        raise ValueError(f"The inverse gives a NumPy array, which cannot go to {device}. Pass to_tensor=True.")
+    return item.to(device=device) if isinstance(item, torch.Tensor) else item
+
+
+@lowers(mt.Invert)
+def invert(t: Any, call: Call) -> None:
+    chain, volumes = _chain_of(t, call), _detached(call.group.data)
+    if volumes is None:
+        raise Decline("the sample is no MetaTensor")
+    _with_past(volumes, volumes, t.nearest_interp, call)
+    groups = undo(chain, Group(call.group.paths, volumes), call)
+    call.put(None, _result(groups, None, t.to_tensor, t.device, t.post_func, call))
+
+
+def _undo_key(chain: Any, group: Group, call: Call) -> list[Group]:
+    """Undo `chain` for a group that has just one of its keys."""
+    if not is_plain(chain):
+        with allow_missing_keys_mode(chain):
+            return undo(chain, group, call)
+    leaves = list(leaves_of(chain))
+    if not (keyed := [step for step in leaves if isinstance(step, mt.MapTransform)]):
+        raise Decline("its chain has no dictionary transform")
+    with ExitStack() as stack:
+        for step in keyed:
+            stack.enter_context(allow_missing_keys_mode(step))
+        return undo_chain(chain, leaves, group, call)
+
+
+@lowers(mt.Invertd)
+def invert_d(t: Any, call: Call) -> None:
+    chain, data = _chain_of(t, call), call.group.data.copy()
+    for slot, key in call.keys or ():
+        source = t.orig_keys[slot]
+        volumes, original = _detached(data[key]), _tracked(data.get(source))
+        if volumes is None or original is None or mt.InvertibleTransform.trace_key(source) in data:
+            raise Decline(f"key {key!r} or {source!r} is no MetaTensor, or a history is kept under a key of its own")
+        _with_past(volumes, original, t.nearest_interp[slot], call)
+        groups = _undo_key(chain, Group(call.group.paths, {source: volumes}), call)
+        if (name := t.orig_meta_keys[slot] or f"{source}_{t.meta_key_postfix[slot]}") in data:
+            metas = (group.open().data.get(name) or [None] * len(group) for group in groups)
+            data[t.meta_keys[slot] or f"{key}_{t.meta_key_postfix[slot]}"] = Each(itertools.chain(*metas))
+        data[key] = _result(groups, source, t.to_tensor[slot], t.device[slot], t.post_func[slot], call)
+        if type(data[key]) is Volumes:
+            data[key].key = key
+    call.group.data, call.group.private = data, False

@@ -1,0 +1,159 @@
+"""Takes groups back through a chain as its `inverse` would take each sample, piling up ops."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+from monai.data import MetaTensor
+
+from monai_gpu.batch.materialize import materialize
+from monai_gpu.batch.steps import CONTAINERS, is_plain
+from monai_gpu.core.rows import FAILED_ROW, Each
+from monai_gpu.lowering.post import records
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.group import Group, evenly, in_order
+from monai_gpu.tracing.keys import present_keys
+from monai_gpu.tracing.reading import trace
+from monai_gpu.tracing.registry import Decline
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.errors import name_step
+
+# What reading a history that does not suit a step leads to. The step's own inverse then says what is wrong.
+_UNSUITED = (LookupError, TypeError, ValueError, RuntimeError)
+
+
+def leaves_of(chain: mt.Compose) -> Iterator[Any]:
+    """The steps of `chain.flatten()`, with nested chains of ours opened too. Like MONAI's inverses, it reseeds them."""
+    for step in chain.flatten().transforms:
+        yield from leaves_of(step) if is_plain(step) and step.map_items == chain.map_items else [step]
+
+
+def undo(transform: Any, group: Group, call: Call, in_chain: bool = False) -> list[Group]:
+    """`group` after `transform.inverse`, in the order of its rows. An error names a step that is `in_chain`."""
+    if type(transform) in (mt.ApplyPending, mt.ApplyPendingd):
+        return [group]
+    if is_plain(transform):
+        return undo_chain(transform, list(leaves_of(transform)), group, call)
+    return [done for part in evenly(lambda one: _undo_step(transform, one, call, in_chain), group) for done in part]
+
+
+def undo_chain(chain: mt.Compose, leaves: Sequence[Any], group: Group, call: Call) -> list[Group]:
+    """`undo` for a chain that runs all its steps, given its `leaves_of`."""
+    if chain.lazy is True:
+        warnings.warn("The chain is lazy, but its inverse undoes one step at a time.", stacklevel=1)
+    if not any(isinstance(step, mt.InvertibleTransform) for step in leaves):
+        warnings.warn("The chain has no invertible transforms, so its inverse changes nothing.", stacklevel=1)
+    return _undo_all(leaves, group, call, True)
+
+
+def _undo_all(steps: Sequence[Any], group: Group, call: Call, in_chain: bool) -> list[Group]:
+    groups = [group]
+    for step in reversed(steps):
+        if isinstance(step, mt.InvertibleTransform):
+            groups = [done for one in groups for done in undo(step, one, call, in_chain)]
+    return groups
+
+
+def _undo_step(transform: Any, group: Group, call: Call, in_chain: bool) -> list[Group]:
+    is_container = type(transform) in CONTAINERS
+    if is_container and not transform.transforms:
+        return [group]
+    data = group.open().data
+    trial = Group(group.paths, data.copy() if type(data) is dict else data)
+    try:
+        if not is_container:
+            _lower(transform, trial, call)
+            return [trial]
+        choices = _pop_choices(transform, trial, call)
+    except (Decline, *_UNSUITED) as error:
+        vars(error).pop(FAILED_ROW, None)
+        reason = str(error) if isinstance(error, Decline) else "the history does not suit it"
+    else:
+        return _undo_choices(transform, choices, trial, call)
+    stock = _StockInverse(transform, in_chain and not isinstance(transform, mt.Compose))
+    reason = f"{stock.__name__} is MONAI's own, as {reason}"
+    samples = finish(group, call, f"{stock.__name__} needs it")
+    return [call.fall_back(call.transform, stock, Group(group.paths, Each(samples), private=True), reason)]
+
+
+def _lower(transform: Any, group: Group, call: Call) -> None:
+    is_map = isinstance(transform, mt.MapTransform)
+    if is_map != (type(group.data) is dict):
+        raise Decline("it is for another kind of sample")
+    for key in [key for _, key in present_keys(transform, group.data)] if is_map else [None]:
+        if (volumes := _own_copy(group, key)) is None:
+            raise Decline("an image has no history")
+        records.undo(transform, call.image(0, key, volumes), call.context)
+
+
+def _own_copy(group: Group, key: Hashable) -> Volumes | None:
+    """Put a copy in the place of one key's volumes, and return it. None if they are no MetaTensors."""
+    column = group.data[key] if type(group.data) is dict else group.data
+    if type(column) is Each and any(isinstance(one, MetaTensor) for one in column):
+        column = trace(column)
+    if type(column) is not Volumes or not column.metadata:
+        return None
+    column = copy.deepcopy(column)
+    group.data = group.data | {key: column} if type(group.data) is dict else column
+    return column
+
+
+def _pop_choices(chain: Any, group: Group, call: Call) -> list[tuple[int, ...]]:
+    """The steps that a `OneOf`, `SomeOf` or `RandomOrder` ran on each row. Every MetaTensor has a record of that."""
+    keys, found = list(group.data) if type(group.data) is dict else [None], None
+    if any(chain.trace_key(key) in keys for key in keys):
+        raise Decline("a history is kept under a key of its own")
+    for volumes in filter(None, [_own_copy(group, key) for key in keys]):
+        found = records.pop(chain, volumes, call.context)
+    if found is None:
+        raise Decline("no item has a history")
+    extras = [record["extra_info"] for record in found]
+    return [
+        (int(one["index"]),) if type(chain) is mt.OneOf else tuple(map(int, one["applied_order"])) for one in extras
+    ]
+
+
+def _undo_choices(chain: Any, choices: list[tuple[int, ...]], group: Group, call: Call) -> list[Group]:
+    done = []
+    for choice in dict.fromkeys(choices):
+        rows = np.array([row for row, one in enumerate(choices) if one == choice])
+        part, steps = group if len(rows) == len(group) else group.for_rows(rows), chain.transforms
+        done += _undo_all([steps[index] for index in choice], part, call, type(chain) is not mt.OneOf)
+    return done if len(done) == 1 else in_order(done)
+
+
+def finish(group: Group, call: Call, reason: str = "") -> list[Any]:
+    """The samples of `group`, in memory of their own."""
+    return list(group.data) if group.private else materialize(with_arrays(group, call), call.context, reason)
+
+
+def with_arrays(group: Group, call: Call) -> Group:
+    """`group` with NumPy arrays in the place of the volumes that stand for them."""
+    if type(group.data) is dict:
+        group.data = {key: as_arrays(column, call) for key, column in group.data.items()}
+    return group
+
+
+def as_arrays(column: Any, call: Call) -> Any:
+    return Each(one.numpy(force=True) for one in call.context.tensors(column)) if is_numpy(column) else column
+
+
+def is_numpy(column: Any) -> bool:
+    """Whether `column` stands for NumPy arrays, as it does after the inverse of `ToTensord`."""
+    return type(column) is Volumes and column.metadata is None and column.checked
+
+
+class _StockInverse:
+    """A step's own `inverse`, which raises what it would in MONAI's chain."""
+
+    def __init__(self, transform: Any, in_chain: bool) -> None:
+        self.transform, self.in_chain, self.__name__ = transform, in_chain, f"the inverse of {name_step(transform)}"
+
+    def __call__(self, data: Any) -> Any:
+        inverse = self.transform.inverse
+        return mt.apply_transform(inverse, data, False, lazy=False) if self.in_chain else inverse(data)

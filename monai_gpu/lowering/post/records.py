@@ -1,0 +1,125 @@
+"""Which function undoes which transform, and the history records that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import monai.transforms as mt
+import numpy as np
+
+from monai_gpu.core.ops import Measure
+from monai_gpu.core.rows import Each, Subset, each, listed, take
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.registry import Decline
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import written_histories
+
+Function = TypeVar("Function", bound=Callable[..., None])
+_UNDOERS: dict[Any, Callable[[Any, Recorded], None]] = {}
+_DELEGATES: dict[Any, str] = {}
+
+
+class Recorded(NamedTuple):
+    """Some rows of an image, each with the record of the step that is being undone."""
+
+    whole: Volumes
+    rows: Subset
+    records: Each
+
+    @property
+    def image(self) -> Volumes:
+        """The rows as they are now. Their affine has made its moves one at a time, and so rounds as MONAI's does."""
+        if self.whole.metadata:
+            self.whole.metadata.apply_moves()
+        return self.whole.only(self.rows)
+
+    def extra(self, name: str) -> Each:
+        return Each(record["extra_info"][name] for record in self.records)
+
+    def sizes(self) -> Each:
+        """What the step met."""
+        sizes = Each(tuple(map(int, record["orig_size"])) for record in self.records)
+        if any(len(size) != self.whole.rank or min(size) < 1 for size in sizes):
+            raise Decline("its record is of an image with other axes")
+        return sizes
+
+    def where(self, flags: Iterable[Any]) -> Iterator[Recorded]:
+        """The rows whose `flags` are set, or nothing if there are none."""
+        if chosen := Subset.of(np.array(list(map(bool, flags)))):
+            yield Recorded(self.whole, self.rows.within(chosen), take(self.records, chosen.rows))
+
+    def by(self, *names: str) -> Iterator[tuple[Any, ...]]:
+        """Each set of rows that have one dtype and agree in some items of `extra_info`, and then those items."""
+        kinds = list(zip(listed(self.image.dtype, len(self.rows)), *map(self.extra, names), strict=True))
+        for kind in dict.fromkeys(kinds):
+            yield next(self.where(one == kind for one in kinds)), *kind[1:]
+
+    def inner(self, name: str | None = None, owner: Any = None) -> Recorded:
+        """With the records that stand in, or for, each `extra_info`. They must be the `owner`'s, if one is given."""
+        records = self.extra(name) if name else Each(record["extra_info"] for record in self.records)
+        for record in records if owner else ():
+            _pop(owner, [record])
+        return self._replace(records=records)
+
+    def fired(self, owner: Any = None) -> Iterator[Recorded]:
+        """The rows for which a random step fired, with the records of the transform that did its work."""
+        return (part.inner(owner=owner) for part in self.where(record["do_transforms"] for record in self.records))
+
+
+def undoes(*kinds: type | None) -> Callable[[Function], Function]:
+    """Register what does the `inverse` of these classes, and of those of MONAI that inherit it.
+
+    The function takes the transform and a `Recorded`. It may decline at any point, as it works on a copy.
+    """
+
+    def register(function: Function) -> Function:
+        _UNDOERS.update({vars(kind)["inverse"]: function for kind in kinds if kind and "inverse" in vars(kind)})
+        return function
+
+    return register
+
+
+def delegates(attribute: str, *kinds: type) -> None:
+    """Note that the `inverse` of these classes is that of the transform under `attribute`."""
+    _DELEGATES.update({vars(kind)["inverse"]: attribute for kind in kinds if "inverse" in vars(kind)})
+
+
+def _inverse_of(transform: Any) -> Any:
+    kind = type(transform)
+    return getattr(kind, "inverse", None) if kind.__module__.startswith("monai.") else None
+
+
+def undo(transform: Any, image: Volumes, context: Context) -> None:
+    """Take the record of `transform` out of the history of each row, and add the ops that undo it."""
+    while attribute := _DELEGATES.get(_inverse_of(transform)):
+        transform = getattr(transform, attribute)
+    if (function := _UNDOERS.get(_inverse_of(transform))) is None:
+        raise Decline("it has no fused form")
+    function(transform, Recorded(image, Subset.of(np.ones(image.count, bool)), pop(transform, image, context)))
+
+
+def histories(volumes: Volumes, context: Context) -> Each:
+    """The list of records of each row. Neither is to be written to."""
+    metadata = volumes.metadata
+    assert metadata is not None
+    if metadata.records:
+        if any(type(entry.op) is Measure for entry in volumes.ops):
+            context.settle(volumes, "its history holds statistics")
+        metadata.replace_history(Each(written_histories(metadata)))
+    given = (state.get("_applied_operations") for state in listed(metadata.states, volumes.count))
+    return Each(history if isinstance(history, list) else [] for history in given)
+
+
+def pop(transform: Any, volumes: Volumes, context: Context) -> Each:
+    """Take the record of `transform` out of the history of each row."""
+    assert volumes.metadata is not None
+    left = Each(map(list, histories(volumes, context)))
+    records: Each = each(_pop, transform, left)
+    volumes.metadata.replace_history(left)
+    return records
+
+
+def _pop(transform: mt.TraceableTransform, history: list[Any]) -> Any:
+    """The transform itself finds its record, as the rules for that differ between versions and start methods."""
+    return transform.pop_transform({transform.trace_key(): history})
