@@ -138,7 +138,7 @@ class _Task:
             target = _part(self.work.target, self.work.mask, mask)
             if (target.dtype, target.channels, target.size) != (stage.dtype, stage.channels, stage.size):
                 raise AssertionError(f"monai_gpu planned {stage} for {target}")  # kernels check nothing
-        elif source.is_transposed and source.ordinary and type(stage.sampler) is not Warp:
+        elif source.is_transposed(stage.size) and source.ordinary and type(stage.sampler) is not Warp:
             strides = source.layout[0, -stage.window.rank :]
             for view in filter(None, (stage.window, stage.turn)):
                 strides = view.for_rows(0).walk(strides)[:-1]

@@ -118,11 +118,10 @@ class Tensors:
         """The full shape, for all rows or for each."""
         return each(self.channels.__add__, self.size)
 
-    @property
-    def is_transposed(self) -> bool:
-        """Whether the first row is large, on the host, and has its last axis strided, as a scan has from its file."""
-        size = first(self.size)
-        return math.prod(size) >= LARGE_VOXELS and self.layout[0, -1] > 1 < size[-1] and self.device.type == "cpu"
+    def is_transposed(self, window: Any) -> bool:
+        """Whether a `window` of this size is large and strided on the host along its last axis, as in a scan's file."""
+        is_strided = self.layout[0, -1] > 1 and first(self.size)[-1] > 1 and self.device.type == "cpu"
+        return bool(is_strided) and math.prod(first(window)) >= LARGE_VOXELS
 
     def for_rows(self, rows: np.ndarray | int) -> Tensors:
         rows = np.array([rows]) if isinstance(rows, int) else rows

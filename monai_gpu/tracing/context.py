@@ -113,7 +113,7 @@ class Context:
 def _transposed_strides(volumes: Volumes) -> np.ndarray | None:
     """The strides in its source of each axis of the first row, if that is transposed and is read along its axes."""
     (source, _), *ops = volumes.row_ops(0)
-    if not source.is_transposed or any(type(op) in (Warp, Apply) for op, _ in ops):
+    if not source.is_transposed(volumes.size) or any(type(op) in (Warp, Apply) for op, _ in ops):
         return None
     strides: np.ndarray = source.layout[0, -volumes.rank :]
     for op, _ in ops:

@@ -16,8 +16,11 @@ from monai.networks.layers import AffineTransform
 from monai.networks.utils import to_norm_affine
 from torch.nn.functional import affine_grid, grid_sample
 
+from monai_gpu import backends
+from monai_gpu.backends import table
 from monai_gpu.core.ops import Padding, Taps
 from monai_gpu.core.rows import Shape
+from monai_gpu.core.tensors import is_ordinary
 from monai_gpu.tracing.taps import check_length
 from monai_gpu.utils import transfer
 from monai_gpu.utils.caching import array_cache
@@ -111,8 +114,34 @@ def axis_points(shape: Shape, sampling: Sampling) -> list[torch.Tensor]:
     return [_line(1, 0, length, 2, sampling.align_corners, sampling.dtype)[0, :, 0] for length in shape]
 
 
-def sample_in_slabs(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sampling) -> torch.Tensor:
+def sample(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sampling) -> torch.Tensor:
     """MONAI's own sums for any `theta`, without the coordinates of all voxels at once. The result is float32."""
+    has_kernel = sampling.dtype is torch.float64 and sampling.padding is not Padding.REFLECTION and len(shape) == 3
+    is_readable = source.is_cpu and source.dtype in table.DTYPES and is_ordinary(source)
+    suits = has_kernel and is_readable and _kernel_rounds_as_torch()
+    return (_sample_in_kernel if suits else _sample_in_slabs)(source, theta, shape, sampling)
+
+
+@cache
+def _kernel_rounds_as_torch() -> bool:
+    """The order in which torch sums the products of a point with `theta` is up to its BLAS."""
+    if backends.choose(None, torch.device("cpu")) != "numba":
+        return False
+    matrix = np.diag([1.5, 0.5, 2.5, 1]) + np.pad(np.sin(np.arange(12.0)).reshape(3, 4), ((0, 1), (0, 0))) * 1e-16
+    sampling, size, shape = Sampling("nearest", Padding.BORDER, False, torch.float64), (29, 11, 47), (19, 21, 18)
+    voxels = torch.arange(math.prod(size), dtype=torch.float32, device="cpu").view(1, *size)
+    given = voxels, normalised(matrix, size, shape, sampling), shape, sampling
+    return torch.equal(_sample_in_kernel(*given), _sample_in_slabs(*given))
+
+
+def _sample_in_kernel(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sampling) -> torch.Tensor:
+    from monai_gpu.backends.numba_backend import grid_sampling
+
+    options = sampling.mode == "linear", sampling.padding is Padding.BORDER, sampling.align_corners
+    return grid_sampling.sample(source, theta, axis_points(shape, sampling), *options)
+
+
+def _sample_in_slabs(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sampling) -> torch.Tensor:
     theta, *axes = transfer.upload([theta, *axis_points(shape, sampling)], source.device)
     source, rank = source.to(theta.dtype), len(shape)
     result = source.new_empty((len(source), *shape), dtype=torch.float32)

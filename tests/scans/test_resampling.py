@@ -10,6 +10,8 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose
+from monai_gpu.core.ops import Padding
+from monai_gpu.tracing import grids
 from tests.backends.engines import ENGINES
 from tests.parity.harness import KEYS, assert_same, check_parity, independent, plain, stock_batch
 
@@ -111,3 +113,17 @@ def test_no_foreground():
     sample = speckled(AXES["straight"])
     steps = [mt.CropForegroundd(KEYS, "image", lambda image: image > 100)]
     assert BatchCompose(steps)([sample])["label"].shape == (1, 1, 0, 0, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float64], ids=str)
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_the_kernel_for_any_grid_against_torch(dtype, mode):
+    source = (torch.rand(2, 23, 9, 31) * 1000).to(dtype).permute(0, 3, 2, 1)
+    source[0, 3, 4, 5] = torch.nan if dtype.is_floating_point else 0
+    matrix = nibabel.affines.from_matvec(TURN * 0.8, (-2, 1, -3))
+    for shape, padding, corners in itertools.product(
+        [(40, 5, 33), (3, 1, 4)], [Padding.ZEROS, Padding.BORDER], [False, True]
+    ):
+        sampling = grids.Sampling(mode, padding, corners, torch.float64)
+        given = source, grids.normalised(matrix, source.shape[1:], shape, sampling), shape, sampling
+        torch.testing.assert_close(grids._sample_in_kernel(*given), grids._sample_in_slabs(*given), equal_nan=True)

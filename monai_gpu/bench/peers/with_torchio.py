@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -35,6 +35,18 @@ def build(outline: Outline) -> Contender:
         return {key: item.to(torch.uint8) if key == "label" else item for key, item in result.items()}
 
     return Contender(lambda subjects: stack([augment(subject) for subject in subjects]), prepare)
+
+
+def prepare_scan(files: Mapping[str, str], window: tuple[float, float], spacing: Any) -> Sample:
+    """Window, crop to the foreground, turn to RAS and resample."""
+    subject = tio.Subject({key: _KINDS[key](file) for key, file in files.items()})
+    subject = tio.RescaleIntensity((0, 1), in_min_max=window, copy=False)(tio.Clamp(*window, copy=False)(subject))
+    mask = (subject["image"].data[0] > 0).numpy()
+    hits = [mask.any(others) for others in ((1, 2), (0, 2), (0, 1))]
+    margins: Any = tuple(int(axis[::step].argmax()) for axis in hits for step in (1, -1))
+    for step in tio.Crop(margins, copy=False), tio.ToCanonical(copy=False), tio.Resample(spacing, copy=False):
+        subject = step(subject)
+    return {key: subject[key].data for key in files}
 
 
 def _warps(outline: Outline, planar: bool) -> list[Any]:

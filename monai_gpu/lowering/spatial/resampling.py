@@ -136,7 +136,7 @@ def _plan(
         return _Plan(axes, Filter(taps, as_warp=warp._replace(matrix=indices[[*axes, rank]]), shape=shape))
     if sampling.mode == "linear" and not exact:
         return _Plan(as_they_are, warp)
-    function = partial(grids.sample_in_slabs, theta=theta, shape=shape, sampling=sampling)
+    function = partial(grids.sample, theta=theta, shape=shape, sampling=sampling)
     return _Plan(as_they_are, Apply(function, channels + shape, torch.float32, linear, resamples=True))
 
 
