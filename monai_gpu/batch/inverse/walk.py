@@ -47,7 +47,7 @@ def undo_chain(chain: mt.Compose, leaves: Sequence[Any], group: Group, call: Cal
     if chain.lazy is True:
         warnings.warn("The chain is lazy, but its inverse undoes one step at a time.", stacklevel=1)
     if not any(isinstance(step, mt.InvertibleTransform) for step in leaves):
-        warnings.warn("The chain has no invertible transforms, so its inverse changes nothing.", stacklevel=1)
+        warnings.warn("inverse has been called on a chain that has no invertible transforms.", stacklevel=1)
     return _undo_all(leaves, group, call, True)
 
 
