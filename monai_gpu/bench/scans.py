@@ -1,4 +1,4 @@
-"""A CT of clinical size on one thread: from its files to the sample that a cache holds, and to training batches."""
+"""A CT of clinical size on one thread: from its files to a cached sample and to batches, and a prediction back."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ SHAPE, MILLIMETRES = (512, 512, 150), (1.0, 0.8, 2.5)
 WINDOW, SPACING = (-175, 250), (1.5, 1.5, 2.0)
 STOCK, OURS = "MONAI", "monai_gpu"
 _PEERS = {"SimpleITK": ("SimpleITK", "with_simpleitk"), "TorchIO": ("torchio", "with_torchio")}
+_LEVELS = (0.05, 0.3, 0.5, 0.7, 0.9)  # the intensity that each class of a prediction stands for
 _FROM_FILES, _FROM_CACHE = 2, 12  # batches in an epoch
 
 
@@ -63,12 +64,31 @@ def head() -> list[Any]:
     ]
 
 
+def _peers() -> dict[str, Any]:
+    installed = {name: module for name, (package, module) in _PEERS.items() if find_spec(package)}
+    return {name: import_module(f"monai_gpu.bench.peers.{module}") for name, module in installed.items()}
+
+
 def to_a_sample(files: Files, _: Settings) -> Ways:
     ways: Ways = {STOCK: partial(mt.Compose(head()), files), OURS: partial(Compose(head()), files)}
-    for name, (package, module) in _PEERS.items():
-        if find_spec(package):
-            ways[name] = partial(import_module(f"monai_gpu.bench.peers.{module}").prepare_scan, files, WINDOW, SPACING)
+    ways |= {name: partial(peer.prepare_scan, files, WINDOW, SPACING) for name, peer in _peers().items()}
     return ways | {"inflating alone": lambda: [read_voxels(nibabel.load(file), file) for file in files.values()]}
+
+
+def back_to_the_scan(files: Files, _: Settings) -> Ways:
+    """Scores for each class, resampled linearly to the scan's own grid, and their argmax."""
+
+    def way(compose: type[mt.Compose]) -> Callable[[], Any]:
+        invert = mt.Invertd("pred", compose(steps), "image", nearest_interp=False)
+        after = compose([invert, mt.AsDiscreted("pred", argmax=True)])
+        return lambda: after(sample)["pred"]
+
+    sample = Compose(steps := head())(files)
+    image, scan = sample["image"], nibabel.nifti1.load(files["image"])
+    sample["pred"] = torch.cat([-(image - level).abs() for level in _LEVELS])
+    given = sample["pred"].as_tensor(), image.affine.numpy(), scan.shape, scan.affine
+    ways: Ways = {STOCK: way(mt.Compose), OURS: way(Compose)}
+    return ways | {name: partial(peer.restore_scan, *given) for name, peer in _peers().items()}
 
 
 def _epochs(dataset: Callable[[list[Any]], Any], settings: Settings) -> Ways:
@@ -91,6 +111,7 @@ def batches_from_a_cache(files: Files, settings: Settings) -> Ways:
 # Each case with its ways, and whether they run in this process, where their memory can be measured.
 CASES: dict[str, tuple[Callable[[Files, Settings], Ways], bool]] = {
     "files to a cached sample": (to_a_sample, True),
+    f"inverse and argmax of {len(_LEVELS)} classes": (back_to_the_scan, True),
     f"{_FROM_FILES} training batches from files": (batches_from_files, False),
     f"{_FROM_CACHE} from a PersistentDataset": (batches_from_a_cache, False),
 }

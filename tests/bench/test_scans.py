@@ -15,3 +15,12 @@ def test_every_way_gives_the_same_scan(tmp_path):
         for key in want.keys() & got.keys():
             assert torch.sub(*map(torch.tensor, (got[key].shape, want[key].shape))).abs().max() <= 1, name
             assert float(got[key].float().mean()) == pytest.approx(float(want[key].mean()), rel=0.05), name
+
+
+def test_every_way_gives_the_same_segmentation(tmp_path):
+    ways = scans.back_to_the_scan(scans.write_scan(tmp_path, (90, 100, 31)), None)
+    want = ways.pop(scans.STOCK)()
+    assert len(want.unique()) > 3
+    assert_same(ways.pop(scans.OURS)(), want)
+    for name, way in ways.items():  # they fill the margin beyond the foreground in their own ways
+        assert float((way() == want).float().mean()) > 0.97, name

@@ -30,3 +30,26 @@ def prepare_scan(
     return {
         key: torch.from_numpy(itk.GetArrayFromImage(image)).permute(2, 1, 0)[None] for key, image in results.items()
     }
+
+
+def restore_scan(scores: torch.Tensor, affine: np.ndarray, shape: Sequence[int], target: np.ndarray) -> torch.Tensor:
+    """The best class on the grid of `shape` and `target`, one class at a time. ITK is given the axes in its order."""
+    itk: Any = SimpleITK
+    (origin, spacing, direction), grid = _grid(affine), _grid(target)
+    winners, best = np.zeros(shape, np.uint8), np.full(shape, -np.inf, np.float32)
+    for number, channel in enumerate(scores.numpy()):
+        image = itk.GetImageFromArray(channel)
+        image.SetOrigin(origin)
+        image.SetSpacing(spacing)
+        image.SetDirection(direction)
+        resampled = itk.Resample(image, shape[::-1], itk.Transform(), itk.sitkLinear, *grid)
+        score = itk.GetArrayViewFromImage(resampled)
+        np.putmask(winners, score > best, number)
+        np.maximum(best, score, out=best)
+    return torch.from_numpy(winners)[None]
+
+
+def _grid(affine: np.ndarray) -> tuple[list[float], ...]:
+    axes = affine[:3, 2::-1]
+    spacing = np.linalg.norm(axes, axis=0)
+    return affine[:3, 3].tolist(), spacing.tolist(), (axes / spacing).ravel().tolist()

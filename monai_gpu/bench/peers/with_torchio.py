@@ -49,6 +49,12 @@ def prepare_scan(files: Mapping[str, str], window: tuple[float, float], spacing:
     return {key: subject[key].data for key in files}
 
 
+def restore_scan(scores: torch.Tensor, affine: Any, shape: Any, target: Any) -> torch.Tensor:
+    """The best class on the grid of `shape` and `target`. NumPy's argmax is quicker than torch's."""
+    resampled = tio.Resample((shape, target), copy=False)(tio.ScalarImage(tensor=scores, affine=affine))
+    return torch.from_numpy(resampled.numpy().argmax(0))[None]
+
+
 def _warps(outline: Outline, planar: bool) -> list[Any]:
     rotate, zoom = outline.rotate, outline.zoom
     turn: dict[str, Any] = {}
