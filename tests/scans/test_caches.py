@@ -62,7 +62,7 @@ def test_each_reads_the_files_of_the_other(scans, tmp_path, hash_transform, trac
         dataset = md.PersistentDataset(scans, kind([*head(), crop()]), folder, **options)
         dataset[0]
         (file,) = folder.iterdir()
-        found.append((file.name, torch.load(file, weights_only=not track_meta)))
+        found.append((file.name, torch.load(file, weights_only=False)))
     assert_same(*found)
 
 
@@ -81,7 +81,7 @@ def test_the_loader_fuses_a_stock_head_and_fills_the_same_files(scans, tmp_path,
     if options["num_workers"]:  # without any, MONAI does not reseed
         assert_same(got, want)
     for file in (tmp_path / "stock").iterdir():
-        assert_same(torch.load(tmp_path / "ours" / file.name), torch.load(file))
+        assert_same(*(torch.load(one, weights_only=False) for one in (tmp_path / "ours" / file.name, file)))
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="looks for the mapping as Linux lists it")
@@ -98,6 +98,7 @@ def test_the_loader_maps_a_file_and_never_writes_to_it(scans, tmp_path):
 def test_a_damaged_file_of_a_cache_is_left_to_monai(scans, tmp_path):
     dataset = md.PersistentDataset(scans, head(), tmp_path)
     want, (file,) = dataset[0], tmp_path.iterdir()
-    file.write_bytes(b"\x80\x02\x00 not what torch wrote")
+    with file.open("wb") as stream:
+        pickle.dump(0, stream, 2)
     with pytest.warns(UserWarning, match="Corrupt cache file"):
         assert_same(SplitDataset(dataset).dataset[0], want)

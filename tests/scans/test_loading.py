@@ -115,7 +115,7 @@ def test_the_metadata_beside_an_image_follows_it(tmp_path, any_size):
 def test_without_metadata(tmp_path, any_size):
     set_track_meta(False)
     try:
-        got = check(lambda: [mt.LoadImage(ensure_channel_first=True)], write(tmp_path / "a.nii.gz"))
+        got = check(lambda: [mt.LoadImage(), mt.EnsureChannelFirst(channel_dim=-1)], write(tmp_path / "a.nii.gz"))
     finally:
         set_track_meta(True)
     assert type(got) is torch.Tensor
