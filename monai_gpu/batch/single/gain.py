@@ -32,6 +32,7 @@ _SLICING = frozenset(
     _kinds("SpatialCrop CenterSpatialCrop RandSpatialCrop RandSpatialCropSamples CenterScaleCrop RandScaleCrop")
     + _kinds("RandCropByPosNegLabel RandCropByLabelClasses")
 )
+_REARRANGING = frozenset(_kinds("AsChannelLast SplitDim ToNumpy"))
 _PLUMBING = "Identity RandIdentity EnsureType ToTensor ToDevice CastToType SelectItems DeleteItems CopyItems SqueezeDim"
 # What fusing saves for each key: a fixed cost, and passes over its voxels.
 _GEOMETRIC, _OTHER = (2.2, 1.5), (0.5, 2.0)
@@ -43,6 +44,11 @@ _SAVINGS = (
     | dict.fromkeys(
         _kinds("RandBiasField RandHistogramShift RandGridDistortion RandSimulateLowResolution"), (0.5, 10.0)
     )
+    | dict.fromkeys(_kinds("ConcatItems MaskIntensity RepeatChannel RemoveRepeatedChannel Transpose"), (0.0, 0.0))
+    | dict.fromkeys(_kinds("SignalFillEmpty GridSplit"), (0.0, 1.0))
+    | dict.fromkeys(_kinds("LabelToMask LabelFilter ConvertToMultiChannelBasedOnBratsClasses"), (0.5, 6.0))
+    | dict.fromkeys(_kinds("ScaleIntensityRangePercentiles ClipIntensityPercentiles HistogramNormalize"), (0.5, 20.0))
+    | dict.fromkeys(_kinds("Rotate RandRotate Affine RandAffine Zoom RandZoom GridDistortion"), (2.2, 10.0))
     | dict.fromkeys(_kinds("RandCoarseDropout"), (-1.5, 0.0))
     | dict.fromkeys(_kinds("LoadImage"), (0.0, 20.0))
     | dict.fromkeys(_kinds("Invert"), (5.0, 20.0))
@@ -52,6 +58,13 @@ _SAVINGS = (
 def only_slices(transform: Any) -> bool:
     """Whether MONAI's `transform` returns a view of its input."""
     return type(transform) in _SLICING
+
+
+def only_rearranges(transform: Any) -> bool:
+    """Whether MONAI's `transform` returns a view of another form than its input, which fusing would copy."""
+    if type(transform) in (mt.Transpose, mt.Transposed):
+        return bool((getattr(transform, "transform", transform).indices or [-1])[0])  # the channels move
+    return type(transform) in _REARRANGING
 
 
 class Gain:

@@ -18,7 +18,7 @@ from monai_gpu.batch.chain import members
 from monai_gpu.batch.fallback import Fallbacks
 from monai_gpu.batch.materialize import as_lists, materialize_column
 from monai_gpu.batch.order import Order
-from monai_gpu.batch.single.gain import Gain, only_slices
+from monai_gpu.batch.single.gain import Gain, only_rearranges, only_slices
 from monai_gpu.batch.steps import Step, walk
 from monai_gpu.batch.tracer import Tracer
 from monai_gpu.core.rows import Each, take
@@ -47,7 +47,7 @@ def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
         return lazy is False and all(can_fuse(child, False, False) for child in step.children)
     if isinstance(transform, mt.LazyTrait) and (transform.lazy if lazy is None else lazy):
         return False
-    return callable(step.lowering) and not draws_dense_field(transform)
+    return callable(step.lowering) and not (draws_dense_field(transform) or only_rearranges(transform))
 
 
 class Stretch:

@@ -8,6 +8,9 @@ import math
 PATCHES = ("RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses", "GridSplit")
 DENSE = ("RandGaussianNoise", "RandRicianNoise", "Rand2DElastic", "Rand3DElastic")  # these use up other draws
 UNGATED = (*PATCHES, "RandSpatialCrop", "RandScaleCrop")
+# These magnify the rounding of earlier steps, which a comparison can allow for only outside containers.
+ABRUPT = ("ThresholdIntensity", "MaskIntensity", "MapLabelValue", "LabelToMask", "LabelFilter", "HistogramNormalize")
+ABRUPT += ("ConvertToMultiChannelBasedOnBratsClasses",)
 CONTAINERS = ("Compose", "OneOf", "SomeOf", "RandomOrder")
 ARGUMENTS = {}
 
@@ -42,7 +45,8 @@ class Writer:
             return self.container(self.pick(*CONTAINERS), depth)
         if self.keys and not depth and self.flag(0.04):
             return self.change_of_keys()
-        return self.transform(self.pick(*self.names(patches=not depth and not self.has_patches)))
+        names = self.names(patches=not depth and not self.has_patches)
+        return self.transform(self.pick(*(name for name in names if not (depth and name in ABRUPT))))
 
     def names(self, patches=False):
         """The transforms that suit the samples."""
