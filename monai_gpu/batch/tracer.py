@@ -131,7 +131,9 @@ class Tracer:
         if not self.in_turn and all(len(choice) < 2 for choice in choices.values()):  # no step is in two choices
             rounds = [[[unit for unit in choices if choices[unit] == one] for one in dict.fromkeys(choices.values())]]
         else:
-            runs = [list(run) for _, run in itertools.groupby(choices, choices.get if not self.in_turn else None)]
+            # A step that is chosen twice must make both draws for one sample before it meets the next.
+            kinds = {unit: (one, (self.in_turn or len(set(one)) < len(one)) and unit) for unit, one in choices.items()}
+            runs = [list(run) for _, run in itertools.groupby(choices, kinds.get)]
             rounds = [runs[start : start + _MOST_JOINED] for start in range(0, len(runs), _MOST_JOINED)]
         rows: dict[Path, list[tuple[int, int]]] = {}
         for number, group in enumerate(groups):

@@ -10,7 +10,7 @@ import torch
 from monai_gpu import BatchCompose
 from monai_gpu.batch.chain import Chain
 from monai_gpu.bench import workloads
-from tests.parity.harness import KEYS, assert_same, scan, stock_batch, with_patches_apart
+from tests.parity.harness import KEYS, assert_same, check_parity, scan, stock_batch, with_patches_apart
 
 
 def shift():
@@ -165,3 +165,10 @@ def test_ordinary_chains_need_no_turns_even_with_one_function_of_the_users(name)
 def test_samples_take_turns_only_from_the_first_function_to_the_last():
     chain = Chain(mt.Compose([shift(), *shared_counter(), shift()]))
     assert chain.order.turns(chain.steps) == slice(1, 4)
+
+
+def test_a_step_that_some_of_picks_twice_draws_sample_by_sample():
+    def make():
+        return [mt.SomeOf([mt.RandShiftIntensityd("image", 9, prob=1.0)], num_transforms=2, replace=True)]
+
+    check_parity(make, [scan((6, 7), seed) for seed in range(3)])

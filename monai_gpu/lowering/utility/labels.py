@@ -130,8 +130,8 @@ def label_filter(t: Any, call: Call) -> None:
     kept = sorted({*map(int, wanted)} - {0})  # 0 stays 0 anyway
     for label in call.images():
         own = label.make_exact()
-        real = np.float64 if label.dtype is torch.float64 else np.float32
-        starts = [-math.inf, *np.nextafter(real(kept), real(math.inf)).tolist()]
-        stops = [*np.nextafter(real(kept), real(-math.inf)).tolist(), math.inf]
+        values = np.array(kept, np.float64 if label.dtype is torch.float64 else np.float32)
+        starts = [-math.inf, *np.nextafter(values, values + 1).tolist()]
+        stops = [*np.nextafter(values, values - 1).tolist(), math.inf]
         label.compute(*(Pointwise(Code.REPLACE, *gap, 1.0, 0.0) for gap in zip(starts, stops, strict=True)))
         label.cast(own)

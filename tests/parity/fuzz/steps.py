@@ -206,6 +206,8 @@ def _rotate(w):
         return w.pick(w.number(0.05, 3.2), (w.number(-3, 0), w.number(0.05, 3)), *more)
 
     options = {"range_x": angle(), "range_y": angle(0.0), "range_z": angle(0.0), "keep_size": w.flag(0.75)}
+    if not options["keep_size"]:  # a whole line through the centre could lie on ties: a known difference
+        options["range_z"] = options["range_z"] or 0.3
     return options | w.warp_modes() | {"align_corners": w.per_key(w.flag), "dtype": w.dtype()}
 
 
