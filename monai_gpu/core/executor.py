@@ -12,6 +12,7 @@ from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
 from monai_gpu.core.ops import Dense, Measure, Measured, Op, Statistic, Warp
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Entry, full_mask, listed, rows_of
+from monai_gpu.core.slabs import join_passes, run_in_slabs
 from monai_gpu.core.stages import Application, Pass, Reduction, Stage, Upload
 from monai_gpu.core.tensors import Tensors, count_voxels
 from monai_gpu.core.uploads import upload
@@ -54,6 +55,7 @@ def execute(works: Sequence[Work], device: torch.device, backend_for: BackendFor
             continue
         for mask in _chunks(task.work.mask, voxels):
             stages = task.stages if mask == task.work.mask else plan(task.work.entries, task.work.count, device, mask)
+            stages = join_passes(stages) if mask.bit_count() == 1 and _is_ordinary(task.work) else stages
             _run([_Task(task.work, mask, stages)], device, backend_for)
     if together:
         _run(together, device, backend_for)
@@ -62,6 +64,10 @@ def execute(works: Sequence[Work], device: torch.device, backend_for: BackendFor
 def copy(source: Tensors, target: Tensors, backend: Backend) -> None:
     """Copy each row of `source` to that of `target`, on one device."""
     backend.run([Job(source, Pass(0, source.channels, View.whole(source.size), target.dtype), target)])
+
+
+def _is_ordinary(work: Work) -> bool:
+    return all(entry.op.ordinary for entry in work.entries if type(entry.op) is Tensors)
 
 
 def _chunks(mask: int, voxels: int) -> Iterator[int]:
@@ -155,7 +161,8 @@ class _Task:
         self.data.put(mask, target)
         if not self.statistics:
             return Job(source, stage, target)
-        read = {one.measure for op, _ in stage.program for one in op[1:5] if type(one) is Measured}
+        program = *stage.program, *(stage.prologue.program if stage.prologue else ())
+        read = {one.measure for op, _ in program for one in op[1:5] if type(one) is Measured}
         return Job(source, stage, target, {measure: self.statistics[measure].get(mask) for measure in read})
 
 
@@ -209,6 +216,9 @@ def _advance(
     jobs = []
     probes: dict[tuple[object, ...], list[tuple[_Task, Probe]]] = {}
     for task, stage in stages:
+        if isinstance(stage, Pass) and stage.prologue:
+            run_in_slabs(task.job(stage, not left, device), backend)
+            continue
         if isinstance(stage, Pass):
             jobs.append(task.job(stage, not left, device))
             continue

@@ -36,6 +36,7 @@ class Pass:
     program: Sequence[Instruction] = ()
     turn: View | None = None
     entries: Sequence[Entry] = ()  # the ops that it carries out
+    prologue: Pass | None = None  # whose program and cast come before the sampler; backends never meet one
 
     @property
     def visited(self) -> Any:

@@ -90,11 +90,20 @@ class Tensors:
         return Tensors.packed(allocate((count_voxels(count, channels, size),), dtype, device), count, channels, size)
 
     @staticmethod
-    def empty_like(strides: np.ndarray, count: int, channels: Shape, size: Any, dtype: torch.dtype) -> Tensors:
-        """New arrays on the host, whose spatial axes lie in memory in the order of these `strides`."""
+    def empty_like(
+        strides: np.ndarray,
+        count: int,
+        channels: Shape,
+        size: Any,
+        dtype: torch.dtype,
+        memory: torch.Tensor | None = None,
+    ) -> Tensors:
+        """Arrays on the host whose spatial axes lie in the order of these `strides`: new ones, or one in `memory`."""
         order = np.argsort(-np.abs(strides), kind="stable").tolist()
         back = [*range(len(channels)), *(len(channels) + np.argsort(order)).tolist()]
         shapes = [channels + tuple(one[axis] for axis in order) for one in listed(size, count)]
+        if memory is not None:
+            return Tensors.of([memory[: math.prod(shapes[0])].view(shapes[0]).permute(back)])
         return Tensors.of([allocate(shape, dtype, torch.device("cpu")).permute(back) for shape in shapes])
 
     @staticmethod

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from monai.data import get_track_meta
 
@@ -16,7 +15,6 @@ from monai_gpu.core.merging import RunEnd
 from monai_gpu.core.ops import Apply, Warp
 from monai_gpu.core.rows import Entry, rows_of, shared, take
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.core.views import View
 from monai_gpu.tracing.arguments import warp_overrides
 from monai_gpu.tracing.history import Record
 from monai_gpu.tracing.volumes import Volumes
@@ -75,7 +73,7 @@ class Context:
 
         Rows that are `apart` share no storage. They are contiguous, unless their axes may lie in `any_order`.
         """
-        strides = _transposed_strides(volumes) if any_order else None
+        strides = volumes.source_strides() if any_order and _keeps_order(volumes) else None
         entries, results = volumes.resolved(), []
         ordinary = all(entry.op.ordinary for entry in entries if type(entry.op) is Tensors)
         for (dtype, device), mask in volumes.kinds().items():
@@ -110,12 +108,7 @@ class Context:
             volumes.restart(self.compute(volumes, any_order=any_order))
 
 
-def _transposed_strides(volumes: Volumes) -> np.ndarray | None:
-    """The strides in its source of each axis of the first row, if that is transposed and is read along its axes."""
+def _keeps_order(volumes: Volumes) -> bool:
+    """Whether the first row starts from a transposed array, and reads that along its axes."""
     (source, _), *ops = volumes.row_ops(0)
-    if not source.is_transposed(volumes.size) or any(type(op) in (Warp, Apply) for op, _ in ops):
-        return None
-    strides: np.ndarray = source.layout[0, -volumes.rank :]
-    for op, _ in ops:
-        strides = op.walk(strides)[:-1] if type(op) is View else strides
-    return strides
+    return source.is_transposed(volumes.size) and not any(type(op) in (Warp, Apply) for op, _ in ops)

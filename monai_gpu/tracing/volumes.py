@@ -196,6 +196,14 @@ class Volumes:
         """The `Tensors` that one row starts from and then its ops, each with the steps that it comes from."""
         return [(entry.at(row), entry.steps) for entry in self.resolved() if entry.mask >> row & 1]
 
+    def source_strides(self) -> np.ndarray:
+        """The stride in its source of each spatial axis of the first row, whose ops keep to those axes."""
+        (source, _), *ops = self.row_ops(0)
+        strides: np.ndarray = source.layout[0, -self.rank :]
+        for op, _ in ops:
+            strides = op.walk(strides)[:-1] if type(op) is View else strides
+        return strides
+
     def kinds(self) -> dict[tuple[torch.dtype, torch.device], int]:
         """The rows of each dtype and device."""
         return masks_by_kind(each(lambda *kind: kind, self.dtype, self.device), self.count)

@@ -8,6 +8,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose
+from monai_gpu.core import executor, slabs
 from tests.parity.harness import plain
 
 CHAINS = {
@@ -38,6 +39,28 @@ def assert_as_torch(make, images):
 def test_every_order_of_the_axes(make):
     orders = [(0, *order) for order in itertools.permutations((1, 2, 3))] + [(3, 2, 1, 0)]
     assert_as_torch(make, [laid_out((2, 70, 77, 50), order, torch.float32) for order in reversed(orders)])
+
+
+@pytest.mark.parametrize(
+    ("order", "backend"), [((0, 3, 2, 1), "numba"), ((0, 1, 2, 3), "numba"), ((0, 2, 1), "torch")], ids=str
+)
+def test_pointwise_ops_and_a_filter_in_slabs(order, backend, monkeypatch):
+    image = laid_out((2, 100, 110, 101) if len(order) > 3 else (2, 1100, 1001), order, torch.int16)
+    before = [mt.CenterSpatialCrop(1050), mt.Flip(0), mt.NormalizeIntensity(channel_wise=True), mt.Rotate90()]
+    after = [mt.CenterSpatialCrop(1000), mt.ShiftIntensity(1), mt.Rotate90(3), mt.Flip()]
+    for middle in (
+        mt.Spacing((1.1, 0.9, 1.2)),
+        mt.Spacing(0.9, mode="nearest"),
+        mt.BorderPad(9, value=3),
+        mt.GaussianSmooth(),
+    ):
+        chain, calls = BatchCompose([*before, middle, *after], backend=backend), []
+        want = chain([image])
+        with monkeypatch.context() as patch:
+            patch.setattr(slabs, "SLAB_VOXELS", 1 << 17)
+            patch.setattr(executor, "run_in_slabs", lambda *given: calls.append(slabs.run_in_slabs(*given)))  # noqa: B023
+            torch.testing.assert_close(plain(chain([image])), plain(want), atol=1e-5, rtol=0)
+        assert calls
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float64], ids=str)

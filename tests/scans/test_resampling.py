@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose
 from monai_gpu.core.ops import Padding
+from monai_gpu.lowering.croppad import foreground
 from monai_gpu.tracing import grids
 from tests.backends.engines import ENGINES
 from tests.parity.harness import KEYS, assert_same, check_parity, independent, plain, stock_batch
@@ -98,7 +99,8 @@ def test_an_affine_without_an_inverse_is_named():
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32, torch.bool])
 @pytest.mark.parametrize("before", [mt.Identityd(KEYS), mt.Orientationd(KEYS, "SLA"), mt.ShiftIntensityd("image", 0)])
-def test_the_foreground_of_a_large_image(dtype, before):
+def test_the_foreground_of_a_large_image(dtype, before, monkeypatch):
+    monkeypatch.setattr(foreground, "_SLAB_VOXELS", 1 << 15)
     sample = speckled(AXES["straight"], (70, 90, 100))
     image = torch.zeros(100, 90, 70, dtype=dtype).permute(2, 1, 0)[None]
     image[0, 3, 40, 50] = image[0, 44, 88, 20] = image[0, 20, 30, 67] = 1

@@ -46,6 +46,7 @@ def run(jobs: Sequence[Job]) -> None:
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
     if not all(table.accepts(source, source.dtype) for source, _ in probes):
         return torch_backend.moments(probes)
+    probes = list(map(transposing.in_memory_order, probes))
     sizes = [(1, *size)[-3:] for _, stage in probes for size in distinct(stage.window.shape)]
     deep, tall = recipes.REDUCTION_TILE
     parts = max([-(-depth // deep) * -(-height // tall) for depth, height, _ in sizes])

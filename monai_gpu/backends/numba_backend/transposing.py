@@ -7,6 +7,7 @@ target's. Its usual walker then fills a tile in the cache, which is transposed o
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from monai_gpu.backends.numba_backend.compiling import intrinsic, piece
 from monai_gpu.backends.numba_backend.memory import address_of, call, on_stack, pointer
 from monai_gpu.backends.numba_backend.tiles import offset, words
 from monai_gpu.backends.numba_backend.vectors import I32, I64, LANES
-from monai_gpu.core.backend import Job
+from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Filter, Warp
 from monai_gpu.core.rows import first
 from monai_gpu.core.tensors import LARGE_VOXELS, count_voxels
+from monai_gpu.core.views import View
 
 _DEPTH = 64
 _TILE_BYTES = 256 << 10
@@ -62,6 +64,17 @@ def swap_row(row: np.ndarray, filters: bool) -> bool:
         row[table.WINDOW : table.WINDOW + 3] = row[table.WINDOW : table.WINDOW + 3][spatial]
         row[table.TAPS : table.FILL] = row[table.TAPS : table.FILL].reshape(3, 4)[spatial].ravel()
     return writes not in (None, reads)
+
+
+def in_memory_order(probe: Probe) -> Probe:
+    """The same reduction, along the axes of a transposed source as they lie."""
+    source, stage = probe
+    if type(stage.window.shape) is not tuple or not source.is_transposed(stage.window.shape):
+        return probe
+    shape, strides = stage.window.shape, stage.window.for_rows(0).walk(source.layout[0, 2:])[:-1]
+    axes = tuple(np.lexsort((-np.abs(strides), np.greater(shape, 1))).tolist())
+    turn = View.of(tuple(shape[axis] for axis in axes), axes, (0,) * len(axes), (1,) * len(axes))
+    return Probe(source, replace(stage, window=stage.window.then(turn)))
 
 
 def recipe_around(usual: bytes, row: np.ndarray) -> tuple[bytes, int]:

@@ -55,15 +55,24 @@ class Compose(mt.Compose):
         self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
     ) -> Any:
         lazy = self._lazy if lazy is None else lazy
-        steps, stretches = self._plan(start, end, threading, lazy)
-        options = self.map_items, self.unpack_items
+        try:  # a call more would cost a chain of plain functions a tenth of its time
+            known, plans = self._plans
+            plan = plans[start, end, threading, lazy] if known is self.transforms and self.log_stats is False else None
+        except (AttributeError, KeyError):
+            plan = None
+        steps, stretches = plan or self._plan(start, end, threading, lazy)
+        maps, unpacks = self.map_items, self.unpack_items
         for stretch in stretches:
             if start > stretch.start:
                 continue
             if start < stretch.start:
-                input_ = execute_compose(input_, steps, *options, start, stretch.start, lazy, self.overrides, threading)
+                input_ = execute_compose(
+                    input_, steps, maps, unpacks, start, stretch.start, lazy, self.overrides, threading
+                )
             input_, start = stretch(input_, self)
-        return execute_compose(input_, steps, *options, start, end, lazy, self.overrides, threading, self.log_stats)
+        return execute_compose(
+            input_, steps, maps, unpacks, start, end, lazy, self.overrides, threading, self.log_stats
+        )
 
     def inverse(self, data: Any) -> Any:
         """Undo the chain for a sample or a list of them, in as few passes as it allows. `data` keeps its history."""

@@ -50,7 +50,9 @@ _SAVINGS = (
     | dict.fromkeys(_kinds("ScaleIntensityRangePercentiles ClipIntensityPercentiles HistogramNormalize"), (0.5, 20.0))
     | dict.fromkeys(_kinds("Rotate RandRotate Affine RandAffine Zoom RandZoom GridDistortion"), (2.2, 10.0))
     | dict.fromkeys(_kinds("RandCoarseDropout"), (-1.5, 0.0))
-    | dict.fromkeys(_kinds("LoadImage"), (0.0, 20.0))
+    | dict.fromkeys(_kinds("Spacing SpatialResample ResampleToMatch"), (-1.5, 20.0))
+    | dict.fromkeys(_kinds("SpatialPad DivisiblePad BorderPad"), (2.2, 1.0))
+    | dict.fromkeys(_kinds("LoadImage"), (-6.0, 10.0))
     | dict.fromkeys(_kinds("Invert"), (5.0, 20.0))
 )
 

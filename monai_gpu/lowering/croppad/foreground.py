@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,19 +13,21 @@ import torch
 from monai.transforms.utils import compute_divisible_spatial_size, is_positive
 from monai.utils import ensure_tuple_rep
 
-from monai_gpu.core.ops import Cast, is_lossless
+from monai_gpu.core.ops import Cast, Pointwise
 from monai_gpu.core.rows import Each, Shape, as_shapes, each
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.crops import later_margins
 from monai_gpu.lowering.croppad.pads import add_padding, prepare_padding
 from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 
-_SLAB_VOXELS = 1 << 18
+_SIMPLE = Tensors, View, Cast, Pointwise
+_SLAB_VOXELS = 1 << 19
 _LONGEST_AXIS = 32_767  # MONAI holds the box as int16
 
 
@@ -76,19 +80,22 @@ def _grown(bounds: np.ndarray, size: Shape, margins: Shape, t: mt.CropForeground
 
 def _bounds(t: mt.CropForeground, source: Volumes, arrays: Each | None, call: Call) -> Each:
     """For each row, the first index of its foreground on each axis and the one past the last. Zeros if it has none."""
-    is_default = t.select_fn is is_positive
-    if not (is_default and _keeps_signs(source)):
-        call.context.settle(source, "CropForeground looks at its voxels", any_order=True)
     rows = [[op for op, _ in source.row_ops(row)] for row in range(source.count)]
-    tensors: list[Any] = [ops[0].tensor(0) for ops in rows]
+    is_default, is_simple = t.select_fn is is_positive, all(type(op) in _SIMPLE for ops in rows for op in ops)
+    if is_default and is_simple and all(ops[0].device.type == "cpu" and ops[0].ordinary for ops in rows):
+        return each(_search_unfinished, t, source, Each(range(source.count)), call.context)
+    call.context.settle(source, "CropForeground looks at its voxels", any_order=True)
+    tensors: list[Any] = [source.row_ops(row)[0][0].tensor(0) for row in range(source.count)]
     if is_default:
-        return each(_find, each(_channels, t, Each(tensors)), _is_positive, Each(rows))
+        return each(_search_in, each(_channels, t, Each(tensors)), _is_positive)
     # The user's function gets the whole image, as it may take a threshold from it.
     images = arrays or (wrap_rows(tensors, source.metadata) if source.metadata else tensors)
-    return each(_find, each(_mask, t, Each(images)), torch.Tensor.bool, [])
+    return each(_search_in, each(_mask, t, Each(images)), torch.Tensor.bool)
 
 
-def _is_positive(image: torch.Tensor) -> torch.Tensor:
+def _is_positive(image: torch.Tensor) -> Any:
+    if image.is_cpu and image.dtype is not torch.bfloat16:
+        return image.detach().numpy() > 0  # several times as fast
     return image > 0 if image.dtype.is_signed else image.bool()  # torch cannot compare uint16
 
 
@@ -103,51 +110,47 @@ def _channels(t: mt.CropForeground, image: Any) -> Any:
     return image if t.channel_indices is None else image[list(t.channel_indices)]
 
 
-def _keeps_signs(volumes: Volumes) -> bool:
-    """Whether the ops so far only move voxels and widen them, so that the foreground can be read off their source."""
-    for row in range(volumes.count):
-        (source, _), *ops = volumes.row_ops(row)
-        for op, _ in ops:
-            widens = type(op) is Cast and (is_lossless(source.dtype, op.dtype) or _is_counted(source, op.dtype))
-            if not (widens or type(op) is View):
-                return False
-    return True
+def _search_unfinished(t: mt.CropForeground, source: Volumes, row: int, context: Context) -> np.ndarray:
+    """Carry out the waiting ops of a row on the host for just the slabs that are looked at. They go on waiting."""
+    own = source.for_rows(np.array([row]))
+    own.metadata, own.device = None, torch.device("cpu")
+
+    def finished(box: View) -> Any:
+        part = copy.deepcopy(own)
+        part.view(box)
+        return _channels(t, context.compute(part, any_order=True)[0][1].tensor(0))
+
+    if math.prod(own.size) <= 4 * _SLAB_VOXELS:
+        return _search_in(finished(View.whole(own.size)), _is_positive)
+    return _search(lambda box: _is_positive(finished(box)), own.size, own.source_strides(), _SLAB_VOXELS)
 
 
-def _is_counted(source: Tensors, dtype: torch.dtype) -> bool:
-    return dtype is torch.float32 and not source.dtype.is_floating_point
+def _search_in(image: torch.Tensor, select: Callable[[torch.Tensor], Any]) -> np.ndarray:
+    def mask(box: View) -> Any:
+        return select(image[(slice(None), *map(slice, box.starts.tolist(), (box.starts + box.shape).tolist()))])
+
+    return _search(mask, tuple(image.shape[1:]), image.stride()[1:], _SLAB_VOXELS if image.is_cpu else image.numel())
 
 
-def _find(image: torch.Tensor, select: Callable[[torch.Tensor], torch.Tensor], ops: list[Any]) -> np.ndarray:
-    """The bounds of the selected voxels in what the views among `ops` make of `image`."""
-    view = View.whole(tuple(image.shape[1:]))
-    for op in ops:
-        view = view.then(op) if type(op) is View else view
-    box, turn = view.split()
-    image = image[(slice(None), *map(slice, box.starts.tolist(), (box.starts + box.shape).tolist()))]
-    bounds = _search(image.detach(), select)
-    if not bounds.any():
-        return bounds
-    corners = (bounds - 0.5 - turn.matrix[:-1, -1]) @ turn.matrix[:-1, :-1]
-    return (np.sort(corners, 0) + 0.5).astype(int)
-
-
-def _search(image: torch.Tensor, select: Callable[[torch.Tensor], torch.Tensor]) -> np.ndarray:
+def _search(mask: Callable[[View], Any], size: Shape, strides: Any, slab_voxels: int) -> np.ndarray:
     """Cut slabs off each end of each axis until one holds foreground, so that the inside is never read."""
-    bounds = np.zeros((2, image.ndim - 1), int)
-    for axis in sorted(range(1, image.ndim), key=image.stride().__getitem__, reverse=True):
-        others, length = tuple(one for one in range(image.ndim) if one != axis), image.shape[axis]
-        step = max(16 if image.stride(axis) == 1 else 1, _SLAB_VOXELS * length // image.numel())
-        step, hits = step if image.is_cpu else length, np.zeros(length, bool)
-        for starts in range(0, length, step), reversed(range(0, length, step)):
+    bounds = np.array([[0] * len(size), size])
+    for axis in np.argsort(-np.abs(strides)).tolist():
+        others = tuple(one for one in range(len(size) + 1) if one != axis + 1)
+        step = -(-slab_voxels * size[axis] // math.prod((bounds[1] - bounds[0]).tolist()))
+        step, hits = max(step, 16 if abs(strides[axis]) == 1 else 1), np.zeros(size[axis], bool)
+        for starts in range(0, size[axis], step), reversed(range(0, size[axis], step)):
             for start in starts:
-                if not hits[start : start + step].any():
-                    mask = select(image.narrow(axis, start, min(step, length - start)))
-                    hits[start : start + step] = mask.numpy().any(others) if mask.is_cpu else mask.any(others).cpu()
-                if hits[start : start + step].any():
+                if not (seen := hits[start : start + step]).any():
+                    low, shape = bounds[0].copy(), bounds[1] - bounds[0]
+                    low[axis], shape[axis] = start, len(seen)
+                    found = mask(View.crop(low, tuple(shape.tolist())))
+                    seen[:] = (
+                        np.asarray(found).any(others) if getattr(found, "is_cpu", True) else found.any(others).cpu()
+                    )
+                if seen.any():
                     break
             else:
                 return np.zeros_like(bounds)
-        low, high = hits.nonzero()[0][[0, -1]].tolist()
-        bounds[:, axis - 1], image = (low, high + 1), image.narrow(axis, low, high + 1 - low)
+        bounds[:, axis] = hits.nonzero()[0][[0, -1]] + (0, 1)
     return bounds
