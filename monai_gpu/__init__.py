@@ -4,6 +4,7 @@ from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.batch.single.compose import Compose
 from monai_gpu.checks import check
 from monai_gpu.data.continuous import ContinuousDataLoader
+from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviceD, CopyToDeviced, CopyToDeviceDict, copy_to_device
@@ -32,6 +33,7 @@ __all__ = [
     "CopyToDeviceD",
     "CopyToDeviceDict",
     "CopyToDeviced",
+    "DataLoader",
     "RandCopyPasteD",
     "RandCopyPasteDict",
     "RandCopyPasted",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -43,6 +44,7 @@ class Fallbacks:
         ran: whether any has.
         resized_by: for each key, the last one that changed its shape.
         left_device: for each key that one had to take to the host, where it was.
+        seconds: for each, by name, how long its calls took.
     """
 
     context: Context
@@ -53,6 +55,7 @@ class Fallbacks:
     ran: bool = False
     resized_by: dict[Hashable, Any] = field(default_factory=dict)
     left_device: dict[Hashable, torch.device] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
 
     def __call__(self, transform: Any, group: Group, reason: str, unpack: bool) -> Group:
         if self.strict:
@@ -137,7 +140,9 @@ class Fallbacks:
 
         # MONAI's own steps fail under a default device.
         with nullcontext() if given is None else users_default_device(), self._generators_for(transform):
-            data = self._anywhere(name_step(transform), call, data)
+            name, start = name_step(transform), time.perf_counter()
+            data = self._anywhere(name, call, data)
+            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
         if given is not None:
             data = self._without_buffers(data, given)
         after = _shapes(data[0] if isinstance(data, list) and data else data)

@@ -81,6 +81,11 @@ def is_library(part: Any) -> bool:
     return module_of(part).partition(".")[0] in _LIBRARIES
 
 
+def holds_foreign_code(step: Any) -> bool:
+    """Whether `step` may call a function of the user's."""
+    return any(callable(part) and not is_library(part) for part in reach(step))
+
+
 def _states(parts: list[Any]) -> dict[int, Any]:
     """Those of `parts` through which one step could change what another does, by their identities."""
     return {id(part): part for part in parts if isinstance(part, _STATEFUL)}

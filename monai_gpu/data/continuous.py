@@ -211,7 +211,7 @@ class ContinuousDataLoader(Loader["_Session"]):
         elif threads and isinstance(source, IterableDataset):
             count = min(count, 1)  # threads cannot be told apart to shard it
         init_fn, context = self.worker_init_fn, self.multiprocessing_context
-        return start_workers(PackingReader, split, source, count, threads, init_fn, context)
+        return start_workers(PackingReader, split, count, threads, init_fn, context)
 
 
 class _Session:

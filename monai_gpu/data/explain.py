@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -10,9 +11,11 @@ from torch.utils.data import IterableDataset
 from monai_gpu.batch.explain import explain_chain
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.cache_reads import copy_windows
+from monai_gpu.data.datasets.endings import Ending, Unfinished
 from monai_gpu.data.datasets.members import cached_steps, head_of, is_resident, members, tail_number
 from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.batch_maker import BatchMaker
+from monai_gpu.data.device.parts import Rows, rows_by_tail
 from monai_gpu.data.workers.reader import Item, Reader, Response
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
@@ -37,7 +40,8 @@ def explain_loader(
         lines = [f"{type(member).__name__}, per sample, in {place if workers else 'the loader thread'}"]
         if is_resident(member) and maker.tails and not workers:
             lines[0] += " (every item is in memory, so workers are not needed)"
-        lines += _head_lines(member)
+        ending = split.endings.get(id(member), Ending())
+        lines += _head_lines(member, ending)
         if budget:
             lines.append(f"Up to {format_size(budget)} of these items stay on the device, and skip all this next time")
         if samples is not None:
@@ -48,12 +52,13 @@ def explain_loader(
     return "\n\n".join(sections)
 
 
-def _head_lines(member: Any) -> list[str]:
-    if (head := head_of(member)) is None:
-        return ["  (the dataset's own code)"]
-    cached = cached_steps(member)
-    steps = [step for step in head.transforms if step is not copy_windows]
-    lines = [f"  {name_step(step)}{'  [cached]' if k < cached else ''}" for k, step in enumerate(steps)]
+def _head_lines(member: Any, ending: Ending) -> list[str]:
+    if not ending.chains:
+        return [f"  (the dataset's own code{ending.unsure and f', which is not split, as {ending.unsure}'})"]
+    cached, lines = cached_steps(member), []
+    for head in ending.chains:
+        steps = [one for one in head.transforms if getattr(one, "func", one) not in (copy_windows, Unfinished)]
+        lines += [f"  {name_step(step)}{'  [cached]' if k < cached else ''}" for k, step in enumerate(steps)]
     return lines or ["  (no steps)"]
 
 
@@ -75,11 +80,15 @@ def _tail_lines(maker: BatchMaker, response: Response) -> list[str]:
             f"The chain cannot be split at {name_step(response.deferred[0])}: the steps after it run per sample on the "
             "CPU, and the collated batch is copied. Pass them as device_transform= to run them on the device."
         )
-    if maker.tails and response.items:
-        samples = [item.sample for item in response.items]
-        chain = maker.chain_for(response.items[0].tail, samples).compose
-        plan = explain_chain(chain, lambda: Samples.of(samples, bool(chain.map_items)), maker.options)
-        lines += ["Then on whole batches, in the loader thread", *(f"  {line}" for line in plan.splitlines())]
+    if maker.tails and (items := [item for item in response.items or () if item.sample is not None]):
+        by_tail: dict[Any, Rows] = rows_by_tail(items) or {items[0].tail: [(0, item.sample) for item in items]}
+        for tail, rows in by_tail.items():
+            samples = [sample for _, sample in rows]
+            chain = maker.chain_for(tail, samples).compose
+            plan = explain_chain(chain, partial(Samples.of, samples, bool(chain.map_items)), maker.options)
+            if tail is not None and (reason := maker.tails[tail].cut.reason):
+                lines.append(f"The boundary is here, because {reason}.")
+            lines += ["Then on whole batches, in the loader thread", *(f"  {line}" for line in plan.splitlines())]
     elif maker.tails:
         lines.append("To see the device's steps, pass `samples`: this dataset is empty, or can only be read once.")
     elif maker.device is not None:

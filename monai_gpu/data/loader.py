@@ -16,12 +16,14 @@ from monai.data import get_track_meta, list_data_collate
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from monai_gpu.batch.engine import Options
+from monai_gpu.data.datasets.cuts import Placing
 from monai_gpu.data.datasets.members import is_resident, members
 from monai_gpu.data.datasets.repeatable import check_repeatable
 from monai_gpu.data.datasets.seeding import draw_epoch_seed
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.batch_maker import BatchMaker
+from monai_gpu.data.device.slow_steps import SlowSteps
 from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
 from monai_gpu.data.epoch import Epoch, Pipeline, ResumedEpoch, TaskFeed
 from monai_gpu.data.explain import explain_loader
@@ -79,6 +81,7 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
 
     collate_fn: Any = PartAttribute(collate_part)
     worker_init_fn: Any = PartAttribute(worker_init_part)
+    _warns_of_slow_steps = False
     _skipped_repeats = 0  # of the first batch, where accelerate skips steps
 
     def __init__(
@@ -123,9 +126,18 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
             raise TypeError("DataPipes are not supported. Use a monai.data.IterableDataset, which shards by worker.")
         parse_device(self.device)
         self._options()
-        split = SplitDataset(dataset)
+        split = self._split()
         self._follow(split)
         self._budget(split)
+
+    def _split(self) -> SplitDataset:
+        return SplitDataset(self.dataset, self._placing(), self.device_transform is None and not self._cache_bytes())
+
+    def _placing(self) -> Placing | None:
+        return None
+
+    def _cache_bytes(self) -> int:
+        return 0 if self.device_cache is None else parse_size(self.device_cache, "device_cache")
 
     def _follow(self, split: SplitDataset) -> None:
         """Show the checkpoints what may change from epoch to epoch."""
@@ -145,8 +157,7 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
 
     def _budget(self, split: SplitDataset) -> int:
         """The bytes that the device cache may take, once it is sure that keeping items changes no batch."""
-        budget = 0 if self.device_cache is None else parse_size(self.device_cache, "device_cache")
-        if budget:
+        if budget := self._cache_bytes():
             check_repeatable(split)
             if not split.cuts and self.device_transform is None and self.device is None:
                 raise ValueError(
@@ -177,7 +188,7 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
             ValueError: if the state is not one of ours, or is from the middle of an epoch of a different loader.
         """
         if state_dict != {}:  # as in torchdata
-            self._follow(SplitDataset(self.dataset))
+            self._follow(self._split())
             self._session.checkpoints.load(self, state_dict)
 
     def __iter__(self) -> Epoch | ResumedEpoch:  # type: ignore[override]
@@ -192,7 +203,7 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
             run.set_epoch(self)  # again, as the state may have been loaded only now
             session.checkpoints.catch_up(self, run.epoch)
         start = session.checkpoints.next_start(self, new_epoch=run is not None and run.begins_an_epoch)
-        split = SplitDataset(self.dataset)
+        split = self._split()
         budget = self._budget(split)
         maker = self._batch_maker(split, budget)
         cache = self._session.open_cache(budget, self.dataset, maker)
@@ -210,8 +221,10 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
                 tasks.skip(start.skipped)
             feed = TaskFeed(tasks, ahead=depth * max(count, 1) + slots + 1)
         session.stats = maker.stats
+        maker.slow_steps = SlowSteps(count, maker.stats, session.reported) if self._warns_of_slow_steps else None
 
-        settings = bool(maker.tails), vars(self)["collate_fn"], get_track_meta()  # without a tail, workers collate
+        # Without a tail, workers collate.
+        settings = [tail.cut.start for tail in maker.tails], vars(self)["collate_fn"], get_track_meta()
         snapshot = (
             Snapshot(self.dataset, indices=True, records=True, settings=settings) if self.persistent_workers else None
         )
@@ -231,7 +244,7 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
         Args:
             samples: outputs of the steps before the copy. By default the first batch is read to get some.
         """
-        split = SplitDataset(self.dataset)
+        split = self._split()
         budget = self._budget(split)
         maker = self._batch_maker(split, budget)
         count = self._worker_count(split, maker, None)
@@ -290,6 +303,4 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
             return Reader(split, None if maker.tails else maker.collate, self.drop_last, batched)
 
         threads, context = self.use_thread_workers, self.multiprocessing_context
-        return start_workers(
-            reader, split, self.dataset, count, threads, self._init_fn(), context, self.persistent_workers
-        )
+        return start_workers(reader, split, count, threads, self._init_fn(), context, self.persistent_workers)

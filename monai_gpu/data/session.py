@@ -23,6 +23,7 @@ class Session:
         self.stats = LoaderStats()
         self.streams = SideStreams()
         self.reported: set[str] = set()
+        self.tried: dict[int, tuple[Any, str | None]] = {}
         self.checkpoints = Checkpoints()
         self.cache: DeviceCache | None = None
         self.pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()

@@ -60,19 +60,18 @@ def check_timeout(timeout: float, num_workers: int) -> None:
 def start_workers(
     reader: Callable[[SplitDataset], Reader],
     split: SplitDataset,
-    source: Any,
     count: int,
     in_threads: bool,
     init_fn: InitFn,
     context: Any,
     persistent: bool = False,
 ) -> Workers:
-    """`count` workers, or with 0 the producer thread itself. Further threads split the dataset `source` anew."""
+    """`count` workers, or with 0 the producer thread itself. Further threads get a split of their own."""
     join_overdue()  # a dataset need not bear two readers at once
     if count == 0:
         return InlineWorker(reader(split))
     if in_threads:
-        splits = [split, *(SplitDataset(source) for _ in range(count - 1))]
+        splits = [split, *(split.again() for _ in range(count - 1))]
         return ThreadWorkers([reader(one) for one in splits], init_fn)
     return ProcessWorkers(reader(split), count, init_fn, context, persistent)
 

@@ -14,6 +14,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 from monai_gpu.batch.steps import is_plain
 
 RECORDS = 1000  # a longer list or dict is data, and is not searched for transforms
+CUT_ATTRIBUTE = "_monai_gpu_chain"  # in the copy of any other dataset, it names the chain that ends its items
 ANNOTATIONS = ("labels", "seg_files", "targets")  # lists that go with a dataset's files, entry for entry
 
 
@@ -51,7 +52,7 @@ def locate_all(dataset: Any, indices: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 def head_of(member: Any) -> Compose | None:
     """The chain that a member runs as the last thing it does to an item, if it is known to have one."""
-    name = chain_attribute(member)
+    name = chain_attribute(member) or getattr(member, "__dict__", {}).get(CUT_ATTRIBUTE)
     return getattr(member, name) if name else None
 
 
@@ -61,8 +62,8 @@ def tail_number(member: Any) -> int | None:
 
 
 def item_seed(member: Any) -> int | None:
-    """The seed for the tail of the item just read, for the one dataset that reseeds its chain per item."""
-    return member._seed if isinstance(member, md.ImageDataset) else None
+    """The seed for the tail of the item just read, for the datasets that reseed their chains per item."""
+    return member._seed if isinstance(member, md.ImageDataset | md.ArrayDataset) else None
 
 
 def skip_item(member: Any) -> int | None:
@@ -83,7 +84,7 @@ def record_of(member: Any, index: Any) -> Any:
 
 def records_of(member: Any) -> list[tuple[Any, ...]]:
     """For each item in turn, the objects that it is made from as of now. Empty if they cannot be looked up."""
-    if _runs(member, md.Dataset, "__getitem__") and isinstance(member.data, md.Dataset):
+    if runs(member, md.Dataset, "__getitem__") and isinstance(member.data, md.Dataset):
         return records_of(member.data)
     listed = member if type(member) in (list, tuple) else _listed(member)
     records = [(*record, *record.values()) if type(record) is dict else (record,) for record in listed]
@@ -101,6 +102,8 @@ def _listed(member: Any) -> Any:
 
 def cached_steps(member: Any) -> int:
     """How many of the leading steps of its chain a member keeps the result of."""
+    if isinstance(member, md.GridPatchDataset):
+        return member.first_random or 0 if member.cache else 0
     if (head := head_of(member)) is None or not isinstance(member, md.CacheDataset | md.PersistentDataset):
         return 0
     if isinstance(member, md.CacheNTransDataset):
@@ -111,11 +114,16 @@ def cached_steps(member: Any) -> int:
 
 def is_resident(member: Any) -> bool:
     """Whether reading an item is a mere look-up in memory, which a worker could only add a copy to."""
-    if not _runs(member, md.Dataset, "__getitem__") or (head := head_of(member)) is None:
+    return holds_in_memory(member) and cached_steps(member) == len(head_of(member).transforms)  # type: ignore[union-attr]
+
+
+def holds_in_memory(member: Any) -> bool:
+    """Whether a member has all its items at hand, as they are after its cached steps."""
+    if not runs(member, md.Dataset, "__getitem__") or head_of(member) is None:
         return False
     if not isinstance(member, md.CacheDataset):
-        return not head.transforms and type(member.data) in (list, tuple) and _runs(member, md.Dataset, "_transform")
-    return cached_steps(member) == len(head.transforms) and not member.runtime_cache and member.cache_num >= len(member)
+        return type(member.data) in (list, tuple) and runs(member, md.Dataset, "_transform")
+    return not member.runtime_cache and member.cache_num >= len(member)
 
 
 def items_in_memory(member: Any) -> Sequence[Any] | None:
@@ -125,16 +133,16 @@ def items_in_memory(member: Any) -> Sequence[Any] | None:
     return member._cache if isinstance(member, md.CacheDataset) else member.data
 
 
-def _runs(dataset: Any, cls: type, method: str) -> bool:
+def runs(dataset: Any, cls: type, method: str) -> bool:
     return isinstance(dataset, cls) and getattr(type(dataset), method) is getattr(cls, method)
 
 
 def selects(dataset: Any) -> bool:
-    return _runs(dataset, Subset, "__getitem__") and _runs(dataset, Subset, "__getitems__")
+    return runs(dataset, Subset, "__getitem__") and runs(dataset, Subset, "__getitems__")
 
 
 def joins(dataset: Any) -> bool:
-    stock = _runs(dataset, ConcatDataset, "__getitem__") or _runs(dataset, ChainDataset, "__iter__")
+    stock = runs(dataset, ConcatDataset, "__getitem__") or runs(dataset, ChainDataset, "__iter__")
     return stock and not hasattr(dataset, "__getitems__")
 
 
@@ -142,15 +150,15 @@ def chain_attribute(dataset: Any) -> str | None:
     """Name the attribute whose ``Compose`` has the last word on each item. An override may do more, and is left be."""
     if hasattr(dataset, "__getitems__"):
         return None
-    name = "patch_transform" if _runs(dataset, md.PatchDataset, "__iter__") else "transform"
-    if _runs(dataset, md.Dataset, "__getitem__"):
-        known = any(_runs(dataset, cls, "_transform") for cls in (md.Dataset, md.CacheDataset)) or (
-            _runs(dataset, md.PersistentDataset, "_transform")
-            and any(_runs(dataset, cls, "_post_transform") for cls in (md.PersistentDataset, md.CacheNTransDataset))
+    name = "patch_transform" if runs(dataset, md.PatchDataset, "__iter__") else "transform"
+    if runs(dataset, md.Dataset, "__getitem__"):
+        known = any(runs(dataset, cls, "_transform") for cls in (md.Dataset, md.CacheDataset)) or (
+            runs(dataset, md.PersistentDataset, "_transform")
+            and any(runs(dataset, cls, "_post_transform") for cls in (md.PersistentDataset, md.CacheNTransDataset))
         )
-    elif _runs(dataset, md.ImageDataset, "__getitem__"):
+    elif runs(dataset, md.ImageDataset, "__getitem__"):
         known = dataset.seg_files is None and dataset.image_only
     else:
         streams = (md.IterableDataset, md.ShuffleBuffer, md.CSVIterableDataset, md.PatchDataset)
-        known = any(_runs(dataset, cls, "__iter__") for cls in streams)
+        known = any(runs(dataset, cls, "__iter__") for cls in streams)
     return name if known and is_plain(getattr(dataset, name, None)) else None

@@ -5,49 +5,42 @@ from __future__ import annotations
 import copy
 import types
 import weakref
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import monai.data as md
 import numpy as np
 import torch
-from monai.transforms import Compose, Randomizable, Transform
+from monai.transforms import Randomizable, Transform
 from torch.utils.data import ChainDataset, ConcatDataset
 
 from monai_gpu.batch.single.compose import fusing
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.cache_reads import copy_after_crop
+from monai_gpu.data.datasets.cuts import Cut, Placing, cuts_of
+from monai_gpu.data.datasets.endings import Ending
 from monai_gpu.data.datasets.marks import Assignments
 from monai_gpu.data.datasets.members import (
+    CUT_ATTRIBUTE,
     RECORDS,
     cached_steps,
-    chain_attribute,
     joins,
     selects,
 )
 from monai_gpu.data.datasets.persistent import map_files
 from monai_gpu.data.datasets.seeding import Place, Seeder, draws
 from monai_gpu.tracing.clone import Cloner
-from monai_gpu.transforms.device import Boundary
-from monai_gpu.transforms.valid_crop import viewing_last
 
 _OPAQUE = (torch.Tensor, np.ndarray, type, types.ModuleType, types.FunctionType, types.MethodType)
 _ORIGINALS = 1 << 30  # a salt that no tail has
 
 
-@dataclass(frozen=True)
-class Cut:
-    """A chain of the user's whose steps from ``start`` on are left to the loader."""
-
-    chain: Compose
-    start: int
-    place: Place
-
-
 class SplitDataset:
     """A dataset that shares the user's data and caches, but has its own transforms, without their tails.
 
-    Only objects that lead to a transform are copied, and only shallowly.
+    Only objects that lead to a transform are copied, and only shallowly. The other arguments are `cuts_of`'s.
 
     Attributes:
         dataset: the copy to read from.
@@ -55,10 +48,13 @@ class SplitDataset:
         chains: the user's outermost random chains, with their places.
         steps: all the user's transforms that were cloned.
         assignments: what the clones assign to themselves.
+        endings: by the identity of a member of the copy, its `Ending`, with the copy's chains.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        builder = _Builder()
+    def __init__(self, dataset: Any, placing: Placing | None = None, any_dataset: bool = False) -> None:
+        builder = _Builder(partial(cuts_of, placing=placing, any_dataset=any_dataset))
+        self.again = partial(SplitDataset, dataset, placing, any_dataset)
+        self.endings = builder.endings
         self.dataset = builder.copy(dataset, Place(), reachable=True)[0]
         self.cuts, self.chains, self._copies = builder.cuts, builder.chains, builder.copies
         self.steps = [original for original, _ in builder.clone.pairs]
@@ -107,20 +103,23 @@ class _Builder:
     that the object's items get to the loader untouched, so that its tail may be run later.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cuts_of: Callable[[Any], tuple[Ending, list[Cut]]]) -> None:
+        self.endings: dict[int, Ending] = {}
+        self._cuts_of = cuts_of
+        self._wanted: dict[int, Cut | None] = {}  # for the chains of the member at hand, and what lies on the way
         self.cuts: list[Cut] = []
         self.chains: list[tuple[Any, Place]] = []
         self.targets: list[tuple[Any, Any, Place]] = []
         self.clone = Cloner()
         self.copies: list[tuple[Any, Any, dict[str, Any]]] = []
-        self._seen: dict[tuple[int, bool], Any] = {}
+        self._seen: dict[tuple[int, bool, Cut | None], Any] = {}
 
     def copy(self, item: Any, place: Place, reachable: bool = False) -> tuple[Any, Place]:
         if type(item) not in (list, tuple, dict) and (isinstance(item, _OPAQUE) or not hasattr(item, "__dict__")):
             return item, place
         if type(item) in (list, tuple, dict) and len(item) > RECORDS:
             return item, place
-        key = id(item), reachable
+        key = id(item), reachable, self._wanted.get(id(item)) if reachable else None
         if key in self._seen:
             return self._seen[key], place
         self._seen[key] = item  # ends cycles
@@ -142,7 +141,7 @@ class _Builder:
         for i, item in enumerate(items):
             if type(item) is not dict:  # a record
                 start = replace(place, member=(*place.member, len(place.member), i)) if joined and i else place
-                twin, end = self.copy(item, start, reachable and joined)
+                twin, end = self.copy(item, start, reachable and (joined or id(item) in self._wanted))
                 if twin is not item:
                     changed[i] = twin
                 if end != start:
@@ -153,31 +152,44 @@ class _Builder:
         twin: Any = self.clone(fusing(transform) if is_plain(transform) else transform)
         # A step that several members share has one stream for them all, from the seed that MONAI gives it last.
         place = replace(given, member=()) if self.clone.shares else given
-        if reachable and (start := _boundary_index(transform)) is not None:
-            twin.transforms = viewing_last(twin.transforms[:start])  # `Compose(...)` would reseed the steps
-            twin.tail_number = len(self.cuts)
-            self.cuts.append(Cut(transform, start, place))
+        if reachable and (cut := self._wanted.get(id(transform))) is not None:
+            twin.transforms = cut.head(twin.transforms, len(self.cuts))  # `Compose(...)` would reseed the steps
+            twin.tail_number = None if cut.is_part else len(self.cuts)
+            self.cuts.append(replace(cut, place=place))
         self.targets.append((transform, twin, place))
         if draws(transform):
             self.chains.append((transform, place))
         return twin, _next(given) if hasattr(transform, "set_random_state") else given
 
     def _object(self, item: Any, place: Place, reachable: bool) -> tuple[Any, Place]:
+        if not reachable or id(item) in self._wanted or selects(item) or joins(item):
+            return self._attributes(item, place, reachable, "dataset" if selects(item) else None)
+        ending, cuts = self._cuts_of(item)
+        self._wanted = dict.fromkeys(map(id, (*ending.way, *ending.chains))) | {id(cut.chain): cut for cut in cuts}
+        twin, after = self._attributes(item, place, bool(ending.chains), ending.whole)
+        heads = tuple(self._seen[id(chain), True, self._wanted[id(chain)]] for chain in ending.chains)
+        self.endings[id(twin)], self._wanted = ending._replace(chains=heads), {}
+        return twin, after
+
+    def _attributes(self, item: Any, place: Place, reachable: bool, whole: str | None) -> tuple[Any, Place]:
+        """`whole` names the attribute that gives the object's items, if one alone does."""
         seeds_itself = hasattr(type(item), "set_random_state")
         inner = replace(place, offset=None) if seeds_itself else place
-        through = ("dataset" if selects(item) else chain_attribute(item)) if reachable else None
+        through = whole if reachable else None
         changes = {}
         for name, value in list(vars(item).items()):
             if name == "datasets" and isinstance(item, ConcatDataset | ChainDataset) and type(value) in (list, tuple):
                 twin, inner = self._sequence(value, inner, reachable and joins(item), joined=True)
             else:
-                twin, inner = self.copy(value, inner, name == through)
+                twin, inner = self.copy(
+                    value, inner, name == through if whole else reachable and id(value) in self._wanted
+                )
             if twin is not value:
                 changes[name] = twin
         if not changes and not seeds_itself:
             return item, place
-        if through and isinstance(item, md.CacheNTransDataset):
-            _check_cache_ends_in_head(item)
+        if through and not selects(item):
+            changes[CUT_ATTRIBUTE] = through
         if isinstance(item, md.SmartCacheDataset):
             changes.update(_update_lock=None, _replace_mgr=None)  # a copy never updates, and these do not pickle
         twin = _shallow_copy(item)
@@ -216,17 +228,3 @@ def _rebound(value: Any, original: Any, twin: Any) -> Any:
 
 def _next(place: Place) -> Place:
     return place if place.offset is None else replace(place, offset=place.offset + 1)
-
-
-def _boundary_index(chain: Any) -> int | None:
-    steps = chain.transforms if is_plain(chain) else ()
-    return next((i for i, step in enumerate(steps) if isinstance(step, Boundary)), None)
-
-
-def _check_cache_ends_in_head(dataset: md.CacheNTransDataset) -> None:
-    start = _boundary_index(dataset.transform)
-    if start is not None and dataset.cache_n_trans > start:
-        raise ValueError(
-            f"cache_n_trans={dataset.cache_n_trans} caches the copy to the device, which is step {start + 1}. "
-            f"Use cache_n_trans={start} or less, or move the copy further down the chain."
-        )

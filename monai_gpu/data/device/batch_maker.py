@@ -18,6 +18,8 @@ from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.item_errors import name_item
 from monai_gpu.data.datasets.marks import Assignments, Marker
 from monai_gpu.data.datasets.seeding import transforms_in
+from monai_gpu.data.device.parts import Rows, finish_parts
+from monai_gpu.data.device.slow_steps import SlowSteps
 from monai_gpu.data.device.streams import Handoff, SideStreams
 from monai_gpu.data.device.tail import Tail, choose_device, must_take_turns
 from monai_gpu.data.device.upload import upload_batch
@@ -43,10 +45,11 @@ class BatchMaker:
     Attributes:
         dataset: the split's dataset, to name items by.
         tails: one for each cut.
-        from_dataset: whether they were cut from the dataset's chains. Then they say what is copied; otherwise all is.
+        from_dataset: whether they were cut from the dataset's chains. The user's boundaries then say what is copied.
         device: the loader's argument.
         reported: what this loader has warned of.
         through: if set, is called with a response's items and the function that finishes them, and returns the batch.
+        slow_steps: if set, is told how long the steps that fall back take.
     """
 
     dataset: Any
@@ -60,12 +63,17 @@ class BatchMaker:
     reported: set[str]
     stats: LoaderStats = field(default_factory=LoaderStats)
     through: Callable[[list[Item], Callable[[list[Item]], Finished]], Finished] | None = None
+    slow_steps: SlowSteps | None = None
 
     def __post_init__(self) -> None:
         self._device = self.tails[0].device if self.tails else None
         if self._device is None and self.device is not None:
             self._device = choose_device([], self.device)
         self._interpreter = 0.0
+        self.in_parts = any(tail.cut.is_part for tail in self.tails)
+        self._copies_all = not self.from_dataset or any(
+            tail.cut.reason or tail.cut.is_part or tail.cut.copies for tail in self.tails
+        )
         self._take_turns = must_take_turns(self.tails)
 
     def begin(self, seed: int, stored: Mapping[str, Any] | None = None) -> None:
@@ -102,9 +110,9 @@ class BatchMaker:
         with self.streams.running(device, batch if response.items is None else [one.sample for one in response.items]):
             if response.items is not None:
                 with profiled("monai_gpu.device_transforms"):
-                    run = self._run_tails
+                    run = self._run_parts if self.in_parts else self._run_tails
                     batch, in_metadata = self.through(response.items, run) if self.through else run(response.items)
-            if not self.from_dataset:
+            if self._copies_all:
                 with profiled("monai_gpu.copy"):
                     batch = upload_batch(batch, device)
             return Handoff(batch, device, in_metadata)
@@ -132,7 +140,29 @@ class BatchMaker:
             samples = [items[number].sample for number in numbers]
             chain, seeded = self.chain_for(tail, samples), any(items[number].seed is not None for number in numbers)
             engine.trace(chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None)
-        return engine.collate(self.collate if len(present) == len(items) else collate_with_gaps), engine.device_data()
+        batch = self._collated(engine, self.collate if len(present) == len(items) else collate_with_gaps)
+        return batch, engine.device_data()
+
+    def _run_parts(self, items: list[Item]) -> Finished:
+        def run(tail: int, rows: Rows, collate: Collate) -> Any:
+            def describe(row: int) -> str:
+                return name_item(self.dataset, items[rows[row][0]].index, rows[row][1])
+
+            def seed(row: int) -> None:
+                if (own := items[rows[row][0]].seed) is not None and (not row or rows[row - 1][0] != rows[row][0]):
+                    self.tails[tail].seed_item(own)
+
+            engine, parts = Engine(self.options, describe, self.reported), [part for _, part in rows]
+            chain, seeded = self.tails[tail].chain(parts), any(item.seed is not None for item in items)
+            engine.trace(chain, Samples.of(parts, bool(chain.compose.map_items)), seed if seeded else None)
+            return self._collated(engine, collate)
+
+        return finish_parts(items, run, self.collate), None
+
+    def _collated(self, engine: Engine, collate: Collate) -> Any:
+        if self.slow_steps is not None:
+            self.slow_steps.add(engine.tracer.fallbacks.seconds)
+        return engine.collate(collate)
 
     def _by_tail(self, items: list[Item], numbers: list[int]) -> list[tuple[int | None, list[int]]]:
         """Each tail gets its items at once, as it may mix them. But tails that share a step take turns in order."""

@@ -14,8 +14,9 @@ from monai.transforms import Compose
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.steps import bind, is_plain
+from monai_gpu.data.datasets.cuts import Cut
 from monai_gpu.data.datasets.seeding import Place, Seeder
-from monai_gpu.data.datasets.split import Cut, SplitDataset
+from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.tracing.clone import Cloner
 from monai_gpu.tracing.reading import can_trace
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
@@ -42,7 +43,7 @@ class Tail:
     """
 
     def __init__(self, cut: Cut, device: torch.device, number: int, clone: Cloner) -> None:
-        known = len(clone.pairs)
+        self.cut, known = cut, len(clone.pairs)
         self._whole = clone(cut.chain)
         self.shares, self.pairs = clone.shares, clone.pairs[known:]
         self.steps = tuple(self._whole.transforms[cut.start :])
@@ -65,7 +66,7 @@ class Tail:
 
     def chain(self, samples: Sequence[Any]) -> Chain:
         """The boundary and the steps after it."""
-        keys = None if self.boundary is not None else _keys_to_copy(samples, bool(self.steps))
+        keys = None if self.boundary is not None else _keys_to_copy(samples, bool(self.steps), self.cut)
         if keys not in self._chains or not self._chains[keys].is_current():
             steps = self.steps if self.boundary is not None else (self._copy_of(keys), *self.steps)
             self._chains[keys] = Chain(_with_steps(self._whole, steps), self._global_draws)
@@ -140,14 +141,14 @@ def _with_steps(chain: Compose, steps: tuple[Any, ...]) -> Compose:
     return twin
 
 
-def _keys_to_copy(samples: Sequence[Any], has_steps: bool) -> tuple[Hashable, ...] | None:
+def _keys_to_copy(samples: Sequence[Any], has_steps: bool, cut: Cut) -> tuple[Hashable, ...] | None:
     """The keys under which `samples` hold arrays, or None if they are no dictionaries."""
     flat = [sample for item in samples for sample in (item if isinstance(item, list) else [item])]
     if isinstance(flat[0], Mapping):
         # Precomputed crop centres ("label_fg_indices") are for the host to choose from.
         found = {key: None for sample in flat for key, value in sample.items() if can_trace(value) or is_numeric(value)}
         keys = tuple(key for key in found if not str(key).endswith("_indices"))
-        if not keys:
+        if not keys and cut.reason is None:
             raise ValueError(f"device_transform needs tensors or arrays, but none of {list(flat[0])} is one.")
         return keys
     if isinstance(flat[0], tuple) and has_steps:

@@ -172,7 +172,7 @@ def _fetch(dataset: Any, index: Any) -> Item:
         return Item(sample, index)
     member = locate(dataset, index)[0]
     tail = tail_number(member)
-    return Item(sample, index, tail, None if tail is None else item_seed(member))
+    return Item(sample, index, tail, item_seed(member))
 
 
 def _fetch_together(dataset: Any, task: Task) -> Any:

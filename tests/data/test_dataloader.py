@@ -1,0 +1,135 @@
+"""`DataLoader` finds the boundary itself, and gives MONAI's batches wherever that is."""
+
+import time
+
+import monai.data as md
+import monai.transforms as mt
+import pytest
+import torch
+from torch.utils.data import ConcatDataset
+
+from monai_gpu import CopyToDeviced, DataLoader, RandMixUpd
+from monai_gpu.batch.order import holds_foreign_code
+from monai_gpu.data.placement import _why_it_falls_back
+from monai_gpu.utils.errors import name_step
+from tests.data.resuming.support import assert_resumes, dataset
+from tests.data.support import KEYS, assert_same, draws, ids, seeded, shift, stock_epoch, volumes, zeros
+from tests.parity.table import ROWS
+
+
+def load():
+    return mt.LoadImaged(KEYS, ensure_channel_first=True)
+
+
+def crop():
+    return mt.RandCropByPosNegLabeld(KEYS, "label", (5, 5, 5), num_samples=2)
+
+
+def flip():
+    return mt.RandFlipd(KEYS, 0.5, 0)
+
+
+def own():
+    return mt.Lambdad("image", lambda x: torch.as_tensor(x.numpy() ** 2))
+
+
+def scale():
+    return mt.ScaleIntensityd("image")
+
+
+def spline():
+    return mt.RandAffined("image", prob=1.0, rotate_range=0.3, mode=3)
+
+
+def twice():
+    return [step := shift("image"), flip(), own(), flip(), step, flip()]
+
+
+def cached(data, chain):
+    return md.CacheDataset(data, chain, progress=False)
+
+
+def half_cached(data, chain):
+    return md.CacheDataset(data, chain, cache_rate=0.5, progress=False)
+
+
+PLACES = {
+    "reading": (md.Dataset, lambda: [load(), scale(), flip()], 1, "read the files"),
+    "crop of a file": (md.Dataset, lambda: [load(), scale(), crop(), flip()], 3, "send only what RandCropByPos"),
+    "resize": (md.Dataset, lambda: [load(), mt.Resized(KEYS, (4, 4, 4)), scale(), flip()], 2, "send only what Resized"),
+    "cached": (cached, lambda: [load(), scale(), crop(), flip()], 2, "cached, and the items are in memory"),
+    "partly cached": (half_cached, lambda: [load(), scale(), crop(), flip()], 3, "send only"),
+    "own code first": (cached, lambda: [load(), flip(), own(), crop(), flip()], 4, "send only"),
+    "own code between": (cached, lambda: [load(), crop(), own(), flip()], 3, "Lambdad(image) cannot be fused"),
+    "own code last": (cached, lambda: [load(), crop(), flip(), own()], 4, "Lambdad(image) cannot be fused"),
+    "arguments": (cached, lambda: [load(), flip(), spline(), flip()], 3, "RandAffined(image) cannot be fused"),
+    "nested": (cached, lambda: [load(), mt.OneOf([own(), flip()]), mt.OneOf([scale(), flip()])], 2, "Lambdad"),
+    "one step twice": (cached, lambda: [load(), *twice()], 6, "has a random step of an earlier one"),
+}
+
+
+@pytest.mark.parametrize("name", PLACES)
+def test_the_boundary_is_placed_by_the_rule_and_changes_no_batch(name, scans):
+    kind, steps, start, reason = PLACES[name]
+    data, options = kind(scans, mt.Compose(steps())), {"batch_size": 2, "shuffle": True}
+    loader = DataLoader(data, 1, device="cpu", generator=seeded(), **options)
+    assert [cut.start for cut in loader._split().cuts] == [start]
+    assert reason in (plan := loader.explain())
+    assert "falls back" not in plan
+    assert_same(list(loader), stock_epoch(data, num_workers=1, **options))
+
+
+def test_no_step_that_is_fused_is_taken_for_one_that_falls_back():
+    steps = [row.transform(form, rank) for row in ROWS for form in row.forms for rank in row.ranks]
+    steps = [
+        step for step in steps if not isinstance(step, mt.LoadImage | mt.LoadImaged) and not holds_foreign_code(step)
+    ]
+    assert {name_step(step): why for step in steps if (why := _why_it_falls_back(step))} == {}
+
+
+def test_all_arrays_arrive_also_from_members_without_a_chain():
+    data = ConcatDataset([md.Dataset(zeros(2), mt.Compose([shift()])), zeros(2)])
+    (batch,) = DataLoader(data, batch_size=4, device="meta", track_meta=False)
+    assert [(value.is_meta, len(value)) for value in batch.values()] == [(True, 4)] * 2
+
+
+def test_an_explicit_boundary_or_tail_is_obeyed_and_no_device_means_none():
+    chain = [mt.RandSpatialCropd(KEYS, 4), flip()]
+    explicit = md.Dataset(volumes(), mt.Compose([*chain, CopyToDeviced(KEYS), own()]))
+    assert [cut.start for cut in DataLoader(explicit, device="cpu")._split().cuts] == [2]
+    for options in ({}, {"device": "cpu", "device_transform": flip()}):
+        assert not DataLoader(md.Dataset(volumes(), mt.Compose(chain)), **options)._split().cuts
+
+
+def test_mixing_and_the_device_cache_come_after_the_boundary(scans):
+    mixed = md.Dataset(scans, mt.Compose([load(), RandMixUpd("image"), own()]))
+    assert "RandMixUpd(image) needs the whole batch" in DataLoader(mixed, batch_size=2, device="cpu").explain()
+    data = md.Dataset(scans, mt.Compose([load(), scale(), crop(), own()]))
+    loader = DataLoader(data, batch_size=2, device="cpu", device_cache="1MB", generator=seeded())
+    assert_same(list(loader), stock_epoch(data, batch_size=2, num_workers=1))
+    assert (len(list(loader)), loader.stats.cache_hits) == (2, 4)
+
+
+def test_lazy_steps_are_not_parted(scans):
+    steps = [load(), mt.RandRotated(KEYS, 0.3, prob=1.0), mt.RandSpatialCropd(KEYS, 4), mt.RandZoomd(KEYS, 1.0)]
+    assert DataLoader(md.Dataset(scans, mt.Compose(steps, lazy=True)), device="cpu")._split().cuts[0].start == 1
+
+
+def test_placing_runs_no_code_of_the_users_and_takes_no_draw():
+    calls, data = [], zeros(4)
+    chain = mt.Compose([mt.Lambdad("x", lambda x: calls.append(1) or x), shift()])
+    before = torch.get_rng_state()
+    loader = DataLoader(md.Dataset(data, chain), device="cpu")
+    assert torch.equal(before, torch.get_rng_state())
+    assert (ids(loader), len(calls)) == ([0, 1, 2, 3], 4)
+
+
+def test_it_resumes(determinism):
+    steps = lambda: [shift(), mt.Lambdad("x", abs), shift()]  # noqa: E731
+    assert_resumes(lambda: DataLoader(md.Dataset(zeros(14), steps()), 2, batch_size=2, shuffle=True, device="cpu"))
+
+
+def test_one_warning_if_a_step_after_an_explicit_boundary_limits_it(recwarn):
+    loader = DataLoader(dataset(8, tail=[mt.Lambdad("x", lambda x: time.sleep(0.05) or x)]))
+    assert draws(loader) + draws(loader) == [0] * 16
+    assert [str(warning.message)[:30] for warning in recwarn] == ["Lambdad(x) limits this loader."]
