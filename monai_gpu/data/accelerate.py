@@ -6,7 +6,8 @@ So two names in its module are replaced. They act as before, unless `worker_init
 from __future__ import annotations
 
 import sys
-from functools import wraps
+from collections.abc import Mapping
+from functools import partial, wraps
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -26,9 +27,15 @@ def lead_accelerate() -> None:
         ours = _source(kwargs) is not None
         stock(self, dataset, use_stateful_dataloader and not ours, *args, **kwargs)  # ours needs no torchdata
         self.use_stateful_dataloader = use_stateful_dataloader
-        if ours and not use_stateful_dataloader:
-            # Else it would store a state for each batch. Asked for one, it would be a batch ahead of the loop.
-            self._update_state_dict, self.state_dict = _ignore, _refuse_state
+        if not ours:
+            return
+        dispatches = type(self) is module.DataLoaderDispatcher and module.PartialState().num_processes > 1
+        if dispatches or not use_stateful_dataloader:
+            # A state would be ahead of the loop, and storing one for each batch would be for nothing.
+            setting = "dispatch_batches=False" if use_stateful_dataloader else "use_stateful_dataloader=True"
+            self._update_state_dict, self.state_dict = _ignore, partial(_refuse_state, setting)
+        else:
+            self._update_state_dict, self.load_state_dict = partial(_note_state, self), partial(_load_state, self)
 
     module.DataLoader, module.DataLoaderAdapter.__init__ = _AnyLoader, adapt
 
@@ -37,8 +44,20 @@ def _ignore() -> None:
     pass
 
 
-def _refuse_state() -> None:
-    raise RuntimeError("To resume a prepared loader, use DataLoaderConfiguration(use_stateful_dataloader=True).")
+def _refuse_state(setting: str) -> None:
+    raise RuntimeError(f"To resume a prepared loader of monai_gpu, use DataLoaderConfiguration({setting}).")
+
+
+def _note_state(prepared: Any) -> None:
+    """Accelerate's own count of epochs, which it gives the samplers, is stored beside our state."""
+    epoch = getattr(prepared, "iteration", 0) + prepared.end_of_dataloader
+    prepared.dl_state_dict = prepared.base_dataloader.state_dict() | {"iteration": epoch}
+
+
+def _load_state(prepared: Any, state: Mapping[str, Any]) -> None:
+    prepared.base_dataloader.load_state_dict(state)
+    if state:
+        prepared.dl_state_dict, prepared.iteration = dict(state), state.get("iteration", 0)
 
 
 def _source(arguments: dict[str, Any]) -> Any:

@@ -162,6 +162,7 @@ class ContinuousDataLoader(Loader["_Session"]):
         check_timeout(self.timeout, self.num_workers)
         split = SplitDataset(dataset)
         cuts_for(split, self.device_transform)
+        split.check_limits()
         check_split(split, "ContinuousDataLoader")
         return split
 

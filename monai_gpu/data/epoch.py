@@ -160,6 +160,7 @@ class Epoch:
 
     def __next__(self) -> Any:
         if self._ended and not self._repeated:
+            self._progress.finished |= self._progress.complete
             raise StopIteration
         if threading.get_ident() in pausing_threads():
             raise RuntimeError("A paused loader makes no batches. Take the batch before `with loader.paused()`.")
@@ -191,7 +192,7 @@ class Epoch:
         self._progress.repeats += 1
         if len(self._repeated) == 1:
             self._progress.consume(*self._taken)
-            self._progress.finished = self._last
+            self._progress.complete = self._last
         self._on_step()
         return self._repeated.pop()
 
@@ -216,15 +217,11 @@ class Epoch:
 
 
 class ResumedEpoch:
-    """An epoch that starts with its first batch. Lightning makes the iterator before it tells samplers their epoch.
+    """An epoch that starts with its first batch. Lightning makes the iterator before it tells samplers their epoch."""
 
-    Args:
-        start: gives the rest of the stored epoch, or if called again a new one.
-    """
-
-    def __init__(self, start: Callable[[], Epoch], owner: Any) -> None:
+    def __init__(self, start: Callable[[], Epoch | None], owner: Any) -> None:
         self._start, self._owner = start, owner
-        self._epoch: Epoch | None = None
+        self._batches: Iterator[Any] | None = None
         self._closed = False
 
     def __iter__(self) -> ResumedEpoch:
@@ -234,17 +231,15 @@ class ResumedEpoch:
         return len(self._owner)
 
     def __next__(self) -> Any:
-        if self._epoch is None:
+        if self._batches is None:
             if self._closed:
                 raise RuntimeError(_CLOSED)
-            self._closed = True
-            self._epoch = self._start()
-            for batch in self._epoch:
-                return batch
-            self._epoch = self._start()  # an iterable dataset had given its last batch, which the state could not tell
-        return next(self._epoch)
+            self._closed = True  # in case it fails to start
+            epoch = self._start()
+            self._batches = iter(()) if epoch is None else epoch
+        return next(self._batches)
 
     def close(self) -> None:
         self._closed = True
-        if self._epoch is not None:
-            self._epoch.close()
+        if isinstance(self._batches, Epoch):
+            self._batches.close()

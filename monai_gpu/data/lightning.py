@@ -31,8 +31,9 @@ class Run:
         return int(self._trainer.current_epoch)
 
     @property
-    def begins_an_epoch(self) -> bool:
-        return not self._loop.epoch_loop.batch_progress.current.ready
+    def trained(self) -> int:
+        """How many steps of that epoch."""
+        return int(self._loop.epoch_loop.batch_progress.current.ready)
 
     def set_epoch(self, loader: Any) -> None:
         for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):

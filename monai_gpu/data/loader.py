@@ -31,6 +31,7 @@ from monai_gpu.data.lightning import Run, resumed_run
 from monai_gpu.data.parts import PartAttribute, collate_part, worker_init_part
 from monai_gpu.data.resident.cache import CacheEpoch
 from monai_gpu.data.resident.packing import PackingReader
+from monai_gpu.data.resuming.checkpoints import Start
 from monai_gpu.data.resuming.tasks import Tasks
 from monai_gpu.data.session import Session
 from monai_gpu.data.stats import LoaderStats
@@ -127,6 +128,7 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
         parse_device(self.device)
         self._options()
         split = self._split()
+        split.check_limits()
         self._follow(split)
         self._budget(split)
 
@@ -189,20 +191,24 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
         """
         if state_dict != {}:  # as in torchdata
             self._follow(self._split())
-            self._session.checkpoints.load(self, state_dict)
+            self._session.checkpoints.load(self, state_dict, may_move_on=resumed_run(self) is not None)
 
     def __iter__(self) -> Epoch | ResumedEpoch:  # type: ignore[override]
         if (run := resumed_run(self)) or self._session.checkpoints.loaded:
-            return ResumedEpoch(partial(self._start, run), self)
-        return self._start(None)
+            return ResumedEpoch(partial(self._resume, run), self)
+        return self._start(Start())
 
-    def _start(self, run: Run | None) -> Epoch:
-        started, session = time.perf_counter(), self._session
+    def _resume(self, run: Run | None) -> Epoch | None:
+        session = self._session
         if run is not None:
             self.load_state_dict(run.take_state(self))
             run.set_epoch(self)  # again, as the state may have been loaded only now
             session.checkpoints.catch_up(self, run.epoch)
-        start = session.checkpoints.next_start(self, new_epoch=run is not None and run.begins_an_epoch)
+        start = session.checkpoints.next_start(self, None if run is None else run.trained)
+        return None if start is None else self._start(start)
+
+    def _start(self, start: Start) -> Epoch:
+        started, session = time.perf_counter(), self._session
         split = self._split()
         budget = self._budget(split)
         maker = self._batch_maker(split, budget)
@@ -235,7 +241,7 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
         start_producer(pipeline, maker, requests, seed, slots, poll, depth, in_order, self.timeout, first, start.marks)
         session.pipelines.add(pipeline)
         epoch = Epoch(pipeline, progress, self.repeats, maker.stats, maker.streams, started, self, on_step)
-        collections.deque(itertools.islice(epoch, start.discard), maxlen=0)
+        collections.deque(itertools.islice(epoch, start.discard or 0), maxlen=0)
         return epoch
 
     def explain(self, samples: Sequence[Any] | None = None) -> str:

@@ -28,50 +28,65 @@ _UNUSED = {
 
 
 class _Part:
-    """Stands for the user's `function`, and is equal to it."""
+    """Stands for the user's function, with its class, attributes and docstring, by which MONAI knows its padding."""
 
-    def __init__(self, function: Any) -> None:
-        self.function = function
+    def __init__(self, function: Any, **own: Any) -> None:
+        vars(self).update(own, __wrapped__=function, __doc__=function.__doc__)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self if self.__wrapped__ is None else self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["__wrapped__"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
 
     def __eq__(self, other: object) -> bool:
-        return bool(self.function == getattr(other, "function", other))
+        return bool(self.__wrapped__ == _unwrapped(other))
 
     def __hash__(self) -> int:
-        return hash(self.function)
+        return hash(self.__wrapped__)
+
+
+def _unwrapped(function: Any) -> Any:
+    return function.__wrapped__ if isinstance(function, _Part) else function
 
 
 class _WorkerInit(_Part):
     """Seeds a stock loader's worker as ours would be. `monai_gpu_loader` is where it was taken from."""
 
     def __init__(self, function: Any, loader: Any = None) -> None:
-        super().__init__(function)
-        self.monai_gpu_loader = loader
+        super().__init__(function, monai_gpu_loader=loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _WorkerInit, (self.function,)
+        return _WorkerInit, (self.__wrapped__,)
 
     def __call__(self, worker: int) -> None:
         if (info := torch.utils.data.get_worker_info()) is not None:
             SplitDataset(info.dataset).seed_in_place(for_rank(info.seed - info.id), info.id)
-        if self.function is not None:
-            self.function(worker)
+        if self.__wrapped__ is not None:
+            self.__wrapped__(worker)
 
 
 class _Collate(_Part):
     """Refuses to serve a stock loader, which would ignore the `options`."""
 
     def __init__(self, function: Any, options: list[str]) -> None:
-        super().__init__(function)
-        self._options = options
+        super().__init__(function, _lost_options=options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Collate, (self.__wrapped__, self._lost_options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(frame.f_globals is vars(fetch) for frame, _ in traceback.walk_stack(sys._getframe())):
             raise RuntimeError(
                 f"A stock DataLoader was built from the parts of a monai_gpu loader, and would ignore its "
-                f"{', '.join(self._options)}. Iterate over the monai_gpu loader itself, or build another of its class. "
+                f"{', '.join(self._lost_options)}. Iterate over the monai_gpu loader, or build another of its class. "
                 "If only the collation is wanted, pass your collate_fn itself."
             )
-        return self.function(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
 
 def worker_init_part(loader: Any, function: Any) -> Any:
@@ -97,4 +112,4 @@ class PartAttribute:
         return self if loader is None else self._wrap(loader, vars(loader)[self._name])
 
     def __set__(self, loader: Any, value: Any) -> None:
-        vars(loader)[self._name] = value.function if isinstance(value, _Part) else value
+        vars(loader)[self._name] = _unwrapped(value)

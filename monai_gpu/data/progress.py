@@ -25,21 +25,22 @@ class Progress:
         early: the numbers of later ones that are, as `in_order=False` allows.
         repeats: how often the next one has been.
         marks: for each worker and the tail, that of its last consumed batch.
-        finished: whether nothing is left.
+        complete: whether the loop is known to have had all.
+        finished: whether it has been told so.
     """
 
     def __init__(self, in_order: bool = True, batches: int = 0, early: Iterable[int] = (), repeats: int = 0) -> None:
         self.batches, self.early, self.repeats = batches, set(early), repeats
         self.marks: dict[str, Mark] = {}
-        self.finished = False
+        self.complete = self.finished = False
         self._in_order, self._first, self._skipped = in_order, batches, sorted(self.early)
 
     def consume(self, number: int, marks: dict[str, Mark]) -> None:
         """Note that the loop has had a batch for the last time, and hand the user's steps their state."""
         self.repeats = 0
         self.marks.update(marks)
-        for mark in marks.values():
-            mark.write_back()
+        for name in marks.keys() & {"tail", "0"}:  # of several threads, which each count alone, the first
+            marks[name].write_back()
         number = self.batches if self._in_order else self._in_epoch(number)
         self.early.add(number)
         while self.batches in self.early:

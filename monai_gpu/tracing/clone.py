@@ -32,7 +32,7 @@ class Cloner:
     """`clone_chain` for several chains. A step that they share is one step in their clones too.
 
     Attributes:
-        pairs: each transform or other callable object that was copied, with its copy.
+        pairs: each transform or other callable object, with its copy or, if that is shared, itself.
         shares: whether the last chain holds a random step of an earlier one.
     """
 

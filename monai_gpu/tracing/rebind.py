@@ -22,7 +22,7 @@ class Rebinder:
         twins: for the `id` of each original, its clone.
 
     Attributes:
-        copies: the callable objects that were copied, each with its copy.
+        copies: the callable objects that it met, each with its copy or, if it needs none, itself.
     """
 
     def __init__(self, twins: Mapping[int, Any]) -> None:
@@ -53,11 +53,12 @@ class Rebinder:
             function, arguments, keywords = parts = self(before := (item.func, item.args, item.keywords))
             return item if parts is before else partial(function, *arguments, **keywords)
         state = getattr(item, "__dict__", None)
-        if self(state) is state:
-            return item
-        twin = copy.copy(item)
-        vars(twin).update(self(state))
-        self.copies.append((item, twin))
+        twin = item
+        if self(state) is not state:
+            twin = copy.copy(item)
+            vars(twin).update(self(state))
+        if state is not None:
+            self.copies.append((item, twin))
         return twin
 
     def _container(self, item: Any) -> Any:

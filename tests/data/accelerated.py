@@ -33,5 +33,10 @@ found["skipped"] = seen(accelerator.skip_first_batches(loader, 3))
 loader = prepared(1)
 loader.load_state_dict(state)
 found["resumed"] = seen(loader)
+accelerator.dataloader_config.dispatch_batches = True
+try:
+    prepared(0).state_dict()
+except RuntimeError as error:
+    found["dispatching"] = str(error)
 Path(sys.argv[1], f"{accelerator.process_index}.json").write_text(json.dumps(found))
 accelerator.end_training()

@@ -42,6 +42,16 @@ def test_none_items_pass_the_tail_by(options):
         list(ThreadDataLoader(dataset(8, [with_gaps]), batch_size=3, **options))
 
 
+def test_none_items_stay_out_of_a_pool():
+    with ContinuousDataLoader(dataset(8, [with_gaps]), 4, 4, 4, 3, shuffle=False, progress=False) as loader:
+        assert [len(batch["i"]) for batch in loader] == [4] * 3
+
+
+def test_limits_hold_before_the_boundary_too():
+    with pytest.raises(ValueError, match=r"RandSpatialCropSamplesd\(x\) has num_samples"):
+        ThreadDataLoader(dataset(head=[mt.RandSpatialCropSamplesd("x", 2, 10**7)]))
+
+
 class Subject(dict):
     """As in TorchIO: its items are attributes too, and copying constructs it anew, which a batch does not bear."""
 

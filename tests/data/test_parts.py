@@ -44,6 +44,16 @@ def test_a_stock_loader_refuses_to_drop_our_options(options):
     assert ids([loader.collate_fn(zeros(2))]) == [0, 1]
 
 
+def test_the_parts_pass_for_the_users_functions():
+    chain = mt.Compose([mt.Flipd("x", 0)])
+    data = md.Dataset([{"x": md.MetaTensor(torch.rand(1, size, size))} for size in (4, 6)], chain)
+    for collate in (md.pad_list_data_collate, mt.PadListDataCollate()):
+        loader = ThreadDataLoader(data, batch_size=2, collate_fn=collate, device="cpu")
+        assert [one["x"].shape[-1] for one in mt.BatchInverseTransform(chain, loader)(next(iter(loader)))] == [4, 6]
+    loader.collate_fn.method = "end"
+    assert collate.method == loader.collate_fn.method == "end"
+
+
 def test_our_own_class_takes_the_parts_back():
     first = ThreadDataLoader(zeros(4), worker_init_fn=abs, **ADD)
     parts = pickle.loads(pickle.dumps({"collate_fn": first.collate_fn, "worker_init_fn": first.worker_init_fn}))
@@ -84,15 +94,18 @@ def test_accelerate_skips_steps(accelerate, prepare, skips):
 
 def test_accelerate_stores_the_state_of_the_loop(accelerate):
     def prepared(stateful):
-        configuration = accelerate.DataLoaderConfiguration(use_stateful_dataloader=stateful)
+        configuration = accelerate.DataLoaderConfiguration(use_stateful_dataloader=stateful, use_seedable_sampler=True)
         loader = ThreadDataLoader(dataset(), batch_size=2, shuffle=True)
         return accelerate.Accelerator(cpu=True, dataloader_config=configuration).prepare(loader)
 
     first, second = prepared(True), prepared(True)
+    list(first)
     epoch = iter(first)
     next(epoch), next(epoch)
-    second.load_state_dict(stored(first.state_dict()))
+    second.load_state_dict(state := stored(first.state_dict()))
+    assert second.state_dict() == state
     assert seen(second) == seen(epoch)
+    assert ids(second) == ids(first)
     with pytest.raises(RuntimeError, match="use_stateful_dataloader=True"):
         prepared(False).state_dict()
 
@@ -118,4 +131,5 @@ def test_accelerate_in_two_processes(accelerate, tmp_path):
     assert len({x for found in ranks for steps in found["epochs"] for _, values in steps for x in values}) == 32
     for found in ranks:
         assert len(found["skipped"]) == 5
+        assert "dispatch_batches=False" in found["dispatching"]
         assert found["resumed"] == found["epochs"][1][3:]

@@ -11,7 +11,7 @@ from typing import Any
 
 from monai.transforms import SaveImage
 
-from monai_gpu.batch.order import is_monais
+from monai_gpu.batch.order import is_monais, reach
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.attributes import by_name, decode, encode_all, standing_alone
 from monai_gpu.utils.generators import State, is_generator, set_state, state_reader
@@ -28,10 +28,18 @@ def may_keep_state(step: Any) -> bool:
 
 
 class Assignments:
-    """Follows the clones of steps that may keep state, such as a counter. `pairs` has each original with its clone."""
+    """Follows the clones of steps that may keep state, such as a counter.
 
-    def __init__(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+    Args:
+        pairs: each original with its clone. A plain callable object is its own.
+        steps: those that run on this side of the boundary.
+    """
+
+    def __init__(self, pairs: Iterable[tuple[Any, Any]], steps: Iterable[Any] = ()) -> None:
         pairs = [pair for pair in pairs if may_keep_state(pair[1])]
+        if any(original is clone for original, clone in pairs):
+            here = {id(part) for step in steps for part in reach(step)}
+            pairs = [(original, clone) for original, clone in pairs if original is not clone or id(clone) in here]
         originals = {id(clone): original for original, clone in pairs}
         self._clones = by_name(clone for _, clone in pairs)
         self.originals = {name: originals[id(clone)] for name, clone in self._clones.items()}
@@ -55,6 +63,8 @@ class Assignments:
     def write_back(self, assigned: Assigned) -> None:
         """Assign the same to the originals, where their owner has not assigned something else meanwhile."""
         for name, values in assigned.items():
+            if self.originals[name] is self._clones[name]:
+                continue
             state, written = vars(self.originals[name]), self._written[name]
             for key, value in values.items():
                 if state.get(key, _UNSET) is written.get(key, _UNSET):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import monai.data as md
+import torch
 from monai.transforms import Compose, RandomizableTrait, Transform
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
@@ -27,6 +28,23 @@ def members(dataset: Any) -> Iterator[Any]:
             yield from members(member)
     else:
         yield dataset
+
+
+def datasets_in(dataset: Any) -> list[Any]:
+    """``dataset`` and all those that it reads from, however deep."""
+    found: dict[int, Any] = {}
+    todo = [dataset]
+    while todo:
+        if id(one := todo.pop()) not in found and hasattr(one, "__dict__"):
+            found[id(one)] = one
+            for value in vars(one).values():
+                inner = value if type(value) in (list, tuple) and value and _is_dataset(value[0]) else [value]
+                todo += filter(_is_dataset, inner)
+    return list(found.values())
+
+
+def _is_dataset(value: Any) -> bool:
+    return isinstance(value, torch.utils.data.Dataset)
 
 
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ import torch
 from monai.transforms import Randomizable, Transform
 from torch.utils.data import ChainDataset, ConcatDataset
 
+from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.single.compose import fusing
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.cache_reads import copy_after_crop
@@ -58,7 +59,7 @@ class SplitDataset:
         self.dataset = builder.copy(dataset, Place(), reachable=True)[0]
         self.cuts, self.chains, self._copies = builder.cuts, builder.chains, builder.copies
         self.steps = [original for original, _ in builder.clone.pairs]
-        self.assignments = Assignments(builder.clone.pairs)
+        self.assignments = Assignments(builder.clone.pairs, [twin for _, twin, _ in builder.targets if callable(twin)])
         offsets = [place.offset for _, place in self.chains if place.offset is not None] or [0]
         self._stride = max(offsets) - min(offsets) + 1
         self.seeder = Seeder([(twin, place) for _, twin, place in builder.targets], self._stride)
@@ -80,6 +81,12 @@ class SplitDataset:
     def seed_originals(self, seed: int, worker: int) -> None:
         """Seed the user's own objects, which a closure may still use. Only for a process that has copies of them."""
         Seeder(self._originals, salt=_ORIGINALS).seed(seed, worker)
+
+    def check_limits(self) -> None:
+        """Raise if a step asks for absurdly much, on either side of the boundary."""
+        for original, _ in self._seeded:
+            if callable(original):
+                check_limits(original)
 
     def of_member(self, member: Any) -> SplitDataset:
         """This copy, narrowed to one of its members."""

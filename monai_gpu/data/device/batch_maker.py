@@ -80,8 +80,9 @@ class BatchMaker:
         """Start the epoch, or go on with it from a `stored` mark."""
         for tail in self.tails:
             tail.seed_epoch(seed)
-        holders = [*self.tails, *transforms_in(step for tail in self.tails for step in tail.steps)]
-        self.mark = Marker(holders, Assignments(pair for tail in self.tails for pair in tail.pairs), stored)
+        steps = [step for tail in self.tails for step in tail.steps]
+        assignments = Assignments((pair for tail in self.tails for pair in tail.pairs), steps)
+        self.mark = Marker([*self.tails, *transforms_in(steps)], assignments, stored)
         self.streams.begin()
 
     def __call__(self, response: Response) -> Handoff:

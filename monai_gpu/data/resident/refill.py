@@ -28,6 +28,7 @@ from monai_gpu.utils.profiling import interpreter_seconds
 POLL = 0.05  # seconds between a waiting thread's checks that it should still wait
 GRACE = 5.0  # seconds for a read to end
 _DEPTH = 2  # samples on order with each worker, so that it never waits for the next order
+_MOST_GAPS = 10_000  # items in a row that are None
 _BAR = 24  # characters
 
 _running: set[Refill] = set()
@@ -43,6 +44,7 @@ class Refill:
         self._pool, self._workers, self._streams, self._device = pool, workers, streams, device
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
+        self._gaps = 0
         self._owner = os.getpid()
         _running.add(self)
 
@@ -106,6 +108,11 @@ class Refill:
                 f"The source calls {type(response.deferred[0]).__name__} itself, so the steps after it would run only "
                 "once for each sample. Take the copy and those steps out, and pass the steps as device_transform=."
             )
+        self._gaps = self._gaps + 1 if item.sample.sample is None else 0
+        if self._gaps >= _MOST_GAPS:
+            raise ValueError(f"The source gave None {_MOST_GAPS:,} times in a row. Give None only for an item to skip.")
+        if self._gaps:
+            return True
         start = interpreter_seconds()
         self._pool.make_room()  # before the copy, so that the device never holds one more
         try:

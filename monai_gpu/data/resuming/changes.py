@@ -10,12 +10,13 @@ from typing import Any
 from torch.utils.data import IterableDataset, Sampler
 
 from monai_gpu.data.datasets.attributes import FEW, by_name, decode, encode_all, is_random_state, standing_alone
-from monai_gpu.data.datasets.members import members
+from monai_gpu.data.datasets.members import datasets_in
 from monai_gpu.utils.generators import is_generator, set_state
 
 _MANY = 1 << 24  # numbers in one attribute of a sampler, which has some for each item
 _DATA = frozenset({"data", "dataset", "data_source", "R"})  # `R` is seeded anew in each epoch
 _ORDER = ("epoch", "seed")  # with generators, they fix an epoch's order, whether or not they have changed
+_SHARDS = ("num_replicas", "num_processes")
 
 Stored = dict[str, dict[str, tuple[Any, int]]]
 """By object and attribute: its value, and a checksum of the one that it had at first."""
@@ -69,6 +70,14 @@ class _Followed:
         lost = any(one is not self._first_others.get(key) for key, one in others.items())
         return standing_alone(changed) if lost else changed
 
+    def fitting(self, values: Mapping[str, tuple[Any, int]], any_order: bool) -> dict[str, Any]:
+        """Those of the stored `values` that began as ours did. With `any_order`, also all that fix an epoch's order."""
+        return {
+            key: value
+            for key, (value, checksum) in values.items()
+            if checksum == self.checksum(key) or (any_order and (key in _ORDER or is_random_state(value)))
+        }
+
     def restore(self, values: Mapping[str, Any], exactly: bool) -> None:
         if exactly:  # all else was as it had been at first
             values = {key: self._first[key] for key in self.changed(()) if key in self._first} | dict(values)
@@ -84,7 +93,7 @@ class _Followed:
 
 
 class Changes:
-    """Follows a loader's generator, its samplers or iterable datasets, and the steps that may keep state."""
+    """Follows a loader's and its datasets' generators, its samplers or iterable datasets, and steps that keep state."""
 
     def __init__(self) -> None:
         self._order: dict[str, _Followed] = {}
@@ -98,10 +107,10 @@ class Changes:
             return {name: known.get(id(one)) or _Followed(one, limit) for name, one in by_name(objects).items()}
 
         iterable = isinstance(loader.dataset, IterableDataset)
-        order = (
-            [one for one in members(loader.dataset) if hasattr(one, "__dict__")] if iterable else samplers_of(loader)
-        )
-        order += [] if loader.generator is None else [loader.generator]
+        datasets = datasets_in(loader.dataset)
+        order = datasets if iterable else samplers_of(loader)
+        held = [] if iterable else [one for dataset in datasets for key, one in vars(dataset).items() if key != "R"]
+        order += filter(is_generator, [loader.generator, *held])
         self._order, self._steps = followed(order, 0 if iterable else _MANY), followed(steps, FEW)
 
     def store(self, within_epoch: bool) -> Stored:
@@ -114,25 +123,22 @@ class Changes:
             if (changed := one.changed(keys))
         }
 
-    def restore(
-        self, stored: Stored, own_rank: bool, within_epoch: bool, steps: bool = True, fits: bool = True
-    ) -> None:
-        """From another rank's state, take what began alike on both, and what ranks need to share out one order.
-
-        From one that `fits` another dataset or batch size, take no lists, which may be of items.
-        """
-        sharded = any(
-            hasattr(one.target, key) for one in self._order.values() for key in ("num_replicas", "num_processes")
-        )
+    def go_back(self, stored: Stored, own_rank: bool, steps: bool = True) -> None:
+        """To the start of a stored epoch. Another rank's gives what began alike on both, and what ranks must share."""
+        sharded = any(hasattr(one.target, key) for one in self._order.values() for key in _SHARDS)
         for name, one in (self._order | self._steps if steps else self._order).items():
-            values = {
-                key: value
-                for key, (value, checksum) in stored.get(name, {}).items()
-                if own_rank or checksum == one.checksum(key) or (sharded and (key in _ORDER or is_random_state(value)))
-            }
-            if not within_epoch and _is_later(getattr(one.target, "epoch", None), values.get("epoch")):
+            values = stored.get(name, {})
+            own = {key: value for key, (value, _) in values.items()}
+            one.restore(own if own_rank else one.fitting(values, sharded), exactly=own_rank)
+
+    def go_on(self, stored: Stored, own_rank: bool) -> None:
+        """From the end of a stored epoch, perhaps of another loader. An object that was built otherwise stays so."""
+        sharded = any(hasattr(one.target, key) for one in self._order.values() for key in _SHARDS)
+        for name, one in (self._order | self._steps).items():
+            values = one.fitting(stored.get(name, {}), own_rank or sharded)
+            if _is_later(getattr(one.target, "epoch", None), values.get("epoch")):
                 del values["epoch"]
-            one.restore(values if fits else standing_alone(values), exactly=within_epoch and own_rank)
+            one.restore(values, exactly=False)
 
     def have_moved_on(self, stored: Stored) -> bool:
         """Whether `set_epoch` has named a later epoch than the stored one."""

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import logging
-import zlib
-from collections import Counter
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,10 +18,9 @@ from monai_gpu.data.datasets.seeding import draw_epoch_seed, draws, rank
 from monai_gpu.data.progress import Progress
 from monai_gpu.data.resuming.changes import Changes, Stored
 from monai_gpu.data.resuming.fit import FORMAT, VERSION, check_format, describe, misfit
+from monai_gpu.data.resuming.restarts import Restarts
 from monai_gpu.data.resuming.tasks import Tasks
-from monai_gpu.utils.generators import State, global_states, globals_at, seeded_state
-
-_KEPT_STARTS = 3000  # three for each epoch; a restarted script would replay the first epochs
+from monai_gpu.utils.generators import State, globals_at
 
 
 @dataclass
@@ -31,15 +29,18 @@ class Start:
 
     Attributes:
         stored: the stored epoch that it is, if any.
-        discard: how many steps to make anew and drop, where the marks cannot serve.
-        skipped: the stored epoch, if it leaves out the consumed tasks and goes on from the marks.
+        discard: how many steps to make anew and drop, where the marks cannot serve. With None they do.
         workers: how many the stored epoch had, where its batches depend on that.
     """
 
     stored: Mapping[str, Any] | None = None
-    discard: int = 0
-    skipped: Mapping[str, Any] | None = None
+    discard: int | None = None
     workers: int | None = None
+
+    @property
+    def skipped(self) -> Mapping[str, Any] | None:
+        """The stored epoch, if its consumed tasks are left out."""
+        return self.stored if self.discard is None else None
 
     @property
     def marks(self) -> Mapping[str, Any]:
@@ -78,9 +79,8 @@ class Checkpoints:
         self._changes = Changes()
         self._random_steps: list[str] = []
         self._epoch: _Epoch | None = None
-        self._epochs = 0
-        self._starts: list[int] = []
-        self._used: set[int] | None = set()
+        self._restarts = Restarts()
+        self._misfit: str | None = None
 
     def follow(self, loader: Any, steps: Sequence[Any]) -> None:
         """Take up the loader's samplers, and `steps`: all the transforms that it clones."""
@@ -106,6 +106,7 @@ class Checkpoints:
                 "batches": progress.batches,
                 "early": sorted(progress.early),
                 "repeats": progress.repeats,
+                "complete": progress.complete,
                 "marks": {**epoch.marks, **{name: mark.stored() for name, mark in progress.marks.items()}},
             }
         return {
@@ -113,54 +114,72 @@ class Checkpoints:
             "version": VERSION,
             "rank": rank(),
             "fit": fit,
-            "epochs": self._epochs,
-            "starts": list(self._starts),
+            "run": self._restarts.store(),
             "changes": self._changes.store(within_epoch=False),
             "epoch": stored,
         }
 
-    def load(self, loader: Any, state: Mapping[str, Any]) -> None:
+    def load(self, loader: Any, state: Mapping[str, Any], may_move_on: bool) -> None:
+        """With `may_move_on`, it is not known yet whether the stored epoch will be asked for."""
         check_format(state)
         epoch, own_rank = state["epoch"], state["rank"] == rank()
-        reason = misfit(state["fit"], describe(loader, self._random_steps), own_rank)
-        if reason and epoch is not None:
-            raise ValueError(
-                f"This state is from the middle of an epoch that this loader cannot finish: {reason}. Build the loader "
-                "as it was, or resume from the end of an epoch."
-            )
-        if epoch is not None:
-            self._changes.restore(epoch["changes"], own_rank, within_epoch=True)
+        self._misfit = misfit(state["fit"], describe(loader, self._random_steps), own_rank)
+        if self._misfit and epoch is not None and epoch["complete"]:
+            state, epoch = {**state, "epoch": None}, None
+        if epoch is not None and not may_move_on:
+            self._check_fit()
+        if epoch is None or epoch["complete"] or self._misfit:
+            self._changes.go_on(state["changes"], own_rank)
         else:
-            self._changes.restore(state["changes"], own_rank, within_epoch=False, fits=not reason)
+            self._changes.go_back(epoch["changes"], own_rank)
         self.loaded, self._epoch = dict(state), None
-        self._epochs, self._starts = state["epochs"], list(state["starts"])
-        # A start that comes twice is of a generator that nothing draws from, or that the script rewinds on purpose.
-        self._used = {start for start, count in Counter(self._starts).items() if count == 1}
+        self._restarts.load(state["run"], own_rank)
+
+    def _check_fit(self) -> None:
+        if self._misfit:
+            raise ValueError(
+                f"This state is from the middle of an epoch that this loader cannot finish: {self._misfit}. Build the "
+                "loader as it was, or resume from the end of an epoch, or leave the loader's state out."
+            )
 
     def catch_up(self, loader: Any, epochs: int) -> None:
-        """Go on with a run that has had so many `epochs`. If it left no state, any start may be one of theirs."""
-        if self.loaded is None and not self._epochs and epochs:
-            self._epochs, self._used = epochs, None
-            for _ in range(0 if loader.generator is None else epochs):
+        """Go on with a run that has had so many `epochs`, if this loader has no state of them all."""
+        if self._restarts.epochs < epochs:
+            for _ in range(0 if loader.generator is None or self._restarts.epochs else epochs):
                 draw_epoch_seed(loader.generator)
+            self._restarts.catch_up(epochs)
 
-    def next_start(self, loader: Any, new_epoch: bool) -> Start:
-        """Use up the loaded state, before the epoch's clones are made. The caller may insist on a `new_epoch`."""
-        state, self.loaded = self.loaded, None
+    def next_start(self, loader: Any, trained: int | None) -> Start | None:
+        """Use up the loaded state, before the epoch's clones are made. None says that nothing is left of its epoch.
+
+        A trainer knows how many steps of the epoch it has `trained`.
+        """
+        state = self.loaded
         if state is None or (epoch := state["epoch"]) is None:
+            self.loaded = None
             return Start()
-        own_rank, marks = state["rank"] == rank(), epoch["marks"]
-        begun = epoch["batches"] or epoch["early"] or epoch["repeats"]
-        if (new_epoch and begun) or self._changes.have_moved_on(epoch["changes"]):
-            self._changes.restore(state["changes"], own_rank, within_epoch=False)
-            return Start()
-        self._changes.restore(epoch["changes"], own_rank, within_epoch=True, steps=False)
+        own_rank = state["rank"] == rank()
+        steps = (epoch["batches"] + len(epoch["early"])) * loader.repeats + epoch["repeats"]
+        moved_on = (trained == 0 and (steps or self._misfit)) or self._changes.have_moved_on(epoch["changes"])
+        if not moved_on:
+            self._check_fit()
+        self.loaded = None
+        if moved_on or epoch["complete"]:
+            self._changes.go_on(state["changes"], own_rank)
+            return Start() if moved_on else None
+        self._changes.go_back(epoch["changes"], own_rank, steps=False)
         if own_rank and not isinstance(loader.dataset, IterableDataset):
-            drew = any(any(mark.values()) for name, mark in marks.items() if name.isdigit())
-            return Start(epoch, skipped=epoch, workers=epoch["workers"] if drew else None)
-        batches = epoch["batches"] + len(epoch["early"])
-        logging.getLogger("monai_gpu").warning("To resume, the loader makes %d batches again and drops them.", batches)
-        return Start(epoch, batches * loader.repeats + epoch["repeats"], workers=epoch["workers"] if own_rank else None)
+            drew = any(any(mark.values()) for name, mark in epoch["marks"].items() if name.isdigit())
+            return Start(epoch, workers=epoch["workers"] if drew else None)
+        if loader.persistent_workers and self._restarts.epochs > 1 and isinstance(loader.dataset, IterableDataset):
+            warnings.warn(
+                "What an iterable dataset remembers in persistent workers, as a ShuffleBuffer does its seed, is not "
+                "stored. If its order depends on that, the rest of this epoch repeats some items and misses others.",
+                stacklevel=1,
+            )
+        steps = min(steps, trained or steps)  # Lightning reads one ahead of a loader without a length
+        logging.getLogger("monai_gpu").warning("To resume, the loader makes %d batches again and drops them.", steps)
+        return Start(epoch, steps, epoch["workers"] if own_rank else None)
 
     @contextmanager
     def starting(self, start: Start, workers: int, tasks: Tasks, progress: Progress) -> Iterator[Callable[[], None]]:
@@ -168,24 +187,9 @@ class Checkpoints:
 
         It gives a function to call for each batch. Of two epochs at once, the state is of the one that called last.
         """
-        if start.stored is not None:
-            states = swapped = start.stored["globals"]
-        else:
-            # A script that is restarted with its old seed would get its first epochs again.
-            states = global_states()
-            swapped = {
-                name: seeded_state(name, (_checksum(state) + self._epochs) % 2**32)
-                for name, state in states.items()
-                if self._used is None or _checksum(state) in self._used
-            }
-            states |= swapped
-            self._epochs += 1
-            self._starts += list(map(_checksum, states.values()))[: _KEPT_STARTS - len(self._starts)]
+        states = self._restarts.look()
+        stand_ins = self._restarts.stand_ins(states) if start.stored is None else start.stored["globals"]
         changes = self._changes.store(within_epoch=True)
-        self._epoch = epoch = _Epoch(states, changes, workers, tasks, progress, start.marks)
-        with globals_at(swapped):
+        self._epoch = epoch = _Epoch(states | stand_ins, changes, workers, tasks, progress, start.marks)
+        with globals_at(stand_ins), tasks.drawing_at_once() if stand_ins else nullcontext():
             yield partial(setattr, self, "_epoch", epoch)
-
-
-def _checksum(state: State) -> int:
-    return zlib.crc32(repr(state[1]).encode() if isinstance(state[1], dict) else state[1])

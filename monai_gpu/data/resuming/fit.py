@@ -5,24 +5,26 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Mapping, Sequence, Sized
-from pathlib import PurePath
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.item_errors import files_of
+from monai_gpu.data.datasets.members import locate_all
 from monai_gpu.data.datasets.seeding import world_size
 from monai_gpu.data.resuming.changes import samplers_of
 
 FORMAT, VERSION = "monai_gpu.loader", 1
-_STATE = {"rank": int, "fit": dict, "epochs": int, "starts": list, "changes": dict, "epoch": dict | None}
+_STATE = {"rank": int, "fit": dict, "run": dict, "changes": dict, "epoch": dict | None}
+_RUN = {"epochs": int, "seeds": list, "suspect": list, "at": dict}
 _EPOCH = {
     **dict.fromkeys(("workers", "batches", "repeats", "drawn", "checksum"), int),
     **dict.fromkeys(("globals", "changes", "marks"), dict),
     "early": list,
+    "complete": bool,
 }
 _SETTINGS = ("batch_size", "drop_last", "shuffle", "replacement", "num_samples", "num_replicas", "num_processes")
-_FILES = "checksum of the file names"
+_FILES = "checksum of the items"
 _OF_THE_RANK = ("number of items", _FILES, "sampler's num_samples")
 _NAMED_ITEMS = 256  # spread over the dataset
 
@@ -32,7 +34,12 @@ def describe(loader: Any, random_steps: Sequence[str]) -> dict[str, Any]:
     dataset, samplers = loader.dataset, samplers_of(loader)
     count = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else None
     indices = range(0, count, count // _NAMED_ITEMS + 1) if count else ()
-    files = [PurePath(file).name for index in indices for file in files_of(dataset, index)]
+    files = [file for index in indices for file in files_of(dataset, index)]
+    folders = [file.lstrip(os.sep).rpartition(os.sep)[0] for file in files]
+    folder = os.path.commonpath(folders or [""])  # the data may have been moved
+    items = [str(index) for _, index in locate_all(dataset, indices)] + [
+        file.lstrip(os.sep).removeprefix(folder) for file in files
+    ]
     settings = {name: [getattr(sampler, name, None) for sampler in samplers] for name in _SETTINGS}
     return {
         "number of items": count,
@@ -44,7 +51,7 @@ def describe(loader: Any, random_steps: Sequence[str]) -> dict[str, Any]:
         **{f"sampler's {name}": [one for one in found if type(one) in (bool, int)] for name, found in settings.items()},
         "use of a generator": loader.generator is not None,
         "random steps": list(random_steps),
-        _FILES: zlib.crc32(os.fsencode("/".join(files))),
+        _FILES: zlib.crc32(os.fsencode(" ".join(items))),
     }
 
 
@@ -56,6 +63,7 @@ def check_format(state: Any) -> None:
             f"This loader state has version {version!r}, but this release reads version {VERSION}. Upgrade monai_gpu."
         )
     _check_fields(state, _STATE)
+    _check_fields(state["run"], _RUN)
     if state["epoch"] is not None:
         _check_fields(state["epoch"], _EPOCH)
 
@@ -71,6 +79,6 @@ def misfit(stored: Mapping[str, Any], own: Mapping[str, Any], own_rank: bool) ->
     for name, value in stored.items():
         if own.get(name, value) != value and (own_rank or name not in _OF_THE_RANK):
             if name == _FILES:
-                return "the dataset holds other files, or has them in another order"
+                return "the dataset holds other items or files, or has them in another order"
             return f"it was saved with {name} {value}, and this loader has {own[name]}"
     return None

@@ -6,12 +6,13 @@ import itertools
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from monai_gpu.data.workers.reader import Task
-from monai_gpu.utils.generators import global_states
+from monai_gpu.utils.generators import State, global_states
 
 _AT_ONCE = 100_000  # tasks; a sampler may have no end
 
@@ -23,6 +24,7 @@ class Tasks:
         self.drawn = self.checksum = 0
         self._source: Iterator[Task] = iter(())
         self._waiting: Iterator[Task] = iter(())
+        self._after_first: dict[str, State] | None = None
 
     def begin(self, source: Iterator[Task]) -> None:
         self._source = source
@@ -36,6 +38,8 @@ class Tasks:
     def _draw(self) -> Task:
         task = next(self._source)
         self.drawn += 1
+        if self._after_first == {}:
+            self._after_first = global_states()
         if type(task) is list:
             # Python hashes integers alike in every process, and strings not.
             indices = tuple(task) if task and type(task[0]) in (int, np.int64) else zlib.crc32(repr(task).encode())
@@ -44,9 +48,8 @@ class Tasks:
 
     def skip(self, stored: Mapping[str, Any]) -> None:
         """Draw what the `stored` epoch had, and drop what its loop consumed. The global generators are as they were."""
-        waiting, early, states = [], set(stored["early"]), None
+        waiting, early = [], set(stored["early"])
         for number, task in enumerate(itertools.islice(self, stored["drawn"])):
-            states = states or global_states()
             if number >= stored["batches"] and number not in early:
                 waiting.append(task)
         if (self.drawn, self.checksum) != (stored["drawn"], stored["checksum"]):
@@ -56,5 +59,12 @@ class Tasks:
                 stacklevel=1,
             )
         self._waiting = iter(waiting)
-        if states and states != global_states():  # it draws from those as it goes, and they are about to be put back
+
+    @contextmanager
+    def drawing_at_once(self) -> Iterator[None]:
+        """Around the first draws. A sampler that uses the global generators as it goes makes all its draws in here."""
+        self._after_first = {}
+        yield
+        states, self._after_first = self._after_first, None
+        if states and states != global_states():
             self._source = itertools.chain(list(itertools.islice(self._source, _AT_ONCE)), self._source)

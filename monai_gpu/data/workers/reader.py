@@ -12,7 +12,15 @@ from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.item_errors import add_item_context, name_item
 from monai_gpu.data.datasets.marks import Mark, Marker
-from monai_gpu.data.datasets.members import item_seed, items_in_memory, locate, locate_all, members, tail_number
+from monai_gpu.data.datasets.members import (
+    datasets_in,
+    item_seed,
+    items_in_memory,
+    locate,
+    locate_all,
+    members,
+    tail_number,
+)
 from monai_gpu.data.datasets.seeding import transforms_in
 from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.workers.collate import Collate
@@ -93,7 +101,7 @@ class Reader:
     def follow(self, stored: Mapping[str, Any] | None, others: Mapping[str, Any] | None = None) -> None:
         """Start to make marks, once `worker_init_fn` has had its turn at seeding. The arguments are `Marker`'s."""
         seeded = self.split.seeder.targets
-        holders = [*members(self.split.dataset), *seeded, *transforms_in(seeded)]
+        holders = [*datasets_in(self.split.dataset), *seeded, *transforms_in(seeded)]
         self._mark = Marker(holders, self.split.assignments, stored, others)
 
     def answer(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:

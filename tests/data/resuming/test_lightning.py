@@ -4,7 +4,7 @@ import multiprocessing
 
 import pytest
 import torch
-from monai.data import CacheDataset
+from monai.data import CacheDataset, IterableDataset
 from torch.utils.data import DistributedSampler
 
 from monai_gpu import ThreadDataLoader
@@ -89,6 +89,32 @@ def test_no_epoch_is_replayed(generator, has_state, tmp_path):
     steps = first.steps + fit(shuffled(generator), 6, path)[1].steps
     assert len({tuple(values) for _, _, values in steps}) == 24
     assert len({str([items for one, items, _ in steps if one == epoch]) for epoch in range(6)}) == 6
+
+
+def test_a_loader_for_each_epoch_replays_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "train_dataloader", lambda self: shuffled(generator=False), raising=False)
+    first = fit(None, 2, callbacks=saving(tmp_path), reload_dataloaders_every_n_epochs=1)[1].steps
+    steps = first + fit(None, 5, tmp_path / "step=8.ckpt", reload_dataloaders_every_n_epochs=1)[1].steps
+    assert len({tuple(values) for _, _, values in steps}) == 20
+
+
+@pytest.mark.parametrize("step", [5, 7])
+def test_a_loader_without_a_length(step, tmp_path):
+    def make():
+        return ThreadDataLoader(dataset(8, kind=IterableDataset), batch_size=2, generator=seeded())
+
+    whole = fit(make(), 3, callbacks=saving(tmp_path, every_n_train_steps=step))[1].steps
+    assert fit(make(), 3, tmp_path / f"step={step}.ckpt")[1].steps == whole[step:]
+
+
+def test_the_batch_size_may_change_after_a_limited_epoch_but_not_within_one(tmp_path):
+    fit(shuffled(), 1, callbacks=saving(tmp_path), limit_train_batches=2)
+    other = ThreadDataLoader(dataset(8), batch_size=4)
+    steps = fit(other, 2, tmp_path / "step=2.ckpt", limit_train_batches=2)[1].steps
+    assert [len(items) for _, items, _ in steps] == [4, 4]
+    fit(shuffled(), 1, callbacks=saving(tmp_path, every_n_train_steps=1))
+    with pytest.raises(ValueError, match="batch_size 2"):
+        fit(other, 2, tmp_path / "step=1.ckpt")
 
 
 def test_seeding_the_workers_starts_none_for_a_cached_dataset():

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 from monai.utils import set_determinism
-from torch.utils.data import ConcatDataset, DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import ConcatDataset, DistributedSampler, RandomSampler, Subset, WeightedRandomSampler
 
 from monai_gpu import CopyToDeviced, ThreadDataLoader
 from tests.data.resuming.support import Counting, Normal, assert_resumes, dataset, resumed, seen, stop, stored
-from tests.data.support import Hooked, ids, seeded, shift, zeros
+from tests.data.support import Hooked, draws, ids, seeded, shift, zeros
 
 MODES = {
     "no workers": {},
@@ -225,10 +225,82 @@ def test_an_iterable_dataset_is_read_again_from_its_start(kind, workers):
 
 @pytest.mark.parametrize("kind", [md.Dataset, md.IterableDataset])
 @pytest.mark.parametrize("steps", [7, 8], ids=["counted", "run out"])
-def test_after_the_last_batch_comes_the_next_epoch(kind, steps):
+def test_after_the_last_batch_the_rest_is_empty_unless_the_loop_saw_the_end(kind, steps):
     make = lambda: loader(dataset(tail=[shift(), Counting()], kind=kind), shuffle=False, generator=seeded())  # noqa: E731
     state, _, following = stop(make, steps)
-    assert seen(resumed(make, state)) == following
+    one = resumed(make, state)
+    assert steps == 8 or not list(one)
+    assert seen(one) == following
+
+
+class OwnGenerator(Hooked):
+    def __init__(self):
+        self.n, self.rng = 14, np.random.default_rng(0)
+
+    def __getitem__(self, i):
+        return {"i": i, "x": torch.full((1, 1), self.rng.random())}
+
+
+class PlainCounter:
+    calls = 0
+    __call__ = Counting.__call__
+
+
+@pytest.mark.parametrize("steps", [3, 8])
+@pytest.mark.parametrize(
+    "data",
+    [
+        OwnGenerator,
+        lambda: dataset(head=[PlainCounter()], tail=[PlainCounter()]),
+        lambda: md.IterableDataset(md.ShuffleBuffer(zeros(14), buffer_size=8), dataset().transform),
+    ],
+    ids=["dataset's generator", "plain objects", "inner shuffle"],
+)
+def test_state_in_other_objects_of_the_users(data, steps):
+    make = lambda: loader(data(), shuffle=False, generator=seeded())  # noqa: E731
+    state, rest, following = stop(make, steps, epochs=1)
+    one = resumed(make, state)
+    assert (seen(one) if rest else [], seen(one)) == (rest, following)
+
+
+def test_persistent_workers_of_an_iterable_dataset_are_warned_of():
+    make = lambda: loader(md.ShuffleBuffer(zeros(14)), shuffle=False, num_workers=1, persistent_workers=True)  # noqa: E731
+    with pytest.warns(UserWarning, match="remembers in persistent workers"):
+        list(resumed(make, stop(make, 2, epochs=1)[0]))
+
+
+def test_no_replay_for_a_rank_with_its_own_seed_or_a_loader_that_is_built_for_each_epoch(monkeypatch):
+    def run(rank):
+        set_determinism(rank)
+        return [(draws(one := on_rank(rank, monkeypatch)), one.state_dict()) for _ in range(3)]
+
+    state = run(0)[-1][1]
+    for rank in (0, 1):
+        old = [values for values, _ in run(rank)]
+        one = resumed(lambda: on_rank(rank, monkeypatch), state, seed=rank)  # noqa: B023
+        assert not any(draws(one) in old for _ in range(3))
+
+
+def test_a_script_that_seeds_each_epoch_gets_the_unbroken_run():
+    state, other = stop(loader, 8)[0], loader()
+    torch.manual_seed(1)
+    want, one = seen(other), resumed(loader, state, seed=0)
+    torch.manual_seed(1)
+    assert seen(one) == want
+
+
+def test_a_sampler_that_draws_as_it_goes_replays_nothing():
+    make = lambda: loader(sampler=OneByOne())  # noqa: E731
+    set_determinism(0)
+    first = ids(one := make())
+    assert str(first[:12])[1:-1] not in str(ids(resumed(make, one.state_dict(), seed=0)))
+
+
+def test_a_sampler_that_was_built_for_other_items_keeps_them():
+    other = InPlace(random.shuffle)
+    other.batches = [[0, 1]]
+    state = stop(lambda: loader(batch_sampler=InPlace(random.shuffle)), 8)[0]
+    assert ids(resumed(lambda: loader(batch_sampler=other), state)) == [0, 1]
 
 
 @pytest.mark.parametrize("sampler", [dict, SAMPLERS["numpy.random.shuffle"]])
@@ -260,7 +332,9 @@ def test_restored_global_generators_give_the_unbroken_run_and_are_left_alone():
 
 
 def named(order):
-    return md.Dataset([{**item, "file": f"/scans/{order[item['i']]}.nii"} for item in zeros(14)], dataset().transform)
+    return md.Dataset(
+        [{**item, "file": f"/scans/{order[item['i']]}/ct.nii"} for item in zeros(14)], dataset().transform
+    )
 
 
 @pytest.mark.parametrize(
@@ -272,7 +346,8 @@ def named(order):
         (lambda: loader(named(range(14)), shuffle=False), "RandomSampler.*SequentialSampler"),
         (lambda: loader(named(range(14)), generator=seeded()), "generator"),
         (lambda: loader(dataset(tail=[shift(), shift()])), "random steps"),
-        (lambda: loader(named(range(14)[::-1])), "other files"),
+        (lambda: loader(named(range(14)[::-1])), "other items or files"),
+        (lambda: loader(Subset(named(range(14)), range(14)[::-1])), "other items"),
     ],
 )
 def test_a_state_that_does_not_fit_is_refused_unless_its_epoch_is_over(other, reason):
