@@ -89,13 +89,13 @@ class _Reading:
         self._called: list[str] = []
 
     def result(self, statements: Sequence[ast.stmt]) -> tuple[tuple[str, ...], bool]:
-        first, *rest = statements or [None]
+        if not statements:
+            raise Unsure("its __getitem__ does not end by returning what its chain gives")
+        first, *rest = statements
         if isinstance(first, ast.If) and (truth := self._truth(first.test)) is not None:
             return self.result([*(first.body if truth else first.orelse), *rest])
         if isinstance(first, ast.Return) and first.value is not None:
             return self._returned(first.value)
-        if first is None:
-            raise Unsure("its __getitem__ does not end by returning what its chain gives")
         self._step(first)
         return self.result(rest)
 
