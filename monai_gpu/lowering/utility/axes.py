@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from operator import methodcaller
 from typing import Any
 
 import monai.transforms as mt
 import numpy as np
 import torch
+from monai.data import MetaTensor
 
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, each, first, listed, shared
@@ -131,6 +132,15 @@ def grid_split(t: Any, call: Call) -> None:
         _view_in_place(image, box)
 
 
+@cache
+def _shift_of_slices(dim: int, keepdim: bool, ndim: int, order: int) -> np.ndarray:
+    """How far MONAI moves an affine of `order` from one slice to the next. Its versions differ."""
+    image = MetaTensor(torch.empty((2,) * ndim, device="cpu"), affine=torch.eye(order, device="cpu"))
+    second: Any = mt.SplitDim(dim, keepdim)(image)[1]
+    shift: np.ndarray = second.affine[:-1, -1].numpy()
+    return shift
+
+
 def _split_off(s: mt.SplitDim, image: Volumes, places: Any) -> Volumes:
     """Keep of each row the slice at its place."""
     dim, (*shape,) = s.dim % image.ndim, first(image.shape)
@@ -138,14 +148,14 @@ def _split_off(s: mt.SplitDim, image: Volumes, places: Any) -> Volumes:
     functions = each(
         lambda place: methodcaller(*("narrow", dim, place, 1) if s.keepdim else ("select", dim, place)), places
     )
+    ndim = image.ndim
     image.apply(Apply(functions, tuple(shape), image.dtype, free=True))
     if s.update_meta and (metadata := image.metadata):
-        affines, rank = metadata.current_affines(), max(1, image.ndim - 1)
-        if dim:
-            affines[..., -1] += affines[..., dim - 1] * np.reshape(places, (-1, 1))
-            metadata.set_affines(affines, min(affines.shape[-1] - 1, rank))
-        elif not s.keepdim:
-            metadata.set_affines(affines, min(metadata.rank, rank))
+        affines = metadata.current_affines()
+        shift = _shift_of_slices(s.dim, s.keepdim, ndim, affines.shape[-1])
+        affines[..., -1] += affines[..., :-1] @ shift * np.reshape(places, (-1, 1))
+        if dim or not s.keepdim:
+            metadata.set_affines(affines, min(affines.shape[-1] - 1 if dim else metadata.rank, image.ndim - 1))
     return image
 
 
