@@ -41,7 +41,7 @@ def argmax(
 
         if dtype is torch.float32 and (axes := _separable(scores, ops)):
             return kernels.compete_between_voxels(scores, axes, softmax, numbers).view(1, *size)
-        if math.prod(size) >= _FEWEST_VOXELS:
+        if math.prod(size) >= _FEWEST_VOXELS and is_lossless(dtype, torch.float64):
             compete = kernels.compete
     together = max(CHUNK_VOXELS // math.prod(size), 1) if ops else len(scores)
     if compete is _compete and not softmax and together >= len(scores):
@@ -111,6 +111,7 @@ def _blended(axis: _Axis, taps: Taps) -> _Axis:
     reached = taps.first + steps
     used = (steps < taps.count) & (reached >= 0) & (reached < len(sources))
     offsets = np.where(used, sources[reached.clip(0, len(sources) - 1)], -1)
-    weights = np.where(offsets < 0, 0, taps.weights.astype(np.float64) / (1 if taps.divisor is None else taps.divisor))
+    weights = taps.weights.astype(np.float64) if taps.unrounded is None else taps.unrounded
+    weights = np.where(offsets < 0, 0, weights / (1 if taps.divisor is None else taps.divisor))
     alone = (offsets < 0).any(0)
     return np.where(alone, offsets.max(0), offsets), np.where(alone, weights.sum(0) / 2, weights)

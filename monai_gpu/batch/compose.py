@@ -17,7 +17,7 @@ from monai_gpu.batch.explain import explain_chain
 from monai_gpu.batch.inputs import Samples, read_batch
 from monai_gpu.batch.inverse.walk import undo
 from monai_gpu.batch.materialize import unnest
-from monai_gpu.batch.single.inverse import can_undo, undo_samples
+from monai_gpu.batch.single.inverse import can_undo, is_sound, undo_samples
 from monai_gpu.tracing.group import Group, evenly
 from monai_gpu.utils.default_device import without_default_device
 
@@ -98,7 +98,7 @@ class BatchCompose(Randomizable, InvertibleTransform):
         Each sample is what `Compose.inverse` makes of it, but the input keeps its history.
         """
         items = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else [data]
-        if any(isinstance(item, MetaTensor) and item.is_batch for item in items):
+        if any(isinstance(item, MetaTensor) and item.is_batch for item in items) and is_sound(data):
             with without_default_device():
                 return self._run(data, Engine.trace_inverse)
         if can_undo(self._chain, data):

@@ -152,6 +152,7 @@ class Taps:
     count: np.ndarray
     weights: np.ndarray | None = None
     divisor: np.ndarray | None = None
+    unrounded: np.ndarray | None = None  # the float64 weights that `weights` stand for, if those were rounded
     slides: bool = False  # whether `sliding` made them
 
     def __len__(self) -> int:
@@ -160,7 +161,7 @@ class Taps:
     @property
     def nbytes(self) -> int:
         """An upper bound, which leaves room for `packed`."""
-        return 36 * len(self.first) + (0 if self.weights is None else 2 * self.weights.nbytes)
+        return 36 * len(self.first) + (0 if self.weights is None else 4 * self.weights.nbytes)
 
     @staticmethod
     def copying(indices: np.ndarray) -> Taps:

@@ -106,7 +106,8 @@ def axis_taps(scale: float, offset: float, size: int, length: int, rank: int, sa
     weights = np.where(found[0] < found[1], weights, weights[::-1])
     rounded = np.rint(weights * 2**24) / 2**24  # they add up to exactly 1 in float32, so equal labels stay whole
     count = np.minimum(size - first, np.where((weights[1] > 0) | (weights[0] == 1), 2, 1))
-    return Taps(first * inside, count * inside, np.where(rounded > 0, rounded, weights).astype(np.float32))
+    rounded = np.where(rounded > 0, rounded, weights).astype(np.float32)
+    return Taps(first * inside, count * inside, rounded, unrounded=weights)
 
 
 def axis_points(shape: Shape, sampling: Sampling) -> list[torch.Tensor]:

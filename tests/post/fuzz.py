@@ -215,8 +215,7 @@ class Case:
                 return BatchCompose(self.chain, backend=self.backend).inverse(given if batched else samples)
             if batched:
                 return BatchCompose(self._post(self.reduces), backend=self.backend)(given)
-            with mock.patch("monai_gpu.batch.single.gain.Gain.is_worth_it", return_value=True):
-                return list(map(Compose(self._post(self.reduces)), samples))
+            return list(map(Compose(self._post(self.reduces)), samples))
 
         before, want = independent([given] if batched else samples), _outcome(stock)
         with mock.patch.object(argmax, "CHUNK_VOXELS", self.chunk):

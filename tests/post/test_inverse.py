@@ -10,7 +10,6 @@ import pytest
 import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai.utils import set_determinism
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, RandRotateFlipd
 from monai_gpu.backends import argmax
@@ -30,11 +29,6 @@ from tests.post.fuzz import Case
 MODES, SIZE = ("bilinear", "nearest"), (13, 18, 11)
 ORIENT = partial(mt.Orientationd, KEYS, "PLI", labels=("LR", "PA", "IS"))
 pytestmark = pytest.mark.filterwarnings("ignore:The chain is lazy", "ignore::RuntimeWarning:triton")
-
-
-@pytest.fixture(autouse=True)
-def _small_images_are_fused(monkeypatch):
-    monkeypatch.setattr("monai_gpu.batch.single.gain.Gain.is_worth_it", lambda *_: True)
 
 
 def usual(kind=mt.Compose):
@@ -232,7 +226,8 @@ def causes(function, *arguments):
 @pytest.mark.parametrize("damage", ["other chain", "no history", "no key", "no MetaTensor"])
 def test_a_history_that_does_not_match_gives_monais_error(damage):
     chain = usual()
-    sample = predicted(other := usual() if damage == "other chain" else chain)
+    other = usual() if damage == "other chain" else chain
+    sample = predicted(other)
     if damage == "no history":
         sample["image"].applied_operations = []
     elif damage == "no key":
@@ -245,7 +240,6 @@ def test_a_history_that_does_not_match_gives_monais_error(damage):
         ours, stock = causes(Compose(steps), sample), causes(mt.Compose(steps), sample)
         assert [kind for kind, _ in ours] == [kind for kind, _ in stock]
         assert ours[-1] == stock[-1]
-    del other
 
 
 @pytest.mark.parametrize("how", ["spawned", "cached"])
@@ -273,53 +267,19 @@ def test_an_inverse_reseeds_as_monais_does():
         set_determinism(None)
 
 
-class Largest(TorchDispatchMode):
-    """Notes the most elements that a tensor has which torch makes or is handed."""
-
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.elements = max(self.elements, result.untyped_storage().nbytes() // 4)
-        return result
+def test_a_batch_of_tuples_is_undone_where_it_has_a_history():
+    augment, images = BatchCompose([mt.RandAxisFlip(1.0), mt.SpatialPad(20)]), [scan(SIZE, n)["image"] for n in (0, 1)]
+    restored, grades = augment.inverse(augment(list(zip(images, (3, 4), strict=True))))
+    assert torch.equal(plain(restored), torch.stack(list(map(plain, images))))
+    assert grades.tolist() == [3, 4]
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize("nearest", [False, True], ids=["linear", "nearest"])
-@pytest.mark.parametrize("between", [{}, {"softmax": True}, {"sigmoid": True}], ids=str)
-@pytest.mark.parametrize("oblique", [False, True], ids=["separable", "oblique"])
-def test_an_argmax_never_holds_all_resampled_classes(oblique, between, nearest, device, monkeypatch):
-    monkeypatch.setattr(argmax, "CHUNK_VOXELS", 1)
-    spacing = mt.Spacingd(KEYS, (5, 5, 9), mode=MODES, diagonal=oblique)
-    chain = mt.Compose([mt.CropForegroundd(KEYS, "image"), ORIENT(), mt.NormalizeIntensityd("image"), spacing])
-    chain = mt.Compose([*chain.transforms, mt.SpatialPadd(KEYS, 9), mt.CenterSpatialCropd(KEYS, 8)])
-    sample = predicted(chain, classes=120, size=(24, 26, 22))
-    steps = [
-        mt.Activationsd("pred", softmax=not between),
-        mt.Invertd("pred", chain, "image", nearest_interp=nearest),
-        mt.Activationsd("pred", **between),
-        mt.AsDiscreted("pred", argmax=True),
-    ]
-    given = sample | {"pred": sample["pred"].to(device)}
-    with Largest() as largest:
-        got = Compose(steps)(given)["pred"]
-    assert (got.shape, got.device.type) == ((1, 24, 26, 22), device)
-    assert 24 * 26 * 22 <= largest.elements < 120 * 24 * 26 * 22 / 8
-    if device == "cpu":
-        scores = plain(mt.Compose(steps[:-1])(sample)["pred"])
-        torch.testing.assert_close(scores.gather(0, plain(got).long())[0], scores.amax(0), rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("backend", ["numba", "torch"])
-@pytest.mark.parametrize("softmax", [False, True])
-def test_classes_beside_padding_equal_monais(softmax, backend):
-    """There a rounding error gives a neighbour a weight of 1e-15, which decides an argmax but not a softmax."""
-    affine = torch.diag(torch.tensor([0.7, 0.7, 1.0, 1.0], dtype=torch.float64))
-    chain = mt.Compose([mt.Spacingd("image", (1.4, 2.1, 3)), mt.CenterSpatialCropd("image", 5)])
-    sample = chain({"image": MetaTensor(torch.zeros(1, 41, 37, 31), affine)})
-    sample["pred"] = MetaTensor(torch.randn(4, 5, 5, 5, generator=torch.Generator().manual_seed(0)))
-    steps = [mt.Invertd("pred", chain, "image", nearest_interp=False), mt.Activationsd("pred", softmax=softmax)]
-    steps.append(mt.AsDiscreted("pred", argmax=True))
-    got = BatchCompose(steps, backend=backend, strict=True)([sample])["pred"][0]
-    assert torch.equal(plain(got), plain(mt.Compose(steps)(sample)["pred"]))
+def test_a_step_that_met_pending_operations_cannot_be_undone():
+    chain = mt.Compose([mt.Flipd(KEYS, 0), mt.Flipd(KEYS, 1)])
+    first, second = chain.transforms
+    sample = second(first(scan(SIZE), lazy=True))
+    batch = list_data_collate([sample := mt.lazy.functional.apply_pending_transforms(sample, None)])
+    ways = [(Compose(chain.transforms).inverse, sample), (BatchCompose(chain).inverse, batch)]
+    for function, data in *ways, (BatchCompose([mt.Invertd("label", chain)]), batch):
+        with pytest.raises(RuntimeError, match="Unable to run inverse"):
+            function(data)

@@ -9,6 +9,7 @@ from typing import Any
 
 import monai.transforms as mt
 import numpy as np
+from monai import config
 from monai.data import MetaTensor
 
 from monai_gpu.batch.materialize import materialize
@@ -85,6 +86,8 @@ def _lower(transform: Any, group: Group, call: Call) -> None:
     is_map = isinstance(transform, mt.MapTransform)
     if is_map != (type(group.data) is dict):
         raise Decline("it is for another kind of sample")
+    if config.USE_META_DICT or not call.context.follows:
+        raise Decline("MONAI's USE_META_DICT is set, or metadata is not tracked")
     for key in [key for _, key in present_keys(transform, group.data)] if is_map else [None]:
         if (volumes := _own_copy(group, key)) is None:
             raise Decline("an image has no history")

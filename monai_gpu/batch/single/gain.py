@@ -33,6 +33,7 @@ _SLICING = frozenset(
     + _kinds("RandCropByPosNegLabel RandCropByLabelClasses")
 )
 _REARRANGING = frozenset(_kinds("AsChannelLast SplitDim ToNumpy"))
+_DISCRETE = _kinds("AsDiscrete")
 _PLUMBING = "Identity RandIdentity EnsureType ToTensor ToDevice CastToType SelectItems DeleteItems CopyItems SqueezeDim"
 # What fusing saves for each key: a fixed cost, and passes over its voxels.
 _GEOMETRIC, _OTHER = (2.2, 1.5), (0.5, 2.0)
@@ -96,6 +97,8 @@ class Gain:
                 continue
             is_geometric = isinstance(transform, mt.LazyTrait)
             fixed, passes = _SAVINGS.get(type(transform), _GEOMETRIC if is_geometric else _OTHER)
+            if type(transform) in _DISCRETE and np.any(transform.argmax):  # which is slow in torch
+                passes = 100.0
             if not type(transform).__module__.startswith("monai."):  # ours are fused when they run alone, too
                 fixed = passes = 0.0
             fires = share * float(getattr(transform, "prob", 1))

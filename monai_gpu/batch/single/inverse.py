@@ -27,8 +27,12 @@ def can_undo(chain: mt.Compose, data: Any) -> bool:
     samples = data if type(data) is list and chain.map_items else [data]
     if not (get_track_meta() and samples) or config.USE_META_DICT or chain.log_stats is not False:
         return False
-    is_sound = has_status_keys(data, TraceStatusKeys.PENDING_DURING_APPLY)[0]
-    return is_sound and all(isinstance(sample, Mapping | MetaTensor) for sample in samples)
+    return is_sound(data) and all(isinstance(sample, Mapping | MetaTensor) for sample in samples)
+
+
+def is_sound(data: Any) -> bool:
+    """Whether no step met pending operations. If one did, MONAI's inverse refuses `data`."""
+    return has_status_keys(data, TraceStatusKeys.PENDING_DURING_APPLY)[0]
 
 
 @without_default_device()
