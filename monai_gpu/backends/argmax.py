@@ -12,13 +12,15 @@ import torch
 from monai_gpu import backends
 from monai_gpu.backends import table
 from monai_gpu.core.executor import Work, execute
-from monai_gpu.core.ops import SOFTMAX_TIE, Apply, Cast, Filter, Op, Taps, is_lossless
+from monai_gpu.core.ops import Apply, Cast, Filter, Op, Taps, Warp, is_lossless
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.utils.memory import allocate
 
 CHUNK_VOXELS = 1 << 24  # of all the classes that are resampled together
+_SOFTMAX_TIE = 2.0**-25  # scores that are no further apart come out of a float32 softmax equal
+_BLEND_TIE = 2.0**-21  # the share by which float32 may part blends that are equal in MONAI's float64
 _FEWEST_VOXELS = 64  # the CPU kernel needs a whole vector
 _Axis = tuple[np.ndarray, np.ndarray]  # two offsets and two weights for each output. Padding has the offset -1.
 
@@ -40,17 +42,20 @@ def argmax(
         from monai_gpu.backends.numba_backend import argmax as kernels
 
         if dtype is torch.float32 and (axes := _separable(scores, ops)):
-            return kernels.compete_between_voxels(scores, axes, softmax, numbers).view(1, *size)
+            return kernels.compete_between_voxels(scores, axes, _SOFTMAX_TIE * softmax, numbers).view(1, *size)
         if math.prod(size) >= _FEWEST_VOXELS and is_lossless(dtype, torch.float64):
             compete = kernels.compete
     together = max(CHUNK_VOXELS // math.prod(size), 1) if ops else len(scores)
-    if compete is _compete and not softmax and together >= len(scores):
+    last = [op for op in ops if type(op) not in (View, Cast)][-1:]
+    is_blended = dtype is torch.float32 and any(type(op) in (Warp, Filter) for op in last)
+    ties = _BLEND_TIE * is_blended, _SOFTMAX_TIE * softmax
+    if compete is _compete and not any(ties) and together >= len(scores):
         return _run(scores, ops, size, dtype, backend).argmax(0, keepdim=True).to(numbers)
     winners = allocate((1, *size), numbers, scores.device)
     best: Any = allocate(size, dtype, scores.device) if softmax or together < len(scores) else None
     for first in range(0, len(scores), together):
         part = _run(scores[first : first + together], ops, size, dtype, backend)
-        compete(part, first, winners, best, softmax)
+        compete(part, first, winners, best, ties)
         del part
     return winners.masked_fill_(~(best < math.inf), 0) if softmax else winners
 
@@ -64,15 +69,20 @@ def _run(scores: torch.Tensor, ops: Sequence[Op], size: Shape, dtype: torch.dtyp
     return result
 
 
-def _compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor, softmax: bool) -> None:
-    for number, score in enumerate(scores, first):
-        if number:
-            loses = score <= (best + SOFTMAX_TIE if softmax else best)
-            winners.masked_fill_(~(loses | best.isnan()), number)
-            torch.maximum(best, score, out=best)
-        else:
-            winners.zero_()
-            best.copy_(score)
+def _compete(
+    scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None, ties: tuple[float, float]
+) -> None:
+    """Let the classes from `first` on challenge the `winners` so far, whose scores are `best`."""
+    (share, gap), top = ties, scores.amax(0) if len(scores) > 1 else scores[0]
+    floor = torch.minimum(top * (1 - share), top * (1 + share)).sub_(gap) if any(ties) else top
+    found: Any = first + ((scores >= floor) | scores.isnan()).byte().argmax(0) if len(scores) > 1 else first
+    if first and best is not None:
+        winners.copy_(torch.where((best >= floor) | best.isnan(), winners, found))
+        torch.maximum(best, top, out=best)
+    else:
+        winners[0] = found
+        if best is not None:
+            best.copy_(top)
 
 
 def _separable(scores: torch.Tensor, ops: Sequence[Op]) -> list[_Axis] | None:

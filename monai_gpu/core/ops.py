@@ -22,7 +22,6 @@ from monai_gpu.core.views import View, contiguous_strides, take_matrices
 from monai_gpu.utils.caching import array_cache
 
 Index = np.ndarray | int
-SOFTMAX_TIE = 2.0**-25  # scores that are no further apart come out of a float32 softmax equal
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:

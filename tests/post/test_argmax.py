@@ -64,11 +64,18 @@ def test_classes_beside_padding_equal_monais(softmax, backend):
     assert torch.equal(plain(got), plain(mt.Compose(steps)(sample)["pred"]))
 
 
-@pytest.mark.parametrize("pixdim", [(1.5, 1.5, 2), (3, 4, 1.2)])
-def test_ties_between_one_hot_scores_fall_as_in_monai(pixdim):
-    chain = mt.Compose([mt.Spacingd("image", pixdim)])
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("chunk", [1, 40_000, 1 << 24])
+@pytest.mark.parametrize(
+    "steps", [[], [mt.Rotated("image", (0, 0, 0), mode="nearest"), mt.CenterSpatialCropd("image", 7)]], ids=len
+)
+def test_ties_between_one_hot_scores_fall_as_in_monai(steps, chunk, backend, monkeypatch):
+    monkeypatch.setattr(argmax, "CHUNK_VOXELS", chunk)
+    chain = mt.Compose([mt.Spacingd("image", (1.5, 1.5, 2)), *steps])
     sample = chain({"image": MetaTensor(torch.zeros(1, 30, 28, 20))})
     label = torch.randint(4, sample["image"].shape, generator=torch.Generator().manual_seed(0))
     sample["pred"] = mt.AsDiscrete(to_onehot=4)(label)
     steps = [mt.Invertd("pred", chain, "image", nearest_interp=False), mt.AsDiscreted("pred", argmax=True)]
-    assert torch.equal(plain(Compose(steps)(sample)["pred"]), plain(mt.Compose(steps)(sample)["pred"]))
+    assert torch.equal(
+        plain(BatchCompose(steps, backend=backend)([sample])["pred"][0]), plain(mt.Compose(steps)(sample)["pred"])
+    )

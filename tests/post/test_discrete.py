@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai_gpu import BatchCompose, CopyToDevice
 from monai_gpu.backends import argmax
 from tests.backends.engines import ENGINES
-from tests.parity.harness import assert_same, assert_untouched, check_parity, independent, plain, stock_batch
+from tests.parity.harness import assert_same, assert_untouched, independent, plain, stock_batch
 
 ARGMAX = mt.AsDiscrete(argmax=True)
 SOFTMAX, SIGMOID = mt.Activations(softmax=True), mt.Activations(sigmoid=True)
@@ -126,8 +126,15 @@ def test_an_interpolation_runs_inside_the_argmax(name, engine, monkeypatch):
     monkeypatch.setattr(argmax, "CHUNK_VOXELS", 3000)
     for size in (13, 12), (9, 11, 10):
         samples = [smooth_scores(size, seed) for seed in range(3)]
-        steps = lambda: [*BLENDS[name](len(size)), ARGMAX]  # noqa: B023, E731
-        check_parity(steps, samples, seeds=(1,), backend=engine.name, device=str(engine.device))
+        scores = stock_batch(mt.Compose(BLENDS[name](len(size))).set_random_state(1), samples)
+        steps = [*BLENDS[name](len(size)), ARGMAX]
+        ours = BatchCompose(steps, strict=True, backend=engine.name).set_random_state(1)
+        got = ours([sample.to(engine.device) for sample in samples])
+        # Of two blends that are equal but for rounding either may win, which few are.
+        picked, (best, classes) = plain(scores).gather(1, plain(got).long()), plain(scores).max(1, keepdim=True)
+        torch.testing.assert_close(picked, best, rtol=0, atol=2e-6)
+        assert (plain(got) != classes).double().mean() < 1e-5
+        assert_same(got, scores[:, :1], values=lambda *_: None)
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])

@@ -14,8 +14,7 @@ from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
 from monai_gpu.backends.numba_backend.threads import run_together, threads_for
 from monai_gpu.backends.numba_backend.tiles import words
-from monai_gpu.backends.numba_backend.vectors import LANES, convert, multiply_add, where
-from monai_gpu.core.ops import SOFTMAX_TIE
+from monai_gpu.backends.numba_backend.vectors import LANES, absolute, convert, least, multiply_add, where
 from monai_gpu.utils.memory import allocate
 
 _BLOCK = 1024  # voxels, whose best scores stay in the first-level cache
@@ -24,34 +23,39 @@ _PLANE_BYTES = 1 << 18  # two planes of a tile stay in the second-level cache
 _WIDEST = 10 * LANES
 
 # What both kernels are asked, and then what each alone is.
-_CLAIMED, _SCORES, _PITCH, _CLASSES, _WINNERS, _SOFTMAX, _OWN = range(7)
+_CLAIMED, _SCORES, _PITCH, _CLASSES, _WINNERS, _SHARE, _GAP, _OWN = range(8)
 _VOXELS, _FIRST, _BEST = range(_OWN, _OWN + 3)
 _TALL, _WIDE, _SCRATCH, _SCRATCH_BYTES, _THREAD, _AXES = range(_OWN, _OWN + 6)
 
 
-def compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None, softmax: bool) -> None:
+def compete(
+    scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None, ties: tuple[float, float]
+) -> None:
     """Let the classes from `first` on challenge the `winners` so far, whose scores are `best`.
 
     `best` may be None if there are no other classes. Each class is contiguous, and has at least `LANES` voxels.
+    Scores tie if they are no further apart than a share of their size plus a gap, which are `ties`.
     """
     voxels, work = winners.numel(), table.exact_work_dtype(scores.dtype)
-    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr(), softmax
+    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr(), 0, 0
     request = np.array([*head, voxels, first, 0 if best is None else best.data_ptr()], np.int64)
+    request.view(np.float64)[[_SHARE, _GAP]] = ties
     kernel = _competer(*names(scores.dtype, work, winners.dtype))
     threads = threads_for(voxels // (_BLOCK * _BLOCKS_PER_CLAIM))
     run_together(kernel, request.ctypes.data, threads, (scores, winners, best, request))
 
 
 @inline
-def _beats(score: Any, best: Any, softmax: int) -> Any:
-    return (score - best > softmax * SOFTMAX_TIE) | ((score != score) & (best == best))
+def _beats(score: Any, best: Any, gap: Any) -> Any:
+    return (score - best > gap) | ((score != score) & (best == best))
 
 
 @piece
 def _competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
     def run(address: int) -> None:
         request, best, winners = words(address), on_stack(_BLOCK, work), on_stack(_BLOCK, "int32")
-        voxels, first, softmax = request[_VOXELS], request[_FIRST], request[_SOFTMAX]
+        voxels, first, floats = request[_VOXELS], request[_FIRST], pointer(address, "float64", "float64")
+        share, gap = convert(floats[_SHARE], best), convert(floats[_GAP], best)
         kept, found = pointer(request[_BEST], stored, work), pointer(request[_WINNERS], numbers, "int32")
         for _ in range(0, voxels, _BLOCK * _BLOCKS_PER_CLAIM):
             # The voxels after the last whole vector go with the claim that holds that vector.
@@ -68,7 +72,7 @@ def _competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
                 for c in range(0 if first else 1, request[_CLASSES]):
                     for i in range(0, count, LANES):
                         score, top = load(scores + (c * request[_PITCH] + min(i, last))), load(best + i)
-                        wins = _beats(score, top, softmax)
+                        wins = _beats(score, top, multiply_add(least(absolute(top), 1e30), share, gap))
                         store(best + i, where(wins, score, top))
                         store(winners + i, where(wins, first + c, load(winners + i)))
                 for i in range(0, count, LANES):
@@ -80,12 +84,13 @@ def _competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
 
 
 def compete_between_voxels(
-    scores: torch.Tensor, axes: Sequence[tuple[np.ndarray, np.ndarray]], softmax: bool, dtype: torch.dtype
+    scores: torch.Tensor, axes: Sequence[tuple[np.ndarray, np.ndarray]], softmax_gap: float, dtype: torch.dtype
 ) -> torch.Tensor:
     """The winners of linearly interpolated `scores`, of which only a few rows exist at a time.
 
     Each of three `axes` has two rows of offsets into a class, and two of their weights. Scores are blended in float64
-    and compared in float32, as MONAI's are. After a `softmax`, NaN and infinity would have made all of them NaN.
+    and compared in float32, as MONAI's are. A `softmax_gap` stands for a softmax: scores within it tie, and
+    NaN or infinity makes all of them NaN.
     """
     depth, height, width = (offsets.shape[1] for offsets, _ in axes)
     padded = width + -width % LANES
@@ -97,12 +102,13 @@ def compete_between_voxels(
     threads = threads_for(winners.numel() * len(scores) >> 17)
     room = 8 * wide * (2 * tall * len(scores) + 2)
     scratch = np.empty(threads * room + 64, np.uint8)
-    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr(), softmax
+    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr(), 0, 0
     own = tall, wide, scratch.ctypes.data + -scratch.ctypes.data % 64, room, 0
     listed = [
         word for offsets, weights in tables for word in (offsets.shape[1], offsets.ctypes.data, weights.ctypes.data)
     ]
     request = np.array([*head, *own, *listed], np.int64)
+    request.view(np.float64)[_GAP] = softmax_gap
     kernel = _blender(*names(scores.dtype, dtype))
     run_together(kernel, request.ctypes.data, threads, (scores, winners, tables, scratch, request))
     return winners[..., :width]
@@ -147,13 +153,13 @@ def _blend_plane(
 
 
 @inline
-def _winner(near: Any, far: Any, a: float, b: float, classes: int, softmax: int) -> Any:
+def _winner(near: Any, far: Any, a: float, b: float, classes: int, gap: float) -> Any:
     best, winner = convert(multiply_add(load(far), b, load(near) * a), "float32"), convert(0, "int32")
     for c in range(1, classes):
         score = convert(multiply_add(load(far + c * LANES), b, load(near + c * LANES) * a), "float32")
-        wins = _beats(score, best, softmax)
+        wins = _beats(score, best, gap)
         best, winner = where(wins, score, best), where(wins, c, winner)
-    return where(best < math.inf, winner, 0) if softmax else winner
+    return where(best < math.inf, winner, 0) if gap else winner
 
 
 @piece
@@ -166,6 +172,7 @@ def _blender(stored: str, numbers: str) -> Callable[..., None]:
         classes, tall, wide = request[_CLASSES], request[_TALL], request[_WIDE]
         scores, found = pointer(request[_SCORES], stored, "float64"), pointer(request[_WINNERS], numbers, "int32")
         rows = pointer(request[_SCRATCH] + claim(request + _THREAD) * request[_SCRATCH_BYTES], "float64", "float64")
+        gap = pointer(address, "float64", "float64")[_GAP]
         across = (width + wide - 1) // wide
         tiles = (height + tall - 1) // tall * across
         for _ in range(tiles):
@@ -189,7 +196,7 @@ def _blender(stored: str, numbers: str) -> Callable[..., None]:
                     share = (a + b) * (y_weights[y] + y_weights[height + y])
                     for i in range(0, count, LANES):
                         at = ((y - top) * count + i) * classes
-                        winner = _winner(near + at, far + at, a, b, classes, request[_SOFTMAX])
+                        winner = _winner(near + at, far + at, a, b, classes, gap)
                         # Where all is padding, the weights are 0 and the voxels are any, which may be NaN.
                         inside = (load(x_weights + (left + i)) + load(x_weights + (width + left + i))) * share > 0
                         store(found + ((z * height + y) * width + left + i), where(inside, winner, 0))
