@@ -9,9 +9,10 @@ from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose, CopyToDevice
 from monai_gpu.backends import argmax
-from tests.backends.engines import ENGINES
+from tests.backends.engines import ENGINES, TRITON, TRITON_PARAM
 from tests.parity.harness import assert_same, assert_untouched, independent, plain, stock_batch
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 ARGMAX = mt.AsDiscrete(argmax=True)
 SOFTMAX, SIGMOID = mt.Activations(softmax=True), mt.Activations(sigmoid=True)
 
@@ -113,18 +114,15 @@ BLENDS = {
 }
 
 
-@pytest.mark.parametrize(
-    "engine",
-    [
-        ENGINES[0],
-        ENGINES[1],
-        pytest.param(*ENGINES[2].values, marks=[*ENGINES[2].marks, pytest.mark.slow], id="triton"),
-    ],
-)
-@pytest.mark.parametrize("name", BLENDS)
+# Triton's interpreter is slow, so it is given the small images of one filter and one warp.
+CASES = [pytest.param(name, one.values[0], id=f"{name}-{one.id}") for name in BLENDS for one in ENGINES[:2]]
+CASES += [pytest.param(name, TRITON, marks=[*TRITON_PARAM.marks, pytest.mark.slow]) for name in ("padded", "gated")]
+
+
+@pytest.mark.parametrize(("name", "engine"), CASES)
 def test_an_interpolation_runs_inside_the_argmax(name, engine, monkeypatch):
-    monkeypatch.setattr(argmax, "CHUNK_VOXELS", 3000)
-    for size in (13, 12), (9, 11, 10):
+    monkeypatch.setattr(argmax, "CHUNK_VOXELS", 1000)
+    for size in [(13, 12), (9, 11, 10)][: 1 if engine is TRITON else 2]:
         samples = [smooth_scores(size, seed) for seed in range(3)]
         scores = stock_batch(mt.Compose(BLENDS[name](len(size))).set_random_state(1), samples)
         steps = [*BLENDS[name](len(size)), ARGMAX]

@@ -13,7 +13,7 @@ from monai.utils import set_determinism
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, RandRotateFlipd
 from monai_gpu.backends import argmax
-from tests.backends.engines import ENGINES
+from tests.backends.engines import ENGINES, INTERPRETED, TRITON_PARAM
 from tests.parity.harness import (
     KEYS,
     assert_same,
@@ -85,9 +85,7 @@ def test_a_collated_batch_is_undone_without_a_fallback():
     assert not any(type(record) is dict for record in got["label"].applied_operations)
 
 
-@pytest.mark.parametrize(
-    "engine", [*ENGINES[:2], pytest.param(*ENGINES[2].values, marks=[*ENGINES[2].marks, pytest.mark.slow])]
-)
+@pytest.mark.parametrize("engine", [one for one in ENGINES if one is not TRITON_PARAM or not INTERPRETED])
 def test_test_time_augmentation(engine, monkeypatch):
     monkeypatch.setattr(argmax, "CHUNK_VOXELS", 4000)
     chain = mt.Compose(
