@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import copy
-import random
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from monai.data import list_data_collate
 from monai.transforms import Compose, Cropd, MapTransform, MultiSampleTrait, RandomizableTransform
 
-from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.compose import BatchCompose
-from monai_gpu.batch.engine import Engine, Options
-from monai_gpu.batch.global_draws import GlobalDraws
-from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.steps import is_mixing
 from monai_gpu.checks.artefacts import known_cause, remove_artefacts
@@ -38,6 +31,7 @@ from monai_gpu.checks.chains import (
 from monai_gpu.checks.compare import Difference, compare
 from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.checks.report import Report
+from monai_gpu.checks.seeding import find_global_draws, global_seed
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import draws_dense_field
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
@@ -63,7 +57,7 @@ def check_pipeline(
     found = chain.get_index_of_first(lambda step: isinstance(step, Boundary))
     start = first_random(chain) if found is None else found
     device = place_boundaries(chain, device)
-    with _global_seed(seed):
+    with global_seed(seed):
         batches = _run_head(chain, start, data, batch_size, count)
     steps = chain.transforms[start:]
     if found is None:
@@ -86,7 +80,9 @@ def check_pipeline(
     try:
         _report_parity(report, "values", exact)
         _report_rare_steps(report, exact)
-        _report_global_draws(report, unmixed)
+        samples = [[sample for _, sample in batch] for batch in batches]
+        for message in find_global_draws(unmixed.changed(_always_fire).seeded(), samples, seed):
+            report.add("seeding", message)
         if report.passed:
             _report_speed(report, unmixed, device)
     except ChainError:
@@ -95,23 +91,6 @@ def check_pipeline(
         report.add("values", f"monai_gpu fails where stock MONAI does not: {one_line(error)}", False)
     report.add("plan", _plan(tail))
     return report
-
-
-@contextmanager
-def _global_seed(seed: int) -> Iterator[None]:
-    """Seed the generators that a user's own steps may draw from, and put them back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus):
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-            generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 def _run_head(chain: Compose, end: int, data: Sequence[Any], batch_size: int, count: int) -> list[Batch]:
@@ -186,9 +165,9 @@ class _Tail:
         for index, batch in enumerate(self.batches):
             before = [sample for _, sample in batch]
             samples = copy.deepcopy(before)
-            with _global_seed((self.seed + index) % 2**32):
+            with global_seed((self.seed + index) % 2**32):
                 want = self._run_stock(stock, batch)
-            with _global_seed((self.seed + index) % 2**32):
+            with global_seed((self.seed + index) % 2**32):
                 found += compare(ours(samples), want)
             if any(change.problem or change.largest for change in compare(samples, before)):
                 found.append(Difference("input", "was modified"))
@@ -260,20 +239,6 @@ def _report_rare_steps(report: Report, tail: _Tail) -> None:
             report.add("prob=1", f"not compared, as stock MONAI fails when every step fires: {error}")
 
 
-def _report_global_draws(report: Report, tail: _Tail) -> None:
-    """Run the steps as a loader would, and pass on what it would warn of."""
-    chain, draws = tail.changed(_always_fire).seeded(), GlobalDraws(np.random.RandomState(tail.seed))
-    bound = Chain(chain, draws)
-    # What fails only when every step fires has been reported.
-    with _global_seed(tail.seed), warnings.catch_warnings(), suppress(Exception):
-        warnings.simplefilter("ignore")
-        for batch in tail.batches * 2:  # the first call only raises the suspicion
-            samples = Samples.of([sample for _, sample in batch], bool(chain.map_items))
-            Engine(Options(), reported=bound.reported).trace(bound, samples)
-    for message in draws.found:
-        report.add("seeding", message)
-
-
 def _first_to_differ(tail: _Tail) -> str:
     for index, step in enumerate(tail.chain.transforms):
         try:
@@ -314,7 +279,7 @@ def _report_speed(report: Report, tail: _Tail, device: torch.device) -> None:
         with _as_chain_error(batch):
             return list_data_collate([stock(sample) for sample in samples])
 
-    with _global_seed(tail.seed):  # the first round compiles kernels and warms caches
+    with global_seed(tail.seed):  # the first round compiles kernels and warms caches
         rounds = [
             (milliseconds(run_stock), milliseconds(lambda _, samples: ours(samples))) for _ in range(_ROUNDS + 1)
         ][1:]
