@@ -15,6 +15,7 @@ from monai_gpu.bench import (
     kernels,
     mixing,
     nnunet,
+    placement,
     race,
     resident,
     scaling,
@@ -89,6 +90,7 @@ def _overlap(settings: Settings) -> Table:
 SECTIONS: dict[str, Callable[[Settings], Table]] = {
     **{name: partial(race.race, name) for name in workloads.NAMES},
     "epochs": epochs.epochs,
+    "placement": placement.placement,
     "training": training.training,
     "host": host.host_work,
     "launches": host.launches,

@@ -39,7 +39,7 @@ def build(outline: Outline) -> Contender:
 
 def prepare_scan(files: Mapping[str, str], window: tuple[float, float], spacing: Any) -> Sample:
     """Window, crop to the foreground, turn to RAS and resample."""
-    subject = tio.Subject({key: _KINDS[key](file) for key, file in files.items()})
+    subject: Any = tio.Subject({key: _KINDS[key](file) for key, file in files.items()})
     subject = tio.RescaleIntensity((0, 1), in_min_max=window, copy=False)(tio.Clamp(*window, copy=False)(subject))
     mask = (subject["image"].data[0] > 0).numpy()
     hits = [mask.any(others) for others in ((1, 2), (0, 2), (0, 1))]
