@@ -35,7 +35,7 @@ def test_a_stock_loader_from_our_parts_repeats_no_draw(own, monkeypatch):
     assert len(set(two_epochs("0") + two_epochs("1"))) == 32
 
 
-@pytest.mark.parametrize("options", [ADD, {"repeats": 2, "num_workers": 1}, {"device": "meta"}], ids=str)
+@pytest.mark.parametrize("options", [ADD, {"repeats": 2, "num_workers": 1}, {"device": "meta"}])
 def test_a_stock_loader_refuses_to_drop_our_options(options):
     loader = ThreadDataLoader(zeros(4), **options)
     with pytest.raises(RuntimeError, match=f"would ignore its {next(iter(options))}"):

@@ -124,9 +124,8 @@ def test_without_metadata(tmp_path, any_size):
 def test_gzip_members_and_padding(tmp_path, any_size):
     whole, path = write(tmp_path / "a.nii").read_bytes(), tmp_path / "a.nii.gz"
     for after in b"", bytes(50), b"no gzip":
-        path.write_bytes(
-            b"".join(gzip.compress(whole[start : start + 500]) for start in range(0, len(whole), 500)) + after
-        )
+        members = [gzip.compress(whole[start : start + 500]) for start in range(0, len(whole), 500)]
+        path.write_bytes(bytes(12 * bool(after)).join(members) + after)
         assert torch.equal(Compose(mt.LoadImage())(path), mt.LoadImage()(tmp_path / "a.nii"))
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu import BatchCompose
+from monai_gpu import BatchCompose, Compose
 from monai_gpu.core.ops import Padding
 from monai_gpu.lowering.croppad import foreground
 from monai_gpu.tracing import grids
@@ -129,3 +129,9 @@ def test_the_kernel_for_any_grid_against_torch(dtype, mode):
         sampling = grids.Sampling(mode, padding, corners, torch.float64)
         given = source, grids.normalised(matrix, source.shape[1:], shape, sampling), shape, sampling
         torch.testing.assert_close(grids._sample_in_kernel(*given), grids._sample_in_slabs(*given), equal_nan=True)
+
+
+def test_a_zoom_that_changes_nothing_gives_memory_of_its_own(any_size):
+    image = torch.ones(1, 8, 8, 8)
+    Compose([mt.RandZoomd("image", 1.0, 1.0, 1.01), mt.Lambdad("image", lambda x: x.mul_(0))])({"image": image})
+    assert image.all()

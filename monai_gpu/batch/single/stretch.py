@@ -35,9 +35,11 @@ from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.streams import refuse_capture
 
+_ZOOMS = (mt.Zoom, mt.Zoomd, mt.RandZoom, mt.RandZoomd)
+
 
 def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
-    """Whether the fused form of `step` gives the very result of MONAI's `Compose` with these arguments."""
+    """Whether the fused form of `step` gives the result of MONAI's `Compose` with these arguments."""
     transform = step.transform
     if threading and isinstance(transform, ThreadUnsafe):  # MONAI draws from a copy
         return False
@@ -59,6 +61,8 @@ class Stretch:
         self._nested = [(step.transform, members(step.transform)) for step in steps if step.children is not None]
         self._makes_patches = any(isinstance(one, mt.MultiSampleTrait) for one in transforms)
         self._copies = {name for one in transforms if type(one) is mt.CopyItemsd for name in one.names}
+        # MONAI copies also where a zoom leaves the size as it is, and so makes no op here.
+        self._copies |= {key for one in transforms if isinstance(one, _ZOOMS) for key in getattr(one, "keys", [None])}
         self._loads = type(steps[0].transform) in LOADERS
         self._headers: dict[int, tuple[Any, Record]] = {}
 

@@ -201,9 +201,10 @@ class _Report:
                 subtrahends = self._subtrahend or self._column(row, Statistic.MEAN)
                 self._zeroed[row] = list(map(partial(_zeroed, window.for_rows(place)), parts, subtrahends))
 
-    def _column(self, row: int, statistic: Statistic) -> list[torch.Tensor]:
+    def _column(self, row: int, statistic: Statistic) -> list[Any]:
         results, place = self._results[row]
-        return list(results[place, :, statistic].float().unbind())
+        column = results[place, :, statistic].float()
+        return column.tolist() if column.is_cpu else list(column.unbind())
 
     def extra(self, row: int) -> dict[str, Any]:
         sub = list(self._subtrahend or self._column(row, Statistic.MEAN))

@@ -63,7 +63,9 @@ def _fill(memory: memoryview, file: BinaryIO, offset: int) -> None:
     while place < len(memory) or not inflater.eof:
         packed = inflater.unconsumed_tail
         if inflater.eof:  # another member follows
-            packed, inflater = inflater.unused_data, isal_zlib.decompressobj(_GZIP)
+            packed, inflater = inflater.unused_data.lstrip(b"\0"), isal_zlib.decompressobj(_GZIP)
+            while not packed and (more := file.read(_CHUNK // 4)):  # zeros may pad a member
+                packed = more.lstrip(b"\0")
         packed = packed or file.read(_CHUNK // 4)
         part = memoryview(inflater.decompress(packed, _CHUNK))
         if not (part or packed or inflater.eof):

@@ -27,7 +27,7 @@ def check(data, fused, kind=ThreadDataLoader, workers=0, **options):
 
 
 @pytest.mark.parametrize("kind", [ThreadDataLoader, DataLoader])
-@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"collate_fn": md.pad_list_data_collate}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"collate_fn": md.pad_list_data_collate}])
 def test_array_dataset(kind, options):
     chains = turns(boundary=kind is ThreadDataLoader, last=[mt.RandShiftIntensity(1.0, prob=1.0)]), turns()
     check(md.ArrayDataset(IMAGES, chains[0], MASKS, chains[1], range(6)), True, kind, **options)
