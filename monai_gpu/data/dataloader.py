@@ -10,6 +10,7 @@ from monai_gpu.data.datasets.cuts import Placing
 from monai_gpu.data.device.tail import DeviceTransform
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.data.placement import Placer
+from monai_gpu.utils.bundles import without_short_name
 from monai_gpu.utils.devices import DeviceLike
 
 
@@ -66,3 +67,6 @@ class DataLoader(ThreadDataLoader):
         if self.device is None or self.device_transform is not None:
             return None
         return Placer(bool(self._cache_bytes()), self._init_fn() is None, self.lazy, self._session.tried)
+
+
+__dir__ = without_short_name(globals(), "DataLoader")

@@ -41,6 +41,7 @@ from monai_gpu.data.workers.reader import Reader, Task
 from monai_gpu.data.workers.threads import InitFn, Workers
 from monai_gpu.tracing.clone import Cloner
 from monai_gpu.utils import transfer
+from monai_gpu.utils.bundles import without_short_name
 from monai_gpu.utils.devices import DeviceLike, parse_device
 from monai_gpu.utils.sizes import parse_size
 
@@ -310,3 +311,6 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
 
         threads, context = self.use_thread_workers, self.multiprocessing_context
         return start_workers(reader, split, count, threads, self._init_fn(), context, self.persistent_workers)
+
+
+__dir__ = without_short_name(globals(), "ThreadDataLoader")

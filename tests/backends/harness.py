@@ -92,6 +92,7 @@ def every_step(shape):
         Pointwise(Code.QUADRATURE, 0.1, 2.0, stream=stream),
         Pointwise(Code.CLAMP, 0.25, [9.0, 11.0]),
         Pointwise(Code.POWER, 1.5),
+        Pointwise(Code.REPLACE, 0.0, 0.13, 0.0, 5.0),
         Pointwise(Code.SCALE, c=0.3, d=-1.0),
     ]
 

@@ -70,9 +70,8 @@ def test_a_constant_image_is_normalised_to_zeros(value, options):
 
 
 def test_an_elastic_step_that_does_not_fire_leaves_no_foreground_for_a_crop():
-    label = torch.zeros(1, 13, 11, 14)
-    label[0, 5:8, 5:8, 5:8] = 1
     bend = mt.Rand3DElasticd("label", (3, 4), (1, 2), prob=0.0, mode="bilinear")
-    assert (bend({"label": label})["label"] > 0).sum() > label.sum(), "MONAI leaves a residue"
+    labels = (torch.nn.functional.pad(torch.ones(1, 3, 3, 3), (5, 3, 5, 4, 5, more)) for more in range(3, 50))
+    label = next(one for one in labels if (bend({"label": one})["label"] > 0).sum() > 27)  # it depends on the CPU
     crop = mt.RandCropByPosNegLabeld("label", "label", (1, 1, 1), pos=1, neg=0, num_samples=50)
     assert (BatchCompose([bend, crop], strict=True)([{"label": label}])["label"] == 1).all()

@@ -18,6 +18,7 @@ from monai_gpu.batch.single.stretch import Stretch, can_fuse
 from monai_gpu.batch.steps import bind, is_plain, plain
 from monai_gpu.lowering.io.loading import LOADERS
 from monai_gpu.tracing.registry import LOWERINGS
+from monai_gpu.utils.bundles import without_short_name
 
 
 @plain
@@ -144,3 +145,6 @@ def _prepare_for(chain: Compose) -> None:
     """Set up the CPU kernels now, or each epoch's forked workers would spend most of a second on that."""
     if any(type(step) in LOWERINGS or isinstance(step, mt.Compose) for step in chain.transforms):
         backends.prepare_host()
+
+
+__dir__ = without_short_name(globals(), "Compose")

@@ -14,6 +14,7 @@ from monai.transforms import SaveImage
 from monai_gpu.batch.order import is_monais, reach
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.attributes import by_name, decode, encode_all, standing_alone
+from monai_gpu.utils.bundles import without_short_name
 from monai_gpu.utils.generators import State, is_generator, set_state, state_reader
 
 _UNSET = object()
@@ -132,3 +133,6 @@ class Marker:
     def __call__(self) -> Mark:
         moved = {name: state for name, read, first in self._readers if (state := read()) != first}
         return Mark(moved, self._assignments.so_far(), self._assignments)
+
+
+__dir__ = without_short_name(globals(), "Mark")
