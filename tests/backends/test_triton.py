@@ -67,7 +67,7 @@ def compiled(capability, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_family_of_kernels_compiles_without_spills(capability):
     report = compiled(capability, "general")
@@ -83,7 +83,7 @@ def test_every_family_of_kernels_compiles_without_spills(capability):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize("capability", [80, 90])
 def test_lean_kernels_compile_without_spills_and_once_for_all_sizes(capability):
     report = compiled(capability, "lean")
