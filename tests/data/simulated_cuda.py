@@ -273,7 +273,16 @@ class Disguise(TorchFunctionMode):
             hosted = [one for one, block in zip(inputs, blocks, strict=True) if not (block and block.home)]
             if name == "__setitem__" and blocks[-1] and len(inputs) > 2 and inputs[0].dtype != inputs[-1].dtype:
                 raise RuntimeError("Index put requires the source and destination dtypes match")
-            may_mix = name in ("to", "copy_", "type_as", "expand_as", "view_as", "reshape_as", "__set__")
+            may_mix = name in (
+                "to",
+                "copy_",
+                "type_as",
+                "expand_as",
+                "view_as",
+                "reshape_as",
+                "__set__",
+                "__deepcopy__",
+            )
             indexes = name in ("__getitem__", "__setitem__") and blocks[0]
             if not (may_mix or indexes) and any(one.ndim for one in hosted):
                 raise RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu!")

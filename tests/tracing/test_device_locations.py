@@ -309,7 +309,7 @@ def test_the_kernel_compiles_once_for_a_pair_of_dtypes_without_spills():
     assert done.returncode == 0, done.stderr.decode()
     report = json.loads(done.stdout)
     assert {capability: len(kernels) for capability, kernels in report.items()} == {"80": 3, "90": 3}
-    assert [one for kernels in report.values() for one in kernels if one["STACK"] or one["LOCAL"]] == []
+    assert [one for kernels in report.values() for one in kernels if one["spilled"]] == []
 
 
 @pytest.mark.parametrize(("classes", "megabytes"), [(0, 19.7), (100, 69.8)])
