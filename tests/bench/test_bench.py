@@ -253,7 +253,9 @@ def fake_cuda(monkeypatch):
     monkeypatch.setattr(backends, "choose", lambda name, device: "torch")
     memory = {"memory_allocated": lambda _: 100, "max_memory_allocated": lambda _: 2_000_100}
     with simulated_gpu() as gpu:
-        fakes = {"Event": FakeEvent, "synchronize": lambda _: gpu.synchronize(), "reset_peak_memory_stats": mock.Mock()}
+        untimed = torch.cuda.Event
+        fakes = {"synchronize": lambda _: gpu.synchronize(), "reset_peak_memory_stats": mock.Mock()}
+        fakes["Event"] = lambda **options: (FakeEvent if "enable_timing" in options else untimed)(**options)
         with mock.patch.multiple(torch.cuda, **fakes, **memory):
             yield dataclasses.replace(TINY, device=CUDA)
 
