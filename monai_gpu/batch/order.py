@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from monai_gpu.batch.steps import Step, is_plain, walk
+from monai_gpu.tracing.registry import PARENTS, kind_of
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "numpy", "scipy"}
 _LIBRARIES |= {"torchvision", "torchio", "cucim"}
@@ -78,7 +79,7 @@ def is_monais(part: Any) -> bool:
 
 def is_library(part: Any) -> bool:
     """Whether a function or an object's class comes from a library that is known to hold none of the user's state."""
-    return module_of(part).partition(".")[0] in _LIBRARIES
+    return module_of(PARENTS.get(type(part), part)).partition(".")[0] in _LIBRARIES
 
 
 def holds_foreign_code(step: Any) -> bool:
@@ -93,7 +94,7 @@ def _states(parts: list[Any]) -> dict[int, Any]:
 
 def _draws(part: Any) -> bool:
     """Whether `part` is a transform that draws from its `R`. Some have one only to seed their parts with."""
-    return isinstance(part, mt.Randomizable) and not is_plain(part) and type(part) is not mt.RandSpatialCropSamples
+    return isinstance(part, mt.Randomizable) and not is_plain(part) and kind_of(part) is not mt.RandSpatialCropSamples
 
 
 def _is_unseen(step: Step, parts: list[Any]) -> bool:

@@ -198,7 +198,7 @@ class Tracer:
         if callable(reason):
             start = Entry(None, 0).number if self.context.lazy else 0
             try:
-                reason(transform, Call(transform, group, self.context, self.fall_back))
+                reason(transform, Call(transform, group, self.context, self.fall_back, self.fallbacks.on_batch))
             except Decline as declined:
                 if isinstance(declined, NoKeys) and not isinstance(transform, mt.MultiSampleTrait):
                     return _draw_only(transform, group)

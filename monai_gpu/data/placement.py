@@ -22,6 +22,7 @@ from monai_gpu.data.datasets.endings import can_finish_a_part
 from monai_gpu.data.datasets.members import cached_steps, holds_in_memory, record_of
 from monai_gpu.data.datasets.seeding import draws, transforms_in
 from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.registry import has_users_lowering
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
@@ -141,6 +142,8 @@ def _why_it_falls_back(step: Any) -> str | None:
         return "MONAI runs it on each sample"
     if isinstance(bound.lowering, str):
         return bound.lowering
+    if has_users_lowering(step):
+        return None
     if holds_foreign_code(step):
         return "it calls your own code"
     if isinstance(step, (*_CROPS, *_FITTED)):  # a tiny image would not suit them

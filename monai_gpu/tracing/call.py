@@ -16,7 +16,7 @@ from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.keys import present_keys
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import Uneven, trace
-from monai_gpu.tracing.registry import Decline, NoKeys
+from monai_gpu.tracing.registry import Decline, NoKeys, kind_of
 from monai_gpu.tracing.volumes import Volumes
 
 # MONAI's spatial and intensity transforms widen these when they meet them in a NumPy array.
@@ -32,15 +32,18 @@ class Call:
         keys: the transform's keys that the rows have, each after its place in `transform.keys`. None for bare images.
         fall_back: for a transform that hands part of its work to other code. It takes the transform, that code, a
             group for whose samples to call it and the reason, and gives the group of the results.
+        on_batch: `Fallbacks.on_batch`, for a user's function that takes a whole batch.
     """
 
-    __slots__ = ("context", "count", "fall_back", "group", "header", "keys", "transform")
+    __slots__ = ("context", "count", "fall_back", "group", "header", "keys", "on_batch", "transform")
 
-    def __init__(self, transform: Any, group: Group, context: Context, fall_back: Any = None) -> None:
+    def __init__(
+        self, transform: Any, group: Group, context: Context, fall_back: Any = None, on_batch: Any = None
+    ) -> None:
         self.transform, self.group, self.context, self.header = transform, group, context, context.header
-        self.count, self.fall_back = len(group.paths), fall_back
+        self.count, self.fall_back, self.on_batch = len(group.paths), fall_back, on_batch
         self.keys: list[tuple[int, Hashable]] | None = None
-        kind: type = type(transform)
+        kind = kind_of(transform)
         if _takes_dictionaries(kind):  # the keys of DeleteItemsd are patterns, which need not match
             data = group.data if type(group.data) is dict else group.open().data
             self.keys = [] if kind is DeleteItemsd else present_keys(transform, data)

@@ -26,9 +26,11 @@ class Lowering(NamedTuple):
     function: Callable[..., None]  # takes the transform and a `Call`
     needs: tuple[str, ...]
     dense: bool
+    is_users: bool = False  # whether it calls a function that a user gave to `extend`
 
 
 LOWERINGS: dict[type, Lowering] = {}
+PARENTS: dict[type, type] = {}  # the subclasses that are declared to behave as a transform of MONAI's or ours
 _getter = cache(attrgetter)
 
 
@@ -65,6 +67,16 @@ def find(transform: Any) -> Callable[..., None] | str:
         except AttributeError:
             return f"it has no attribute `{path}` in this version of MONAI"
     return lowering.function
+
+
+def kind_of(transform: Any) -> type:
+    """The class that `transform` behaves as."""
+    kind = type(transform)
+    return PARENTS.get(kind, kind)
+
+
+def has_users_lowering(transform: Any) -> bool:
+    return type(transform) in LOWERINGS and LOWERINGS[type(transform)].is_users
 
 
 def draws_dense_field(transform: Any) -> bool:

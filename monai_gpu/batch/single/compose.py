@@ -17,7 +17,7 @@ from monai_gpu.batch.single.inverse import can_undo, undo_samples
 from monai_gpu.batch.single.stretch import Stretch, can_fuse
 from monai_gpu.batch.steps import bind, is_plain, plain
 from monai_gpu.lowering.io.loading import LOADERS
-from monai_gpu.tracing.registry import LOWERINGS
+from monai_gpu.tracing.registry import LOWERINGS, kind_of
 from monai_gpu.utils.bundles import without_short_name
 
 
@@ -123,7 +123,7 @@ def _make_plan(members: tuple[Any, ...], start: int, end: int | None, threading:
     for fuses, run in itertools.groupby(steps, lambda step: can_fuse(step, threading, lazy)):
         own = list(run)
         # What follows a loader may gain even if that does not, and is judged by the sizes that were loaded.
-        loads = [place for place, step in enumerate(own) if type(step.transform) in LOADERS]
+        loads = [place for place, step in enumerate(own) if kind_of(step.transform) in LOADERS]
         for place in sorted({0, *loads, *(place + 1 for place in loads)} - {len(own)}) if fuses else ():
             stretch = Stretch(own[place:], start + place)
             stretches += [stretch] * stretch.gain.is_possible

@@ -17,6 +17,7 @@ from monai.data import get_track_meta
 
 from monai_gpu.batch.steps import Step, is_plain
 from monai_gpu.lowering.io.nifti import files_of, voxel_bytes
+from monai_gpu.tracing.registry import kind_of
 from monai_gpu.utils.arrays import plain_torch
 
 _VOXELS_PER_UNIT = 1 << 18
@@ -60,14 +61,14 @@ _SAVINGS = (
 
 def only_slices(transform: Any) -> bool:
     """Whether MONAI's `transform` returns a view of its input."""
-    return type(transform) in _SLICING
+    return kind_of(transform) in _SLICING
 
 
 def only_rearranges(transform: Any) -> bool:
     """Whether MONAI's `transform` returns a view of another form than its input, which fusing would copy."""
-    if type(transform) in (mt.Transpose, mt.Transposed):
+    if kind_of(transform) in (mt.Transpose, mt.Transposed):
         return bool((getattr(transform, "transform", transform).indices or [-1])[0])  # the channels move
-    return type(transform) in _REARRANGING
+    return kind_of(transform) in _REARRANGING
 
 
 class Gain:
@@ -92,14 +93,14 @@ class Gain:
     def _add(self, steps: Sequence[Step], share: float) -> None:
         for transform, _, children, *_ in steps:
             if children is not None:
-                runs_all = is_plain(transform) or type(transform) is mt.RandomOrder
+                runs_all = is_plain(transform) or kind_of(transform) is mt.RandomOrder
                 self._add(children, share if runs_all else share / max(len(children), 1))
                 continue
             is_geometric = isinstance(transform, mt.LazyTrait)
-            fixed, passes = _SAVINGS.get(type(transform), _GEOMETRIC if is_geometric else _OTHER)
-            if type(transform) in _DISCRETE and np.any(transform.argmax):  # which is slow in torch
+            fixed, passes = _SAVINGS.get(kind_of(transform), _GEOMETRIC if is_geometric else _OTHER)
+            if kind_of(transform) in _DISCRETE and np.any(transform.argmax):  # which is slow in torch
                 passes = 100.0
-            if not type(transform).__module__.startswith("monai."):  # ours are fused when they run alone, too
+            if not kind_of(transform).__module__.startswith("monai."):  # ours are fused when they run alone, too
                 fixed = passes = 0.0
             fires = share * float(getattr(transform, "prob", 1))
             for key in getattr(transform, "keys", [None]):

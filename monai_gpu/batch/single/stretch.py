@@ -29,7 +29,7 @@ from monai_gpu.lowering.io.nifti import CheckedReader
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.history import Record
-from monai_gpu.tracing.registry import draws_dense_field
+from monai_gpu.tracing.registry import draws_dense_field, kind_of
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.default_device import without_default_device
@@ -43,7 +43,7 @@ def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
     transform = step.transform
     if threading and isinstance(transform, ThreadUnsafe):  # MONAI draws from a copy
         return False
-    if isinstance(transform, mt.MultiSampleTrait) and not type(transform).__module__.startswith("monai."):
+    if isinstance(transform, mt.MultiSampleTrait) and not kind_of(transform).__module__.startswith("monai."):
         return False  # our own crop is fused when it runs alone too, and knows when it need not copy
     if step.children is not None:
         return lazy is False and all(can_fuse(child, False, False) for child in step.children)
@@ -60,10 +60,10 @@ class Stretch:
         transforms = [step.transform for _, step in walk(steps)]
         self._nested = [(step.transform, members(step.transform)) for step in steps if step.children is not None]
         self._makes_patches = any(isinstance(one, mt.MultiSampleTrait) for one in transforms)
-        self._copies = {name for one in transforms if type(one) is mt.CopyItemsd for name in one.names}
+        self._copies = {name for one in transforms if kind_of(one) is mt.CopyItemsd for name in one.names}
         # MONAI copies also where a zoom leaves the size as it is, and so makes no op here.
         self._copies |= {key for one in transforms if isinstance(one, _ZOOMS) for key in getattr(one, "keys", [None])}
-        self._loads = type(steps[0].transform) in LOADERS
+        self._loads = kind_of(steps[0].transform) in LOADERS
         self._headers: dict[int, tuple[Any, Record]] = {}
 
     def __call__(self, data: Any, chain: mt.Compose) -> tuple[Any, int]:
@@ -100,7 +100,7 @@ class Stretch:
 
 
 def _reader_for(loader: Any, data: Any) -> NibabelReader | None:
-    if type(loader) is mt.LoadImage:
+    if kind_of(loader) is mt.LoadImage:
         return None if isinstance(data, list | tuple) else nifti_reader(loader, [data])
     return nifti_reader(loader, [data[key] for key in loader.keys if key in data]) if type(data) is dict else None
 
