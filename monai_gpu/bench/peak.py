@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from monai_gpu.checks.pipeline import synchronize
+from monai_gpu.utils.devices import synchronize
 from monai_gpu.utils.memory import release_spares
 
 MB = 1e6

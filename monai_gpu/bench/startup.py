@@ -21,7 +21,7 @@ import monai_gpu
 clock.append(time.perf_counter())
 
 import torch
-from monai_gpu.checks.pipeline import synchronize
+from monai_gpu.utils.devices import synchronize
 from monai_gpu.bench import workloads
 name, device, small = sys.argv[1], torch.device(sys.argv[2]), sys.argv[3] == "True"
 workload = workloads.load(name, small)

@@ -16,7 +16,7 @@ from monai.data import get_track_meta, set_track_meta
 
 from monai_gpu.bench.outline import Contender, Sample, plain
 from monai_gpu.bench.peak import peak_bytes
-from monai_gpu.checks.pipeline import synchronize
+from monai_gpu.utils.devices import synchronize
 
 Name = TypeVar("Name")
 CPU = torch.device("cpu")

@@ -21,9 +21,9 @@ from monai_gpu.bench import machine, workloads
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import CPU, tracking
 from monai_gpu.bench.workloads import KEYS
-from monai_gpu.checks.pipeline import synchronize
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
+from monai_gpu.utils.devices import synchronize
 
 _SECONDS = 3.0  # of one timing
 _SPARE_CORES = 2  # that MONAI's workers leave to the loop and to the thread that pins memory

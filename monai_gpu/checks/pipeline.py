@@ -36,7 +36,7 @@ from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import draws_dense_field
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import is_numeric
-from monai_gpu.utils.devices import DeviceLike
+from monai_gpu.utils.devices import DeviceLike, synchronize
 from monai_gpu.utils.errors import name_step
 
 Batch = list[tuple[str, Any]]  # samples as they reach the boundary, each after the name of its item
@@ -291,8 +291,3 @@ def _report_speed(report: Report, tail: _Tail, device: torch.device) -> None:
         f"{report.speedup:.1f}x stock MONAI from the boundary on: {slow:.1f} -> {fast:.1f} ms a batch "
         f"(both on {device}{threads})",
     )
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.get_device_module(device).synchronize(*([] if device.type == "mps" else [device]))

@@ -24,7 +24,6 @@ from tqdm import tqdm
 
 from monai_gpu.checks.chains import describe_item, first_random, run_steps, with_steps
 from monai_gpu.checks.machine import describe_device
-from monai_gpu.checks.pipeline import synchronize
 from monai_gpu.cli.columns import column, samples_of
 from monai_gpu.cli.example import EXAMPLE
 from monai_gpu.cli.inputs import open_cases
@@ -32,7 +31,7 @@ from monai_gpu.cli.options import add_scan_options, make_folder, path, save_pict
 from monai_gpu.cli.picture import render
 from monai_gpu.cli.recipe import Recipe
 from monai_gpu.data.loader import ThreadDataLoader
-from monai_gpu.utils.devices import resolve_device
+from monai_gpu.utils.devices import resolve_device, synchronize
 from monai_gpu.utils.errors import InputError
 
 _BATCH_SIZE = 4

@@ -28,7 +28,7 @@ from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
 
 _READING = (mt.LoadImage, mt.LoadImaged, mt.EnsureChannelFirst, mt.EnsureChannelFirstd)
-_CROPS = (
+CROPS = (
     *(mt.Crop, mt.Cropd, mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd, RandValidCrop, RandValidCropd),
     *(
         getattr(mt, f"Rand{name}{form}")
@@ -100,7 +100,7 @@ class Placer:
 
     def _falls_back(self, step: Any) -> str | None:
         if id(step) not in self.tried:
-            self.tried[id(step)] = step, _why_it_falls_back(step)
+            self.tried[id(step)] = step, why_it_falls_back(step)
         return self.tried[id(step)][1]
 
 
@@ -112,7 +112,7 @@ def _after_shrinking(steps: Sequence[Any], start: int, end: int) -> tuple[int, s
     """After the first random crop, or else after the last crop or resize that comes before any draw."""
     found, drew = None, False
     for index, step in enumerate(steps[:end]):
-        crops = [leaf for leaf in _leaves(step) if isinstance(leaf, _CROPS)]
+        crops = [leaf for leaf in _leaves(step) if isinstance(leaf, CROPS)]
         if any(map(draws, crops)):
             found = index
             break
@@ -135,7 +135,7 @@ class _FallsBack(BaseException):
 
 
 @without_default_device()
-def _why_it_falls_back(step: Any) -> str | None:
+def why_it_falls_back(step: Any) -> str | None:
     """Some steps fall back for their arguments, such as spline modes. A trial on tiny images tells."""
     bound = bind(step)
     if bound.mixes:
@@ -146,7 +146,7 @@ def _why_it_falls_back(step: Any) -> str | None:
         return None
     if holds_foreign_code(step):
         return "it calls your own code"
-    if isinstance(step, (*_CROPS, *_FITTED)):  # a tiny image would not suit them
+    if isinstance(step, (*CROPS, *_FITTED)):  # a tiny image would not suit them
         return None
     reasons = []
     for channels, rank in itertools.product((1, 3, 2, 4), (3, 2)):

@@ -67,3 +67,8 @@ def resolve_device(device: DeviceLike) -> torch.device:
 def supported_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """What stands for `dtype` on `device`: MPS has no float64."""
     return torch.float32 if dtype is torch.float64 and device.type == "mps" else dtype
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(*([] if device.type == "mps" else [device]))

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from monai_gpu import CopyToDeviced, DataLoader, RandMixUpd
-from monai_gpu.data.placement import _why_it_falls_back
+from monai_gpu.data.placement import why_it_falls_back
 from tests.data.resuming.support import assert_resumes, dataset
 from tests.data.support import KEYS, assert_same, draws, ids, seeded, shift, stock_epoch, volumes, zeros
 from tests.parity.table import ROWS
@@ -79,7 +79,7 @@ def test_the_boundary_is_placed_by_the_rule_and_changes_no_batch(name, scans):
 
 def test_no_step_that_is_fused_is_taken_for_one_that_falls_back():
     steps = [row.transform(form, rank) for row in ROWS for form in row.forms for rank in row.ranks]
-    falling = {type(step) for step in steps if _why_it_falls_back(step)}
+    falling = {type(step) for step in steps if why_it_falls_back(step)}
     assert falling <= {mt.LoadImage, mt.LoadImaged, mt.Invert, mt.Invertd}
 
 

@@ -32,7 +32,7 @@ def check_repeatable(split: SplitDataset) -> None:
                 "map-style dataset, or ContinuousDataLoader."
             )
     check_split(split, "device_cache")
-    for part in _parts(split.dataset):
+    for part in objects_in(split.dataset):
         if isinstance(part, Dataset) and hasattr(part, "set_epoch"):
             raise ValueError(
                 f"device_cache would serve the first epoch's items for ever, but {type(part).__name__} has a "
@@ -47,7 +47,7 @@ def check_repeatable(split: SplitDataset) -> None:
 
 def check_split(split: SplitDataset, keeper: str) -> None:
     """Raise if the steps after a boundary would run before items are kept, and so only once."""
-    for part in _parts(split.dataset):
+    for part in objects_in(split.dataset):
         if isinstance(part, Boundary):
             raise ValueError(
                 f"{keeper} keeps items as they are at {name_step(part)}, but cannot split this dataset's chain there. "
@@ -64,7 +64,7 @@ def _is_random(part: Any) -> bool:
     return foreign or isinstance(part, RandomizableTrait)
 
 
-def _parts(root: Any) -> Iterator[Any]:
+def objects_in(root: Any) -> Iterator[Any]:
     """``root`` and the objects in it, however deep, in the order of a chain."""
     todo, seen = [root], set()
     while todo:

@@ -199,9 +199,9 @@ class _Builder:
             changes[CUT_ATTRIBUTE] = through
         if isinstance(item, md.SmartCacheDataset):
             changes.update(_update_lock=None, _replace_mgr=None)  # a copy never updates, and these do not pickle
-        twin = _shallow_copy(item)
+        twin = shallow_copy(item)
         vars(twin).update(changes)
-        vars(twin).update({name: _rebound(value, item, twin) for name, value in vars(twin).items()})
+        vars(twin).update({name: rebound(value, item, twin) for name, value in vars(twin).items()})
         if through and isinstance(twin, md.CacheDataset) and twin.copy_cache is True:
             cropping = copy_after_crop(twin.transform, cached_steps(twin))
             if cropping is not None:
@@ -216,7 +216,7 @@ class _Builder:
         return twin, _next(place)
 
 
-def _shallow_copy(item: Any) -> Any:
+def shallow_copy(item: Any) -> Any:
     """``copy.copy`` goes through pickling's hooks, which drop open files, and loops in a forwarding ``__getattr__``."""
     cls: Any = type(item)
     if cls.__new__ is not object.__new__ or any(vars(base).get("__slots__") for base in cls.__mro__):
@@ -226,7 +226,7 @@ def _shallow_copy(item: Any) -> Any:
     return twin
 
 
-def _rebound(value: Any, original: Any, twin: Any) -> Any:
+def rebound(value: Any, original: Any, twin: Any) -> Any:
     """``value``, with ``twin``'s methods in the place of ``original``'s, which would use the original transforms."""
     if isinstance(value, types.MethodType) and value.__self__ is original:
         return types.MethodType(value.__func__, twin)
