@@ -14,6 +14,7 @@ import monai.transforms as mt
 import numpy as np
 
 from monai_gpu.batch.order import is_monais
+from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.utils.errors import name_step
 
 _MOST_PATCHES = 100_000
@@ -35,7 +36,7 @@ def check_limits(step: Any) -> int:
         limit, hint = _limit_of(name)
         if (largest := _largest(value)) > limit and _is_stock_argument(type(owner), name):
             raise ValueError(f"{name_step(step)} has {name}={value!r:.80}, but the limit is {limit:,}. {hint}")
-        if name == "num_samples" and isinstance(owner, mt.MultiSampleTrait) and is_monais(owner):
+        if name == "num_samples" and makes_patches(owner) and is_monais(owner):
             patches = int(largest)
     if isinstance(step, mt.Compose):
         counts = [1, *map(check_limits, step.transforms)]

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from monai.apps.detection.transforms.dictionary import MaskToBoxd
 from monai.transforms import DeleteItemsd, MapTransform
 
 from monai_gpu.core.rows import Each, distinct, first
@@ -22,6 +23,7 @@ from monai_gpu.tracing.volumes import Volumes
 # MONAI's spatial and intensity transforms widen these when they meet them in a NumPy array.
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _BARE = ((0, None),)
+_READ_NO_KEYS = (DeleteItemsd, MaskToBoxd)  # theirs are patterns, or name what they make
 
 
 class Call:
@@ -44,9 +46,9 @@ class Call:
         self.count, self.fall_back, self.on_batch = len(group.paths), fall_back, on_batch
         self.keys: list[tuple[int, Hashable]] | None = None
         kind = kind_of(transform)
-        if _takes_dictionaries(kind):  # the keys of DeleteItemsd are patterns, which need not match
+        if _takes_dictionaries(kind):
             data = group.data if type(group.data) is dict else group.open().data
-            self.keys = [] if kind is DeleteItemsd else present_keys(transform, data)
+            self.keys = [] if kind in _READ_NO_KEYS else present_keys(transform, data)
 
     def get(self, key: Hashable) -> Any:
         """The column under `key`, or for bare images the only one. It is `Volumes` if it holds arrays."""

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from monai.apps.detection.transforms.dictionary import RandCropBoxByPosNegLabeld
+from monai.transforms import MultiSampleTrait
 
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Each, first
 from monai_gpu.core.stages import Upload
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.volumes import Volumes
+
+
+def makes_patches(transform: Any) -> bool:
+    """Whether `transform` makes a list of a sample. MONAI's crop of boxes lacks the trait that says so."""
+    return isinstance(transform, MultiSampleTrait | RandCropBoxByPosNegLabeld)
 
 
 def repeat_rows(call: Call, count: int) -> None:

@@ -29,6 +29,7 @@ from monai_gpu.lowering.io.nifti import CheckedReader
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.history import Record
+from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import draws_dense_field, kind_of
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
@@ -59,7 +60,7 @@ class Stretch:
         self.steps, self.start, self.order, self.gain = steps, start, Order(steps), Gain(steps)
         transforms = [step.transform for _, step in walk(steps)]
         self._nested = [(step.transform, members(step.transform)) for step in steps if step.children is not None]
-        self._makes_patches = any(isinstance(one, mt.MultiSampleTrait) for one in transforms)
+        self._makes_patches = any(map(makes_patches, transforms))
         self._copies = {name for one in transforms if kind_of(one) is mt.CopyItemsd for name in one.names}
         # MONAI copies also where a zoom leaves the size as it is, and so makes no op here.
         self._copies |= {key for one in transforms if isinstance(one, _ZOOMS) for key in getattr(one, "keys", [None])}
@@ -122,9 +123,9 @@ class _Failure:
 class Stock(Fallbacks):
     """Runs a step that its lowering declined as MONAI would: on the caller's own arrays where nothing changed them."""
 
-    def __init__(self, context: Context, copies: set[Any], makes_patches: bool) -> None:
+    def __init__(self, context: Context, copies: set[Any], has_patches: bool) -> None:
         super().__init__(context, False, set())
-        self._copies, self._makes_patches = copies, makes_patches
+        self._copies, self._makes_patches = copies, has_patches
 
     def __call__(self, transform: Any, group: Group, reason: str, unpack: bool) -> Group:
         options = {"lazy": False} if isinstance(transform, mt.LazyTrait) else {}

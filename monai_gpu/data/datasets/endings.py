@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import monai.data as md
-import monai.transforms as mt
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset
@@ -18,6 +17,7 @@ from monai_gpu.batch.steps import bind, is_plain, walk
 from monai_gpu.data.datasets.hand_written import returned_chains
 from monai_gpu.data.datasets.members import runs
 from monai_gpu.data.datasets.seeding import draws, transforms_in
+from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import draws_dense_field
 
 _DATA = (list, tuple, dict, np.ndarray, torch.Tensor)
@@ -64,7 +64,7 @@ def can_finish_a_part(step: Any) -> bool:
             inner = transforms_in([one.transform])
             deforms = draws_dense_field(one.transform) and ".intensity." not in type(one.transform).__module__
             unseeded = not draws(one.transform) and any(map(draws, inner))
-            if one.mixes or deforms or unseeded or isinstance(one.transform, mt.MultiSampleTrait):
+            if one.mixes or deforms or unseeded or makes_patches(one.transform):
                 return False
     return True
 

@@ -42,7 +42,7 @@ def flip(image: Volumes, axes: Any) -> None:
     image.view(View.stack(each(View.flip, image.size, axes)))
 
 
-def _flip(image: Volumes, axes: Any, header: Record | None, given: Any) -> Record | None:
+def flip_image(image: Volumes, axes: Any, header: Record | None, given: Any) -> Record | None:
     flip(image, axes)
     given = given.copy() if type(given) is list else given if type(given) is Each else Each([given] * image.count)
     return header and record(header, image.size, {"axes": given})
@@ -53,7 +53,7 @@ def fixed_flip(t: Any, call: Call) -> None:
     flipper = getattr(t, "flipper", t)
     header = call.header(flipper)
     for image, axes in _with_axes(call, flipper.spatial_axis):
-        push(image, _flip(image, axes, header, flipper.spatial_axis))
+        push(image, flip_image(image, axes, header, flipper.spatial_axis))
 
 
 @lowers(mt.RandFlip, mt.RandFlipd, needs="_do_transform")
@@ -64,7 +64,7 @@ def rand_flip(t: Any, call: Call) -> None:
         push_skipped(image, fired, header)
         if fired:
             part = image.only(fired)
-            push(part, nest(header, part, _flip(part, axes, inner, t.flipper.spatial_axis)))
+            push(part, nest(header, part, flip_image(part, axes, inner, t.flipper.spatial_axis)))
 
 
 @lowers(mt.RandAxisFlip, needs="_do_transform _axis")
@@ -87,7 +87,7 @@ def rand_axis_flip(t: Any, call: Call) -> None:
     for image in images:
         push_skipped(image, fired, header)
     for part in only(images, fired):
-        done = _flip(part, Each(zip(axes, strict=True)), call.header(inner.flipper), axes)
+        done = flip_image(part, Each(zip(axes, strict=True)), call.header(inner.flipper), axes)
         push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
 
 
@@ -98,7 +98,7 @@ def _with_plane(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
     return images
 
 
-def _turn(image: Volumes, plane: Shape, k: Any, header: Record | None) -> Record | None:
+def turn_image(image: Volumes, plane: Shape, k: Any, header: Record | None) -> Record | None:
     size = image.size
     image.view(View.stack(each(View.rot90, size, k, plane)))
     return header and record(header, size, {"axes": list(plane), "k": k})
@@ -109,7 +109,7 @@ def rotate90(t: Any, call: Call) -> None:
     rotator = getattr(t, "rotator", t)
     header = call.header(rotator)
     for image, plane in _with_plane(call, rotator.spatial_axes):
-        push(image, _turn(image, plane, rotator.k % 4, header))
+        push(image, turn_image(image, plane, rotator.k % 4, header))
 
 
 @lowers(mt.RandRotate90, mt.RandRotate90d, needs="_do_transform _rand_k")
@@ -129,4 +129,4 @@ def rand_rotate90(t: Any, call: Call) -> None:
         push_skipped(image, fired, header)
         if fired:
             part = image.only(fired)
-            push(part, nest(header, part, _turn(part, plane, shared(turns), temporary("Rotate90", header))))
+            push(part, nest(header, part, turn_image(part, plane, shared(turns), temporary("Rotate90", header))))

@@ -100,7 +100,7 @@ class _Zooming(NamedTuple):
     padding_mode: Any
 
 
-def _zooming(t: Any, inner: Any, image: Volumes, lows: list[float]) -> _Zooming:
+def zooming_of(t: Any, inner: Any, image: Volumes, lows: list[float]) -> _Zooming:
     """How one key is zoomed, by factors that are `lows` at least."""
     mode, padding_mode, align_corners, dtype = t.mode, t.padding_mode, t.align_corners, t.dtype
     if t is not inner:
@@ -110,7 +110,7 @@ def _zooming(t: Any, inner: Any, image: Volumes, lows: list[float]) -> _Zooming:
         mode, padding_mode, dtype = mode or inner.mode, padding_mode or inner.padding_mode, dtype or inner.dtype
     smallest = min(lows)
     for size in distinct(image.size):
-        if len(lows) > len(size) or (min(size) * smallest < 1 and min(np.multiply(size, _spread(lows, len(size)))) < 1):
+        if len(lows) > len(size) or (min(size) * smallest < 1 and min(np.multiply(size, spread(lows, len(size)))) < 1):
             raise Decline(f"its zoom factors do not suit an image of size {size}")
     dtype = working_dtype(dtype, image.dtype)
     zooming = _zooming_in(image.rank, mode, padding_mode, align_corners, dtype, inner.keep_size and smallest < 1)
@@ -125,12 +125,12 @@ def _zooming_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dty
     return _Zooming(extra, resize_mode(mode, align_corners, rank), bool(align_corners), padding, padding_mode)
 
 
-def _spread(factors: list[Any], rank: int) -> list[Any]:
+def spread(factors: list[Any], rank: int) -> list[Any]:
     """One factor is for all axes; of two, the second is for the last."""
     return factors[:1] * (rank - len(factors)) + factors
 
 
-def _zoom(
+def zoom_image(
     image: Volumes, factors: np.ndarray, keep_size: bool, zooming: _Zooming, header: Record | None
 ) -> Record | None:
     size, scaled = image.size, as_shapes(factors * image.size)
@@ -156,9 +156,9 @@ def zoom(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "zoomer", t), []
     for image in call.images():
         factors = [float(factor) for factor in ensure_tuple_rep(inner.zoom, image.rank)]
-        cases.append((image, np.array(factors), _zooming(t, inner, image, factors)))
+        cases.append((image, np.array(factors), zooming_of(t, inner, image, factors)))
     for image, scales, zooming in cases:
-        push(image, _zoom(image, scales, inner.keep_size, zooming, call.header(inner)))
+        push(image, zoom_image(image, scales, inner.keep_size, zooming, call.header(inner)))
         image.cast(torch.float32)
 
 
@@ -167,18 +167,18 @@ def zoom(t: Any, call: Call) -> None:
 def rand_zoom(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_zoom", t), call.images()
     check_ranks(images)
-    cases = [(image, _zooming(t, inner, image, list(map(min, inner.min_zoom, inner.max_zoom)))) for image in images]
+    cases = [(image, zooming_of(t, inner, image, list(map(min, inner.min_zoom, inner.max_zoom)))) for image in images]
     bounds = draws.ranges(*zip(inner.min_zoom, inner.max_zoom, strict=True))
     fired, factors, last = draws.fire_after_drawing(t, inner, call.count, bounds)
-    factors = factors[:, _spread(list(range(factors.shape[1])), images[0].rank)]
+    factors = factors[:, spread(list(range(factors.shape[1])), images[0].rank)]
     if len(last):
-        inner._zoom = _spread(last[-1].tolist(), images[0].rank)
+        inner._zoom = spread(last[-1].tolist(), images[0].rank)
     header = call.header(t)
     for image, zooming in cases:
         push_skipped(image, fired, header)
         if fired:
             part = image.only(fired)
-            done = _zoom(part, factors, inner.keep_size, zooming, temporary("Zoom", header))
+            done = zoom_image(part, factors, inner.keep_size, zooming, temporary("Zoom", header))
             push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
         image.cast(torch.float32)
 
