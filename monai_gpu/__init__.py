@@ -1,5 +1,6 @@
 """Batched, fused, on-device augmentation for ordinary MONAI chains."""
 
+from monai_gpu import extend
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.batch.single.compose import Compose
 from monai_gpu.checks import check
@@ -60,5 +61,6 @@ __all__ = [
     "ThreadDataLoader",
     "check",
     "copy_to_device",
+    "extend",
     "rotation_input_size",
 ]

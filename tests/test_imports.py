@@ -22,6 +22,7 @@ LAYERS = [
     "data.resident",
     "data",
     "checks",
+    "extend",
     "bench",
     "cli",
 ]

@@ -1,0 +1,113 @@
+"""The three ways to enter a class of the user's in the registry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import monai.transforms as mt
+
+from monai_gpu.batch.order import is_monais
+from monai_gpu.batch.steps import CONTAINERS, plain
+from monai_gpu.extend.images import Images
+from monai_gpu.extend.whole_batch import call_with_batch
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.registry import LOWERINGS, PARENTS, Lowering
+
+Kind = TypeVar("Kind", bound=type)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def as_parent(kind: Kind) -> Kind:
+    """Declare that a subclass of a fused transform, or of `Compose`, gives what its parent does.
+
+    That suits a subclass which only sets arguments. Where it is fused, the methods that it overrides are not called.
+
+    Example:
+        >>> @as_parent
+        ... class SoftTissued(mt.ScaleIntensityRanged):
+        ...     def __init__(self, keys):
+        ...         super().__init__(keys, -175, 250, 0, 1, clip=True)
+    """
+    _check_class(kind, "as_parent")
+    parent = next((base for base in kind.__mro__[1:] if base in LOWERINGS or is_monais(base)), object)
+    if parent in CONTAINERS - {mt.OneOf, mt.SomeOf, mt.RandomOrder}:
+        return plain(kind)
+    if parent not in LOWERINGS:
+        raise TypeError(
+            f"{kind.__name__} cannot be fused as its parent, as {parent.__name__} has no fused form to share. Give it "
+            "one with extend.on_batch or extend.lowering."
+        )
+    LOWERINGS[kind], PARENTS[kind] = LOWERINGS[parent], PARENTS.get(parent, parent)
+    return kind
+
+
+def on_batch(kind: type) -> Callable[[Function], Function]:
+    """Register `function(transform, batch)`, which does to many samples at once what a `kind` does to each.
+
+    For an array transform, `batch` is a plain tensor on the device, with a row for each sample, and so is the result.
+    For a `MapTransform` it is a dictionary of them, with the transform's `keys` and those that its attributes ending
+    in `_key` name. The items of the dictionary that it returns replace or join the samples' own.
+
+    The function may write to the tensors. It must treat each row on its own: where samples differ in size, it gets
+    a part of the batch at a time. Metadata stays as it is, and a new key gets that of the first.
+
+    Example:
+        >>> class Foregroundd(mt.MapTransform):
+        ...     def __call__(self, data):
+        ...         return data | {key: data[key].any(0, keepdim=True) for key in self.keys}
+        >>> @on_batch(Foregroundd)
+        ... def foreground(transform, batch):
+        ...     return {key: labels.any(1, keepdim=True) for key, labels in batch.items()}
+    """
+    return _register(kind, "on_batch", call_with_batch)
+
+
+def lowering(kind: type) -> Callable[[Function], Function]:
+    """Register `function(transform, images)`, which says what a `kind` does in the operations of `Image`.
+
+    Those join the kernels of the steps around it, so this is the fastest way.
+
+    Example:
+        >>> class Negate(mt.Transform):
+        ...     def __call__(self, image):
+        ...         return -image
+        >>> @lowering(Negate)
+        ... def negate(transform, images):
+        ...     for image in images:
+        ...         image.multiply(-1)
+    """
+    return _register(kind, "lowering", _call_with_images)
+
+
+def _call_with_images(function: Callable[..., Any], transform: Any, call: Call) -> None:
+    function(transform, Images(call))
+
+
+def _register(kind: type, name: str, lower: Callable[..., None]) -> Callable[[Function], Function]:
+    _check_class(kind, name)
+    for trait, what in [
+        (mt.InvertibleTransform, "writes a history for its inverse"),
+        (mt.MultiSampleTrait, "makes several samples of one"),
+    ]:
+        if issubclass(kind, trait):
+            raise TypeError(
+                f"{kind.__name__} {what}, which extend.{name} cannot do. Subclass one of MONAI's transforms and use "
+                "extend.as_parent, or put it early in the chain, where workers run it."
+            )
+
+    def register(function: Function) -> Function:
+        LOWERINGS[kind] = Lowering(partial(lower, function), (), dense=False, is_users=True)
+        PARENTS.pop(kind, None)
+        return function
+
+    return register
+
+
+def _check_class(kind: Any, name: str) -> None:
+    if not isinstance(kind, type):
+        use = "@extend.as_parent above your class" if name == "as_parent" else f"@extend.{name}(YourTransform)"
+        raise TypeError(f"extend.{name} takes a transform's class, not {kind!r:.80}. Write {use}.")
+    if is_monais(kind) and (kind in CONTAINERS or (kind in LOWERINGS and not LOWERINGS[kind].is_users)):
+        raise TypeError(f"{kind.__name__} is fused already. To change what it does, subclass it and name the subclass.")

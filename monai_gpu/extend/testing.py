@@ -1,0 +1,71 @@
+"""Holds a transform's fused form against its own code."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import monai.transforms as mt
+import torch
+
+from monai_gpu.batch.chain import Chain
+from monai_gpu.batch.engine import Engine, Options
+from monai_gpu.batch.inputs import Samples
+from monai_gpu.checks.compare import compare
+from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.registry import draws_dense_field, kind_of
+from monai_gpu.transforms.device import copy_to_device
+from monai_gpu.utils.errors import name_step
+
+
+def assert_same(
+    transform: Callable[..., Any], samples: Sequence[Any], device: str | torch.device = "cpu", seeds: int = 8
+) -> None:
+    """Raise an `AssertionError` unless `transform` is fused and gives for `samples` what its own code does.
+
+    Values, dtypes, shapes, affines and history must agree, within the tolerance of MONAI's transforms. A random
+    transform is tried with its own `prob` and with 1. Neither `transform` nor `samples` is changed.
+
+    Args:
+        transform: an instance of the class that was declared.
+        samples: as the transform meets them in your chain. Give several, with different values.
+        device: where the fused form runs. The transform's own code runs where the samples are.
+        seeds: how many to try.
+    """
+    samples = list(samples)
+    if not samples or seeds < 1:
+        raise ValueError("assert_same needs at least one sample and one seed.")
+    for prob in dict.fromkeys([transform.prob, 1.0]) if hasattr(transform, "prob") else [None]:
+        for seed in range(seeds):
+            for problem in _problems(_seeded(transform, prob, seed), samples, device):
+                setting = f"seed {seed}" if prob is None else f"seed {seed} and prob={prob}"
+                raise AssertionError(f"With {setting}, the fused form of {name_step(transform)} {problem}.")
+
+
+def _seeded(transform: Any, prob: float | None, seed: int) -> mt.Compose:
+    twin = clone_chain(transform)
+    if prob is not None:
+        twin.prob = prob
+    return mt.Compose([twin]).set_random_state(seed)
+
+
+def _problems(own: mt.Compose, samples: list[Any], device: str | torch.device) -> Iterator[str]:
+    fused, reasons = clone_chain(own), []
+    (transform,) = fused.transforms
+    is_dense = draws_dense_field(transform)
+    if is_dense:  # its fused form draws other numbers, so it is the parent's code that must agree
+        transform.__class__ = kind_of(transform)
+    for _ in range(2):  # a draw too many or too few shows in the next batch
+        want = [own(copy.deepcopy(sample)) for sample in samples]
+        if is_dense:
+            got = [fused(copy.deepcopy(sample)) for sample in samples]
+        else:
+            engine = Engine(Options())
+            engine.tracer.watch = lambda _, reason: reasons.append(reason)
+            engine.trace(Chain(fused), Samples.of(copy_to_device(samples, device), True))
+            got = engine.collate(list)
+        yield from (f"does not run, because {reason}" for reason in reasons if reason)
+        for difference in compare(got, want, "samples"):
+            if difference.problem:
+                yield f"differs from its own code: {difference}"
