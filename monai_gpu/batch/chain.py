@@ -34,7 +34,7 @@ class Chain:
         self.steps: Sequence[Step] = (root.children or ()) if is_plain(compose) else [root]
         transforms = [step.transform for _, step in walk(self.steps)]
         self.is_random = any(isinstance(one, mt.Randomizable) and not is_plain(one) for one in transforms)
-        self.order, self.global_draws = Order(self.steps), global_draws
+        self.order, self.global_draws = Order(self.steps, bool(global_draws)), global_draws
         self.headers: dict[int, tuple[Any, Record]] = {}
         self.reported: set[str] = set()
 

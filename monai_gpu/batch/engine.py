@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,7 +85,9 @@ class Engine:
         """
         context, lazy = self.context, self.options.lazy or chain.compose.lazy
         context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
-        self.tracer.fallbacks.lazy, self.tracer.fallbacks.global_draws = lazy, chain.global_draws
+        fallbacks, own = self.tracer.fallbacks, chain.global_draws
+        fallbacks.lazy = lazy
+        context.generators_for = partial(own.around, reported=fallbacks.reported) if own else nullcontext
         first, later = stages(chain.steps) if chain.mixes else (chain.steps, ())
         self._trace_each(chain, first, samples, before)
         for stage in later:

@@ -157,7 +157,8 @@ class _Report:
             elif isinstance(stage, Reduction):
                 texts.append(f"statistics for {names} [{where}]")
             elif not stage.op.free:
-                texts.append(f"{names} [{volumes.device}, torch, one sample at a time]")
+                how = "one sample at a time" if stage.op.operands is None else "many samples at once"
+                texts.append(f"{names} [{volumes.device}, torch, {how}]")
         texts[-1] += f", early because {reason}" if reason else ""
         passes = self.passes.setdefault(volumes.key, [])
         if passes[-len(texts) :] != texts:  # the patches of a sample all tell the same

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from monai.transforms.lazy.functional import apply_pending_transforms
 
-from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.host_code import HostWhenRefused, accelerator_of
 from monai_gpu.batch.materialize import materialize, materialize_column
 from monai_gpu.batch.order import is_monais
@@ -40,7 +39,6 @@ class Fallbacks:
     Attributes:
         reported: the steps that were warned of.
         lazy: None leaves it to each transform's own flag.
-        global_draws: what keeps them off the global generators, if a training loop uses those.
         ran: whether any has.
         resized_by: for each key, the last one that changed its shape.
         left_device: for each key that one had to take to the host, where it was.
@@ -51,7 +49,6 @@ class Fallbacks:
     strict: bool
     reported: set[str]
     lazy: bool | None = False
-    global_draws: GlobalDraws | None = None
     ran: bool = False
     resized_by: dict[Hashable, Any] = field(default_factory=dict)
     left_device: dict[Hashable, torch.device] = field(default_factory=dict)
@@ -69,7 +66,7 @@ class Fallbacks:
     def on_batch(self, name: str, step: Any, call: Callable[[Any], Any], batch: Any, read_back: bool = True) -> Any:
         """`call` the user's `step` with a whole batch. Without `read_back`, its result goes straight to the loop."""
         self.ran = True
-        with self._generators_for(step):
+        with self.context.generators_for(step):
             return on_default_stream(partial(self._anywhere, name, call), batch, read_back)
 
     def send_back(self, group: Group) -> Group:
@@ -104,9 +101,6 @@ class Fallbacks:
                 raise
         return Group(group.paths, results, private=True)
 
-    def _generators_for(self, step: Any) -> AbstractContextManager[Any]:
-        return self.global_draws.around(step, self.reported) if self.global_draws else nullcontext()
-
     def _anywhere(self, name: str, function: Callable[[Any], Any], data: Any) -> Any:
         """`function(data)`, on the host in as far as torch refuses to do it on the device."""
         if not any(map(accelerator_of, leaves(data, subclasses=True))):
@@ -139,7 +133,7 @@ class Fallbacks:
             return apply_pending_transforms(data, None, dict(overrides)) if overrides else data
 
         # MONAI's own steps fail under a default device.
-        with nullcontext() if given is None else users_default_device(), self._generators_for(transform):
+        with nullcontext() if given is None else users_default_device(), self.context.generators_for(transform):
             name, start = name_step(transform), time.perf_counter()
             data = self._anywhere(name, call, data)
             self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start

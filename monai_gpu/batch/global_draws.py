@@ -19,11 +19,10 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from monai_gpu.batch.order import is_library, is_monais, module_of, reach
+from monai_gpu.batch.order import draws_as_stock, is_monais, reach
 from monai_gpu.batch.own_generators import OwnGenerators, draws_globally, redirect_libraries
 from monai_gpu.utils.errors import name_step
 
-_DRAWING_MODULES = ("torchvision.", "torchio.", "cucim.", "monai.transforms.signal.", "monai.apps.deepedit.")
 _WATCHED_CALLS = 64  # of each of the user's steps
 _TRACED_CALLS = 16  # of those, once the state of NumPy's or Python's generator has changed during one
 _NUMPY, _PYTHON = np.random.rand.__self__, random.random.__self__  # type: ignore[attr-defined]
@@ -76,7 +75,7 @@ class GlobalDraws:
 
 def _examine(transform: Any) -> _Step:
     parts = list(filter(callable, reach(transform)))
-    if any(module_of(part).startswith(_DRAWING_MODULES) for part in parts) and all(map(is_library, parts)):
+    if draws_as_stock(parts):
         redirect_libraries()
         return _Step(transform, True, 0)
     return _Step(transform, False, 0 if all(map(is_monais, parts)) else _WATCHED_CALLS)

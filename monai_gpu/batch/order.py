@@ -22,6 +22,7 @@ from monai_gpu.tracing.registry import PARENTS, kind_of
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "numpy", "scipy"}
 _LIBRARIES |= {"torchvision", "torchio", "cucim"}
+_DRAWING_MODULES = ("torchvision.", "torchio.", "cucim.", "monai.transforms.signal.", "monai.apps.deepedit.")
 _VALUES = (str, bytes, int, float, type(None), np.generic, torch.dtype)
 _ARRAYS = (torch.Tensor, np.ndarray)
 _STATEFUL = (list, dict, set, *_ARRAYS, np.random.RandomState, np.random.Generator, mt.Transform)
@@ -30,16 +31,19 @@ _MOST_PARTS = 2000  # what holds more is not searched to its end, and may hold a
 
 
 class Order:
-    """What ties the steps of a chain together."""
+    """What ties the steps of a chain together. In a loader, stock steps are `redirected` from the global generators."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[Step], redirected: bool = False) -> None:
+        self._redirected = redirected
         self._leaves = [step for _, step in walk(steps) if step.children is None]
         choosers = [one.transform for _, one in walk(steps) if one.children and not is_plain(one.transform)]
         reached = [list(reach(step.transform)) for step in self._leaves]
         self._drawers = [part for parts in reached for part in parts if _draws(part)] + choosers
         self._states = list(map(_states, reached))
         self._falling_back = [
-            place for place, step in enumerate(self._leaves) if not (callable(step.lowering) or step.mixes)
+            place
+            for place, step in enumerate(self._leaves)
+            if not (callable(step.lowering) or step.mixes) or draws_as_stock(reached[place])
         ]
 
     def turns(self, steps: Sequence[Step], images: int = 1) -> slice:
@@ -56,16 +60,16 @@ class Order:
 
     def _tied(self, images: int) -> set[int]:
         """The identities of the transforms that may share state."""
-        states, unseen = self._states.copy(), []
+        states, unseen = self._states.copy(), {}
         for place in self._falling_back:
             parts = list(reach(self._leaves[place].transform))
             if len(parts) > _MOST_PARTS:
                 return {id(step.transform) for step in self._leaves}
             states[place] = _states(parts)
             if _is_unseen(self._leaves[place], parts):
-                unseen.append(place)
+                unseen[place] = self._redirected and draws_as_stock(parts)  # which generators it would draw from
         # Code that we cannot see into may use a global generator, and so may a second such step.
-        tied = set(unseen) if len(unseen) * images > 1 else set()
+        tied = {place for place, own in unseen.items() if [*unseen.values()].count(own) * images > 1}
         for place in unseen:
             if sharing := {other for other, own in enumerate(states) if other != place and own.keys() & states[place]}:
                 tied |= sharing | {place}
@@ -80,6 +84,12 @@ def is_monais(part: Any) -> bool:
 def is_library(part: Any) -> bool:
     """Whether a function or an object's class comes from a library that is known to hold none of the user's state."""
     return module_of(PARENTS.get(type(part), part)).partition(".")[0] in _LIBRARIES
+
+
+def draws_as_stock(parts: Sequence[Any]) -> bool:
+    """Whether a step that reaches `parts` is all library code, of which some may draw from a global generator."""
+    code = list(filter(callable, parts))
+    return any(module_of(part).startswith(_DRAWING_MODULES) for part in code) and all(map(is_library, code))
 
 
 def holds_foreign_code(step: Any) -> bool:

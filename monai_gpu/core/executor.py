@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
-from monai_gpu.core.ops import Dense, Measure, Measured, Op, Statistic, Warp
+from monai_gpu.core.ops import Apply, Dense, Measure, Measured, Op, Statistic, Warp
 from monai_gpu.core.planner import plan
-from monai_gpu.core.rows import Entry, full_mask, listed, rows_of
+from monai_gpu.core.rows import Each, Entry, full_mask, listed, rows_of
 from monai_gpu.core.slabs import join_passes, run_in_slabs
 from monai_gpu.core.stages import Application, Pass, Reduction, Stage, Upload
 from monai_gpu.core.tensors import Tensors, count_voxels
@@ -229,14 +230,25 @@ def _advance(
             kind = stage.measure.channel_wise, source.channels, source.ordinary
             probes.setdefault(kind, []).append((task, Probe(source, stage)))
         else:
-            calls = zip(listed(stage.op.function, len(source)), source.tensors(), strict=True)
-            results = Tensors.of([function(tensor) for function, tensor in calls])
+            results = _apply(stage.op, source)
             results.ordinary = source.ordinary
             task.data.put(stage.mask, results)
     if jobs:
         backend.run(jobs)
     for (channel_wise, *_), measured in probes.items():
         _measure(measured, bool(channel_wise), backend)
+
+
+def _apply(op: Apply, source: Tensors) -> Tensors:
+    count = len(source)
+    if op.operands is None:
+        calls = zip(listed(op.function, count), source.tensors(), strict=True)
+        return Tensors.of([function(tensor) for function, tensor in calls])
+    operands = [transfer.upload_array(np.ascontiguousarray(lines), source.device) for lines in op.operands]
+    if type(source.size) is not Each:
+        return Tensors.of_batch(op.function(source.stacked(), *operands))
+    rows = zip(source.tensors(), *operands, strict=True)
+    return Tensors.of([op.function(*(tensor[None] for tensor in row))[0] for row in rows])
 
 
 def _measure_by_function(source: Tensors, stage: Reduction) -> Tensors:

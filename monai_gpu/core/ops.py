@@ -392,17 +392,24 @@ class Cast(NamedTuple):
 
 
 class Apply(NamedTuple):
-    """Work that torch does as well as a kernel would. `function` must not write to its argument, nor read it back."""
+    """Work that torch does as well as a kernel would. `function` must not read its argument back.
 
-    function: Any  # takes one row's tensor
+    It takes one row's tensor, and must not write to that. With `operands`, which are arrays with a line for each row,
+    it takes a stacked copy of many rows, which it may write to, and then their lines as tensors on the device.
+    """
+
+    function: Any
     full_shape: Any  # of the result, channels included
     dtype: torch.dtype
     interpolates: bool = False
     free: bool = False  # whether it touches no voxel
     resamples: bool = False  # whether it does what a `Warp` does, for any number of channels
+    operands: tuple[np.ndarray, ...] | None = None
 
     def for_rows(self, rows: Index) -> Apply:
-        return self._replace(function=take(self.function, rows), full_shape=shared(take(self.full_shape, rows)))
+        function, shape = take(self.function, rows), shared(take(self.full_shape, rows))
+        operands = self.operands and tuple(lines[np.atleast_1d(rows)] for lines in self.operands)
+        return self._replace(function=function, full_shape=shape, operands=operands)
 
 
 class Selection(NamedTuple):

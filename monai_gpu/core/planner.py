@@ -140,7 +140,7 @@ class _Planner:
             self.stages.append(Reduction(rows, window, entry.op, (entry,)))
 
     def _apply(self, entry: Entry, state: _State, mask: int) -> None:
-        busy = 0
+        busy = 0 if entry.op.operands is None else mask  # a pass stacks the rows
         for _, waits in self.waiting:
             busy |= waits
         for now, rows in self._close_some(state, mask, busy):
