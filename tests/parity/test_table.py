@@ -2,7 +2,6 @@ import pickle
 import re
 from pathlib import Path
 
-import monai.transforms as mt
 import pytest
 import torch
 
@@ -85,5 +84,5 @@ def test_the_manual_lists_exactly_the_lowered_transforms():
     listed = set()
     for first_cell in re.findall(r"^\|([^|]*)\|", table, re.MULTILINE):
         for name, both in re.findall(r"`(\w+)(\(d\))?`", first_cell):
-            listed |= {getattr(mt, name), getattr(mt, name + "d")} if both else {getattr(mt, name)}
-    assert listed == STOCK
+            listed |= {name, name + "d"} if both else {name}
+    assert listed == {kind.__name__ for kind in STOCK}
