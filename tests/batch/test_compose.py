@@ -109,6 +109,12 @@ def test_lists_and_tuples(fused):
     assert len(both(lambda: copy.deepcopy(crop), image, map_items=2)[1]) == 2
 
 
+def test_only_inverses_that_gain_are_fused():
+    pad, flip = mt.SpatialPad(4), mt.Flip()
+    chains = [[pad], [mt.ToTensor(), pad, flip], [pad, flip, flip], [mt.OneOf([mt.Zoom(2)])]]
+    assert [gain.inverse_gains(Compose(steps)) for steps in chains] == [False, False, True, True]
+
+
 def test_log_stats(capsys):
     Compose(steps(), log_stats="a_log")(scan(SIZE))
     assert "upcoming 'SpatialPadd'" in capsys.readouterr().out

@@ -13,6 +13,7 @@ from monai.transforms.compose import execute_compose
 from monai_gpu import backends
 from monai_gpu.batch.inverse.walk import leaves_of, undo_chain
 from monai_gpu.batch.limits import check_limits
+from monai_gpu.batch.single.gain import inverse_gains
 from monai_gpu.batch.single.inverse import can_undo, undo_samples
 from monai_gpu.batch.single.stretch import Stretch, can_fuse
 from monai_gpu.batch.steps import bind, is_plain, plain
@@ -76,8 +77,8 @@ class Compose(mt.Compose):
         )
 
     def inverse(self, data: Any) -> Any:
-        """Undo the chain for a sample or a list of them, in as few passes as it allows. `data` keeps its history."""
-        if not can_undo(self, data):
+        """Undo the chain for a sample or a list of them, in as few passes as it allows if that gains."""
+        if not (inverse_gains(self) and can_undo(self, data)):
             return super().inverse(data)
         return undo_samples(data, partial(undo_chain, self, list(leaves_of(self))))
 

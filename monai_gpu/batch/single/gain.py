@@ -21,7 +21,7 @@ from monai_gpu.tracing.registry import kind_of
 from monai_gpu.utils.arrays import plain_torch
 
 _VOXELS_PER_UNIT = 1 << 18
-_START, _EACH_KEY, _OWN_PASSES = 1.5, 0.8, 1.5  # what fusing costs: once, for each key, and for each of its voxels
+_START, _EACH_KEY, _OWN_PASSES = 3.0, 0.8, 1.5  # what fusing costs: once, for each key, and for each of its voxels
 _WITHOUT_METADATA = 0.3  # the share of MONAI's fixed costs that is left then
 
 
@@ -34,28 +34,30 @@ _SLICING = frozenset(
     + _kinds("RandCropByPosNegLabel RandCropByLabelClasses")
 )
 _REARRANGING = frozenset(_kinds("AsChannelLast SplitDim ToNumpy"))
-_DISCRETE = _kinds("AsDiscrete")
+_DISCRETE, _INVERTS = _kinds("AsDiscrete"), _kinds("Invert")
+_RESAMPLING = frozenset(_kinds("Spacing SpatialResample Resize Rotate RandRotate Affine RandAffine Zoom RandZoom"))
 _PLUMBING = "Identity RandIdentity EnsureType ToTensor ToDevice CastToType SelectItems DeleteItems CopyItems SqueezeDim"
 # What fusing saves for each key: a fixed cost, and passes over its voxels.
-_GEOMETRIC, _OTHER = (2.2, 1.5), (0.5, 2.0)
+_GEOMETRIC, _OTHER = (1.8, 1.0), (0.5, 2.0)
 _SAVINGS = (
     dict.fromkeys(_kinds(_PLUMBING + " EnsureChannelFirst RandGibbsNoise GibbsNoise"), (0.0, 0.0))
     | dict.fromkeys(_kinds("ShiftIntensity RandShiftIntensity RandScaleIntensity Activations"), (0.5, 1.0))
-    | dict.fromkeys(_kinds("ScaleIntensityRange NormalizeIntensity RandAdjustContrast AdjustContrast"), (0.8, 3.0))
+    | dict.fromkeys(_kinds("ScaleIntensityRange"), (0.8, 3.0))
+    | dict.fromkeys(_kinds("NormalizeIntensity RandAdjustContrast AdjustContrast"), (-0.5, 3.0))
     | dict.fromkeys(_kinds("RandGaussianSmooth GaussianSmooth RandGaussianSharpen GaussianSharpen"), (3.0, 20.0))
-    | dict.fromkeys(
-        _kinds("RandBiasField RandHistogramShift RandGridDistortion RandSimulateLowResolution"), (0.5, 10.0)
-    )
+    | dict.fromkeys(_kinds("RandBiasField RandHistogramShift RandGridDistortion"), (0.5, 10.0))
+    | dict.fromkeys(_kinds("RandSimulateLowResolution"), (-1.0, 10.0))
     | dict.fromkeys(_kinds("ConcatItems MaskIntensity RepeatChannel RemoveRepeatedChannel Transpose"), (0.0, 0.0))
     | dict.fromkeys(_kinds("SignalFillEmpty GridSplit"), (0.0, 1.0))
     | dict.fromkeys(_kinds("LabelToMask LabelFilter ConvertToMultiChannelBasedOnBratsClasses"), (0.5, 6.0))
     | dict.fromkeys(_kinds("ScaleIntensityRangePercentiles ClipIntensityPercentiles HistogramNormalize"), (0.5, 20.0))
     | dict.fromkeys(_kinds("Rotate RandRotate Affine RandAffine Zoom RandZoom GridDistortion"), (2.2, 10.0))
+    | dict.fromkeys(_kinds("RandCropByPosNegLabel RandCropByLabelClasses"), (2.2, 10.0))
+    | dict.fromkeys(_kinds("CropForeground"), (1.8, 3.0))
     | dict.fromkeys(_kinds("RandCoarseDropout"), (-1.5, 0.0))
     | dict.fromkeys(_kinds("Spacing SpatialResample ResampleToMatch"), (-1.5, 20.0))
-    | dict.fromkeys(_kinds("SpatialPad DivisiblePad BorderPad"), (2.2, 1.0))
     | dict.fromkeys(_kinds("LoadImage"), (-6.0, 10.0))
-    | dict.fromkeys(_kinds("Invert"), (5.0, 20.0))
+    | dict.fromkeys(_INVERTS, (5.0, 20.0))
 )
 
 
@@ -69,6 +71,17 @@ def only_rearranges(transform: Any) -> bool:
     if kind_of(transform) in (mt.Transpose, mt.Transposed):
         return bool((getattr(transform, "transform", transform).indices or [-1])[0])  # the channels move
     return kind_of(transform) in _REARRANGING
+
+
+def inverse_gains(transform: Any) -> bool:
+    """Whether undoing `transform` is worth fusing. A crop, pad or turn or two are quicker as they are."""
+
+    def saved(step: Any) -> float:
+        if isinstance(steps := getattr(step, "transforms", None), Sequence):
+            return sum(map(saved, steps))
+        return 10.0 if kind_of(step) in _RESAMPLING else 1.1 * isinstance(step, mt.LazyTrait)
+
+    return saved(transform) > _START
 
 
 class Gain:
@@ -100,6 +113,8 @@ class Gain:
             fixed, passes = _SAVINGS.get(kind_of(transform), _GEOMETRIC if is_geometric else _OTHER)
             if kind_of(transform) in _DISCRETE and np.any(transform.argmax):  # which is slow in torch
                 passes = 100.0
+            if kind_of(transform) in _INVERTS and not inverse_gains(transform.transform):
+                fixed = passes = 0.0
             if not kind_of(transform).__module__.startswith("monai."):  # ours are fused when they run alone, too
                 fixed = passes = 0.0
             fires = share * float(getattr(transform, "prob", 1))

@@ -1,0 +1,8 @@
+import pytest
+
+from monai_gpu.batch.single import gain
+
+
+@pytest.fixture(autouse=True)
+def fused_however_small(monkeypatch):
+    monkeypatch.setattr(gain, "_START", -100)
