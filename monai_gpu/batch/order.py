@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from monai_gpu.batch.steps import Step, is_plain, walk
+from monai_gpu.lowering.utility.lambdas import variables_of
 from monai_gpu.tracing.registry import PARENTS, kind_of
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "numpy", "scipy"}
@@ -45,6 +46,7 @@ class Order:
             for place, step in enumerate(self._leaves)
             if not (callable(step.lowering) or step.mixes) or draws_as_stock(reached[place])
         ]
+        self._reading = {place for place, step in enumerate(self._leaves) if variables_of(step.transform)}
 
     def turns(self, steps: Sequence[Step], images: int = 1) -> slice:
         """Those of `steps` through which samples, which are tuples of so many `images`, must take turns.
@@ -73,6 +75,8 @@ class Order:
         for place in unseen:
             if sharing := {other for other, own in enumerate(states) if other != place and own.keys() & states[place]}:
                 tied |= sharing | {place}
+            if self._reading and holds_foreign_code(self._leaves[place].transform):  # which may assign to variables
+                tied |= self._reading | {place}
         return {id(self._leaves[place].transform) for place in tied}
 
 

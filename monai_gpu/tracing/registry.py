@@ -27,6 +27,7 @@ class Lowering(NamedTuple):
     needs: tuple[str, ...]
     dense: bool
     is_users: bool = False  # whether it calls a function that a user gave to `extend`
+    requires: Callable[[Any], object] | None = None
 
 
 LOWERINGS: dict[type, Lowering] = {}
@@ -34,20 +35,23 @@ PARENTS: dict[type, type] = {}  # the subclasses that are declared to behave as 
 _getter = cache(attrgetter)
 
 
-def lowers(*kinds: type, needs: str = "", dense: bool = False) -> Callable[[Function], Function]:
+def lowers(
+    *kinds: type, needs: str = "", dense: bool = False, requires: Callable[[Any], object] | None = None
+) -> Callable[[Function], Function]:
     """Register a function that draws what transforms of exactly these `kinds` would draw, and adds their ops.
 
     Args:
         kinds: the transform classes. Subclasses do not count, as they may override anything.
         needs: the private attributes that the function reads, dotted and separated by spaces.
         dense: whether a dense random field is made from a seed, so that only its distribution equals MONAI's.
+        requires: takes a transform, and declines one that is to count as having no lowering, whatever the samples are.
     """
 
     def register(function: Function) -> Function:
         for kind in kinds:
             if kind in LOWERINGS:
                 raise ValueError(f"{kind.__name__} has a lowering already.")
-            LOWERINGS[kind] = Lowering(function, tuple(needs.split()), dense)
+            LOWERINGS[kind] = Lowering(function, tuple(needs.split()), dense, requires=requires)
         return function
 
     return register
@@ -66,6 +70,11 @@ def find(transform: Any) -> Callable[..., None] | str:
             _getter(path)(transform)
         except AttributeError:
             return f"it has no attribute `{path}` in this version of MONAI"
+    try:
+        if lowering.requires:
+            lowering.requires(transform)
+    except Decline as declined:
+        return str(declined)
     return lowering.function
 
 

@@ -24,6 +24,7 @@ from tests.parity.harness import (
     scan,
     stock_batch,
 )
+from tests.unfused import Unfused
 
 MODES = ("bilinear", "nearest")
 
@@ -323,13 +324,13 @@ class TestExplain:
             CopyToDeviced(KEYS, "meta"),
             mt.RandRotated(KEYS, 0.3, prob=0.01),
             mt.RandFlipd(KEYS, 0.01),
-            mt.Lambdad("image", abs),
+            mt.Lambdad("image", Unfused(abs)),
             mt.NormalizeIntensityd("image"),
         ]
         text = BatchCompose(steps, strict=True).explain(scans())
         assert "copy from cpu to meta" in text
         assert "RandRotated + RandFlipd -> 2x12x12x10 float32 [meta, torch], early because Lambdad(image) needs" in text
-        assert "falls back to one sample at a time: it has no fused form" in text
+        assert "falls back to one sample at a time: its function is an object of class Unfused" in text
         assert "statistics for NormalizeIntensityd" in text
         assert "Warning: 'label' looks like a label, but RandRotated interpolates it" in text
 

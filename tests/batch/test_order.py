@@ -11,6 +11,7 @@ from monai_gpu import BatchCompose
 from monai_gpu.batch.chain import Chain
 from monai_gpu.bench import workloads
 from tests.parity.harness import KEYS, assert_same, check_parity, scan, stock_batch, with_patches_apart
+from tests.unfused import Unfused
 
 
 def shift():
@@ -157,7 +158,7 @@ def test_a_step_that_is_swapped_after_the_first_batch_is_noticed():
 
 @pytest.mark.parametrize("name", workloads.NAMES)
 def test_ordinary_chains_need_no_turns_even_with_one_function_of_the_users(name):
-    steps = [*workloads.load(name).stock(), mt.Lambda(torch.abs)]
+    steps = [*workloads.load(name).stock(), mt.Lambda(Unfused(abs))]
     for chain in (Chain(mt.Compose(steps)), Chain(mt.Compose(steps).set_random_state(0))):
         assert not chain.steps[chain.order.turns(chain.steps)]
 

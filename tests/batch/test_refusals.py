@@ -12,6 +12,7 @@ from monai.data import Dataset, MetaTensor
 import monai_gpu
 from monai_gpu import BatchCompose, CopyToDeviced, RandCopyPasted, RandValidCropd, ThreadDataLoader
 from tests.parity.harness import KEYS, check_parity, scan
+from tests.unfused import Unfused
 
 SAMPLES = [scan((16, 16, 16), seed) for seed in range(2)]
 
@@ -110,7 +111,7 @@ def test_an_absurd_length_is_refused(step):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="free memory is only known on Linux")
-@pytest.mark.parametrize("later", [[], [mt.Lambdad("image", abs)], [mt.Resized("image", (4, 4, 4))]])
+@pytest.mark.parametrize("later", [[], [mt.Lambdad("image", Unfused(abs))], [mt.Resized("image", (4, 4, 4))]])
 def test_a_result_that_cannot_fit_names_the_step_that_made_it_so(later):
     with pytest.raises(MemoryError, match=r"(?s)GiB.*SpatialPadd\(image\)"):
         BatchCompose([mt.SpatialPadd("image", 10**4), *later])(SAMPLES)

@@ -13,6 +13,7 @@ from monai_gpu.data.placement import why_it_falls_back
 from tests.data.resuming.support import assert_resumes, dataset
 from tests.data.support import KEYS, assert_same, draws, ids, seeded, shift, stock_epoch, volumes, zeros
 from tests.parity.table import ROWS
+from tests.unfused import Unfused
 
 
 def load():
@@ -121,7 +122,7 @@ def test_placing_runs_no_code_of_the_users_and_takes_no_draw():
 
 
 def test_it_resumes(determinism):
-    steps = lambda: [shift(), mt.Lambdad("x", abs), shift()]  # noqa: E731
+    steps = lambda: [shift(), mt.Lambdad("x", Unfused(abs)), shift()]  # noqa: E731
     assert_resumes(lambda: DataLoader(md.Dataset(zeros(14), steps()), 2, batch_size=2, shuffle=True, device="cpu"))
 
 

@@ -26,6 +26,7 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.lowering.io.loading import LOADERS, nifti_reader
 from monai_gpu.lowering.io.nifti import CheckedReader
+from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.history import Record
@@ -49,6 +50,8 @@ def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
     if step.children is not None:
         return lazy is False and all(can_fuse(child, False, False) for child in step.children)
     if isinstance(transform, mt.LazyTrait) and (transform.lazy if lazy is None else lazy):
+        return False
+    if kind_of(transform) in LAMBDAS and not only_computes(transform):  # the others gain nothing on one sample
         return False
     return callable(step.lowering) and not (draws_dense_field(transform) or only_rearranges(transform))
 

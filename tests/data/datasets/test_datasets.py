@@ -13,6 +13,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from monai_gpu import CopyToDevice, CopyToDeviced, ThreadDataLoader
 from tests.data.support import KEYS, assert_same, chain, draws, ids, seeded, stock_epoch, volumes, zeros
+from tests.unfused import Unfused
 
 pytestmark = pytest.mark.filterwarnings("error:The loader cannot split")
 
@@ -284,7 +285,7 @@ def test_no_batch_size_collates_an_items_samples(scans):
 )
 def test_users_chain_inverts_batches_during_the_epoch(mode, scans):
     head = [load(), mt.SpatialPadd(KEYS, 12), mt.RandFlipd(KEYS, prob=0.5, spatial_axis=1)]
-    tail = [mt.RandRotate90d(KEYS, prob=0.7), mt.RandFlipd(KEYS, prob=0.5), Lambdad("image", torch.clone)]
+    tail = [mt.RandRotate90d(KEYS, prob=0.7), mt.RandFlipd(KEYS, prob=0.5), Lambdad("image", Unfused(torch.clone))]
     steps = Compose([*head, CopyToDeviced(KEYS, "cpu"), *tail])
     invert = mt.Invertd("prediction", steps, orig_keys="label")
     originals = map(load(), scans)

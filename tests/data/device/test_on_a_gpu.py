@@ -128,7 +128,7 @@ import torch
 from monai.transforms import Lambdad
 from tests.data.device.support import numbered
 torch.cuda.init()
-with numbered(8, Lambdad("x", torch.neg), device={device!r}, device_cache="1GB") as loader:
+with numbered(8, Lambdad("x", torch.sin), device={device!r}, device_cache="1GB") as loader:
     list(loader), list(loader)
 assert not torch._C._cuda_hasPrimaryContext(0)
 """

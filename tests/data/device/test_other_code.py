@@ -13,6 +13,7 @@ from monai.transforms import Compose, Flip, Flipd, Lambdad, ShiftIntensityd
 from monai_gpu import BatchCompose, ContinuousDataLoader, CopyToDevice, RandRotateFlip, ThreadDataLoader
 from tests.data.device.support import BATCH_TYPES, Collects, Numbered, collating, numbered
 from tests.data.simulated_cuda import CAPTURING, Block, simulated_gpu
+from tests.unfused import Unfused
 
 
 def assert_numbered(images, count):
@@ -98,7 +99,7 @@ def test_a_fork_leaves_the_garbage_collector_on():
 
 
 def _through_a_fallback(device):
-    list(numbered(40, Lambdad("x", torch.neg), device=device, backend="torch", collate_fn=collating(tuple)))
+    list(numbered(40, Lambdad("x", Unfused(torch.neg)), device=device, backend="torch", collate_fn=collating(tuple)))
 
 
 def _cached(device):

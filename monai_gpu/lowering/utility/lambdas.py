@@ -1,0 +1,188 @@
+"""Transforms that call a user's function, where that is pure and all that it does to an array can be recorded."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+from monai.data import MetaTensor, get_track_meta
+
+from monai_gpu.core.ops import Apply, Cast, Pointwise
+from monai_gpu.core.rows import Each, each, first
+from monai_gpu.core.tensors import Tensors, split_shape
+from monai_gpu.tracing import draws
+from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.functions.purity import Pure, is_plain, prove
+from monai_gpu.tracing.functions.translation import Translation, translate
+from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.reading import Uneven, trace
+from monai_gpu.tracing.registry import Decline, kind_of, lowers
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.default_device import users_default_device
+
+LAMBDAS = (mt.Lambda, mt.Lambdad, mt.RandLambda, mt.RandLambdad)
+
+
+def _functions(t: Any) -> list[Pure]:
+    """The function for each of the transform's keys. Declines unless all are pure."""
+    if isinstance(t, mt.Lambda):
+        if t.func is None:
+            raise Decline("it has no function")
+        return [prove(t.func)]
+    if any(new in t.keys[slot + 1 :] for slot, new in enumerate(t.overwrite)) or len(set(t.keys)) < len(t.keys):
+        raise Decline("one of its functions reads what another writes")
+    return list(map(prove, t.func))
+
+
+def variables_of(t: Any) -> list[str]:
+    """The variables outside of them that the pure functions of a step read, which other code could change."""
+    try:
+        return [name for pure in _functions(t) for name in pure.variables] if kind_of(t) in LAMBDAS else []
+    except Decline:
+        return []
+
+
+def only_computes(t: Any) -> bool:
+    """Whether a step replaces float images by pointwise formulas of them."""
+    try:
+        results = [translate(pure, MetaTensor, torch.float32, (1, 2, 2, 2)) for pure in _functions(t)]
+    except Decline:
+        return False
+    kinds = [set(map(type, result.ops)) - {Cast} for result in results]
+    return all(one == {Pointwise} for one in kinds) and all(one is True for one in getattr(t, "overwrite", ()))
+
+
+def _translate(pure: Pure, item: Volumes, tracks: bool, overwrites: bool, kind: type | None = None) -> Translation:
+    require_even(item)
+    if item.metadata and (item.metadata.kind is not MetaTensor or not item.metadata.rank):
+        raise Decline("an item is a batch, or of a subclass of MetaTensor")
+    if not all(entry.op.ordinary for entry in item.ops if type(entry.op) is Tensors):
+        raise Decline("an item needs a gradient")
+    kind = kind or (MetaTensor if item.metadata else np.ndarray if item.arrays else torch.Tensor)
+    result = translate(pure, kind, item.dtype, item.shape)
+    if result.kind is np.ndarray and not tracks:
+        raise Decline("its result would stay a NumPy array")
+    if result.touches_argument and not overwrites:
+        raise Decline("its function returns or changes an item that it does not overwrite")
+    return result
+
+
+def _add(volumes: Volumes, result: Translation) -> None:
+    for op in result.ops:
+        if isinstance(op, Apply):
+            volumes.apply(op)
+        elif isinstance(op, Cast):
+            volumes.cast(op.dtype)
+        else:
+            volumes.compute(op)
+
+
+def _blank(volumes: Volumes) -> Metadata:
+    return Metadata.blank(volumes.count, volumes.ndim - 1)
+
+
+def _size(volumes: Volumes) -> Any:
+    return each(lambda shape: shape[1:], volumes.shape)
+
+
+def _on_plain_values(inner: mt.Lambda, pure: Pure, column: Each, overwrites: bool) -> Each:
+    """MONAI's own call for each row, which touches no image."""
+    if not all(map(is_plain, column)) or (pure.writes and not overwrites):
+        raise Decline(f"an item is a {type(column[0]).__name__} that its function cannot be followed on")
+    with users_default_device():
+        results: Each = each(lambda value: mt.Lambda.__call__(inner, copy.deepcopy(value), pure.function), column)
+    return results
+
+
+@lowers(mt.Lambda, needs="track_meta", requires=_functions)
+@lowers(mt.Lambdad, needs="_lambd.track_meta", requires=_functions)
+def lambda_step(t: Any, call: Call) -> None:
+    inner, functions, cases = getattr(t, "_lambd", t), _functions(t), []
+    for slot, key, item in call.items():
+        overwrite = True if call.keys is None else t.overwrite[slot]
+        targets = [key] if overwrite is True else [overwrite] if isinstance(overwrite, str) else []
+        if type(item) is Volumes:
+            result: Any = _translate(functions[slot], item, inner.track_meta, targets == [key])
+        elif type(item) is Each:
+            result = _on_plain_values(inner, functions[slot], item, targets == [key])
+        else:
+            raise Decline("its function takes the whole sample")
+        cases += [(slot, key, target, item, result) for target in targets]
+    for slot, key, target, item, result in cases:
+        if type(result) is Each or result.kind is None:
+            call.put(
+                target, result if type(result) is Each else Each(copy.deepcopy(result.value) for _ in call.group.paths)
+            )
+            continue
+        volumes = call.volumes(slot, target, item if target == key else copy.deepcopy(item))
+        _add(volumes, result)
+        if result.kind is not MetaTensor:
+            volumes.metadata = _blank(volumes) if inner.track_meta else None
+        push(volumes, record(call.header(inner), _size(volumes)))
+        call.put(target, volumes)
+
+
+def _as_array(item: Any) -> Volumes:
+    if type(item) is Each and all(type(one) in (bool, int, float) for one in item):
+        item = trace(each(partial(torch.tensor, device="cpu"), item))
+    if type(item) is not Volumes:
+        raise Decline("an item is no array or number")
+    return item
+
+
+@lowers(mt.RandLambda, needs="track_meta", requires=_functions)
+@lowers(mt.RandLambdad, needs="_lambd.track_meta", requires=_functions)
+def rand_lambda(t: Any, call: Call) -> None:
+    inner, functions, cases = getattr(t, "_lambd", t), _functions(t), []
+    if not (get_track_meta() and t.tracing and inner.tracing):
+        raise Decline("it reads its own history, and none is kept")
+    for slot, key, item in call.items():
+        if t is inner and (type(item) is not Volumes or (item.arrays and not t.track_meta)):
+            raise Decline("the sample is no array, or would stay one of NumPy's")
+        item, overwrites = _as_array(item), t is inner or bool(t.overwrite[slot])
+        result = _translate(functions[slot], item, inner.track_meta, overwrites, None if t is inner else MetaTensor)
+        loses_metadata = result.kind is not MetaTensor and (t is not inner or item.metadata)
+        if result.kind is None or not overwrites or (loses_metadata and not inner.track_meta):
+            raise Decline("its result is no array with a history, or is dropped")
+        if t.prob < 1 and (loses_metadata or _changes_form(item, result)):
+            _require_one_gate(t, call.count)
+        cases.append((slot, key, item, result))
+    fired, header = draws.gate(t, call.count), call.header(t)
+    for slot, key, item, result in cases:
+        call.put(key, volumes := call.volumes(slot, key, item))
+        if not volumes.metadata and t is not inner:
+            volumes.metadata = _blank(volumes)
+        if fired:
+            rows = None if fired.is_all else fired.rows
+            ops = [op.for_rows(rows) if isinstance(op, Apply) and rows is not None else op for op in result.ops]
+            _add(volumes.only(fired), result._replace(ops=ops))
+        if inner.track_meta and (not volumes.metadata or (fired and result.kind is not MetaTensor)):
+            volumes.metadata = _blank(volumes)
+        if header and fired:
+            size = _size(part := volumes.only(fired))
+            own = record(call.header(inner), size)
+            push(part, record(header, size, own if t is inner else {"lambda_info": own}))
+        if header and not fired.is_all:
+            part = volumes.only(~fired)
+            push(part, record(header | {"do_transforms": False}, _size(part), {} if t is inner else None))
+
+
+def _changes_form(item: Volumes, result: Translation) -> bool:
+    """Whether the array has other channels or another number of axes at any point, which not only some rows can."""
+    shapes = [first(op.full_shape) for op in result.ops if isinstance(op, Apply)]
+    return any((len(shape), split_shape(shape)[0]) != (item.ndim, item.channels) for shape in shapes)
+
+
+def _require_one_gate(t: Any, count: int) -> None:
+    """Have the group split, unless `t` is going to fire for all its rows or for none."""
+    if count > 1:
+        state = t.R.get_state(legacy=False)
+        fired = draws.gate(t, count)
+        t.R.set_state(state)
+        if fired and not fired.is_all:
+            raise Uneven(fired.flags.tolist())

@@ -1,0 +1,104 @@
+"""The calls on arrays that can be recorded, and for each the shape that it gives and its form in plain torch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_gpu.tracing.registry import Decline
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ALIASES = {"clip": "clamp", "absolute": "abs", "negative": "neg", "concatenate": "cat", "concat": "cat"}
+ALIASES |= {"subtract": "sub", "multiply": "mul", "divide": "truediv", "true_divide": "truediv", "div": "truediv"}
+ALIASES |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne"}
+ALIASES |= {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "bitwise_not": "invert", "power": "pow"}
+ALIASES |= {"moveaxis": "movedim", "expand_dims": "unsqueeze"}
+
+COMPARISONS = _names("gt ge lt le eq ne")
+ARITHMETIC = _names("add sub mul truediv floordiv mod pow and or xor")
+FILLS = _names("ones_like zeros_like full_like")
+# In these NumPy and torch agree, once the operands have one dtype.
+_SHARED = COMPARISONS | FILLS - {"full_like"} | ARITHMETIC - {"floordiv", "mod"}
+_SHARED |= _names("neg abs invert clamp where maximum minimum logical_and logical_or logical_not isnan sqrt exp log")
+_SHARED |= _names("log1p tanh floor ceil")
+ELEMENTWISE = _SHARED | ARITHMETIC | FILLS
+ELEMENTWISE |= _names("clamp_min clamp_max sigmoid relu round sign square nan_to_num masked_fill softmax")
+REDUCTIONS = _names("sum mean std min max amin amax argmax any all")
+JOINS = _names("cat stack")
+REARRANGEMENTS = _names("getitem squeeze unsqueeze permute transpose movedim reshape repeat flip")
+COPIES = _names("clone copy")
+CONVERSIONS = COPIES | _names("to type astype float double half long int short byte bool contiguous numpy as_tensor")
+NAMES = ELEMENTWISE | REDUCTIONS | JOINS | REARRANGEMENTS | CONVERSIONS | ALIASES.keys()
+
+_TORCH_KEYWORDS = {"a_min": "min", "a_max": "max"}
+_NUMPY_REARRANGEMENTS = ("getitem", "squeeze", "unsqueeze", "movedim", "transpose")
+
+
+def python_operator(name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = getattr(operator, f"__{name}__")
+    return function
+
+
+def reduced_shape(shape: tuple[int, ...], dim: Any = None, keepdim: bool = False, axis: Any = None) -> tuple[int, ...]:
+    return tuple(torch.empty(shape, device="meta").sum(axis if dim is None else dim, keepdim).shape)
+
+
+def joined_shape(name: str, shapes: list[tuple[int, ...]], dim: int = 0, axis: int = 0) -> tuple[int, ...]:
+    if name == "stack":
+        shapes = [np.expand_dims(np.broadcast_to(0, shape), dim or axis).shape for shape in shapes]
+    place = (dim or axis) % len(shapes[0])
+    ((before, after),) = {(shape[:place], shape[place + 1 :]) for shape in shapes}
+    return *before, sum(shape[place] for shape in shapes), *after
+
+
+def pick(indices: list[int], rest: tuple[Any, ...], data: torch.Tensor) -> torch.Tensor:
+    """`data[indices, *rest]`, without sending the list to the device."""
+    return torch.stack([data[index][rest] for index in indices])
+
+
+def as_numpy_does(name: str, common: torch.dtype, *operands: Any) -> torch.Tensor:
+    """NumPy's elementwise function `name` in torch, for operands that it would convert to `common`."""
+    like = next(one for one in operands if isinstance(one, torch.Tensor))
+
+    def convert(one: Any) -> Any:
+        if isinstance(one, torch.Tensor):
+            return one.to(common)
+        return None if one is None else like.new_full((), one, dtype=common)
+
+    function = getattr(torch, name, None) or python_operator(name)
+    first = operands[0].bool() if name == "where" else convert(operands[0])
+    result: torch.Tensor = function(first, *map(convert, operands[1:]))
+    return result
+
+
+def numpy_operands(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """All operands of an elementwise call of NumPy's, in their order."""
+    keywords = {_TORCH_KEYWORDS.get(key, key): value for key, value in keywords.items()}
+    if name == "clamp":
+        arguments += tuple(keywords.pop(key, None) for key in ("min", "max")[len(arguments) - 1 :])
+    if name not in _SHARED or keywords or len(arguments) > (1 if name in FILLS else 3):
+        raise Decline(f"its function calls NumPy's `{name}` in a way that has no fused form")
+    return arguments
+
+
+def numpy_rearrangement(name: str, rearrange: Callable[[Any], Any], ndim: int) -> Callable[..., torch.Tensor]:
+    """The torch function that does what a call of NumPy's does, whose arguments may have other names."""
+    if name not in _NUMPY_REARRANGEMENTS:
+        raise Decline(f"its function calls NumPy's `{name}`, which has no fused form")
+    if name in ("movedim", "transpose"):
+        order = rearrange(np.broadcast_to(0, range(2, 2 + ndim))).shape
+        return partial(torch.permute, dims=[size - 2 for size in order])
+    return rearrange if name == "getitem" else partial(_reshape_as, rearrange)
+
+
+def _reshape_as(rearrange: Callable[[Any], Any], data: torch.Tensor) -> torch.Tensor:
+    return data.view(rearrange(np.broadcast_to(0, data.shape)).shape)

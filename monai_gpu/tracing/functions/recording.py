@@ -1,0 +1,295 @@
+"""Calls a pure function with a stand-in for an array, and notes what it does to that.
+
+Each call is also made on a tiny array of the real class and dtype. So MONAI, torch and NumPy themselves say what class
+and dtype it gives, and whether it is an error.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.utils import get_equivalent_dtype
+
+from monai_gpu.core.rows import Each, distinct, each, first, shared
+from monai_gpu.core.tensors import split_shape
+from monai_gpu.tracing.functions import calls
+from monai_gpu.tracing.functions.purity import is_plain
+from monai_gpu.tracing.reading import Uneven
+from monai_gpu.tracing.registry import Decline
+from monai_gpu.utils.nested import leaves, map_leaves
+
+_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16}
+_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+@dataclass(eq=False)
+class Node:
+    """An array that `function` makes of plain tensors, which nodes stand for among its `arguments` and `keywords`.
+
+    Attributes:
+        name: of the call, whichever way it was spelled. The function's own argument has none.
+        shape: for all rows, or for each.
+        common: the dtype in which an elementwise call computes.
+        number: is above those of the nodes that it is made of.
+    """
+
+    name: str
+    shape: Any
+    dtype: torch.dtype
+    function: Any = None
+    arguments: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+    common: torch.dtype | None = None
+    number: int = field(default_factory=itertools.count().__next__)
+
+    def __post_init__(self) -> None:
+        if self.dtype not in _DTYPES or any(0 in shape for shape in distinct(self.shape)):
+            raise Decline(f"its function meets an array of {self.dtype} and shape {first(self.shape)}")
+        if type(forms := shared(each(lambda shape: (len(shape), split_shape(shape)[0]), self.shape))) is Each:
+            raise Uneven(forms)
+
+
+class StandIn:
+    """What the function takes for an array of class `kind`. All that cannot be recorded raises."""
+
+    def __init__(self, node: Node, kind: type) -> None:
+        self.node, self.kind = node, kind
+        self.is_shared = False  # whether another stand-in may have the same memory
+
+    def example(self) -> Any:
+        ones = torch.ones([min(size, 2) for size in first(self.node.shape)], dtype=self.node.dtype, device="cpu")
+        return ones.numpy() if self.kind is np.ndarray else MetaTensor(ones) if self.kind is MetaTensor else ones
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("shape", "size"):
+            if type(self.node.shape) is Each:
+                raise Uneven(self.node.shape)
+            shape = self.node.shape
+            return getattr(np.broadcast_to(0, shape) if self.kind is np.ndarray else _hollow(shape), name)
+        if name in ("ndim", "dim", "dtype"):
+            return getattr(self.example(), name)
+        if name not in calls.NAMES:
+            raise AttributeError(name)
+        return partial(_record, name, partial(_call_method, name), self)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _record(function.__name__, function, *args, **kwargs or {})
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _record(function.__name__, _Numpy(function), *args, **kwargs)
+
+    def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        # A NumPy scalar before an operator comes here too, which it would not for a plain tensor.
+        if method != "__call__" or any(one.kind is torch.Tensor for one in _stand_ins(args)):
+            raise Decline(f"its function calls NumPy's `{function.__name__}` on a tensor")
+        return _record(function.__name__, _Numpy(function), *args, **kwargs)
+
+    def __setitem__(self, mask: Any, value: Any) -> None:
+        is_mask = type(mask) is StandIn and (mask.node.dtype, mask.node.shape) == (torch.bool, self.node.shape)
+        if not is_mask or type(value) not in (bool, int, float):
+            raise Decline("its function assigns something other than a number to the voxels of a mask")
+        example = self.example()
+        example[mask.example()] = value
+        node, value = self.node, example.flatten()[0].item()
+        self._write(Node("masked_fill", node.shape, node.dtype, torch.masked_fill, (node, mask.node, value)))
+
+    def _update(self, name: str, other: Any) -> StandIn:
+        result = _record(name, calls.python_operator(name), self, other)
+        if (result.kind, result.node.dtype, result.node.shape) != (self.kind, self.node.dtype, self.node.shape):
+            raise Decline("its function writes a result of another dtype or shape in place")
+        self._write(result.node)
+        return self
+
+    def _write(self, node: Node) -> None:
+        if self.is_shared:
+            raise Decline("its function writes to an array of which it has a view")
+        self.node = node
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise Decline("its function needs the values of the voxels")
+
+
+def _define_operators() -> None:
+    def define(method: str, name: str, reflected: bool = False) -> None:
+        function = calls.python_operator(name)
+        setattr(StandIn, method, lambda *both: _record(name, function, *both[:: -1 if reflected else 1]))
+
+    for name in calls.ARITHMETIC | calls.COMPARISONS | {"neg", "abs", "invert", "getitem"}:
+        define(f"__{name}__", name)
+    for name in calls.ARITHMETIC:
+        define(f"__r{name}__", name, reflected=True)
+        setattr(StandIn, f"__i{name}__", lambda self, other, name=name: self._update(name, other))
+    for name in ("bool", "int", "float", "index", "iter", "reversed", "contains", "array", "repr", "format", "hash"):
+        setattr(StandIn, f"__{name}__", _refuse)
+
+
+@dataclass
+class _Numpy:
+    """One of NumPy's functions."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+
+def _call_method(name: str, data: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return getattr(data, name)(*arguments, **keywords)
+
+
+def _hollow(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty(shape, device="meta")
+
+
+def _stand_ins(data: Any) -> list[StandIn]:
+    return [leaf for leaf in leaves(data) if type(leaf) is StandIn]
+
+
+def _with(convert: Callable[[StandIn], Any], data: Any) -> Any:
+    return map_leaves(lambda leaf: convert(leaf) if type(leaf) is StandIn else leaf, data)
+
+
+def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> StandIn:
+    name, given = calls.ALIASES.get(name, name), _stand_ins((arguments, keywords))
+    if name not in calls.NAMES or keywords.keys() & {"out", "rounding_mode", "device"} or keywords.get("inplace"):
+        raise Decline(f"its function calls `{name}` in a way that has no fused form")
+    in_numpy = type(function) is _Numpy or any(one.kind is np.ndarray for one in given)
+    if name in calls.REARRANGEMENTS or name in calls.CONVERSIONS:
+        if len(given) > 1 or given[0] is not arguments[0]:
+            raise Decline("its function picks voxels by their values, or converts one array to be like another")
+        record = _convert if name in calls.CONVERSIONS else partial(_rearrange, in_numpy)
+        return record(name, function, arguments[0], *copy.deepcopy((arguments[1:], keywords)))
+    if not all(type(one) in (StandIn, type) or is_plain(one) for one in leaves((arguments, keywords))):
+        raise Decline("its function computes with an array of its own")
+    examples, named = _with(StandIn.example, (arguments, keywords))
+    result = function(*examples, **named)
+    if any(result is one for one in leaves((examples, named))):
+        raise Decline(f"its function's `{name}` returns one of its operands")
+    kind, dtype = _form(name, result)
+    shapes = [one.node.shape for one in given]
+    nodes, keywords = _with(operator.attrgetter("node"), (arguments, keywords))
+    if name in calls.ELEMENTWISE:
+        shape = shared(each(np.broadcast_shapes, *shapes)) if len(shapes) > 1 else shapes[0]
+        if any(type(one) in (list, tuple) for one in (*nodes, *keywords.values())):
+            raise Decline("its function computes with a list")
+        common = dtype
+        if name in calls.COMPARISONS or name.startswith(("logical_", "isnan")):
+            common = _common_dtype(in_numpy, [*examples, *named.values()])
+        if in_numpy:
+            nodes, keywords = _numpy_operands(name, common, nodes, keywords), {}
+            function = partial(calls.as_numpy_does, name, common)
+        node = Node(name, shape, dtype, function, nodes, keywords, common)
+    elif name in calls.JOINS and not (in_numpy and any(one.node.dtype is not dtype for one in given)):
+        shape = each(lambda *own: calls.joined_shape(name, list(own), *arguments[1:], **keywords), *shapes)
+        node = Node(name, shared(shape), dtype, getattr(torch, name), nodes, keywords)
+    elif len(given) == 1 and not in_numpy:
+        shape = each(lambda own: calls.reduced_shape(own, *arguments[1:], **keywords), shapes[0])
+        node = Node(name, shared(shape), dtype, function, nodes, keywords)
+    else:
+        raise Decline(f"its function calls `{name}` in a way that has no fused form")
+    _try_in_torch(node, result.shape)
+    return StandIn(node, kind)
+
+
+def _form(name: str, result: Any) -> tuple[type, torch.dtype]:
+    if type(result) not in (MetaTensor, torch.Tensor, np.ndarray):
+        raise Decline(f"its function's `{name}` gives a {type(result).__name__}")
+    return type(result), get_equivalent_dtype(result.dtype, torch.Tensor)
+
+
+def _common_dtype(in_numpy: bool, operands: list[Any]) -> torch.dtype:
+    if not in_numpy:
+        return torch.result_type(operands[0], operands[-1])
+    arrays = [one.numpy() if isinstance(one, torch.Tensor) else one for one in operands]
+    dtype: torch.dtype = get_equivalent_dtype(np.result_type(*arrays), torch.Tensor)
+    return dtype
+
+
+def _numpy_operands(name: str, common: torch.dtype, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, ...]:
+    operands = [
+        one.item() if isinstance(one, np.generic) else one for one in calls.numpy_operands(name, arguments, keywords)
+    ]
+    if not common.is_floating_point:
+        low, high = (0, 1) if common is torch.bool else (torch.iinfo(common).min, torch.iinfo(common).max)
+        if name == "pow" or any(type(one) in (int, float) and not low <= one <= high for one in operands):
+            raise Decline(f"its function calls NumPy's `{name}` with a number that may not fit {common}")
+    if any(type(one) is Node and not first(one.shape) for one in operands):  # its versions promote those differently
+        raise Decline("its function hands NumPy a single value as an array")
+    return tuple(operands)
+
+
+def _try_in_torch(node: Node, shape: Any) -> None:
+    """Make sure that the call works on plain tensors, which have no kernels for some of NumPy's dtypes."""
+    arguments, keywords = map_leaves(
+        lambda one: StandIn(one, torch.Tensor).example() if type(one) is Node else one, (node.arguments, node.keywords)
+    )
+    result = node.function(*arguments, **keywords)
+    if (result.dtype, result.shape, result.ndim) != (node.dtype, shape, len(first(node.shape))):
+        raise Decline(f"its function's `{node.name}` gives another dtype or shape in torch")
+
+
+def _convert(name: str, function: Any, source: StandIn, arguments: Any, keywords: dict[str, Any]) -> StandIn:
+    values = [*arguments, *keywords.values()]
+    if keywords.keys() - {"dtype"} or len(values) > 1 or (values and name not in ("to", "type", "astype")):
+        raise Decline(f"its function calls `{name}` with more than a dtype")
+    if name != "astype" and not all(type(one) is torch.dtype for one in values):
+        raise Decline(f"its function calls `{name}` with something other than a dtype")
+    example, before = source.example(), source.node
+    result = function(example, *arguments, **keywords)
+    kind, dtype = _form(name, result)
+    converted = StandIn(Node("cast", before.shape, dtype, torch.Tensor.to, (before, dtype)), kind)
+    if result.ndim != example.ndim:
+        raise Decline(f"its function's `{name}` adds an axis")
+    if result is example and name != "contiguous":
+        return source
+    if dtype is before.dtype and name not in calls.COPIES:
+        source.is_shared = converted.is_shared = True
+    return converted
+
+
+def _rearrange(in_numpy: bool, name: str, function: Any, source: StandIn, arguments: Any, keywords: Any) -> StandIn:
+    def rearrange(data: Any) -> Any:
+        return function(data, *arguments, **keywords)
+
+    before, replay = source.node, rearrange
+    if name == "getitem":
+        head, *rest = arguments[0] if type(arguments[0]) is tuple and arguments[0] else [arguments[0]]
+        if type(head) is list and {*map(type, head)} == {int} and all(type(one) is slice or one is ... for one in rest):
+            name, replay = "pick", partial(calls.pick, head, tuple(rest))
+        elif not all(type(one) in (int, slice) or one is None or one is ... for one in (head, *rest)):
+            raise Decline("its function has an index other than numbers, slices, or a list for the first axis")
+    elif not is_plain((arguments, keywords)) or (in_numpy and source.kind is torch.Tensor):
+        raise Decline(f"its function calls `{name}` in a way that has no fused form")
+    elif in_numpy:
+        replay = calls.numpy_rearrangement(name, rearrange, len(first(before.shape)))
+        rearrange(source.example())  # a MetaTensor may refuse it
+
+    def shape_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+        if name == "pick":
+            return len(head), *[_hollow(shape)[index][tuple(rest)] for index in head][0].shape  # noqa: RUF015
+        return tuple(replay(_hollow(shape)).shape)
+
+    shape = shared(each(shape_of, before.shape))
+    if in_numpy and not first(shape):
+        raise Decline("its function picks a single voxel")
+    kind = np.ndarray if in_numpy else type(source.example()[...])
+    result = StandIn(Node(name, shape, before.dtype, replay, (before,)), kind)
+    source.is_shared = result.is_shared = True
+    return result
+
+
+_define_operators()
