@@ -66,7 +66,7 @@ def test_compose_copies_for_a_declared_subclass_where_monai_does():
 @pytest.mark.parametrize(
     ("declare", "text"),
     [
-        (lambda: extend.as_parent(type("Own", (mt.FillHoles,), {})), "FillHoles has no fused form"),
+        (lambda: extend.as_parent(type("Own", (mt.SaveImage,), {})), "SaveImage has no fused form"),
         (lambda: extend.as_parent(type("Own", (mt.OneOf,), {})), "OneOf has no fused form"),
         (lambda: extend.as_parent(type("Own", (), {})), "object has no fused form"),
         (lambda: extend.as_parent(Mirrord()), "takes a transform's class"),

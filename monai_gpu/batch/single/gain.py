@@ -55,6 +55,7 @@ _SAVINGS = (
     | dict.fromkeys(_kinds("RandCropByPosNegLabel RandCropByLabelClasses"), (2.2, 10.0))
     | dict.fromkeys(_kinds("CropForeground"), (1.8, 3.0))
     | dict.fromkeys(_kinds("RandCoarseDropout"), (-1.5, 0.0))
+    | dict.fromkeys(_kinds("KeepLargestConnectedComponent FillHoles RandKSpaceSpikeNoise"), (0.0, 20.0))
     | dict.fromkeys(_kinds("Spacing SpatialResample ResampleToMatch"), (-1.5, 20.0))
     | dict.fromkeys(_kinds("LoadImage"), (-6.0, 10.0))
     | dict.fromkeys(_INVERTS, (5.0, 20.0))
