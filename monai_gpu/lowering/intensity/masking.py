@@ -14,6 +14,7 @@ from monai.transforms.utils import is_positive
 
 from monai_gpu.core.ops import Apply, Code, Pointwise
 from monai_gpu.core.rows import Each, distinct, each
+from monai_gpu.lowering.intensity.pictures import takes_pictures
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, lowers
@@ -40,6 +41,7 @@ def as_compared_with(dtype: torch.dtype, number: Any) -> float:
 
 
 @lowers(mt.ThresholdIntensity, mt.ThresholdIntensityd)
+@takes_pictures
 def threshold_intensity(t: Any, call: Call) -> None:
     s, images = getattr(t, "filter", t), call.images()
     numbers = [(as_compared_with(image.dtype, s.threshold), as_value_of(image.dtype, s.cval)) for image in images]

@@ -17,6 +17,7 @@ from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Statistic
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View, contiguous_strides
+from monai_gpu.lowering.intensity.pictures import takes_pictures
 from monai_gpu.lowering.intensity.scaling import draw_factors, scale
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
@@ -54,6 +55,7 @@ def rand_std_shift_intensity(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ScaleIntensity, mt.ScaleIntensityd)
+@takes_pictures
 def scale_intensity(t: Any, call: Call) -> None:
     s, images = getattr(t, "scaler", t), call.images()
     in_floats = isinstance(s.factor, float | np.floating) or all(image.dtype.is_floating_point for image in images)
@@ -127,6 +129,7 @@ def _adjust_contrast(image: Volumes, how: mt.AdjustContrast, gammas: Operand) ->
 
 
 @lowers(mt.AdjustContrast, mt.AdjustContrastd)
+@takes_pictures
 def adjust_contrast(t: Any, call: Call) -> None:
     how = getattr(t, "adjuster", t)
     for image in _images_to_adjust(call, how):
@@ -143,29 +146,39 @@ def rand_adjust_contrast(t: Any, call: Call) -> None:
         _adjust_contrast(image, inner.adjust_contrast, gammas)
 
 
-def _given(value: Any, image: Volumes, channel_wise: bool) -> list[float] | None:
+def _is_per_channel(value: Any, image: Volumes) -> bool:
+    """Whether `value` is an array on the host that broadcasts over `image` with one number, or one for each channel."""
+    is_plain = type(value) is np.ndarray or (type(value) is torch.Tensor and value.is_cpu and not value.requires_grad)
+    shapes = [(), (1,)] if image.channels == (1,) else [(), (1,), (*image.channels, *[1] * image.rank)]
+    return is_plain and value.shape in shapes
+
+
+def _given(value: Any, image: Volumes, n: mt.NormalizeIntensity) -> list[float] | None:
     """A subtrahend or divisor as one number, or one for each channel."""
     if value is None:
         return None
     values = value.tolist() if isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 1 else value
-    if not channel_wise and isinstance(value, Real):
+    if not n.channel_wise and isinstance(value, Real):
         return [float(value)]
-    is_list = channel_wise and isinstance(values, Sequence) and len(values) == image.channels[0]
+    if not (n.channel_wise or n.nonzero) and _is_per_channel(value, image):
+        return [float(one) for one in value.reshape(-1).tolist()]
+    is_list = n.channel_wise and isinstance(values, Sequence) and len(values) == image.channels[0]
     if is_list and all(isinstance(one, Real) for one in values):
         return [float(one) for one in values]
-    raise Decline("its subtrahend or divisor is neither a number nor, with channel_wise, one for each channel")
+    raise Decline("its subtrahend or divisor is neither a number nor one for each channel")
 
 
 @lowers(mt.NormalizeIntensity, mt.NormalizeIntensityd)
+@takes_pictures
 def normalize_intensity(t: Any, call: Call) -> None:
     n, cases = getattr(t, "normalizer", t), []
     for image in call.images():
-        cases.append((image, _given(n.subtrahend, image, n.channel_wise), _given(n.divisor, image, n.channel_wise)))
+        cases.append((image, _given(n.subtrahend, image, n), _given(n.divisor, image, n)))
     header = call.header(n) if isinstance(n, mt.InvertibleTransform) else None  # it is not in older versions
     for image, subtrahend, divisor in cases:
         own, divisor = image.dtype, divisor and [value or 1.0 for value in divisor]
         image.cast(torch.float32)
-        report = _Report(subtrahend, divisor, n.channel_wise, n.nonzero)
+        report = _Report(subtrahend, divisor, n)
         if subtrahend is None or divisor is None or (header and n.nonzero):
             measure = image.measure(n.channel_wise, n.nonzero)
             measure.report = partial(report.note, call.context.in_metadata) if header else None
@@ -175,7 +188,10 @@ def normalize_intensity(t: Any, call: Call) -> None:
         if n.channel_wise and own in (torch.float16, torch.bfloat16):
             image.cast(own)  # MONAI writes each channel back into the image
         image.cast(dtype_or_none(n.dtype) or own)
-        push(image, record(header, image.size, Later(report.extra, np.arange(call.count))))
+        push(
+            image,
+            record(header, image.size, Later(report.extra, np.arange(call.count))),
+        )
 
 
 def _operand(values: list[float]) -> Operand:
@@ -185,8 +201,15 @@ def _operand(values: list[float]) -> Operand:
 class _Report:
     """What a normalisation's records hold for its inverse. The statistics arrive when its ops run."""
 
-    def __init__(self, subtrahend: Any, divisor: Any, channel_wise: bool, nonzero: bool) -> None:
-        self._subtrahend, self._divisor, self._channel_wise, self._nonzero = subtrahend, divisor, channel_wise, nonzero
+    def __init__(self, subtrahend: Any, divisor: Any, n: mt.NormalizeIntensity) -> None:
+        self._subtrahend, self._divisor, self._channel_wise, self._nonzero = (
+            subtrahend,
+            divisor,
+            n.channel_wise,
+            n.nonzero,
+        )
+        given = {} if n.channel_wise else {"sub": n.subtrahend, "div": n.divisor}
+        self._shapes = {name: one.shape for name, one in given.items() if isinstance(one, np.ndarray | torch.Tensor)}
         self._results: dict[int, tuple[torch.Tensor, int]] = {}
         self._zeroed: dict[int, list[torch.Tensor]] = {}
 
@@ -210,6 +233,8 @@ class _Report:
         sub = list(self._subtrahend or self._column(row, Statistic.MEAN))
         div = list(self._divisor or self._column(row, Statistic.STD_OR_ONE))
         extra = {"sub": sub, "div": div, "channel_wise": self._channel_wise, "nonzero": self._nonzero}
+        for name, shape in self._shapes.items():
+            extra[name] = [torch.tensor(extra[name], dtype=torch.float32, device="cpu").view(shape)]
         if self._nonzero:  # on an accelerator their number could only be had by waiting for the device
             extra["zeroed_idx"] = list(self._zeroed.get(row) or (torch.from_numpy(np.empty(0, np.int64)) for _ in sub))
         return extra

@@ -17,6 +17,7 @@ from monai.transforms.utils import rescale_array, soft_clip
 from monai_gpu.backends.ranks import ranked_pairs
 from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Pointwise
 from monai_gpu.core.rows import distinct, each
+from monai_gpu.lowering.intensity.pictures import takes_pictures
 from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, lowers
@@ -70,6 +71,7 @@ def _scaling(
 
 
 @lowers(mt.ScaleIntensityRangePercentiles, mt.ScaleIntensityRangePercentilesd)
+@takes_pictures
 def scale_intensity_range_percentiles(t: Any, call: Call) -> None:
     s = getattr(t, "scaler", t)
     images, low, high = _images(call, s.channel_wise, s.lower, s.upper, s.b_min, s.b_max), s.b_min, s.b_max
@@ -95,6 +97,7 @@ def scale_intensity_range_percentiles(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ClipIntensityPercentiles, mt.ClipIntensityPercentilesd)
+@takes_pictures
 def clip_intensity_percentiles(t: Any, call: Call) -> None:
     s = getattr(t, "scaler", t)
     if s.return_clipping_values:

@@ -13,6 +13,7 @@ import torch
 
 from monai_gpu.core.ops import Code, Filter, Operand, Pointwise
 from monai_gpu.core.rows import Each, Subset, take
+from monai_gpu.lowering.intensity.pictures import takes_pictures
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
 from monai_gpu.tracing.call import Call
@@ -56,6 +57,7 @@ def _shift(image: Volumes, offset: Operand, safe: bool) -> None:
 
 
 @lowers(mt.ShiftIntensity, mt.ShiftIntensityd)
+@takes_pictures
 def shift_intensity(t: Any, call: Call) -> None:
     shifter, images = getattr(t, "shifter", t), call.images()
     if not isinstance(shifter.offset, Real):
@@ -93,6 +95,7 @@ def rand_scale_intensity(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ScaleIntensityRange, mt.ScaleIntensityRanged)
+@takes_pictures
 def scale_intensity_range(t: Any, call: Call) -> None:
     s, images = getattr(t, "scaler", t), call.images()
     if not all(bound is None or isinstance(bound, Real) for bound in (s.a_min, s.a_max, s.b_min, s.b_max)):

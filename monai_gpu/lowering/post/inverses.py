@@ -22,6 +22,7 @@ from monai_gpu.lowering.spatial.flips import flip, spatial_axes
 from monai_gpu.lowering.spatial.resizes import scale, scaling
 from monai_gpu.tracing.arguments import resize_mode, working_dtype
 from monai_gpu.tracing.registry import Decline
+from monai_gpu.tracing.volumes import Volumes
 
 delegates("cropper", croppad.Cropd, mt.SpatialCropd)
 delegates("padder", croppad.Padd)
@@ -183,6 +184,13 @@ def _lambda(t: Any, recorded: Recorded) -> None:
         raise Decline("its inv_func may do anything")
 
 
+def _operands(recorded: list[Any], count: int, image: Volumes) -> list[float]:
+    """The first `count` numbers of a normalisation's record, or its one array with a number for each channel."""
+    if len(recorded) == 1 and getattr(recorded[0], "shape", ()) == (*image.channels, *[1] * image.rank):
+        return [float(one) for one in recorded[0]]
+    return [float(recorded[channel]) for channel in range(count)]
+
+
 @undoes(mt.NormalizeIntensity)
 def _normalize_intensity(t: Any, recorded: Recorded) -> None:
     for part, channel_wise, nonzero in recorded.by("channel_wise", "nonzero"):
@@ -191,6 +199,6 @@ def _normalize_intensity(t: Any, recorded: Recorded) -> None:
             raise Decline(f"MONAI would compute in {image.dtype}")
         if nonzero and any(len(voxels) for row in part.extra("zeroed_idx") for voxels in row):
             raise Decline("it lists voxels that became 0")
-        channels = range(image.channels[0] if channel_wise else 1)
-        sub, div = (np.array([[float(row[c]) for c in channels] for row in part.extra(one)]) for one in ("sub", "div"))
+        count = image.channels[0] if channel_wise else 1
+        sub, div = (np.array([_operands(row, count, image) for row in part.extra(one)]) for one in ("sub", "div"))
         image.compute(Pointwise(Code.SCALE_NONZERO if nonzero else Code.SCALE, c=div, d=sub))

@@ -26,9 +26,16 @@ from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 
-def _located(call: Call) -> list[tuple[Volumes, Metadata]]:
-    """The transform's images, each with its metadata."""
-    if not call.context.follows or any(type(item) is Volumes and not item.metadata for _, _, item in call.items()):
+def _lack_affines(call: Call) -> bool:
+    """Whether all items are plain arrays, for which some steps assume the identity."""
+    return all(type(item) is Volumes and not item.metadata for _, _, item in call.items())
+
+
+def _located(call: Call, assumed: bool = False) -> list[tuple[Volumes, Metadata]]:
+    """The transform's images, each with its metadata. That is blank if the identity is `assumed`."""
+    if not call.context.follows:
+        raise Decline("metadata is not tracked")
+    if not assumed and any(type(item) is Volumes and not item.metadata for _, _, item in call.items()):
         raise Decline("an image has no affine")
     return [(image, image.metadata) for image in call.images() if image.metadata]
 
@@ -36,11 +43,14 @@ def _located(call: Call) -> list[tuple[Volumes, Metadata]]:
 @lowers(mt.Orientation, mt.Orientationd)
 def orientation(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "ornt_transform", t), []
-    for image, metadata in _located(call):
+    for image, metadata in _located(call, assumed := _lack_affines(call)):
         affines = metadata.apply_moves()
         cases.append((image, metadata, affines, each(turn_to, inner, Each(affines), image.size, metadata.states)))
     for image, metadata, affines, views in cases:
-        push(image, record(call.header(inner), image.size, {"original_affine": affines}))
+        if assumed:
+            warnings.warn("`data_array` is not of type `MetaTensor, assuming affine to be identity.", stacklevel=1)
+        original = spatial_affine(affines, image.rank) if assumed else affines
+        push(image, record(call.header(inner), image.size, {"original_affine": original}))
         image.view(View.stack(views))
         metadata.apply_moves()
 
@@ -104,7 +114,7 @@ def spacing(t: Any, call: Call) -> None:
     inner, cases, known = getattr(t, "spacing_transform", t), [], {}
     if inner.recompute_affine:
         raise Decline("recompute_affine is not fused")
-    for image, metadata in _located(call):
+    for image, metadata in _located(call, assumed := _lack_affines(call)):
         how, affines, grids = _resampler(t, inner.sp_resample, image), metadata.apply_moves(), Each()
         options = (
             {} if t is inner else {name: getattr(t, name)[image.slot] for name in ("align_corners", "scale_extent")}
@@ -115,7 +125,9 @@ def spacing(t: Any, call: Call) -> None:
             grids.append(known[key])
         cases.append((image, how, grids, Each(zip(listed(image.size, call.count), _spacings(metadata), strict=True))))
     for image, how, grids, before in cases:
-        if t is not inner and t.ensure_same_shape and before is not cases[0][3]:
+        if assumed:
+            warnings.warn("`data_array` is not of type MetaTensor, assuming affine to be identity.", stacklevel=1)
+        elif t is not inner and t.ensure_same_shape and before is not cases[0][3]:
             grids = each(_with_shape_of, grids, before, cases[0][2], cases[0][3])
         targets, shapes = map(Each, zip(*grids, strict=True))
         resample_to(image, targets, shared(shapes), how, call.header(inner.sp_resample))

@@ -44,7 +44,7 @@ def ensure_channel_first(t: Any, call: Call) -> None:
         if given is not None:
             _note_axis(call, metadata, given)
         if axis != 0:
-            _move_axis(volumes, axis, shape)
+            move_axis(volumes, axis, shape)
         if axis is None:
             affines = metadata.apply_moves()
             metadata.set_affines(affines, max(1, min(affines.shape[-1], volumes.ndim) - 1))
@@ -79,7 +79,8 @@ def _moved(array: Any, axis: int | None) -> Any:
     return array[None] if axis is None else torch.movedim(array, axis, 0)
 
 
-def _move_axis(volumes: Volumes, axis: int | None, shape: Any) -> None:
+def move_axis(volumes: Volumes, axis: int | None, shape: Any) -> None:
+    """Put `axis` first, or for None a new one, which gives `shape`."""
     if not all(type(entry.op) is Tensors or _ignores_axes(entry.op) for entry in volumes.ops):
         volumes.apply(Apply(partial(_moved, axis=axis), shape, volumes.dtype, free=True))
         return

@@ -1,0 +1,73 @@
+"""Items that are not what most steps meet: without channels, or without an affine."""
+
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+from monai.data import MetaTensor
+
+from monai_gpu import BatchCompose
+from tests.parity.harness import KEYS, check_parity, plain, scan
+
+INTENSITIES = {
+    "ScaleIntensity": (),
+    "ScaleIntensityRange": (0, 5, 0, 1, True),
+    "ScaleIntensityRangePercentiles": (10, 90, 0, 1),
+    "ClipIntensityPercentiles": (10, 90),
+    "NormalizeIntensity": (3, 2, True),
+    "ThresholdIntensity": (2,),
+    "ShiftIntensity": (2.5,),
+    "AdjustContrast": (0.5,),
+}
+
+
+def voxels(shape, seed):
+    return torch.randint(8, shape, generator=torch.Generator().manual_seed(seed)).float()
+
+
+@pytest.mark.parametrize("name", INTENSITIES)
+def test_intensities_need_no_channels(name):
+    for form in MetaTensor, torch.Tensor.numpy:
+        samples = [form(voxels((9, 8), seed)) for seed in range(3)]
+        check_parity(lambda: [getattr(mt, name)(*INTENSITIES[name])], samples, seeds=(0,), inverse=True)
+
+
+def test_pictures_of_unequal_size_are_scaled_before_they_get_their_channels():
+    def make():
+        return [
+            mt.ScaleIntensity(),
+            mt.NormalizeIntensity(),
+            mt.EnsureChannelFirst(channel_dim="no_channel"),
+            mt.Resize((6, 6)),
+        ]
+
+    check_parity(make, [MetaTensor(voxels((9 + seed, 8), seed)) for seed in range(3)])
+
+
+def test_a_picture_that_is_declined_all_the_same_keeps_its_shape():
+    check_parity(lambda: [mt.NormalizeIntensity(voxels((3, 4), 1))], [voxels((3, 4), 0)], strict=False)
+
+
+def test_the_rows_of_a_signal_are_its_channels():
+    check_parity(lambda: [mt.ScaleIntensity(channel_wise=True)], [voxels((3, 4), 0)], strict=False)
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor])
+@pytest.mark.parametrize("numbers", [[[[1.0]], [[0.0]]], [2.0], 3.0], ids=str)
+def test_a_normalisation_by_arrays_that_broadcast(form, numbers):
+    images = [scan((5, 6), seed)["image"] for seed in range(2)]
+    check_parity(lambda: [mt.NormalizeIntensity(form(numbers) + 4, form(numbers))], images, inverse=True)
+
+
+@pytest.mark.parametrize("size", [(9, 8), (9, 8, 7)], ids=str)
+@pytest.mark.parametrize("form", [plain, np.asarray])
+@pytest.mark.parametrize(
+    "make",
+    [lambda rank: mt.Orientationd(KEYS, "PLI"[:rank]), lambda _: mt.Spacingd(KEYS, 1.5, mode=("bilinear", "nearest"))],
+    ids=["Orientationd", "Spacingd"],
+)
+def test_a_plain_array_has_the_identity_for_its_affine(make, form, size):
+    samples = [{key: form(scan(size, seed)[key]) for key in KEYS} for seed in range(2)]
+    with pytest.warns(UserWarning, match="assuming affine to be identity"):
+        BatchCompose([make(len(size))], strict=True)(samples)
+    check_parity(lambda: [make(len(size))], samples, inverse=True)
