@@ -119,27 +119,34 @@ def sample(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sa
     """MONAI's own sums for any `theta`, without the coordinates of all voxels at once. The result is float32."""
     has_kernel = sampling.dtype is torch.float64 and sampling.padding is not Padding.REFLECTION and len(shape) == 3
     is_readable = source.is_cpu and source.dtype in table.DTYPES and is_ordinary(source)
-    suits = has_kernel and is_readable and _kernel_rounds_as_torch()
-    return (_sample_in_kernel if suits else _sample_in_slabs)(source, theta, shape, sampling)
+    if has_kernel and is_readable and (fuses := _torch_fuses_sums()) is not None:
+        return _sample_in_kernel(source, theta, shape, sampling, fuses)
+    return _sample_in_slabs(source, theta, shape, sampling)
 
 
 @cache
-def _kernel_rounds_as_torch() -> bool:
-    """The order in which torch sums the products of a point with `theta` is up to its BLAS."""
+def _torch_fuses_sums() -> bool | None:
+    """Whether torch multiplies a point by `theta` with fused multiply-adds. None if the kernel cannot do as it does.
+
+    That is up to its BLAS: MKL does on Intel's CPUs, and not on AMD's.
+    """
     if backends.choose(None, torch.device("cpu")) != "numba":
-        return False
+        return None
     matrix = np.diag([1.5, 0.5, 2.5, 1]) + np.pad(np.sin(np.arange(12.0)).reshape(3, 4), ((0, 1), (0, 0))) * 1e-16
     sampling, size, shape = Sampling("nearest", Padding.BORDER, False, torch.float64), (29, 11, 47), (19, 21, 18)
     voxels = torch.arange(math.prod(size), dtype=torch.float32, device="cpu").view(1, *size)
     given = voxels, normalised(matrix, size, shape, sampling), shape, sampling
-    return torch.equal(_sample_in_kernel(*given), _sample_in_slabs(*given))
+    wanted = _sample_in_slabs(*given)
+    return next((fuses for fuses in (True, False) if torch.equal(_sample_in_kernel(*given, fuses), wanted)), None)
 
 
-def _sample_in_kernel(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sampling) -> torch.Tensor:
+def _sample_in_kernel(
+    source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sampling, fuses: bool
+) -> torch.Tensor:
     from monai_gpu.backends.numba_backend import grid_sampling
 
     options = sampling.mode == "linear", sampling.padding is Padding.BORDER, sampling.align_corners
-    return grid_sampling.sample(source, theta, axis_points(shape, sampling), *options)
+    return grid_sampling.sample(source, theta, axis_points(shape, sampling), *options, fuses)
 
 
 def _sample_in_slabs(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sampling) -> torch.Tensor:

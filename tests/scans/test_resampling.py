@@ -128,7 +128,9 @@ def test_the_kernel_for_any_grid_against_torch(dtype, mode):
     ):
         sampling = grids.Sampling(mode, padding, corners, torch.float64)
         given = source, grids.normalised(matrix, source.shape[1:], shape, sampling), shape, sampling
-        torch.testing.assert_close(grids._sample_in_kernel(*given), grids._sample_in_slabs(*given), equal_nan=True)
+        for fuses in (True, False):
+            got = grids._sample_in_kernel(*given, fuses)
+            torch.testing.assert_close(got, grids._sample_in_slabs(*given), equal_nan=True)
 
 
 def test_a_zoom_that_changes_nothing_gives_memory_of_its_own(any_size):

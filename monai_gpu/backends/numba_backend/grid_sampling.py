@@ -20,12 +20,18 @@ _ROWS_PER_CLAIM = 32
 _PLACES = 2 * LANES
 
 # A request. The result's axes are visited in the order of `_AXES`, which its memory has too.
-_CLAIMED, _SOURCE, _TARGET, _CHANNELS, _BORDER, _CORNERS, _CHANNEL_STRIDE = range(7)
-_STRIDES, _SIZE, _AXES, _LENGTHS, _POINTS, _THETA = range(7, 23, 3)
+_CLAIMED, _SOURCE, _TARGET, _CHANNELS, _BORDER, _CORNERS, _FUSES, _CHANNEL_STRIDE = range(8)
+_STRIDES, _SIZE, _AXES, _LENGTHS, _POINTS, _THETA = range(8, 24, 3)
 
 
 def sample(
-    source: torch.Tensor, theta: torch.Tensor, points: Sequence[torch.Tensor], linear: bool, border: bool, corners: bool
+    source: torch.Tensor,
+    theta: torch.Tensor,
+    points: Sequence[torch.Tensor],
+    linear: bool,
+    border: bool,
+    corners: bool,
+    fuses: bool,
 ) -> torch.Tensor:
     """Float32 voxels, which lie in memory in the order that suits `source`.
 
@@ -36,13 +42,24 @@ def sample(
         linear: if not, the nearest voxel is taken.
         border: whether to pad with the border, or else with zeros.
         corners: `align_corners`.
+        fuses: whether a coordinate's products are added to its sum before they are rounded.
     """
     matrix, shape = theta.numpy()[::-1], np.array([len(axis) for axis in points])
     steps = (np.abs(matrix[:, 2::-1]).T * source.shape[1:] / shape[:, None]) @ source.stride()[1:]
     axes = np.lexsort((-steps, shape > 1))
     result = allocate((len(source), *shape[axes].tolist()), torch.float32, source.device)
     padded = [np.pad(axis.numpy(), (0, LANES), "edge") for axis in points]
-    head = 0, source.data_ptr(), result.data_ptr(), len(source), border, corners, *source.stride(), *source.shape[1:]
+    head = (
+        0,
+        source.data_ptr(),
+        result.data_ptr(),
+        len(source),
+        border,
+        corners,
+        fuses,
+        *source.stride(),
+        *source.shape[1:],
+    )
     request = np.array([*head, *axes, *shape[axes], *(one.ctypes.data for one in padded), *[0] * 12], np.int64)
     request.view(np.float64)[_THETA:] = matrix.ravel()
     threads = threads_for(result.numel() // _VOXELS_PER_THREAD)
@@ -56,7 +73,10 @@ def sample(
 def _coordinate(request: Any, theta: Any, axis: int, first: Any, second: Any, third: Any) -> Any:
     """Along one axis of the source, for the points whose own coordinates are given."""
     row, size = theta + 4 * axis, float(request[_SIZE + axis])
-    unit = multiply_add(first, row[2], multiply_add(second, row[1], third * row[0])) + row[3] + 1.0
+    if request[_FUSES]:
+        unit = multiply_add(first, row[2], multiply_add(second, row[1], third * row[0])) + row[3] + 1.0
+    else:
+        unit = third * row[0] + second * row[1] + first * row[2] + row[3] + 1.0
     point = unit * 0.5 * (size - 1) if request[_CORNERS] else (unit * size - 1.0) * 0.5
     return least(greatest(point, 0.0), size - 1) if request[_BORDER] else least(greatest(point, -2.0), size + 1)
 
