@@ -20,6 +20,7 @@ from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.ops import Cast
 from monai_gpu.core.rows import Each, distinct, listed
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.tracing.arrays import made_now
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group, Path, evenly
 from monai_gpu.tracing.metadata import Metadata
@@ -90,7 +91,7 @@ class Collator:
         return [group.data[key] for group in self.groups]
 
     def _column(self, columns: Sequence[Column], key: Hashable) -> Any:
-        parts: list[Any] = [part for column in columns for part in trace_runs(column)]
+        parts: list[Any] = [part for column in columns for part in trace_runs(made_now(column))]
         if any(type(part) is Each for part in parts):
             return self._loose_column(parts, key)
         self.unify(parts, key)

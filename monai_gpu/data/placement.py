@@ -11,10 +11,12 @@ from typing import Any
 
 import monai.data as md
 import monai.transforms as mt
+import numpy as np
 import torch
 
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
+from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.order import holds_foreign_code
 from monai_gpu.batch.steps import Mixing, bind, walk
@@ -178,4 +180,4 @@ def _try(step: Any, shape: tuple[int, ...]) -> None:
     engine.tracer.watch = watch
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        engine.trace(Chain(chain), Samples.of([sample], True))
+        engine.trace(Chain(chain, GlobalDraws(np.random.RandomState(0))), Samples.of([sample], True))

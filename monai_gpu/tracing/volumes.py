@@ -40,7 +40,7 @@ class Volumes:
         size: the spatial shape of the result, for all rows or for each. So are `dtype` and `device`, but most
             lowerings only meet rows that agree in those. All rows have the same `channels` and `rank`.
         metadata: None if the result is a plain tensor.
-        arrays: the NumPy arrays that the rows are, until a step makes tensors of them.
+        arrays: the NumPy arrays that the rows are, until a step makes tensors of them. They may be `LaterArrays`.
         origins: of the rows that start from data which a loader keeps between batches.
         step: the transform that is being lowered. `key` and `slot` are this key and its place in `step.keys`.
         checked: whether the rows were found to be images, and only steps for images have met them since.
@@ -49,7 +49,7 @@ class Volumes:
     """
 
     metadata: Metadata | None = None
-    arrays: Each | None = None
+    arrays: Any = None
     origins: Any = None
     step: Any = None
     key: Hashable = None
@@ -245,7 +245,7 @@ class Volumes:
         whole.ops = join_entries([part.ops for part in parts], counts)
         for name in ("size", "dtype", "device", "origins"):
             setattr(whole, name, shared(join_values([getattr(part, name) for part in parts], counts)))
-        whole.arrays = whole.arrays and join_values([part.arrays for part in parts], counts)
+        whole.arrays = whole.arrays and Each(array for part in parts for array in part.arrays)
         whole.metadata = whole.metadata and Metadata.join([part.metadata for part in parts if part.metadata])
         whole.checked, whole.lazy = all(part.checked for part in parts), any(part.lazy for part in parts)
         whole.resized_by = max((part for part in parts), key=lambda part: part.size != parts[0].size).resized_by

@@ -15,6 +15,7 @@ import torch
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.tracing.arguments import dtype_or_none
+from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.history import fill, push, record
 from monai_gpu.tracing.reading import Uneven, trace
@@ -35,16 +36,25 @@ def _convert(call: Call, converter: Any, slot: int, key: Any, item: Volumes, dty
 
 
 def _to_numpy(call: Call, dtype_of: Callable[[int], Any]) -> None:
-    columns = tensor_items(call)
-    dtypes = [dtype_or_none(dtype_of(volumes.slot)) for volumes in columns]
-    if torch.bfloat16 in [*dtypes, *(dtype for volumes in columns for dtype in distinct(volumes.dtype))]:
-        raise Decline("NumPy has no bfloat16")
     call.context.end_runs(call.group.volumes())
-    for volumes, dtype in zip(columns, dtypes, strict=True):
-        volumes.cast(dtype)
-        if call.context.watch:
-            call.context.watch(volumes, "it becomes a NumPy array")
-        call.put(volumes.key, Each(tensor.numpy(force=True) for tensor in call.context.tensors(volumes)))
+    _cast(call, dtype_of, to_arrays=True)
+
+
+def _cast(call: Call, dtype_of: Callable[[int], Any], to_arrays: bool) -> None:
+    """NumPy arrays stay such."""
+    cases = []
+    for slot, key, item in call.items():
+        if type(item) is not Volumes:
+            raise Decline("an item is no array")
+        dtype, ends_as_array = dtype_or_none(dtype_of(slot)), to_arrays or bool(item.arrays)
+        if ends_as_array and torch.bfloat16 in (dtype, *distinct(item.dtype)):
+            raise Decline("NumPy has no bfloat16")
+        if not (item.arrays and dtype in (None, item.dtype)):
+            cases.append((slot, key, item, dtype, ends_as_array))
+    for slot, key, item, dtype, ends_as_array in cases:
+        call.volumes(slot, key, item).cast(dtype)
+        if ends_as_array:
+            as_arrays(item, call.context)
 
 
 @lowers(mt.ToNumpy, mt.ToNumpyd)
@@ -112,8 +122,7 @@ def to_device(t: Any, call: Call) -> None:
 
 @lowers(mt.CastToType, mt.CastToTyped)
 def cast_to_type(t: Any, call: Call) -> None:
-    for volumes in tensor_items(call):
-        volumes.cast(dtype_or_none(own_argument(t, "dtype", volumes.slot)))
+    _cast(call, partial(own_argument, t, "dtype"), to_arrays=False)
 
 
 @lowers(mt.Identity, mt.Identityd, mt.RandIdentity)

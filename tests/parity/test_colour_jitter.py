@@ -1,0 +1,141 @@
+import itertools
+from functools import partial
+
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+from monai.data import Dataset
+
+from monai_gpu import BatchCompose, CopyToDeviced, DataLoader
+from tests.parity.harness import assert_same, check_parity, scan, stock_batch
+from tests.parity.table.colour import RANGES, photo, with_stand_in
+
+
+def real(kind, *keys, **ranges):
+    pytest.importorskip("torchvision")
+    return kind(*keys, name="ColorJitter", **ranges)
+
+
+def both(make, samples, strict=True):
+    """Our batch and MONAI's. After each, the global generator must be in one state."""
+    torch.manual_seed(0)
+    got, state = BatchCompose(make(), strict=strict).set_random_state(0)(samples), torch.get_rng_state()
+    torch.manual_seed(0)
+    want = stock_batch(mt.Compose(make()).set_random_state(0), samples)
+    assert torch.equal(state, torch.get_rng_state())
+    return got, want
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("names", [tuple(RANGES), ("hue",), ("brightness", "saturation"), ()], ids="-".join)
+def test_torchvisions_values(dtype, channels, names):
+    step = real(mt.RandTorchVision, **{name: RANGES[name] for name in names})
+    samples = [photo(seed, channels, (20, 31), dtype) for seed in range(80)]
+    got, want = both(lambda: [step], samples)
+    assert_same(got, want)
+    torch.testing.assert_close(got.as_tensor(), want.as_tensor(), rtol=0, atol=1e-5)
+
+
+def test_torchvisions_values_for_floats_out_of_range():
+    step = real(mt.TorchVision, **RANGES)
+    assert_same(*both(lambda: [step], [photo(seed) * 3 - 1.25 for seed in range(40)]))
+
+
+def test_each_order_rounds_uint8_as_torchvision_does():
+    """The sums are those of torchvision 0.29."""
+    step, orders = with_stand_in(mt.TorchVision, **RANGES), itertools.permutations(range(4))
+    step.trans.get_params = lambda *_: (torch.tensor(next(orders)), 1.2, 0.7, 1.3, -0.1)
+    image = (torch.arange(3 * 24 * 24) ** 2 % 257).clamp(max=255).to(torch.uint8).view(3, 24, 24)
+    batch = BatchCompose([step], strict=True)([image] * 24)
+    assert batch.dtype == torch.uint8
+    assert batch.sum((1, 2, 3)).tolist() == [
+        *(248207, 249743, 240721, 237439, 248077, 241949, 255150, 257680, 255120, 257269, 257710, 257662),
+        *(239945, 236700, 259705, 260127, 244519, 259641, 252316, 246105, 257601, 257546, 244918, 260337),
+    ]
+
+
+AROUND = {
+    "arrays": lambda jitter: [mt.ToNumpyd("image"), mt.CastToTyped("image", np.float64), jitter],
+    "arrays after": lambda jitter: [mt.ToTensord("image"), jitter, mt.ToNumpyd("image")],
+    "plain tensors": lambda jitter: [mt.FromMetaTensord("image"), jitter, mt.ToMetaTensord("image")],
+    "plain arrays": lambda jitter: [mt.FromMetaTensord("image", "numpy"), jitter, mt.ToMetaTensord("image")],
+    "patches": lambda jitter: [
+        mt.FromMetaTensord("image"),
+        mt.RandSpatialCropSamplesd("image", 7, 2),
+        jitter,
+        mt.ToMetaTensord("image"),
+    ],
+}
+
+
+def pathology_chain(make, around):
+    return [
+        mt.RandSpatialCropd("image", 8),
+        *AROUND[around](make(mt.TorchVisiond, "image", **RANGES)),
+        mt.RandFlipd("image", 0.5),
+        mt.ScaleIntensityRanged("image", 0, 1, -1, 1),
+    ]
+
+
+@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("make", [with_stand_in, real])
+def test_pathology_chains_are_fused_and_stay_on_the_device(make, around):
+    samples, steps = [{"image": photo(seed, size=(9, 9 + seed))} for seed in range(4)], pathology_chain(make, around)
+    assert_same(*both(lambda: steps, samples))
+    assert BatchCompose([CopyToDeviced("image", "meta"), *steps], strict=True)(samples)["image"].is_meta
+
+
+def test_images_of_unequal_size_and_two_steps_that_share_the_global_generator():
+    def steps():
+        jitters = [with_stand_in(mt.TorchVision, **RANGES) for _ in range(2)]
+        return [jitters[0], mt.CenterSpatialCrop(7), jitters[1]]
+
+    samples = [photo(seed, size=(9, 7 + seed % 3)) for seed in range(6)]
+    assert_same(*both(steps, samples))
+    assert_same(*both(lambda: steps()[:2], samples))
+    assert_same(*both(lambda: [*steps()[:2], lambda image: image + torch.rand(())], samples, strict=False))
+
+
+@pytest.mark.parametrize(
+    "image", [torch.rand(2, 4, 4), torch.rand(3, 3, 4, 4), torch.rand(3, 4, 4).half()], ids=list("abc")
+)
+def test_other_images_are_left_to_torchvision(image):
+    with pytest.raises(RuntimeError, match="one sample at a time, because an item is"):
+        BatchCompose([with_stand_in(mt.TorchVision, **RANGES)], strict=True)([image])
+
+
+@pytest.mark.parametrize("make", [with_stand_in, real])
+def test_the_loader_fuses_and_seeds_it(make):
+    def epoch(seed, batch_size=4, draws=0, step=None):
+        torch.manual_seed(seed)
+        chain = mt.Compose([step or make(mt.RandTorchVisiond, "image", **RANGES)])
+        loader = DataLoader(Dataset([{"image": photo(0)}] * 8, chain), batch_size=batch_size, device="cpu", strict=True)
+        pairs = [(batch["image"].sum((1, 2, 3)).tolist(), torch.rand(draws).tolist()) for batch in loader]
+        assert "every step is fused" in loader.explain()
+        return [list(itertools.chain(*column)) for column in zip(*pairs, strict=True)]
+
+    sums, own = epoch(0, draws=3)
+    assert len(set(sums)) == 8
+    assert sums == epoch(0, batch_size=2)[0] != epoch(1)[0]
+    assert own == epoch(0, draws=3, step=mt.Identityd("image"))[1]
+
+
+def test_statistics_reach_a_history_under_a_key_of_its_own():
+    def steps():
+        return [mt.NormalizeIntensityd("image"), mt.FromMetaTensord("image"), mt.ToMetaTensord("image")]
+
+    check_parity(steps, [scan((5, 6), seed) for seed in range(2)], inverse=True)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [mt.Identity(), partial(np.flip, axis=1), mt.OneOf([mt.CastToType(np.int16), mt.Identity()])],
+    ids=list("abc"),
+)
+def test_arrays_are_made_where_they_are_needed(last):
+    steps = [mt.Flip(0), mt.ToNumpy(), mt.CastToType(np.int16), last]
+    samples = [(photo(seed) * 9).requires_grad_(seed == 1) for seed in range(4)]
+    got = BatchCompose([*steps, lambda array: array.astype(np.float32)])(samples)
+    assert_same(got, stock_batch(mt.Compose([*steps, lambda array: array.astype(np.float32)]), samples))
