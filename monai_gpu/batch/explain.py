@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import random
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +26,7 @@ from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.generators import global_states, globals_at
 
 _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 
@@ -45,7 +44,7 @@ def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Optio
             transform.prob = 1.0
     report, samples = _Report(options.backend), read()
     try:
-        with _global_generators_kept():
+        with globals_at(global_states()):  # a user's function may draw from these
             _run(bound, samples, options, report)
             for _ in _every_branch(transforms):
                 _look_for_blended_labels(bound, read(), options, report)
@@ -94,18 +93,6 @@ def _every_branch(transforms: Sequence[Any]) -> Iterator[None]:
             chooser.weights = np.eye(len(chooser.transforms))[turn % len(chooser.transforms)]
             chooser.min_num_transforms = chooser.max_num_transforms = 1
         yield
-
-
-@contextmanager
-def _global_generators_kept() -> Iterator[None]:
-    """A user's function may draw from these."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
 
 
 class _Report:
