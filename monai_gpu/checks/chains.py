@@ -24,16 +24,16 @@ def flat_copy(transforms: Step | Sequence[Step]) -> Compose:
     chain = clone_chain(transforms if callable(transforms) else list(transforms))
     if not is_plain(chain):
         chain = Compose(chain)
-    chain = _as_monais(chain)
+    chain = as_monais(chain)
     chain.lazy = False
     return with_steps(chain, _open(chain))
 
 
-def _as_monais(step: Any) -> Any:
+def as_monais(step: Any) -> Any:
     """A private `step` with MONAI's ``Compose`` wherever it has ours, or both sides of a check would be fused."""
     if not isinstance(step, Compose):
         return step
-    steps = tuple(map(_as_monais, step.transforms))
+    steps = tuple(map(as_monais, step.transforms))
     if is_plain(step) and type(step) is not Compose:
         step = Compose(None, step.map_items, step.unpack_items, step.log_stats, step.lazy, step.overrides)
     step.transforms = steps
@@ -53,6 +53,13 @@ def with_steps(chain: Compose, steps: Iterable[Step]) -> Compose:
     other = clone_chain(chain)
     other.transforms = tuple(steps)
     return other
+
+
+def map_steps(step: Any, change: Callable[[Step], Step]) -> Any:
+    """``step`` with ``change`` applied to each of its `leaves`, in new chains."""
+    if isinstance(step, Compose):
+        return with_steps(step, (map_steps(inner, change) for inner in step.transforms))
+    return change(step)
 
 
 def leaves(step: Step) -> Iterator[Step]:

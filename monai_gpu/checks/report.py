@@ -22,10 +22,18 @@ class Line:
 
 @dataclass(repr=False)
 class Report:
-    """The result of ``check``: print it to read it. It is true only if everything passed."""
+    """The result of ``check``: print it to read it. It is true only if everything passed.
+
+    Attributes:
+        speedup: stock MONAI's time over ours.
+        advice: the change to a loader that gained most, if one did.
+        plan: what the loader's ``explain()`` says.
+    """
 
     lines: list[Line] = field(default_factory=list)
     speedup: float | None = None
+    advice: str | None = None
+    plan: str | None = None
 
     def add(self, topic: str, text: str, passed: bool | None = None) -> None:
         self.lines.append(Line(topic, text, passed))

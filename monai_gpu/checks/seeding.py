@@ -1,7 +1,8 @@
-"""The global generators, in a check."""
+"""The generators that a check must seed, and leave as they were."""
 
 from __future__ import annotations
 
+import inspect
 import random
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,12 +11,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import Compose
+from monai.transforms import Compose, Randomizable
 
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.inputs import Samples
+from monai_gpu.batch.own_generators import OwnGenerators
+from monai_gpu.data.datasets.repeatable import objects_in
+from monai_gpu.utils.generators import is_generator, set_state, state_of
 
 
 @contextmanager
@@ -33,6 +37,28 @@ def global_seed(seed: int) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+@contextmanager
+def kept_generators(root: Any, seed: int) -> Iterator[None]:
+    """`global_seed`, which also puts back the generators that `root` holds, or that its functions name."""
+    found = [Randomizable.R, *objects_in(root)]
+    for function in list(filter(inspect.isfunction, found)):
+        with suppress(ValueError):  # a name that is not bound yet
+            names = inspect.getclosurevars(function)
+            found += [*names.nonlocals.values(), *names.globals.values()]
+    states = [(one, state_of(one)) for one in found if is_generator(one)]
+    try:
+        with global_seed(seed):
+            yield
+    finally:
+        for generator, state in states:
+            set_state(generator, state)
+
+
+def gets_own_generators(step: Any) -> bool:
+    """Whether a loader keeps this step of a library off the global generators, from which it draws in MONAI."""
+    return isinstance(GlobalDraws(np.random.RandomState(0)).around(step, set()), OwnGenerators)
 
 
 def find_global_draws(chain: Compose, batches: Sequence[Sequence[Any]], seed: int) -> list[str]:

@@ -1,34 +1,85 @@
-"""Check this machine, or your chain on your scans against stock MONAI.
+"""Check a bundle's loader against MONAI's, or check this machine.
 
-Without a CONFIG or --images: versions, each backend against the reference, the loader's ordering under stress, and the
-result and speed of a typical chain. With them: the largest difference from stock MONAI for one seed, the speed-up and
-the plan. The exit status is 1 if anything differs.
+With a CONFIG (a bundle's folder or its configs), or --images: whether monai_gpu.DataLoader gives MONAI's batches, both
+speeds, and the change that gains most. Without: versions, each backend against the reference, the loader's ordering
+under stress, and the result and speed of a typical chain. The exit status is 1 if anything differs.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from monai.data import Dataset
 
 from monai_gpu.checks import check
+from monai_gpu.cli.bundle import NoDataError, open_source
 from monai_gpu.cli.inputs import open_cases, prepare
-from monai_gpu.cli.options import add_config_options, add_scan_options, whole_number
+from monai_gpu.cli.options import add_config_options, add_scan_options, path, whole_number
+from monai_gpu.cli.pairing import pair_files
+from monai_gpu.utils.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_options(parser)
+    add = parser.add_argument
+    add_config_options(parser, "of the loader, dataset or chain (default: train::dataloader, or the only one)")
+    add("--datalist", type=path, metavar="FILE", help="JSON with the items, in place of the bundle's own")
+    add("--section", default="training", metavar="NAME", help="of the datalist (default: %(default)s)")
+    add("--data-dir", type=path, metavar="DIR", help="where the datalist's paths start (default: its own folder)")
     add_scan_options(parser)
-    parser.add_argument("--batch-size", type=whole_number(1), default=2, metavar="N", help="(default: %(default)s)")
-    parser.add_argument("--batches", type=whole_number(1), default=4, metavar="N", help="(default: %(default)s)")
+    add("--batch-size", type=whole_number(1), metavar="N", help="(default: the loader's, or 2)")
+    add("--workers", type=whole_number(0), metavar="N", help="of both loaders (default: the loader's, or 0)")
+    add("--batches", type=whole_number(1), default=4, metavar="N", help="to compare and time (default: %(default)s)")
+    add("--seconds", type=whole_number(0), default=120, metavar="N", help="for timing changes (default: %(default)s)")
+    add("--explain", action="store_true", help="also print where each step runs")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.datalist and (args.images or not args.configs):
+        raise InputError("--datalist needs a CONFIG, and does not go with --images")
+    if args.data_dir and not args.datalist:
+        raise InputError("--data-dir needs --datalist; to change a bundle's own folder, use --set dataset_dir=DIR")
     if any((args.configs, args.id, args.set, args.images, args.labels)):
-        with open_cases(args, args.batch_size * args.batches) as cases:
-            inputs = prepare(args, cases)
-            sizes = {"batch_size": args.batch_size, "batches": args.batches}
-            report = check(inputs.chain, inputs.items, device=args.device, seed=args.seed, **sizes)
+        with _source(args) as source:
+            sizes = {"batch_size": args.batch_size, "num_workers": args.workers, "batches": args.batches}
+            report = check(source, device=args.device, seed=args.seed, seconds=args.seconds, **sizes)
     else:
         print("Checking this machine. The first run also compiles kernels, which takes a while.", flush=True)
         report = check(device=args.device, seed=args.seed)
+    if args.explain and report.plan:
+        report.add("plan", report.plan)
     print(report)
     return 0 if report.passed else 1
+
+
+@contextmanager
+def _source(args: argparse.Namespace) -> Iterator[Any]:
+    """The configs' own loader or dataset. Else a dataset of their chain, on ``--images`` or the example scan."""
+    with tempfile.TemporaryDirectory(prefix="monai_gpu_") as scratch:
+        source = _own_source(args, Path(scratch)) if args.configs and not (args.images or args.labels) else None
+        if source is not None:
+            yield source
+            return
+    with open_cases(args, (args.batch_size or 2) * args.batches) as cases:
+        inputs = prepare(args, cases)
+        # The cases that were opened stand for all, as the advice depends on how many there are.
+        total = len(pair_files(args.images, args.labels)) if args.images else len(cases)
+        items = list(itertools.islice(itertools.cycle(inputs.items), total))
+        yield Dataset(items, inputs.chain)
+
+
+def _own_source(args: argparse.Namespace, scratch: Path) -> Any:
+    """None if the chain of a bare config is to be tried without its data."""
+    try:
+        return open_source(args, scratch)
+    except NoDataError as error:
+        sets_data = any("data" in override.partition("=")[0] for override in args.set)
+        if args.id or sets_data or args.datalist or any(config.is_dir() for config in args.configs):
+            raise
+        print(f"Warning: your own data is NOT checked. {error}", flush=True)
+        return None

@@ -20,26 +20,50 @@ from monai_gpu.checks.errors import one_line
 from monai_gpu.utils.errors import InputError
 
 _USUAL_ID = "train::preprocessing"  # where the model zoo's bundles keep the training chain
+_SUFFIXES = (".json", ".yaml", ".yml")
 _MOST_VALUES = 1_000_000
 
 
-def read_chain(paths: Sequence[Path], chain_id: str | None = None, overrides: Sequence[str] = ()) -> Compose:
-    """Build the chain with this id from the configs, later ones overriding earlier ones, then ``ID=VALUE`` pairs."""
-    where = ", ".join(map(str, paths))
+def read_configs(paths: Sequence[Path], overrides: Sequence[str] = ()) -> ConfigParser:
+    """Merge the configs, later ones overriding earlier ones, then ``ID=VALUE`` pairs. A folder is a bundle."""
+    files = [_config_of(path) if path.is_dir() else path for path in paths]
     parser = ConfigParser()
-    for path in paths:
-        _merge(parser, _read(path), str(path))
+    for file in files:
+        _merge(parser, _read(file), str(file))
+    folder = files[0].resolve().parent
+    root = folder.parent if folder.name == "configs" else folder
+    if folder.name == "configs" and parser.get("bundle_root") in (".", "./"):  # as if it were run in the bundle
+        parser["bundle_root"] = str(root)
     for override in overrides:
         _merge(parser, _parse_override(override), f"--set {override}")
+    # This lets ``_target_: scripts.MyTransform`` resolve, as it does under ``python -m monai.bundle`` in the bundle.
+    sys.path += [name for name in dict.fromkeys(map(str, (Path.cwd(), root))) if name not in sys.path]
+    return parser
+
+
+def _config_of(bundle: Path) -> Path:
+    names = [f"{stem}{suffix}" for stem in ("train", "inference") for suffix in _SUFFIXES]
+    for file in (folder / name for name in names for folder in (bundle / "configs", bundle)):
+        if file.is_file():
+            return file
+    raise InputError(f"{bundle}: holds no configs/train.json or .yaml; name a config, or give scans with --images")
+
+
+def build(parser: ConfigParser, name: str, where: str) -> Any:
+    try:
+        return parser.get_parsed_content(name)
+    except Exception as error:  # the config's own code can raise anything
+        raise InputError(f"{where}: cannot build '{name}': {one_line(error)}") from error
+
+
+def read_chain(paths: Sequence[Path], chain_id: str | None = None, overrides: Sequence[str] = ()) -> Compose:
+    """Build the chain with this id from the configs."""
+    where, parser = ", ".join(map(str, paths)), read_configs(paths, overrides)
     if chain_id is None:
         chain_id = _default_id(parser, where)
     elif chain_id not in parser:
         raise InputError(f"{where}: has no id '{chain_id}'{_id_hint(parser)}")
-    _expose_bundle_code(paths[0])
-    try:
-        chain = parser.get_parsed_content(chain_id)
-    except Exception as error:  # the config's own code can raise anything
-        raise InputError(f"{where}: cannot build '{chain_id}': {one_line(error)}") from error
+    chain = build(parser, chain_id, where)
     steps = chain if isinstance(chain, (list, tuple)) else [chain]
     for step in steps:
         if not callable(step) or isinstance(step, Dataset):
@@ -57,8 +81,8 @@ def read_chain(paths: Sequence[Path], chain_id: str | None = None, overrides: Se
 
 def _read(path: Path) -> Mapping[str, Any]:
     suffix = path.suffix.lower()
-    if suffix not in (".json", ".yaml", ".yml"):
-        hint = "; give scans with --images" if path.is_dir() or ".nii" in path.name.lower() else ""
+    if suffix not in _SUFFIXES:
+        hint = "; give scans with --images" if ".nii" in path.name.lower() else ""
         raise InputError(f"{path}: a config must be a .json, .yaml or .yml file{hint}")
     try:
         raw = path.read_bytes()
@@ -150,11 +174,3 @@ def _default_id(parser: ConfigParser, where: str) -> str:
 def _id_hint(parser: ConfigParser) -> str:
     ids = ", ".join(_chain_ids(parser.get()))
     return f" (its chains: {ids})" if ids else " (it holds no Compose)"
-
-
-def _expose_bundle_code(config: Path) -> None:
-    """Let ``_target_: scripts.MyTransform`` resolve, as it does under ``python -m monai.bundle`` in the bundle."""
-    folder = config.resolve().parent
-    for root in (Path.cwd(), folder.parent if folder.name == "configs" else folder):
-        if str(root) not in sys.path:
-            sys.path.append(str(root))

@@ -108,6 +108,6 @@ def _with_loading(chain: mt.Compose, keys: Sequence[Hashable]) -> mt.Compose:
 
 def _roles(keys: Sequence[Hashable]) -> tuple[Hashable, Hashable | None]:
     if len(keys) > 2:
-        raise InputError(f"the chain reads {list(keys)}, but --images and --labels fill two keys; use monai_gpu.check")
+        raise InputError(f"the chain reads {list(keys)}, but --images and --labels fill two keys; use check --datalist")
     image_key, *others = sorted(keys, key=lambda key: any(word in str(key).lower() for word in _LABEL_WORDS))
     return image_key, others[0] if others else None

@@ -39,7 +39,6 @@ def test_passes_times_and_explains_without_touching_its_arguments():
     assert report
     assert report.speedup > 0
     assert "RandFlipd" in said(report, "plan")
-    assert not said(report, "boundary")
     assert (flip.R.rand(), flip.prob, chain.transforms[1].device) == (states[0], 0.5, None)
     assert torch.equal(torch.get_rng_state(), states[1])
     assert random.getstate() == states[2]
@@ -154,11 +153,11 @@ def test_a_step_that_draws_from_a_global_generator_gets_the_same_draws():
     assert check([mt.RandFlipd("image"), mt.Lambdad("image", lambda image: image + np.random.rand())], items())
 
 
-def test_suggests_the_boundary_before_the_first_random_step_of_nested_chains():
+def test_compares_nested_chains_from_their_first_random_step():
     inner = mt.Compose([mt.NormalizeIntensityd("image"), mt.RandSpatialCropd("image", 4)])
-    suggestion = said(check([mt.ScaleIntensityd("image"), inner], items((8, 8), (9, 7))), "boundary")
-    assert "CopyToDeviced(['image']) before step 2, RandSpatialCropd" in suggestion
-    assert "only the crops" in suggestion
+    plan = said(check([mt.ScaleIntensityd("image"), inner], items((8, 8), (9, 7))), "plan")
+    assert "RandSpatialCropd" in plan
+    assert "Intensityd" not in plan
 
 
 def test_takes_the_steps_of_a_batch_compose():
@@ -168,7 +167,7 @@ def test_takes_the_steps_of_a_batch_compose():
 def test_array_transforms():
     report = check(mt.RandFlip(0.5), [item["image"].numpy() for item in items()])
     assert report
-    assert "CopyToDevice() before step 0" in said(report, "boundary")
+    assert "RandFlip" in said(report, "plan")
 
 
 def test_several_crops_before_the_boundary():

@@ -49,9 +49,9 @@ def columns_with(value, file="preview.png"):
 
 
 def test_check_passes_on_a_config_and_folders(scans, config, capsys):
-    assert main(["check", config(LOAD, FLIP), *scans, "--batches", "1"]) == 0
+    assert main(["check", config(LOAD, FLIP), *scans, "--batches", "1", "--seconds", "0"]) == 0
     out = capsys.readouterr().out
-    for text in ("a config is code", "img: identical", "seg: identical", "x stock MONAI", "CopyToDeviced(", "PASSED"):
+    for text in ("a config is code", "img: identical", "seg: identical", "x stock MONAI", "PASSED"):
         assert text in out
 
 

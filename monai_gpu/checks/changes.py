@@ -1,0 +1,228 @@
+"""The changes to a loader that are worth timing. Nothing here says which of them helps."""
+
+from __future__ import annotations
+
+import copy
+import os
+import shutil
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import monai.data as md
+import monai.transforms as mt
+import torch
+
+from monai_gpu.batch.order import holds_foreign_code
+from monai_gpu.batch.single.compose import fusing
+from monai_gpu.checks.chains import first_random, leaves, map_steps, with_steps
+from monai_gpu.checks.compare import compare
+from monai_gpu.checks.timing import Timing
+from monai_gpu.checks.trials import Trial
+from monai_gpu.data.datasets.members import (
+    cached_steps,
+    chain_attribute,
+    datasets_in,
+    holds_in_memory,
+    joins,
+    locate_all,
+    members,
+    selects,
+)
+from monai_gpu.data.datasets.seeding import draws
+from monai_gpu.data.placement import CROPS, why_it_falls_back
+from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
+from monai_gpu.utils import nested
+from monai_gpu.utils.arrays import is_numeric
+from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.memory import free_host_bytes
+from monai_gpu.utils.sizes import format_size
+
+_MOST_WORKERS = 16
+_ITEMS_IN_A_WORKER = 8  # what its steps and its queue may hold, for each item of a batch
+_READERS = (mt.LoadImage, mt.LoadImaged)
+
+
+@dataclass(frozen=True)
+class Change:
+    """What the user would do, in words, and a way to get the trial as it would then be."""
+
+    text: str
+    applied: Callable[[], AbstractContextManager[Trial]]
+
+
+def changes_to(trial: Trial, timing: Timing) -> Iterator[Change]:
+    """Each change that suits the trial and fits this machine, those first that ask least of the user."""
+    size, is_repeatable = _measure_items(trial)
+    yield from _without_boundary(trial)
+    yield from _more_workers(trial, size)
+    if is_repeatable:
+        yield from _caches(trial, size * sum(map(len, members(trial.dataset))))
+    yield from _other_boundaries(trial, timing)
+    if trial.workers and not trial.least_workers and not trial.is_stream:
+        yield Change("Pass num_workers=0", trial.having(num_workers=0).copied)
+    yield from _without_slow_steps(trial)
+
+
+def _more_workers(trial: Trial, size: float) -> Iterator[Change]:
+    # Persistent workers would miss a call of `set_epoch`, and each worker may repeat the whole of a stream.
+    persist = not any(hasattr(one, "set_epoch") for one in datasets_in(trial.dataset))
+    is_new = persist and not trial.arguments["persistent_workers"]
+    if trial.workers and is_new:
+        yield Change("Pass persistent_workers=True", trial.having(persistent_workers=True).copied)
+    if trial.is_stream and trial.workers < 2:
+        return
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    fitting = free_host_bytes() / max(_ITEMS_IN_A_WORKER * size * (trial.batch_size or 1), 1)
+    most = int(min(cores, _MOST_WORKERS, fitting))
+    for count in (most // 2, most) if most >= 8 else (most,):
+        if count and count != trial.workers:
+            keep = {"persistent_workers": True} if is_new else {}
+            text = f"Pass num_workers={count}{', persistent_workers=True' if keep else ''}"
+            yield Change(text, trial.having(num_workers=count, **keep).copied)
+
+
+def _is_listed(member: Any) -> bool:
+    """Whether another of MONAI's datasets, made of its list and its chain, would give the same items."""
+    fits = isinstance(member, md.Dataset) and not isinstance(member, md.SmartCacheDataset | md.CacheNTransDataset)
+    return fits and chain_attribute(member) is not None and type(member.data) in (list, tuple)
+
+
+def _measure_items(trial: Trial) -> tuple[float, bool]:
+    """The bytes of an item before its first random step, and whether a cache could stand in for those steps."""
+    if not all(map(_is_listed, members(trial.dataset))):
+        return 0, False
+
+    def read(index: Any) -> Any:
+        ((member, place),) = locate_all(trial.dataset, [index])
+        return fusing(member.transform)(copy.deepcopy(member.data[place]), end=first_random(member.transform))
+
+    def size_of(item: Any) -> int:
+        return sum(array.nbytes for array in nested.leaves(item) if is_numeric(array))
+
+    with trial.isolated(), suppress(Exception):  # an item need not bear copying
+        item = read(trial.indices[0])
+        is_repeatable = not any(one.problem for one in compare(read(trial.indices[0]), item))
+        others = trial.indices[len(trial.indices) // 2], trial.indices[-1]
+        return statistics.mean([size_of(item), *(size_of(read(index)) for index in others)]), is_repeatable
+    return 0, False
+
+
+def _caches(trial: Trial, size: float) -> Iterator[Change]:
+    parts, about = list(members(trial.dataset)), f"about {format_size(size)}"
+    can_cache = any(first_random(member.transform) for member in parts)
+    if can_cache and not all(isinstance(member, md.CacheDataset) and holds_in_memory(member) for member in parts):
+        if size < free_host_bytes() / 2:
+            yield Change(f"Use a CacheDataset that holds every item ({about})", partial(_cached, trial, _in_memory))
+        elif not any(isinstance(member, md.PersistentDataset) for member in parts):
+            sample = size * min(len(trial.batches) / (trial.length or 1), 1)
+            if sample < shutil.disk_usage(trial.scratch).free / 2:
+                yield Change(f"Use a PersistentDataset ({about} on disk)", partial(_cached, trial, _on_disk))
+    free = torch.cuda.mem_get_info(trial.device)[0] if trial.device.type == "cuda" else free_host_bytes()
+    if size < free / 2 and not trial.options.get("device_cache"):
+        budget = format_size(max(1.25 * size, 1e8)).replace(" ", "")
+        yield Change(f'Pass device_cache="{budget}"', trial.having(device_cache=budget).copied)
+
+
+def _in_memory(member: Any, trial: Trial) -> Any:
+    dataset = md.CacheDataset(member.data, member.transform, runtime_cache=True)  # which loads nothing yet
+    dataset.runtime_cache = False
+    return dataset
+
+
+def _on_disk(member: Any, trial: Trial) -> Any:
+    return md.PersistentDataset(member.data, member.transform, trial.scratch / str(id(member)))
+
+
+@contextmanager
+def _cached(trial: Trial, make: Callable[[Any, Trial], Any]) -> Iterator[Trial]:
+    def swap(dataset: Any) -> Any:
+        if selects(dataset):
+            dataset = copy.copy(dataset)
+            dataset.dataset = swap(dataset.dataset)
+            return dataset
+        return type(dataset)(map(swap, dataset.datasets)) if joins(dataset) else make(dataset, twin)
+
+    with trial.copied() as twin:
+        yield replace(twin, dataset=swap(twin.dataset))
+
+
+def _boundaries(trial: Trial) -> list[Any]:
+    return [step for step in trial.all_steps if isinstance(step, Boundary)]
+
+
+def _casts(boundary: Any) -> bool:
+    return any(dtype is not None for dtype in nested.leaves(boundary.dtype))
+
+
+def _drop_boundaries(chain: Any) -> Any:
+    if not isinstance(chain, mt.Compose):
+        return chain
+    return with_steps(chain, (_drop_boundaries(step) for step in chain.transforms if not isinstance(step, Boundary)))
+
+
+def _without_boundary(trial: Trial) -> Iterator[Change]:
+    if (found := _boundaries(trial)) and not any(map(_casts, found)):
+        text = f"Take {name_step(found[0], with_keys=False)} out of the chain, and pass the loader device="
+        yield Change(f'{text}"{trial.device.type}"', partial(trial.copied, _drop_boundaries))
+
+
+def _other_boundaries(trial: Trial, timing: Timing) -> Iterator[Change]:
+    found, parts = _boundaries(trial), list(members(trial.dataset))
+    if len(trial.chains) != 1 or trial.device_transform is not None or not all(map(chain_attribute, parts)):
+        return
+    (chain,) = trial.chains
+    if len(found) > 1 or any(_casts(one) or one not in chain.transforms for one in found):
+        return
+    steps = [step for step in chain.transforms if not isinstance(step, Boundary)]
+    named = {key for step in leaves(chain) if isinstance(step, mt.MapTransform) for key in step.keys}
+    keys = [key for key, ranks in timing.ranks.items() if ranks and (key in named or max(ranks) > 3)]
+    boundary = found[0] if found else CopyToDevice() if None in timing.ranks else CopyToDeviced(keys)
+    code = name_step(boundary, with_keys=False) + ("" if found else "()" if None in timing.ranks else f"({keys})")
+
+    def after(test: Callable[[Any], Any]) -> list[int]:
+        return [end for end, step in enumerate(steps, 1) if any(map(test, leaves(step)))]
+
+    places = {first_random(with_steps(chain, steps)), len(steps)}
+    places |= {*after(lambda step: isinstance(step, CROPS) and draws(step))[:1], *after(_falls_back)[-1:]}
+    least = max([0, *after(lambda step: isinstance(step, _READERS)), *map(cached_steps, parts)])
+    with trial.ours([]) as loader:
+        places -= {cut.start for cut in loader._split().cuts}
+    for place in sorted(place for place in places if steps and place >= least):
+        moved = with_steps(chain, (*steps[:place], boundary, *steps[place:]))
+        where = f"before {_name(chain, steps[place])}" if place < len(steps) else f"after {_name(chain, steps[-1])}"
+        yield Change(f"{'Move' if found else 'Put'} {code} {where}", partial(trial.copied, partial(_instead, moved)))
+
+
+def _instead(new: Any, _: Any) -> Any:
+    return new
+
+
+def _name(chain: Any, step: Any) -> str:
+    """With its place, if it has one in `chain` itself."""
+    places = [place for place, one in enumerate(getattr(chain, "transforms", ())) if one is step]
+    return f"{name_step(step, with_keys=False)}{f' (step {places[0]})' if places else ''}"
+
+
+def _falls_back(step: Any) -> bool:
+    return not isinstance(step, (Boundary, *_READERS)) and bool(why_it_falls_back(step) or holds_foreign_code(step))
+
+
+def _without_slow_steps(trial: Trial) -> Iterator[Change]:
+    """Leaving a step out tells the most that a faster one could gain."""
+    cached = set()
+    for member in members(trial.dataset):
+        if (count := cached_steps(member)) and (isinstance(member, md.PersistentDataset) or holds_in_memory(member)):
+            cached |= {id(leaf) for step in member.transform.transforms[:count] for leaf in leaves(step)}
+    for chain in trial.all_chains:
+        for step in leaves(chain):
+            if id(step) not in cached and _falls_back(step):
+                text = f"Replace or speed up {_name(chain, step)}, which runs on each sample; timed without it"
+                yield Change(text, partial(trial.copied, partial(map_steps, change=partial(_skipping, step))))
+
+
+def _skipping(slow: Any, step: Any) -> Any:
+    return mt.Compose() if step is slow else step

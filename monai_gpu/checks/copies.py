@@ -1,0 +1,144 @@
+"""Private copies of a user's dataset, on which stock MONAI may reseed, cache and write in place."""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import is_dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import monai.data as md
+import numpy as np
+import torch
+from monai.transforms import Randomizable, Transform
+from torch.utils.data import Dataset, Sampler
+
+from monai_gpu.data.datasets.members import cached_steps, head_of, locate_all, members
+from monai_gpu.data.datasets.repeatable import objects_in
+from monai_gpu.data.datasets.split import rebound, shallow_copy
+from monai_gpu.tracing.clone import Cloner
+from monai_gpu.utils.nested import map_leaves
+
+Edit = Callable[[Any], Any]
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+class Copier:
+    """Copies datasets and samplers with their containers and transforms. The files of a cache are linked, not copied.
+
+    Args:
+        scratch: where a `PersistentDataset` gets a folder.
+        budget: the most bytes of arrays to copy. Further ones are shared.
+        edit: gives the chain to copy in place of each of the dataset's. It must not change its argument.
+
+    Attributes:
+        chains: the copies of the outermost transforms.
+        shares_arrays: whether the budget was too small.
+    """
+
+    def __init__(self, scratch: Path, budget: float, edit: Edit = unchanged) -> None:
+        self.chains: list[Any] = []
+        self.shares_arrays = False
+        self._scratch, self._budget, self._edit = scratch, budget, edit
+        self._clone = Cloner()
+        self._twins: dict[int, Any] = {}
+        self._used: dict[int, set[int]] = defaultdict(set)  # for some lists, the only entries that will be read
+
+    def dataset(self, dataset: Any, indices: Iterable[Any]) -> Any:
+        """A copy from which only `indices` will be read. Without any, all may be."""
+        places = locate_all(dataset, list(indices))
+        if places and all(isinstance(index, int | np.integer) for _, index in places):
+            for member in members(dataset):
+                self._note_use(member, {int(index) % len(member) for owner, index in places if owner is member})
+        return self.whole(dataset)
+
+    def _note_use(self, member: Any, indices: set[int]) -> None:
+        if type(member) in (list, tuple):
+            self._used[id(member)] |= indices
+        elif isinstance(member, md.Dataset) and head_of(member) is not None:
+            self._used[id(member.data)] |= indices
+            if isinstance(member, md.CacheDataset) and member.copy_cache is True:
+                self._used[id(member._cache)] = set()  # MONAI copies what it takes from there
+            elif isinstance(member, md.CacheDataset) and not member.hash_as_key:
+                self._used[id(member._cache)] |= indices
+
+    def whole(self, item: Any) -> Any:
+        """A copy of `item`, also if it is of a class that would be shared."""
+        if id(item) in self._twins or isinstance(item, torch.Tensor | np.ndarray | list | tuple | dict):
+            return self(item)
+        if not hasattr(item, "__dict__"):
+            return item
+        twin = self._twins[id(item)] = shallow_copy(item)
+        vars(twin).update({name: rebound(self(value), item, twin) for name, value in vars(item).items()})
+        if hasattr(type(item), "__del__"):  # the copy must not close what the original still uses
+            weakref.finalize(item, id, twin)
+        if isinstance(twin, md.CacheDataset | md.PersistentDataset):
+            self._part_caches(item, twin)
+        return twin
+
+    def __call__(self, item: Any) -> Any:
+        if item is None or isinstance(item, str | int | float):
+            return item
+        if id(item) not in self._twins:
+            self._twins[id(item)] = self._copy(item)
+        return self._twins[id(item)]
+
+    def _copy(self, item: Any) -> Any:
+        if type(item) in (list, tuple):
+            used = self._used.get(id(item))
+            return type(item)(self(one) if used is None or at in used else one for at, one in enumerate(item))
+        if isinstance(item, torch.Tensor | np.ndarray):
+            return self._array(item)
+        if isinstance(item, dict) or (isinstance(item, tuple) and hasattr(item, "_make")):
+            return map_leaves(self, item) if type(item) is not dict else {key: self(one) for key, one in item.items()}
+        if isinstance(item, list | set | deque):
+            return item.copy()
+        if _is_transform(item):
+            self.chains.append(self._clone(self._edit(item)))
+            return self.chains[-1]
+        is_holder = isinstance(item, Dataset | Sampler | SimpleNamespace) or is_dataclass(type(item))
+        if is_holder or (not callable(item) and any(map(_is_transform, objects_in(item)))):
+            return self.whole(item)
+        return item
+
+    def _array(self, array: Any) -> Any:
+        if isinstance(array, np.memmap):  # a copy would hide the time that reading takes
+            return array
+        if array.nbytes > self._budget:
+            self.shares_arrays = True
+            return array
+        self._budget -= array.nbytes
+        return array.copy("K") if isinstance(array, np.ndarray) else array.clone()
+
+    def _part_caches(self, original: Any, twin: Any) -> None:
+        is_valid = _cached_kinds(original) == _cached_kinds(twin)
+        if isinstance(twin, md.CacheDataset):
+            if not (is_valid and type(twin._cache) is list):  # other processes may share it
+                twin._cache = [None] * twin.cache_num
+        elif twin.cache_dir is not None:
+            twin.cache_dir = Path(tempfile.mkdtemp(dir=self._scratch))
+            for file in filter(Path.is_file, self._files(original) if is_valid else ()):
+                with suppress(OSError):  # without links the items are computed anew
+                    (twin.cache_dir / file.name).symlink_to(file.resolve())
+
+    def _files(self, dataset: Any) -> Iterator[Path]:
+        if (used := self._used.get(id(dataset.data))) is None:
+            yield from dataset.cache_dir.glob("*.pt")
+        for index in used or ():
+            yield dataset.cache_dir / f"{dataset.hash_func(dataset.data[index]).decode()}{dataset.transform_hash}.pt"
+
+
+def _is_transform(item: Any) -> bool:
+    return isinstance(item, Transform | Randomizable) and callable(item)
+
+
+def _cached_kinds(dataset: Any) -> list[type]:
+    return list(map(type, getattr(dataset.transform, "transforms", ())[: cached_steps(dataset)]))

@@ -1,0 +1,142 @@
+"""Build a bundle's own loader or dataset, without filling its cache."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import monai.data as md
+import torch
+from monai.bundle import ConfigParser
+from monai.bundle.reference_resolver import ReferenceResolver
+
+from monai_gpu.checks.errors import one_line
+from monai_gpu.cli.config import build, read_chain, read_configs
+from monai_gpu.utils.errors import InputError
+
+_USUAL_IDS = ("train::dataloader", "train_dataloader", "train_loader", "dataloader", "train::dataset", "train_dataset")
+
+
+class NoDataError(InputError):
+    """The dataset of the configs cannot be built, or is empty."""
+
+
+def open_source(args: argparse.Namespace, scratch: Path) -> Any:
+    """The loader or dataset that the arguments name, with the items of ``--datalist`` if that is given.
+
+    None if they name only a chain.
+    """
+    where, parser = ", ".join(map(str, args.configs)), read_configs(args.configs, args.set)
+    items = read_datalist(args.datalist, args.section, args.data_dir, scratch) if args.datalist else None
+    name = _source_id(parser, args.id, where)
+    if name is None:
+        return None if items is None else md.Dataset(items, read_chain(args.configs, args.id, args.set))
+    if items is not None:
+        _set_items(parser, name, items, where)
+    try:
+        source = _build_unfilled(parser, name, where, scratch)
+    except InputError as error:
+        hint = "; if its data is elsewhere, use --set or --datalist" if items is None else ""
+        raise NoDataError(f"{str(error).rstrip('.,')}{hint}") from error
+    if not isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader):
+        raise InputError(f"{where}: '{name}' is a {type(source).__name__}, not a loader or a dataset")
+    dataset = source.dataset if isinstance(source, torch.utils.data.DataLoader) else source
+    if not isinstance(dataset, torch.utils.data.IterableDataset) and not len(dataset):  # type: ignore[arg-type]
+        raise NoDataError(f"{where}: '{name}' has no items; say where they are with --set or --datalist")
+    print(f"Data: '{name}' of {where} (a config is code: use only those you trust)", flush=True)
+    return source
+
+
+def read_datalist(file: Path, section: str, folder: Path | None, scratch: Path) -> list[Any]:
+    """The items of a JSON list, or of one section of a Decathlon file, with their paths as MONAI completes them."""
+    try:
+        content = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}: is not valid JSON: {one_line(error)}") from error
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    if isinstance(content, dict):
+        if section not in content:
+            sections = ", ".join(name for name, value in content.items() if isinstance(value, list)) or "none"
+            raise InputError(f"{file}: has no section '{section}'; choose one with --section (its lists: {sections})")
+        content = content[section]
+    if not (isinstance(content, list) and content and all(isinstance(item, dict | str) for item in content)):
+        raise InputError(f'{file}: the items must be a list like [{{"image": "a.png", "label": 1}}], and not empty')
+    listed = scratch / "datalist.json"
+    listed.write_text(json.dumps({"items": [{"image": one} if isinstance(one, str) else one for one in content]}))
+    try:
+        return md.load_decathlon_datalist(listed, False, "items", (folder or file.parent).resolve())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{file}: {one_line(error)}") from error
+
+
+def _components(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(node, dict) and "_target_" in node:
+        yield "::".join(path), node
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _components(child, (*path, str(key)))
+
+
+def _source_id(parser: ConfigParser, given: str | None, where: str) -> str | None:
+    """None if the configs have no loader or dataset, or `given` names something else."""
+    targets = {name: str(node["_target_"]) for name, node in _components(parser.get())}
+    loaders, datasets = ([name for name in targets if targets[name].endswith(end)] for end in ("Loader", "Dataset"))
+    if given is not None:
+        if given not in parser:
+            raise InputError(f"{where}: has no id '{given}' (its loaders: {', '.join(loaders or datasets) or 'none'})")
+        name = _followed(parser, given)
+        return name if name in (*loaders, *datasets) or name.lower().endswith(("loader", "dataset")) else None
+    for found in (loaders, datasets):
+        usual = [name for name in _USUAL_IDS if name in found] or [name for name in found if "train" in name] or found
+        if len(usual) > 1 and usual[0] not in _USUAL_IDS:
+            raise InputError(f"{where}: say which of {', '.join(usual)} to check with --id")
+        if usual:
+            return usual[0]
+    return None
+
+
+def _followed(parser: ConfigParser, name: str) -> str:
+    """The id at which the references that start at `name` end."""
+    seen = [ReferenceResolver.normalize_id(name)]
+    while isinstance(value := parser.get(seen[-1]), str) and value.startswith("@") and seen.count(seen[-1]) == 1:
+        seen.append(ReferenceResolver.normalize_id(ConfigParser.resolve_relative_ids(seen[-1], value)[1:]))
+    return seen[-1]
+
+
+def _set_items(parser: ConfigParser, name: str, items: list[Any], where: str) -> None:
+    for _ in _components(parser.get()):  # which bounds the depth
+        if isinstance(node := parser.get(name), dict) and "dataset" in node:
+            name = _followed(parser, f"{name}::dataset")
+    if not (isinstance(node := parser.get(name), dict) and "data" in node):
+        raise InputError(f"{where}: '{name}' has no argument `data` for --datalist to replace; use --set")
+    # As an expression, since MONAI would make a component of every entry, and take "@a.png" for a reference.
+    parser.globals["_monai_gpu_items"] = items
+    node["data"] = "$_monai_gpu_items"
+
+
+def _build_unfilled(parser: ConfigParser, name: str, where: str, scratch: Path) -> Any:
+    """A cache in memory is left empty, for the check to fill with the items that it reads. No folder is made."""
+    persist = md.PersistentDataset.__init__
+
+    def init(self: Any, data: Any, transform: Any, cache_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        is_new = cache_dir is not None and not Path(cache_dir).exists()
+        persist(self, data, transform, scratch / "cache" if is_new else cache_dir, *args, **kwargs)
+
+    for _, node in _components(parser.get()):
+        if str(node["_target_"]).rpartition(".")[2] == "LMDBDataset":
+            print("An LMDBDataset would store every item first, so a PersistentDataset stands in for it")
+            kept = {key: value for key, value in node.items() if key in ("data", "transform")}
+            node.clear()
+            node.update(kept, _target_="PersistentDataset", cache_dir=str(scratch / "cache"))
+    with (
+        mock.patch.object(md.CacheDataset, "_fill_cache", lambda self, indices=None: [None] * self.cache_num),
+        mock.patch.object(md.PersistentDataset, "__init__", init),
+    ):
+        return build(parser, name, where)

@@ -1,0 +1,212 @@
+"""`check` on datasets and loaders: the verdict, and that it leaves them as they were."""
+
+import copy
+import random
+
+import monai.data as md
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+from torch.utils import data as td
+
+import monai_gpu
+from monai_gpu import CopyToDeviced, check
+from monai_gpu.checks import advice, trials
+from monai_gpu.checks.errors import ChainError
+from monai_gpu.checks.timing import Timing
+from tests.checks.test_check import CONSTANT, add_call_count, items, said
+
+FOUR = [(8, 8)] * 4
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(advice, "time_loader", lambda *args, **kwargs: Timing(1.0, {}))
+
+
+def chain(*more):
+    return mt.Compose([mt.ScaleIntensityd("image"), mt.RandSpatialCropd("image", 6), *more, mt.RandFlipd("image", 1.0)])
+
+
+def dataset(*more):
+    return md.Dataset(items(*FOUR), chain(*more))
+
+
+def images():
+    return [item["image"] for item in items(*FOUR)]
+
+
+class Own(td.Dataset):
+    """It keeps state, draws, and lets its chain write to its arrays."""
+
+    def __init__(self):
+        self.images, self.seen, self.reads, self.rng = images(), {}, 0, random.Random(0)
+        self.transform = mt.Compose([mt.Lambda(lambda image: image.add_(1)), mt.RandFlip(0.5)])
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        self.seen[index], self.reads = True, self.reads + 1
+        return self.transform(self.images[index]), self.rng.random()
+
+
+def as_list(batch):
+    return [item["image"] for item in batch]
+
+
+SOURCES = {
+    "dataset": dataset,
+    "monai": lambda: md.DataLoader(dataset(), batch_size=3, shuffle=True, drop_last=True),
+    "torch": lambda: td.DataLoader(dataset(), 2, sampler=td.WeightedRandomSampler([1, 2, 3, 4], 4)),
+    "threads": lambda: md.ThreadDataLoader(dataset(), batch_size=2, num_workers=2, use_thread_workers=True),
+    "ours": lambda: monai_gpu.DataLoader(dataset(), device="cpu", device_cache="1MB", track_meta=False),
+    "boundary": lambda: monai_gpu.ThreadDataLoader(dataset(CopyToDeviced("image")), batch_size=2, repeats=2),
+    "device_transform": lambda: monai_gpu.DataLoader(dataset(), device_transform=mt.RandShiftIntensityd("image", 1, 1)),
+    "pairs": lambda: monai_gpu.DataLoader([(one, 1) for one in images()], device_transform=[mt.RandFlip(0.5)]),
+    "batch_sampler": lambda: md.DataLoader(dataset(), batch_sampler=[[0, 3], [1]], collate_fn=as_list),
+    "unbatched": lambda: td.DataLoader(dataset(), None),
+    "subset": lambda: td.Subset(md.CacheDataset(items(*FOUR), chain(), 2, progress=False), [3, 0]),
+    "arrays": lambda: md.ArrayDataset(images(), mt.RandFlip(0.5), images(), mt.RandFlip(0.5)),
+    "stream": lambda: md.IterableDataset(items(*FOUR), chain()),
+    "patches": lambda: md.PatchDataset(dataset(), mt.RandSpatialCropSamplesd("image", 4, 2), 2),
+    "lazy": lambda: md.Dataset(items((8, 8, 8)), monai_gpu.Compose(chain(mt.RandZoomd("image")).transforms, lazy=True)),
+    "mixing": lambda: dataset(monai_gpu.RandCutMixd("image", label_keys=())),
+    "own": Own,
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_passes_on_any_dataset_or_loader(name):
+    report = check(SOURCES[name](), batches=2, seconds=0)
+    assert report, report
+    assert said(report, "batches") == "equal to MONAI's"
+    assert report.speedup > 0
+    assert "seeds this dataset" not in said(report, "note")
+
+
+@pytest.mark.usefixtures("untimed")
+@pytest.mark.parametrize(("more", "is_reduced"), [((), True), ((CopyToDeviced("image"),), False)])
+def test_compares_with_the_same_workers_where_the_draws_allow(more, is_reduced):
+    steps = mt.Compose([*chain().transforms, *more])
+    report = check(md.DataLoader(md.Dataset(items(*FOUR), steps), num_workers=2), batches=2, seconds=0)
+    assert report, report
+    assert "num_workers=2" in said(report, "data")
+    assert ("one worker" in said(report, "note")) == is_reduced
+
+
+@pytest.mark.usefixtures("untimed")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_says_where_monai_would_repeat_its_draws(workers):
+    report = check(td.ConcatDataset([dataset(), dataset()]), num_workers=workers, seconds=0)
+    assert report, report
+    assert "MONAI was given those seeds" in said(report, "note")
+
+
+@pytest.mark.usefixtures("untimed")
+def test_leaves_out_noise_and_takes_out_artefacts():
+    steps = [mt.RandGaussianNoised("image", 1.0), mt.NormalizeIntensityd("image")]
+    report = check(md.Dataset(CONSTANT, steps), seconds=0)
+    assert report, report
+    assert "RandGaussianNoised is left out" in said(report, "note")
+    assert "constant image" in said(report, "artefact")
+
+
+@pytest.mark.parametrize(("prob", "topic"), [(1.0, "values"), (1e-9, "prob=1")])
+def test_names_the_step_at_which_the_loaders_part(prob, topic):
+    report = check(dataset(mt.RandLambdad("image", add_call_count(), prob=prob)))
+    assert [line.topic for line in report.lines if line.passed is False] == [topic, "batches"]
+    assert "step 2, RandLambdad" in said(report, "cause")
+    assert (report.speedup, report.advice) == (None, None)
+
+
+def test_a_missing_batch_fails(monkeypatch):
+    iterate = monai_gpu.DataLoader.__iter__
+    monkeypatch.setattr(monai_gpu.DataLoader, "__iter__", lambda loader: iter(list(iterate(loader))[:-1]))
+    assert not check(dataset())
+
+
+def test_a_crash_of_our_loader_is_a_failure(monkeypatch):
+    monkeypatch.setattr(monai_gpu.DataLoader, "__iter__", lambda loader: 1 / 0)
+    assert "monai_gpu fails where stock MONAI does not: division by zero" in said(check(dataset()), "values")
+
+
+@pytest.mark.parametrize("budget", [2**20, 0])
+def test_leaves_a_dataset_with_state_as_it_was(budget, monkeypatch, request):
+    if not budget:
+        request.getfixturevalue("untimed")
+    monkeypatch.setattr(trials, "_MOST_COPIED", budget)
+    own = Own()
+    loader = td.DataLoader(own, 2, shuffle=True, generator=torch.Generator().manual_seed(1))
+    flip = own.transform.transforms[1]
+
+    def states():
+        generators = loader.generator.get_state().tolist(), torch.get_rng_state().tolist(), own.rng.getstate()
+        return generators, random.getstate(), np.random.get_state()[1].tolist(), copy.deepcopy(flip.R).rand()
+
+    before = states()
+    report = check(loader, batches=2, seconds=0)
+    assert report, report
+    assert ("too large to copy" in said(report, "note")) == (not budget)
+    assert (states(), own.seen, own.reads, flip.prob) == (before, {}, 0, 0.5)
+    assert all(map(torch.equal, own.images, images()))
+
+
+def test_leaves_caches_in_memory_as_they_were():
+    steps = chain(mt.Lambdad("image", lambda image: image.add_(1)))
+    shared = md.CacheDataset(items(), steps, progress=False, copy_cache=False)
+    lazy = md.CacheDataset(items(), steps, runtime_cache=True)
+    before = copy.deepcopy(shared._cache)
+    assert check(shared, seconds=0)
+    assert check(lazy, seconds=0)
+    assert all(torch.equal(one["image"], other["image"]) for one, other in zip(shared._cache, before, strict=True))
+    assert lazy._cache == [None, None]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_reads_a_cache_on_disk_and_leaves_it_as_it_was(tmp_path, nested):
+    computed = []
+    steps = [mt.Lambdad("image", lambda number: computed.append(number) or torch.ones(1, 4, 4)), mt.RandFlipd("image")]
+    cached = md.PersistentDataset([{"image": number} for number in range(4)], steps, tmp_path)
+    cached[0]
+    (damaged := next(tmp_path.iterdir())).write_bytes(b"MONAI would delete this")
+    cached[1]
+    before, computed[:] = {file: file.read_bytes() for file in tmp_path.iterdir()}, []
+    assert check(md.Dataset(cached) if nested else cached, seconds=0)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    assert damaged in before
+    assert set(computed) == {0, 2, 3}
+
+
+def test_reads_a_few_items_from_all_over_a_large_dataset():
+    read = set()
+    load = mt.Lambdad("image", lambda index: read.add(index) or torch.ones(1, 4, 4))
+    report = check(md.Dataset([{"image": index} for index in range(4000)], [load]), seconds=0)
+    assert "4 of 2,000 batches" in said(report, "data")
+    assert read == {0, 1, 1000, 1001, 2000, 2001, 3000, 3001}
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (md.Dataset([]), "no batch to check"),
+        (md.IterableDataset([]), "no batch to check"),
+        (md.IterableDataset(iter(items())), "would use up"),
+        (md.Dataset(items((8, 8), (9, 7))), "item 0, item 1: stock MONAI cannot make a batch .* batch size 1"),
+        (td.DataLoader(md.Dataset(items((8, 8), (9, 7))), 2, num_workers=1), r"these \(RuntimeError: .* batch size 1"),
+        (md.Dataset([{"image": "absent.png"}], mt.LoadImaged("image")), "absent.png: step 0, LoadImaged, fails"),
+    ],
+)
+def test_what_monai_cannot_load_is_an_error(source, message):
+    with pytest.raises(ChainError, match=message):
+        check(source)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"data": items()}, "leave `data` out"), ({"num_workers": -1}, "at least 0"), ({"seconds": -1}, "at least 0")],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        check(dataset(), **arguments)
