@@ -43,7 +43,14 @@ OTHERS = [
         "torch.where(x > 0, torch.ones_like(x), torch.zeros_like(x))",
         "x.add(1, alpha=2)",
     ),
-    *("x if x.shape[0] == 3 else x[:1]", "x / np.sqrt(2)", "torch.where(x != 2, 0, x)", "torch.where(x > 0, 5, x)"),
+    *(
+        "x if x.shape[0] == 3 else x[:1]",
+        "x / np.sqrt(2)",
+        "np.float32(2) * x",
+        "x.astype(torch.int32)",
+        "torch.where(x != 2, 0, x)",
+        "torch.where(x > 0, 5, x)",
+    ),
 ]
 
 

@@ -8,6 +8,25 @@ import numpy as np
 import torch
 
 GLOBAL_GENERATORS = {"torch": lambda: torch.rand(1).item(), "numpy": np.random.rand, "random": random.random}
+SMOOTH_FUNCTIONS = ("lambda x: 255 - x", "lambda x: -1 * torch.ones_like(x)", "lambda x: x.clip(1, 20)", "torch.neg")
+SMOOTH_FUNCTIONS += ("lambda x: np.clip(x, 0, 9)", "lambda x: x / 2", "lambda x: x.flip(0)", "double_in_place")
+_FORMULAS = (
+    *("({a} + {n})", "({n} - {a})", "({a} * {n})", "({a} / 4)", "({a} + {b})", "{a}.clip({n}, 40)", "abs({a})"),
+    *("({a} {c} {n})", "(({a} == {n}) | ({a} == 2))", "(({a} > 1) & ({b} {c} {n}))", "torch.sigmoid({a})"),
+    *("torch.where({a} {c} {n}, {a}, {m})", "torch.where({a} {c} {n}, {m}, {a})", "torch.where({a} {c} {n}, {m}, 1)"),
+    *("np.where({a} {c} {n}, {m}, {b})", "np.clip({a}, {n}, 9)", "torch.clamp({a}, min={n})", "torch.ones_like({a})"),
+    *("{a}.float()", "{a}.double()", "({a} {c} {n}).to(torch.uint8)", "{a}.astype(np.float32)", "{a}[:1]", "{a}[[-1]]"),
+    *("{a}[0][None]", "{a}[..., None].squeeze(-1)", "{a}.amax(0, keepdim=True)", "({a} - {a}.min())"),
+)
+
+
+def formula(w, depth):
+    """A random expression of an image `x`, that keeps its size."""
+    if not depth or (depth < 3 and w.flag(0.4)):
+        return "x"
+    n, m = (w.pick(0, 1, 2, 3, -1, 0.5, 2.0, 100, 255) for _ in range(2))
+    parts = {"a": formula(w, depth - 1), "b": formula(w, depth - 1), "c": w.pick("<", "<=", ">", ">=", "==", "!=")}
+    return w.pick(*_FORMULAS).format(n=n, m=m, **parts)
 
 
 def on_image(function):

@@ -5,12 +5,14 @@ Dense random fields differ from MONAI's by design, so noise has a std of 0 and e
 
 import math
 
+from tests.parity.fuzz.functions import SMOOTH_FUNCTIONS, formula
+
 PATCHES = ("RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses", "GridSplit")
 DENSE = ("RandGaussianNoise", "RandRicianNoise", "Rand2DElastic", "Rand3DElastic")  # these use up other draws
 UNGATED = (*PATCHES, "RandSpatialCrop", "RandScaleCrop")
 # These magnify the rounding of earlier steps, which a comparison can allow for only outside containers.
 ABRUPT = ("ThresholdIntensity", "MaskIntensity", "MapLabelValue", "LabelToMask", "LabelFilter", "HistogramNormalize")
-ABRUPT += ("ConvertToMultiChannelBasedOnBratsClasses",)
+ABRUPT += ("ConvertToMultiChannelBasedOnBratsClasses", "Lambda")
 CONTAINERS = ("Compose", "OneOf", "SomeOf", "RandomOrder")
 ARGUMENTS = {}
 
@@ -456,5 +458,7 @@ ARGUMENTS |= {
     "EnsureType": _convert,
     "ToTensor": _convert,
     "Identity": lambda w: {},
+    "Lambda": lambda w: {"func": w.per_key(lambda: Source(f"lambda x: {formula(w, 3)}"))},
+    "RandLambda": lambda w: {"func": w.per_key(lambda: Source(w.pick(*SMOOTH_FUNCTIONS)))},
     "SqueezeDim": lambda w: {"dim": w.pick(0, -1, 1)},
 }
