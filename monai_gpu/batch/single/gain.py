@@ -48,7 +48,7 @@ _SAVINGS = (
     | dict.fromkeys(_kinds("RandBiasField RandHistogramShift RandGridDistortion"), (0.5, 10.0))
     | dict.fromkeys(_kinds("RandSimulateLowResolution"), (-1.0, 10.0))
     | dict.fromkeys(_kinds("ConcatItems MaskIntensity RepeatChannel RemoveRepeatedChannel Transpose"), (0.0, 0.0))
-    | dict.fromkeys(_kinds("Lambda RandLambda"), (0.3, 1.0))
+    | dict.fromkeys(_kinds("Lambda RandLambda"), (-0.3, 0.5))
     | dict.fromkeys(_kinds("SignalFillEmpty GridSplit"), (0.0, 1.0))
     | dict.fromkeys(_kinds("LabelToMask LabelFilter ConvertToMultiChannelBasedOnBratsClasses"), (0.5, 6.0))
     | dict.fromkeys(_kinds("ScaleIntensityRangePercentiles ClipIntensityPercentiles HistogramNormalize"), (0.5, 20.0))
