@@ -32,9 +32,10 @@ from monai_gpu.utils.errors import name_step
 _READING = (mt.LoadImage, mt.LoadImaged, mt.EnsureChannelFirst, mt.EnsureChannelFirstd)
 CROPS = (
     *(mt.Crop, mt.Cropd, mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd, RandValidCrop, RandValidCropd),
+    *(mt.GridPatch, mt.GridPatchd),
     *(
         getattr(mt, f"Rand{name}{form}")
-        for name in ("SpatialCropSamples", "WeightedCrop", "CropByPosNegLabel", "CropByLabelClasses")
+        for name in ("SpatialCropSamples", "WeightedCrop", "CropByPosNegLabel", "CropByLabelClasses", "GridPatch")
         for form in ("", "d")
     ),
 )

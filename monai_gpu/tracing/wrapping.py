@@ -30,7 +30,7 @@ def wrap_rows(tensors: Sequence[torch.Tensor], metadata: Metadata) -> list[MetaT
     ):
         meta = {name: copy_item(value) for name, value in given.items() if name != "affine"}
         meta["affine"] = torch.from_numpy(affine.copy())
-        wrapped.append(_wrap(tensor, metadata.kind, state, meta, records, is_batch=False))
+        wrapped.append(_wrap(tensor, metadata.kind, state, meta, records, state.get("_is_batch", False)))
     return wrapped
 
 

@@ -46,7 +46,8 @@ def test_a_function_may_reuse_a_buffer_under_a_new_key(later):
 
 def test_overlapping_patches_of_a_fallback_are_each_written_to_once():
     samples = [{"image": torch.zeros(1, 4, 4), "weights": torch.ones(1, 4, 4)}]
-    batch = BatchCompose([mt.RandWeightedCropd("image", "weights", (3, 3), num_samples=3), add_in_place])(samples)
+    crop = type("OwnCrop", (mt.RandWeightedCropd,), {})("image", "weights", (3, 3), num_samples=3)
+    batch = BatchCompose([crop, add_in_place])(samples)
     assert batch["image"].unique().tolist() == [1]
 
 

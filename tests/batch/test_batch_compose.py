@@ -128,16 +128,20 @@ def scribble(data):
     return data
 
 
+class OwnCrop(mt.RandWeightedCropd):
+    pass
+
+
 class TestFallback:
     @pytest.mark.parametrize(
         "make",
         [
             lambda: mt.Lambdad("image", lambda image: image.clamp_(0, 9)),
             lambda: Doubling(KEYS, 0.5),
-            lambda: mt.MedianSmoothd(KEYS, 1),
+            lambda: mt.SavitzkyGolaySmoothd("image", 3, 1),
             lambda: mt.RandAffined(KEYS, prob=1.0, rotate_range=0.3, mode=(3, 0), padding_mode="nearest"),
             lambda: mt.SpatialPadd(KEYS, 13, mode="median"),
-            lambda: mt.RandWeightedCropd(KEYS, "label", (6, 6, 6), num_samples=2),
+            lambda: OwnCrop(KEYS, "label", (6, 6, 6), num_samples=2),
             lambda: mt.Lambdad("label", np.asarray, track_meta=False),
         ],
     )

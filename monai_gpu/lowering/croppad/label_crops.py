@@ -181,19 +181,23 @@ class _Guide:
         return tensors
 
     def cut(self, drawn: Each, *used_keys: Hashable) -> None:
-        """Cut a patch around each of the centres that were `drawn` for each row."""
-        call, cropper = self.call, self.cropper
+        call = self.call
         for key in used_keys if call.keys is not None else ():
             call.group.data.pop(key, None)
-        cropper.centers, header = drawn[-1], call.header(cropper)
-        centres, size = Each(itertools.chain(*drawn)), None
-        for image in fan_out(call, cropper.num_samples):
-            if image.size != size:
-                size = image.size
-                box = box_around(np.array(centres, np.int64), each(fit, cropper.spatial_size, size), size)
-            push(image, nest(header, image, crop(image, box, temporary("SpatialCrop", header))))
-            if image.metadata:
-                image.metadata.annotate("crop_center", centres)
+        cut_around(drawn, self.cropper, call)
+
+
+def cut_around(drawn: Each, cropper: Any, call: Call) -> None:
+    """Cut a patch around each of the centres that were `drawn` for each row."""
+    cropper.centers, header = drawn[-1], call.header(cropper)
+    centres, size = Each(itertools.chain(*drawn)), None
+    for image in fan_out(call, cropper.num_samples):
+        if image.size != size:
+            size = image.size
+            box = box_around(np.array(centres, np.int64), each(fit, cropper.spatial_size, size), size)
+        push(image, nest(header, image, crop(image, box, temporary("SpatialCrop", header))))
+        if image.metadata:
+            image.metadata.annotate("crop_center", centres)
 
 
 def _question(keys: list[Volumes], row: int, settings: tuple[Any, ...]) -> Hashable | None:

@@ -1,4 +1,4 @@
-"""Filling boxes, or everything but boxes."""
+"""Filling or shuffling boxes, or filling everything but boxes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Code, Dense, Field, Measured, Operand, Pointwise, Region, Statistic
+from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Operand, Pointwise, Region, Statistic
 from monai_gpu.core.rows import Each, Shape, as_array, each
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.lowering.croppad.crops import random_starts
@@ -21,11 +21,12 @@ from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
+from monai_gpu.utils.caching import array_cache
 
 Box = tuple[list[int], list[int]]
 
 
-def _draw_holes(t: mt.RandCoarseDropout, size: Shape) -> list[Box]:
+def _draw_holes(t: mt.RandCoarseTransform, size: Shape) -> list[Box]:
     """The holes of `t.randomize`, which takes longer over each than the kernel does."""
     draw, least, boxes = t.R.randint, fit(t.spatial_size, size), []
     for _ in range(t.holes if t.max_holes is None else draw(t.holes, t.max_holes + 1)):
@@ -103,3 +104,53 @@ def rand_coarse_dropout(t: Any, call: Call) -> None:
         else:
             _fill_at_random(inner, image, region, Each(numbers[place] for _, numbers in drawn))
         image.cast(own)
+
+
+@array_cache(256)
+def _places(box: Shape, shape: Shape) -> np.ndarray:
+    """The flat indices in `shape` of a `box` at its first corner, with a line for each channel."""
+    return np.tensordot(contiguous_strides(shape), np.indices((shape[0], *box)), 1).reshape(shape[0], -1)
+
+
+def _draw_shuffle(t: mt.RandCoarseShuffle, holes: list[Box], shape: Shape) -> np.ndarray:
+    """The flat indices of the holes' voxels, and of those that take their places. Holes may overlap."""
+    strides, origins = contiguous_strides(shape)[1:], np.empty(math.prod(shape), np.int64)
+    places = [
+        _places(tuple(map(operator.sub, highs, lows)), shape) + sum(map(operator.mul, lows, strides))
+        for lows, highs in holes
+    ]
+    targets = np.concatenate(places, None)
+    origins[targets] = targets
+    for hole in places:
+        channels = origins[hole]
+        for channel in channels:
+            t.R.shuffle(channel)
+        origins[hole] = channels
+    return np.stack([targets, origins[targets]])
+
+
+def _shuffle(images: torch.Tensor, moves: torch.Tensor) -> torch.Tensor:
+    flat = images.detach().flatten(1)
+    return flat.scatter_(1, moves[:, 0], flat.gather(1, moves[:, 1])).view(images.shape)
+
+
+@lowers(mt.RandCoarseShuffle, mt.RandCoarseShuffled, needs="_do_transform")
+def rand_coarse_shuffle(t: Any, call: Call) -> None:
+    inner, images = getattr(t, "shuffle", t), call.images()
+    if any(
+        image.size != images[0].size or not (image.dtype.is_signed or image.dtype.itemsize == 1) for image in images
+    ):
+        raise Decline("its keys differ in shape, or torch cannot gather their dtype")
+
+    def draw(size: Shape) -> list[np.ndarray] | None:
+        if not draws.open_gate(inner):
+            return None
+        holes = _draw_holes(inner, size)
+        return [_draw_shuffle(inner, holes, image.channels + size) for image in images]
+
+    fired, drawn = draws.fire_each(t, inner, call.count, draw, images[0].size)
+    for image, rows in zip(only(images, fired), zip(*drawn, strict=True), strict=True):
+        moves = np.empty((len(rows), 2, max(row.shape[1] for row in rows)), np.int64)
+        for line, row in zip(moves, rows, strict=True):  # a row with fewer repeats its first
+            line[:, : row.shape[1]], line[:, row.shape[1] :] = row, row[:, :1]
+        image.apply(Apply(_shuffle, image.shape, image.dtype, operands=(moves,)))

@@ -1,0 +1,130 @@
+"""Steps with a smooth random field. MONAI draws the few numbers of each, and they are enlarged on the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+from monai.utils import GridSampleMode, GridSamplePadMode, InterpolateMode, look_up_option
+from torch.nn.functional import grid_sample, interpolate
+
+from monai_gpu.core.ops import Apply
+from monai_gpu.core.rows import Shape, Subset, distinct
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.transfer import upload_array
+
+Enlarge = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _range(batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The least value of each row, and how far its largest is from that."""
+    axes = tuple(range(1, batch.ndim))
+    low = batch.amin(axes, keepdim=True)
+    return low, batch.amax(axes, keepdim=True) - low
+
+
+def _enlarge(options: dict[str, Any], fields: torch.Tensor) -> torch.Tensor:
+    """Each field keeps its range."""
+    large = interpolate(fields, recompute_scale_factor=False, **options)
+    (low, span), (reached, reached_span) = _range(fields), _range(large)
+    return large.sub_(reached).div_(reached_span).mul_(span).add_(low)
+
+
+def _enlarging(field: Any, mode: Any) -> Enlarge:
+    mode = look_up_option(mode, InterpolateMode).value
+    return partial(_enlarge, {"scale_factor": field.spatial_zoom, "mode": mode, "align_corners": field.align_corners})
+
+
+def _size_of(field: Any) -> Shape:
+    if field.spatial_size is None or not field.field.is_cpu:
+        raise Decline("it has no spatial_size, or keeps its field on a device")
+    size = tuple(math.floor(n * zoom) for n, zoom in zip(field.total_rand_size, field.spatial_zoom, strict=False))
+    if size != field.spatial_size or len(size) != len(field.rand_size):
+        raise Decline(f"a field of {field.total_rand_size} is not enlarged to {field.spatial_size}")
+    return size
+
+
+def _draw(t: Any, field: Any, count: int) -> tuple[Subset, np.ndarray]:
+    """The rows for which `t` fires, and their small fields."""
+    flags, fields = np.empty(count, bool), np.empty((count, *field.field.shape[1:]), np.float32)
+    for row in range(count):
+        t.randomize()
+        flags[row], fields[row] = t._do_transform, field.field.numpy()[0]
+    return Subset.of(flags), fields[flags]
+
+
+def _own(t: Any, name: str, image: Volumes, default: Any) -> Any:
+    return getattr(t, name)[image.slot] if isinstance(t, mt.MapTransform) else default
+
+
+def _scale(enlarge: Enlarge, images: torch.Tensor, fields: torch.Tensor) -> torch.Tensor:
+    return images * enlarge(fields).to(images.dtype)
+
+
+def _bend(enlarge: Enlarge, images: torch.Tensor, fields: torch.Tensor) -> torch.Tensor:
+    low, span = _range(images)
+    return (images - low).div_(span + 1e-10).pow_(enlarge(fields).to(images.dtype)).mul_(span).add_(low)
+
+
+def _broadcasts(one: Shape, other: Shape) -> bool:
+    return one != other and all(a == b or 1 in (a, b) for a, b in zip(one[::-1], other[::-1], strict=False))
+
+
+def _adjust(function: Callable[..., torch.Tensor], t: Any, call: Call) -> None:
+    field, images = getattr(t, "trans", t).sfield, call.images()
+    size = _size_of(field)
+    for image in images:
+        if not image.dtype.is_floating_point or any(_broadcasts(size, own) for own in distinct(image.size)):
+            raise Decline("an image is not of floats, or meets its field only by broadcasting")
+    functions = [partial(function, _enlarging(field, _own(t, "mode", image, field.mode))) for image in images]
+    fired, fields = _draw(t, field, call.count)
+    for image, own in zip(images, functions, strict=True) if fired else ():
+        if (part := image.only(fired)).size != size:
+            other = next(one for one in distinct(part.size) if one != size)
+            raise ValueError(f"An image has the size {other}, but spatial_size is {size}. Crop or resize it first.")
+        part.apply(Apply(own, part.shape, part.dtype, operands=(fields,)))
+
+
+@lowers(mt.RandSmoothFieldAdjustIntensity, mt.RandSmoothFieldAdjustIntensityd, needs="_do_transform")
+def rand_smooth_field_adjust_intensity(t: Any, call: Call) -> None:
+    _adjust(_scale, t, call)
+
+
+@lowers(mt.RandSmoothFieldAdjustContrast, mt.RandSmoothFieldAdjustContrastd, needs="_do_transform")
+def rand_smooth_field_adjust_contrast(t: Any, call: Call) -> None:
+    _adjust(_bend, t, call)
+
+
+def _deform(enlarge: Enlarge, options: dict[str, Any], images: torch.Tensor, fields: torch.Tensor) -> torch.Tensor:
+    grid = enlarge(fields.flip(1))  # `grid_sample` takes the last axis first
+    for axis, length in enumerate(reversed(grid.shape[2:])):
+        line = upload_array(torch.linspace(-1, 1, length, device="cpu").numpy(), grid.device)  # rounded as on the host
+        grid[:, axis] += line.view(-1, *[1] * axis)
+    return grid_sample(images, grid.movedim(1, -1), **options)
+
+
+@lowers(mt.RandSmoothDeform, mt.RandSmoothDeformd, needs="_do_transform")
+def rand_smooth_deform(t: Any, call: Call) -> None:
+    inner, images, cases = getattr(t, "trans", t), call.images(), []
+    field, padding = inner.sfield, look_up_option(inner.grid_padding_mode, GridSamplePadMode).value
+    size = _size_of(field)
+    if inner.grid_dtype is not torch.float32 or any(image.rank != len(size) for image in images):
+        raise Decline("its grid is not of float32, or has other axes than an image")
+    for image in images:
+        mode = look_up_option(_own(t, "grid_mode", image, inner.grid_mode), GridSampleMode).value
+        options = {"mode": mode, "padding_mode": padding, "align_corners": inner.grid_align_corners}
+        function = partial(_deform, _enlarging(field, _own(t, "field_mode", image, field.mode)), options)
+        cases.append((image, Apply(function, image.channels + size, torch.float32, mode != "nearest")))
+    fired, fields = _draw(t, field, call.count)
+    for image, op in cases if fired else ():
+        part, own = image.only(fired), image.dtype
+        part.cast(torch.float32)
+        part.apply(op._replace(operands=(fields,)))
+        part.cast(own)
