@@ -71,3 +71,30 @@ def test_a_plain_array_has_the_identity_for_its_affine(make, form, size):
     with pytest.warns(UserWarning, match="assuming affine to be identity"):
         BatchCompose([make(len(size))], strict=True)(samples)
     check_parity(lambda: [make(len(size))], samples, inverse=True)
+
+
+ON_ARRAYS = {
+    "renumbered": lambda: mt.MapLabelValued("label", [1, 2], [2, 7]),
+    "renumbered by torch": lambda: mt.MapLabelValued("label", [1, 2], [2, 7], torch.int64),
+    "regions": lambda: mt.ConvertToMultiChannelBasedOnBratsClassesd("label"),
+    "joined": lambda: mt.ConcatItemsd(KEYS, "both"),
+    "boxes": lambda: mt.BoundingRectd(KEYS),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+@pytest.mark.parametrize("name", ON_ARRAYS)
+def test_numpy_arrays_stay_such(name, dtype):
+    scans = [scan((9, 8, 7), seed) for seed in range(2)]
+    samples = [{"image": one["image"].numpy(), "label": one["label"].numpy().astype(dtype)} for one in scans]
+    check_parity(lambda: [ON_ARRAYS[name]()], samples, seeds=(0,))
+    check_parity(lambda: [ON_ARRAYS[name](), mt.Flipd(KEYS, 0)], samples, seeds=(0,))
+    check_parity(lambda: [mt.Flipd(KEYS, 0), mt.ToNumpyd(KEYS), ON_ARRAYS[name]()], samples, seeds=(0,))
+    told = BatchCompose([ON_ARRAYS[name](), lambda sample: [type(item) for item in sample.values()].count(np.ndarray)])
+    assert told(samples).tolist() == [len(ON_ARRAYS[name]()(samples[0]))] * 2
+
+
+def test_a_name_among_the_keys_that_become_tensors():
+    samples = [scan((5, 6), seed) for seed in range(2)]
+    got = check_parity(lambda: [mt.ToTensord(["image", "name"]), mt.ToTensord(["name", "grade"])], samples)
+    assert got["name"] == ["case 0", "case 1"]

@@ -66,6 +66,23 @@ def crop_foreground(t: Any, call: Call) -> None:
             call.put(key, Each(box[corner] for box in boxes))
 
 
+@lowers(mt.BoundingRectd)
+def bounding_rect(t: Any, call: Call) -> None:
+    labels = {f"{key}_{t.bbox_key_postfix}": item for _, key, item in call.items()}
+    if t.bbox.select_fn is not is_positive or labels.keys() & call.group.data.keys():
+        raise Decline("it has a select_fn of its own, or the sample has its boxes already")
+    if not all(
+        type(one) is Volumes and one.channels and np.min(one.size) and one.channels[0] for one in labels.values()
+    ):
+        raise Decline("an item is no image")
+    for name, label in labels.items():
+        call.put(name, each(_rectangles, call.voxels(label, "BoundingRectd looks at its voxels")))
+
+
+def _rectangles(image: torch.Tensor) -> np.ndarray:
+    return np.stack([_search_in(channel, _is_positive).T.ravel() for channel in image.split(1)])
+
+
 def _grown(bounds: np.ndarray, size: Shape, margins: Shape, t: mt.CropForeground) -> tuple[np.ndarray, np.ndarray]:
     """The first corner of the crop, and the one past its end."""
     if not bounds.any():

@@ -17,13 +17,15 @@ from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
-from monai_gpu.lowering.utility.items import tensor_items
+from monai_gpu.lowering.utility.items import array_items, tensor_items
+from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.patches import repeat_rows
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.arrays import torch_dtype
 
 
 def _require_one_shape(columns: list[Volumes]) -> None:
@@ -95,23 +97,24 @@ def as_channel_last(t: Any, call: Call) -> None:
 
 @lowers(mt.ConcatItemsd)
 def concat_items(t: Any, call: Call) -> None:
-    parts = tensor_items(call)
+    parts = [item if item.arrays else call.volumes(slot, key, item) for slot, key, item in array_items(call)]
     if not parts:
         return
-    for part in parts:
-        require_even(part)
     like = parts[0]
-    if any(
-        (part.ndim, part.device, bool(part.metadata)) != (like.ndim, like.device, bool(like.metadata)) for part in parts
-    ):
+    if len({(part.ndim, part.device, bool(part.metadata), bool(part.arrays)) for part in parts}) > 1:
         raise Decline("its keys differ in class, device or number of axes")
     if not -like.ndim <= t.dim < like.ndim:
         raise Decline(f"its keys have no axis {t.dim}")
     if t.dim % like.ndim or not like.channels:
         _require_one_shape(parts)
     rows = [call.voxels(part, f"it is a part of {t.name!r}", like.device) for part in parts]
+    if like.arrays:  # NumPy widens otherwise than torch
+        dtype = torch_dtype(np.result_type(*(str(part.dtype).removeprefix("torch.") for part in parts)))
+        rows = [each(methodcaller("to", dtype), own) for own in rows]
     joined = Volumes(Tensors.of(each(lambda *row: torch.cat(row, t.dim), *rows)))
     joined.metadata, joined.key = like.metadata and like.metadata.copy(), t.name
+    if like.arrays:
+        as_arrays(joined, call.context)
     call.put(t.name, joined)
 
 

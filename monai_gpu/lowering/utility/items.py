@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -81,6 +82,10 @@ def ensure_type(t: Any, call: Call) -> None:
 @lowers(mt.ToTensor, mt.ToTensord)
 def to_tensor(t: Any, call: Call) -> None:
     converter, items = getattr(t, "converter", t), call.items()
+    names = [
+        key for _, key, item in items if t is not converter and type(item) is Each and set(map(type, item)) == {str}
+    ]
+    items = [one for one in items if one[1] not in names]
     loose = [one for _, _, item in items if type(item) is not Volumes for one in item]
     if not all(isinstance(one, int | float) or (converter.wrap_sequence and _is_list_of_numbers(one)) for one in loose):
         raise Decline("an item is no array, number or list of numbers")
@@ -97,6 +102,20 @@ def to_tensor(t: Any, call: Call) -> None:
         push(volumes, template)
         if template and not volumes.metadata:
             call.put(t.trace_key(key), Each(fill([[] for _ in range(call.count)], [volumes.entry(template)])))
+    for key in names:
+        _note_name(t, call, key)
+
+
+def _note_name(t: mt.ToTensord, call: Call, key: Any) -> None:
+    """A string stays as it is, but gets a history under a key of its own."""
+    data, own = call.group.data, t.trace_key(key)
+    samples = [
+        {key: data[key][row]} | ({own: list(data[own][row])} if own in data else {}) for row in range(call.count)
+    ]
+    for sample in samples:
+        t.push_transform(sample, key)
+    if own in samples[0]:
+        call.put(own, Each(sample[own] for sample in samples))
 
 
 def _is_list_of_numbers(item: Any) -> bool:
@@ -109,6 +128,27 @@ def tensor_items(call: Call) -> list[Volumes]:
     if not all(type(item) is Volumes and not item.arrays for _, _, item in items):
         raise Decline("an item is no tensor")
     return [call.volumes(*item) for item in items]
+
+
+@contextmanager
+def kept_as_they_are(call: Call, items: list[tuple[int, Any, Volumes]]) -> Iterator[None]:
+    """For the ops of a step on `items` that leaves NumPy arrays as such and plain tensors plain."""
+    arrays = [item for _, _, item in items if item.arrays]
+    for item in items:
+        call.volumes(*item)
+    yield
+    for volumes in arrays:
+        as_arrays(volumes, call.context)
+
+
+def array_items(call: Call) -> list[tuple[int, Any, Volumes]]:
+    """`call.items()`, if all are tensors or NumPy arrays."""
+    items = call.items()
+    for _, _, item in items:
+        if type(item) is not Volumes:
+            raise Decline("an item is no array")
+        require_even(item)
+    return items
 
 
 @lowers(mt.ToDevice, mt.ToDeviced)

@@ -15,10 +15,11 @@ import torch
 from monai_gpu.core.ops import Apply, Code, Pointwise, is_lossless
 from monai_gpu.core.rows import each
 from monai_gpu.lowering.intensity.masking import as_compared_with, as_value_of
-from monai_gpu.lowering.utility.items import tensor_items
+from monai_gpu.lowering.utility.items import array_items, kept_as_they_are, tensor_items
 from monai_gpu.tracing.arguments import dtype_or_none
-from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.volumes import Volumes
 
 _SPARE = -float.fromhex("0x1.a5a5a4p126")  # no label, and exact in float32
 
@@ -42,25 +43,29 @@ def _renumbering(pairs: dict[float, float]) -> Iterator[Pointwise]:
 
 @lowers(mt.MapLabelValue, mt.MapLabelValued)
 def map_label_value(t: Any, call: Call) -> None:
-    mapper, cases = getattr(t, "mapper", t), []
-    for label in tensor_items(call):
-        require_even(label)
+    mapper, items, cases = getattr(t, "mapper", t), array_items(call), []
+    for _, _, label in items:
         if label.dtype.is_complex or (mapper.use_numpy and np.dtype(mapper.dtype or object).kind not in "biuf"):
             raise Decline("its dtypes are no plain numbers")
         dtype: Any = dtype_or_none(mapper.dtype)
         pairs = {as_compared_with(label.dtype, old): as_value_of(dtype, new) for old, new in mapper.pair}
         cases.append((label, dtype, pairs))
-    for label, dtype, pairs in cases:
-        if label.ndim not in (3, 4) or 0 in label.channels:  # such as the class of a whole image
-            label.apply(Apply(partial(_renumber, pairs, dtype), label.shape, dtype))
-            continue
-        if pairs:
-            narrow = is_lossless(label.dtype, torch.float32) and all(
-                float(np.float32(new)) == new for new in pairs.values()
-            )
-            label.cast(torch.float32 if narrow else torch.float64)
-            label.compute(*_renumbering(pairs))
-        label.cast(dtype)
+    with kept_as_they_are(call, items):
+        for case in cases:
+            _map_values(*case)
+
+
+def _map_values(label: Volumes, dtype: torch.dtype, pairs: dict[float, float]) -> None:
+    if label.ndim not in (3, 4) or 0 in label.channels:  # such as the class of a whole image
+        label.apply(Apply(partial(_renumber, pairs, dtype), label.shape, dtype))
+        return
+    if pairs:
+        narrow = is_lossless(label.dtype, torch.float32) and all(
+            float(np.float32(new)) == new for new in pairs.values()
+        )
+        label.cast(torch.float32 if narrow else torch.float64)
+        label.compute(*_renumbering(pairs))
+    label.cast(dtype)
 
 
 def _renumber(pairs: dict[float, float], dtype: torch.dtype, label: torch.Tensor) -> torch.Tensor:
@@ -97,15 +102,14 @@ def _pick_channels(channels: Sequence[int], merge: bool, label: torch.Tensor) ->
 
 @lowers(mt.ConvertToMultiChannelBasedOnBratsClasses, mt.ConvertToMultiChannelBasedOnBratsClassesd)
 def brats_classes(t: Any, call: Call) -> None:
-    enhancing, labels = getattr(getattr(t, "converter", t), "et_label", 4), tensor_items(call)
-    for label in labels:
-        require_even(label)
-        if label.ndim < 2 or label.ndim > 4:
-            raise Decline("its label is no 2D or 3D image")
-    for label in labels:
-        squeezes = label.ndim == 4 and label.channels == (1,)
-        shape = each((3,).__add__, label.size if squeezes else label.shape)
-        label.apply(Apply(partial(_tumour_regions, enhancing, squeezes), shape, torch.bool))
+    enhancing, items = getattr(getattr(t, "converter", t), "et_label", 4), array_items(call)
+    if not all(2 <= label.ndim <= 4 for _, _, label in items):
+        raise Decline("its label is no 2D or 3D image")
+    with kept_as_they_are(call, items):
+        for _, _, label in items:
+            squeezes = label.ndim == 4 and label.channels == (1,)
+            shape = each((3,).__add__, label.size if squeezes else label.shape)
+            label.apply(Apply(partial(_tumour_regions, enhancing, squeezes), shape, torch.bool))
 
 
 def _tumour_regions(enhancing: int, squeezes: bool, label: torch.Tensor) -> torch.Tensor:
