@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from time import perf_counter
 
 from monai_gpu.checks.changes import Change, changes_to
 from monai_gpu.checks.errors import OutOfTimeError
 from monai_gpu.checks.report import Report
-from monai_gpu.checks.timing import Timing, format_time, time_loader
+from monai_gpu.checks.timing import format_time, time_loader
 from monai_gpu.checks.trials import Trial
 
 _TIMINGS = 40  # that should fit into the time for all changes
 _LEAST_SECONDS = 0.5  # of one timing, unless five whole epochs take less
+_FIRST_ROUND = 0.75  # of that time; the rest is for timing again
+_PATIENCE = 4  # a change is given up once its timing takes so many times as long as that without it
 _LEAST_GAIN = 1.15  # less may be noise
 _AS_GOOD = 1.1  # an easier change wins if it is this near to the best
 
@@ -21,49 +24,53 @@ def report_speed(report: Report, trial: Trial, seconds: float) -> None:
     """Add both speeds, and what came of the changes that could be timed in `seconds`."""
     each = max(seconds / _TIMINGS, _LEAST_SECONDS)
 
-    def time_both(deadline: float = float("inf")) -> tuple[Timing, Timing]:
+    def time_stock(deadline: float = math.inf) -> float:
         with trial.as_stock() as stock, stock.naming_failures():
-            slow = time_loader(stock, each, deadline, stock=True)
-        with trial.copied() as ours:
-            return slow, time_loader(ours, each, deadline)
+            return time_loader(stock, each, deadline, stock=True).seconds
 
-    def time_change(change: Change) -> float | None:
-        """None if the loader then fails, or its batches lack something."""
+    def time_change(change: Change, deadline: float) -> float:
+        """Infinite if the loader then fails, or its batches lack something."""
         if perf_counter() > deadline:
             raise OutOfTimeError
         try:
             with change.applied() as changed:
                 changed.fill()
-                found = time_loader(changed, each, deadline)
+                found = time_loader(changed, each, min(deadline, perf_counter() + patience))
         except OutOfTimeError:
             raise
         except Exception:
-            return None
-        return found.seconds if found.ranks == first[1].ranks else None
+            return math.inf
+        return found.seconds if found.ranks == first.ranks else math.inf
 
     trial.fill()
-    first = time_both()
-    slow, fast = (timing.seconds for timing in first)
-    deadline, times, untried = perf_counter() + seconds, {}, []
-    for change in changes_to(trial, first[1]) if seconds else ():
+    slow, started = time_stock(), perf_counter()
+    with trial.copied() as ours:
+        first = time_loader(ours, each)
+    fast, now = first.seconds, perf_counter()
+    patience = _PATIENCE * max(now - started, each)
+    times, untried = {}, []
+    for change in changes_to(trial, first) if seconds else ():
         try:
-            if (found := time_change(change)) is not None:
-                times[change] = found
+            times[change] = time_change(change, now + _FIRST_ROUND * seconds)
         except OutOfTimeError:
             untried.append(change)
-    with suppress(OutOfTimeError):  # the best of many timings may be luck, and the machine may have been busy at first
-        if (best := _best(times, fast)) is not None:
-            times[best] = max(times[best], time_change(best) or 0)
-        if perf_counter() < deadline:
-            slow, fast = map(min, (slow, fast), (timing.seconds for timing in time_both(deadline)))
+    with suppress(OutOfTimeError):  # the machine may have been busy at first, and the best of many may be luck
+        fast, confirmed = min(fast, time_change(Change("", trial.copied), now + seconds)), set()
+        while (best := _best(times, fast)) is not None and best not in confirmed:
+            times[best] = max(times[best], time_change(best, now + seconds))
+            confirmed.add(best)
+        if perf_counter() < now + seconds:
+            slow = min(slow, time_stock(now + seconds))
 
     report.speedup = slow / fast
     both = f"MONAI's DataLoader takes {format_time(slow)} a batch, and monai_gpu's {format_time(fast)}"
     report.add("speed", f"{report.speedup:.1f}x stock MONAI: {both}")
     if seconds:
-        _advise(report, times, fast)
+        _advise(report, {change: time for change, time in times.items() if time < math.inf}, fast)
     if untried:
-        report.add("not run", "\n".join([f"{seconds:g} seconds were too few for:", *(one.text for one in untried)]))
+        report.add(
+            "untimed", "\n".join([f"Much slower, or {seconds:g} seconds were too few:", *(one.text for one in untried)])
+        )
 
 
 def _best(times: dict[Change, float], before: float) -> Change | None:
@@ -78,4 +85,4 @@ def _advise(report: Report, times: dict[Change, float], before: float) -> None:
     else:
         report.add("advice", f"No change that was timed gains {_LEAST_GAIN - 1:.0%} or more.")
     if others := [change for change in sorted(times, key=times.__getitem__) if change is not best]:
-        report.add("also run", "\n".join(f"{before / times[change]:.1f}x  {change.text}" for change in others))
+        report.add("also", "\n".join(f"{before / times[change]:.1f}x  {change.text}" for change in others))

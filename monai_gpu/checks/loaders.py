@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import monai.data as md
 from monai.transforms import Compose
 
 from monai_gpu.batch.limits import check_limits
@@ -26,16 +27,17 @@ from monai_gpu.checks.report import Report
 from monai_gpu.checks.sampling import make_trial
 from monai_gpu.checks.seeding import gets_own_generators
 from monai_gpu.checks.trials import Trial
-from monai_gpu.data.datasets.seeding import draws
-from monai_gpu.data.datasets.split import SplitDataset
+from monai_gpu.data.datasets.seeding import draws, transforms_in
+from monai_gpu.data.device.tail import tails_for
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.generators import is_generator
 
 _SEEDS = (
     "monai_gpu seeds this dataset in another way, so that its draws do not repeat (see Seeding in the manual). "
     "MONAI was given those seeds."
 )
-_LIBRARIES = "Left out of the comparison, as they get a generator of their own in place of the global one: "
+_LIBRARIES = "Left out of the comparison, as their draws have MONAI's distribution, but other values: "
 _GLOBAL_DRAWS = "global generator"
 
 
@@ -149,17 +151,13 @@ class _Loaders(Comparison):
 
     def _compare(self, our_seeds: bool) -> list[Difference]:
         count = len(self.trial.batches)
-        trial = self.trial.having(
-            num_workers=self.workers if self.artefacts is None else 0, in_order=True, lazy=False, track_meta=None
-        )
+        workers = 0 if self.artefacts is not None else min(self.workers, 1) if our_seeds else self.workers
+        trial = self.trial.having(num_workers=workers, in_order=True, lazy=False, track_meta=None)
         with trial.as_stock(self._edit, arrays=True) as stock, stock.isolated(), stock.naming_failures():
             if self.artefacts is not None:
                 for chain in stock.all_chains:
                     remove_artefacts(chain, self.artefacts.add)
-            loader = stock.stock(stock.tasks(count))
-            if our_seeds:
-                SplitDataset(stock.dataset).seed_in_place(stock.epoch_seed(), 0)
-                loader.worker_init_fn = stock.ours([]).worker_init_fn
+            loader = _seeded_as_ours(stock) if our_seeds else stock.stock(stock.tasks(count))
             wanted = [copy.deepcopy(batch) for batch in itertools.islice(loader, count)]  # a dataset may refill one
         if not wanted:
             raise ChainError("there is no batch to check: the dataset is empty")
@@ -168,3 +166,22 @@ class _Loaders(Comparison):
             for got, want in itertools.zip_longest(itertools.islice(loader, count), wanted):
                 found += compare(got, want)
         return worst(found)
+
+
+def _seeded_as_ours(stock: Trial) -> Any:
+    """MONAI's loader, with at most one worker, whose steps have the generators that our loader would give them."""
+    seed, split = stock.epoch_seed(), stock.ours([])._split()
+    tails = tails_for(split, None, "cpu")
+    split.seeder.seed(seed)
+    pairs = list(split.pairs)
+    for tail in tails:
+        tail.seed_epoch(seed)
+        own = set(map(id, transforms_in(tail.steps)))
+        pairs += [(step, clone) for step, clone in tail.pairs if id(clone) in own]
+    loader = stock.stock(stock.tasks(len(stock.batches)))
+    if loader.worker_init_fn is md.worker_init_fn:
+        loader.worker_init_fn = None
+    split.seed_in_place(seed, 0)  # for the datasets that draw
+    for step, clone in pairs:
+        vars(step).update({name: value for name, value in vars(clone).items() if is_generator(value)})
+    return loader

@@ -1,6 +1,5 @@
 """The advice follows the timings, whatever they are. No test here reads a real clock."""
 
-import itertools
 from dataclasses import replace
 
 import monai.data as md
@@ -37,7 +36,7 @@ def costs(monkeypatch):
     monkeypatch.setattr(advice, "perf_counter", lambda: 0)
 
     def use(cost):
-        def time_loader(trial, seconds, deadline, stock=False):
+        def time_loader(trial, seconds, deadline=None, stock=False):
             with trial.having(num_workers=0).ours(trial.tasks(1)) as loader:
                 (batch,) = loader
             return timing.Timing(8.0 if stock else cost(trial), timing._ranks(batch))
@@ -74,7 +73,7 @@ def test_a_boundary_in_front_of_a_slow_step_is_taken_out_rather_than_moved(costs
     costs(lambda trial: 3.0 if names(trial)[2:4] == ["CopyToDeviced", "Slow"] else 1.0)
     report = check(md.Dataset(items(), steps(CopyToDeviced("image"), Slow("image"))), device="cpu")
     assert report.advice == 'Take CopyToDeviced out of the chain, and pass the loader device="cpu"'
-    assert "3.0x  Move CopyToDeviced before RandFlipd (step 4)" in said(report, "also run")
+    assert "3.0x  Move CopyToDeviced before RandFlipd (step 4)" in said(report, "also")
 
 
 def test_a_small_gain_or_one_that_does_not_repeat_is_no_advice(costs):
@@ -88,15 +87,17 @@ def test_a_small_gain_or_one_that_does_not_repeat_is_no_advice(costs):
 def test_a_step_that_the_batch_needs_is_not_timed_without(costs):
     costs(lambda trial: 4.0 if "Lambdad" in names(trial) else 1.0)
     report = check(md.Dataset([{"image": "a"}], [mt.Lambdad("image", lambda _: torch.ones(1, 4, 4))]))
-    assert report.advice is None
+    assert "No change" in said(report, "advice")
+    assert "Lambdad" not in said(report, "also")
 
 
 def test_says_what_there_was_no_time_for(costs, monkeypatch):
-    costs(lambda trial: 1.0 if trial.workers else 4.0)
-    monkeypatch.setattr(advice, "perf_counter", itertools.count(0, 6).__next__)
+    timed = []
+    costs(lambda trial: timed.append(trial) or (1.0 if trial.workers else 4.0))
+    monkeypatch.setattr(advice, "perf_counter", lambda: 8 * len(timed))
     report = check(md.Dataset(items(), steps()), seconds=10)
     assert report.advice.startswith("Pass num_workers=4")
-    assert "10 seconds were too few for:\nUse a CacheDataset" in said(report, "not run")
+    assert "10 seconds were too few:\nUse a CacheDataset" in said(report, "untimed")
 
 
 def offered(source, scratch):

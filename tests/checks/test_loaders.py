@@ -1,6 +1,8 @@
 """`check` on datasets and loaders: the verdict, and that it leaves them as they were."""
 
+import contextlib
 import copy
+import pickle
 import random
 
 import monai.data as md
@@ -12,10 +14,12 @@ from torch.utils import data as td
 
 import monai_gpu
 from monai_gpu import CopyToDeviced, check
-from monai_gpu.checks import advice, trials
+from monai_gpu.backends import torch_backend
+from monai_gpu.checks import advice, seeding, timing, trials
 from monai_gpu.checks.errors import ChainError
 from monai_gpu.checks.timing import Timing
 from tests.checks.test_check import CONSTANT, add_call_count, items, said
+from tests.data.simulated_cuda import simulated_gpu
 
 FOUR = [(8, 8)] * 4
 
@@ -50,6 +54,10 @@ class Own(td.Dataset):
     def __getitem__(self, index):
         self.seen[index], self.reads = True, self.reads + 1
         return self.transform(self.images[index]), self.rng.random()
+
+
+class Drawn(md.Dataset, mt.Randomizable):
+    """Like `DecathlonDataset`, whose chain MONAI never seeds."""
 
 
 def as_list(batch):
@@ -97,9 +105,18 @@ def test_compares_with_the_same_workers_where_the_draws_allow(more, is_reduced):
 
 
 @pytest.mark.usefixtures("untimed")
-@pytest.mark.parametrize("workers", [0, 1])
-def test_says_where_monai_would_repeat_its_draws(workers):
-    report = check(td.ConcatDataset([dataset(), dataset()]), num_workers=workers, seconds=0)
+@pytest.mark.parametrize(
+    ("make", "workers"),
+    [
+        (lambda: td.ConcatDataset([dataset(), dataset()]), 0),
+        (lambda: md.ShuffleBuffer(items(*FOUR), chain(), buffer_size=2), 0),
+        (lambda: md.SmartCacheDataset(items(*FOUR), chain(), cache_num=3, progress=False), 0),
+        (lambda: Drawn(items(*FOUR), chain(mt.RandShiftIntensityd("image", 1, prob=1))), 2),
+    ],
+    ids=["concat", "shuffle", "smart", "decathlon"],
+)
+def test_says_where_monai_would_repeat_its_draws(make, workers):
+    report = check(make(), num_workers=workers, seconds=0)
     assert report, report
     assert "MONAI was given those seeds" in said(report, "note")
 
@@ -170,7 +187,7 @@ def test_reads_a_cache_on_disk_and_leaves_it_as_it_was(tmp_path, nested):
     steps = [mt.Lambdad("image", lambda number: computed.append(number) or torch.ones(1, 4, 4)), mt.RandFlipd("image")]
     cached = md.PersistentDataset([{"image": number} for number in range(4)], steps, tmp_path)
     cached[0]
-    (damaged := next(tmp_path.iterdir())).write_bytes(b"MONAI would delete this")
+    (damaged := next(tmp_path.iterdir())).write_bytes(pickle.dumps(1, 2))  # MONAI would delete it
     cached[1]
     before, computed[:] = {file: file.read_bytes() for file in tmp_path.iterdir()}, []
     assert check(md.Dataset(cached) if nested else cached, seconds=0)
@@ -210,3 +227,17 @@ def test_what_monai_cannot_load_is_an_error(source, message):
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         check(dataset(), **arguments)
+
+
+def test_on_a_simulated_gpu_monais_side_stays_on_the_host(monkeypatch):
+    places = set()
+    watch = mt.Lambdad("image", lambda image: places.add(image.device.type) or image)
+    monkeypatch.setattr("monai_gpu.backends.choose", lambda name, device: "torch")
+    monkeypatch.setattr("monai_gpu.backends.provider", lambda name: lambda device: torch_backend)
+    monkeypatch.setattr(seeding, "global_seed", lambda seed: contextlib.nullcontext())
+    monkeypatch.setattr(timing, "synchronize", lambda device: None)
+    with simulated_gpu():
+        report = check(dataset(CopyToDeviced("image", "cuda"), watch), batches=1, seconds=0)
+    assert report, report
+    assert "device=cuda:0" in said(report, "data")
+    assert places == {"cpu", "cuda"}

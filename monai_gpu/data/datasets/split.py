@@ -47,7 +47,7 @@ class SplitDataset:
         dataset: the copy to read from.
         cuts: the tails that were cut off; :func:`tail_number` says which one a dataset lacks.
         chains: the user's outermost random chains, with their places.
-        steps: all the user's transforms that were cloned.
+        steps: all the user's transforms that were cloned. `pairs` has each with its clone.
         assignments: what the clones assign to themselves.
         endings: by the identity of a member of the copy, its `Ending`, with the copy's chains.
     """
@@ -58,7 +58,8 @@ class SplitDataset:
         self.endings = builder.endings
         self.dataset = builder.copy(dataset, Place(), reachable=True)[0]
         self.cuts, self.chains, self._copies = builder.cuts, builder.chains, builder.copies
-        self.steps = [original for original, _ in builder.clone.pairs]
+        self.pairs = builder.clone.pairs
+        self.steps = [original for original, _ in self.pairs]
         self.assignments = Assignments(builder.clone.pairs, [twin for _, twin, _ in builder.targets if callable(twin)])
         offsets = [place.offset for _, place in self.chains if place.offset is not None] or [0]
         self._stride = max(offsets) - min(offsets) + 1
