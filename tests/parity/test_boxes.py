@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from monai.apps.detection.transforms import dictionary as dt
+from monai.apps.detection.transforms.box_ops import convert_mask_to_box
 from monai.data.utils import no_collation
 
 import monai_gpu
@@ -145,6 +146,10 @@ def test_geometry_of_each_kind_of_array(rank, kind):
     check(make, cases(rank, kind), seeds=(0, 1))
 
 
+def test_boxes_that_became_arrays_stay_arrays():
+    check(lambda: [mt.ToNumpyd(["box", "label"]), crop(7), dt.FlipBoxd(**BOTH)], cases(2))
+
+
 def test_an_image_that_is_not_turned_keeps_its_type():
     samples = [sample | {"image": sample["image"].numpy()} for sample in cases(2)]
     got = check(lambda: [dt.RandRotateBox90d(**BOTH, prob=0.5)], samples)
@@ -194,6 +199,22 @@ def test_where_the_crop_finds_its_centres(options):
 def test_boxes_are_found_in_masks_after(step):
     to_mask = partial(dt.BoxToMaskd, **MASKS, box_ref_image_keys="image", ellipse_mask=True)
     check(lambda: [to_mask(), step("mask"), dt.MaskToBoxd(**MASKS)], cases(2, "Tensor", (2, 2, 0, 3)), seeds=(0, 1))
+
+
+def test_a_long_way_through_masks_gives_the_boxes_of_the_finished_masks():
+    """Only a part of each mask is warped to find its box."""
+    steps = [
+        dt.BoxToMaskd(**MASKS, box_ref_image_keys="image", ellipse_mask=True),
+        mt.RandFlipd("mask", 0.5),
+        mt.RandAffined("mask", prob=1, rotate_range=1, scale_range=0.5, mode="nearest", padding_mode="zeros"),
+        mt.BorderPadd("mask", 2),
+        mt.RandRotate90d("mask", 0.5),
+        mt.RandRotated("mask", 0.5, prob=0.5, mode="nearest"),
+        dt.MaskToBoxd(**MASKS),
+    ]
+    for sample in run_chain(mt.Compose(steps).set_random_state(0), cases() * 3, Options(strict=True), no_collation):
+        boxes, labels = convert_mask_to_box(sample["mask"])
+        assert (sample["box"].tolist(), sample["label"].tolist()) == (boxes.tolist(), labels.tolist())
 
 
 def test_a_box_beyond_the_image_gives_monais_error():

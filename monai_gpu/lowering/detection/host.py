@@ -10,6 +10,7 @@ import torch
 
 from monai_gpu.core.ops import Cast
 from monai_gpu.core.rows import Each, Subset, distinct, each, listed
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, Record, fill, record
 from monai_gpu.tracing.metadata import copy_item
@@ -49,14 +50,21 @@ def one_by_one(call: Call) -> None:
 
 def read(call: Call, volumes: Volumes) -> Each:
     """Each row as a NumPy array if it is one, else as a plain tensor on the host. They are not to be written to."""
-    if volumes.arrays:
+    if type(volumes.arrays) is Each:
         return volumes.arrays
-    if any(type(op) is not Cast for row in range(volumes.count) for op, _ in volumes.row_ops(row)[1:]):
+    tensors = _tensors(call, volumes)
+    return Each(tensor.numpy() for tensor in tensors) if volumes.arrays else tensors
+
+
+def _tensors(call: Call, volumes: Volumes) -> Each:
+    (start, *waiting), rows = volumes.ops, range(volumes.count)
+    if not waiting and start.places is None:
+        return Each(start.op.tensor(row).cpu() for row in rows)
+    if any(type(entry.op) not in (Tensors, Cast) for entry in volumes.resolved()):
         return Each(row.cpu() for row in call.voxels(volumes, "its values are needed on the host"))
-    rows = map(volumes.row_ops, range(volumes.count))
     return Each(
         reduce(torch.Tensor.to, [cast.dtype for cast, _ in casts], source.tensor(0).cpu())
-        for (source, _), *casts in rows
+        for (source, _), *casts in map(volumes.row_ops, rows)
     )
 
 

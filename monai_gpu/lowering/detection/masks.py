@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import torch
 from monai.apps.detection.transforms import dictionary as dt
 
 from monai_gpu.core.ops import Cast, Code, Filter, Padding, Pointwise, Warp
-from monai_gpu.core.rows import Each, Shape, each, shared
-from monai_gpu.core.views import View
+from monai_gpu.core.rows import Each, Shape, as_shapes, each, shared
+from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.detection import host
 from monai_gpu.tracing import taps
 from monai_gpu.tracing.call import Call, require_even
@@ -22,7 +22,8 @@ from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import torch_dtype
 
 _CPU = torch.device("cpu")
-_WORST_CONDITION = 1e3
+_WORST_CONDITION = 1e3  # of a warp that is followed backwards
+_MOST_ON_HOST = 1 << 21  # voxels of a mask that are quicker to warp there than to wait for
 
 
 def _paint(t: Any, boxes: Any, labels: Any, size: Shape) -> tuple[Any, Filter]:
@@ -34,7 +35,7 @@ def _paint(t: Any, boxes: Any, labels: Any, size: Shape) -> tuple[Any, Filter]:
         if not len(corners):
             high = low + 1
         elif ((starts >= 0) & (starts < stops) & (stops <= size)).all():  # what is made of others depends on the size
-            low, high = starts.min(0), stops.max(0)
+            low, high = starts.min(0) // 2 * 2, stops.max(0)
             boxes = torch.from_numpy(corners - np.tile(low, 2))
     window = tuple((high - low).tolist())
     axes = zip(window, low.tolist(), (size - high).tolist(), strict=True)
@@ -68,35 +69,50 @@ def box_to_mask(t: Any, call: Call) -> None:
             _set_rank(mask, mask.rank)
 
 
-def _keeps_zeros(op: Warp, edges_are_zero: Any) -> bool:
-    """Whether `op` gives zeros but where its matrix leads to other values, in a way that can be followed backwards."""
-    pads_zeros = op.padding is Padding.ZEROS or (op.padding is Padding.BORDER and edges_are_zero)
-    return bool(pads_zeros and not op.displacement and np.linalg.cond(op.matrix[:-1, :-1]) < _WORST_CONDITION)
-
-
-def _support(ops: list[Any]) -> View | None:
-    """A box outside which one row's source and ops give zeros. None if that cannot be told without running them."""
-    source, *later = ops
-    low, high, size = np.zeros(len(source.size)), np.array(source.size) - 1.0, source.size
-    for op in later:
-        if type(op) is Filter and not op.linear and not op.fill:
-            picks = zip(op.taps, low, high, strict=True)
-            lines = [np.flatnonzero((axis.count > 0) & (axis.first >= a) & (axis.first <= b)) for axis, a, b in picks]
-            if not all(map(len, lines)):
-                return None
-            low, high = np.array([(line[0], line[-1]) for line in lines], float).T
-        elif type(op) in (View, Warp):
-            if type(op) is Warp and not _keeps_zeros(op, (low > 0).all() and (high + 1 < size).all()):
-                return None
-            reach = int(type(op) is Warp)
-            corners = np.array(list(itertools.product(*zip(low - reach, high + reach, strict=True), [1])))
-            moved = np.linalg.solve(op.matrix, corners.T)[:-1]
-            last = np.array(op.shape) - 1
-            low, high = np.floor(moved.min(1)).clip(0, last), np.ceil(moved.max(1)).clip(0, last)
-        elif type(op) is not Cast:
+def _padded_by(op: Filter, size: Shape) -> list[int] | None:
+    """How many zeros `op` puts before each axis of `size`, if it only pads."""
+    lines = [np.flatnonzero(axis.count) for axis in op.taps]
+    for axis, line, side in zip(op.taps, lines, size, strict=True):
+        if op.linear or op.fill or not np.array_equal(axis.first[line], np.arange(side)) or np.ptp(line) >= side:
             return None
-        size = getattr(op, "shape", size)
-    return View.crop(low.astype(int), tuple((high - low + 1).astype(int).tolist()))
+    return [int(line[0]) for line in lines]
+
+
+def _warp_part(part: Volumes, start: np.ndarray, op: Warp) -> np.ndarray:
+    """Have `op` make what it can of a `part` of its input that lies at `start`. Returns where that lies."""
+    corners = np.array(list(itertools.product(*zip(start - 1, start + part.size, strict=True), [1])))
+    moved, last = np.linalg.solve(op.matrix, corners.T)[:-1], np.array(op.shape) - 1
+    low, high = np.floor(moved.min(1)).clip(0, last) // 2 * 2, np.ceil(moved.max(1)).clip(0, last)
+    matrix = translation(-start) @ op.matrix @ translation(low)
+    part.resample(Warp(as_shapes(high + 1 - low), matrix, op.linear, Padding.ZEROS))
+    return low.astype(int)
+
+
+def _filled_part(mask: Volumes, row: int) -> tuple[Volumes, np.ndarray] | None:
+    """A box of one row outside which it is zero, and where that starts. None if only running its ops would tell."""
+    source, *ops = (op for op, _ in mask.row_ops(row))
+    if source.device != _CPU or (source.channels, len(source.size)) != (mask.channels, mask.rank):
+        return None
+    part, start, size = Volumes(source), np.zeros(mask.rank, int), source.size
+    for op in ops:
+        if type(op) is Cast:
+            part.cast(op.dtype)
+            continue
+        if type(op) is Filter and (widths := _padded_by(op, size)):
+            start = start + widths
+        elif type(op) is View:
+            start = _warp_part(part, start, Warp(op.shape, op.matrix, False, Padding.ZEROS))
+        elif type(op) is Warp and not op.displacement and np.linalg.cond(op.matrix[:-1, :-1]) < _WORST_CONDITION:
+            is_inside = (start > 0).all() and (start + part.size < size).all()
+            pads_zeros = op.padding is Padding.ZEROS or (op.padding is Padding.BORDER and is_inside)
+            if not pads_zeros or (start % 2).any():  # ties go to the even index
+                return None
+            start = _warp_part(part, start, op)
+        else:
+            return None
+        size = op.shape
+    is_large = part.has_ops() and mask.device != _CPU and math.prod(part.shape) > _MOST_ON_HOST
+    return None if is_large else (part, start)
 
 
 def _extents(mask: torch.Tensor, bg_label: int) -> torch.Tensor:
@@ -114,17 +130,14 @@ def _extents(mask: torch.Tensor, bg_label: int) -> torch.Tensor:
 def _find_boxes(t: Any, call: Call, mask: Volumes) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each row's boxes and labels. The host works them out itself where the part of a mask that counts is known."""
     call.context.end_runs(call.group.volumes())
-    rows = [[op for op, _ in mask.row_ops(row)] for row in range(mask.count)]
-    supports = [_support(ops) if ops[0].device == _CPU and ops[0].channels else None for ops in rows]
-    if None in supports:
-        voxels, offsets = call.voxels(mask, "boxes are found in it, which waits for the device"), np.zeros(mask.rank)
+    parts = [part for row in range(mask.count) if (part := _filled_part(mask, row))]
+    if len(parts) < mask.count:
+        voxels = call.voxels(mask, "boxes are found in it, which waits for the device")
         tables = torch.stack([_extents(one, t.bg_label) for one in voxels]).cpu()
     else:
-        part, window = copy.deepcopy(mask), View.stack(Each(supports))
-        part.to(_CPU)
-        part.view(window, moves=False)
-        tables, offsets = torch.stack([_extents(one, t.bg_label) for one in call.context.tensors(part)]), window.starts
-    tables[..., :-2] += torch.from_numpy(np.tile(offsets, 2)[..., None, :])
+        voxels = Each(call.context.tensors(one)[0] if one.has_ops() else one.ops[0].op.tensor(0) for one, _ in parts)
+        tables = torch.stack([_extents(one, t.bg_label) for one in voxels])
+        tables[..., :-2] += torch.from_numpy(np.tile([start for _, start in parts], 2)[:, None])
     box_dtype, label_dtype = torch_dtype(t.converter.box_dtype), torch_dtype(t.converter.label_dtype)
     kept = [table[table[:, -2] > 0] for table in tables]
     return [(table[:, :-2].to(box_dtype).contiguous(), table[:, -1].to(label_dtype).contiguous()) for table in kept]
