@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from monai_gpu.batch.steps import Step, is_plain, walk
-from monai_gpu.lowering.utility.lambdas import variables_of
-from monai_gpu.tracing.registry import PARENTS, kind_of
+from monai_gpu.lowering.utility.lambdas import LAMBDAS, variables_of
+from monai_gpu.tracing.registry import PARENTS, find, kind_of
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"monai", "monai_gpu", "torch", "numpy", "scipy"}
 _LIBRARIES |= {"torchvision", "torchio", "cucim"}
@@ -97,7 +97,9 @@ def draws_as_stock(parts: Sequence[Any]) -> bool:
 
 
 def holds_foreign_code(step: Any) -> bool:
-    """Whether `step` may call a function of the user's."""
+    """Whether `step` may call a function of the user's, other than one that is proven to be pure."""
+    if kind_of(step) in LAMBDAS and callable(find(step)):
+        return False
     return any(callable(part) and not is_library(part) for part in reach(step))
 
 

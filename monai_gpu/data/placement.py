@@ -19,12 +19,13 @@ from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.order import holds_foreign_code
-from monai_gpu.batch.steps import Mixing, bind, walk
+from monai_gpu.batch.steps import Mixing, bind, is_plain, walk
 from monai_gpu.data.datasets.endings import can_finish_a_part
 from monai_gpu.data.datasets.members import cached_steps, holds_in_memory, record_of
 from monai_gpu.data.datasets.seeding import draws, transforms_in
+from monai_gpu.lowering.utility.lambdas import variables_of
 from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.tracing.registry import has_users_lowering
+from monai_gpu.tracing.registry import has_users_lowering, kind_of
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
@@ -41,6 +42,8 @@ CROPS = (
 )
 _RESIZES = (mt.Resize, mt.Resized, mt.Spacing, mt.Spacingd, mt.SpatialResample, mt.ResampleToMatchd)
 _FITTED = (mt.SqueezeDim, mt.SqueezeDimd, mt.MaskIntensity, mt.MaskIntensityd, mt.ResampleToMatchd)
+_TAKE_ANY_CLASS = (mt.Lambda, mt.Lambdad, mt.RandLambda)  # RandLambdad hands its function a MetaTensor
+_GIVE_TENSORS = (*_READING, mt.LazyTransform, mt.EnsureType, mt.EnsureTyped, mt.ToTensor, mt.ToTensord)
 _TRIED_SIZE = 16
 
 
@@ -98,8 +101,24 @@ class Placer:
                     yield end, "the steps before it read the files"
                 elif not isinstance(leaf, Mixing) and (why := self._falls_back(leaf)):
                     yield end, f"{name_step(leaf)} cannot be fused: {why}"
+                elif kind_of(leaf) in _TAKE_ANY_CLASS and not self._gets_tensors(leaf, _opened(steps[:end])):
+                    yield end, f"{name_step(leaf)} may get NumPy arrays, which the copy would make tensors of"
             if is_part and not can_finish_a_part(step):
                 yield end, f"{name_step(step)} stays in the workers, to keep the parts of an item in line"
+
+    def _gets_tensors(self, leaf: Any, steps: list[Any]) -> bool:
+        """Whether `steps` before it make tensors of all its items, and none after those may make anything else."""
+        places = [place for place, step in enumerate(steps) if any(one is leaf for one in _leaves(step))]
+        keys = set(getattr(leaf, "keys", [None]))
+        for step in reversed(steps[: places[-1] + 1]):
+            leaves = [one for one in _leaves(step) if one is not leaf and not isinstance(one, _READING)]
+            if any(_gives_arrays(one) or self._falls_back(one) for one in leaves):
+                return False
+            if isinstance(step, _GIVE_TENSORS) and not isinstance(step, mt.Compose):
+                keys -= set(getattr(step, "keys", [None]))
+            if not keys:
+                return len(places) == 1
+        return False
 
     def _falls_back(self, step: Any) -> str | None:
         if id(step) not in self.tried:
@@ -109,6 +128,15 @@ class Placer:
 
 def _leaves(step: Any) -> list[Any]:
     return [one.transform for _, one in walk([bind(step)]) if one.children is None]
+
+
+def _opened(steps: Sequence[Any]) -> list[Any]:
+    return [one for step in steps for one in (_opened(step.transforms) if is_plain(step) else [step])]
+
+
+def _gives_arrays(step: Any) -> bool:
+    converter = getattr(step, "converter", step)
+    return isinstance(converter, mt.ToNumpy) or getattr(converter, "data_type", "tensor") != "tensor"
 
 
 def _after_shrinking(steps: Sequence[Any], start: int, end: int) -> tuple[int, str] | None:
@@ -147,6 +175,8 @@ def why_it_falls_back(step: Any) -> str | None:
         return bound.lowering
     if has_users_lowering(step):
         return None
+    if variables := variables_of(step):
+        return f"its function reads `{variables[0]}`, which each worker may have its own value of"
     if holds_foreign_code(step):
         return "it calls your own code"
     if isinstance(step, (*CROPS, *_FITTED)):  # a tiny image would not suit them
