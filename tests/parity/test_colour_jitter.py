@@ -61,6 +61,8 @@ AROUND = {
     "arrays after": lambda jitter: [mt.ToTensord("image"), jitter, mt.ToNumpyd("image")],
     "plain tensors": lambda jitter: [mt.FromMetaTensord("image"), jitter, mt.ToMetaTensord("image")],
     "plain arrays": lambda jitter: [mt.FromMetaTensord("image", "numpy"), jitter, mt.ToMetaTensord("image")],
+    "no metadata": lambda jitter: [mt.ToNumpyd("image"), jitter, mt.ToMetaTensord("image")],
+    "tracked already": lambda jitter: [jitter, mt.ToMetaTensord("image")],
     "patches": lambda jitter: [
         mt.FromMetaTensord("image"),
         mt.RandSpatialCropSamplesd("image", 7, 2),

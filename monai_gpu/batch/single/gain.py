@@ -31,10 +31,11 @@ def _kinds(names: str) -> list[type]:
 
 _SLICING = frozenset(
     _kinds("SpatialCrop CenterSpatialCrop RandSpatialCrop RandSpatialCropSamples CenterScaleCrop RandScaleCrop")
-    + _kinds("RandCropByPosNegLabel RandCropByLabelClasses")
+    + _kinds("RandCropByPosNegLabel RandCropByLabelClasses RandWeightedCrop")
 )
-_REARRANGING = frozenset(_kinds("AsChannelLast SplitDim ToNumpy"))
+_REARRANGING = frozenset(_kinds("AsChannelLast SplitDim ToNumpy FromMetaTensor ToMetaTensor"))
 _DISCRETE, _INVERTS = _kinds("AsDiscrete"), _kinds("Invert")
+_TORCHVISION = _kinds("TorchVision RandTorchVision")
 _RESAMPLING = frozenset(_kinds("Spacing SpatialResample Resize Rotate RandRotate Affine RandAffine Zoom RandZoom"))
 _PLUMBING = "Identity RandIdentity EnsureType ToTensor ToDevice CastToType SelectItems DeleteItems CopyItems SqueezeDim"
 # What fusing saves for each key: a fixed cost, and passes over its voxels.
@@ -55,7 +56,12 @@ _SAVINGS = (
     | dict.fromkeys(_kinds("Rotate RandRotate Affine RandAffine Zoom RandZoom GridDistortion"), (2.2, 10.0))
     | dict.fromkeys(_kinds("RandCropByPosNegLabel RandCropByLabelClasses"), (2.2, 10.0))
     | dict.fromkeys(_kinds("CropForeground"), (1.8, 3.0))
-    | dict.fromkeys(_kinds("RandCoarseDropout"), (-1.5, 0.0))
+    | dict.fromkeys(_kinds("RandCoarseDropout RandCoarseShuffle"), (-1.5, 0.0))
+    | dict.fromkeys(_kinds("RandSmoothFieldAdjustContrast RandSmoothFieldAdjustIntensity"), (-0.5, 0.0))
+    | dict.fromkeys(_kinds("RandSmoothDeform GridPatch RandGridPatch"), (0.0, 20.0))
+    | dict.fromkeys(_kinds("MedianSmooth"), (5.0, 500.0))
+    | dict.fromkeys(_kinds("RandWeightedCrop"), (5.0, 1.0))
+    | dict.fromkeys(_TORCHVISION, (-3.0, 0.0))
     | dict.fromkeys(_kinds("KeepLargestConnectedComponent FillHoles RandKSpaceSpikeNoise"), (0.0, 20.0))
     | dict.fromkeys(_kinds("Spacing SpatialResample ResampleToMatch"), (-1.5, 20.0))
     | dict.fromkeys(_kinds("LoadImage"), (-6.0, 10.0))
@@ -115,6 +121,8 @@ class Gain:
             fixed, passes = _SAVINGS.get(kind_of(transform), _GEOMETRIC if is_geometric else _OTHER)
             if kind_of(transform) in _DISCRETE and np.any(transform.argmax):  # which is slow in torch
                 passes = 100.0
+            if kind_of(transform) in _TORCHVISION and transform.name == "ColorJitter":
+                passes = 20.0
             if kind_of(transform) in _INVERTS and not inverse_gains(transform.transform):
                 fixed = passes = 0.0
             if not kind_of(transform).__module__.startswith("monai."):  # ours are fused when they run alone, too

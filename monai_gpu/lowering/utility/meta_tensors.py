@@ -1,59 +1,79 @@
-"""Moving metadata between MetaTensors and keys of its own. MONAI's steps do that, on stand-ins without voxels."""
+"""Moving metadata and history between MetaTensors and keys of their own."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import monai.transforms as mt
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from monai.utils import SpaceKeys
 from monai.utils.enums import PostFix
 
 from monai_gpu.core.ops import Measure
-from monai_gpu.core.rows import Each, each, listed
+from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.metadata import Metadata, copy_item
+from monai_gpu.tracing.history import Record, push, record
+from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.tracing.wrapping import wrap_rows
-from monai_gpu.utils.nested import map_leaves
-
-_ONE_VOXEL = torch.zeros((), dtype=torch.uint8, device="cpu")
+from monai_gpu.tracing.wrapping import written_histories
 
 
-def _stand_ins(volumes: Volumes, call: Call) -> list[Any]:
-    if any(type(entry.op) is Measure and entry.op.report for entry in volumes.ops):
-        call.context.settle(volumes, "its history holds statistics")
-    tensors = listed(each(_ONE_VOXEL.expand, volumes.shape), call.count)
-    return wrap_rows(tensors, volumes.metadata) if volumes.metadata else tensors
+def _names(key: Hashable) -> tuple[str, str]:
+    return PostFix.meta(str(key)), PostFix.transforms(str(key))
 
 
-@lowers(mt.FromMetaTensord, mt.ToMetaTensord)
-def move_metadata(t: Any, call: Call) -> None:
-    items, data = call.items(), call.group.data
-    names = [name(str(key)) for _, key, _ in items for name in (PostFix.meta, PostFix.transforms)]
-    if not all(type(item) is Volumes and (item.metadata or isinstance(t, mt.ToMetaTensord)) for _, _, item in items):
-        raise Decline("an item is no array of the class that it converts from")
-    if any(type(data.get(name)) is Volumes for name in names):
-        raise Decline("a key for metadata holds an array")
+def _record(t: Any, volumes: Volumes, call: Call) -> Record | None:
+    return record(call.header(t), each(lambda shape: shape[1:], volumes.shape))
+
+
+@lowers(mt.FromMetaTensord)
+def from_meta_tensor(t: Any, call: Call) -> None:
+    items = call.items()
+    if not all(type(item) is Volumes and item.metadata for _, _, item in items):
+        raise Decline("an item is no MetaTensor")
     call.context.end_runs(call.group.volumes())
-    columns = {key: _stand_ins(item, call) for _, key, item in items}
-    columns |= {name: map_leaves(copy_item, list(data[name])) for name in names if name in data}
-    rows = each(t, Each({name: column[row] for name, column in columns.items()} for row in range(call.count)))
-    for _, key, _ in items:
-        if len(set(forms := [np.shape(getattr(row[key], "affine", ())) for row in rows])) > 1:
+    for slot, key, item in items:
+        if any(type(entry.op) is Measure and entry.op.report for entry in item.ops):
+            call.context.settle(item, "its history holds statistics")
+        push(item, _record(t, call.volumes(slot, key, item), call))
+        (for_meta, for_history), metadata, item.metadata = _names(key), item.metadata, None
+        affines = metadata.current_affines()
+        rows = zip(metadata.current_metas(affines), map(torch.from_numpy, affines), strict=True)
+        call.put(for_meta, Each({**meta, "affine": affine} for meta, affine in rows))
+        call.put(for_history, Each(written_histories(metadata)))
+        if not t.as_tensor_output[slot]:
+            as_arrays(item, call.context)
+
+
+def _metadata(metas: Each, volumes: Volumes) -> Metadata:
+    """What `MetaTensor(image, meta=meta)` makes of each row. The first shows what this version of MONAI adds."""
+    like = vars(MetaTensor(torch.empty(first(volumes.shape), device="meta"), meta=dict(metas[0])))
+    return Metadata.of(Each({**like, "_meta": {"space": SpaceKeys.RAS, **meta}} for meta in metas), MetaTensor)
+
+
+@lowers(mt.ToMetaTensord)
+def to_meta_tensor(t: Any, call: Call) -> None:
+    items, data = call.items(), call.group.data
+    for _, key, item in items:
+        metas, histories = (data.get(name, Each()) for name in _names(key))
+        if type(item) is not Volumes or Volumes in (type(metas), type(histories)):
+            raise Decline("an item is no array, or its metadata or history is one")
+        if set(map(type, metas)) - {dict} or set(map(type, histories)) - {list}:
+            raise Decline("its metadata is no dictionary, or its history no list")
+        if metas and type(forms := shared(Each(np.shape(meta.get("affine")) for meta in metas))) is Each:
             raise Uneven(forms)
     for slot, key, item in items:
-        volumes, results = call.volumes(slot, key, item), [row[key] for row in rows]
-        is_tracked = type(results[0]) is MetaTensor
-        volumes.metadata = Metadata.of(Each(map(vars, results)), MetaTensor) if is_tracked else None
-        if isinstance(results[0], np.ndarray):
-            as_arrays(volumes, call.context)
-    for name in names:
-        if name in rows[0]:
-            data[name] = Each(row[name] for row in rows)
-        else:
-            data.pop(name, None)
+        metas, histories = (data.pop(name, None) for name in _names(key))
+        was_tracked, volumes = bool(item.metadata), call.volumes(slot, key, item)
+        if metas or not was_tracked:
+            volumes.metadata = _metadata(Each(listed(metas or {}, call.count)), volumes)
+        assert volumes.metadata is not None
+        volumes.metadata.replace_history(histories or [])
+        if not was_tracked:  # else MONAI notes itself in the history that it then replaces
+            push(volumes, _record(t, volumes, call))
