@@ -13,6 +13,8 @@ import monai.data as md
 import monai.transforms as mt
 import numpy as np
 import torch
+from monai.apps.detection.transforms import dictionary as dt
+from monai.utils import ensure_tuple
 
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
@@ -39,11 +41,17 @@ CROPS = (
         for name in ("SpatialCropSamples", "WeightedCrop", "CropByPosNegLabel", "CropByLabelClasses", "GridPatch")
         for form in ("", "d")
     ),
+    dt.RandCropBoxByPosNegLabeld,
 )
 _RESIZES = (mt.Resize, mt.Resized, mt.Spacing, mt.Spacingd, mt.SpatialResample, mt.ResampleToMatchd)
 _FITTED = (mt.SqueezeDim, mt.SqueezeDimd, mt.MaskIntensity, mt.MaskIntensityd, mt.ResampleToMatchd)
 _TAKE_ANY_CLASS = (mt.Lambda, mt.Lambdad, mt.RandLambda)  # RandLambdad hands its function a MetaTensor
 _GIVE_TENSORS = (*_READING, mt.LazyTransform, mt.EnsureType, mt.EnsureTyped, mt.ToTensor, mt.ToTensord)
+_POINTS = tuple(
+    getattr(mt, name + form)
+    for name in ("ApplyTransformToPoints", "ConvertBoxToPoints", "ConvertPointsToBoxes")
+    for form in ("", "d")
+)
 _TRIED_SIZE = 16
 
 
@@ -179,7 +187,7 @@ def why_it_falls_back(step: Any) -> str | None:
         return f"its function reads `{variables[0]}`, which each worker may have its own value of"
     if holds_foreign_code(step):
         return "it calls your own code"
-    if isinstance(step, (*CROPS, *_FITTED)):  # a tiny image would not suit them
+    if isinstance(step, (*CROPS, *_FITTED, *_POINTS)):  # a tiny image would not suit them
         return None
     reasons = []
     for channels, rank in itertools.product((1, 3, 2, 4), (3, 2)):
@@ -191,6 +199,10 @@ def why_it_falls_back(step: Any) -> str | None:
         except Exception:  # it is not made for such an image, which says nothing
             continue
     return reasons[0] if reasons else None
+
+
+def _keys(step: Any, name: str) -> tuple[Any, ...]:
+    return ensure_tuple(getattr(step, name, ()))
 
 
 def _try(step: Any, shape: tuple[int, ...]) -> None:
@@ -206,7 +218,12 @@ def _try(step: Any, shape: tuple[int, ...]) -> None:
     if getattr(twin, "prob", 0):
         twin.prob = 1.0
     named = [value for name, value in vars(step).items() if name.endswith("_key") and isinstance(value, str)]
-    sample = {key: image() for key in (*step.keys, *named)} if isinstance(step, mt.MapTransform) else image()
+    sample: Any = {key: image() for key in (*step.keys, *named)} if isinstance(step, mt.MapTransform) else image()
+    if type(step).__module__ == dt.__name__:
+        sample |= {key: image() for name in ("box_ref_image_keys", "box_mask_keys") for key in _keys(step, name)}
+        box = torch.tensor([[2.0, 8]]).repeat_interleave(len(shape) - 1, 1)
+        sample |= dict.fromkeys(_keys(step, "box_keys") or step.keys, box)
+        sample |= dict.fromkeys(_keys(step, "label_keys"), torch.ones(1))
     engine = Engine(Options(backend="torch"))
     engine.tracer.watch = watch
     with warnings.catch_warnings():
