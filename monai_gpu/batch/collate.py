@@ -195,6 +195,7 @@ class Collator:
                 "A batch needs samples of equal size: end the chain with a crop or a pad, turn only planes that are "
                 "square, or load with collate_fn=pad_list_data_collate."
             )
+            fix += "" if parts[0].channels else " Boxes and their labels need collate_fn=no_collation."
         return f"{_subject(key)} cannot be batched: {state(0)}, but {state(other)}. {fix}"
 
     def _origin(self, part: Volumes, key: Hashable) -> str:

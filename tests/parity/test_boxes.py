@@ -217,6 +217,11 @@ def test_a_long_way_through_masks_gives_the_boxes_of_the_finished_masks():
         assert (sample["box"].tolist(), sample["label"].tolist()) == (boxes.tolist(), labels.tolist())
 
 
+def test_stacking_unequal_numbers_of_boxes_names_the_fix():
+    with pytest.raises(RuntimeError, match=r"'box' cannot be batched.*collate_fn=no_collation"):
+        monai_gpu.BatchCompose([mt.CenterSpatialCropd("image", 8)])(cases(2))
+
+
 def test_a_box_beyond_the_image_gives_monais_error():
     samples = [sample | {"box": sample["box"] + 30} for sample in cases(2)]
     with pytest.raises(ValueError, match=r"larger than the image(.|\n)*sample 0"):
