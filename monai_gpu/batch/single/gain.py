@@ -41,7 +41,7 @@ _PLUMBING = "Identity RandIdentity EnsureType ToTensor ToDevice CastToType Selec
 # What fusing saves for each key: a fixed cost, and passes over its voxels.
 _GEOMETRIC, _OTHER = (1.8, 1.0), (0.5, 2.0)
 _SAVINGS = (
-    dict.fromkeys(_kinds(_PLUMBING + " EnsureChannelFirst RandGibbsNoise GibbsNoise"), (0.0, 0.0))
+    dict.fromkeys(_kinds(_PLUMBING + " EnsureChannelFirst RandGibbsNoise GibbsNoise BoundingRect"), (0.0, 0.0))
     | dict.fromkeys(_kinds("ShiftIntensity RandShiftIntensity RandScaleIntensity Activations"), (0.5, 1.0))
     | dict.fromkeys(_kinds("ScaleIntensityRange"), (0.8, 3.0))
     | dict.fromkeys(_kinds("NormalizeIntensity RandAdjustContrast AdjustContrast"), (-0.5, 3.0))
@@ -62,7 +62,7 @@ _SAVINGS = (
     | dict.fromkeys(_kinds("MedianSmooth"), (5.0, 500.0))
     | dict.fromkeys(_kinds("RandWeightedCrop"), (5.0, 1.0))
     | dict.fromkeys(_TORCHVISION, (-3.0, 0.0))
-    | dict.fromkeys(_kinds("KeepLargestConnectedComponent FillHoles RandKSpaceSpikeNoise"), (0.0, 20.0))
+    | dict.fromkeys(_kinds("KeepLargestConnectedComponent FillHoles RandKSpaceSpikeNoise ComputeHoVerMaps"), (0.0, 20.0))
     | dict.fromkeys(_kinds("Spacing SpatialResample ResampleToMatch"), (-1.5, 20.0))
     | dict.fromkeys(_kinds("LoadImage"), (-6.0, 10.0))
     | dict.fromkeys(_INVERTS, (5.0, 20.0))
