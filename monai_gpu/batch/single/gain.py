@@ -62,7 +62,9 @@ _SAVINGS = (
     | dict.fromkeys(_kinds("MedianSmooth"), (5.0, 500.0))
     | dict.fromkeys(_kinds("RandWeightedCrop"), (5.0, 1.0))
     | dict.fromkeys(_TORCHVISION, (-3.0, 0.0))
-    | dict.fromkeys(_kinds("KeepLargestConnectedComponent FillHoles RandKSpaceSpikeNoise ComputeHoVerMaps"), (0.0, 20.0))
+    | dict.fromkeys(
+        _kinds("KeepLargestConnectedComponent FillHoles RandKSpaceSpikeNoise ComputeHoVerMaps"), (0.0, 20.0)
+    )
     | dict.fromkeys(_kinds("Spacing SpatialResample ResampleToMatch"), (-1.5, 20.0))
     | dict.fromkeys(_kinds("LoadImage"), (-6.0, 10.0))
     | dict.fromkeys(_INVERTS, (5.0, 20.0))

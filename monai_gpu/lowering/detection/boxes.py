@@ -12,7 +12,7 @@ from monai.data.box_utils import standardize_empty_box
 from monai_gpu.core.rows import Each, each
 from monai_gpu.lowering.detection import host
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, kind_of, lowers
 
 
 def _box_keys(call: Call) -> list[Any]:
@@ -31,7 +31,7 @@ def standardize_empty_box_d(t: Any, call: Call) -> None:
 @lowers(dt.ConvertBoxModed, dt.ConvertBoxToStandardModed)
 def convert_box_mode(t: Any, call: Call) -> None:
     c = t.converter
-    extra = {"src": c.src_mode, "dst": c.dst_mode} if type(t) is dt.ConvertBoxModed else {"mode": c.mode}
+    extra = {"src": c.src_mode, "dst": c.dst_mode} if kind_of(t) is dt.ConvertBoxModed else {"mode": c.mode}
     for key in _box_keys(call):
         host.change(call, key, c)
         host.note(call, key, call.header(t), extra)
@@ -46,7 +46,7 @@ def affine_box(t: Any, call: Call) -> None:
         raise Decline("its image has no affine")
     pairs = each(lambda meta: t.extract_affine({t.box_ref_image_keys: None, t.image_meta_key: meta}), metas)
     to_world, to_image = map(Each, zip(*pairs, strict=True))
-    forth, back = (to_image, to_world) if type(t) is dt.AffineBoxToImageCoordinated else (to_world, to_image)
+    forth, back = (to_image, to_world) if kind_of(t) is dt.AffineBoxToImageCoordinated else (to_world, to_image)
     for key in keys:
         host.change(call, key, AffineBox(), forth)
         host.note(call, key, call.header(t), {"affine": back})

@@ -12,7 +12,7 @@ from monai_gpu.core.rows import Each, each
 from monai_gpu.lowering.detection import host
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.reading import trace
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, kind_of, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 
@@ -59,6 +59,6 @@ def convert(t: Any, call: Call) -> None:
 
 @lowers(mt.ConvertBoxToPointsd, mt.ConvertPointsToBoxesd)
 def convert_d(t: Any, call: Call) -> None:
-    name = t.point_key if type(t) is mt.ConvertBoxToPointsd else t.box_key
+    name = t.point_key if kind_of(t) is mt.ConvertBoxToPointsd else t.box_key
     for converted in [_converted(call, key, t.converter) for _, key in call.keys or ()]:
         call.put(name, converted)

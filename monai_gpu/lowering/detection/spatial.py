@@ -20,7 +20,7 @@ from monai_gpu.lowering.spatial.resizes import spread, zoom_image, zooming_of
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks, require_even
 from monai_gpu.tracing.history import nest, push, push_skipped, record, temporary
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, kind_of, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 _BOX = {"type": "box_key"}
@@ -42,7 +42,7 @@ def _boxes(t: Any, call: Call) -> list[tuple[Any, Any]]:
 @lowers(dt.FlipBoxd)
 @lowers(dt.RandFlipBoxd, needs="_do_transform")
 def flip_box(t: Any, call: Call) -> None:
-    given, is_random, boxes = t.flipper.spatial_axis, type(t) is dt.RandFlipBoxd, _boxes(t, call)
+    given, is_random, boxes = t.flipper.spatial_axis, kind_of(t) is dt.RandFlipBoxd, _boxes(t, call)
     images = [(image, spatial_axes(given, image.rank)) for image in _images(t, call)]
     fired, header = draws.gate(t, call.count) if is_random else draws.everyone(call.count), call.header(t)
     for image, axes in images:
