@@ -30,16 +30,28 @@ def _range(batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return low, batch.amax(axes, keepdim=True) - low
 
 
-def _enlarge(options: dict[str, Any], fields: torch.Tensor) -> torch.Tensor:
+def _by_area(size: Shape, fields: torch.Tensor) -> torch.Tensor:
+    """What `interpolate` gives where no axis shrinks, many times quicker on the CPU. A voxel meets one cell or two."""
+    for axis, length in reversed(list(enumerate(size, 2))):
+        edges = torch.arange(length + 1, device=fields.device) * fields.shape[axis]
+        first, last = fields.index_select(axis, edges[:-1] // length), (edges[1:] - 1) // length
+        fields = first.add_(fields.index_select(axis, last)).mul_(0.5)
+    return fields
+
+
+def _enlarge(resize: Enlarge, fields: torch.Tensor) -> torch.Tensor:
     """Each field keeps its range."""
-    large = interpolate(fields, recompute_scale_factor=False, **options)
+    large = resize(fields)
     (low, span), (reached, reached_span) = _range(fields), _range(large)
     return large.sub_(reached).div_(reached_span).mul_(span).add_(low)
 
 
 def _enlarging(field: Any, mode: Any) -> Enlarge:
     mode = look_up_option(mode, InterpolateMode).value
-    return partial(_enlarge, {"scale_factor": field.spatial_zoom, "mode": mode, "align_corners": field.align_corners})
+    if mode == "area" and field.align_corners is None and min(field.spatial_zoom) >= 1:
+        return partial(_enlarge, partial(_by_area, field.spatial_size))
+    options = {"mode": mode, "align_corners": field.align_corners, "recompute_scale_factor": False}
+    return partial(_enlarge, partial(interpolate, scale_factor=field.spatial_zoom, **options))
 
 
 def _size_of(field: Any) -> Shape:
@@ -65,7 +77,7 @@ def _own(t: Any, name: str, image: Volumes, default: Any) -> Any:
 
 
 def _scale(enlarge: Enlarge, images: torch.Tensor, fields: torch.Tensor) -> torch.Tensor:
-    return images * enlarge(fields).to(images.dtype)
+    return images.mul_(enlarge(fields).to(images.dtype))
 
 
 def _bend(enlarge: Enlarge, images: torch.Tensor, fields: torch.Tensor) -> torch.Tensor:

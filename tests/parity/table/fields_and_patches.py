@@ -28,6 +28,7 @@ def grid(name, reads_back=False, batches=True, **arguments):
 ROWS = [
     intensity("RandSmoothFieldAdjustIntensity", **FIELD),
     intensity("RandSmoothFieldAdjustIntensity", torch.float64, **FIELD, mode=SMOOTH, align_corners=True, pad=1),
+    intensity("RandSmoothFieldAdjustContrast", **FIELD, pad=8),
     intensity("RandSmoothFieldAdjustContrast", **FIELD, mode=SMOOTH, gamma=(0.25, 3)),
     Row("RandSmoothDeform", {**FIELD, "pad": 1, "def_range": 0.2, "grid_padding_mode": "zeros"}),
     Row(
