@@ -45,7 +45,7 @@ def time_loader(trial: Trial, seconds: float, deadline: float = math.inf, stock:
             started, batch = perf_counter(), None
             for batch in itertools.islice(loader, count) if trial.is_stream else loader:
                 batch = copy_to_device(batch, trial.device) if stock and trial.device.type != "cpu" else batch
-                if (len(times) + 1) % stride == 0 and (len(times) < stride or len(times) + stride >= count):
+                if len(times) + 1 in (stride, count):  # the two times that the pace is taken from
                     synchronize(trial.device)
                 times.append(perf_counter() - started)
                 if perf_counter() > deadline:

@@ -37,16 +37,19 @@ def open_source(args: argparse.Namespace, scratch: Path) -> Any:
         return None if items is None else md.Dataset(items, read_chain(args.configs, args.id, args.set))
     if items is not None:
         _set_items(parser, name, items, where)
+    empty = f"{where}: '{name}' has no items; say where they are with --set dataset_dir=DIR or --datalist"
     try:
         source = _build_unfilled(parser, name, where, scratch)
     except InputError as error:
+        if "num_samples=0" in str(error):  # from the sampler of a loader that shuffles
+            raise NoDataError(empty) from error
         hint = "; if its data is elsewhere, use --set or --datalist" if items is None else ""
         raise NoDataError(f"{str(error).rstrip('.,')}{hint}") from error
     if not isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader):
         raise InputError(f"{where}: '{name}' is a {type(source).__name__}, not a loader or a dataset")
     dataset = source.dataset if isinstance(source, torch.utils.data.DataLoader) else source
     if not isinstance(dataset, torch.utils.data.IterableDataset) and not len(dataset):  # type: ignore[arg-type]
-        raise NoDataError(f"{where}: '{name}' has no items; say where they are with --set or --datalist")
+        raise NoDataError(empty)
     print(f"Data: '{name}' of {where} (a config is code: use only those you trust)", flush=True)
     return source
 
@@ -111,10 +114,9 @@ def _followed(parser: ConfigParser, name: str) -> str:
 
 
 def _set_items(parser: ConfigParser, name: str, items: list[Any], where: str) -> None:
-    for _ in _components(parser.get()):  # which bounds the depth
-        if isinstance(node := parser.get(name), dict) and "dataset" in node:
-            name = _followed(parser, f"{name}::dataset")
-    if not (isinstance(node := parser.get(name), dict) and "data" in node):
+    if isinstance(node := parser.get(name), dict) and str(node.get("_target_")).endswith("Loader"):
+        node = parser.get(name := _followed(parser, f"{name}::dataset"))
+    if not (isinstance(node, dict) and "data" in node):
         raise InputError(f"{where}: '{name}' has no argument `data` for --datalist to replace; use --set")
     # As an expression, since MONAI would make a component of every entry, and take "@a.png" for a reference.
     parser.globals["_monai_gpu_items"] = items
