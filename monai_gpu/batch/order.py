@@ -44,9 +44,10 @@ class Order:
         self._falling_back = [
             place
             for place, step in enumerate(self._leaves)
-            if not (callable(step.lowering) or step.mixes) or draws_as_stock(reached[place])
+            if not (callable(step.lowering) or step.mixes)
+            or draws_as_stock(reached[place])
+            or kind_of(step.transform) in LAMBDAS
         ]
-        self._reading = {place for place, step in enumerate(self._leaves) if variables_of(step.transform)}
 
     def turns(self, steps: Sequence[Step], images: int = 1) -> slice:
         """Those of `steps` through which samples, which are tuples of so many `images`, must take turns.
@@ -62,8 +63,11 @@ class Order:
 
     def _tied(self, images: int) -> set[int]:
         """The identities of the transforms that may share state."""
-        states, unseen = self._states.copy(), {}
+        states, unseen, pure = self._states.copy(), {}, []
         for place in self._falling_back:
+            if _is_pure(self._leaves[place].transform):
+                pure.append(place)
+                continue
             parts = list(reach(self._leaves[place].transform))
             if len(parts) > _MOST_PARTS:
                 return {id(step.transform) for step in self._leaves}
@@ -75,8 +79,9 @@ class Order:
         for place in unseen:
             if sharing := {other for other, own in enumerate(states) if other != place and own.keys() & states[place]}:
                 tied |= sharing | {place}
-            if self._reading and holds_foreign_code(self._leaves[place].transform):  # which may assign to variables
-                tied |= self._reading | {place}
+            reading = {other for other in pure if variables_of(self._leaves[other].transform)}
+            if reading and holds_foreign_code(self._leaves[place].transform):  # which may assign to those
+                tied |= reading | {place}
         return {id(self._leaves[place].transform) for place in tied}
 
 
@@ -98,9 +103,11 @@ def draws_as_stock(parts: Sequence[Any]) -> bool:
 
 def holds_foreign_code(step: Any) -> bool:
     """Whether `step` may call a function of the user's, other than one that is proven to be pure."""
-    if kind_of(step) in LAMBDAS and callable(find(step)):
-        return False
-    return any(callable(part) and not is_library(part) for part in reach(step))
+    return not _is_pure(step) and any(callable(part) and not is_library(part) for part in reach(step))
+
+
+def _is_pure(step: Any) -> bool:
+    return kind_of(step) in LAMBDAS and callable(find(step))
 
 
 def _states(parts: list[Any]) -> dict[int, Any]:

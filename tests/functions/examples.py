@@ -18,6 +18,7 @@ POINTWISE = [
     *("x.long().float() / 2", "x.bool().float()", "x.numpy() * 0.5"),
 ]
 OTHERS = [
+    *("torch.where(x > 1, torch.tensor(1.0), torch.tensor(0.0))", "x * torch.tensor(0.5, dtype=torch.float64)"),
     *("x", "x.float()", "x.to(dtype=torch.half)", "x.clone()", "x[0:1]", "x[[1, 0]]", "x[[0], ..., ::2]", "x[None]"),
     *("x[0]", "x[:, 1:-1]", "x[..., :1].squeeze(-1)", "x.unsqueeze(-1)", "x[:1].squeeze()", "x.transpose(1, 2)"),
     *("np.expand_dims(x[0], axis=0)", "np.moveaxis(x, 0, -1)", "x[:1].repeat(3, *[1] * (x.ndim - 1))", "x.flip(-1)"),

@@ -121,7 +121,7 @@ UNFUSED = {
     "picks voxels by their values": lambda x: x[x > -100],
     "array of which it has a view": writes_through_a_view,
     "writes to an array": returns_an_earlier_view,
-    "an array of its own": lambda x: x * torch.tensor(2.0),
+    "an array of its own": lambda x: x * torch.tensor([2.0]),
     "returns a Tensor of its own": lambda x: torch.tensor([1, 2]),
     "`relu` in a way": lambda x: torch.nn.functional.relu(x, inplace=True),
 }
@@ -171,6 +171,38 @@ def test_a_variable_that_another_step_sets_for_each_sample():
         return sample
 
     check_parity(lambda: [note, mt.Lambdad("image", lambda x: x + shift)], SAMPLES, seeds=(0,), strict=False)
+
+
+def test_functions_that_are_given_state_later_take_turns():
+    def run(function):
+        random.seed(0)
+        return function(SAMPLES)
+
+    steps = [mt.Lambdad("image", abs), mt.Lambdad("label", abs)]
+    ours = BatchCompose(steps)
+    ours(SAMPLES)
+    for step in steps:
+        step.func = (lambda x: x + random.random(),)
+    assert_same(run(ours), run(partial(stock_batch, mt.Compose(steps))))
+
+
+def test_steps_after_a_change_of_axes():
+    def steps():
+        resize, turn = mt.Resized(KEYS, (8, 8), mode="nearest"), mt.RandRotate90d(KEYS, 0.5)
+        return [mt.Lambdad(KEYS, lambda x: x.squeeze(-1)), resize, turn, mt.Lambdad(KEYS, lambda x: x[0][None])]
+
+    check_parity(steps, [scan((6, 7 + seed, 1), seed) for seed in range(3)], seeds=(0,), inverse=True)
+
+
+def test_a_loop_over_many_classes():
+    def renumber(label):
+        result = torch.zeros_like(label)
+        for number in range(40):
+            label[label == number + 50] = number
+            result[label == number] = 40 - number
+        return result
+
+    check_parity(lambda: [mt.Lambdad(KEYS, renumber)], SAMPLES, seeds=(0,))
 
 
 def test_an_error_is_the_functions_own():

@@ -173,6 +173,8 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
             raise Decline("its function picks voxels by their values, or converts one array to be like another")
         record = _convert if name in calls.CONVERSIONS else partial(_rearrange, in_numpy)
         return record(name, function, arguments[0], *copy.deepcopy((arguments[1:], keywords)))
+    arguments, keywords = map_leaves(partial(_with_constant, given[0].node), (arguments, keywords))
+    given = _stand_ins((arguments, keywords))
     if not all(type(one) in (StandIn, type) or is_plain(one) for one in leaves((arguments, keywords))):
         raise Decline("its function computes with an array of its own")
     examples, named = _with(StandIn.example, (arguments, keywords))
@@ -203,6 +205,16 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
         raise Decline(f"its function calls `{name}` in a way that has no fused form")
     _try_in_torch(node, result.shape)
     return StandIn(node, kind)
+
+
+def _with_constant(like: Node, operand: Any) -> Any:
+    """A stand-in for an `operand` such as `torch.tensor(1.0)`, which is made on the device of `like`."""
+    if type(operand) is not torch.Tensor or operand.ndim or operand.requires_grad or not operand.is_cpu:
+        return operand
+    node = Node(
+        "constant", (), operand.dtype, torch.Tensor.new_full, (like, (), operand.item()), {"dtype": operand.dtype}
+    )
+    return StandIn(node, torch.Tensor)
 
 
 def _form(name: str, result: Any) -> tuple[type, torch.dtype]:
