@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate, default_convert
 
 from monai_gpu.data.datasets.cuts import Placing
 from monai_gpu.data.device.tail import DeviceTransform
@@ -57,6 +58,9 @@ class DataLoader(ThreadDataLoader):
         memory_format: torch.memory_format | None = None,
         **kwargs: Any,
     ) -> None:
+        if kwargs.get("collate_fn", ...) is None:  # MONAI leaves this to torch
+            batches = kwargs.get("batch_size", 1) is not None or kwargs.get("batch_sampler") is not None
+            kwargs["collate_fn"] = default_collate if batches else default_convert
         super().__init__(
             dataset, buffer_size, buffer_timeout, repeats, use_thread_workers, num_workers=num_workers, device=device,
             device_transform=device_transform, device_cache=device_cache, lazy=lazy, strict=strict, backend=backend,

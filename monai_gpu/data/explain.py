@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from monai.utils import get_seed
 from torch.utils.data import IterableDataset
 
 from monai_gpu.batch.explain import explain_chain
@@ -59,7 +60,13 @@ def _head_lines(member: Any, ending: Ending) -> list[str]:
     for head in ending.chains:
         steps = [one for one in head.transforms if getattr(one, "func", one) not in (copy_windows, Unfinished)]
         lines += [f"  {name_step(step)}{'  [cached]' if k < cached else ''}" for k, step in enumerate(steps)]
-    return lines or ["  (no steps)"]
+    lines = lines or ["  (no steps)"]
+    if ending.reseeds and get_seed() is not None:
+        lines.append(
+            "Every item gets the same draws, as in MONAI: after set_determinism, `if self.transform:` seeds a Compose "
+            "anew. Write `if self.transform is not None:`."
+        )
+    return lines
 
 
 def _peek(split: SplitDataset, member: Any, batch_size: int) -> Response:
@@ -83,8 +90,8 @@ def _tail_lines(maker: BatchMaker, response: Response) -> list[str]:
     if maker.tails and (items := [item for item in response.items or () if item.sample is not None]):
         by_tail: dict[Any, Rows] = rows_by_tail(items) or {items[0].tail: [(0, item.sample) for item in items]}
         for tail, rows in by_tail.items():
-            samples = [sample for _, sample in rows]
-            chain = maker.chain_for(tail, samples).compose
+            bound, samples = maker.chain_for(tail, [sample for _, sample in rows])
+            chain = bound.compose
             plan = explain_chain(chain, partial(Samples.of, samples, bool(chain.map_items)), maker.options)
             if tail is not None and (reason := maker.tails[tail].cut.reason):
                 lines.append(f"The boundary is here, because {reason}.")

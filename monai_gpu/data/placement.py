@@ -23,7 +23,7 @@ from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.order import holds_foreign_code
 from monai_gpu.batch.steps import Mixing, bind, is_plain, walk
 from monai_gpu.data.datasets.endings import can_finish_a_part
-from monai_gpu.data.datasets.members import cached_steps, holds_in_memory, record_of
+from monai_gpu.data.datasets.members import cached_steps, holds_in_memory
 from monai_gpu.data.datasets.seeding import draws, transforms_in
 from monai_gpu.lowering.utility.lambdas import variables_of
 from monai_gpu.tracing.clone import clone_chain
@@ -73,12 +73,12 @@ class Placer:
 
     def __call__(self, dataset: Any, chain: mt.Compose, is_part: bool) -> tuple[int, str] | None:
         steps, cached = chain.transforms, cached_steps(dataset)
-        if isinstance(dataset, md.Dataset) and len(dataset) and isinstance(record_of(dataset, 0), tuple):
-            return None  # MONAI runs the chain on each part of a tuple, and a tail on its images alone
         latest, needs_it = self._latest(steps)
         bounds = [(cached, "the steps before it are cached")] if cached else []
         bounds += [bound for bound in self._bounds(steps, is_part) if bound[0] <= latest]
         start, reason = max(bounds, default=(0, "every step is fused"), key=lambda bound: bound[0])
+        while cached < start < latest and _is_lazy(steps[start - 1], chain) and _is_lazy(steps[start], chain):
+            start, reason = start + 1, f"{name_step(steps[start])} shares a resampling with a step that cannot be fused"
         in_memory = self.skips_workers and start == cached and holds_in_memory(dataset)
         if in_memory:
             reason += ", and the items are in memory, from where only the windows that crops need are read"
@@ -145,6 +145,10 @@ def _opened(steps: Sequence[Any]) -> list[Any]:
 def _gives_arrays(step: Any) -> bool:
     converter = getattr(step, "converter", step)
     return isinstance(converter, mt.ToNumpy) or getattr(converter, "data_type", "tensor") != "tensor"
+
+
+def _is_lazy(step: Any, chain: mt.Compose) -> bool:
+    return isinstance(step, mt.LazyTrait) and bool(step.lazy if chain.lazy is None else chain.lazy)
 
 
 def _after_shrinking(steps: Sequence[Any], start: int, end: int) -> tuple[int, str] | None:

@@ -4,6 +4,7 @@ import time
 
 import monai.data as md
 import monai.transforms as mt
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset
@@ -130,3 +131,39 @@ def test_one_warning_if_a_step_after_an_explicit_boundary_limits_it(recwarn):
     loader = DataLoader(dataset(8, tail=[mt.Lambdad("x", lambda x: time.sleep(0.05) or x)]))
     assert draws(loader) + draws(loader) == [0] * 16
     assert [str(warning.message)[:30] for warning in recwarn] == ["Lambdad(x) limits this loader."]
+
+
+def same_as_monai(data, **options):
+    loader = DataLoader(data, batch_size=3, device="cpu", generator=seeded(), **options)
+    assert_same(list(loader), stock_epoch(data, batch_size=3, num_workers=1, **options))
+
+
+def test_steps_take_each_part_of_a_tuple_as_in_monai():
+    images, masks = ([one[key] for one in volumes()] for key in KEYS)
+    same_as_monai(md.Dataset(list(zip(images, masks, strict=True)), mt.RandFlip(0.5, 0)))
+    same_as_monai(md.Dataset(md.ZipDataset([images, masks]), mt.RandFlip(0.5, 0)))
+    same_as_monai(md.Dataset(volumes(), [lambda sample: (sample, dict(sample)), flip()]))
+
+
+@pytest.mark.parametrize("last", [[], [own()]], ids=["fused", "not fused"])
+def test_a_collate_fn_gets_the_numpy_arrays_that_no_step_names(last):
+    def collate(samples):
+        boxes = np.concatenate([sample["boxes"].astype(np.int64) for sample in samples])
+        return torch.stack([sample["image"] for sample in samples]), torch.from_numpy(boxes)
+
+    records = [one | {"boxes": np.full((k + 1, 6), k + 0.5)} for k, one in enumerate(volumes())]
+    same_as_monai(data := md.Dataset(records, [flip(), *last]), collate_fn=collate)
+    assert all(part.is_meta for part in next(iter(DataLoader(data, batch_size=3, device="meta", collate_fn=collate))))
+
+
+def test_a_collate_fn_of_none_is_torchs():
+    same_as_monai(md.Dataset(volumes(), [crop(), flip()]), collate_fn=None)
+
+
+def test_a_lazy_step_that_cannot_be_fused_keeps_the_lazy_steps_after_it():
+    class Turned(mt.RandRotated):
+        pass
+
+    steps = [Turned(KEYS, 0.3, prob=1.0), mt.RandRotated(KEYS, 0.3, prob=1.0), shift("image")]
+    same_as_monai(data := md.Dataset(volumes(), mt.Compose(steps, lazy=True)))
+    assert DataLoader(data, device="cpu")._split().cuts[0].start == 2

@@ -30,6 +30,7 @@ class Cut:
         reason: why there, if the loader chose.
         is_part: whether its result is only a part of an item.
         copies: whether the dataset may reuse the arrays that it gives the chain.
+        reseeds: whether an item's seed is for the flattened chain.
     """
 
     chain: Compose
@@ -38,10 +39,12 @@ class Cut:
     reason: str | None = None
     is_part: bool = False
     copies: bool = False
+    reseeds: bool = False
 
     def head(self, steps: Sequence[Any], number: int) -> tuple[Any, ...]:
         """What the dataset runs of a clone's `steps`, if this is the cut with that `number`."""
-        ending = [copy_windows] * self.copies + [partial(Unfinished, tail=number)] * self.is_part
+        copies = self.copies and self.start < len(self.chain.transforms)  # a step more would make a list of a tuple
+        ending = [copy_windows] * copies + [partial(Unfinished, tail=number)] * self.is_part
         return (*viewing_last(steps[: self.start]), *ending)
 
 
@@ -52,15 +55,16 @@ def cuts_of(dataset: Any, placing: Placing | None, any_dataset: bool) -> tuple[E
     else:
         ending = ending_of(dataset) if any_dataset else Ending()
     cuts, is_part = [], ending.whole is None
+    cut = partial(Cut, is_part=is_part, copies=ending.copies, reseeds=ending.reseeds)
     for chain in ending.chains:
         start = next((index for index, step in enumerate(chain.transforms) if isinstance(step, Boundary)), None)
         if start is not None:
             _check_cache_ends_in_head(dataset, start)
             if odd := [step for step in chain.transforms[start:] if is_part and not can_finish_a_part(step)]:
                 return Ending(unsure=f"{name_step(odd[0])} could put the parts of an item out of line"), []
-            cuts.append(Cut(chain, start, is_part=is_part, copies=ending.copies))
+            cuts.append(cut(chain, start))
         elif placing and not _holds_boundary(chain) and (placed := placing(dataset, chain, is_part)):
-            cuts.append(Cut(chain, placed[0], reason=placed[1], is_part=is_part, copies=ending.copies))
+            cuts.append(cut(chain, placed[0], reason=placed[1]))
     return ending, cuts
 
 

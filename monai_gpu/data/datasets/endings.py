@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import monai.data as md
-import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
 from monai_gpu.batch.steps import bind, is_plain, walk
@@ -19,8 +17,6 @@ from monai_gpu.data.datasets.members import runs
 from monai_gpu.data.datasets.seeding import draws, transforms_in
 from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import draws_dense_field
-
-_DATA = (list, tuple, dict, np.ndarray, torch.Tensor)
 
 
 @dataclass
@@ -40,6 +36,7 @@ class Ending(NamedTuple):
         copies: whether the dataset may reuse the arrays that it gives them.
         way: the objects between the dataset and the chains.
         unsure: why there are no chains.
+        reseeds: whether it gives its chains the seed of `set_determinism` for each item.
     """
 
     chains: tuple[Any, ...] = ()
@@ -47,6 +44,7 @@ class Ending(NamedTuple):
     copies: bool = False
     way: tuple[Any, ...] = ()
     unsure: str = ""
+    reseeds: bool = False
 
 
 def ending_of(dataset: Any) -> Ending:
@@ -92,16 +90,13 @@ def _hand_written_ending(dataset: Any) -> Ending:
         dataset, "__getitems__"
     ):
         return Ending(unsure="it reads its items in a way of its own")
-    attributes = vars(dataset)
-    chains = frozenset(name for name, value in attributes.items() if is_plain(value) and value.transforms)
-    if not chains:
-        return Ending(unsure="it has no Compose of its own")
-    data = frozenset(name for name, value in attributes.items() if isinstance(value, _DATA))
-    kind: type = type(dataset)
-    if isinstance(found := returned_chains(kind, chains, data), str):
+    if isinstance(found := returned_chains(dataset), str):
         return Ending(unsure=found)
-    names, is_whole = found
+    attributes, names = vars(dataset), found.names
     own = {id(step) for step in transforms_in(attributes[name] for name in names)}
     if any(id(step) in own for step in transforms_in(value for name, value in attributes.items() if name not in names)):
         return Ending(unsure="it holds a step of its chain under another name too")
-    return Ending(tuple(attributes[name] for name in names), names[0] if is_whole else None, copies=True)
+    if len(tested := {name in found.tested for name in names if draws(attributes[name])}) > 1:
+        return Ending(unsure="its `if` makes MONAI reseed only some of its chains for each item; write `is not None`")
+    chains = tuple(attributes[name] for name in names)
+    return Ending(chains, names[0] if found.is_whole else None, copies=True, reseeds=any(tested))

@@ -10,11 +10,18 @@ import inspect
 import textwrap
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from monai_gpu.batch.steps import is_plain
 
 _CONVERSIONS = frozenset(
     {"int", "float", "str", "torch.tensor", "torch.as_tensor", "torch.from_numpy", "np.array", "np.asarray"}
 )
+_DATA = (list, tuple, dict, np.ndarray, torch.Tensor)
 _CASTS = frozenset({"long", "float", "int", "item", "astype"})
 _PLAIN_NODES = (ast.Name, ast.Constant, ast.Subscript, ast.Tuple, ast.List, ast.Dict, ast.expr_context, ast.keyword)
 
@@ -23,18 +30,52 @@ class Unsure(Exception):
     """Says what the method does that a split could change."""
 
 
-@cache
-def returned_chains(kind: type, chains: frozenset[str], data: frozenset[str]) -> tuple[tuple[str, ...], bool] | str:
-    """The attributes among `chains` that have the last word, and whether one's result is the whole item. Or why none.
+class Returned(NamedTuple):
+    """The attributes whose chains have the last word.
 
-    `data` names the attributes that are lists and arrays, which can be read at any time.
+    Attributes:
+        is_whole: whether one's result is the whole item.
+        tested: those that stand in an `if` as they are. That calls `Compose.__len__`, which seeds all steps anew.
     """
+
+    names: tuple[str, ...]
+    is_whole: bool
+    tested: frozenset[str]
+
+
+class _Attributes(NamedTuple):
+    """A dataset's attributes by what they hold. Its `data` are lists and arrays, which can be read at any time."""
+
+    chains: frozenset[str]
+    data: frozenset[str]
+    absent: frozenset[str]
+    methods: frozenset[tuple[str, str]]
+
+
+def returned_chains(dataset: Any) -> Returned | str:
+    """How `dataset` ends its items, or why that is not certain."""
+    own = vars(dataset).items()
+    kind: type = type(dataset)
+    attributes = _Attributes(
+        frozenset(name for name, value in own if is_plain(value) and value.transforms),
+        frozenset(name for name, value in own if isinstance(value, _DATA)),
+        frozenset(name for name, value in own if value is None),
+        frozenset((name, one.__name__) for name, one in own if type(one) is MethodType and one.__self__ is dataset),
+    )
+    return _read(kind, attributes) if attributes.chains else "it has no Compose of its own"
+
+
+@cache
+def _read(kind: type, own: _Attributes) -> Returned | str:
     try:
         method = _parse(kind, "__getitem__")
-        for other in _methods_used(kind, method, {"__getitem__"}):
-            if names := chains & _attributes(other):
-                raise Unsure(f"its {other.name} uses self.{min(names)} too")
-        return _Reading(method.args.args[0].arg, chains, data).result(method.body)
+        others = list(_methods_used(kind, method, dict(own.methods), set()))
+        for other in others:
+            if names := own.chains & _attributes(other):
+                raise Unsure(f"its {other.name} is called for an item, and uses self.{min(names)} too")
+        nodes = [node for one in (method, *others) for node in ast.walk(one) if isinstance(node, ast.Attribute)]
+        absent = own.absent - {node.attr for node in nodes if not isinstance(node.ctx, ast.Load)}
+        return _Reading(method.args.args[0].arg, own._replace(absent=absent)).result(method.body)
     except Unsure as reason:
         return str(reason)
 
@@ -46,7 +87,7 @@ def _parse(kind: type, name: str) -> ast.FunctionDef:
         method = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]  # type: ignore[arg-type]
     except (OSError, TypeError, SyntaxError) as error:
         raise Unsure(f"the source of its {name} cannot be read") from error
-    if not isinstance(method, ast.FunctionDef) or hasattr(function, "__wrapped__") or method.name != name:
+    if not isinstance(method, ast.FunctionDef) or hasattr(function, "__wrapped__") or not name.endswith(method.name):
         raise Unsure(f"its {name} is wrapped in other code")
     names = [node for node in ast.walk(method) if isinstance(node, ast.Name)]
     owners = {id(node.value) for node in ast.walk(method) if isinstance(node, ast.Attribute)}
@@ -71,24 +112,32 @@ def _attributes(node: ast.AST) -> set[str]:
     return {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
 
 
-def _methods_used(kind: type, method: ast.FunctionDef, seen: set[str]) -> Iterator[ast.FunctionDef]:
-    for name in sorted(_attributes(method)):
+def _methods_used(
+    kind: type, method: ast.FunctionDef, stored: dict[str, str], seen: set[str]
+) -> Iterator[ast.FunctionDef]:
+    """All that `method` may call, also by a private name or through an attribute in which one is `stored`."""
+    names = _attributes(method)
+    for _ in range(2):  # both an attribute's name and its method's may be private
+        names |= {f"_{base.__name__.lstrip('_')}{name}" for base in kind.__mro__ for name in names if name[:2] == "__"}
+        names |= {stored[name] for name in names & stored.keys()}
+    for name in sorted(names):
         found = inspect.getattr_static(kind, name, None)
-        if name not in seen and (inspect.isroutine(found) or isinstance(found, property)):
+        if name not in seen and (inspect.isroutine(found) or isinstance(found, property) or name in stored.values()):
             seen.add(name)
             yield (other := _parse(kind, name))
-            yield from _methods_used(kind, other, seen)
+            yield from _methods_used(kind, other, stored, seen)
 
 
 class _Reading:
     """Follows the method's statements. `_held` has, for each variable with a chain's result, that chain."""
 
-    def __init__(self, owner: str, chains: frozenset[str], data: frozenset[str]) -> None:
-        self._owner, self._chains, self._data = owner, chains, data
+    def __init__(self, owner: str, own: _Attributes) -> None:
+        self._owner, self._chains, self._data, self._absent = owner, own.chains, own.data, own.absent
+        self._tested: set[str] = set()
         self._held: dict[str, str] = {}
         self._called: list[str] = []
 
-    def result(self, statements: Sequence[ast.stmt]) -> tuple[tuple[str, ...], bool]:
+    def result(self, statements: Sequence[ast.stmt]) -> Returned:
         if not statements:
             raise Unsure("its __getitem__ does not end by returning what its chain gives")
         first, *rest = statements
@@ -111,7 +160,7 @@ class _Reading:
         elif self._chains & _attributes(statement) or any(isinstance(n, ast.Return) for n in ast.walk(statement)):
             raise Unsure(f"its __getitem__ may not always end in the chain, at `{_quote(statement)}`")
 
-    def _returned(self, value: ast.expr) -> tuple[tuple[str, ...], bool]:
+    def _returned(self, value: ast.expr) -> Returned:
         parts = value.values if isinstance(value, ast.Dict) else getattr(value, "elts", [value])
         if isinstance(value, ast.List) or (isinstance(value, ast.Dict) and None in value.keys):
             parts = []
@@ -124,23 +173,26 @@ class _Reading:
                 raise Unsure(f"its __getitem__ works on after the chain, at `{_quote(part)}`")
         if not found or sorted(found) != sorted(self._called) or len(set(found)) < len(found):
             raise Unsure(f"its __getitem__ does not return each chain's result once, at `{_quote(value)}`")
-        return tuple(found), parts[0] is value
+        return Returned(tuple(found), parts[0] is value, frozenset(self._tested))
 
     def _chain(self, node: ast.expr) -> str | None:
-        return node.attr if isinstance(node, ast.Attribute) and self._is_own(node, self._chains) else None
+        return self._own(node, self._chains)
 
-    def _is_own(self, node: ast.Attribute, names: frozenset[str]) -> bool:
-        return isinstance(node.value, ast.Name) and node.value.id == self._owner and node.attr in names
+    def _own(self, node: ast.expr, names: frozenset[str]) -> str | None:
+        is_own = isinstance(node, ast.Attribute) and ast.unparse(node.value) == self._owner and node.attr in names
+        return node.attr if is_own else None  # type: ignore[attr-defined]
 
     def _truth(self, test: ast.expr) -> bool | None:
         """The value of a test for whether there is a chain."""
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             return None if (truth := self._truth(test.operand)) is None else not truth
-        if isinstance(test, ast.Compare) and self._chain(test.left) and ast.unparse(test.comparators[0]) == "None":
-            return isinstance(test.ops[0], ast.IsNot | ast.NotEq) if len(test.ops) == 1 else None
-        if chain := self._chain(test):
-            raise Unsure(f"its `if self.{chain}` makes MONAI reseed the chain for each item; write `is not None`")
-        return None
+        if isinstance(test, ast.Compare) and list(map(ast.unparse, test.comparators)) == ["None"]:
+            name = self._own(test.left, self._chains | self._absent)
+            return (name in self._chains) == isinstance(test.ops[0], ast.IsNot | ast.NotEq) if name else None
+        if (chain := self._chain(test)) and chain not in self._called:
+            self._tested.add(chain)
+            return True
+        return False if self._own(test, self._absent) else None
 
     def _call(self, node: ast.expr) -> str | None:
         """The chain that `node` calls, if it is nothing but that call."""
@@ -161,7 +213,7 @@ class _Reading:
         if isinstance(node, ast.Name):
             return node.id not in self._held
         if isinstance(node, ast.Attribute):
-            return self._is_own(node, self._data) or ast.unparse(node.value) in ("torch", "np")
+            return bool(self._own(node, self._data)) or ast.unparse(node.value) in ("torch", "np")
         if isinstance(node, ast.Call):
             function = node.func
             casts = isinstance(function, ast.Attribute) and function.attr in _CASTS and self._is_plain(function.value)

@@ -10,12 +10,14 @@ from typing import Any
 import monai.data as md
 import torch
 from monai.transforms import Compose, RandomizableTrait, Transform
+from monai.utils import get_seed
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from monai_gpu.batch.steps import is_plain
 
 RECORDS = 1000  # a longer list or dict is data, and is not searched for transforms
 CUT_ATTRIBUTE = "_monai_gpu_chain"  # in the copy of any other dataset, it names the chain that ends its items
+RESEEDS_ATTRIBUTE = "_monai_gpu_reseeds"  # likewise, it holds `Ending.reseeds`
 ANNOTATIONS = ("labels", "seg_files", "targets")  # lists that go with a dataset's files, entry for entry
 
 
@@ -81,6 +83,8 @@ def tail_number(member: Any) -> int | None:
 
 def item_seed(member: Any) -> int | None:
     """The seed for the tail of the item just read, for the datasets that reseed their chains per item."""
+    if RESEEDS_ATTRIBUTE in getattr(member, "__dict__", ()):
+        return None if (seed := get_seed()) is None else int(seed)
     return member._seed if isinstance(member, md.ImageDataset | md.ArrayDataset) else None
 
 

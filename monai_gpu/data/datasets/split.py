@@ -26,6 +26,7 @@ from monai_gpu.data.datasets.marks import Assignments
 from monai_gpu.data.datasets.members import (
     CUT_ATTRIBUTE,
     RECORDS,
+    RESEEDS_ATTRIBUTE,
     cached_steps,
     joins,
     selects,
@@ -174,12 +175,14 @@ class _Builder:
             return self._attributes(item, place, reachable, "dataset" if selects(item) else None)
         ending, cuts = self._cuts_of(item)
         self._wanted = dict.fromkeys(map(id, (*ending.way, *ending.chains))) | {id(cut.chain): cut for cut in cuts}
-        twin, after = self._attributes(item, place, bool(ending.chains), ending.whole)
+        twin, after = self._attributes(item, place, bool(ending.chains), ending.whole, ending.reseeds)
         heads = tuple(self._seen[id(chain), True, self._wanted[id(chain)]] for chain in ending.chains)
         self.endings[id(twin)], self._wanted = ending._replace(chains=heads), {}
         return twin, after
 
-    def _attributes(self, item: Any, place: Place, reachable: bool, whole: str | None) -> tuple[Any, Place]:
+    def _attributes(
+        self, item: Any, place: Place, reachable: bool, whole: str | None, reseeds: bool = False
+    ) -> tuple[Any, Place]:
         """`whole` names the attribute that gives the object's items, if one alone does."""
         seeds_itself = hasattr(type(item), "set_random_state")
         inner = replace(place, offset=None) if seeds_itself else place
@@ -198,6 +201,8 @@ class _Builder:
             return item, place
         if through and not selects(item):
             changes[CUT_ATTRIBUTE] = through
+        if reseeds:
+            changes[RESEEDS_ATTRIBUTE] = True
         if isinstance(item, md.SmartCacheDataset):
             changes.update(_update_lock=None, _replace_mgr=None)  # a copy never updates, and these do not pickle
         twin = shallow_copy(item)

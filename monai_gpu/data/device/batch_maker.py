@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.item_errors import name_item
 from monai_gpu.data.datasets.marks import Assignments, Marker
+from monai_gpu.data.datasets.members import members, tail_number
 from monai_gpu.data.datasets.seeding import transforms_in
 from monai_gpu.data.device.parts import Rows, finish_parts
 from monai_gpu.data.device.slow_steps import SlowSteps
@@ -74,6 +75,9 @@ class BatchMaker:
         self._copies_all = not self.from_dataset or any(
             tail.cut.reason or tail.cut.is_part or tail.cut.copies for tail in self.tails
         )
+        # A `collate_fn` that was written for MONAI's loader may need NumPy's arrays. The batch is copied after it.
+        alone = len(self.tails) == 1 and not self.in_parts and None not in map(tail_number, members(self.dataset))
+        self._spares = alone and bool(self.tails[0].cut.reason) and self.collate is not list_data_collate
         self._take_turns = must_take_turns(self.tails)
 
     def begin(self, seed: int, stored: Mapping[str, Any] | None = None) -> None:
@@ -138,8 +142,8 @@ class BatchMaker:
         if not present:
             return collate_with_gaps([]), None
         for tail, numbers in self._by_tail(items, present):
-            samples = [items[number].sample for number in numbers]
-            chain, seeded = self.chain_for(tail, samples), any(items[number].seed is not None for number in numbers)
+            chain, samples = self.chain_for(tail, [items[number].sample for number in numbers])
+            seeded = any(items[number].seed is not None for number in numbers)
             engine.trace(chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None)
         batch = self._collated(engine, self.collate if len(present) == len(items) else collate_with_gaps)
         return batch, engine.device_data()
@@ -158,7 +162,7 @@ class BatchMaker:
             engine.trace(chain, Samples.of(parts, bool(chain.compose.map_items)), seed if seeded else None)
             return self._collated(engine, collate)
 
-        return finish_parts(items, run, self.collate), None
+        return finish_parts(items, run, self.collate, self.tails[0].device), None
 
     def _collated(self, engine: Engine, collate: Collate) -> Any:
         if self.slow_steps is not None:
@@ -172,11 +176,13 @@ class BatchMaker:
         tails = dict.fromkeys([items[number].tail for number in numbers])
         return [(tail, [number for number in numbers if items[number].tail == tail]) for tail in tails]
 
-    def chain_for(self, tail: int | None, samples: Sequence[Any]) -> Chain:
-        """The chain that finishes `samples`, whose items name `tail`."""
+    def chain_for(self, tail: int | None, samples: list[Any]) -> tuple[Chain, list[Any]]:
+        """The chain that finishes `samples`, whose items name `tail`, and the samples as it takes them."""
         if tail is None and self.from_dataset:  # a member without a boundary must still join the batch
-            return self.tails[0].copy_only
-        return self.tails[tail or 0].chain(samples)
+            return self.tails[0].copy_only, samples
+        own = self.tails[tail or 0]
+        samples = own.inputs(samples)
+        return own.chain(samples, self._spares), samples
 
     def _report_unreachable(self, name: str) -> None:
         if _UNREACHABLE not in self.reported:

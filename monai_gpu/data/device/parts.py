@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from monai.data import list_data_collate
 
 from monai_gpu.data.datasets.endings import Unfinished
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.reader import Item
+from monai_gpu.transforms.device import copy_to_device
 from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
 
 Rows = list[tuple[int, Any]]
@@ -29,7 +31,9 @@ def rows_by_tail(items: Sequence[Item]) -> dict[int, Rows]:
     return rows
 
 
-def finish_parts(items: Sequence[Item], run: Callable[[int, Rows, Collate], Any], collate: Collate) -> Any:
+def finish_parts(
+    items: Sequence[Item], run: Callable[[int, Rows, Collate], Any], collate: Collate, device: torch.device
+) -> Any:
     """The batch. `run` takes a tail's rows through it, and collates them with the function that it is given."""
     samples, rows = list(map(_marked, items)), rows_by_tail(items)
     if collate is list_data_collate and (columns := _columns(samples, rows)) is not None:
@@ -43,7 +47,13 @@ def finish_parts(items: Sequence[Item], run: Callable[[int, Rows, Collate], Any]
             return rebuilt(first, batch.values()) if hasattr(first, "_make") else list(batch.values())
         return batch if type(first) is dict else batch[None]
     finished = {tail: iter(run(tail, own, list)) for tail, own in rows.items()}
-    return collate(map_leaves(lambda part: next(finished[part.tail]) if type(part) is Unfinished else part, samples))
+
+    def finish(part: Any) -> Any:
+        if type(part) is Unfinished:
+            return next(finished[part.tail])
+        return copy_to_device(part, device) if isinstance(part, torch.Tensor) else part  # it may be stacked with those
+
+    return collate(map_leaves(finish, samples))
 
 
 def _columns(samples: list[Any], rows: dict[int, Rows]) -> dict[Any, list[Any]] | None:

@@ -13,6 +13,7 @@ from monai.transforms import Compose
 
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.global_draws import GlobalDraws
+from monai_gpu.batch.single.compose import fusing
 from monai_gpu.batch.steps import bind, is_plain
 from monai_gpu.data.datasets.cuts import Cut
 from monai_gpu.data.datasets.seeding import Place, Seeder
@@ -62,15 +63,34 @@ class Tail:
         self.R.seed([*divmod(seed, 1 << 32), self._number])
 
     def seed_item(self, seed: int) -> None:
-        self._whole.set_random_state(seed=seed)
+        self._seeded_by_items.set_random_state(seed=seed)
 
-    def chain(self, samples: Sequence[Any]) -> Chain:
-        """The boundary and the steps after it."""
+    @cached_property
+    def _seeded_by_items(self) -> Compose:
+        return fusing(self._whole).flatten() if self.cut.reseeds else self._whole
+
+    def inputs(self, samples: list[Any]) -> list[Any]:
+        """What the steps get. In a chain that the loader cut, they take a tuple for a list, as in MONAI."""
+        if self.cut.reason and self.steps and self.map_items:
+            return [list(sample) if isinstance(sample, tuple) else sample for sample in samples]
+        return samples
+
+    def chain(self, samples: Sequence[Any], spares: bool = False) -> Chain:
+        """The boundary and the steps after it. With `spares`, NumPy arrays that no step names stay as they are."""
+        if spares and not self.steps:
+            return self._unbounded
         keys = None if self.boundary is not None else _keys_to_copy(samples, bool(self.steps), self.cut)
+        if spares and keys and (named := self._unbounded.keys):
+            arrays = {key for sample in _flat(samples) for key, value in sample.items() if type(value) is np.ndarray}
+            keys = tuple(key for key in keys if key in named or key not in arrays)
         if keys not in self._chains or not self._chains[keys].is_current():
             steps = self.steps if self.boundary is not None else (self._copy_of(keys), *self.steps)
             self._chains[keys] = Chain(_with_steps(self._whole, steps), self._global_draws)
         return self._chains[keys]
+
+    @cached_property
+    def _unbounded(self) -> Chain:
+        return Chain(_with_steps(self._whole, self.steps), self._global_draws)
 
     @cached_property
     def copy_only(self) -> Chain:
@@ -141,9 +161,14 @@ def _with_steps(chain: Compose, steps: tuple[Any, ...]) -> Compose:
     return twin
 
 
+def _flat(samples: Sequence[Any]) -> list[Any]:
+    return [sample for item in samples for sample in (item if isinstance(item, list) else [item])]
+
+
 def _keys_to_copy(samples: Sequence[Any], has_steps: bool, cut: Cut) -> tuple[Hashable, ...] | None:
     """The keys under which `samples` hold arrays, or None if they are no dictionaries."""
-    flat = [sample for item in samples for sample in (item if isinstance(item, list) else [item])]
+    if not (flat := _flat(samples)):
+        return None
     if isinstance(flat[0], Mapping):
         # Precomputed crop centres ("label_fg_indices") are for the host to choose from.
         found = {key: None for sample in flat for key, value in sample.items() if can_trace(value) or is_numeric(value)}

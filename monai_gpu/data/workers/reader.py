@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from monai_gpu.data.datasets.item_errors import add_item_context, name_item
 from monai_gpu.data.datasets.marks import Mark, Marker
@@ -19,6 +19,7 @@ from monai_gpu.data.datasets.members import (
     locate,
     locate_all,
     members,
+    selects,
     tail_number,
 )
 from monai_gpu.data.datasets.seeding import transforms_in
@@ -174,7 +175,8 @@ def _fetch(dataset: Any, index: Any) -> Item:
         if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were whole
             raise RuntimeError(f"The dataset raised StopIteration: {error}") from error
         raise
-    if isinstance(index, list | tuple | slice):  # a sampler of whole batches, which no chain can be cut for
+    if isinstance(index, list | tuple | slice) and (isinstance(sample, Subset) or selects(dataset)):
+        # The sampler gives whole batches, which no chain can be cut for.
         if any(tail_number(member) is not None for member in members(dataset)):
             raise TypeError(f"The sampler gave {index} as one index. Pass it as `batch_sampler` instead.")
         return Item(sample, index)

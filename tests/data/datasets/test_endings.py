@@ -166,13 +166,45 @@ class Reseeds(Base):
         return self.transform(self.images[index])
 
 
-class TestsItsTruth(Base):
-    """`Compose.__len__` builds a chain of the same steps, which seeds them."""
+class ReadsAnother(Base):
+    def __getitem__(self, index):
+        extra = self.__getitem__(0).sum() if index else 0
+        return self.transform(self.images[index] + extra)
 
-    __test__ = False
+
+class HasAPrivateHelper(Base):
+    def __other(self):
+        return self.transform(self.images[0]).sum()
 
     def __getitem__(self, index):
-        return self.transform(self.images[index]) if self.transform else None
+        extra = self.__other()
+        return self.transform(self.images[index] + extra)
+
+
+class StoresAHelper(Base):
+    def __init__(self, chain):
+        super().__init__(chain)
+        self.other = self.first
+
+    def first(self):
+        return self.transform(self.images[0]).sum()
+
+    def __getitem__(self, index):
+        extra = self.other()
+        return self.transform(self.images[index] + extra)
+
+
+class SetsAnOption(Base):
+    def __init__(self, chain):
+        super().__init__(chain)
+        self.scale = None
+
+    def __getitem__(self, index):
+        self.scale = index
+        image = self.transform(self.images[index])
+        if self.scale:
+            image = image * self.scale
+        return image
 
 
 class Inherits(Returns):
@@ -183,8 +215,84 @@ class Inherits(Returns):
 UNSURE = [WorksOn, WorksOnInTheReturn, TwoViews, Sometimes, Catches, UsesItTwice, ReadsItsDraws, Reseeds, Inherits]
 
 
-@pytest.mark.parametrize("base", [*UNSURE, TestsItsTruth])
+@pytest.mark.parametrize("base", [*UNSURE, ReadsAnother, HasAPrivateHelper, StoresAHelper, SetsAnOption])
 def test_any_other_is_left_whole_and_explain_says_why(base, determinism):
     determinism(0)
     with torch.random.fork_rng():
         assert "which is not split, as its" in check(base(turns(boundary=False)), False, DataLoader)
+
+
+class Asks(Base):
+    """`Compose.__len__` builds a chain of the same steps, which seeds them with the seed of `set_determinism`."""
+
+    def __getitem__(self, index):
+        return self.transform(self.images[index]) if self.transform else None
+
+
+class AsksForEach(Base):
+    def __init__(self, chain, mask_transform=None):
+        super().__init__(chain)
+        self.mask_transform = mask_transform
+
+    def __getitem__(self, index):
+        image, mask = self.images[index], MASKS[index]
+        if self.transform:
+            image = self.transform(image)
+        if self.mask_transform:
+            mask = self.mask_transform(mask)
+        return image, mask
+
+
+class AsksForOne(AsksForEach):
+    def __getitem__(self, index):
+        return self.transform(self.images[index]) if self.transform else None, self.mask_transform(MASKS[index])
+
+
+def nested():
+    return turns(boundary=False, last=[mt.Compose([mt.RandShiftIntensity(1.0, prob=1.0)]), mt.RandFlip(0.5, 1)])
+
+
+@pytest.mark.parametrize(
+    ("make", "workers"),
+    [(lambda: Asks(nested()), 0), (lambda: AsksForEach(nested()), 0), (lambda: AsksForEach(nested(), nested()), 2)],
+    ids=["whole", "no second chain", "two chains"],
+)
+def test_a_chain_in_an_if_is_split_and_seeded_as_in_monai(make, workers, determinism):
+    determinism(3)
+    assert "Every item gets the same draws" in check(make(), True, DataLoader, workers)
+
+
+def test_a_chain_in_an_if_draws_anew_without_determinism():
+    data = Asks(mt.Compose([mt.RandShiftIntensity(1.0, prob=1.0)]))
+    loader = DataLoader(data, batch_size=6, device="cpu")
+    assert loader._split().cuts
+    assert "same draws" not in loader.explain()
+    shifts = [(image - IMAGES[k]).mean().item() for _ in range(2) for k, image in enumerate(next(iter(loader)))]
+    assert len({round(shift, 5) for shift in shifts}) >= 11
+
+
+def test_chains_of_which_only_one_is_in_an_if_are_left_whole():
+    assert "only some of its chains" in DataLoader(AsksForOne(nested(), nested()), device="cpu").explain()
+
+
+def test_a_tuple_from_the_last_step_stays_one():
+    data = Returns(mt.Compose([mt.RandFlip(0.5, 0), lambda image: (image, image.mean())]))
+    loader = DataLoader(data, batch_size=3, device="cpu", generator=seeded())
+    assert_same(list(loader), stock_epoch(data, batch_size=3, num_workers=1))
+
+
+class TakesPairs(Base):
+    def __getitem__(self, index):
+        return self.transform(self.images[index[0]] + index[1])
+
+
+def test_an_index_may_be_a_tuple():
+    data, options = TakesPairs(turns(boundary=False)), {"batch_size": 2, "sampler": [(0, 1), (2, 5), (0, 2)]}
+    loader = DataLoader(data, device="cpu", generator=seeded(), **options)
+    assert_same(list(loader), stock_epoch(data, num_workers=1, **options))
+
+
+def test_parts_with_and_without_a_tail_meet_on_the_device():
+    data = torch.utils.data.ConcatDataset([md.ArrayDataset(IMAGES, mt.ToTensor(), MASKS), [(IMAGES[0], MASKS[0])]])
+    (batch,) = DataLoader(data, batch_size=7, device="meta", track_meta=False)
+    assert [(part.is_meta, len(part)) for part in batch] == [(True, 7)] * 2
