@@ -18,6 +18,7 @@ from monai_gpu.core.rows import Shape, Subset, distinct
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.transfer import upload_array
 
 Enlarge = Callable[[torch.Tensor], torch.Tensor]
@@ -30,12 +31,25 @@ def _range(batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return low, batch.amax(axes, keepdim=True) - low
 
 
-def _by_area(size: Shape, fields: torch.Tensor) -> torch.Tensor:
-    """What `interpolate` gives where no axis shrinks, many times quicker on the CPU. A voxel meets one cell or two."""
-    for axis, length in reversed(list(enumerate(size, 2))):
-        edges = torch.arange(length + 1, device=fields.device) * fields.shape[axis]
-        first, last = fields.index_select(axis, edges[:-1] // length), (edges[1:] - 1) // length
-        fields = first.add_(fields.index_select(axis, last)).mul_(0.5)
+@array_cache(64)
+def _neighbours(count: int, length: int, by_area: bool, align_corners: bool) -> np.ndarray:
+    """For each of `length` voxels, the one or two of `count` cells that it blends, and the share of the second."""
+    places = np.arange(length)
+    if by_area:
+        lines = places * count // length, ((places + 1) * count - 1) // length, np.full(length, 0.5)
+    else:
+        points = np.linspace(0, count - 1, length) if align_corners else (places + 0.5) * count / length - 0.5
+        points = points.clip(0, count - 1)
+        lines = np.floor(points), np.ceil(points), points % 1
+    return np.array(lines, np.float32)
+
+
+def _by_axes(size: Shape, by_area: bool, align_corners: bool, fields: torch.Tensor) -> torch.Tensor:
+    """What `interpolate` gives where every axis grows, but several times quicker on the CPU."""
+    for axis, length in enumerate(reversed(size), 1):
+        lines = upload_array(_neighbours(fields.shape[-axis], length, by_area, align_corners), fields.device)
+        first, second = (fields.index_select(-axis, line) for line in lines[:2].long())
+        fields = first.lerp_(second, lines[2].view(-1, *[1] * (axis - 1)))
     return fields
 
 
@@ -48,8 +62,10 @@ def _enlarge(resize: Enlarge, fields: torch.Tensor) -> torch.Tensor:
 
 def _enlarging(field: Any, mode: Any) -> Enlarge:
     mode = look_up_option(mode, InterpolateMode).value
-    if mode == "area" and field.align_corners is None and min(field.spatial_zoom) >= 1:
-        return partial(_enlarge, partial(_by_area, field.spatial_size))
+    by_area = mode == "area" and field.align_corners is None
+    is_linear = (mode, len(field.spatial_zoom)) in (("bilinear", 2), ("trilinear", 3))
+    if (by_area or is_linear) and min(field.spatial_zoom) >= 1:
+        return partial(_enlarge, partial(_by_axes, field.spatial_size, by_area, bool(field.align_corners)))
     options = {"mode": mode, "align_corners": field.align_corners, "recompute_scale_factor": False}
     return partial(_enlarge, partial(interpolate, scale_factor=field.spatial_zoom, **options))
 
