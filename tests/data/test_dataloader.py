@@ -167,3 +167,10 @@ def test_a_lazy_step_that_cannot_be_fused_keeps_the_lazy_steps_after_it():
     steps = [Turned(KEYS, 0.3, prob=1.0), mt.RandRotated(KEYS, 0.3, prob=1.0), shift("image")]
     same_as_monai(data := md.Dataset(volumes(), mt.Compose(steps, lazy=True)))
     assert DataLoader(data, device="cpu")._split().cuts[0].start == 2
+
+
+def test_views_in_a_tuple_are_not_taken_for_patches():
+    data = md.Dataset(volumes(), [flip(), lambda sample: ([sample["image"], sample["label"]], 1)])
+    same_as_monai(data)
+    views, classes = next(iter(DataLoader(data, batch_size=3, device="meta")))
+    assert [(part.is_meta, len(part)) for part in (*views, classes)] == [(True, 3)] * 3

@@ -15,6 +15,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.inputs import Samples
+from monai_gpu.data.datasets.cache_reads import copy_windows
 from monai_gpu.data.datasets.item_errors import name_item
 from monai_gpu.data.datasets.marks import Assignments, Marker
 from monai_gpu.data.datasets.members import members, tail_number
@@ -78,6 +79,7 @@ class BatchMaker:
         # A `collate_fn` that was written for MONAI's loader may need NumPy's arrays. The batch is copied after it.
         alone = len(self.tails) == 1 and not self.in_parts and None not in map(tail_number, members(self.dataset))
         self._spares = alone and bool(self.tails[0].cut.reason) and self.collate is not list_data_collate
+        self._only_collates = all(tail.cut.reason and not tail.steps for tail in self.tails)
         self._take_turns = must_take_turns(self.tails)
 
     def begin(self, seed: int, stored: Mapping[str, Any] | None = None) -> None:
@@ -141,6 +143,8 @@ class BatchMaker:
             raise TypeError(f"The dataset gave None for {describe(missing)}. Pass a collate_fn that drops such items.")
         if not present:
             return collate_with_gaps([]), None
+        if self._only_collates and any(_is_nested(item.sample) for item in items):
+            return self.collate([copy_windows(item.sample) for item in items]), None
         for tail, numbers in self._by_tail(items, present):
             chain, samples = self.chain_for(tail, [items[number].sample for number in numbers])
             seeded = any(items[number].seed is not None for number in numbers)
@@ -193,3 +197,8 @@ class BatchMaker:
                 "out of the chain and pass them as ThreadDataLoader(..., device_transform=).",
                 stacklevel=1,
             )
+
+
+def _is_nested(sample: Any) -> bool:
+    """Whether it is like `((view, view), class)`, whose views a tail would take for patches."""
+    return isinstance(sample, tuple) and any(isinstance(part, list | tuple) for part in sample)
