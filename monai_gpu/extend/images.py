@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Region, Statistic
+from monai_gpu.core.ops import Apply, Code, Measured, Operand, Pointwise, Region, Statistic
 from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, each, listed
 from monai_gpu.core.views import View
 from monai_gpu.lowering.intensity.scaling import smooth
@@ -117,8 +118,13 @@ class Image:
         return self._compute(Code.SCALE, b=value)
 
     def power(self, value: Value) -> Image:
-        """`x ** value`, for an image without negative voxels."""
-        return self._compute(Code.POWER, a=value)
+        """`x ** value`. Negative voxels give NaN, unless `value` is one whole number, which takes a pass of its own."""
+        if not (isinstance(value, Real) and float(value).is_integer()):
+            return self._compute(Code.POWER, a=value)
+        part = self._part()
+        part.cast(dtype := part.dtype if part.dtype.is_floating_point else torch.float32)
+        part.apply(Apply(partial(torch.pow, exponent=float(value)), part.shape, dtype))
+        return self
 
     def clamp(self, low: Value = -math.inf, high: Value = math.inf) -> Image:
         """`x.clamp(low, high)`, in the dtype of `x`."""

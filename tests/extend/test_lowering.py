@@ -57,6 +57,7 @@ OPERATIONS = {
         lambda x, a, _: x.add(a).multiply(3).subtract(2).divide(a),
     ),
     "power": (lambda x, a, _: x.clamp(min=0) ** a, lambda x, a, _: x.clamp(low=0).power(a)),
+    "whole power": (lambda x, a, _: (x - a * 30) ** 3, lambda x, a, _: x.subtract(a * 30).power(3)),
     "threshold": (lambda x, a, _: (x >= a).to(x.dtype), lambda x, a, _: x.threshold(a)),
     "replace": (lambda x, a, _: torch.where((x >= a) & (x <= 40), 7, x), lambda x, a, _: x.replace(a, 40, 7)),
     "fill": (lambda x, _, at: filled(x, at, 3), lambda x, _, at: x.fill(at, np.full(at.shape[1], 4), 3)),
