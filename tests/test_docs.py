@@ -48,3 +48,14 @@ def test_code_runs(page, tmp_path):
 def test_every_page_is_in_the_table_of_contents():
     listed = set((ROOT / "docs" / "index.md").read_text("utf-8").split("{toctree}", 1)[1].split())
     assert {page.stem for page in PAGES} - {"README", "index"} <= listed
+
+
+def test_the_readmes_links_lead_somewhere():
+    """Sphinx checks those of the other pages."""
+    links = re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text("utf-8"))
+    assert links
+    for path, anchor in links:
+        assert (ROOT / path).exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", (ROOT / path).read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], path
