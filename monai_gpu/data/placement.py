@@ -194,12 +194,12 @@ def why_it_falls_back(step: Any) -> str | None:
     if isinstance(step, (*CROPS, *_FITTED, *_POINTS)):  # a tiny image would not suit them
         return None
     reasons = []
-    for channels, rank in itertools.product((1, 3, 2, 4), (3, 2)):
+    for dtype, channels, rank in itertools.product((torch.float32, torch.int32), (1, 3, 2, 4), (3, 2)):
         try:
-            _try(step, (channels, *[_TRIED_SIZE] * rank))
+            _try(step, (channels, *[_TRIED_SIZE] * rank), dtype)
             return None
         except _FallsBack as reason:
-            reasons.append(str(reason))
+            reasons += [str(reason)] * dtype.is_floating_point  # which most images are
         except Exception:  # it is not made for such an image, which says nothing
             continue
     return reasons[0] if reasons else None
@@ -209,13 +209,13 @@ def _keys(step: Any, name: str) -> tuple[Any, ...]:
     return ensure_tuple(getattr(step, name, ()))
 
 
-def _try(step: Any, shape: tuple[int, ...]) -> None:
+def _try(step: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     def watch(transform: Any, reason: str | None) -> None:
         if reason:
             raise _FallsBack(reason)
 
     def image() -> md.MetaTensor:
-        return md.MetaTensor(torch.arange(math.prod(shape)).remainder(2).float().view(shape))
+        return md.MetaTensor(torch.arange(math.prod(shape)).remainder(2).to(dtype).view(shape))
 
     chain, twin = mt.Compose(), clone_chain(step)
     chain.transforms = (twin,)
