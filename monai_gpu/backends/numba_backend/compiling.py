@@ -49,7 +49,7 @@ def _digest() -> str:
     index that it does not lock, so two machines can take one number, and then run each other's code.
     """
     here = Path(__file__).parent
-    files = [*sorted(here.glob("*.py")), here.parent / "table.py", here.parents[1] / "core" / "ops.py"]
+    files = [*sorted(here.glob("*.py")), here.parent / "table.py", *sorted(here.parents[1].glob("core/ops/*.py"))]
     target = numba.__version__, llvmlite.__version__, cpu_target.target_context.codegen().magic_tuple()
     sources = b"".join(file.read_bytes() for file in files if file.exists())
     return hashlib.sha256(sources + repr(target).encode()).hexdigest()[:12]
