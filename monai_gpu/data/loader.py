@@ -307,9 +307,10 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
             batched = self.batch_sampler is not None
             if cache is not None:
                 return PackingReader(split, batched)
-            return Reader(split, None if maker.tails else maker.collate, self.drop_last, batched)
+            return Reader(split, maker.collate if collates else None, self.drop_last, batched)
 
         threads, context = self.use_thread_workers, self.multiprocessing_context
+        collates = not maker.tails or (count > 0 and not threads and maker.can_take_batches())
         return start_workers(reader, split, count, threads, self._init_fn(), context, self.persistent_workers)
 
 

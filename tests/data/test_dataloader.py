@@ -1,5 +1,6 @@
 """`DataLoader` finds the boundary itself, and gives MONAI's batches wherever that is."""
 
+import os
 import time
 
 import monai.data as md
@@ -83,6 +84,17 @@ def test_no_step_that_is_fused_is_taken_for_one_that_falls_back():
     steps = [row.transform(form, rank) for row in ROWS for form in row.forms for rank in row.ranks]
     falling = {type(step) for step in steps if why_it_falls_back(step)}
     assert falling <= {mt.LoadImage, mt.LoadImaged, mt.Invert, mt.Invertd}
+
+
+def collate_with_process(samples):
+    return md.list_data_collate(samples) | {"process": os.getpid()}
+
+
+def test_workers_collate_where_no_step_is_left_for_the_device():
+    data = md.Dataset(volumes(), mt.Compose([flip(), own()]))
+    options = {"num_workers": 1, "batch_size": 2, "collate_fn": collate_with_process}
+    batches = list(DataLoader(data, device="meta", **options))
+    assert {(batch["image"].is_meta, batch["process"] == os.getpid()) for batch in batches} == {(True, False)}
 
 
 def test_all_arrays_arrive_also_from_members_without_a_chain():

@@ -43,9 +43,10 @@ class Cut:
 
     def head(self, steps: Sequence[Any], number: int) -> tuple[Any, ...]:
         """What the dataset runs of a clone's `steps`, if this is the cut with that `number`."""
-        copies = self.copies and self.start < len(self.chain.transforms)  # a step more would make a list of a tuple
+        has_tail = self.start < len(self.chain.transforms)
+        copies = self.copies and has_tail  # a step more would make a list of a tuple
         ending = [copy_windows] * copies + [partial(Unfinished, tail=number)] * self.is_part
-        return (*viewing_last(steps[: self.start]), *ending)
+        return (*(viewing_last(steps[: self.start]) if has_tail else steps), *ending)
 
 
 def cuts_of(dataset: Any, placing: Placing | None, any_dataset: bool) -> tuple[Ending, list[Cut]]:

@@ -82,6 +82,10 @@ class BatchMaker:
         self._only_collates = all(tail.cut.reason and not tail.steps for tail in self.tails)
         self._take_turns = must_take_turns(self.tails)
 
+    def can_take_batches(self) -> bool:
+        """Whether the tails would only collate and copy, so that worker processes may do the first."""
+        return self._only_collates and not self.in_parts and self.options.memory_format is None
+
     def begin(self, seed: int, stored: Mapping[str, Any] | None = None) -> None:
         """Start the epoch, or go on with it from a `stored` mark."""
         for tail in self.tails:
