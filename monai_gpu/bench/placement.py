@@ -33,7 +33,7 @@ def _in_scipy(image: Any) -> Any:
 
 
 def placement(settings: Settings) -> Table:
-    size, device = 16 if settings.small else 64, settings.device
+    size = 16 if settings.small else 64
     table = Table(f"epochs of {_ITEMS} volumes of {size}³ in batches of {_BATCH_SIZE}, with {settings.workers} workers")
     items = [workloads.pair((size,) * 3)] * _ITEMS
     slow_steps = {"Python": _in_python} | ({"SciPy": _in_scipy} if find_spec("scipy") else {})
@@ -46,18 +46,24 @@ def placement(settings: Settings) -> Table:
                 mt.RandShiftIntensityd("image", 0.1, prob=0.5),
             ]
             steps.insert(index, mt.Lambdad("image", function))
-            dataset = md.Dataset(items, mt.Compose(steps))
-            loaders = {
-                "ours": DataLoader(dataset, settings.workers, batch_size=_BATCH_SIZE, device=device),
-                "monai": md.DataLoader(dataset, settings.workers, batch_size=_BATCH_SIZE),
-            }
-            timers = {name: partial(milliseconds, device, _epoch, loader, device) for name, loader in loaders.items()}
-            times = take_turns(timers, settings.rounds or 3)
-            figures = {f"{name}_ms": statistics.median(own) for name, own in times.items()}
-            table.rows.append(
-                {"slow step": code, "at": place, **figures, "speed-up": ratio(times["monai"], times["ours"])}
-            )
+            figures = _race(md.Dataset(items, mt.Compose(steps)), settings.workers, settings)
+            table.rows.append({"slow step": code, "at": place, **figures})
+    tiny = md.Dataset([workloads.pair((32, 32))] * _ITEMS * 10, mt.RandShiftIntensityd("image", 0.1, prob=0.5))
+    table.rows.append({"slow step": "none", "at": None, **_race(tiny, 0, settings)})
+    table.notes.append(f"The last row is our worst case: {len(tiny)} images of 32², one cheap step and no workers.")
     return table
+
+
+def _race(dataset: md.Dataset, workers: int, settings: Settings) -> dict[str, float]:
+    device = settings.device
+    loaders = {
+        "ours": DataLoader(dataset, workers, batch_size=_BATCH_SIZE, device=device),
+        "monai": md.DataLoader(dataset, workers, batch_size=_BATCH_SIZE),
+    }
+    timers = {name: partial(milliseconds, device, _epoch, loader, device) for name, loader in loaders.items()}
+    times = take_turns(timers, settings.rounds or 3)
+    figures = {f"{name}_ms": statistics.median(own) for name, own in times.items()}
+    return figures | {"speed-up": ratio(times["monai"], times["ours"])}
 
 
 def _epoch(loader: Any, device: torch.device) -> None:

@@ -18,9 +18,9 @@ class LoaderStats:
         elapsed: from ``iter(loader)`` to the last batch received.
         waiting: the part of ``elapsed`` that the loop spent inside the loader.
         startup: the part of ``waiting`` up to the first batch, which includes starting workers and compiling.
-        workers: reading items and running the head, summed over all workers.
+        workers: reading items and running the steps before the boundary, summed over all workers.
         copy: packing data and queueing its copy to the device.
-        device_transforms: planning and queueing the tail. On the CPU, that includes running it.
+        device_transforms: planning and queueing the steps after it. On the CPU, that includes running them.
         interpreter: how long the loader's threads held Python's interpreter, which the loop needs to launch its
             kernels. It is their CPU time less our own CPU kernels', so it includes other libraries' native code.
         cache_hits: items that came from the device cache. ``cache_misses`` counts those that were read.
