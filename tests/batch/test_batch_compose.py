@@ -136,7 +136,7 @@ class TestFallback:
     @pytest.mark.parametrize(
         "make",
         [
-            lambda: mt.Lambdad("image", lambda image: image.clamp_(0, 9)),
+            lambda: mt.Lambdad("image", Unfused(lambda image: image.clamp_(0, 9))),
             lambda: Doubling(KEYS, 0.5),
             lambda: mt.SavitzkyGolaySmoothd("image", 3, 1),
             lambda: mt.RandAffined(KEYS, prob=1.0, rotate_range=0.3, mode=(3, 0), padding_mode="nearest"),

@@ -20,6 +20,7 @@ from monai_gpu.checks.errors import ChainError
 from monai_gpu.checks.timing import Timing
 from tests.checks.test_check import CONSTANT, add_call_count, items, said
 from tests.data.simulated_cuda import simulated_gpu
+from tests.unfused import Unfused
 
 FOUR = [(8, 8)] * 4
 
@@ -46,7 +47,7 @@ class Own(td.Dataset):
 
     def __init__(self):
         self.images, self.seen, self.reads, self.rng = images(), {}, 0, random.Random(0)
-        self.transform = mt.Compose([mt.Lambda(lambda image: image.add_(1)), mt.RandFlip(0.5)])
+        self.transform = mt.Compose([mt.Lambda(Unfused(lambda image: image.add_(1))), mt.RandFlip(0.5)])
 
     def __len__(self):
         return len(self.images)
@@ -171,7 +172,7 @@ def test_leaves_a_dataset_with_state_as_it_was(budget, monkeypatch, request):
 
 
 def test_leaves_caches_in_memory_as_they_were():
-    steps = chain(mt.Lambdad("image", lambda image: image.add_(1)))
+    steps = chain(mt.Lambdad("image", Unfused(lambda image: image.add_(1))))
     shared = md.CacheDataset(items(), steps, progress=False, copy_cache=False)
     lazy = md.CacheDataset(items(), steps, runtime_cache=True)
     before = copy.deepcopy(shared._cache)

@@ -31,7 +31,7 @@ def flip():
 
 
 def own():
-    return mt.Lambdad("image", lambda x: torch.as_tensor(x.numpy() ** 2))
+    return mt.Lambdad("image", Unfused(lambda x: torch.as_tensor(x.numpy() ** 2)))
 
 
 def scale():

@@ -1,5 +1,6 @@
 """What `Lambda` does besides calling its function, and which functions are left to MONAI."""
 
+import argparse
 import random
 import types
 from functools import partial
@@ -8,6 +9,7 @@ import monai.transforms as mt
 import numpy as np
 import pytest
 import torch
+from monai.bundle import ConfigParser
 
 from monai_gpu import BatchCompose
 from tests.parity.harness import KEYS, assert_same, assert_untouched, check_parity, independent, scan, stock_batch
@@ -15,7 +17,8 @@ from tests.parity.harness import KEYS, assert_same, assert_untouched, check_pari
 SAMPLES = [scan((6, 7), seed) | {"box": [seed, 2]} for seed in range(4)]
 LIMIT = 5
 CALLS = [0]
-SETTINGS = types.SimpleNamespace(values=3)
+SETTINGS = types.SimpleNamespace(values=3, calls=CALLS, generator=random)
+TABLES = {"calls": CALLS, "classes": {2: 1, 3: 1}, "generator": random}
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,16 @@ def counts_in_an_attribute(x):
 counts_in_an_attribute.values = CALLS
 
 
+def counts_in_a_namespace(x):
+    SETTINGS.calls[0] += 1
+    return x + SETTINGS.calls[0]
+
+
+def counts_in_an_entry(x):
+    TABLES["calls"][0] += 1
+    return x + TABLES["calls"][0]
+
+
 def imports(x):
     import random
 
@@ -112,8 +125,16 @@ UNFUSED = {
     "uses `.rand_like`": lambda x: x + torch.rand_like(x),
     "uses `.random`": lambda x: x + np.random.rand(),
     "uses `.append`": lambda x: CALLS.append(1) or x + len(CALLS),
-    "uses `SETTINGS`": lambda x: x + SETTINGS.values,
-    "uses `isinstance`": lambda x: x + isinstance(x, torch.Tensor),
+    "uses `SETTINGS`": lambda x: x + (SETTINGS if x.ndim else x).values,
+    "may write to `SETTINGS`": counts_in_a_namespace,
+    "may write to `TABLES`": counts_in_an_entry,
+    "uses `hasattr`": lambda x: x + hasattr(x, "meta"),
+    "looks at the device": lambda x: x + (x.device.type == "cpu"),
+    "looks at the": lambda x: x + (torch.device("cpu") == x.device),
+    "`isin` with a number": lambda x: np.isin(x, [0.1, 2]),
+    "`clamp_` in a way": lambda x: torch.clamp_(x, 0, 1),
+    "`reshape` in a way": lambda x: np.reshape(x, (6, -1), order="F").copy(),
+    "returns a NumPy scalar": np.max,
     "uses `.affine`": lambda x: x + x.affine[0, 0],
     "uses `.normal_`": partial(lambda scale, x: x.normal_(0, scale), 2),
     "needs the values": lambda x: x if x.max() > 79.5 else -x,
@@ -159,6 +180,39 @@ def test_variables_are_read_for_each_batch(monkeypatch):
     ours = BatchCompose([step], strict=True)
     for limit, channels[0], sign in ((5, 0, 1), (7, 0, 1), (7, 1, 1), (7, 0, 1), (7, 0, 0.5)):  # noqa: B007
         monkeypatch.setitem(globals(), "LIMIT", limit)
+        assert_same(ours(SAMPLES), stock_batch(step, SAMPLES))
+
+
+def test_settings_in_a_namespace_are_read_for_each_batch():
+    args = argparse.Namespace(top=0, generator=random)
+    step = mt.Lambdad("image", lambda x: x.clip(max=args.top) + SETTINGS.values)
+    ours = BatchCompose([step], strict=True)
+    for args.top in (5, 7):
+        assert_same(ours(SAMPLES), stock_batch(step, SAMPLES))
+
+
+def test_references_in_a_bundle():
+    def steps():
+        step = {"_target_": "Lambdad", "keys": "image", "func": "$lambda x: np.array(x).reshape(*@size) * @gain"}
+        parser = ConfigParser({"size": [2, 7, 6], "gain": 3, "other": {"_target_": "RandFlip"}, "step": step})
+        parser.get_parsed_content("other")
+        return [parser.get_parsed_content("step")]
+
+    check_parity(steps, SAMPLES, seeds=(0,))
+
+
+def test_a_table_that_a_writing_function_only_reads():
+    def renumber(label):
+        result = torch.zeros_like(label)
+        for old, new in classes.items():
+            result[label == old] = new
+        for old in classes:
+            result[label == old + 1] = classes[old] + 1
+        return result
+
+    step, classes = mt.Lambdad("label", renumber), {1: 4}
+    ours = BatchCompose([step], strict=True)
+    for classes[2] in (5, 7):
         assert_same(ours(SAMPLES), stock_batch(step, SAMPLES))
 
 

@@ -22,7 +22,9 @@ from tests.parity.harness import (
     stock_batch,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning", "ignore::DeprecationWarning", "ignore:To copy construct"
+)
 EDGES = [0, 1, 2, 3, 4, 7, 100, 254, 255, 300, -1, -20, 0.1, 0.5, 1.5, 2**24 + 1, 2**31 - 129]
 KINDS = {"meta": lambda x: MetaTensor(x, AFFINE.clone()), "plain": torch.clone, "numpy": lambda x: x.numpy().copy()}
 

@@ -15,6 +15,7 @@ from monai_gpu.lowering.croppad import foreground
 from monai_gpu.tracing import grids
 from tests.backends.engines import ENGINES
 from tests.parity.harness import KEYS, assert_same, check_parity, independent, plain, stock_batch
+from tests.unfused import Unfused
 
 MODES = "bilinear", "nearest"
 TURN = nibabel.eulerangles.euler2mat(0.3, 0.1, -0.2)
@@ -135,5 +136,7 @@ def test_the_kernel_for_any_grid_against_torch(dtype, mode):
 
 def test_a_zoom_that_changes_nothing_gives_memory_of_its_own(any_size):
     image = torch.ones(1, 8, 8, 8)
-    Compose([mt.RandZoomd("image", 1.0, 1.0, 1.01), mt.Lambdad("image", lambda x: x.mul_(0))])({"image": image})
+    Compose([mt.RandZoomd("image", 1.0, 1.0, 1.01), mt.Lambdad("image", Unfused(lambda x: x.mul_(0)))])(
+        {"image": image}
+    )
     assert image.all()

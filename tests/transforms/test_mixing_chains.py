@@ -37,6 +37,7 @@ from tests.transforms.test_mixing import (
     run,
     stacked,
 )
+from tests.unfused import Unfused
 
 PAIR = ("image", "label")
 
@@ -89,7 +90,7 @@ class TestChains:
         assert batch["after"].data_ptr() != batch["image"].data_ptr()
 
     def test_steps_that_fall_back_on_both_sides(self):
-        samples, double = cases(), mt.Lambdad("image", lambda image: image.mul_(2))
+        samples, double = cases(), mt.Lambdad("image", Unfused(lambda image: image.mul_(2)))
         before = independent(samples)
         assert_blended(
             BatchCompose([double, mix_up(), double])(samples), stacked(samples, "image") * 4, atol=1e-3, rtol=0

@@ -27,20 +27,23 @@ COMPARISONS = _names("gt ge lt le eq ne")
 ARITHMETIC = _names("add sub mul truediv floordiv mod pow and or xor")
 FILLS = _names("ones_like zeros_like full_like")
 # In these NumPy and torch agree, once the operands have one dtype.
-_SHARED = COMPARISONS | FILLS - {"full_like"} | ARITHMETIC - {"floordiv", "mod"}
+_SHARED = COMPARISONS | ARITHMETIC - {"floordiv", "mod"}
 _SHARED |= _names("neg abs invert clamp where maximum minimum logical_and logical_or logical_not isnan sqrt exp log")
-_SHARED |= _names("log1p tanh floor ceil")
+_UNARY = _names("ones_like zeros_like round nan_to_num")  # whose other arguments differ
+_SHARED |= _UNARY | _names("log1p tanh floor ceil")
 ELEMENTWISE = _SHARED | ARITHMETIC | FILLS
-ELEMENTWISE |= _names("clamp_min clamp_max sigmoid relu round sign square nan_to_num masked_fill softmax")
+ELEMENTWISE |= _names("clamp_min clamp_max sigmoid relu sign square masked_fill softmax")
 REDUCTIONS = _names("sum mean std min max amin amax argmax any all")
 JOINS = _names("cat stack")
-REARRANGEMENTS = _names("getitem squeeze unsqueeze permute transpose movedim reshape repeat flip")
-COPIES = _names("clone copy")
-CONVERSIONS = COPIES | _names("to type astype float double half long int short byte bool contiguous numpy as_tensor")
-NAMES = ELEMENTWISE | REDUCTIONS | JOINS | REARRANGEMENTS | CONVERSIONS | ALIASES.keys()
+REARRANGEMENTS = _names("getitem squeeze unsqueeze permute transpose movedim reshape repeat repeat_interleave flip")
+COPIES = _names("clone copy array tensor")
+TAKE_A_DTYPE = _names("to type astype array asarray tensor as_tensor")
+CONVERSIONS = COPIES | TAKE_A_DTYPE | _names("float double half long int short byte bool contiguous numpy from_numpy")
+CONVERSIONS |= {"detach"}
+IN_PLACE = frozenset(f"{name}_" for name in ELEMENTWISE | {"clip", "div"} if hasattr(torch.Tensor, f"{name}_"))
+NAMES = ELEMENTWISE | REDUCTIONS | JOINS | REARRANGEMENTS | CONVERSIONS | IN_PLACE | ALIASES.keys()
 
 _TORCH_KEYWORDS = {"a_min": "min", "a_max": "max"}
-_NUMPY_REARRANGEMENTS = ("getitem", "squeeze", "unsqueeze", "movedim", "transpose")
 
 
 def python_operator(name: str) -> Callable[..., Any]:
@@ -48,8 +51,10 @@ def python_operator(name: str) -> Callable[..., Any]:
     return function
 
 
-def reduced_shape(shape: tuple[int, ...], dim: Any = None, keepdim: bool = False, axis: Any = None) -> tuple[int, ...]:
-    return tuple(torch.empty(shape, device="meta").sum(axis if dim is None else dim, keepdim).shape)
+def reduced_shape(
+    shape: tuple[int, ...], dim: Any = None, keepdim: bool = False, axis: Any = None, keepdims: bool = False
+) -> tuple[int, ...]:
+    return tuple(torch.empty(shape, device="meta").sum(axis if dim is None else dim, keepdim or keepdims).shape)
 
 
 def joined_shape(name: str, shapes: list[tuple[int, ...]], dim: int = 0, axis: int = 0) -> tuple[int, ...]:
@@ -85,15 +90,33 @@ def numpy_operands(name: str, arguments: tuple[Any, ...], keywords: dict[str, An
     keywords = {_TORCH_KEYWORDS.get(key, key): value for key, value in keywords.items()}
     if name == "clamp":
         arguments += tuple(keywords.pop(key, None) for key in ("min", "max")[len(arguments) - 1 :])
-    if name not in _SHARED or keywords or len(arguments) > (1 if name in FILLS else 3):
+    if name not in _SHARED or keywords or len(arguments) > (1 if name in _UNARY else 3):
         raise Decline(f"its function calls NumPy's `{name}` in a way that has no fused form")
     return arguments
 
 
-def numpy_rearrangement(name: str, rearrange: Callable[[Any], Any], ndim: int) -> Callable[..., torch.Tensor]:
+def reduce_as_numpy_does(
+    name: str, dtype: torch.dtype, data: torch.Tensor, /, axis: Any = None, *, keepdims: bool = False
+) -> torch.Tensor:
+    """NumPy's reduction `name` in torch, where that gives `dtype`."""
+    if name == "argmax":
+        return data.argmax(axis, keepdims)
+    function = getattr(torch, {"min": "amin", "max": "amax"}.get(name, name))
+    options = {"correction": 0} if name == "std" else {}
+    axes = tuple(range(data.ndim)) if axis is None else axis
+    result: torch.Tensor = function(data.to(dtype), dim=axes, keepdim=keepdims, **options)
+    return result
+
+
+def numpy_rearrangement(
+    name: str, rearrange: Callable[[Any], Any], ndim: int, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Callable[..., torch.Tensor]:
     """The torch function that does what a call of NumPy's does, whose arguments may have other names."""
-    if name not in _NUMPY_REARRANGEMENTS:
-        raise Decline(f"its function calls NumPy's `{name}`, which has no fused form")
+    if name == "permute" or any(type(one) is str for one in (*arguments, *keywords.values())):
+        raise Decline(f"its function calls NumPy's `{name}` in a way that has no fused form")
+    if name in ("flip", "repeat"):
+        function: Callable[..., torch.Tensor] = _flip if name == "flip" else _repeat
+        return lambda data: function(*arguments, **keywords, data=data)
     if name in ("movedim", "transpose"):
         order = rearrange(np.broadcast_to(0, range(2, 2 + ndim))).shape
         return partial(torch.permute, dims=[size - 2 for size in order])
@@ -101,4 +124,12 @@ def numpy_rearrangement(name: str, rearrange: Callable[[Any], Any], ndim: int) -
 
 
 def _reshape_as(rearrange: Callable[[Any], Any], data: torch.Tensor) -> torch.Tensor:
-    return data.view(rearrange(np.broadcast_to(0, data.shape)).shape)
+    return data.reshape(rearrange(np.broadcast_to(0, data.shape)).shape)
+
+
+def _flip(axis: Any = None, *, data: torch.Tensor) -> torch.Tensor:
+    return data.flip(tuple(range(data.ndim)) if axis is None else axis)
+
+
+def _repeat(repeats: int, axis: int | None = None, *, data: torch.Tensor) -> torch.Tensor:
+    return data.repeat_interleave(repeats, axis)

@@ -11,7 +11,7 @@ import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,6 +29,8 @@ from monai_gpu.utils.nested import leaves, map_leaves
 
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16}
 _DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_NUMPY = (np.ndarray, np.generic)
+_PROMOTES_BY_VALUE = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
 
 @dataclass(eq=False)
@@ -59,7 +61,7 @@ class Node:
 
 
 class StandIn:
-    """What the function takes for an array of class `kind`. All that cannot be recorded raises."""
+    """What the function takes for an array of class `kind`, or a NumPy scalar. What cannot be recorded raises."""
 
     def __init__(self, node: Node, kind: type) -> None:
         self.node, self.kind = node, kind
@@ -67,6 +69,8 @@ class StandIn:
 
     def example(self) -> Any:
         ones = torch.ones([min(size, 2) for size in first(self.node.shape)], dtype=self.node.dtype, device="cpu")
+        if self.kind is np.generic:
+            return ones.numpy()[()]
         return ones.numpy() if self.kind is np.ndarray else MetaTensor(ones) if self.kind is MetaTensor else ones
 
     def __getattr__(self, name: str) -> Any:
@@ -74,11 +78,15 @@ class StandIn:
             if type(self.node.shape) is Each:
                 raise Uneven(self.node.shape)
             shape = self.node.shape
-            return getattr(np.broadcast_to(0, shape) if self.kind is np.ndarray else _hollow(shape), name)
+            return getattr(np.broadcast_to(0, shape) if self.kind in _NUMPY else _hollow(shape), name)
         if name in ("ndim", "dim", "dtype"):
             return getattr(self.example(), name)
-        if name not in calls.NAMES:
+        if name == "device" and self.kind not in _NUMPY:
+            return OWN_DEVICE
+        if name not in calls.NAMES or not callable(getattr(self.kind, name, None)):
             raise AttributeError(name)
+        if name in calls.IN_PLACE:
+            return partial(self._update, name[:-1], partial(_call_method, name[:-1]))
         return partial(_record, name, partial(_call_method, name), self)
 
     @classmethod
@@ -103,8 +111,10 @@ class StandIn:
         node, value = self.node, example.flatten()[0].item()
         self._write(Node("masked_fill", node.shape, node.dtype, torch.masked_fill, (node, mask.node, value)))
 
-    def _update(self, name: str, other: Any) -> StandIn:
-        result = _record(name, calls.python_operator(name), self, other)
+    def _update(self, name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> StandIn:
+        result = _record(name, function, self, *arguments, **keywords)
+        if self.kind is np.generic:  # which is never written to
+            return result
         if (result.kind, result.node.dtype, result.node.shape) != (self.kind, self.node.dtype, self.node.shape):
             raise Decline("its function writes a result of another dtype or shape in place")
         self._write(result.node)
@@ -116,11 +126,23 @@ class StandIn:
         self.node = node
 
     def __len__(self) -> int:
-        return int(self.shape[0])
+        return int(self.shape[0]) if self.shape else _refuse()
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise Decline("its function needs the values of the voxels")
+
+
+class _OwnDevice:
+    """`x.device`, which is good for nothing but making a constant there."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Decline("its function looks at the device")
+
+    __eq__ = __hash__ = __repr__ = __getattr__ = _refuse
+
+
+OWN_DEVICE = _OwnDevice()
 
 
 def _define_operators() -> None:
@@ -132,7 +154,7 @@ def _define_operators() -> None:
         define(f"__{name}__", name)
     for name in calls.ARITHMETIC:
         define(f"__r{name}__", name, reflected=True)
-        setattr(StandIn, f"__i{name}__", lambda self, other, name=name: self._update(name, other))
+        setattr(StandIn, f"__i{name}__", partialmethod(StandIn._update, name, calls.python_operator(name)))
     for name in ("bool", "int", "float", "index", "iter", "reversed", "contains", "array", "repr", "format", "hash"):
         setattr(StandIn, f"__{name}__", _refuse)
 
@@ -159,19 +181,22 @@ def _stand_ins(data: Any) -> list[StandIn]:
     return [leaf for leaf in leaves(data) if type(leaf) is StandIn]
 
 
-def _with(convert: Callable[[StandIn], Any], data: Any) -> Any:
-    return map_leaves(lambda leaf: convert(leaf) if type(leaf) is StandIn else leaf, data)
+def _with(change: Callable[[StandIn], Any], data: Any) -> Any:
+    return map_leaves(lambda leaf: change(leaf) if type(leaf) is StandIn else leaf, data)
 
 
 def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> StandIn:
     name, given = calls.ALIASES.get(name, name), _stand_ins((arguments, keywords))
-    if name not in calls.NAMES or keywords.keys() & {"out", "rounding_mode", "device"} or keywords.get("inplace"):
+    writes = name in calls.IN_PLACE or keywords.get("inplace")
+    if name not in calls.NAMES or writes or keywords.keys() & {"out", "rounding_mode", "device"}:
         raise Decline(f"its function calls `{name}` in a way that has no fused form")
     in_numpy = type(function) is _Numpy or any(one.kind is np.ndarray for one in given)
     if name in calls.REARRANGEMENTS or name in calls.CONVERSIONS:
         if len(given) > 1 or given[0] is not arguments[0]:
             raise Decline("its function picks voxels by their values, or converts one array to be like another")
-        record = _convert if name in calls.CONVERSIONS else partial(_rearrange, in_numpy)
+        if given[0].kind is np.generic:
+            raise Decline(f"its function calls `{name}` on a single value")
+        record = convert if name in calls.CONVERSIONS else partial(_rearrange, in_numpy)
         return record(name, function, arguments[0], *copy.deepcopy((arguments[1:], keywords)))
     arguments, keywords = map_leaves(partial(_with_constant, given[0].node), (arguments, keywords))
     given = _stand_ins((arguments, keywords))
@@ -182,6 +207,9 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
     if any(result is one for one in leaves((examples, named))):
         raise Decline(f"its function's `{name}` returns one of its operands")
     kind, dtype = _form(name, result)
+    in_numpy |= kind in _NUMPY
+    if not in_numpy and any(one.kind is np.generic for one in given) and len({one.node.dtype for one in given}) > 1:
+        raise Decline("its function hands torch a NumPy scalar of another dtype")
     shapes = [one.node.shape for one in given]
     nodes, keywords = _with(operator.attrgetter("node"), (arguments, keywords))
     if name in calls.ELEMENTWISE:
@@ -198,7 +226,8 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
     elif name in calls.JOINS and not (in_numpy and any(one.node.dtype is not dtype for one in given)):
         shape = each(lambda *own: calls.joined_shape(name, list(own), *arguments[1:], **keywords), *shapes)
         node = Node(name, shared(shape), dtype, getattr(torch, name), nodes, keywords)
-    elif len(given) == 1 and not in_numpy:
+    elif len(given) == 1 and name in calls.REDUCTIONS:
+        function = partial(calls.reduce_as_numpy_does, name, dtype) if in_numpy else function
         shape = each(lambda own: calls.reduced_shape(own, *arguments[1:], **keywords), shapes[0])
         node = Node(name, shared(shape), dtype, function, nodes, keywords)
     else:
@@ -218,6 +247,8 @@ def _with_constant(like: Node, operand: Any) -> Any:
 
 
 def _form(name: str, result: Any) -> tuple[type, torch.dtype]:
+    if isinstance(result, np.generic):
+        return np.generic, get_equivalent_dtype(result.dtype, torch.Tensor)
     if type(result) not in (MetaTensor, torch.Tensor, np.ndarray):
         raise Decline(f"its function's `{name}` gives a {type(result).__name__}")
     return type(result), get_equivalent_dtype(result.dtype, torch.Tensor)
@@ -239,7 +270,9 @@ def _numpy_operands(name: str, common: torch.dtype, arguments: Any, keywords: di
         low, high = (0, 1) if common is torch.bool else (torch.iinfo(common).min, torch.iinfo(common).max)
         if name == "pow" or any(type(one) in (int, float) and not low <= one <= high for one in operands):
             raise Decline(f"its function calls NumPy's `{name}` with a number that may not fit {common}")
-    if any(type(one) is Node and not first(one.shape) for one in operands):  # its versions promote those differently
+    if _PROMOTES_BY_VALUE and any(
+        type(one) is Node and not first(one.shape) and one.dtype is not common for one in operands
+    ):
         raise Decline("its function hands NumPy a single value as an array")
     return tuple(operands)
 
@@ -254,11 +287,12 @@ def _try_in_torch(node: Node, shape: Any) -> None:
         raise Decline(f"its function's `{node.name}` gives another dtype or shape in torch")
 
 
-def _convert(name: str, function: Any, source: StandIn, arguments: Any, keywords: dict[str, Any]) -> StandIn:
+def convert(name: str, function: Any, source: StandIn, arguments: Any, keywords: dict[str, Any]) -> StandIn:
+    """Record a call that changes at most the class and the dtype of `source`."""
     values = [*arguments, *keywords.values()]
-    if keywords.keys() - {"dtype"} or len(values) > 1 or (values and name not in ("to", "type", "astype")):
+    if keywords.keys() - {"dtype"} or len(values) > 1 or (values and name not in calls.TAKE_A_DTYPE):
         raise Decline(f"its function calls `{name}` with more than a dtype")
-    if name != "astype" and not all(type(one) is torch.dtype for one in values):
+    if name in ("to", "type") and not all(type(one) is torch.dtype for one in values):
         raise Decline(f"its function calls `{name}` with something other than a dtype")
     example, before = source.example(), source.node
     result = function(example, *arguments, **keywords)
@@ -287,8 +321,9 @@ def _rearrange(in_numpy: bool, name: str, function: Any, source: StandIn, argume
     elif not is_plain((arguments, keywords)) or (in_numpy and source.kind is torch.Tensor):
         raise Decline(f"its function calls `{name}` in a way that has no fused form")
     elif in_numpy:
-        replay = calls.numpy_rearrangement(name, rearrange, len(first(before.shape)))
-        rearrange(source.example())  # a MetaTensor may refuse it
+        replay = calls.numpy_rearrangement(name, rearrange, len(first(before.shape)), arguments, keywords)
+        if name != "reshape":
+            rearrange(source.example())  # a MetaTensor may refuse it
 
     def shape_of(shape: tuple[int, ...]) -> tuple[int, ...]:
         if name == "pick":

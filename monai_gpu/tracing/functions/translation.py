@@ -16,13 +16,14 @@ from monai_gpu.core.rows import Each, first
 from monai_gpu.tracing.functions import calls
 from monai_gpu.tracing.functions.purity import Pure, is_plain
 from monai_gpu.tracing.functions.recording import Node, StandIn
+from monai_gpu.tracing.functions.substitutes import with_substitutes
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.nested import leaves
 
 _EXACT = 1 << 24  # float32 holds all whole numbers up to here
 _FLOATS = (torch.float32, torch.float64)
-_VIEWS = calls.REARRANGEMENTS - {"reshape", "repeat", "flip"}
+_VIEWS = calls.REARRANGEMENTS - {"reshape", "repeat", "repeat_interleave", "flip"}
 _NEGATE, _COMPLEMENT = Pointwise(Code.SCALE, c=-1.0), Pointwise(Code.SCALE, c=-1.0, d=1.0)
 _INF = math.inf
 Ops = list[Pointwise | Cast | Apply]
@@ -52,9 +53,11 @@ def _translate(pure: Pure, kind: type, dtype: torch.dtype, shapes: Any, *_settin
     try:
         start = Node("", Each(shapes) if len(shapes) > 1 else shapes[0], dtype)
         with np.errstate(all="ignore"):
-            result = pure.function(argument := StandIn(start, kind))
+            result = with_substitutes(pure.function)(argument := StandIn(start, kind))
         touches = result is argument or argument.node is not start
         if type(result) is StandIn:
+            if result.kind is np.generic:
+                return "its function returns a NumPy scalar"
             return Translation(result.kind, _finish(_lower(result.node), result.node), result.node.shape, None, touches)
     except Uneven:
         raise
