@@ -35,7 +35,12 @@ def _with_items(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 def leaves(data: Any, subclasses: bool = False) -> list[Any]:
     """What `map_leaves` would call its function with, in order."""
     found: list[Any] = []
-    map_leaves(found.append, data, subclasses)
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf  # a container such as `torch.Size` takes nothing else
+
+    map_leaves(note, data, subclasses)
     return found
 
 

@@ -44,6 +44,31 @@ def test_pictures_of_unequal_size_are_scaled_before_they_get_their_channels():
     check_parity(make, [MetaTensor(voxels((9 + seed, 8), seed)) for seed in range(3)])
 
 
+@pytest.mark.parametrize(("shape", "channel_dim"), [((6, 6), "no_channel"), ((6, 6, 3), -1), ((1, 6, 6), 1)], ids=str)
+@pytest.mark.parametrize(
+    "earlier",
+    [lambda: mt.CastToType(torch.int16), lambda: mt.ShiftIntensity(2.5), lambda: mt.ScaleIntensityRange(0, 5, 0, 1)],
+    ids=["cast", "shift", "scale"],
+)
+def test_steps_before_the_channels_move_outlast_a_choice(earlier, shape, channel_dim):
+    def steps():
+        choice = mt.OneOf([mt.Flip(0), mt.Flip(1)])
+        return [earlier(), mt.EnsureChannelFirst(channel_dim=channel_dim), choice, mt.ShiftIntensity(-3)]
+
+    check_parity(steps, [MetaTensor(voxels(shape, seed) / 2) for seed in range(5)], seeds=(0,), strict=False)
+
+
+def test_pictures_with_unequal_numbers_of_channels_last():
+    pictures = [MetaTensor(voxels((6, 5, channels), channels)) for channels in (3, 4, 1, 3)]
+    steps = [mt.EnsureChannelFirst(channel_dim=-1), mt.Flip(0), mt.Lambda(lambda x: x.sum(0, keepdim=True))]
+    check_parity(lambda: steps, pictures, seeds=(0,))
+
+
+def test_a_shape_among_the_items_of_a_step_that_falls_back():
+    samples = [scan((6, 5), seed) | {"shape": torch.Size((6, seed))} for seed in range(2)]
+    check_parity(lambda: [mt.Flipd(KEYS), dict], samples, seeds=(0,), strict=False)
+
+
 def test_a_picture_that_is_declined_all_the_same_keeps_its_shape():
     check_parity(lambda: [mt.NormalizeIntensity(voxels((3, 4), 1))], [voxels((3, 4), 0)], strict=False)
 

@@ -11,7 +11,7 @@ import torch
 from monai.data.utils import is_no_channel
 
 from monai_gpu.core.ops import Apply, Cast, Pointwise
-from monai_gpu.core.rows import Each, Entry, Shape, each, first, listed, shared
+from monai_gpu.core.rows import Each, Entry, Shape, each, first, listed, rows_of, shared
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.metadata import Metadata, State, meta_of
@@ -85,18 +85,20 @@ def move_axis(volumes: Volumes, axis: int | None, shape: Any) -> None:
         volumes.apply(Apply(partial(_moved, axis=axis), shape, volumes.dtype, free=True))
         return
     # The source itself is rearranged, so that a file's voxels are still read only once.
-    volumes.ops = [
-        Entry(_moved_source(one.op, axis), one.mask, one.places, one.steps) if type(one.op) is Tensors else one
-        for one in volumes.ops
-    ]
+    volumes.ops = [_moved_entry(entry, axis, volumes.count) for entry in volumes.ops]
     volumes.channels, size = split_shape(first(shape))
     volumes.rank, volumes.size = len(size), shared(each(lambda one: split_shape(one)[1], shape))
     volumes.origins = None
 
 
-def _moved_source(source: Tensors, axis: int | None) -> Tensors:
+def _moved_entry(entry: Entry, axis: int | None, count: int) -> Entry:
+    """A new entry also for an op that stays, which must sort after its source when groups are joined."""
+    if type(entry.op) is not Tensors:
+        return Entry(entry.op, entry.mask, entry.places, entry.steps)
+    source = entry.at(rows_of(entry.mask))  # the rows of other groups may get other channels
     bases = enumerate(listed(source.bases, len(source)))
-    return Tensors.of([_moved(base if type(base) is HostArray else source.tensor(row), axis) for row, base in bases])
+    moved = [_moved(base if type(base) is HostArray else source.tensor(row), axis) for row, base in bases]
+    return Entry.on(Tensors.of(moved), entry.mask, count, entry.steps)
 
 
 def _ignores_axes(op: Any) -> bool:
