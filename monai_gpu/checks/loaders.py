@@ -126,6 +126,9 @@ class _Loaders(Comparison):
 
         return replace(self, edits=(*self.edits, cut))
 
+    def apart(self) -> _Loaders:
+        return replace(self, trial=self.trial.having(collate_fn=_collate_apart))
+
     def _edit(self, original: Any) -> Any:
         chain = map_steps(original, lambda step: step)
         if isinstance(chain, Compose):
@@ -166,6 +169,10 @@ class _Loaders(Comparison):
             for got, want in itertools.zip_longest(itertools.islice(loader, count), wanted):
                 found += compare(got, want)
         return worst(found)
+
+
+def _collate_apart(samples: Any) -> list[Any]:
+    return [md.list_data_collate([sample]) for sample in samples]
 
 
 def _seeded_as_ours(stock: Trial) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +18,7 @@ from monai_gpu.checks.compare import Difference
 from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.checks.report import Report
 from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.tracing.registry import draws_dense_field
+from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import name_step
 
@@ -49,6 +51,10 @@ class Comparison(ABC):
     @abstractmethod
     def prefix(self, length: int) -> Comparison:
         """With only so many of the steps."""
+
+    @abstractmethod
+    def apart(self) -> Comparison:
+        """With each sample collated on its own, so that their sizes may differ."""
 
     @abstractmethod
     def differences(self) -> list[Difference]:
@@ -152,19 +158,32 @@ def _report_rare_steps(report: Report, comparison: Comparison) -> None:
         report.add("prob=1", f"not compared, as stock MONAI fails when every step fires: {error}")
 
 
+def _differs(prefix: Comparison) -> bool:
+    """Sizes may differ until a later crop, of which MONAI would log the voxels."""
+    logger = logging.getLogger("dev_collate")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        for attempt in prefix, prefix.apart():
+            with suppress(ChainError):
+                return has_problem(attempt.differences())
+        return False
+    finally:
+        logger.disabled = was_disabled
+
+
 def _first_to_differ(comparison: Comparison) -> str:
     for length in range(len(comparison.steps) + 1):
-        try:
-            if not has_problem(comparison.prefix(length).differences()):
-                continue
-        except ChainError:  # sizes may differ until a later crop
+        if not _differs(comparison.prefix(length)):
             continue
         if not length:
             return "The results differ without any step, so the dataset or collate_fn has draws that no seed reaches."
         step = comparison.steps[length - 1]
+        place = f"The results part at step {comparison.offset + length - 1}, {name_step(step, with_keys=False)}."
+        if any(has_users_lowering(leaf) or type(leaf) in PARENTS for leaf in leaves(step)):
+            return f"{place} What `extend` was told may not be what its own code does:\ntry `extend.assert_same` on it."
         return (
-            f"The results part at step {comparison.offset + length - 1}, {name_step(step, with_keys=False)}. If it is "
-            "your own, it may keep state or draw from a generator\nthat `set_random_state` does not reach. If it is "
+            f"{place} If it is your own, it may keep state or draw from a generator\n"
+            "that `set_random_state` does not reach. If it is "
             f"MONAI's, this is a fault in monai_gpu: please report it.{known_cause(step)}"
         )
     return "The difference did not come back on a second run, so some step draws from an unseeded generator."

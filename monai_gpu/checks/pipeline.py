@@ -124,6 +124,9 @@ class _Tail(Comparison):
     def prefix(self, length: int) -> _Tail:
         return replace(self, chain=with_steps(self.chain, self.chain.transforms[:length]))
 
+    def apart(self) -> _Tail:
+        return replace(self, batches=[[sample] for batch in self.batches for sample in batch])
+
     def seeded(self) -> Compose:
         return clone_chain(self.chain).set_random_state(self.seed)
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils import data as td
 
 import monai_gpu
-from monai_gpu import CopyToDeviced, check
+from monai_gpu import CopyToDeviced, check, extend
 from monai_gpu.backends import torch_backend
 from monai_gpu.checks import advice, seeding, timing, trials
 from monai_gpu.checks.errors import ChainError
@@ -129,6 +129,22 @@ def test_leaves_out_noise_and_takes_out_artefacts():
     assert report, report
     assert "RandGaussianNoised is left out" in said(report, "note")
     assert "constant image" in said(report, "artefact")
+
+
+@extend.as_parent
+class ShiftTwiced(mt.ShiftIntensityd):
+    def __call__(self, data):
+        return super().__call__(super().__call__(data))
+
+
+@pytest.mark.parametrize("as_dataset", [True, False])
+def test_names_a_wrong_declaration_before_sizes_are_equal(as_dataset, caplog):
+    steps = [CopyToDeviced("image", "cpu"), ShiftTwiced("image", 5), mt.RandSpatialCropd("image", 6)]
+    data = items((8, 8), (9, 7), (7, 9), (8, 9))
+    report = check(md.Dataset(data, steps)) if as_dataset else check(steps, data)
+    assert not report
+    assert "step 1, ShiftTwiced. What `extend` was told" in said(report, "cause")
+    assert "dev_collate" not in [record.name for record in caplog.records]
 
 
 @pytest.mark.parametrize(("prob", "topic"), [(1.0, "values"), (1e-9, "prob=1")])
