@@ -17,7 +17,8 @@ def _regions(mask):
 
 
 if not optional_import("skimage")[1]:  # MONAI needs scikit-image only for this
-    array.skimage = SimpleNamespace(measure=SimpleNamespace(regionprops=_regions))
+    # Its filters stay the placeholder that says that the package is missing.
+    array.skimage = SimpleNamespace(measure=SimpleNamespace(regionprops=_regions), filters=array.skimage)
 
 
 class InstancesRow(Row):
