@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from monai.apps.detection.transforms.dictionary import MaskToBoxd
-from monai.transforms import DeleteItemsd, MapTransform
+from monai.transforms import ApplyPendingd, DeleteItemsd, MapTransform
 
 from monai_gpu.core.rows import Each, distinct, first
 from monai_gpu.core.tensors import Tensors
@@ -23,7 +23,7 @@ from monai_gpu.tracing.volumes import Volumes
 # MONAI's spatial and intensity transforms widen these when they meet them in a NumPy array.
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _BARE = ((0, None),)
-_READ_NO_KEYS = (DeleteItemsd, MaskToBoxd)  # theirs are patterns, or name what they make
+_READ_NO_KEYS = (DeleteItemsd, MaskToBoxd, ApplyPendingd)  # theirs are patterns, name what they make, or are optional
 
 
 class Call:
@@ -49,6 +49,14 @@ class Call:
         if _takes_dictionaries(kind):
             data = group.data if type(group.data) is dict else group.open().data
             self.keys = [] if kind in _READ_NO_KEYS else present_keys(transform, data)
+
+    def take_all_keys(self) -> bool:
+        """Have an array transform act on each item, if its samples are dictionaries. Says whether they are."""
+        data = self.group.data
+        if self.keys is not None or not (type(data) is dict or (type(data) is Each and set(map(type, data)) == {dict})):
+            return False
+        self.keys = list(enumerate(self.group.open().data))
+        return True
 
     def get(self, key: Hashable) -> Any:
         """The column under `key`, or for bare images the only one. It is `Volumes` if it holds arrays."""

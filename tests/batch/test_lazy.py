@@ -80,6 +80,16 @@ def test_a_step_on_one_key_ends_the_merge_for_all_so_that_they_stay_aligned():
     assert batch["label"].max() <= 24.001
 
 
+def test_apply_pending_ends_the_merge():
+    def run(*between, lazy):
+        chain = BatchCompose([mt.Rotated("image", 0.3), *between, mt.Rotated("image", 0.2)], lazy=lazy, strict=True)
+        return plain(chain([scan((12, 12))])["image"])
+
+    eager = run(lazy=False)
+    assert torch.allclose(run(mt.ApplyPendingd(("image", "absent")), lazy=True), eager, atol=1e-3)
+    assert not torch.allclose(run(lazy=True), eager, atol=1e-3)
+
+
 def test_one_nearest_step_or_an_override_keeps_a_label_whole():
     rotate = lambda: mt.RandRotated(KEYS, 1.0, prob=1.0)  # noqa: E731
     for chain in (

@@ -41,7 +41,9 @@ _PLUMBING = "Identity RandIdentity EnsureType ToTensor ToDevice CastToType Selec
 # What fusing saves for each key: a fixed cost, and passes over its voxels.
 _GEOMETRIC, _OTHER = (1.8, 1.0), (0.5, 2.0)
 _SAVINGS = (
-    dict.fromkeys(_kinds(_PLUMBING + " EnsureChannelFirst RandGibbsNoise GibbsNoise BoundingRect"), (0.0, 0.0))
+    dict.fromkeys(
+        _kinds(_PLUMBING + " ApplyPending EnsureChannelFirst RandGibbsNoise GibbsNoise BoundingRect"), (0.0, 0.0)
+    )
     | dict.fromkeys(_kinds("ShiftIntensity RandShiftIntensity RandScaleIntensity Activations"), (0.5, 1.0))
     | dict.fromkeys(_kinds("ScaleIntensityRange"), (0.8, 3.0))
     | dict.fromkeys(_kinds("NormalizeIntensity RandAdjustContrast AdjustContrast"), (-0.5, 3.0))

@@ -18,6 +18,7 @@ from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.functions.purity import is_plain
 from monai_gpu.tracing.history import fill, push, record
 from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline, lowers
@@ -34,6 +35,18 @@ def _convert(call: Call, converter: Any, slot: int, key: Any, item: Volumes, dty
     volumes = call.tensors(slot, key, item, converter.track_meta)
     volumes.to(None if converter.device is None else call.context.device(converter.device), dtype_or_none(dtype))
     return volumes
+
+
+def _convert_sample(t: Any, call: Call) -> None:
+    """An array transform converts each item of a dictionary, and keeps their histories."""
+    items = call.items()
+    if not all(type(item) is Volumes or all(map(is_plain, item)) for _, _, item in items):
+        raise Decline("an item is no array, number, string or list of those")
+    for slot, key, item in items:
+        if type(item) is Volumes:
+            _convert(call, t, slot, key, item, t.dtype)
+        else:
+            call.put(key, Each(t({"item": one})["item"] for one in item))
 
 
 def _to_numpy(call: Call, dtype_of: Callable[[int], Any]) -> None:
@@ -69,6 +82,9 @@ def ensure_type(t: Any, call: Call) -> None:
     if converter.data_type != "tensor":
         _to_numpy(call, lambda slot: own_argument(t, "dtype", slot))
         return
+    if call.take_all_keys():
+        _convert_sample(t, call)
+        return
     items = call.items()
     if call.keys is None and any(isinstance(item, Mapping | list | tuple) for item in listed(call.group.data, 1)):
         raise Decline("the sample is no single array")
@@ -81,6 +97,9 @@ def ensure_type(t: Any, call: Call) -> None:
 
 @lowers(mt.ToTensor, mt.ToTensord)
 def to_tensor(t: Any, call: Call) -> None:
+    if call.take_all_keys():
+        _convert_sample(t, call)
+        return
     converter, items = getattr(t, "converter", t), call.items()
     names = [
         key for _, key, item in items if t is not converter and type(item) is Each and set(map(type, item)) == {str}
@@ -168,6 +187,11 @@ def cast_to_type(t: Any, call: Call) -> None:
 @lowers(mt.Identity, mt.Identityd, mt.RandIdentity)
 def identity_step(t: Any, call: Call) -> None:
     """These mark where a cache stops."""
+
+
+@lowers(mt.ApplyPending, mt.ApplyPendingd)
+def apply_pending(t: Any, call: Call) -> None:
+    call.context.end_runs(call.group.volumes())
 
 
 @lowers(mt.CopyItemsd)

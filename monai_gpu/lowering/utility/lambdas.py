@@ -12,11 +12,13 @@ import torch
 from monai.data import MetaTensor, get_track_meta
 
 from monai_gpu.core.ops import Apply, Cast, Pointwise
-from monai_gpu.core.rows import Each, each, first
+from monai_gpu.core.rows import Each, each, first, shared
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.tracing import draws
+from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.functions.purity import Pure, is_plain, prove
+from monai_gpu.tracing.functions.samples import Array, translate_sample
 from monai_gpu.tracing.functions.translation import Translation, translate
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata
@@ -57,14 +59,19 @@ def only_computes(t: Any) -> bool:
     return all(one == {Pointwise} for one in kinds) and all(one is True for one in getattr(t, "overwrite", ()))
 
 
-def _translate(pure: Pure, item: Volumes, tracks: bool, overwrites: bool, kind: type | None = None) -> Translation:
+def _kind(item: Volumes) -> type:
+    """The class of the arrays. Declines unless a stand-in can take their place."""
     require_even(item)
     if item.metadata and (item.metadata.kind is not MetaTensor or not item.metadata.rank):
         raise Decline("an item is a batch, or of a subclass of MetaTensor")
     if not all(entry.op.ordinary for entry in item.ops if type(entry.op) is Tensors):
         raise Decline("an item needs a gradient")
-    kind = kind or (MetaTensor if item.metadata else np.ndarray if item.arrays else torch.Tensor)
-    result = translate(pure, kind, item.dtype, item.shape)
+    return MetaTensor if item.metadata else np.ndarray if item.arrays else torch.Tensor
+
+
+def _translate(pure: Pure, item: Volumes, tracks: bool, overwrites: bool, kind: type | None = None) -> Translation:
+    own = _kind(item)
+    result = translate(pure, kind or own, item.dtype, item.shape)
     if result.kind is np.ndarray and not tracks:
         raise Decline("its result would stay a NumPy array")
     if result.touches_argument and not overwrites:
@@ -99,19 +106,49 @@ def _on_plain_values(inner: mt.Lambda, pure: Pure, column: Each, overwrites: boo
     return results
 
 
+def _form(column: Any) -> Any:
+    if type(column) is Volumes:
+        return Array(
+            _kind(column), column.dtype, tuple(column.shape) if type(column.shape) is Each else (column.shape,)
+        )
+    if type(form := shared(each(lambda one: one if one is None or type(one) is bool else ..., column))) is Each:
+        raise Uneven(form)  # `is` tells those apart, and asks no stand-in
+    return form
+
+
+def _on_sample(pure: Pure, call: Call) -> None:
+    columns = {key: column for _, key, column in call.items()}
+    items, data = translate_sample(pure, {key: _form(column) for key, column in columns.items()}), {}
+    for key, (source, change) in items.items():
+        if change is None:
+            data[key] = columns[source]
+        elif change.kind is None:
+            data[key] = Each(copy.deepcopy(change.value) for _ in call.group.paths)
+        else:
+            data[key] = volumes = call.volumes(0, key, copy.deepcopy(columns[source]))
+            _add(volumes, change)
+            if change.kind is np.ndarray:
+                as_arrays(volumes, call.context)
+            elif change.kind is not MetaTensor:
+                volumes.metadata = None
+    call.group.data = data
+
+
 @lowers(mt.Lambda, needs="track_meta", requires=_functions)
 @lowers(mt.Lambdad, needs="_lambd.track_meta", requires=_functions)
 def lambda_step(t: Any, call: Call) -> None:
     inner, functions, cases = getattr(t, "_lambd", t), _functions(t), []
+    is_plain_sample = type(call.group.data) is Each and all(map(is_plain, call.group.data))
+    if not is_plain_sample and call.take_all_keys():
+        _on_sample(functions[0], call)
+        return
     for slot, key, item in call.items():
         overwrite = True if call.keys is None else t.overwrite[slot]
         targets = [key] if overwrite is True else [overwrite] if isinstance(overwrite, str) else []
         if type(item) is Volumes:
             result: Any = _translate(functions[slot], item, inner.track_meta, targets == [key])
-        elif type(item) is Each:
-            result = _on_plain_values(inner, functions[slot], item, targets == [key])
         else:
-            raise Decline("its function takes the whole sample")
+            result = _on_plain_values(inner, functions[slot], item, targets == [key])
         cases += [(slot, key, target, item, result) for target in targets]
     for slot, key, target, item, result in cases:
         if type(result) is Each or result.kind is None:

@@ -7,10 +7,9 @@ and dtype it gives, and whether it is an error.
 from __future__ import annotations
 
 import copy
-import itertools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, partialmethod
 from typing import Any, NoReturn
 
@@ -19,45 +18,16 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import get_equivalent_dtype
 
-from monai_gpu.core.rows import Each, distinct, each, first, shared
-from monai_gpu.core.tensors import split_shape
+from monai_gpu.core.rows import Each, each, first, shared
 from monai_gpu.tracing.functions import calls
+from monai_gpu.tracing.functions.nodes import Node
 from monai_gpu.tracing.functions.purity import is_plain
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.nested import leaves, map_leaves
 
-_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16}
-_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _NUMPY = (np.ndarray, np.generic)
 _PROMOTES_BY_VALUE = np.lib.NumpyVersion(np.__version__) < "2.0.0"
-
-
-@dataclass(eq=False)
-class Node:
-    """An array that `function` makes of plain tensors, which nodes stand for among its `arguments` and `keywords`.
-
-    Attributes:
-        name: of the call, whichever way it was spelled. The function's own argument has none.
-        shape: for all rows, or for each.
-        common: the dtype in which an elementwise call computes.
-        number: is above those of the nodes that it is made of.
-    """
-
-    name: str
-    shape: Any
-    dtype: torch.dtype
-    function: Any = None
-    arguments: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = field(default_factory=dict)
-    common: torch.dtype | None = None
-    number: int = field(default_factory=itertools.count().__next__)
-
-    def __post_init__(self) -> None:
-        if self.dtype not in _DTYPES or any(0 in shape for shape in distinct(self.shape)):
-            raise Decline(f"its function meets an array of {self.dtype} and shape {first(self.shape)}")
-        if type(forms := shared(each(lambda shape: (len(shape), split_shape(shape)[0]), self.shape))) is Each:
-            raise Uneven(forms)
 
 
 class StandIn:
@@ -133,16 +103,19 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise Decline("its function needs the values of the voxels")
 
 
-class _OwnDevice:
-    """`x.device`, which is good for nothing but making a constant there."""
+class Opaque:
+    """Stands for something that the function can pass on, but not look at."""
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise Decline("its function looks at the device")
+    def __init__(self, what: str) -> None:
+        self._what = what
 
-    __eq__ = __hash__ = __repr__ = __getattr__ = _refuse
+    def refuse(self, *_: Any) -> NoReturn:
+        raise Decline(f"its function looks at {self._what}")
+
+    __eq__ = __hash__ = __repr__ = __bool__ = __getattr__ = __getitem__ = refuse
 
 
-OWN_DEVICE = _OwnDevice()
+OWN_DEVICE = Opaque("the device")  # `x.device`, which is good for making a constant there
 
 
 def _define_operators() -> None:

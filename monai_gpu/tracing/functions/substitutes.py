@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from monai_gpu.tracing.functions.purity import is_known, is_plain, reached_by
-from monai_gpu.tracing.functions.recording import OWN_DEVICE, StandIn, convert
+from monai_gpu.tracing.functions.recording import OWN_DEVICE, Opaque, StandIn, convert
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.nested import map_leaves
 
@@ -58,8 +58,8 @@ def _make_array(function: Any, data: Any, /, *arguments: Any, **keywords: Any) -
 
 
 def _ask_class(function: Any, data: Any, /, *classes: Any) -> Any:
-    if data is OWN_DEVICE:
-        raise Decline("its function looks at the device")
+    if type(data) is Opaque:
+        data.refuse()
     return function(data.example() if type(data) is StandIn else data, *classes)
 
 

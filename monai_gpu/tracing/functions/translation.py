@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,18 +15,19 @@ from monai.data import get_track_meta
 from monai_gpu.core.ops import Apply, Cast, Code, Pointwise
 from monai_gpu.core.rows import Each, first
 from monai_gpu.tracing.functions import calls
+from monai_gpu.tracing.functions.nodes import Node, parents, start_node
 from monai_gpu.tracing.functions.purity import Pure, is_plain
-from monai_gpu.tracing.functions.recording import Node, StandIn
+from monai_gpu.tracing.functions.recording import StandIn
 from monai_gpu.tracing.functions.substitutes import with_substitutes
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
-from monai_gpu.utils.nested import leaves
 
 _EXACT = 1 << 24  # float32 holds all whole numbers up to here
 _FLOATS = (torch.float32, torch.float64)
 _VIEWS = calls.REARRANGEMENTS - {"reshape", "repeat", "repeat_interleave", "flip"}
 _NEGATE, _COMPLEMENT = Pointwise(Code.SCALE, c=-1.0), Pointwise(Code.SCALE, c=-1.0, d=1.0)
 _INF = math.inf
+T = TypeVar("T")
 Ops = list[Pointwise | Cast | Apply]
 
 
@@ -50,24 +52,35 @@ def translate(pure: Pure, kind: type, dtype: torch.dtype, shape: Any) -> Transla
 
 @lru_cache(256)
 def _translate(pure: Pure, kind: type, dtype: torch.dtype, shapes: Any, *_settings: Any) -> Translation | str:
-    try:
-        start = Node("", Each(shapes) if len(shapes) > 1 else shapes[0], dtype)
-        with np.errstate(all="ignore"):
-            result = with_substitutes(pure.function)(argument := StandIn(start, kind))
+    def run(function: Any) -> Translation:
+        result = function(argument := StandIn(start := start_node(dtype, shapes), kind))
         touches = result is argument or argument.node is not start
         if type(result) is StandIn:
-            if result.kind is np.generic:
-                return "its function returns a NumPy scalar"
-            return Translation(result.kind, _finish(_lower(result.node), result.node), result.node.shape, None, touches)
+            return translation_of(result)._replace(touches_argument=touches)
+        if not is_plain(result):
+            raise Decline(f"its function returns a {type(result).__name__} of its own")
+        return Translation(None, [], None, copy.deepcopy(result), touches)
+
+    return follow(pure, run)
+
+
+def follow(pure: Pure, run: Callable[[Any], T]) -> T | str:
+    """What `run` finds by calling the function on stand-ins, or the reason why it cannot."""
+    try:
+        with np.errstate(all="ignore"):
+            return run(with_substitutes(pure.function))
     except Uneven:
         raise
     except Decline as declined:
         return str(declined)
     except Exception as error:  # which the real call raises again, unless it is due to the stand-in
         return f"its function cannot be followed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-    if not is_plain(result):
-        return f"its function returns a {type(result).__name__} of its own"
-    return Translation(None, [], None, copy.deepcopy(result), touches)
+
+
+def translation_of(result: StandIn) -> Translation:
+    if result.kind is np.generic:
+        raise Decline("its function returns a NumPy scalar")
+    return Translation(result.kind, _finish(_lower(result.node), result.node), result.node.shape)
 
 
 class _Chain(NamedTuple):
@@ -97,10 +110,6 @@ def _fits(dtype: torch.dtype, *numbers: float) -> bool:
     return all(max(low, 1 - _EXACT) <= one <= min(high, _EXACT - 1) and one == int(one) for one in numbers)
 
 
-def _parents(node: Node) -> list[Node]:
-    return list(dict.fromkeys(one for one in leaves((node.arguments, node.keywords)) if type(one) is Node))
-
-
 def _lower(node: Node) -> _Chain:
     if not node.name:
         return _Chain([], node.dtype, _limits(node.dtype))
@@ -112,18 +121,18 @@ def _lower(node: Node) -> _Chain:
         return chain.then(source.dtype).then(node.dtype, bounds=_limits(node.dtype))
     if len(first(source.shape)) in (3, 4) and node.shape == source.shape and (done := _pointwise(node, source, chain)):
         return done
-    last_uses = {parent: one for one in between[1:] for parent in _parents(one)}
-    steps = [(one, [parent for parent in _parents(one) if last_uses[parent] is one]) for one in between[1:]]
+    last_uses = {parent: one for one in between[1:] for parent in parents(one)}
+    steps = [(one, [parent for parent in parents(one) if last_uses[parent] is one]) for one in between[1:]]
     apply = Apply(partial(_replay, source, steps), node.shape, node.dtype, free=node.name in _VIEWS)
     return _Chain([*_finish(chain, source), apply], node.dtype, _limits(node.dtype))
 
 
 def _since_one_array(node: Node) -> list[Node]:
     """The latest node that all of `node` is computed from, and then those up to `node`, each after its parents."""
-    done, waiting = [node], set(_parents(node))
+    done, waiting = [node], set(parents(node))
     while len(waiting) > 1:
         done.append(latest := max(waiting, key=lambda one: one.number))
-        waiting = waiting - {latest} | set(_parents(latest))
+        waiting = waiting - {latest} | set(parents(latest))
     return [*waiting, *done[::-1]]
 
 

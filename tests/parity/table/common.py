@@ -244,6 +244,7 @@ PLUMBING = [
     Row("ToDevice", {"device": "cpu"}),
     Row("CastToType", {"dtype": PerKey([np.int16, torch.bool])}),
     Row("Identity"),
+    Row("ApplyPending"),
     Row("RandIdentity", forms=("array",)),
     Row("CopyItems", {"times": 2, "names": ["a", "b", "c", "d"]}, forms=("dict",)),
     Row("SelectItems", keys=("label", "name"), forms=("dict",)),
