@@ -6,12 +6,14 @@ import itertools
 import random
 import warnings
 from functools import partial
+from unittest import mock
 
 import monai
 import monai.transforms as mt
 import numpy as np
 import torch
 from monai.data import decollate_batch, get_track_meta, list_data_collate, set_track_meta
+from monai.transforms.spatial.functional import zoom
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
 from monai_gpu.checks.artefacts import remove_artefacts
@@ -46,7 +48,8 @@ class Comparison:
         if monai.__version__.startswith("1.5") and plain_inputs and case.mentions("RandGridDistortiond"):
             raise Refused("where the step does not fire, it makes MetaTensors of other keys: a known difference")
         try:
-            self.stock, self.want = self.run_stock()
+            with mock.patch.object(mt.spatial.array, "zoom", _zoom_unless_flat):
+                self.stock, self.want = self.run_stock()
         except Exception as error:
             set_track_meta(True)  # MONAI 1.5's RandSimulateLowResolution leaves it off when it raises
             raise Refused from error
@@ -128,6 +131,13 @@ class Comparison:
             with _seeded(self.case.seed, chain, sharing):
                 inputs = [make_samples(self.case, True, tensors)[rows] for rows in BATCHES]
                 return chain, [_collate([chain(sample) for sample in samples]) for samples in inputs]
+
+
+def _zoom_unless_flat(image, factors, keep_size, mode, padding_mode, align_corners, *more, **options):
+    size = list(image.shape[1:])
+    if align_corners and 1 in size and size == [int(side * one) for side, one in zip(size, factors, strict=False)]:
+        raise Refused("a side of one voxel gets a spacing of 0 although nothing changes: a known difference")
+    return zoom(image, factors, keep_size, mode, padding_mode, align_corners, *more, **options)
 
 
 def _build(case, after):

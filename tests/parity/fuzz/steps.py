@@ -7,12 +7,14 @@ import math
 
 from tests.parity.fuzz.functions import SMOOTH_FUNCTIONS, formula
 
-PATCHES = ("RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses", "GridSplit")
+PATCHES = ("RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses", "RandWeightedCrop")
+PATCHES += ("GridSplit", "GridPatch", "RandGridPatch")
 DENSE = ("RandGaussianNoise", "RandRicianNoise", "Rand2DElastic", "Rand3DElastic")  # these use up other draws
 UNGATED = (*PATCHES, "RandSpatialCrop", "RandScaleCrop")
 # These magnify the rounding of earlier steps, which a comparison can allow for only outside containers.
 ABRUPT = ("ThresholdIntensity", "MaskIntensity", "MapLabelValue", "LabelToMask", "LabelFilter", "HistogramNormalize")
-ABRUPT += ("ConvertToMultiChannelBasedOnBratsClasses", "Lambda")
+ABRUPT += ("ConvertToMultiChannelBasedOnBratsClasses", "Lambda", "KeepLargestConnectedComponent", "FillHoles")
+OF_ONE_SIZE = ("RandSmoothFieldAdjustIntensity", "RandSmoothFieldAdjustContrast")
 CONTAINERS = ("Compose", "OneOf", "SomeOf", "RandomOrder")
 ARGUMENTS = {}
 
@@ -56,9 +58,10 @@ class Writer:
             name
             for name in ARGUMENTS
             if (patches or name not in PATCHES)
-            and ("Label" not in name or "label" in (self.keys or ()))
+            and (("Label" not in name and name != "RandWeightedCrop") or "label" in (self.keys or ()))
             and (self.keys or name not in (*DENSE, "MaskIntensity"))
             and (self.rank == 2 or name != "GridSplit")
+            and not (self.allow_missing and name.startswith("RandSmooth"))  # they have no such option
             and name != f"Rand{5 - self.rank}DElastic"
         ]
 
@@ -98,7 +101,11 @@ class Writer:
         options = ARGUMENTS[name](self)
         if name.startswith("Rand") and name not in UNGATED:
             options["prob"] = self.pick(*self.probs)
-        return self.call(name, self.step_keys, **options)
+        step = self.call(name, self.step_keys, **options)
+        if name in OF_ONE_SIZE:
+            fit = self.call("ResizeWithPadOrCrop", self.keys, spatial_size=options["spatial_size"])
+            return f"Compose([{fit}, {step}])"
+        return step
 
     def call(self, name, keys, /, **options):
         """The dictionary form for `keys`, or the array form."""
@@ -366,6 +373,30 @@ def _map_labels(w):
     return labels | {"dtype": Source(w.pick("np.float32", "np.uint8", "torch.int64", "torch.float64", "int"))}
 
 
+def _field(w, mode="mode"):
+    sizes = {"spatial_size": w.per_axis(4, 12), "rand_size": w.per_axis(2, 5), "pad": w.pick(0, 0, 1)}
+    return sizes | w.pick({mode: w.per_key(w.resize_mode)}, {mode: w.linear, "align_corners": w.flag()})
+
+
+def _deform(w):
+    modes = {f"grid_{name}": mode for name, mode in w.warp_modes().items()}
+    modes["grid_padding_mode"] = w.pick("zeros", "border", "reflection")
+    return _field(w, "field_mode") | modes | {"def_range": w.pick(0.1, 0.5, (0.1, 0.3))} | w.flags("grid_align_corners")
+
+
+def _holes(w):
+    return {name: value for name, value in _dropout(w).items() if name not in ("dropout_holes", "fill_value")}
+
+
+def _grid(w, **options):
+    options |= {
+        "patch_size": tuple(w.per_axis(2, 6)),
+        "overlap": w.pick(0.0, 0.0, 0.4),
+        "num_patches": w.pick(None, 2, 7),
+    }
+    return options | {"pad_mode": w.pick(None, None, "constant", "reflect", "wrap")}
+
+
 ARGUMENTS |= {
     "BorderPad": lambda w: {
         "spatial_border": w.pick(1, w.per_axis(-1, 3), w.per_axis(0, 2) * 2),
@@ -453,6 +484,21 @@ ARGUMENTS |= {
     "RandGibbsNoise": lambda w: {"alpha": w.pick((0.0, 1.0), (0.5, 0.9), 0.3, (1.0, 1.0), (0.0, 0.0))},
     "RandHistogramShift": lambda w: {"num_control_points": w.pick(3, 10, (3, 20))},
     "RandCoarseDropout": _dropout,
+    "RandCoarseShuffle": _holes,
+    "RandKSpaceSpikeNoise": lambda w: {"intensity_range": w.pick(None, (5, 8))} | w.flags("channel_wise"),
+    "RandSmoothFieldAdjustIntensity": lambda w: _field(w) | {"gamma": w.pick(2.0, (0.1, 1.0))},
+    "RandSmoothFieldAdjustContrast": lambda w: _field(w) | {"gamma": w.pick(2.0, (0.5, 4.5))},
+    "RandSmoothDeform": _deform,
+    "MedianSmooth": lambda w: {"radius": w.pick(0, 1, 1, 2)},
+    "RandWeightedCrop": lambda w: {"w_key": "label", "spatial_size": w.size(8), "num_samples": w.rng.randint(1, 3)},
+    "GridPatch": lambda w: _grid(w, offset=w.pick(None, tuple(w.per_axis(0, 2)))),
+    "RandGridPatch": lambda w: _grid(w, max_offset=w.pick(None, 1, 2), sort_fn=w.pick(None, "random")),
+    "KeepLargestConnectedComponent": lambda w: {
+        "applied_labels": w.pick(None, 1, [1, 2]),
+        "independent": w.flag(0.7),
+        "connectivity": w.pick(None, 1),
+    },
+    "FillHoles": lambda w: {"applied_labels": w.pick(None, 1, [3, 1]), "connectivity": w.pick(None, 1)},
     "CastToType": _cast,
     "AsDiscrete": _discrete,
     "EnsureType": _convert,
