@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import monai.transforms as mt
+import torch
+from torch.nn.functional import grid_sample
+from torch.overrides import TorchFunctionMode
 
 from monai_gpu.checks.chains import Step, leaves
 from monai_gpu.utils.errors import name_step
 
-_RESIDUE = 1e-10  # of the largest magnitude; MONAI resamples in float64
+_WHOLE = 1e-3  # voxels, well above the error of a float32 coordinate
+_NO_WEIGHT = 1e-10  # well above that of a float64 one
 _NORMALIZERS = (mt.NormalizeIntensity, mt.NormalizeIntensityd)
 _ELASTIC = (mt.Rand2DElastic, mt.Rand2DElasticd, mt.Rand3DElastic, mt.Rand3DElasticd)
+_WARPS = (
+    *_ELASTIC,
+    *(getattr(mt, rand + name + form) for rand in ("", "Rand") for name in ("Rotate", "Affine") for form in ("", "d")),
+)
 _LABEL_CROPS = (
     mt.RandCropByPosNegLabel,
     mt.RandCropByPosNegLabeld,
@@ -35,14 +43,57 @@ def remove_artefacts(chain: mt.Compose, note: Callable[[str], object]) -> None:
             inner, found = getattr(step, "normalizer", step), partial(note, text)
             inner._mean = partial(_statistic, inner._mean, lambda value: value, found)
             inner._std = partial(_statistic, inner._std, lambda _: 0.0, found)
-        elif type(step) in _ELASTIC and (crops := [one for one in steps[place:] if type(one) in _LABEL_CROPS]):
+        elif type(step) in _WARPS and (misled := next(filter(_tells_zeros_apart, steps[place:]), None)):
+            when = "even when it does not fire" if type(step) in _ELASTIC else "axes that it leaves in place"
             text = (
-                f"{name} resamples even when it does not fire, and in bilinear mode MONAI leaves a residue of about "
-                f"1e-15 in the background.\n{name_step(crops[0], with_keys=False)} takes that for foreground. "
-                'monai_gpu leaves none. Give labels mode="nearest".'
+                f"{name} resamples {when}, and in bilinear mode MONAI leaves a residue of rounding errors in the "
+                f"background.\n{name_step(misled, with_keys=False)} takes that for foreground. monai_gpu leaves none."
             )
-            inner = getattr(step, "rand_2d_elastic", getattr(step, "rand_3d_elastic", step))
-            inner.resampler = partial(_resample, inner.resampler, partial(note, text))
+            _run_under(step, _WithoutResidue(partial(note, text)))
+
+
+def _tells_zeros_apart(step: Any) -> bool:
+    if type(step) in _NORMALIZERS:
+        return bool(getattr(step, "normalizer", step).nonzero)
+    return type(step) in (*_LABEL_CROPS, mt.CropForeground, mt.CropForegroundd)
+
+
+def _run_under(step: Any, mode: TorchFunctionMode) -> None:
+    """Under the same name, which its records carry."""
+    stock = type(step)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        with mode:
+            return stock.__call__(*arguments, **keywords)
+
+    step.__class__ = type(stock.__name__, (stock,), {"__call__": call})
+
+
+class _WithoutResidue(TorchFunctionMode):
+    """Makes `grid_sample` give 0 where it would if the coordinates that should be whole numbers were."""
+
+    def __init__(self, found: Callable[[], object]) -> None:
+        super().__init__()
+        self._found = found
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is grid_sample and kwargs["mode"] == "bilinear":
+            image, grid = (torch.Tensor.as_subclass(one, torch.Tensor) for one in args)
+            grid = _with_whole_axes(grid.double(), image.shape[:1:-1], bool(kwargs["align_corners"]))
+            residue = (result != 0) & (grid_sample((image != 0).double(), grid, **kwargs) < _NO_WEIGHT)
+            if residue.any():
+                self._found()
+                result.masked_fill_(residue, 0)
+        return result
+
+
+def _with_whole_axes(grid: torch.Tensor, sides: Sequence[int], align_corners: bool) -> torch.Tensor:
+    size = grid.new_tensor(sides)
+    scale, centre = (size - 1 if align_corners else size).clamp(min=1) / 2, (size - 1) / 2
+    indices = grid * scale + centre
+    is_whole = (indices - indices.round()).abs().flatten(0, -2).amax(0) < _WHOLE
+    return torch.where(is_whole, (indices.round() - centre) / scale, grid)
 
 
 def _statistic(
@@ -53,15 +104,6 @@ def _statistic(
         return result
     found()
     return exact(low)
-
-
-def _resample(stock: Callable[..., Any], found: Callable[[], object], *arguments: Any, **keywords: Any) -> Any:
-    image = stock(*arguments, **keywords)
-    residue = (image != 0) & (image.abs() < _RESIDUE * image.nan_to_num(0, 0, 0).abs().max())
-    if residue.any():
-        found()
-        image.masked_fill_(residue, 0)
-    return image
 
 
 def known_cause(step: Step) -> str:

@@ -87,12 +87,28 @@ def magnified(**options):
     return next(image for image in images if mt.NormalizeIntensity(**options)(image.clone()).any())
 
 
+def skull_stripped(warp):
+    """A case in which `warp` spreads a residue, which depends on the size and the CPU's rounding."""
+    for side in range(11, 60):
+        image = torch.zeros(1, side, side + 2, side)
+        image[:, 3:-3, 3:-3, 3:-3].uniform_(300, 800, generator=torch.Generator().manual_seed(side))
+        warped = copy.deepcopy(warp)({"image": image})["image"]
+        if ((warped != 0) & (warped.abs() < 0.01)).sum() > side**2 / 4:
+            return [mt.RandFlipd("image", 0), warp, mt.NormalizeIntensityd("image", nonzero=True)], [{"image": image}]
+    raise AssertionError(f"{warp} leaves no residue")
+
+
 CONSTANT, BY_CHANNEL = [{"image": magnified()}], {"nonzero": True, "channel_wise": True}
 ARTEFACTS = [
     ([mt.RandFlipd("image"), mt.NormalizeIntensityd("image")], CONSTANT, "NormalizeIntensityd meets a constant image"),
     ([mt.RandFlip(), mt.NormalizeIntensity(**BY_CHANNEL)], [magnified(**BY_CHANNEL)], "constant"),
     (elastic_then_crop(2), with_residue(2), "RandCropByPosNegLabeld takes that for foreground"),
     (elastic_then_crop(3), with_residue(3), "Rand3DElasticd resamples even when it does not fire"),
+    (*skull_stripped(mt.RandRotated("image", 0.3, prob=1)), "NormalizeIntensityd takes that for foreground"),
+    (*skull_stripped(mt.Rotated("image", (0, 0.3, 0), align_corners=True)), "Rotated resamples axes that it leaves"),
+    (*skull_stripped(mt.RandAffined("image", prob=1, scale_range=(0.1, 0, 0))), "RandAffined resamples axes"),
+    (*skull_stripped(mt.Affined("image", translate_params=(2, 1, 1))), "Affined resamples axes"),
+    (*skull_stripped(mt.Rand3DElasticd("image", (3, 4), (1, 2), prob=0)), "even when it does not fire"),
 ]
 
 
