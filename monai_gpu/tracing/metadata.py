@@ -121,6 +121,8 @@ class Metadata:
     def move(self, matrix: np.ndarray, mask: int) -> None:
         if (axes := self.affines.shape[-1] - 1) > 3:  # as MONAI does
             warnings.warn(f"Only 2d and 3d affine are supported, got {axes}d input.", stacklevel=1)
+        if self.moves and self.moves[-1].shape[-1] != matrix.shape[-1]:  # the image has lost or gained an axis
+            self.apply_moves()
         self.moves.append(matrix)
         self.moved |= mask
 
