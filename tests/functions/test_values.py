@@ -128,3 +128,37 @@ def test_classes_with_and_without_metadata(kind, track_meta, tracking):
             assert_same(got, want if tracking else plain(want))
     finally:
         set_track_meta(True)
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [
+        ("np.clip(5, 0, x)", torch.float32),
+        ("torch.as_tensor(np.array(x)) + x", torch.bool),
+        ("np.flip(x, 2).copy()", torch.uint16),
+        ("np.std(x, 0, keepdims=True)", torch.half),
+    ],
+)
+def test_calls_in_which_numpy_and_torch_differ(source, dtype):
+    image = (torch.arange(24) ** 2).view(2, 3, 4).to(dtype).numpy()
+    compare(function_of(source), [{"image": image}], False, 0)
+
+
+@pytest.mark.parametrize("source", ["x[..., 0]", "x.amax(1)", "x[0]"])
+def test_geometry_before_and_after_an_axis_is_dropped(source):
+    def steps():
+        return [
+            mt.RandSpatialCropd("image", 5),
+            mt.Lambdad("image", function_of(source)),
+            mt.RandFlipd("image", 0.5, 0),
+        ]
+
+    check_parity(steps, [scan((6, 7, 8), seed) for seed in range(3)], seeds=(0,))
+
+
+@pytest.mark.parametrize("source", ["x[:2]", "x[[1, 0]]", "x / 2"])
+def test_picking_patches_of_a_grid_picks_their_locations(source):
+    function, grid = function_of(source), mt.GridPatchd("image", (4, 4))
+    samples = [{"image": MetaTensor(torch.rand(2, 8, 8))}]
+    for step in mt.Lambdad("image", function), mt.Lambda(lambda d: {"image": function(d["image"])}):
+        check_parity(lambda step=step: [grid, step], samples, seeds=(0,), strict=source == "x / 2")

@@ -12,7 +12,7 @@ import torch
 from monai.data import MetaTensor, get_track_meta
 
 from monai_gpu.core.ops import Apply, Cast, Pointwise
-from monai_gpu.core.rows import Each, each, first, shared
+from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arrays import as_arrays
@@ -69,9 +69,18 @@ def _kind(item: Volumes) -> type:
     return MetaTensor if item.metadata else np.ndarray if item.arrays else torch.Tensor
 
 
+def _check_batch(item: Volumes, result: Translation) -> None:
+    """Indexing a MetaTensor that counts as a batch, as the patches of a grid do, also picks from its metadata."""
+    if item.metadata and item.metadata.collated is None and any(isinstance(op, Apply) for op in result.ops):
+        states = listed(item.metadata.states, item.count)
+        if any(state.get("_is_batch") for state in states):
+            raise Decline("an item is a batch, and its function is no formula")
+
+
 def _translate(pure: Pure, item: Volumes, tracks: bool, overwrites: bool, kind: type | None = None) -> Translation:
     own = _kind(item)
     result = translate(pure, kind or own, item.dtype, item.shape)
+    _check_batch(item, result)
     if result.kind is np.ndarray and not tracks:
         raise Decline("its result would stay a NumPy array")
     if result.touches_argument and not overwrites:
@@ -119,6 +128,9 @@ def _form(column: Any) -> Any:
 def _on_sample(pure: Pure, call: Call) -> None:
     columns = {key: column for _, key, column in call.items()}
     items, data = translate_sample(pure, {key: _form(column) for key, column in columns.items()}), {}
+    for source, change in items.values():
+        if change and change.ops:
+            _check_batch(columns[source], change)
     for key, (source, change) in items.items():
         if change is None:
             data[key] = columns[source]

@@ -175,6 +175,8 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
     given = _stand_ins((arguments, keywords))
     if not all(type(one) in (StandIn, type) or is_plain(one) for one in leaves((arguments, keywords))):
         raise Decline("its function computes with an array of its own")
+    if {one.kind for one in given} >= {torch.Tensor, np.ndarray}:  # NumPy computes, and torch then makes bytes of bools
+        raise Decline("its function computes with both a tensor and a NumPy array")
     examples, named = _with(StandIn.example, (arguments, keywords))
     result = function(*examples, **named)
     if any(result is one for one in leaves((examples, named))):
@@ -200,6 +202,8 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
         shape = each(lambda *own: calls.joined_shape(name, list(own), *arguments[1:], **keywords), *shapes)
         node = Node(name, shared(shape), dtype, getattr(torch, name), nodes, keywords)
     elif len(given) == 1 and name in calls.REDUCTIONS:
+        if in_numpy and dtype is torch.float16 and name in ("sum", "mean", "std"):
+            raise Decline(f"its function calls NumPy's `{name}` in half precision, which rounds each step")
         function = partial(calls.reduce_as_numpy_does, name, dtype) if in_numpy else function
         shape = each(lambda own: calls.reduced_shape(own, *arguments[1:], **keywords), shapes[0])
         node = Node(name, shared(shape), dtype, function, nodes, keywords)
@@ -293,6 +297,8 @@ def _rearrange(in_numpy: bool, name: str, function: Any, source: StandIn, argume
             raise Decline("its function has an index other than numbers, slices, or a list for the first axis")
     elif not is_plain((arguments, keywords)) or (in_numpy and source.kind is torch.Tensor):
         raise Decline(f"its function calls `{name}` in a way that has no fused form")
+    elif name == "flip" and before.dtype is torch.uint16:
+        raise Decline("its function flips uint16, which torch can do only for some strides")
     elif in_numpy:
         replay = calls.numpy_rearrangement(name, rearrange, len(first(before.shape)), arguments, keywords)
         if name != "reshape":

@@ -169,7 +169,7 @@ def _pointwise(node: Node, source: Node, chain: _Chain) -> _Chain | None:
     if name in calls.FILLS:
         low = high = given[0] if given else float(name == "ones_like")
         op = Pointwise(Code.REPLACE, -_INF, _INF, 1.0, low)
-    elif name in ("clamp", "clamp_min", "clamp_max", "relu"):
+    elif name in ("clamp", "clamp_min", "clamp_max", "relu") and is_first:
         floor = 0.0 if name == "relu" else -_INF if name == "clamp_max" or operands[1] is None else given[0]
         ceiling = given[-1] if name == "clamp_max" or (name == "clamp" and operands[2] is not None) else _INF
         op = Pointwise(Code.CLAMP, min(floor, ceiling), ceiling)
