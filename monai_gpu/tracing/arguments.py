@@ -38,7 +38,10 @@ def _fit(wanted: Any, size: Shape) -> Shape:
         raise ValueError(
             f"The size {wanted} does not suit an image of spatial size {size}. {hint}Give one for each axis."
         )
-    return tuple(int(length) for length in fall_back_tuple(wanted, size))
+    lengths = fall_back_tuple(wanted, size)
+    if any(0 < length < 1 for length in lengths):
+        raise ValueError(f"The size {wanted} is less than a voxel. Give it in voxels, and `prob` by its name.")
+    return tuple(map(int, lengths))
 
 
 def warp_mode(mode: Any, rank: int) -> str:

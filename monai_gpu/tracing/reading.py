@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -56,7 +57,8 @@ class Stored:
             return Stored(voxels, voxels.dtype, np.ndarray)
         if not isinstance(item, MetaTensor):
             return Stored(item, item.dtype, torch.Tensor)
-        item = apply_pending_transforms(item, None) if item.pending_operations else item
+        if item.pending_operations:  # MONAI takes those away from the tensor that it is given
+            item = apply_pending_transforms(copy.deepcopy(item), None)
         with plain_torch():
             return Stored(item.as_subclass(torch.Tensor), item.dtype, type(item), vars(item))
 

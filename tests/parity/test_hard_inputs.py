@@ -180,3 +180,26 @@ def test_an_affine_that_does_not_fire_records_no_motion():
     fired = [history[-1]["do_transforms"] for history in batch.applied_operations]
     assert (True, False) in itertools.pairwise(fired)
     assert [not torch.equal(affine, image.affine) for affine in batch.affine] == fired
+
+
+def test_an_input_keeps_its_pending_operations():
+    sample = mt.Flipd(KEYS, 0, lazy=True)(scan(SIZE))
+    check_parity(lambda: [mt.ShiftIntensityd("image", 1)], [sample], seeds=(0,))
+    assert sample["image"].pending_operations
+
+
+@pytest.mark.parametrize(
+    "step",
+    [mt.RandAffined(KEYS, 0.5), mt.RandSpatialCropd(KEYS, (4, 4, 0.5)), mt.RandCoarseDropoutd(KEYS, 2, 0.1, prob=1)],
+    ids=lambda step: type(step).__name__,
+)
+def test_a_size_below_one_voxel_is_refused(step):
+    with pytest.raises(ValueError, match="less than a voxel"):
+        BatchCompose([step])([scan(SIZE)])
+
+
+def test_a_metatensor_that_is_made_again_counts_its_axes_anew():
+    def steps():
+        return [mt.Lambdad("image", lambda x: x.sum(0)), mt.ToMetaTensord("image"), mt.Flipd("image", -1)]
+
+    check_parity(steps, [{"image": MetaTensor(torch.rand(2, 5, 6))}], seeds=(0,), strict=False)

@@ -66,6 +66,8 @@ def to_meta_tensor(t: Any, call: Call) -> None:
             raise Decline("an item is no array, or its metadata or history is one")
         if set(map(type, metas)) - {dict} or set(map(type, histories)) - {list}:
             raise Decline("its metadata is no dictionary, or its history no list")
+        if item.metadata and not metas and item.metadata.rank != item.ndim - 1:
+            raise Decline("an item is a MetaTensor already, whose axes MONAI counts anew")
         if metas and type(forms := shared(Each(np.shape(meta.get("affine")) for meta in metas))) is Each:
             raise Uneven(forms)
     for slot, key, item in items:
