@@ -253,3 +253,8 @@ def test_one_sample_at_a_time():
         got = ours(independent(sample))
         assert_same(got, stock(independent(sample)), values=same_values)
         assert all(a["box"] is not b["box"] for a, b in itertools.combinations(got, 2))
+
+
+def test_a_mask_without_voxels_has_no_boxes():
+    (sample,) = monai_gpu.BatchCompose([dt.MaskToBoxd(**MASKS)])([{"mask": torch.zeros(1, 0, 4)}])["box"]
+    assert sample.shape == (0, 4)

@@ -11,7 +11,7 @@ import torch
 from monai.apps.detection.transforms import dictionary as dt
 
 from monai_gpu.core.ops import Cast, Code, Filter, Padding, Pointwise, Warp
-from monai_gpu.core.rows import Each, Shape, as_shapes, each, shared
+from monai_gpu.core.rows import Each, Shape, as_shapes, distinct, each, shared
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.detection import host
 from monai_gpu.tracing import taps
@@ -44,6 +44,10 @@ def _paint(t: Any, boxes: Any, labels: Any, size: Shape) -> tuple[Any, Filter]:
     )
 
 
+def _is_empty(shapes: Any) -> bool:
+    return any(0 in shape for shape in distinct(shapes))
+
+
 def _set_rank(volumes: Volumes, rank: int) -> None:
     if volumes.metadata:
         volumes.metadata.set_affines(volumes.metadata.current_affines(), rank)
@@ -54,6 +58,8 @@ def box_to_mask(t: Any, call: Call) -> None:
     host.check_boxes(call, t.box_keys)
     host.check_labels(call, t.label_keys)
     sizes = [host.size_under(call, key) for key in t.box_ref_image_keys]
+    if any(map(_is_empty, sizes)):
+        raise Decline("an image has no voxels")
     if {*t.box_mask_keys} & {*t.box_keys, *t.label_keys, *t.box_ref_image_keys}:
         raise Decline("a mask would replace one of its inputs")
     for key in t.label_keys:
@@ -150,7 +156,7 @@ def mask_to_box(t: Any, call: Call) -> None:
         raise Decline("it names a key twice")
     for mask in masks:
         require_even(mask)
-        if not 2 < mask.ndim < 5 or 0 in mask.channels or not mask.dtype.is_signed or mask.dtype.is_complex:
+        if not 2 < mask.ndim < 5 or _is_empty(mask.shape) or not mask.dtype.is_signed or mask.dtype.is_complex:
             raise Decline("a mask is no 2D or 3D image of signed numbers")
     for box_key, label_key, key, mask in zip(t.box_keys, t.label_keys, t.box_mask_keys, masks, strict=True):
         if mask.arrays:
