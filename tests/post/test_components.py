@@ -56,3 +56,15 @@ def test_a_vote_names_the_classes_that_it_expects():
     vote = BatchCompose([mt.VoteEnsembled(["a", "b"], "a", num_classes=2)])
     with pytest.raises(RuntimeError, match="labels to be 0 to 1"):
         vote([{"a": torch.full((1, 3, 3), 2.0), "b": torch.zeros(1, 3, 3)}])
+
+
+@pytest.mark.parametrize("step", ["largest", "holes"])
+def test_a_nan_is_in_no_class(step):
+    label = speckled((9, 8), 0)
+    label[0, 3, 4] = torch.nan
+    check_parity(lambda: [STEPS[step]()], [label], seeds=(0,))
+
+
+def test_a_class_that_the_dtype_cannot_hold():
+    label = speckled((12, 11), 0).to(torch.uint8)
+    check_parity(lambda: [mt.KeepLargestConnectedComponent(257, connectivity=1)], [label], seeds=(0,), strict=False)

@@ -23,6 +23,7 @@ from monai_gpu.tracing.volumes import Volumes
 
 Box = tuple[slice, ...]
 _MOST_CLASSES = 1 << 15
+_LARGEST_LABELS = {torch.uint8: 255, torch.int8: 127}
 
 
 def _box(mask: np.ndarray) -> Box:
@@ -30,7 +31,7 @@ def _box(mask: np.ndarray) -> Box:
     box: Box = ()
     for axis in range(mask.ndim):
         found = np.flatnonzero(mask[box].any(tuple(other for other in range(mask.ndim) if other != axis)))
-        box += (slice(found[0], found[-1] + 1) if len(found) else slice(1),)
+        box += (slice(found[0], found[-1] + 1) if len(found) else slice(0, 1),)
     return box
 
 
@@ -57,7 +58,8 @@ def _labels(call: Call, wanted: Any) -> list[Volumes]:
         raise Decline("SciPy is not installed")
     if any(label.dtype is torch.bfloat16 for label in labels):
         raise Decline("NumPy has no bfloat16")
-    if not all(isinstance(one, int | np.integer) and 0 <= one < 1 << 11 for one in wanted or ()):  # exact in halves
+    most = min(_LARGEST_LABELS.get(label.dtype, 2047) for label in labels)  # halves hold all up to there
+    if not all(isinstance(one, int | np.integer) and 0 <= one <= most for one in wanted or ()):
         raise Decline("its applied_labels are no small whole numbers")
     return labels
 
