@@ -99,3 +99,11 @@ def test_tiles_are_chosen_by_the_workers(tmp_path):
 def test_a_grid_without_a_patch_is_refused():
     with pytest.raises(ValueError, match=r"No patch of \(4, 4\) fits an image of size \(5, 6\)"):
         BatchCompose([mt.GridPatch((4, 4), offset=(2, 0))])([torch.ones(1, 5, 6)])
+
+
+def test_the_gradient_of_a_smooth_contrast():
+    image = torch.rand(2, 6, 7, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    step = mt.RandSmoothFieldAdjustContrast((6, 7), (2, 2), prob=1, gamma=(1.5, 2))
+    want = mt.Compose([step]).set_random_state(0)(image)
+    got = BatchCompose([step], strict=True).set_random_state(0)([image])
+    torch.testing.assert_close(*(torch.autograd.grad(one.square().sum(), image)[0] for one in (got, want)))

@@ -98,7 +98,8 @@ def _scale(enlarge: Enlarge, images: torch.Tensor, fields: torch.Tensor) -> torc
 
 def _bend(enlarge: Enlarge, images: torch.Tensor, fields: torch.Tensor) -> torch.Tensor:
     low, span = _range(images)
-    return (images - low).div_(span + 1e-10).pow_(enlarge(fields).to(images.dtype)).mul_(span).add_(low)
+    bent = (images - low).div_(span + 1e-10).pow_(enlarge(fields).to(images.dtype))
+    return (bent * span if bent.requires_grad else bent.mul_(span)).add_(low)  # a power's gradient needs its result
 
 
 def _broadcasts(one: Shape, other: Shape) -> bool:
