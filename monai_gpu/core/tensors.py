@@ -129,7 +129,7 @@ class Tensors:
 
     def is_transposed(self, window: Any) -> bool:
         """Whether a `window` of this size is large and strided on the host along its last axis, as in a scan's file."""
-        is_strided = self.layout[0, -1] > 1 and first(self.size)[-1] > 1 and self.device.type == "cpu"
+        is_strided = self.layout[0, -1] > 1 and first(self.size)[-1:] > (1,) and self.device.type == "cpu"
         return bool(is_strided) and math.prod(first(window)) >= LARGE_VOXELS
 
     def for_rows(self, rows: np.ndarray | int) -> Tensors:

@@ -162,3 +162,8 @@ def test_picking_patches_of_a_grid_picks_their_locations(source):
     samples = [{"image": MetaTensor(torch.rand(2, 8, 8))}]
     for step in mt.Lambdad("image", function), mt.Lambda(lambda d: {"image": function(d["image"])}):
         check_parity(lambda step=step: [grid, step], samples, seeds=(0,), strict=source == "x / 2")
+
+
+@pytest.mark.parametrize("source", ["x.long() + 1", "x.any().long()[None]", "(x > 1).float() * 3"])
+def test_a_class_without_axes(source):
+    compare(function_of(source), [{"image": torch.tensor(value)} for value in (2.5, 0.0)], True, 0)
