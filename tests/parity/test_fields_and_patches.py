@@ -9,7 +9,7 @@ from scipy.ndimage import median_filter
 
 from monai_gpu import BatchCompose, Compose, DataLoader
 from monai_gpu.lowering.intensity import median
-from tests.parity.harness import KEYS, assert_same, check_parity, independent, scan
+from tests.parity.harness import KEYS, assert_same, check_parity, independent, plain, scan, stock_batch
 
 
 @pytest.mark.parametrize(
@@ -107,3 +107,15 @@ def test_the_gradient_of_a_smooth_contrast():
     want = mt.Compose([step]).set_random_state(0)(image)
     got = BatchCompose([step], strict=True).set_random_state(0)([image])
     torch.testing.assert_close(*(torch.autograd.grad(one.square().sum(), image)[0] for one in (got, want)))
+
+
+@pytest.mark.parametrize(("mode", "padding"), [("bilinear", "border"), ("nearest", "zeros")])
+@pytest.mark.parametrize("size", [(70, 90), (19, 15, 17)], ids=str)
+def test_deformed_labels_are_exact_where_rounding_would_decide(size, mode, padding):
+    options = {"pad": 1, "field_mode": "bilinear" if len(size) == 2 else "trilinear", "prob": 1, "def_range": 0.1}
+    chain = mt.Compose(
+        mt.RandSmoothDeform(size, (4,) * len(size), grid_mode=mode, grid_padding_mode=padding, **options)
+    )
+    labels = [torch.full((1, *size), value, dtype=torch.uint8) for value in (3, 7, 100)]
+    got = BatchCompose(chain, strict=True).set_random_state(0)(labels)
+    assert torch.equal(plain(got), plain(stock_batch(chain.set_random_state(0), labels)))

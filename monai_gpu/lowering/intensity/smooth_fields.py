@@ -60,11 +60,12 @@ def _enlarge(resize: Enlarge, fields: torch.Tensor) -> torch.Tensor:
     return large.sub_(reached).div_(reached_span).mul_(span).add_(low)
 
 
-def _enlarging(field: Any, mode: Any) -> Enlarge:
+def _enlarging(field: Any, mode: Any, exact: bool = False) -> Enlarge:
+    """With `exact`, it makes MONAI's rounding errors too."""
     mode = look_up_option(mode, InterpolateMode).value
     by_area = mode == "area" and field.align_corners is None
     is_linear = (mode, len(field.spatial_zoom)) in (("bilinear", 2), ("trilinear", 3))
-    if (by_area or is_linear) and min(field.spatial_zoom) >= 1:
+    if (by_area or is_linear) and min(field.spatial_zoom) >= 1 and not exact:
         return partial(_enlarge, partial(_by_axes, field.spatial_size, by_area, bool(field.align_corners)))
     options = {"mode": mode, "align_corners": field.align_corners, "recompute_scale_factor": False}
     return partial(_enlarge, partial(interpolate, scale_factor=field.spatial_zoom, **options))
@@ -149,7 +150,9 @@ def rand_smooth_deform(t: Any, call: Call) -> None:
     for image in images:
         mode = look_up_option(_own(t, "grid_mode", image, inner.grid_mode), GridSampleMode).value
         options = {"mode": mode, "padding_mode": padding, "align_corners": inner.grid_align_corners}
-        function = partial(_deform, _enlarging(field, _own(t, "field_mode", image, field.mode)), options)
+        # Rounding decides whether the rim lies inside the image, and what a blend of integers is truncated to.
+        exact = padding == "zeros" if mode == "nearest" else not image.dtype.is_floating_point
+        function = partial(_deform, _enlarging(field, _own(t, "field_mode", image, field.mode), exact), options)
         cases.append((image, Apply(function, image.channels + size, torch.float32, mode != "nearest")))
     fired, fields = _draw(t, field, call.count)
     for image, op in cases if fired else ():
