@@ -45,6 +45,14 @@ def affine_of(state: State) -> Any:
     return (state.get("_meta") or _NO_META).get("affine", _IDENTITY)
 
 
+def _moved(affines: np.ndarray, move: np.ndarray) -> np.ndarray:
+    if move.shape[-1] == affines.shape[-1]:
+        return affines @ move
+    affines, columns = affines.copy(), [*range(move.shape[-1] - 1), -1]  # 2D images with 3D affines
+    affines[..., columns] = affines[..., columns] @ move
+    return affines
+
+
 class Metadata:
     """What the MetaTensors of `count` rows arrived with, and what has happened to them since.
 
@@ -121,27 +129,18 @@ class Metadata:
     def move(self, matrix: np.ndarray, mask: int) -> None:
         if (axes := self.affines.shape[-1] - 1) > 3:  # as MONAI does
             warnings.warn(f"Only 2d and 3d affine are supported, got {axes}d input.", stacklevel=1)
-        if self.moves and self.moves[-1].shape[-1] != matrix.shape[-1]:  # the image has lost or gained an axis
-            self.apply_moves()
         self.moves.append(matrix)
         self.moved |= mask
 
     def apply_moves(self) -> np.ndarray:
-        """The current affines, not to be written to. Later moves start from them, and so round as MONAI's do."""
+        """The current affines, not to be written to."""
         if self.moves:
             self.affines, self.moves = self.current_affines(), []
         return self.affines
 
     def current_affines(self) -> np.ndarray:
-        """In memory of their own."""
-        if not self.moves:
-            return self.affines.copy()
-        total: np.ndarray = reduce(np.matmul, self.moves)
-        if total.shape[-1] == self.affines.shape[-1]:
-            return self.affines @ total
-        affines, columns = self.affines.copy(), [*range(total.shape[-1] - 1), -1]  # 2D images with 3D affines
-        affines[..., columns] = affines[..., columns] @ total
-        return affines
+        """In memory of their own. They move step by step as in MONAI, whose rounding settles later ties."""
+        return reduce(_moved, self.moves, self.affines) if self.moves else self.affines.copy()
 
     def current_metas(self, affines: np.ndarray) -> list[dict[Any, Any]]:
         """Each row's `meta` for its current affine, but for the affine itself. They are not to be written to."""

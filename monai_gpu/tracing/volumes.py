@@ -113,16 +113,11 @@ class Volumes:
         self._resize(view.shape)
         matrix, mask, steps, last = self._filled(view.matrix), self.mask, (self.step,), self.ops[-1]
         if type(last.op) is not View or last.places is not None or self.lazy:
-            total = matrix
             self.ops.append(Entry(View((self._whole or self).size, matrix), mask, None, steps))
         else:
             total = product(last.op.matrix, matrix)
             self.ops[-1] = Entry(View((self._whole or self).size, total), last.mask | mask, None, last.steps + steps)
         if moves and self.metadata:
-            earlier = self.metadata.moves
-            if total is not matrix and earlier and earlier[-1] is last.op.matrix:
-                earlier.pop()
-                matrix = total
             self.metadata.move(matrix, mask)
 
     def resample(self, op: Warp | Filter) -> None:

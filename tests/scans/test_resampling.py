@@ -61,6 +61,15 @@ def test_ties_and_zeros_are_monais(axes, diagonal):
         )
 
 
+@each_grid
+@pytest.mark.parametrize("k", [1, 2, 3])
+def test_earlier_steps_round_the_affine_as_monais_do(axes, k):
+    turns = [[mt.Rotate90d(KEYS, k, plane)] for plane in itertools.permutations(range(3), 2)]
+    others = [mt.BorderPadd(KEYS, k), mt.Flipd(KEYS, k - 1), mt.CenterSpatialCropd(KEYS, 20)]
+    for steps in *turns, others:
+        assert_exact([*steps, mt.Spacingd(KEYS, (1.5, 1.2, 2), mode=MODES)], [speckled(axes)])
+
+
 @pytest.mark.parametrize("size", [(37, 30), (9, 1), (12, 7, 1), (1, 2, 3)], ids=str)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_flat_and_thin_images(size, dtype):

@@ -56,8 +56,6 @@ def crop_foreground(t: Any, call: Call) -> None:
     for image, box, mode, prepared in cases:
         size = image.size
         image.view(box)
-        if image.metadata:
-            image.metadata.apply_moves()
         extra = {"cropped": later_margins(size, box)}
         extra["pad_info"] = add_padding(image, prepared, mode, call.header(cropper.padder))  # type: ignore[assignment]
         push(image, record(call.header(cropper), size, extra))

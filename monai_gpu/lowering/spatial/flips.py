@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 import monai.transforms as mt
+import numpy as np
+from monai.transforms.utils import create_rotate, create_translate
 from monai.utils import ensure_tuple
 
 from monai_gpu.core.rows import Each, Shape, each, shared, take
@@ -15,6 +17,7 @@ from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
+from monai_gpu.utils.caching import array_cache
 
 
 def spatial_axes(given: Any, rank: int) -> Shape:
@@ -98,9 +101,23 @@ def _with_plane(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
     return images
 
 
+@array_cache(256)
+def _turn_by_sines(size: Shape, k: int, plane: Shape) -> np.ndarray:
+    """The move as MONAI works it out. Its rounding errors settle the ties when an oblique scan is resampled later."""
+    rank, (a, b) = len(size), plane
+    angle = -np.pi / 2 if a - b in (-1, 2) else np.pi / 2
+    turn = create_rotate(rank, angle if rank == 2 else [angle * (axis not in plane) for axis in range(3)])
+    move = create_translate(rank, [(1 - side) / 2 for side in View.rot90(size, k, (a, b)).shape])
+    for _ in range(k):
+        move = turn @ move
+    return np.asarray(create_translate(rank, [(side - 1) / 2 for side in size]) @ move)
+
+
 def turn_image(image: Volumes, plane: Shape, k: Any, header: Record | None) -> Record | None:
     size = image.size
-    image.view(View.stack(each(View.rot90, size, k, plane)))
+    image.view(View.stack(each(View.rot90, size, k, plane)), moves=False)
+    if image.metadata:
+        image.move(np.array(each(_turn_by_sines, size, k, plane)))
     return header and record(header, size, {"axes": list(plane), "k": k})
 
 

@@ -78,7 +78,6 @@ def resample_to(
     resample_along(image, matrices, shape, how.sampling, exact)
     if moved := Subset.of(np.array([matrix is not None for matrix in matrices])):
         image.only(moved).move(np.array(take(matrices, moved.rows)))
-        image.metadata.apply_moves()
     image.cast_each(lambda _: torch.float32)
     push(image, record(header, size, how.extra | {"src_affine": Later(torch.from_numpy, sources)}))
 

@@ -45,14 +45,13 @@ def orientation(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "ornt_transform", t), []
     for image, metadata in _located(call, assumed := _lack_affines(call)):
         affines = metadata.apply_moves()
-        cases.append((image, metadata, affines, each(turn_to, inner, Each(affines), image.size, metadata.states)))
-    for image, metadata, affines, views in cases:
+        cases.append((image, affines, each(turn_to, inner, Each(affines), image.size, metadata.states)))
+    for image, affines, views in cases:
         if assumed:
             warnings.warn("`data_array` is not of type `MetaTensor, assuming affine to be identity.", stacklevel=1)
         original = spatial_affine(affines, image.rank) if assumed else affines
         push(image, record(call.header(inner), image.size, {"original_affine": original}))
         image.view(View.stack(views))
-        metadata.apply_moves()
 
 
 def turn_to(t: mt.Orientation, affine: np.ndarray, size: Shape, state: State) -> View:
