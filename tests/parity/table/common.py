@@ -194,7 +194,7 @@ ARTEFACTS = [
     ),
 ]
 
-EXAMPLE_FILE = str(nibabel.testing.data_path / "anatomical.nii")
+EXAMPLE_FILE = f"{nibabel.testing.data_path}/anatomical.nii"
 PIXDIM = ByRank([(1.2, 2.5), (2.4, 1.1, 2.0)])
 SCANS = [
     Row("Orientation", {"axcodes": ByRank(["LP", "LSP"])}),
