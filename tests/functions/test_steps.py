@@ -125,7 +125,7 @@ UNFUSED = {
     "uses `.rand_like`": lambda x: x + torch.rand_like(x),
     "uses `.random`": lambda x: x + np.random.rand(),
     "uses `.append`": lambda x: CALLS.append(1) or x + len(CALLS),
-    "uses `SETTINGS`": lambda x: x + (SETTINGS if x.ndim else x).values,
+    "uses `SETTINGS`": lambda x: (SETTINGS if x.ndim else x).values * x + 2 * x,
     "may write to `SETTINGS`": counts_in_a_namespace,
     "may write to `TABLES`": counts_in_an_entry,
     "uses `hasattr`": lambda x: x + hasattr(x, "meta"),

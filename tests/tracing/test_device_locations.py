@@ -136,7 +136,8 @@ def moved(samples, device):
 def assert_crops(got, want):
     for key in KEYS:
         assert torch.equal(got[key].cpu(), want[key])
-        assert np.array_equal(got[key].meta["crop_center"], want[key].meta["crop_center"])
+        centres = [[axis.tolist() for axis in batch[key].meta["crop_center"]] for batch in (got, want)]
+        assert centres[0] == centres[1]
 
 
 CHAINS = {

@@ -191,10 +191,12 @@ def cut_around(drawn: Each, cropper: Any, call: Call) -> None:
     """Cut a patch around each of the centres that were `drawn` for each row."""
     cropper.centers, header = drawn[-1], call.header(cropper)
     centres, size = Each(itertools.chain(*drawn)), None
+    # NumPy 1.24 cannot make one array of several tensors.
+    points = torch.stack(centres).long().numpy() if torch.is_tensor(centres[0]) else np.array(centres, np.int64)
     for image in fan_out(call, cropper.num_samples):
         if image.size != size:
             size = image.size
-            box = box_around(np.array(centres, np.int64), each(fit, cropper.spatial_size, size), size)
+            box = box_around(points, each(fit, cropper.spatial_size, size), size)
         push(image, nest(header, image, crop(image, box, temporary("SpatialCrop", header))))
         if image.metadata:
             image.metadata.annotate("crop_center", centres)

@@ -17,7 +17,7 @@ from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Record, push, record
-from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.metadata import BLANK, Metadata
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
@@ -66,7 +66,7 @@ def to_meta_tensor(t: Any, call: Call) -> None:
             raise Decline("an item is no array, or its metadata or history is one")
         if set(map(type, metas)) - {dict} or set(map(type, histories)) - {list}:
             raise Decline("its metadata is no dictionary, or its history no list")
-        if item.metadata and not metas and item.metadata.rank != item.ndim - 1:
+        if item.metadata and not metas and "_spatial_ndim" in BLANK and item.metadata.rank != item.ndim - 1:
             raise Decline("an item is a MetaTensor already, whose axes MONAI counts anew")
         if metas and type(forms := shared(Each(np.shape(meta.get("affine")) for meta in metas))) is Each:
             raise Uneven(forms)

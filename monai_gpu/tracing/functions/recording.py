@@ -64,7 +64,7 @@ class StandIn:
         return _record(function.__name__, function, *args, **kwargs or {})
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _record(function.__name__, _Numpy(function), *args, **kwargs)
+        return _record(function.__name__.removesuffix("_"), _Numpy(function), *args, **kwargs)  # NumPy 1.24's `round_`
 
     def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         # A NumPy scalar before an operator comes here too, which it would not for a plain tensor.

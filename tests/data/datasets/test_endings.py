@@ -1,5 +1,6 @@
 """Datasets of tuples and hand-written ones are split where that is certain to change nothing, and nowhere else."""
 
+import monai
 import monai.data as md
 import monai.transforms as mt
 import pytest
@@ -47,6 +48,8 @@ def test_image_dataset_with_masks(scans):
 @pytest.mark.parametrize("coordinates", [False, True])
 @pytest.mark.parametrize("cache", [False, True])
 def test_grid_patch_dataset(coordinates, cache):
+    if cache and not coordinates and monai.__version__.startswith("1.5"):
+        pytest.skip("MONAI 1.5 yields no patch from such a cache")
     chain = mt.Compose([mt.SelectItemsd(KEYS), CopyToDeviced(KEYS, "cpu"), mt.RandFlipd(KEYS, 0.5)])
     data = volumes(2, (1, 6, 6, 3))
     check(md.GridPatchDataset(data, md.PatchIterd(KEYS, (3, 3, 3)), chain, coordinates, cache, progress=False), True)
