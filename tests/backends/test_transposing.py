@@ -46,7 +46,8 @@ def test_every_order_of_the_axes(make):
 )
 def test_pointwise_ops_and_a_filter_in_slabs(order, backend, monkeypatch):
     image = laid_out((2, 100, 110, 101) if len(order) > 3 else (2, 1100, 1001), order, torch.int16)
-    before = [mt.CenterSpatialCrop(1050), mt.Flip(0), mt.NormalizeIntensity(channel_wise=True), mt.Rotate90()]
+    swap = mt.Transpose((0, 2, 1, 3)[: len(order)])
+    before = [mt.CenterSpatialCrop(1050), mt.Flip(0), mt.NormalizeIntensity(channel_wise=True), swap]
     after = [mt.CenterSpatialCrop(1000), mt.ShiftIntensity(1), mt.Rotate90(3), mt.Flip()]
     for middle in (
         mt.Spacing((1.1, 0.9, 1.2)),
