@@ -26,6 +26,7 @@ from monai_gpu.core.rows import (
     take_entries,
     take_mask,
 )
+from monai_gpu.tracing.products import Product
 from monai_gpu.tracing.uncollating import uncollate
 from monai_gpu.utils.arrays import plain_torch
 
@@ -45,11 +46,12 @@ def affine_of(state: State) -> Any:
     return (state.get("_meta") or _NO_META).get("affine", _IDENTITY)
 
 
-def _moved(affines: np.ndarray, move: np.ndarray) -> np.ndarray:
+def _moved(affines: np.ndarray, step: tuple[np.ndarray, Product]) -> np.ndarray:
+    move, product = step
     if move.shape[-1] == affines.shape[-1]:
-        return affines @ move
+        return product(affines, move)
     affines, columns = affines.copy(), [*range(move.shape[-1] - 1), -1]  # 2D images with 3D affines
-    affines[..., columns] = affines[..., columns] @ move
+    affines[..., columns] = product(affines[..., columns], move)
     return affines
 
 
@@ -59,7 +61,8 @@ class Metadata:
     Attributes:
         kind: their class.
         collated: the attributes of the batch that they are the rows of, until something needs those of each row.
-        affines: before the `moves`, which lead from each step's output indices to its input's.
+        affines: before the `moves`, which lead from each step's output indices to its input's. Each has the
+            function that multiplies by it.
         moved: the mask of the rows that any move was for.
         rank: the most spatial axes that they can follow.
         notes: items that were added to each row's `meta`, until something needs the attributes of each row.
@@ -72,7 +75,7 @@ class Metadata:
         self.count, self.kind, self._states, self.affines = count, kind, states, affines
         self.rank = min(rank, affines.shape[1] - 1) if affines.ndim == 3 else 0
         self.collated: State | None = None
-        self.moves: list[np.ndarray] = []
+        self.moves: list[tuple[np.ndarray, Product]] = []
         self.moved = 0
         self.records: list[Entry] = []
         self.notes: dict[str, Each] = {}
@@ -126,10 +129,10 @@ class Metadata:
         self.edit(lambda state, own: {**state, "_applied_operations": own}, records)
         self.records = []
 
-    def move(self, matrix: np.ndarray, mask: int) -> None:
+    def move(self, matrix: np.ndarray, mask: int, product: Product = np.matmul) -> None:
         if (axes := self.affines.shape[-1] - 1) > 3:  # as MONAI does
             warnings.warn(f"Only 2d and 3d affine are supported, got {axes}d input.", stacklevel=1)
-        self.moves.append(matrix)
+        self.moves.append((matrix, product))
         self.moved |= mask
 
     def apply_moves(self) -> np.ndarray:

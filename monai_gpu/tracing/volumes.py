@@ -28,6 +28,7 @@ from monai_gpu.core.rows import (
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View, product
 from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.products import Product
 from monai_gpu.utils.devices import supported_dtype
 
 
@@ -108,7 +109,7 @@ class Volumes:
     def _filled(self, matrix: np.ndarray) -> np.ndarray:
         return matrix if self._subset is None else self._subset.filled(matrix)
 
-    def view(self, view: View, moves: bool = True) -> None:
+    def view(self, view: View, moves: bool = True, by: Product = np.matmul) -> None:
         """Add `view`, which usually `moves` the affine too. Views that follow each other become one."""
         self._resize(view.shape)
         matrix, mask, steps, last = self._filled(view.matrix), self.mask, (self.step,), self.ops[-1]
@@ -118,7 +119,7 @@ class Volumes:
             total = product(last.op.matrix, matrix)
             self.ops[-1] = Entry(View((self._whole or self).size, total), last.mask | mask, None, last.steps + steps)
         if moves and self.metadata:
-            self.metadata.move(matrix, mask)
+            self.metadata.move(matrix, mask, by)
 
     def resample(self, op: Warp | Filter) -> None:
         """Add `op`. The caller says with `move` what becomes of the affine, as MONAI does not always follow the op."""
@@ -127,10 +128,10 @@ class Volumes:
         if op.linear:
             self._set("dtype", arithmetic_dtype(self.dtype))
 
-    def move(self, matrix: np.ndarray) -> None:
-        """Note in the affine that `matrix` leads from the new indices to the old."""
+    def move(self, matrix: np.ndarray, by: Product = np.matmul) -> None:
+        """Note in the affine that `matrix` leads from the new indices to the old. `by` multiplies as MONAI's step."""
         if self.metadata:
-            self.metadata.move(self._filled(matrix), self.mask)
+            self.metadata.move(self._filled(matrix), self.mask, by)
 
     def measure(self, channel_wise: bool = False, nonzero: bool = False) -> Measure:
         measure = Measure(bool(channel_wise), bool(nonzero))

@@ -70,6 +70,32 @@ def test_earlier_steps_round_the_affine_as_monais_do(axes, k):
         assert_exact([*steps, mt.Spacingd(KEYS, (1.5, 1.2, 2), mode=MODES)], [speckled(axes)])
 
 
+LATER_STEPS = {
+    "flip": lambda: mt.RandFlipd("label", 1, (0, 2)),
+    "pad": lambda: mt.DivisiblePadd("label", 8),
+    "zoom in": lambda: mt.RandZoomd("label", 1, 1.1, 1.4),
+    "zoom in and out": lambda: mt.Zoomd("label", (0.7, 1.3, 0.8)),
+    "rotation": lambda: mt.RandRotated("label", range_z=0.3, prob=1),
+    "affine": lambda: mt.RandAffined("label", None, 1, (0.2,) * 3, (0.1,) * 6, (2,) * 3, (0.1,) * 3),
+}
+
+
+@each_grid
+@pytest.mark.parametrize("later", LATER_STEPS.values(), ids=list(LATER_STEPS))
+def test_later_steps_round_the_affine_that_settles_the_ties_of_the_inverse(axes, later):
+    def there_and_back(kind, seed):
+        chain = kind([mt.Spacingd("label", (2, 1.6, 2), mode="nearest"), later()]).set_random_state(seed)
+        sample = chain(speckled(axes, seed=seed))
+        sample["pred"] = speckled(axes, sample["label"].shape[1:])["label"]
+        return sample["label"].affine.clone(), kind([mt.Invertd("pred", chain, "label")])(sample)["pred"]
+
+    for seed in range(3):
+        (affine, got), (wanted_affine, want) = there_and_back(Compose, seed), there_and_back(mt.Compose, seed)
+        assert torch.equal(affine, wanted_affine)
+        assert torch.equal(got.affine, want.affine)
+        assert (plain(got) != plain(want)).float().mean() < 1e-3
+
+
 @pytest.mark.parametrize("size", [(37, 30), (9, 1), (12, 7, 1), (1, 2, 3)], ids=str)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_flat_and_thin_images(size, dtype):

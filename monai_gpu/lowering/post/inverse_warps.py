@@ -22,6 +22,7 @@ from monai_gpu.lowering.spatial.spacing import turn_to
 from monai_gpu.lowering.spatial.warps import warp
 from monai_gpu.tracing import grids
 from monai_gpu.tracing.arguments import warp_mode, warp_padding, working_dtype
+from monai_gpu.tracing.products import torch_product
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
@@ -84,7 +85,7 @@ def _move_affine_alone(image: Volumes, matrices: np.ndarray) -> None:
     metadata = image.metadata
     assert metadata is not None
     metadata.set_affines(metadata.current_affines(), None)
-    image.move(matrices)
+    image.move(matrices, torch_product)
     metadata.moved = 0
 
 

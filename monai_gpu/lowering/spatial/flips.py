@@ -15,6 +15,7 @@ from monai_gpu.core.views import View
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Record, nest, push, push_skipped, record, temporary
+from monai_gpu.tracing.products import torch_product
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache
@@ -42,7 +43,7 @@ def _with_axes(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
 
 
 def flip(image: Volumes, axes: Any) -> None:
-    image.view(View.stack(each(View.flip, image.size, axes)))
+    image.view(View.stack(each(View.flip, image.size, axes)), by=torch_product)
 
 
 def flip_image(image: Volumes, axes: Any, header: Record | None, given: Any) -> Record | None:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
+import torch
 from monai.transforms.utils import create_shear
 
 from monai_gpu.core.rows import Shape, as_array, distinct, each, identity
 from monai_gpu.core.views import translation
+from monai_gpu.tracing.products import torch_product
 
 
 def _turn_parts(rank: int, planes: Sequence[tuple[int, int]]) -> np.ndarray:
@@ -43,18 +45,31 @@ def rotation(rank: int, angles: np.ndarray) -> np.ndarray:
 
 
 def affine(rank: int, angles: np.ndarray, shears: np.ndarray, shifts: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """The float32 matrices of a `RandAffineGrid`'s parameters, which have a line for each row."""
-    matrix = rotation(rank, angles)
+    """The float32 matrices of a `RandAffineGrid`'s parameters, which have a line for each row.
+
+    They are rounded at each step as MONAI's are. Their errors stay in the affine when the step is undone, and settle
+    the ties of a resampling that is undone next.
+    """
+    stays, cosine, sine = _TURNS[rank]
+    eye, factors = identity(rank).astype(np.float32)[None].repeat(len(angles), 0), []
+    if used := min(len(stays), angles.shape[1]):
+        given = torch.from_numpy(angles.T[:used, :, None, None].astype(np.float32))
+        turns = given.cos().numpy() * cosine[:used, None] + given.sin().numpy() * sine[:used, None] + stays[:used, None]
+        factors += list(turns.astype(np.float32))
     if shears.shape[1]:
-        shear = identity(rank)[None].repeat(len(shears), 0)
-        for (a, b), factors in zip(itertools.permutations(range(rank), 2), shears.T, strict=False):
-            shear[:, a] += factors[:, None] * (shear[:, b] if _COMPOSES_SHEARS else identity(rank)[b])
-        matrix = matrix @ shear
+        shear = eye
+        for (a, b), amounts in zip(itertools.permutations(range(rank), 2), shears.T, strict=False):
+            single = (eye if _COMPOSES_SHEARS else shear).copy()
+            single[:, a, b] = amounts
+            shear = torch_product(single, shear) if _COMPOSES_SHEARS else single
+        factors.append(shear)
     if used := min(shifts.shape[1], rank):
-        matrix[..., -1:] += matrix[..., :used] @ shifts[:, :used, None]
+        factors.append(eye.copy())
+        factors[-1][:, :used, -1] = shifts[:, :used]
+    matrix = reduce(torch_product, factors or [eye])
     if used := min(scales.shape[1], rank):
-        matrix[..., :used] *= scales[:, None, :used]
-    return matrix.astype(np.float32)
+        matrix[..., :used] *= scales[:, None, :used].astype(np.float32)
+    return matrix
 
 
 def about_centres(matrix: np.ndarray, size: Any, shape: Any) -> np.ndarray:

@@ -19,6 +19,7 @@ from monai_gpu.tracing import grids
 from monai_gpu.tracing.arguments import warp_mode, warp_padding, working_dtype
 from monai_gpu.tracing.grids import Sampling
 from monai_gpu.tracing.history import Later, Record, push, record
+from monai_gpu.tracing.products import torch_product
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
 
@@ -77,7 +78,7 @@ def resample_to(
     matrices = each(_index_map, Each(sources), Each(targets), size, shape)
     resample_along(image, matrices, shape, how.sampling, exact)
     if moved := Subset.of(np.array([matrix is not None for matrix in matrices])):
-        image.only(moved).move(np.array(take(matrices, moved.rows)))
+        image.only(moved).move(np.array(take(matrices, moved.rows)), torch_product)
     image.cast_each(lambda _: torch.float32)
     push(image, record(header, size, how.extra | {"src_affine": Later(torch.from_numpy, sources)}))
 

@@ -31,7 +31,7 @@ class _Scaling(NamedTuple):
     """A resize, then a centre crop and a padding."""
 
     op: Filter | None  # None if it changes nothing
-    matrix: np.ndarray  # for the affine
+    moves: np.ndarray  # of the affine, one for each of the three, as their product would round otherwise
     box: View
     cropped: list[int]
     widths: Widths
@@ -56,12 +56,12 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     box = centre_box(final, scaled)
     gaps = [wanted - length for wanted, length in zip(final, box.shape, strict=True)]
     widths = tuple((gap // 2, gap - gap // 2) for gap in gaps)
-    shift = translation(box.starts - np.array(gaps) // 2)
     # Older versions of MONAI leave align_corners out of the affine.
     options = {"align_corners": aligned} if _monai_takes(scale_affine, "align_corners") else {}
-    matrix = np.asarray(scale_affine(size, scaled, **options)).dot(shift)
+    shifts = translation(box.starts), translation(-(np.array(gaps) // 2))
+    moves = np.array([scale_affine(size, scaled, **options), *shifts])
     if size == scaled:
-        return _Scaling(None, matrix, box, margins(scaled, box), widths)
+        return _Scaling(None, moves, box, margins(scaled, box), widths)
     axes = tuple(
         _axis(*lengths, mode, aligned, padding, taps.resizing_context(scaled, axis, mode))
         for axis, lengths in enumerate(zip(size, scaled, final, strict=True))
@@ -69,19 +69,22 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     as_warp = None
     if padding in WARP_PADDINGS and mode != "bicubic":
         edge = WARP_PADDINGS[padding] if any(gaps) else Padding.BORDER
-        as_warp = Warp(final, matrix, not mode.startswith("nearest"), edge)
-    return _Scaling(Filter(axes, as_warp=as_warp, pads=any(gaps)), matrix, box, margins(scaled, box), widths)
+        as_warp = Warp(final, moves[0] @ (moves[1] @ moves[2]), not mode.startswith("nearest"), edge)
+    return _Scaling(Filter(axes, as_warp=as_warp, pads=any(gaps)), moves, box, margins(scaled, box), widths)
 
 
 def scale(image: Volumes, how: _Scaling | Each) -> None:
     if isinstance(how, _Scaling):
-        op, matrix, part = how.op, how.matrix, image
+        op, moves, part = how.op, how.moves, image
     else:
-        rows, matrix = Subset.of(np.array([one.op is not None for one in how])), np.array([one.matrix for one in how])
+        rows, moves = Subset.of(np.array([one.op is not None for one in how])), np.array([one.moves for one in how])
         op, part = (Filter.stack(Each([one.op for one in how if one.op])), image.only(rows)) if rows else (None, image)
     if op:
         part.resample(op)
-    image.move(matrix)
+    image.move(moves[..., 0, :, :])
+    for shift in moves[..., 1, :, :], moves[..., 2, :, :]:
+        if shift[..., :-1, -1].any():
+            image.move(shift)
 
 
 def _extra(mode: Any, align_corners: Any, dtype: Any, own: torch.dtype) -> dict[str, Any]:

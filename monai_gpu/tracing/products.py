@@ -1,0 +1,35 @@
+"""Products of stacked matrices that round as torch's product of two does.
+
+MONAI moves an affine with torch in some steps and with NumPy in the others, and its last digit settles the ties of a
+later resampling. NumPy's BLAS fuses each multiplication with its addition. MKL does on Intel's CPUs, and not on AMD's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+
+Product = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def torch_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`left @ right` in the dtype of `left`, which has a matrix for each row. `right` has one for all or for each."""
+    return _product_for(left.dtype, left.shape[1])(left, right.astype(left.dtype, copy=False))
+
+
+def _unfused(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    # With the rows last, NumPy's inner loops are long.
+    terms = left.T.copy()[:, None] * right.reshape(-1, *right.shape[-2:]).transpose(1, 2, 0).copy()[:, :, None]
+    product: np.ndarray = np.add.reduce(terms).T.copy()
+    return product
+
+
+@cache
+def _product_for(dtype: np.dtype, size: int) -> Product:
+    left, right = np.sin(np.arange(16 * size**2)).astype(dtype).reshape(2, -1, size, size)
+    with torch.autocast("cpu", enabled=False):
+        wanted = torch.stack(list(map(torch.mm, torch.from_numpy(left), torch.from_numpy(right)))).numpy()
+    return _unfused if np.array_equal(_unfused(left, right), wanted) else np.matmul
