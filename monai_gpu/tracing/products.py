@@ -1,7 +1,7 @@
 """Products of stacked matrices that round as torch's product of two does.
 
 MONAI moves an affine with torch in some steps and with NumPy in the others, and its last digit settles the ties of a
-later resampling. NumPy's BLAS fuses each multiplication with its addition. MKL does on Intel's CPUs, and not on AMD's.
+later resampling. NumPy's BLAS fuses each multiplication with its addition. What MKL does depends on the CPU.
 """
 
 from __future__ import annotations
@@ -27,9 +27,15 @@ def _unfused(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return product
 
 
+def _row_by_row(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    rights = np.broadcast_to(right, (len(left), *right.shape[-2:]))
+    with torch.autocast("cpu", enabled=False):
+        return torch.stack(list(map(torch.mm, torch.from_numpy(left.copy()), torch.from_numpy(rights.copy())))).numpy()
+
+
 @cache
 def _product_for(dtype: np.dtype, size: int) -> Product:
+    """The quickest that rounds as torch does on this CPU."""
     left, right = np.sin(np.arange(16 * size**2)).astype(dtype).reshape(2, -1, size, size)
-    with torch.autocast("cpu", enabled=False):
-        wanted = torch.stack(list(map(torch.mm, torch.from_numpy(left), torch.from_numpy(right)))).numpy()
-    return _unfused if np.array_equal(_unfused(left, right), wanted) else np.matmul
+    wanted = _row_by_row(left, right)
+    return next((one for one in (np.matmul, _unfused) if np.array_equal(one(left, right), wanted)), _row_by_row)

@@ -1,0 +1,15 @@
+import numpy as np
+import pytest
+import torch
+
+from monai_gpu.tracing import products
+
+
+@pytest.mark.parametrize("product", [products.torch_product, products._row_by_row])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("size", [3, 4])
+def test_products_round_as_torchs(product, dtype, size):
+    left, right = np.random.RandomState(0).randn(2, 40, size, size).astype(dtype)
+    for given, rights in (right, right), (right[0], [right[0]] * len(left)):
+        want = [(torch.tensor(one) @ torch.tensor(other)).numpy() for one, other in zip(left, rights, strict=True)]
+        assert np.array_equal(product(left, given), want)
