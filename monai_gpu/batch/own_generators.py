@@ -76,6 +76,7 @@ class OwnGenerators(TorchFunctionMode):
         if name in _TAKE_GENERATORS and not kwargs.get("generator"):
             with plain_torch():
                 devices = [one.device for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor)]
+            # In torch 2.6, `get_default_device` raises after `set_default_device(None)`.
             device = kwargs.get("device") or (devices[0] if devices else torch.empty(0).device)
             kwargs = kwargs | {"generator": self._on(torch.device(device))}
         return func(*args, **kwargs)

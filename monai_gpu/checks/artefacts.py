@@ -49,6 +49,7 @@ def remove_artefacts(chain: mt.Compose, note: Callable[[str], object]) -> None:
                 f"{name} resamples {when}, and in bilinear mode MONAI leaves a residue of rounding errors in the "
                 f"background.\n{name_step(misled, with_keys=False)} takes that for foreground. monai_gpu leaves none."
             )
+            text += ' Give labels mode="nearest".' * (type(misled) in _LABEL_CROPS)
             _run_under(step, _WithoutResidue(partial(note, text)))
 
 

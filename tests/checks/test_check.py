@@ -103,6 +103,7 @@ ARTEFACTS = [
     ([mt.RandFlipd("image"), mt.NormalizeIntensityd("image")], CONSTANT, "NormalizeIntensityd meets a constant image"),
     ([mt.RandFlip(), mt.NormalizeIntensity(**BY_CHANNEL)], [magnified(**BY_CHANNEL)], "constant"),
     (elastic_then_crop(2), with_residue(2), "RandCropByPosNegLabeld takes that for foreground"),
+    (elastic_then_crop(2), with_residue(2), 'Give labels mode="nearest"'),
     (elastic_then_crop(3), with_residue(3), "Rand3DElasticd resamples even when it does not fire"),
     (*skull_stripped(mt.RandRotated("image", 0.3, prob=1)), "NormalizeIntensityd takes that for foreground"),
     (*skull_stripped(mt.Rotated("image", (0, 0.3, 0), align_corners=True)), "Rotated resamples axes that it leaves"),

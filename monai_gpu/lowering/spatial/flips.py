@@ -104,7 +104,7 @@ def _with_plane(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
 
 @array_cache(256)
 def _turn_by_sines(size: Shape, k: int, plane: Shape) -> np.ndarray:
-    """The move as MONAI works it out. Its rounding errors settle the ties when an oblique scan is resampled later."""
+    """The move as MONAI works it out. Its rounding errors settle the ties of a later resampling."""
     rank, (a, b) = len(size), plane
     angle = -np.pi / 2 if a - b in (-1, 2) else np.pi / 2
     turn = create_rotate(rank, angle if rank == 2 else [angle * (axis not in plane) for axis in range(3)])
