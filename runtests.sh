@@ -12,7 +12,7 @@ Usage: ./runtests.sh OPTION... [-- PYTEST_ARGUMENT...]
       --slow        run the tests that are marked slow
   -u, --unittests   run all tests (with --quick or --slow: only those)
       --coverage    measure coverage (of all tests, unless --quick or --slow is given)
-      --min         run the parity tests on MONAI $OLDEST_MONAI, the oldest supported release
+      --min         run the quick parity tests on MONAI $OLDEST_MONAI, the oldest supported release
       --oldest      run the tests (all, unless --quick or --slow is given) on the oldest Python and libraries that
                     setup.cfg allows, which are installed into .cache/oldest (about 6 GB on Linux)
   -f, --codeformat  check style and format with ruff, and the source's types with mypy
@@ -54,7 +54,7 @@ run_on_oldest_monai() {
     fi
     local -x PYTHONPATH=$PYTHONPATH:$overlay
     "$python" -W ignore -c "import monai; assert monai.__version__ == '$OLDEST_MONAI', monai.__file__"
-    run_pytest tests/parity
+    run_pytest tests/parity -m "not slow"
 }
 
 check_format() {

@@ -23,7 +23,10 @@ make_environment() {
         "$base" -m venv --clear "$root/.venv"
     fi
     echo "Installing the dependencies into $root/.venv (needed once; it takes a few minutes)" >&2
-    if ! has_nvidia_gpu && ! "$python" -c 'import torch' 2>/dev/null; then
+    if [[ -n $extra ]]; then
+        # torchvision imports only beside the build of torch that it was made for, which the demo's may not be.
+        "$python" -c 'import torchvision' 2>/dev/null || "$python" -m pip install --quiet --upgrade torch torchvision
+    elif ! has_nvidia_gpu && ! "$python" -c 'import torch' 2>/dev/null; then
         # Given one exact release, pip prefers its small "+cpu" build wherever a configured index or wheel folder has
         # it. Left to choose, it takes the newest release, with gigabytes of CUDA libraries.
         "$python" -m pip install --quiet "torch==2.13.0" ||

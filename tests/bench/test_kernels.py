@@ -37,7 +37,7 @@ def test_instructions_are_counted_up_to_the_last_exit_and_without_padding():
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.skipif(TRITON_VERSION != (3, 9), reason="the counts are of Triton 3.9's compiler")
+@pytest.mark.skipif(TRITON_VERSION not in ((3, 8), (3, 9)), reason="the counts are of these compilers")
 def test_the_common_passes_stay_near_single_purpose_kernels():
     rows = kernels.measure(sorted({name for name, _ in SINGLE_PURPOSE}), general=False)
     found = {(row["workload"], row["kernel"]): row for row in rows}

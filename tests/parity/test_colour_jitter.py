@@ -9,12 +9,7 @@ from monai.data import Dataset
 
 from monai_gpu import BatchCompose, CopyToDeviced, DataLoader
 from tests.parity.harness import assert_same, check_parity, scan, stock_batch
-from tests.parity.table.colour import RANGES, photo, with_stand_in
-
-
-def real(kind, *keys, **ranges):
-    pytest.importorskip("torchvision")
-    return kind(*keys, name="ColorJitter", **ranges)
+from tests.parity.table.colour import RANGES, jitter, photo
 
 
 def both(make, samples, strict=True):
@@ -31,7 +26,7 @@ def both(make, samples, strict=True):
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("names", [tuple(RANGES), ("hue",), ("brightness", "saturation"), ()], ids="-".join)
 def test_torchvisions_values(dtype, channels, names):
-    step = real(mt.RandTorchVision, **{name: RANGES[name] for name in names})
+    step = jitter(mt.RandTorchVision, **{name: RANGES[name] for name in names})
     samples = [photo(seed, channels, (20, 31), dtype) for seed in range(80)]
     got, want = both(lambda: [step], samples)
     assert_same(got, want)
@@ -39,13 +34,13 @@ def test_torchvisions_values(dtype, channels, names):
 
 
 def test_torchvisions_values_for_floats_out_of_range():
-    step = real(mt.TorchVision, **RANGES)
+    step = jitter(mt.TorchVision, **RANGES)
     assert_same(*both(lambda: [step], [photo(seed) * 3 - 1.25 for seed in range(40)]))
 
 
 def test_each_order_rounds_uint8_as_torchvision_does():
     """The sums are those of torchvision 0.29."""
-    step, orders = with_stand_in(mt.TorchVision, **RANGES), itertools.permutations(range(4))
+    step, orders = jitter(mt.TorchVision, **RANGES), itertools.permutations(range(4))
     step.trans.get_params = lambda *_: (torch.tensor(next(orders)), 1.2, 0.7, 1.3, -0.1)
     image = (torch.arange(3 * 24 * 24) ** 2 % 257).clamp(max=255).to(torch.uint8).view(3, 24, 24)
     batch = BatchCompose([step], strict=True)([image] * 24)
@@ -57,41 +52,40 @@ def test_each_order_rounds_uint8_as_torchvision_does():
 
 
 AROUND = {
-    "arrays": lambda jitter: [mt.ToNumpyd("image"), mt.CastToTyped("image", np.float64), jitter],
-    "arrays after": lambda jitter: [mt.ToTensord("image"), jitter, mt.ToNumpyd("image")],
-    "plain tensors": lambda jitter: [mt.FromMetaTensord("image"), jitter, mt.ToMetaTensord("image")],
-    "plain arrays": lambda jitter: [mt.FromMetaTensord("image", "numpy"), jitter, mt.ToMetaTensord("image")],
-    "no metadata": lambda jitter: [mt.ToNumpyd("image"), jitter, mt.ToMetaTensord("image")],
-    "tracked already": lambda jitter: [jitter, mt.ToMetaTensord("image")],
-    "patches": lambda jitter: [
+    "arrays": lambda step: [mt.ToNumpyd("image"), mt.CastToTyped("image", np.float64), step],
+    "arrays after": lambda step: [mt.ToTensord("image"), step, mt.ToNumpyd("image")],
+    "plain tensors": lambda step: [mt.FromMetaTensord("image"), step, mt.ToMetaTensord("image")],
+    "plain arrays": lambda step: [mt.FromMetaTensord("image", "numpy"), step, mt.ToMetaTensord("image")],
+    "no metadata": lambda step: [mt.ToNumpyd("image"), step, mt.ToMetaTensord("image")],
+    "tracked already": lambda step: [step, mt.ToMetaTensord("image")],
+    "patches": lambda step: [
         mt.FromMetaTensord("image"),
         mt.RandSpatialCropSamplesd("image", 7, 2),
-        jitter,
+        step,
         mt.ToMetaTensord("image"),
     ],
 }
 
 
-def pathology_chain(make, around):
+def pathology_chain(around):
     return [
         mt.RandSpatialCropd("image", 8),
-        *AROUND[around](make(mt.TorchVisiond, "image", **RANGES)),
+        *AROUND[around](jitter(mt.TorchVisiond, "image", **RANGES)),
         mt.RandFlipd("image", 0.5),
         mt.ScaleIntensityRanged("image", 0, 1, -1, 1),
     ]
 
 
 @pytest.mark.parametrize("around", AROUND)
-@pytest.mark.parametrize("make", [with_stand_in, real])
-def test_pathology_chains_are_fused_and_stay_on_the_device(make, around):
-    samples, steps = [{"image": photo(seed, size=(9, 9 + seed))} for seed in range(4)], pathology_chain(make, around)
+def test_pathology_chains_are_fused_and_stay_on_the_device(around):
+    samples, steps = [{"image": photo(seed, size=(9, 9 + seed))} for seed in range(4)], pathology_chain(around)
     assert_same(*both(lambda: steps, samples))
     assert BatchCompose([CopyToDeviced("image", "meta"), *steps], strict=True)(samples)["image"].is_meta
 
 
 def test_images_of_unequal_size_and_two_steps_that_share_the_global_generator():
     def steps():
-        jitters = [with_stand_in(mt.TorchVision, **RANGES) for _ in range(2)]
+        jitters = [jitter(mt.TorchVision, **RANGES) for _ in range(2)]
         return [jitters[0], mt.CenterSpatialCrop(7), jitters[1]]
 
     samples = [photo(seed, size=(9, 7 + seed % 3)) for seed in range(6)]
@@ -105,14 +99,13 @@ def test_images_of_unequal_size_and_two_steps_that_share_the_global_generator():
 )
 def test_other_images_are_left_to_torchvision(image):
     with pytest.raises(RuntimeError, match="one sample at a time, because an item is"):
-        BatchCompose([with_stand_in(mt.TorchVision, **RANGES)], strict=True)([image])
+        BatchCompose([jitter(mt.TorchVision, **RANGES)], strict=True)([image])
 
 
-@pytest.mark.parametrize("make", [with_stand_in, real])
-def test_the_loader_fuses_and_seeds_it(make):
+def test_the_loader_fuses_and_seeds_it():
     def epoch(seed, batch_size=4, draws=0, step=None):
         torch.manual_seed(seed)
-        chain = mt.Compose([step or make(mt.RandTorchVisiond, "image", **RANGES)])
+        chain = mt.Compose([step or jitter(mt.RandTorchVisiond, "image", **RANGES)])
         loader = DataLoader(Dataset([{"image": photo(0)}] * 8, chain), batch_size=batch_size, device="cpu", strict=True)
         pairs = [(batch["image"].sum((1, 2, 3)).tolist(), torch.rand(draws).tolist()) for batch in loader]
         assert "every step is fused" in loader.explain()

@@ -1,12 +1,9 @@
 """`ColorJitter`, and the steps that pathology chains put around it."""
 
-import colorsys
-from unittest import mock
-
 import monai.transforms as mt
-import numpy as np
 import torch
 from monai.data import MetaTensor
+from torchvision.transforms import ColorJitter
 
 from tests.parity.harness import AFFINE
 from tests.parity.table.row import PerKey, Row
@@ -14,50 +11,20 @@ from tests.parity.table.row import PerKey, Row
 RANGES = {"brightness": (0.6, 1.4), "contrast": (0.3, 1.7), "saturation": (0.5, 1.5), "hue": (-0.3, 0.3)}
 
 
-class ColorJitter:
-    """Passes for torchvision's, which need not be installed. It follows the definitions, for floats in [0, 1].
+class OwnDraws:
+    """`ColorJitter.get_params` from seeds of its own, so that two chains draw alike whichever of them runs first."""
 
-    Given a `seed`, it leaves the global generator alone.
-    """
+    seed = 0
 
-    __module__ = "torchvision.transforms.transforms"
-
-    def __init__(self, seed=None, **ranges):
-        vars(self).update(dict.fromkeys(RANGES) | ranges, seed=seed)
-
-    def __reduce__(self):
-        return _rebuilt, (vars(self),)
-
-    def get_params(self, *ranges):
-        own = {}
-        if self.seed is not None:
-            own, self.seed = {"generator": torch.Generator().manual_seed(self.seed)}, self.seed + 1
-        return torch.randperm(4, **own), *(one and torch.empty(()).uniform_(*one, **own).item() for one in ranges)
-
-    def __call__(self, image):
-        order, *factors = self.get_params(*(getattr(self, name) for name in RANGES))
-        image = image.numpy()
-        for step in order.tolist():
-            if factors[step] is not None and step < 3:
-                grey = np.tensordot([0.2989, 0.587, 0.114] if len(image) == 3 else [1], image, 1)
-                other = (0, grey.mean(), grey)[step]
-                image = (other + factors[step] * (image - other)).clip(0, 1)
-            elif factors[step] is not None and len(image) == 3:
-                hue, *others = np.vectorize(colorsys.rgb_to_hsv)(*image)
-                image = np.array(np.vectorize(colorsys.hsv_to_rgb)((hue + factors[step]) % 1, *others))
-        return torch.from_numpy(image)
+    def __call__(self, *ranges):
+        self.seed += 1
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(self.seed)
+            return ColorJitter.get_params(*ranges)
 
 
-ColorJitter.get_params.__module__ = ColorJitter.__module__
-
-
-def _rebuilt(attributes):
-    return ColorJitter(**attributes)
-
-
-def with_stand_in(kind, *keys, **arguments):
-    with mock.patch("monai.transforms.utility.array.optional_import", return_value=(ColorJitter, True)):
-        return kind(*keys, name="ColorJitter", **arguments)
+def jitter(kind, *keys, **ranges):
+    return kind(*keys, name="ColorJitter", **ranges)
 
 
 def photo(seed, channels=3, size=(9, 7), dtype=torch.float32):
@@ -69,7 +36,9 @@ def photo(seed, channels=3, size=(9, 7), dtype=torch.float32):
 
 class JitterRow(Row):
     def transform(self, form, rank):
-        return with_stand_in(self.kind(form), *[self.keys] * (form == "dict"), seed=0, **self.arguments)
+        step = jitter(self.kind(form), *[self.keys] * (form == "dict"), **self.arguments)
+        (step.trans.trans if form == "dict" else step.trans).get_params = OwnDraws()
+        return step
 
     def samples(self, form, rank):
         images = [photo(seed, dtype=self.dtype) for seed in range(5)]
