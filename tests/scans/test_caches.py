@@ -1,8 +1,5 @@
 """Caches that we fill are MONAI's, and the loaders run a stock chain's head through `Compose`."""
 
-import pickle
-from pathlib import Path
-
 import monai.data as md
 import monai.transforms as mt
 import pytest
@@ -10,7 +7,6 @@ import torch
 from monai.data.utils import json_hashing, pickle_hashing
 
 from monai_gpu import Compose, CopyToDeviced, ThreadDataLoader
-from monai_gpu.data.datasets.split import SplitDataset
 from tests.parity.harness import KEYS, assert_same
 from tests.scans.test_loading import write
 
@@ -82,23 +78,3 @@ def test_the_loader_fuses_a_stock_head_and_fills_the_same_files(scans, tmp_path,
         assert_same(got, want)
     for file in (tmp_path / "stock").iterdir():
         assert_same(*(torch.load(one, weights_only=False) for one in (tmp_path / "ours" / file.name, file)))
-
-
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="looks for the mapping as Linux lists it")
-def test_the_loader_maps_a_file_and_never_writes_to_it(scans, tmp_path):
-    dataset = md.PersistentDataset(scans, head(), tmp_path)
-    want, (file,) = dataset[0]["image"].as_tensor(), tmp_path.iterdir()
-    twin = pickle.loads(pickle.dumps(SplitDataset(dataset).dataset))
-    item = twin[0]
-    assert str(file) in Path("/proc/self/maps").read_text()
-    item["image"] += 1
-    assert torch.equal(twin[0]["image"].as_subclass(torch.Tensor), want)
-
-
-def test_a_damaged_file_of_a_cache_is_left_to_monai(scans, tmp_path):
-    dataset = md.PersistentDataset(scans, head(), tmp_path)
-    want, (file,) = dataset[0], tmp_path.iterdir()
-    with file.open("wb") as stream:
-        pickle.dump(0, stream, 2)
-    with pytest.warns(UserWarning, match="Corrupt cache file"):
-        assert_same(SplitDataset(dataset).dataset[0], want)

@@ -1,17 +1,23 @@
 """Crop a cached volume first and copy it second.
 
-``CacheDataset`` protects its cache by copying a whole item for each read, and most chains go on to keep a small window
-of it. MONAI's random crops write to nothing, so it is just as safe to copy what they return.
+``CacheDataset`` copies a whole item for each read and ``PersistentDataset`` reads a whole file, and most chains go on
+to keep a small window of it. Here the first steps borrow the cache or the mapped file, and their result is copied.
 """
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import monai.transforms as mt
 import torch
+from monai.data import CacheDataset, CacheNTransDataset, PersistentDataset
 
+from monai_gpu.data.datasets.persistent import keeps_files, read_file
+from monai_gpu.tracing.registry import LOWERINGS
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 
 _CROPS = {
@@ -19,6 +25,76 @@ _CROPS = {
     for name in ("RandSpatialCrop", "RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses")
     for suffix in ("", "d")
 } | {RandValidCrop, RandValidCropd}
+
+
+def cached_steps(dataset: CacheDataset | PersistentDataset) -> int:
+    """How many steps of its chain `dataset` caches."""
+    if isinstance(dataset, CacheNTransDataset):
+        return dataset.cache_n_trans
+    chain = dataset.transform
+    first = chain.get_index_of_first(
+        lambda one: isinstance(one, mt.RandomizableTrait) or not isinstance(one, mt.Transform)
+    )
+    return len(chain.transforms) if first is None else int(first)
+
+
+def read_cached(
+    dataset: CacheDataset | PersistentDataset, index: int, chain: mt.Compose, end: int | None = None, lend: bool = False
+) -> Any:
+    """``dataset[index]``, for a dataset that reads its items as MONAI's does.
+
+    Args:
+        dataset: the user's own object.
+        index: the item's number.
+        chain: runs in the place of ``dataset.transform``, and has the same steps.
+        end: the number of the first step that is left out, at least `cached_steps`.
+        lend: whether the result may still be the cache's item, or a view of it or of its file. The caller then writes
+            to none of it, and copies what it hands on.
+    """
+    start, end = cached_steps(dataset), len(chain.transforms) if end is None else end
+    settings: Any = SimpleNamespace(**vars(dataset) | {"transform": chain})
+    if isinstance(dataset, CacheDataset):
+        if (slot := _slot_of(dataset, index)) is None:
+            return mt.apply_transform(partial(chain, end=end), dataset.data[index], map_items=False)
+        if (item := dataset._cache[slot]) is None:
+            item = dataset._cache[slot] = CacheDataset._load_cache_item(settings, slot)
+        is_borrowed, may_borrow = dataset.copy_cache is True and start < len(chain.transforms), _only_crops
+    elif keeps_files(dataset):
+        item, is_borrowed = read_file(dataset, dataset.data[index], partial(type(dataset)._pre_transform, settings))
+        may_borrow = _keeps_nothing
+    else:
+        item, is_borrowed = dataset._cachecheck(dataset.data[index]), False
+    if is_borrowed:
+        stop = _end_of_run(chain, start, end, may_borrow)
+        item, start = chain(item, start=start, end=stop), stop
+        item = item if lend and stop == end else copy_windows(item)
+    return chain(item, start=start, end=end)
+
+
+def _slot_of(dataset: CacheDataset, index: int) -> int | None:
+    if dataset.hash_as_key:
+        key = dataset.hash_func(dataset.data[index])
+        return dataset._hash_keys.index(key) if key in dataset._hash_keys else None
+    return index if index % len(dataset) < dataset.cache_num else None
+
+
+def _only_crops(step: Any) -> bool:
+    """Whether `step` writes neither to its input's voxels nor to their metadata."""
+    return type(step) in _CROPS
+
+
+def _keeps_nothing(step: Any) -> bool:
+    """Whether `step` is known to hold on to none of its input. A mapped file may be written to."""
+    is_stock = type(step) in LOWERINGS and type(step).__module__.startswith(("monai.", "monai_gpu."))
+    return is_stock and not isinstance(step, mt.Lambda | mt.Lambdad)
+
+
+def _end_of_run(chain: mt.Compose, start: int, end: int, holds: Callable[[Any], bool]) -> int:
+    """The first step from `start` on for which `holds` fails. A lazy chain is not parted, as that would resample."""
+    steps = chain.transforms
+    if chain.lazy or any(getattr(step, "lazy", False) for step in steps):
+        return start
+    return next((place for place in range(start, end) if not holds(steps[place])), end)
 
 
 def copy_after_crop(chain: mt.Compose, first_uncached: int) -> mt.Compose | None:

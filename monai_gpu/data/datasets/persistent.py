@@ -1,10 +1,18 @@
-"""Maps the files of a ``PersistentDataset``, so that only the voxels which the chain uses are read."""
+"""Reads and writes the files of a ``PersistentDataset``, which stay MONAI's own.
+
+A file only ever appears whole, by a rename. So neither a killed job nor another rank can cut short one that is mapped.
+"""
 
 from __future__ import annotations
 
 import mmap
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 import monai
@@ -13,18 +21,54 @@ from monai.data import PersistentDataset
 
 _PRIVATE = getattr(mmap, "MAP_PRIVATE", None)
 _WEIGHTS_ONLY = monai.__version__ != "1.5.0"  # how the versions load that have no such option
+_WORTH_MAPPING = 4 << 20  # bytes
+
+
+def keeps_files(dataset: Any) -> bool:
+    """Whether `dataset` keeps a file for each item, as ``PersistentDataset`` does."""
+    return getattr(type(dataset), "_cachecheck", None) is PersistentDataset._cachecheck and bool(dataset.cache_dir)
 
 
 def map_files(dataset: Any) -> None:
     """Have a private copy of a dataset map its files, if it keeps them as ``PersistentDataset`` does."""
-    if getattr(type(dataset), "_cachecheck", None) is PersistentDataset._cachecheck:
+    if keeps_files(dataset):
         vars(dataset).setdefault("_cachecheck", partial(_read_mapped, dataset))
 
 
-def _read_mapped(dataset: PersistentDataset, item: Any) -> Any:
-    """What ``dataset._cachecheck(item)`` gives. Writing to its tensors does not reach the file."""
-    if dataset.cache_dir is not None and torch.serialization.get_default_mmap_options() == _PRIVATE:
-        file = dataset.cache_dir / f"{dataset.hash_func(item).decode()}{dataset.transform_hash}.pt"
-        with suppress(Exception):  # MONAI writes a file that is missing, and deals with one that is damaged
-            return torch.load(file, mmap=True, weights_only=getattr(dataset, "weights_only", _WEIGHTS_ONLY))
-    return PersistentDataset._cachecheck(dataset, item)
+def _read_mapped(dataset: PersistentDataset, record: Any) -> Any:
+    return read_file(dataset, record, dataset._pre_transform)[0]
+
+
+def read_file(dataset: PersistentDataset, record: Any, prepare: Callable[[Any], Any]) -> tuple[Any, bool]:
+    """What ``dataset._cachecheck(record)`` gives, and whether its tensors are mapped from the file.
+
+    Writing to those does not reach the file. `prepare` makes the item of a file that is missing or damaged.
+    """
+    assert dataset.cache_dir is not None
+    file = dataset.cache_dir / f"{dataset.hash_func(record).decode()}{dataset.transform_hash}.pt"
+    load = partial(torch.load, file, weights_only=getattr(dataset, "weights_only", _WEIGHTS_ONLY))
+    with suppress(Exception):  # also on a file system that cannot map
+        if file.stat().st_size >= _WORTH_MAPPING and torch.serialization.get_default_mmap_options() == _PRIVATE:
+            return load(mmap=True), True
+    try:
+        return load(), False
+    except FileNotFoundError:
+        pass
+    except Exception as error:
+        warnings.warn(f"Corrupt cache file detected: {file}. It is made anew. ({error!r:.200})", stacklevel=2)
+    return _write(dataset, record, prepare, file), False
+
+
+def _write(dataset: PersistentDataset, record: Any, prepare: Callable[[Any], Any], file: Path) -> Any:
+    """Have MONAI write the file into a folder beside it, as it copies into place from another file system."""
+    settings: Any = SimpleNamespace(**vars(dataset) | {"cache_dir": None, "_pre_transform": prepare})
+    try:
+        folder = TemporaryDirectory(prefix=".partial-", dir=file.parent)
+    except PermissionError:  # MONAI too goes on without the cache
+        return PersistentDataset._cachecheck(settings, record)
+    with folder:
+        settings.cache_dir = Path(folder.name)
+        item = PersistentDataset._cachecheck(settings, record)
+        with suppress(PermissionError, FileNotFoundError):  # another user's file, or MONAI was not allowed to write
+            (settings.cache_dir / file.name).replace(file)
+    return item
