@@ -157,6 +157,16 @@ def test_a_copy_goes_on_with_the_same_draws(duplicate, fused):
     assert len(pickle.dumps(chain)) < len(pickle.dumps(mt.Compose(chain.transforms))) + 100
 
 
+def test_a_stock_chain_can_run_as_ours_for_a_time(fused):
+    chain, twin = (mt.Compose(steps()).set_random_state(0) for _ in range(2))
+    chain.__class__ = Compose
+    assert_same(chain(scan(SIZE)), twin(scan(SIZE)))
+    chain.__class__ = mt.Compose
+    assert fused
+    assert b"monai_gpu" not in pickle.dumps(chain)
+    assert_same(copy.deepcopy(chain)(scan(SIZE)), twin(scan(SIZE)))
+
+
 def test_only_what_monai_copies_is_copied(fused):
     sample = scan(SIZE) | {"other": torch.ones(1, 4, 4)}
     before = independent(sample)

@@ -38,8 +38,7 @@ class Compose(mt.Compose):
         0.25
     """
 
-    __slots__ = ("_plans",)  # outside `vars`, so that no copy or pickle has it
-    _plans: tuple[tuple[Any, ...], dict[Any, _Plan]]
+    _plans: _Plans | None = None
 
     def __init__(
         self,
@@ -57,11 +56,9 @@ class Compose(mt.Compose):
         self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
     ) -> Any:
         lazy = self._lazy if lazy is None else lazy
-        try:  # a call more would cost a chain of plain functions a tenth of its time
-            known, plans = self._plans
-            plan = plans[start, end, threading, lazy] if known is self.transforms and self.log_stats is False else None
-        except (AttributeError, KeyError):
-            plan = None
+        plans, plan = self._plans, None  # looked up here, as a call would cost a chain of plain functions a tenth more
+        if plans is not None and plans.steps is self.transforms and self.log_stats is False:
+            plan = plans.by_call.get((start, end, threading, lazy))
         steps, stretches = plan or self._plan(start, end, threading, lazy)
         maps, unpacks = self.map_items, self.unpack_items
         for stretch in stretches:
@@ -95,24 +92,39 @@ class Compose(mt.Compose):
         return is_plain(step) and step.map_items == self.map_items
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_tracing"}
+        return {name: value for name, value in vars(self).items() if name not in ("_tracing", "_plans")}
 
     def _plan(self, start: int, end: int | None, threading: bool, lazy: bool | None) -> _Plan:
-        members = tuple(self.transforms)
-        known, plans = getattr(self, "_plans", (None, None))
-        if plans is None or (known is not members and list(map(id, known or ())) != list(map(id, members))):
+        members, known = tuple(self.transforms), self._plans
+        if known is None or list(map(id, known.steps)) != list(map(id, members)):
             check_limits(self)
-            self._plans = _, plans = members, {}
+            known = self._plans = _Plans(members)
         if self.log_stats is not False:
             return members, []
         # Whether each step is lazy.
         flags = tuple(bool(getattr(step, "lazy", False)) for step in members) if lazy is None else lazy
-        if (key := (start, end, threading, flags)) not in plans:
-            plans[key] = _make_plan(members, start, end, threading, lazy)
-        return plans[key]
+        if (key := (start, end, threading, flags)) not in known.by_call:
+            known.by_call[key] = _make_plan(members, start, end, threading, lazy)
+        return known.by_call[key]
 
 
 _Plan = tuple[tuple[Any, ...], list[Stretch]]
+
+
+class _Plans:
+    """The plans for a chain's `steps`, by the arguments of a call.
+
+    A stock `Compose` that has run as ours holds them too, so they are copied and pickled as None.
+    """
+
+    __slots__ = ("by_call", "steps")
+
+    def __init__(self, steps: tuple[Any, ...]) -> None:
+        self.steps = steps
+        self.by_call: dict[Any, _Plan] = {}
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
 
 
 def _make_plan(members: tuple[Any, ...], start: int, end: int | None, threading: bool, lazy: bool | None) -> _Plan:
