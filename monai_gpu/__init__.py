@@ -7,6 +7,7 @@ from monai_gpu.checks import check
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.inferers.sliding_window import SlidingWindowInferer
 from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviceD, CopyToDeviced, CopyToDeviceDict, copy_to_device
 from monai_gpu.transforms.erase import RandErase, RandEraseD, RandErased, RandEraseDict
@@ -58,6 +59,7 @@ __all__ = [
     "RandValidCropD",
     "RandValidCropDict",
     "RandValidCropd",
+    "SlidingWindowInferer",
     "ThreadDataLoader",
     "check",
     "copy_to_device",

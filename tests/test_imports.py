@@ -15,6 +15,7 @@ LAYERS = [
     "lowering",
     "batch",
     "transforms",
+    "inferers",
     "data.stats",
     "data.datasets",
     "data.workers",

@@ -1,0 +1,84 @@
+"""The ops that make one box of a result, and the box of the input that they read. Nothing here touches a voxel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from monai_gpu.backends.argmax import argmax
+from monai_gpu.core.ops import Apply, Cast, Filter, Pointwise, Taps
+from monai_gpu.core.rows import Shape
+from monai_gpu.core.views import View
+
+Box = tuple[range, ...]  # the indices along each spatial axis
+
+
+def can_cut(op: Any) -> bool:
+    """Whether `cut` takes `op`. A torch function that does not resample must work on each voxel alone."""
+    if type(op) is Apply:
+        return not op.resamples and all(map(can_cut, _inside(op)))
+    if type(op) is Pointwise:
+        return not (op.stream or op.field or op.region)
+    return type(op) in (View, Filter, Cast)
+
+
+def cut(ops: Sequence[Any], size: Shape, box: Box) -> tuple[list[Any], Box]:
+    """For one row's `ops` on an input of `size`: ops that give `box` of their result, and the box that those read.
+
+    What a box reads lies within what any box around it reads.
+    """
+    sizes, found = [size], []
+    for op in ops:
+        sizes.append(op.full_shape[1:] if type(op) is Apply else op.shape if type(op) in (View, Filter) else sizes[-1])
+    for op, before in zip(reversed(ops), reversed(sizes[:-1]), strict=True):
+        own, shape = op, tuple(map(len, box))
+        if type(op) is View:
+            crop, own = op.then(View.crop([axis.start for axis in box], shape)).split()
+            box = box_at(crop.starts.tolist(), crop.shape)
+        elif type(op) is Filter:
+            taps, box = zip(*map(_cut_taps, op.taps, before, box), strict=True)
+            own = Filter(taps, op.fill)
+        elif type(op) is Apply:
+            own = op._replace(full_shape=(op.full_shape[0], *shape))
+            if _is_argmax(op):
+                inside, box = cut(_inside(op), before, box)
+                own = own._replace(function=partial(op.function, ops=inside, size=shape))
+        found.append(own)
+    return found[::-1], box
+
+
+def box_at(starts: Sequence[int], shape: Sequence[int]) -> Box:
+    return tuple(range(start, start + length) for start, length in zip(starts, shape, strict=True))
+
+
+def with_axis(box: Box, axis: int, indices: range) -> Box:
+    return (*box[:axis], indices, *box[axis + 1 :])
+
+
+def as_index(box: Box) -> tuple[slice, ...]:
+    """The index of `box` in all channels of an image."""
+    return slice(None), *(slice(axis.start, axis.stop) for axis in box)
+
+
+def _is_argmax(op: Apply) -> bool:
+    return getattr(op.function, "func", None) is argmax
+
+
+def _inside(op: Apply) -> list[Any]:
+    """The ops that an argmax has taken in."""
+    return list(op.function.keywords["ops"]) if _is_argmax(op) else []
+
+
+def _cut_taps(taps: Taps, size: int, outputs: range) -> tuple[Taps, range]:
+    """An output that is padding counts as reading what the nearest other one does."""
+    rows, live = np.arange(outputs.start, outputs.stop), np.flatnonzero(taps.count)
+    reading = live[live.searchsorted(rows).clip(max=len(live) - 1)] if len(live) else rows
+    firsts = taps.first[reading].clip(0, size - 1)
+    low, high = int(firsts.min()), int(np.maximum((taps.first + taps.count)[reading], firsts + 1).max())
+    kept, unrounded = taps.pick(rows), None if taps.unrounded is None else taps.unrounded[:, rows]
+    kept = replace(kept, first=np.where(kept.count > 0, kept.first - low, 0), unrounded=unrounded)
+    return kept, range(low, min(high, size))

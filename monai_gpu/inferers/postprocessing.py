@@ -1,0 +1,128 @@
+"""Reads the user's post-processing: which leading steps can run on a box of the scores, and as which ops."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import monai.transforms as mt
+import torch
+
+from monai_gpu.batch.single.stretch import Stock
+from monai_gpu.batch.steps import bind, is_plain
+from monai_gpu.batch.tracer import Tracer
+from monai_gpu.core.ops import Apply, Warp
+from monai_gpu.core.rows import Each
+from monai_gpu.inferers.boxes import can_cut
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Group
+from monai_gpu.tracing.reading import trace
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import wrap_rows
+from monai_gpu.utils.errors import name_step
+
+IMAGE, PRED = "image", "pred"
+KEYS_ADVICE = (
+    f"The postprocessing of SlidingWindowInferer is given only the keys {IMAGE!r} and {PRED!r}. Rename the keys of its "
+    "steps, or run those that need another after the inferer."
+)
+_OBLIQUE = "it resamples between grids that are oblique to each other, or with splines"
+_ON_CHANNELS = (mt.Activationsd, mt.AsDiscreted)
+_STREAMED = (*_ON_CHANNELS, mt.Invertd, mt.EnsureTyped, mt.CastToTyped, mt.ToDeviced, mt.Identityd)
+_ADDING_NO_KEY = (
+    *_STREAMED,
+    *(mt.KeepLargestConnectedComponentd, mt.FillHolesd, mt.RemoveSmallObjectsd, mt.LabelFilterd, mt.MapLabelValued),
+    *(mt.Lambdad, mt.SqueezeDimd, mt.SaveImaged),
+)
+
+
+def streamable(steps: Sequence[Any]) -> int:
+    """How many leading `steps` of a post-processing chain can run on slabs of the scores, if the scan allows it."""
+    return len(list(itertools.takewhile(lambda step: all(map(_streams, _leaves([step]))), steps)))
+
+
+def _streams(step: Any) -> bool:
+    if type(step) in _ON_CHANNELS and (step.converter.kwargs.get("dim") or not step.converter.kwargs.get("keepdim", 1)):
+        return False
+    return type(step) in _STREAMED and _needed(step) <= {IMAGE, PRED}
+
+
+def _leaves(steps: Sequence[Any]) -> Iterator[Any]:
+    for step in steps:
+        yield from _leaves(step.transforms) if is_plain(step) else [step]
+
+
+def _needed(step: Any) -> set[Any]:
+    """The keys that a dictionary transform needs. Without one of its `orig_keys`, `Invertd` would only warn."""
+    needed = set() if step.allow_missing_keys else set(step.keys)
+    if type(step) is mt.Invertd:
+        needed |= {source for key, source in zip(step.keys, step.orig_keys, strict=True) if key in (IMAGE, PRED)}
+    return needed
+
+
+def check_keys(steps: Sequence[Any]) -> None:
+    """Refuse steps that need another key, as far as it is known that no earlier step makes that."""
+    known = {IMAGE, PRED}
+    for step in _leaves(steps):
+        if type(step) is mt.CopyItemsd:
+            known |= set(step.names)
+        elif type(step) not in _ADDING_NO_KEY:
+            return
+        if missing := _needed(step) - known:
+            raise ValueError(f"{name_step(step)} needs the key {min(missing, key=str)!r}. {KEYS_ADVICE}")
+
+
+class Streamed(NamedTuple):
+    """What the first `count` steps of a chain make of a sample, and the `reason` why the next cannot join them."""
+
+    count: int  # type: ignore[assignment]
+    columns: dict[str, Any]
+    reason: str
+
+    @property
+    def pred(self) -> Volumes:
+        return self.columns[PRED]
+
+    def sample(self, voxels: torch.Tensor) -> dict[str, Any]:
+        """The sample after those steps, given the `voxels` of its prediction."""
+        image = Stock(Context(), set(), False).finished(Group([(0,)], self.columns[IMAGE]), "").data[0]
+        return {IMAGE: image, PRED: wrap_rows([voxels], self.pred.metadata)[0] if self.pred.metadata else voxels}
+
+
+class _NeedsAll(Exception):
+    """A step needs all of its input at once."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+def _refuse(_: Any, reason: str | None) -> None:
+    if reason is not None:
+        raise _NeedsAll(reason or "it needs the whole image")
+
+
+def _is_local(op: Any, steps: Sequence[Any]) -> bool:
+    """Of torch functions, only those of an activation or `AsDiscreted` are known to work on each voxel alone."""
+    return can_cut(op) and (type(op) is not Apply or any(type(step) in _ON_CHANNELS for step in steps))
+
+
+def trace_steps(chain: mt.Compose, image: torch.Tensor, pred: torch.Tensor) -> Streamed:
+    """Lower as many steps as can be cut into boxes. The voxels of `pred` are not read, so it needs no memory."""
+    tracer = Tracer(Stock(Context(watch=_refuse), set(), False), lambda _: "the sample")
+    tracer.watch = _refuse
+    columns, count = {IMAGE: Each([image]), PRED: trace(Each([pred]))}, streamable(chain.transforms)
+    for number, step in enumerate(chain.transforms[:count]):
+        own = {key: copy.deepcopy(one) if type(one) is Volumes else one for key, one in columns.items()}
+        try:
+            (group,) = tracer.sequence([bind(step)], chain, [Group([(0,)], own)], 1)
+        except _NeedsAll as error:
+            return Streamed(number, columns, error.reason)
+        if type(result := group.data[PRED]) is not Volumes or result.arrays:
+            return Streamed(number, columns, "it gives no tensor")
+        if uncut := [op for op, steps in result.row_ops(0)[1:] if not _is_local(op, steps)]:
+            is_oblique = type(uncut[0]) is Warp or getattr(uncut[0], "resamples", False)
+            return Streamed(number, columns, _OBLIQUE if is_oblique else "it needs the whole image")
+        columns = group.data
+    return Streamed(count, columns, "only an activation, Invertd, AsDiscreted or a cast is streamed")
