@@ -186,3 +186,15 @@ def test_views_in_a_tuple_are_not_taken_for_patches():
     same_as_monai(data)
     views, classes = next(iter(DataLoader(data, batch_size=3, device="meta")))
     assert [(part.is_meta, len(part)) for part in (*views, classes)] == [(True, 3)] * 3
+
+
+@pytest.mark.parametrize("collate", [md.list_data_collate, torch.utils.data.default_collate])
+@pytest.mark.parametrize("labels", [[0, 1, 2, 3], [61.0, 62.0, 63.0, 64.0], np.eye(4, dtype=np.float32)])
+def test_the_classes_of_an_image_dataset_meet_no_step(scans, labels, collate):
+    chain = mt.Compose(
+        [mt.EnsureChannelFirst(), mt.ScaleIntensityRange(0, 255, 0, 1), mt.RandShiftIntensity(5, prob=1)]
+    )
+    data = md.ImageDataset([pair["image"] for pair in scans], labels=labels, transform=chain)
+    ((_, classes),) = DataLoader(data, batch_size=4, device="cpu", collate_fn=collate)
+    assert np.array_equal(classes, labels)
+    same_as_monai(data, collate_fn=collate)

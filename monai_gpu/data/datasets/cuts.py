@@ -31,6 +31,7 @@ class Cut:
         is_part: whether its result is only a part of an item.
         copies: whether the dataset may reuse the arrays that it gives the chain.
         reseeds: whether an item's seed is for the flattened chain.
+        adds_class: whether the dataset returns the chain's result with a class, which is no input of the chain.
     """
 
     chain: Compose
@@ -40,6 +41,7 @@ class Cut:
     is_part: bool = False
     copies: bool = False
     reseeds: bool = False
+    adds_class: bool = False
 
     def head(self, steps: Sequence[Any], number: int) -> tuple[Any, ...]:
         """What the dataset runs of a clone's `steps`, if this is the cut with that `number`."""
@@ -56,7 +58,8 @@ def cuts_of(dataset: Any, placing: Placing | None, any_dataset: bool) -> tuple[E
     else:
         ending = ending_of(dataset) if any_dataset else Ending()
     cuts, is_part = [], ending.whole is None
-    cut = partial(Cut, is_part=is_part, copies=ending.copies, reseeds=ending.reseeds)
+    adds_class = not is_part and isinstance(dataset, md.ImageDataset) and dataset.labels is not None
+    cut = partial(Cut, is_part=is_part, copies=ending.copies, reseeds=ending.reseeds, adds_class=adds_class)
     for chain in ending.chains:
         start = next((index for index, step in enumerate(chain.transforms) if isinstance(step, Boundary)), None)
         if start is not None:

@@ -71,7 +71,7 @@ class Tail:
 
     def inputs(self, samples: list[Any]) -> list[Any]:
         """What the steps get. In a chain that the loader cut, they take a tuple for a list, as in MONAI."""
-        if self.cut.reason and self.steps and self.map_items:
+        if self.cut.reason and self.steps and self.map_items and not self.cut.adds_class:
             return [list(sample) if isinstance(sample, tuple) else sample for sample in samples]
         return samples
 
