@@ -258,6 +258,10 @@ class ThreadDataLoader(Loader[Session], monai.data.DataLoader):
         kind = "thread" if self.use_thread_workers else "process"
         return explain_loader(split, maker, samples, self.batch_size or 1, count, kind, budget)
 
+    def boundaries(self) -> list[tuple[Any, int]]:
+        """Each of the dataset's chains that is cut, with the number of its first step after the boundary."""
+        return [(cut.chain, cut.start) for cut in self._split().cuts]
+
     def close(self) -> None:
         """Stop all epochs and workers, and free the device cache and pinned memory. Iterating starts anew."""
         self._session.close()

@@ -6,13 +6,15 @@ import ctypes
 import random
 import struct
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from monai_gpu.utils.objects import attributes_of, by_name, reach
 
 State = tuple[Any, ...]
 """The kind of generator, and then what that kind needs."""
@@ -95,6 +97,49 @@ def globals_at(states: Mapping[str, State]) -> Iterator[None]:
     finally:
         for name, state in before.items():
             set_state(GLOBAL[name], state)
+
+
+class Slot(NamedTuple):
+    """Where a generator is held: in an attribute, which seeding may give another one, or with `key` None as it is."""
+
+    holder: Any
+    key: str | None
+
+    @property
+    def generator(self) -> Any:
+        return self.holder if self.key is None else getattr(self.holder, self.key)
+
+
+def slots_in(parts: Iterable[Any]) -> dict[str, Slot]:
+    """The generators among `parts` and their attributes, but for the global ones, by names such as "RandFlip 2.R"."""
+    parts = list(parts)
+    held = {id(part): keys for part in parts if (keys := generator_keys(part))}
+    named = by_name(part for part in parts if id(part) in held)
+    slots = {f"{name}.{key}": Slot(part, key) for name, part in named.items() for key in held[id(part)]}
+    known = {id(slot.generator) for slot in slots.values()}.union(map(id, GLOBAL.values()))
+    loose = by_name(part for part in parts if is_generator(part) and id(part) not in known)
+    return slots | {name: Slot(generator, None) for name, generator in loose.items()}
+
+
+def generator_keys(part: Any) -> list[str]:
+    """The attributes of `part` that are generators. Until it is seeded, a MONAI transform has its class's `R`."""
+    attributes = attributes_of(part)
+    keys = [key for key, value in attributes.items() if type(value) in _KINDS and value not in GLOBAL.values()]
+    return [*keys, "R"] if "R" not in attributes and is_generator(getattr(type(part), "R", None)) else keys
+
+
+@contextmanager
+def generators_kept(*roots: Any) -> Iterator[None]:
+    """Put the global generators, and all that `roots` reach, back as they were after the block."""
+    slots = [(slot, slot.generator, state_of(slot.generator)) for slot in slots_in(reach(roots)).values()]
+    try:
+        with globals_at(global_states()):
+            yield
+    finally:
+        for slot, generator, state in slots:
+            if slot.generator is not generator:
+                setattr(slot.holder, str(slot.key), generator)
+            set_state(generator, state)
 
 
 def state_reader(generator: Any) -> Callable[[], State]:

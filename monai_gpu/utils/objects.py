@@ -1,0 +1,167 @@
+"""The one walk over objects: all that a dataset or a step can get at."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import logging
+import os
+import site
+import sysconfig
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache, partial
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+CACHES = ("_tracing", "_plans")  # attributes that a transform fills as it runs, and that change no result
+CONTAINERS = (list, tuple, set, frozenset, deque, dict)
+ARRAYS = (torch.Tensor, np.ndarray)
+_FEW = 64  # items of a container; one with more holds records
+_INSTALLED = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    "<frozen",
+    f"{Path(__file__).parents[1]}{os.sep}",
+)
+
+
+class Opaque:
+    """Marks our own machinery, which the walk does not enter."""
+
+
+_VALUES = (
+    *(str, bytes, int, float, complex, type(None), range, slice, Enum, PurePath),
+    *(np.generic, np.dtype, torch.dtype, torch.device),
+    *(ModuleType, logging.Logger, threading.Thread, torch.utils.data.DataLoader, Opaque),
+)
+
+
+def reach(root: Any, enters: Callable[[Any], bool] | None = None, seen: dict[int, Any] | None = None) -> Iterator[Any]:
+    """`root` and what it can get at, depth first: through items, attributes, closures and the globals that code names.
+
+    Numbers, strings and other values are left out, and so are the arrays and inner containers of a long container.
+    The code of installed libraries is not followed, but their objects are.
+
+    Args:
+        root: any object.
+        enters: says whether to go on into an object. It is yielded either way.
+        seen: by their identities, the objects that earlier walks have yielded. They are not met again.
+    """
+    todo, seen = [root], {} if seen is None else seen
+    while todo:
+        part = todo.pop()
+        if not issubclass(type(part), _VALUES) and id(part) not in seen:
+            seen[id(part)] = part
+            yield part
+            if enters is None or enters(part):
+                todo += reversed(_inside(part))
+
+
+def by_name(objects: Iterable[Any]) -> dict[str, Any]:
+    """Each of `objects` once, under a name that it will have in another process too: "RandFlip 2"."""
+    counts: Counter[str] = Counter()
+    named = {}
+    for one in {id(one): one for one in objects}.values():
+        kind = type(one).__name__
+        counts[kind] += 1
+        named[f"{kind} {counts[kind]}"] = one
+    return named
+
+
+def attributes_of(part: Any) -> dict[str, Any]:
+    """An instance's own dictionary. That of anything else is empty."""
+    found = None if issubclass(type(part), ARRAYS) else getattr(part, "__dict__", None)
+    return found if type(found) is dict and type(part) is not MethodType else {}
+
+
+def _inside(part: Any) -> list[Any]:
+    kind = type(part)
+    if issubclass(kind, ARRAYS):
+        return _items(part.ravel()) if kind is np.ndarray and part.dtype == object else []
+    if kind in CONTAINERS:
+        return _items(part)
+    if kind is MethodType:
+        return [part.__func__, part.__self__]
+    if kind is FunctionType:
+        return _closure(part) + ([] if part.__code__.co_filename.startswith(_INSTALLED) else _globals(part))
+    if kind in (staticmethod, classmethod, property):
+        return [part.fget if kind is property else part.__func__]
+    if issubclass(kind, type):
+        return [] if _is_installed(part) else [*vars(part).values(), *part.__bases__]
+    found = [value for name, value in attributes_of(part).items() if name not in CACHES]
+    if issubclass(kind, CONTAINERS):
+        found += _items(part)
+    elif issubclass(kind, partial):
+        found += [part.func, *part.args, *part.keywords.values()]
+    if _is_installed(kind):
+        return found
+    return [*found, *(getattr(part, name, None) for name in _slots(kind)), kind]
+
+
+def _items(container: Any) -> list[Any]:
+    items = list(_values(container))
+    return items if len(items) <= _FEW else _objects_among(items)
+
+
+def _values(container: Any) -> Iterable[Any]:
+    return dict.values(container) if isinstance(container, dict) else container
+
+
+def _objects_among(items: list[Any]) -> list[Any]:
+    """What is neither a value, an array nor a plain container, however deep. A million records take a moment."""
+    found: list[Any] = []
+    seen: set[int] = set()
+    while items:
+        kinds = set(map(type, items))
+        if odd := {kind for kind in kinds.difference(CONTAINERS) if not issubclass(kind, _VALUES + ARRAYS)}:
+            found += [item for item in items if type(item) in odd]
+        inner = kinds.intersection(CONTAINERS)
+        level = {id(item): item for item in items if type(item) in inner and id(item) not in seen} if inner else {}
+        seen.update(level)
+        items = list(itertools.chain.from_iterable(map(dict.values if inner == {dict} else _values, level.values())))
+    return found
+
+
+@lru_cache(1024)
+def _is_installed(thing: type | ModuleType) -> bool:
+    module = thing if isinstance(thing, ModuleType) else inspect.getmodule(thing)
+    if module is None or module.__name__ == "__main__":
+        return False
+    return str(vars(module).get("__file__") or _INSTALLED[0]).startswith(_INSTALLED)
+
+
+@lru_cache(1024)
+def _slots(kind: type) -> list[str]:
+    return [name for base in kind.__mro__ for name, value in vars(base).items() if inspect.ismemberdescriptor(value)]
+
+
+def _closure(function: FunctionType) -> list[Any]:
+    found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *vars(function).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            found.append(cell.cell_contents)
+    return found
+
+
+def _globals(function: FunctionType) -> list[Any]:
+    """The globals that `function` names, and what it names of those that are the user's modules."""
+    names = dict.fromkeys(_names(function.__code__))
+    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    modules = [vars(one) for one in found if type(one) is ModuleType and not _is_installed(one)]
+    return found + [module[name] for module in modules for name in names if name in module]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
