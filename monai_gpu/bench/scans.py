@@ -72,7 +72,7 @@ def _peers() -> dict[str, Any]:
 def to_a_sample(files: Files, _: Settings) -> Ways:
     ways: Ways = {STOCK: partial(mt.Compose(head()), files), OURS: partial(Compose(head()), files)}
     ways |= {name: partial(peer.prepare_scan, files, WINDOW, SPACING) for name, peer in _peers().items()}
-    return ways | {"inflating alone": lambda: [read_voxels(nibabel.load(file), file) for file in files.values()]}
+    return ways | {"inflating alone": lambda: [read_voxels(nibabel.load(file)) for file in files.values()]}
 
 
 def back_to_the_scan(files: Files, _: Settings) -> Ways:

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from monai.data import set_track_meta
-from PIL import Image
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced
 from tests.parity.harness import assert_same, plain, stock_batch
@@ -137,6 +136,8 @@ DAMAGE = {
     "cut short.nii.gz": lambda image: gzip.compress(image)[:-900],
     "cut before it was compressed.nii.gz": lambda image: gzip.compress(image[:-9]),
     "a wrong checksum.nii.gz": lambda image: gzip.compress(image, 0).replace(image[-20:], bytes(20)),
+    "a wrong length.nii.gz": lambda image: gzip.compress(image)[:-4] + bytes(4),
+    "a lost member.nii.gz": lambda image: gzip.compress(image[:9000]) + b"no gzip, but more than a header",
     "a hole.nii.gz": lambda image: (packed := gzip.compress(image))[:9000] + b"\xff" * 99 + packed[9099:],
     "an absurd size.nii.gz": absurd_size,
     "not compressed.nii.gz": lambda image: image,
@@ -153,12 +154,14 @@ def test_a_damaged_file_is_named(name, tmp_path, any_size):
         Compose([mt.LoadImaged("image"), mt.EnsureChannelFirstd("image")])({"image": path})
 
 
-def test_steps_after_another_format_are_fused(tmp_path, any_size):
-    Image.fromarray(np.random.default_rng(0).integers(0, 255, (9, 12, 3), np.uint8)).save(path := tmp_path / "a.png")
-    steps = [mt.LoadImaged("a"), mt.EnsureChannelFirstd("a"), mt.Flipd("a", 0)]
-    check(lambda: steps, {"a": path})
-    verdicts = [line.split()[1] for line in BatchCompose(steps).explain([{"a": path}]).splitlines()[1:4]]
-    assert verdicts == ["falls", "fused", "fused"]
+def test_a_gzip_member_may_start_anywhere(tmp_path):
+    """The second header has a name, and lies across the end of a block that is read."""
+    whole, path = write(tmp_path / "a.nii", (48, 44, 40)).read_bytes(), tmp_path / "a.nii.gz"
+    for cut in (*range(2**15 - 40, 2**15, 9), *range(2**16 - 40, 2**16, 9)):
+        path.write_bytes(gzip.compress(whole[:cut], 0))
+        with gzip.open(path, "ab") as second:
+            second.write(whole[cut:])
+        assert torch.equal(Compose(mt.LoadImage())(path), mt.LoadImage()(tmp_path / "a.nii"))
 
 
 def test_a_batch_of_different_files(tmp_path):

@@ -16,7 +16,7 @@ import torch
 from monai.data import get_track_meta
 
 from monai_gpu.batch.steps import Step, is_plain
-from monai_gpu.lowering.io.nifti import files_of, voxel_bytes
+from monai_gpu.lowering.io.readers import Loaded
 from monai_gpu.tracing.registry import kind_of
 from monai_gpu.utils.arrays import plain_torch
 
@@ -141,7 +141,7 @@ class Gain:
         if type(data) is list and data and chain.map_items:
             data, count = data[0], len(data)
         if type(data) is not dict:
-            if not isinstance(data, torch.Tensor | np.ndarray) and not (files_of([data]) and None in self._passes):
+            if not isinstance(data, torch.Tensor | np.ndarray | Loaded):
                 return False
             data = {None: data}
         saved = self._saved if get_track_meta() else self._saved * _WITHOUT_METADATA
@@ -154,4 +154,4 @@ def _voxels(item: Any) -> int:
     if isinstance(item, torch.Tensor):
         with plain_torch():
             return item.numel()
-    return item.size if isinstance(item, np.ndarray) else sum(map(voxel_bytes, files_of(item))) // 2
+    return item.size if isinstance(item, np.ndarray | Loaded) else 0

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import monai.transforms as mt
 import torch
-from monai.data import NibabelReader
 from monai.transforms import apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.transforms.traits import ThreadUnsafe
@@ -24,8 +23,7 @@ from monai_gpu.batch.tracer import Tracer
 from monai_gpu.core.rows import Each, take
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
-from monai_gpu.lowering.io.loading import LOADERS, nifti_reader
-from monai_gpu.lowering.io.nifti import CheckedReader
+from monai_gpu.lowering.io.loading import LOADERS, can_read, finish_sample, is_unfinished, read_sample
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
@@ -72,20 +70,24 @@ class Stretch:
 
     def __call__(self, data: Any, chain: mt.Compose) -> tuple[Any, int]:
         """What the steps make of `data`, and the number of the next. Those that would not gain are left to do."""
-        reader = _reader_for(self.steps[0].transform, data) if self._loads else None
-        if (self._loads and reader is None) or not self.gain.is_worth_it(data, chain):
-            return (data, self.start) if reader is None else (self._load(data, reader), self.start + 1)
         if any(members(one) != known for one, known in self._nested):
+            return data, self.start
+        if self._loads:  # how large the images are is known only once they are read
+            if not can_read(self.steps[0].transform, data):
+                return data, self.start
+            data = self._read(data)
+            if not (is_unfinished(data) and self.gain.is_worth_it(data, chain)):
+                return finish_sample(data), self.start + 1
+        elif not self.gain.is_worth_it(data, chain):
             return data, self.start
         refuse_capture()
         with without_default_device():
             data = apply_pending_transforms(data, None, chain.overrides)
             return self._run(data, chain), self.start + len(self.steps)
 
-    def _load(self, data: Any, reader: NibabelReader) -> Any:
-        """Small files gain nothing from fusing, but are checked like large ones."""
+    def _read(self, data: Any) -> Any:
         try:
-            return self.steps[0].transform(data, CheckedReader.like(reader))
+            return read_sample(self.steps[0].transform, data)
         except Exception as error:
             return apply_transform(_Failure(self.steps[0].transform, error), data, map_items=False)
 
@@ -101,12 +103,6 @@ class Stretch:
         except Exception as error:
             return apply_transform(_Failure(transform, error), data, map_items=False)
         return as_lists([path for group in groups for path in group.paths], samples, 1)[1][0]
-
-
-def _reader_for(loader: Any, data: Any) -> NibabelReader | None:
-    if kind_of(loader) is mt.LoadImage:
-        return None if isinstance(data, list | tuple) else nifti_reader(loader, [data])
-    return nifti_reader(loader, [data[key] for key in loader.keys if key in data]) if type(data) is dict else None
 
 
 class _Failure:
