@@ -67,6 +67,9 @@ class Arena:
                 self._blocks.remove(block)
                 self.nbytes -= len(block.memory)
 
+    def is_in_first_block(self, claim: Claim) -> bool:
+        return claim.block in self._blocks[:1]
+
     def _grow(self, size: int, others: int, room: int) -> _Block | None:
         count = 1 if size >= _ALONE else -(-min(max(self.nbytes // _GROWTH, _SMALLEST), _LARGEST) // size)
         length = -(-count * size // _STEP) * _STEP

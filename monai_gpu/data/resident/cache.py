@@ -98,11 +98,13 @@ class DeviceCache:
                 self.location_bytes += entry.location_bytes - before
 
     def back_off(self) -> None:
-        """Stop filling, and give some memory back."""
+        """Stop filling, and give some memory back. A block goes as a whole, so the first stays unless this recurs."""
         with self._lock:
             was_filling, self.filling, reached = self.filling, False, self.nbytes
-            while self.entries and self.nbytes >= _KEPT_AFTER_OOM * reached:
-                self.drop(next(reversed(self.entries)))
+            for key, entry in reversed(list(self.entries.items())):
+                is_spared = was_filling and self._arena.is_in_first_block(entry.claim)
+                if self.nbytes >= _KEPT_AFTER_OOM * reached and not is_spared:
+                    self.drop(key)
         if was_filling:
             warnings.warn(
                 f"{self.device} ran out of memory when device_cache held {format_size(reached)} of its "

@@ -1,6 +1,7 @@
 """`device_cache`: the same batches as without it, from fewer reads, within the budget."""
 
 import collections
+import contextlib
 import pickle
 import warnings
 from functools import partial
@@ -19,6 +20,7 @@ from monai_gpu.data.device import batch_maker
 from monai_gpu.data.resident import item as resident
 from monai_gpu.data.resident.narrowing import narrowed
 from monai_gpu.utils.sizes import parse_size
+from tests.data.simulated_cuda import simulated_gpu
 from tests.data.support import KEYS, Hooked, assert_identical, ids, running, scanned, seeded, shift, stored_bytes
 
 VOXELS = 9 * 8 * 7
@@ -64,7 +66,8 @@ def test_later_epochs_read_only_what_did_not_fit(items, short, kept, device):
         assert_identical(list(loader), list(plain))
     assert sorted(reads.values()) == [1] * kept + [3] * (6 - kept)
     assert counts(loader) == (kept, 6 - kept, kept)
-    assert loader.stats.cache_bytes == kept * item_bytes
+    # On a GPU, a budget this small is taken as one block.
+    assert loader.stats.cache_bytes == (items * item_bytes - short if kept and device == "cuda" else kept * item_bytes)
     assert f"{kept} hits, {6 - kept} misses" in str(loader.stats)
     assert {batch[key].device.type for batch in loader for key in KEYS} == {device}
 
@@ -143,12 +146,13 @@ def test_neither_fallbacks_nor_the_loop_can_write_to_kept_items(device):
 
 def test_a_window_is_kept_without_the_rest_of_its_storage(device):
     whole = torch.rand(8, 1, 50, 50)
-    loader = loader_of([{"x": whole[i, :, :4], "other": whole[i, 0, 0]} for i in range(2)], device=device)
+    budget = 2 * (stored_bytes(device, 4 * 4 * 50) + 4 * 50)
+    loader = loader_of([{"x": whole[i, :, :4], "other": whole[i, 0, 0]} for i in range(2)], budget, device=device)
     list(loader)
-    assert loader.stats.cache_bytes == 2 * (stored_bytes(device, 4 * 4 * 50) + 4 * 50)
+    assert (loader.stats.cache_items, loader.stats.cache_bytes) == (2, budget)
     for entry in loader._session.cache.entries.values():
         sample = entry.resident.sample()
-        assert 4 * 4 * 50 <= sample["x"].voxels.untyped_storage().nbytes() <= stored_bytes(device, 4 * 4 * 50)
+        assert sample["x"].voxels.untyped_storage().nbytes() == (2 * 1024 if device == "cuda" else 4 * 4 * 50)
         assert sample["other"].untyped_storage().nbytes() == 4 * 50
 
 
@@ -280,17 +284,28 @@ def test_items_that_use_a_global_generator_in_a_worker_are_not_kept(device):
     assert loader.stats.cache_items == 2
 
 
-@pytest.mark.parametrize("where", ["copy", "batch"])
-def test_running_out_of_memory_stops_the_filling_and_no_more(where, monkeypatch, device):
-    dataset = md.Dataset(scanned(), mt.Compose(tail(device)))
+@pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def any_device(request):
+    with simulated_gpu() if request.param == "simulated" else contextlib.nullcontext():
+        yield "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.mark.parametrize(
+    ("where", "at", "kept_on_cpu", "kept_on_cuda"), [("copy", {4}, 2, 3), ("batch", {2}, 3, 4), ("batch", {2, 3}, 2, 0)]
+)
+def test_running_out_of_memory_stops_the_filling_and_no_more(
+    where, at, kept_on_cpu, kept_on_cuda, monkeypatch, any_device
+):
+    """On a GPU these items share one block, which goes only if the batch fails again."""
+    dataset = md.Dataset(scanned(), mt.Compose(tail(any_device)))
     plain, loader = loader_of(dataset, None), loader_of(dataset)
     expected = [list(plain) for _ in range(2)]
-    owner, name, at = (resident, "_place", 8) if where == "copy" else (batch_maker.Engine, "collate", 2)
+    owner, name = (resident.Resident, "__init__") if where == "copy" else (batch_maker.Engine, "collate")
     real, calls = getattr(owner, name), []
 
     def failing(*args):
         calls.append(1)
-        if len(calls) == at:
+        if len(calls) in at:
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
         return real(*args)
 
@@ -300,7 +315,7 @@ def test_running_out_of_memory_stops_the_filling_and_no_more(where, monkeypatch,
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_identical(list(loader), expected[1])
-    kept = 2 if where == "copy" else 3
+    kept = kept_on_cpu if any_device == "cpu" else kept_on_cuda
     assert counts(loader) == (kept, 6 - kept, kept)
 
 
