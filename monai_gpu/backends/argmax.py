@@ -88,7 +88,8 @@ def _compete(
 def _separable(scores: torch.Tensor, ops: Sequence[Op]) -> list[_Axis] | None:
     """`ops` as three axes of two taps, if they are one linear interpolation among views and paddings with zeros."""
     lines = zip(scores.shape[1:], scores.stride()[1:], strict=True)
-    axes = [(np.tile(np.arange(length) * stride, (2, 1)), np.full((2, length), 0.5)) for length, stride in lines]
+    offsets = [np.arange(length, dtype=np.int64) * stride for length, stride in lines]
+    axes = [(np.tile(line, (2, 1)), np.full((2, len(line)), 0.5)) for line in offsets]
     blended = False
     for op in ops:
         if type(op) is View:
@@ -102,7 +103,7 @@ def _separable(scores: torch.Tensor, ops: Sequence[Op]) -> list[_Axis] | None:
         elif not (type(op) is Cast and is_lossless(torch.float32 if blended else scores.dtype, op.dtype)):
             return None
     flat = np.zeros((2, 1), np.int64), np.full((2, 1), 0.5)
-    axes = [(np.maximum(offsets, 0), np.where(offsets < 0, 0, weights)) for offsets, weights in axes]
+    axes = [(np.maximum(places, 0), np.where(places < 0, 0, weights)) for places, weights in axes]
     return [flat, *axes][-3:] if blended else None
 
 

@@ -13,7 +13,7 @@ import torch
 from monai_gpu.backends import table
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Dense, Displacement, Field, Filter, Measured, Pointwise, Region, Statistic, Taps, Warp
-from monai_gpu.core.rows import Each, Shape, as_array, each
+from monai_gpu.core.rows import Each, Shape, each
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 
@@ -248,7 +248,7 @@ def _encode_instruction(words: np.ndarray, op: Pointwise, job: Job, heap: _Heap)
 
 
 def _address(field: Field) -> Any:
-    return as_array(each(_start_of, field.dense)) + 4 * field.offset
+    return np.asarray(each(_start_of, field.dense), np.int64) + 4 * np.asarray(field.offset, np.int64)
 
 
 def _start_of(dense: Dense) -> int:

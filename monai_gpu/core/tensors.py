@@ -73,7 +73,7 @@ class Tensors:
         """Contiguous arrays, end to end in flat `memory`."""
         if type(size) is not Each:
             return Tensors.of_batch(memory.view(count, *channels, *size))
-        shapes = np.array([(*channels, *one, 1) for one in size])
+        shapes = np.array([(*channels, *one, 1) for one in size], np.int64)
         layout = shapes[:, ::-1].cumprod(1)[:, ::-1].copy()
         layout[:, 0] = (layout[:, 0].cumsum() - layout[:, 0]) * memory.itemsize + memory.data_ptr()
         return Tensors(memory, layout, channels, size, memory.dtype, memory.device)
@@ -173,7 +173,7 @@ class Tensors:
 def _batch_layout(address: int, shape: Shape, strides: Shape, itemsize: int) -> tuple[np.ndarray, Shape, Shape]:
     layout = np.array((address, *strides[1:]), np.int64)[None].repeat(shape[0], 0)
     if pitch := strides[0] * itemsize:
-        layout[:, 0] = np.arange(address, address + shape[0] * pitch, pitch)
+        layout[:, 0] = np.arange(address, address + shape[0] * pitch, pitch, dtype=np.int64)
     return layout, *split_shape(shape[1:])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,8 @@ import torch
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.threads import run_together, threads_for
+from monai_gpu.backends.numba_backend.requests import Read, call
+from monai_gpu.backends.numba_backend.threads import threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, absolute, convert, least, multiply_add, where
 from monai_gpu.utils.memory import allocate
@@ -37,12 +39,9 @@ def compete(
     Scores tie if they are no further apart than a share of their size plus a gap, which are `ties`.
     """
     voxels, work = winners.numel(), table.exact_work_dtype(scores.dtype)
-    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr(), 0, 0
-    request = np.array([*head, voxels, first, 0 if best is None else best.data_ptr()], np.int64)
-    request.view(np.float64)[[_SHARE, _GAP]] = ties
     kernel = _competer(*names(scores.dtype, work, winners.dtype))
-    threads = threads_for(voxels // (_BLOCK * _BLOCKS_PER_CLAIM))
-    run_together(kernel, request.ctypes.data, threads, (scores, winners, best, request))
+    head = 0, scores, scores.stride(0), len(scores), winners, *map(float, ties)
+    call(kernel, threads_for(voxels // (_BLOCK * _BLOCKS_PER_CLAIM)), *head, voxels, first, best)
 
 
 @inline
@@ -95,22 +94,16 @@ def compete_between_voxels(
     depth, height, width = (offsets.shape[1] for offsets, _ in axes)
     padded = width + -width % LANES
     tables = [*axes[:2], tuple(np.pad(part, ((0, 0), (0, padded - width))) for part in axes[2])]
-    tables = [tuple(map(np.ascontiguousarray, pair)) for pair in tables]
     winners = allocate((1, depth, height, padded), dtype, scores.device)
     wide = LANES * math.ceil(padded / LANES / math.ceil(padded / _WIDEST))
     tall = min(max(_PLANE_BYTES // (8 * len(scores) * wide), 6), 32, height)
     threads = threads_for(winners.numel() * len(scores) >> 17)
     room = 8 * wide * (2 * tall * len(scores) + 2)
-    scratch = np.empty(threads * room + 64, np.uint8)
-    head = 0, scores.data_ptr(), scores.stride(0), len(scores), winners.data_ptr(), 0, 0
-    own = tall, wide, scratch.ctypes.data + -scratch.ctypes.data % 64, room, 0
-    listed = [
-        word for offsets, weights in tables for word in (offsets.shape[1], offsets.ctypes.data, weights.ctypes.data)
-    ]
-    request = np.array([*head, *own, *listed], np.int64)
-    request.view(np.float64)[_GAP] = softmax_gap
+    scratch = allocate((threads * room,), torch.uint8, scores.device)
+    head = 0, scores, scores.stride(0), len(scores), winners, 0.0, float(softmax_gap)
+    lines = [(offsets.shape[1], Read(offsets, np.int64), Read(weights, np.float64)) for offsets, weights in tables]
     kernel = _blender(*names(scores.dtype, dtype))
-    run_together(kernel, request.ctypes.data, threads, (scores, winners, tables, scratch, request))
+    call(kernel, threads, *head, tall, wide, scratch, room, 0, *itertools.chain(*lines))
     return winners[..., :width]
 
 

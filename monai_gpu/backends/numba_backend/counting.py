@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import address_of, claim, load, on_stack, pointer, prefetch, store
-from monai_gpu.backends.numba_backend.threads import run_together, threads_for
+from monai_gpu.backends.numba_backend.requests import call
+from monai_gpu.backends.numba_backend.threads import threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, sum_of_lanes, where
 from monai_gpu.core.ops import Selection
@@ -33,16 +35,12 @@ def count_voxels(
     """
     voxels = label.numel() // len(label)
     blocks = voxels // BLOCK
-    result = np.empty((len(selections), blocks + 1), np.int64)
-    shown = (0, 0) if image is None else (image.data_ptr(), len(image))
-    head = (0, voxels, blocks, result.ctypes.data, label.data_ptr(), *shown, len(selections), 0)
-    request = np.array([*head, *(word for selection in selections for word in selection)], np.int64)
-    request.view(np.float64)[_THRESHOLD] = threshold
+    result = torch.empty((len(selections), blocks + 1), dtype=torch.int64, device=label.device)
+    head = 0, voxels, blocks, result, label, image, 0 if image is None else len(image), len(selections)
     dtypes = label.dtype, torch.float32 if image is None else image.dtype
     counter = _counter(*names(*dtypes, *map(table.exact_work_dtype, dtypes)))
-    threads = threads_for(blocks // _BLOCKS_PER_CLAIM)
-    run_together(counter, request.ctypes.data, threads, (label, image, result, request))
-    return result
+    call(counter, threads_for(blocks // _BLOCKS_PER_CLAIM), *head, float(threshold), *map(int, chain(*selections)))
+    return result.numpy()
 
 
 @inline

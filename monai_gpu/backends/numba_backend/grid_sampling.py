@@ -10,7 +10,8 @@ import torch
 
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.threads import run_together, threads_for
+from monai_gpu.backends.numba_backend.requests import Read, call
+from monai_gpu.backends.numba_backend.threads import threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, floor, greatest, least, multiply_add, rint, where
 from monai_gpu.utils.memory import allocate
@@ -48,24 +49,10 @@ def sample(
     steps = (np.abs(matrix[:, 2::-1]).T * source.shape[1:] / shape[:, None]) @ source.stride()[1:]
     axes = np.lexsort((-steps, shape > 1))
     result = allocate((len(source), *shape[axes].tolist()), torch.float32, source.device)
-    padded = [np.pad(axis.numpy(), (0, LANES), "edge") for axis in points]
-    head = (
-        0,
-        source.data_ptr(),
-        result.data_ptr(),
-        len(source),
-        border,
-        corners,
-        fuses,
-        *source.stride(),
-        *source.shape[1:],
-    )
-    request = np.array([*head, *axes, *shape[axes], *(one.ctypes.data for one in padded), *[0] * 12], np.int64)
-    request.view(np.float64)[_THETA:] = matrix.ravel()
-    threads = threads_for(result.numel() // _VOXELS_PER_THREAD)
-    run_together(
-        _sampler(*names(source.dtype), linear), request.ctypes.data, threads, (source, result, padded, request)
-    )
+    padded = [Read(np.pad(axis.numpy(), (0, LANES), "edge"), np.float64) for axis in points]
+    head = 0, source, result, len(source), *map(int, (border, corners, fuses)), *source.stride(), *source.shape[1:]
+    kernel, threads = _sampler(*names(source.dtype), linear), threads_for(result.numel() // _VOXELS_PER_THREAD)
+    call(kernel, threads, *head, *axes, *shape[axes], *padded, *matrix.ravel().tolist())
     return result.permute(0, *(1 + np.argsort(axes)).tolist())
 
 

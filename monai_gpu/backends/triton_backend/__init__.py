@@ -82,7 +82,9 @@ def moments(probes: Sequence[Probe]) -> torch.Tensor:
     parts = max(1, -(-tiles // launch.TILES_PER_PART))
     device = probes[0].source.device
     result = torch.empty((len(rows), channels, parts, MOMENTS), dtype=torch.float64, device=device)
-    rows[:, table.TARGET] = result.data_ptr() + np.arange(len(rows)) * (result.stride(0) * result.itemsize)
+    rows[:, table.TARGET] = result.data_ptr() + np.arange(len(rows), dtype=np.int64) * (
+        result.stride(0) * result.itemsize
+    )
     uploaded, start = transfer.upload_array(words, device), 0
     for variant, group in itertools.groupby(zip(variants, probes, strict=True), operator.itemgetter(0)):
         count = sum(len(probe.source) for _, probe in group)

@@ -133,7 +133,7 @@ def _enqueue(masks: Masks, groups: dict[Dtypes, list[int]]) -> None:
     device, block_tiles, image = masks.memory.device, masks.block // counting.TILE, masks.searches[0].image
     order = list(itertools.chain(*groups.values()))
     rows = np.array([_row(masks.searches[number]) for number in order], np.int64)
-    starts = np.array(masks.starts)
+    starts = np.array(masks.starts, np.int64)
     rows[:, 13] = np.diff(starts)[order] * block_tiles
     for column, part in ((14, masks.bits), (15, masks.counts)):
         rows[:, column] = part.data_ptr() + starts[order] * (part.stride(0) * part.itemsize)
