@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -27,9 +26,11 @@ from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.default_device import users_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.precision import full_precision
 from monai_gpu.utils.streams import on_default_stream
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
+_PLACE_DATA = (mt.ToDevice, mt.ToDeviced, mt.EnsureType, mt.EnsureTyped, mt.ToTensor, mt.ToTensord, mt.Invertd)
 
 
 @dataclass(slots=True)
@@ -41,7 +42,7 @@ class Fallbacks:
         lazy: None leaves it to each transform's own flag.
         ran: whether any has.
         resized_by: for each key, the last one that changed its shape.
-        left_device: for each key that one had to take to the host, where it was.
+        left_device: for each key that one took to the host, where it was.
         seconds: for each, by name, how long its calls took.
     """
 
@@ -70,7 +71,7 @@ class Fallbacks:
             return on_default_stream(partial(self._anywhere, name, call), batch, read_back)
 
     def send_back(self, group: Group) -> Group:
-        """Have what a step left on the host, since it could not run on the device, go there for the next pass."""
+        """Have what a step left on the host go back to the device for the next pass."""
         data = group.open().data
         for key, device in self.left_device.items():
             column = data.get(key) if type(data) is dict else data if key is None else None
@@ -101,23 +102,28 @@ class Fallbacks:
                 raise
         return Group(group.paths, results, private=True)
 
-    def _anywhere(self, name: str, function: Callable[[Any], Any], data: Any) -> Any:
-        """`function(data)`, on the host in as far as torch refuses to do it on the device."""
+    def _anywhere(self, name: str, function: Callable[[Any], Any], data: Any, places_data: bool = False) -> Any:
+        """`function(data)`, on the host in as far as torch refuses to do it on the device.
+
+        What it leaves on the host returns to a device that the chain has asked for, unless it `places_data`.
+        """
         if not any(map(accelerator_of, leaves(data, subclasses=True))):
             return function(data)
         devices = {key: device for key, item in _items(data).items() if (device := accelerator_of(item))}
         with HostWhenRefused() as mode:
             result = function(data)
-        if mode.reason is not None:
-            self.left_device |= devices
-            if name not in self.reported:
-                self.reported.add(name)
-                warnings.warn(
-                    f"{name} runs on the host, wholly or in part, as torch refuses it on the device ({mode.reason}). "
-                    "The result is right, but each call copies its data and waits. A step like that is faster before "
-                    "the copy to the device, where workers run it.",
-                    stacklevel=1,
-                )
+        for items in () if places_data else map(_items, result if isinstance(result, list) else [result]):
+            for key, device in devices.items():
+                if not accelerator_of(items.get(key)) and (mode.reason or device in self.context.devices.values()):
+                    self.left_device[key] = device
+        if mode.reason is not None and name not in self.reported:
+            self.reported.add(name)
+            warnings.warn(
+                f"{name} runs on the host, wholly or in part, as torch refuses it on the device ({mode.reason}). "
+                "The result is right, but each call copies its data and waits. A step like that is faster before "
+                "the copy to the device, where workers run it.",
+                stacklevel=1,
+            )
         if any(map(_is_foreign, leaves(result))):
             return map_leaves(lambda leaf: leaf.clone() if _is_foreign(leaf) else leaf, result)
         return result
@@ -133,9 +139,9 @@ class Fallbacks:
             return apply_pending_transforms(data, None, dict(overrides)) if overrides else data
 
         # MONAI's own steps fail under a default device.
-        with nullcontext() if given is None else users_default_device(), self.context.generators_for(transform):
+        with full_precision() if given is None else users_default_device(), self.context.generators_for(transform):
             name, start = name_step(transform), time.perf_counter()
-            data = self._anywhere(name, call, data)
+            data = self._anywhere(name, call, data, isinstance(transform, _PLACE_DATA))
             self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
         if given is not None:
             data = self._without_buffers(data, given)

@@ -6,11 +6,15 @@ is refused has had none, so that is what runs again.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from monai.transforms import Resample
+from monai.utils import optional_import
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -18,6 +22,7 @@ from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.nested import leaves, map_leaves
 
 _CPU = torch.device("cpu")
+_RESAMPLING = Resample.__call__.__code__  # it asks `is_cuda` to choose between CuPy's splines and SciPy's
 
 
 def accelerator_of(item: Any) -> torch.device | None:
@@ -67,7 +72,12 @@ class HostWhenRefused(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or getattr(func, "__name__", "") == "__get__":
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if getattr(func, "__name__", "") == "__get__":
+            if func.__self__ is Tensor.is_cuda and sys._getframe(1).f_code is _RESAMPLING and not _has_cupy():
+                self.reason = self.reason or "spline orders need CuPy there"
+                return False
             return func(*args, **kwargs)
         shared = self._arrays_of((args, kwargs)) if self._arrays else []
         for one in shared:
@@ -113,6 +123,11 @@ class HostWhenRefused(TorchFunctionMode):
         if isinstance(result, np.ndarray):
             self._arrays |= copies
         return map_leaves(to_device, result, subclasses=True)
+
+
+@cache
+def _has_cupy() -> bool:
+    return optional_import("cupyx.scipy.ndimage")[1]
 
 
 def _storage(tensor: Tensor) -> int:

@@ -34,6 +34,7 @@ class Context:
         watch: told of the volumes whose ops are about to run, and why that is before the end of the chain.
         headers: for the `id` of a transform, itself and what it starts its records with. They may outlast the batch.
         in_metadata: all that the batch's metadata and history may hold on a device.
+        may_wait: whether a check may wait for the device, which a single sample can afford and a batch cannot.
         generators_for: the context for one call of a step, which keeps it off the global generators in a loader.
     """
 
@@ -46,6 +47,7 @@ class Context:
     devices: dict[DeviceLike, torch.device] = field(default_factory=dict)
     headers: dict[int, tuple[Any, Record]] = field(default_factory=dict)
     in_metadata: list[Any] = field(default_factory=list)
+    may_wait: bool = False
     generators_for: Callable[[Any], AbstractContextManager[Any]] = nullcontext
 
     def device(self, device: DeviceLike) -> torch.device:

@@ -24,6 +24,7 @@ from monai_gpu.core.tensors import is_ordinary
 from monai_gpu.tracing.taps import check_length
 from monai_gpu.utils import transfer
 from monai_gpu.utils.caching import array_cache
+from monai_gpu.utils.precision import full_precision
 
 _SLAB_VOXELS = {"cpu": 1 << 15}  # whose coordinates stay in the cache
 _DEVICE_SLAB_VOXELS = 1 << 23
@@ -44,6 +45,7 @@ class Sampling(NamedTuple):
 
 
 @cache
+@full_precision()
 def monai_shrinks_aligned_warps() -> bool:
     """Older versions build the matrix for `align_corners=False` whatever they sample with."""
     ramp = torch.arange(4.0, device="cpu").expand(1, 1, 4, 4)
@@ -51,6 +53,7 @@ def monai_shrinks_aligned_warps() -> bool:
     return bool(AffineTransform(align_corners=True)(ramp, shift)[0, 0, 1, 0] < 0.9)
 
 
+@full_precision()
 def normalised(matrix: np.ndarray, size: Shape, shape: Shape, sampling: Sampling) -> torch.Tensor:
     """What `affine_grid` takes for an index `matrix`: for coordinates from -1 to 1, with the last axis first."""
     for pair in zip(size, shape, strict=True):
@@ -76,6 +79,7 @@ def index_matrix(theta: torch.Tensor, size: Shape, shape: Shape, align_corners: 
     return result
 
 
+@full_precision()
 def _line(scale: float, offset: float, length: int, rank: int, align_corners: bool, dtype: torch.dtype) -> torch.Tensor:
     """The `length` points of an `affine_grid` along its last axis. Their other coordinates are 0."""
     theta = torch.zeros(1, rank, rank + 1, dtype=dtype, device="cpu")
@@ -149,9 +153,11 @@ def _sample_in_kernel(
     return grid_sampling.sample(source, theta, axis_points(shape, sampling), *options, fuses)
 
 
+@full_precision()
 def _sample_in_slabs(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sampling: Sampling) -> torch.Tensor:
     theta, *axes = transfer.upload([theta, *axis_points(shape, sampling)], source.device)
     source, rank = source.to(theta.dtype), len(shape)
+    theta = theta.double() if theta.is_cuda else theta  # so that not even the last digit depends on TF32
     result = source.new_empty((len(source), *shape), dtype=torch.float32)
     height = max(1, _SLAB_VOXELS.get(source.device.type, _DEVICE_SLAB_VOXELS) // math.prod(shape[1:]))
     base = theta.new_ones((min(height, shape[0]), *shape[1:], rank + 1))
@@ -160,6 +166,6 @@ def _sample_in_slabs(source: torch.Tensor, theta: torch.Tensor, shape: Shape, sa
     for top in range(0, shape[0], height):
         part = base[: shape[0] - top]
         part[..., rank - 1] = axes[0][top : top + height].view(-1, *[1] * (rank - 1))
-        points = part.view(1, -1, rank + 1).bmm(theta.T[None])
+        points = part.view(1, -1, rank + 1).bmm(theta.T[None]).to(source.dtype)
         result[:, top : top + height] = sampling(source, points.view(*part.shape[:-1], rank))
     return result

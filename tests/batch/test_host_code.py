@@ -11,6 +11,7 @@ from monai.data import Dataset, list_data_collate
 from scipy import ndimage
 
 from monai_gpu import BatchCompose, CopyToDeviced, ThreadDataLoader
+from monai_gpu.batch import host_code
 from tests.data.simulated_cuda import simulated_gpu
 from tests.parity.harness import KEYS, scan, stock_batch
 
@@ -63,7 +64,8 @@ def lambdad(function):
 
 
 STEPS = {
-    "histogram_of_integers": lambda: mt.RandHistogramShiftd("label", prob=1.0),
+    "affine_with_splines": lambda: mt.RandAffined(KEYS, prob=1, rotate_range=0.3, mode=(3, 0)),
+    "spacing_with_splines": lambda: mt.Spacingd(KEYS, 1.3, mode=(3, 0)),
     "scipy": lambdad(lambda x: ndimage.median_filter(x, 3)),
     "numpy_method": lambdad(lambda x: torch.from_numpy(np.sort(x.numpy()))),
     "host_operand": lambdad(lambda x: x * torch.from_numpy(np.arange(8, dtype=np.float32))),
@@ -83,7 +85,8 @@ def host_warnings(run):
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_the_result_is_the_cpus_and_on_the_device_with_one_warning(name, gpu):
+def test_the_result_is_the_cpus_and_on_the_device_with_one_warning(name, gpu, monkeypatch):
+    monkeypatch.setattr(host_code, "_has_cupy", lambda: False)
     samples = [scan((9, 8), seed) for seed in range(4)]
     stock = mt.Compose([STEPS[name](), mt.RandFlipd(KEYS, 0.5)]).set_random_state(1)
     step = STEPS[name]()
@@ -106,10 +109,30 @@ def test_an_array_as_the_last_result_reaches_the_device(gpu):
     assert batch["image"].is_cuda
 
 
-def test_a_step_that_runs_on_the_device_or_leaves_it_on_purpose_is_left_alone(gpu):
-    steps = [CopyToDeviced(KEYS, "cuda"), mt.Lambdad("image", torch.sin), mt.Lambdad("label", lambda x: x.cpu())]
+@pytest.mark.parametrize("last", [[], [mt.Flipd(KEYS, 0)]], ids=["last", "before a flip"])
+@pytest.mark.parametrize("prob", [0.5, 1])
+@pytest.mark.parametrize("leave", [lambda x: x.cpu() * 2, lambda x: x.cpu().numpy() * 2], ids=["tensor", "array"])
+def test_what_a_step_takes_to_the_host_returns(leave, prob, last, gpu):
+    def run(device):
+        chain = BatchCompose(
+            [CopyToDeviced(KEYS, device), mt.RandLambdad("image", leave, prob=prob), *last], backend="torch"
+        )
+        return chain.set_random_state(0)([scan((9, 8), seed) for seed in range(6)])["image"]
+
+    got, said = host_warnings(lambda: run("cuda"))
+    assert (got.is_cuda, said) == (True, [])
+    assert torch.equal(got.cpu(), run("cpu"))
+
+
+def test_the_host_stays_the_place_where_that_is_asked_for_or_no_device_was(gpu):
+    steps = [
+        CopyToDeviced(KEYS, "cuda"),
+        mt.Lambdad("image", torch.sin),
+        mt.ToDeviced("label", "cpu", memory_format=torch.preserve_format),
+    ]
     batch, said = host_warnings(lambda: BatchCompose(steps, backend="torch")([scan((9, 8))]))
     assert (batch["image"].is_cuda, batch["label"].is_cuda, said) == (True, False, [])
+    assert BatchCompose([mt.Lambda(lambda x: x.cpu())], backend="torch")([torch.ones(1, 4, 4, device="cuda")]).is_cpu
 
 
 def test_a_step_that_fails_on_the_cpu_too_raises_its_own_error(gpu):

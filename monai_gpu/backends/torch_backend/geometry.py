@@ -20,12 +20,12 @@ _SLAB_VOXELS = 1 << 19  # a warp's coordinates are made for this many voxels at 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def _movable(data: torch.Tensor) -> torch.Tensor:
+def movable(data: torch.Tensor) -> torch.Tensor:
     """The same bits in a dtype that torch can flip and index."""
     return data.view(_SIGNED[data.dtype]) if data.dtype in _SIGNED else data
 
 
-def _restored(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def restored(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return data.view(like.dtype) if like.dtype in _SIGNED else data
 
 
@@ -38,7 +38,7 @@ def apply_view(data: torch.Tensor, view: View) -> torch.Tensor:
         ranges[axis + 1] = slice(start, start + size) if step > 0 else slice(start + 1 - size, start + 1)
     data = data[tuple(ranges)].permute(0, *(axis + 1 for axis, _, _ in parts))
     flipped = [axis for axis, (_, _, step) in enumerate(parts, 1) if step < 0]
-    return _restored(_movable(data).flip(flipped), data) if flipped else data
+    return restored(movable(data).flip(flipped), data) if flipped else data
 
 
 def read_field(field: Field, full_shape: Shape) -> torch.Tensor:
@@ -52,7 +52,7 @@ def read_field(field: Field, full_shape: Shape) -> torch.Tensor:
 
 
 def apply_warp(data: torch.Tensor, warp: Warp) -> torch.Tensor:
-    source = data.contiguous() if warp.linear else _movable(data)
+    source = data.contiguous() if warp.linear else movable(data)
     result = source.new_empty((len(data), *warp.shape))
     precision = torch.float64 if data.dtype is torch.float64 else torch.float32
     ramps = [torch.arange(size, dtype=precision, device=data.device) for size in warp.shape]
@@ -73,7 +73,7 @@ def apply_warp(data: torch.Tensor, warp: Warp) -> torch.Tensor:
                 for point, row in zip(points, warp.displacement.directions.tolist(), strict=True)
             ]
         result[:, top : top + height] = sample(source, points, warp.padding)
-    return _restored(result, data)
+    return restored(result, data)
 
 
 def _linear(data: torch.Tensor, points: list[torch.Tensor], padding: Padding) -> torch.Tensor:
@@ -131,8 +131,8 @@ def _gather(data: torch.Tensor, points: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def apply_filter(data: torch.Tensor, op: Filter, crop: View | None) -> torch.Tensor:
     crop = crop or View.whole(op.shape)
-    result, divisor = _movable(data), None
-    fill = _movable(torch.tensor(op.fill, dtype=torch.float64, device="cpu").to(data.dtype)).item()
+    result, divisor = movable(data), None
+    fill = movable(torch.tensor(op.fill, dtype=torch.float64, device="cpu").to(data.dtype)).item()
     for axis, (taps, start, size) in enumerate(zip(op.taps, crop.starts.tolist(), crop.shape, strict=True), 1):
         used = taps.pick(np.arange(start, start + size))
         along = (-1, *[1] * (data.ndim - 1 - axis))
@@ -140,7 +140,7 @@ def apply_filter(data: torch.Tensor, op: Filter, crop: View | None) -> torch.Ten
         if used.divisor is not None:
             part = transfer.upload([torch.from_numpy(used.divisor).to(data.dtype)], data.device)[0].view(along)
             divisor = part if divisor is None else divisor * part
-    return _restored(result if divisor is None else result / divisor, data)
+    return restored(result if divisor is None else result / divisor, data)
 
 
 def _filter_axis(data: torch.Tensor, taps: Taps, axis: int, along: tuple[int, ...], fill: float) -> torch.Tensor:

@@ -92,7 +92,7 @@ class Stretch:
             return apply_transform(_Failure(self.steps[0].transform, error), data, map_items=False)
 
     def _run(self, data: Any, chain: mt.Compose) -> Any:
-        stock = Stock(Context(headers=self._headers), self._copies, self._makes_patches)
+        stock = Stock(Context(headers=self._headers, may_wait=True), self._copies, self._makes_patches)
         tracer, groups = Tracer(stock, lambda _: "the sample"), [Group([(0,)], Each([data]))]
         tracer.in_turn = bool(self.order.turns(self.steps).stop)
         try:

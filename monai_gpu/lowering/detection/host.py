@@ -17,6 +17,7 @@ from monai_gpu.tracing.metadata import copy_item
 from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.precision import full_precision
 
 
 def array_under(call: Call, key: Hashable) -> Volumes:
@@ -78,6 +79,7 @@ def write(call: Call, key: Hashable, rows: Sequence[Any], like: Volumes) -> Volu
     return volumes
 
 
+@full_precision()
 def change(
     call: Call, key: Hashable, function: Callable[..., Any], *arguments: Any, rows: Subset | None = None
 ) -> None:

@@ -15,8 +15,10 @@ from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, kind_of, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
+from monai_gpu.utils.precision import full_precision
 
 
+@full_precision()
 def _converted(call: Call, key: Hashable, converter: Any, *arguments: Any) -> Volumes:
     """What `converter` makes of an item on the host, bound for the item's device."""
     given = host.array_under(call, key)

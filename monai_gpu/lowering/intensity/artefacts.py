@@ -154,7 +154,8 @@ def _warn_if_flat(rows: np.ndarray, results: torch.Tensor, *_: Any) -> None:
 def rand_histogram_shift(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shifter", t), call.images()
     for image in images:
-        working_dtype(None, image.dtype)
+        if image.dtype.is_floating_point or image.dtype is torch.bool:
+            working_dtype(None, image.dtype)
     fired, curves = draws.fire_each(
         t, inner, call.count, lambda: inner.randomize() or getattr(inner, "floating_control_points", None)
     )
@@ -163,13 +164,16 @@ def rand_histogram_shift(t: Any, call: Call) -> None:
     heights, counts = torch.from_numpy(np.concatenate(curves).astype(np.float32)), np.array(list(map(len, curves)))
     knots = Dense(tuple(heights.shape), heights)
     for image in only(images, fired):
-        measure = image.measure()
+        own, measure = image.make_exact(), image.measure()
         measure.report, of = _warn_if_flat, partial(Measured, measure)
         low, curve = of(Statistic.MIN), Field(knots, counts.cumsum() - counts, (0,) * image.ndim)
         image.compute(
             Pointwise(Code.CURVE, low, of(Statistic.RANGE_OR_ONE), counts[:, None] - 1.0, field=curve),
             Pointwise(Code.SCALE, c=of(Statistic.RANGE), d=low),
         )
+        if not own.is_floating_point:  # MONAI casts the control points to integers, and divides by their zero gaps
+            image.compute(Pointwise(Code.ROUND))
+            image.cast(own)
 
 
 @lowers(mt.RandGaussianSharpen, mt.RandGaussianSharpend, needs="_do_transform")

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from functools import partial
+import math
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import torch
 from monai.networks import one_hot
+from torch import Tensor
 
-from monai_gpu.core.ops import Apply, Code, Pointwise
+from monai_gpu.backends.torch_backend.geometry import apply_view
+from monai_gpu.core.ops import Apply, Cast, Code, Pointwise, is_lossless
 from monai_gpu.core.rows import Each, Shape, distinct, each, shared
 from monai_gpu.core.tensors import split_shape
+from monai_gpu.core.views import View
 from monai_gpu.lowering.post.activations import axis_of, scores
 from monai_gpu.lowering.post.argmax import argmax
 from monai_gpu.lowering.utility.items import own_argument
@@ -20,7 +25,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.late_errors import require
 
 
 class _Request(NamedTuple):
@@ -68,12 +73,14 @@ def as_discrete(t: Any, call: Call) -> None:
     dim, keepdim, dtype = kwargs.get("dim", 0), bool(kwargs.get("keepdim", True)), kwargs.get("dtype", torch.float32)
     for volumes, how in [(volumes, _request(t, volumes, dim, keepdim)) for volumes in scores(call)]:
         result = dtype_or_none(dtype) or volumes.dtype
+        most = max(shape[how.axis] for shape in distinct(volumes.shape)) if how.reduced is not None else math.inf
         if how.reduced is not None:
             _reduce(volumes, how.axis, keepdim, how.reduced, call.context.backend)
         if how.expanded is not None:
             count = own_argument(t, "to_onehot", volumes.slot)
-            function = partial(_one_hot, count=count, dim=how.axis, key=volumes.key)
-            volumes.apply(Apply(function, how.expanded, torch.uint8))
+            problem = f"AsDiscrete(to_onehot={count}) needs the labels of key {volumes.key!r} to be 0 to {count - 1}."
+            classes = Tensor.long if most <= count else class_numbers(volumes, count, problem, call)
+            volumes.apply(Apply(partial(_one_hot, classes, count, how.axis), how.expanded, torch.uint8, operands=()))
         if (threshold := how.threshold) is not None:
             if volumes.dtype in (torch.float16, torch.bfloat16):  # torch rounds the threshold to the image's dtype
                 threshold = torch.as_tensor(threshold, dtype=volumes.dtype, device="cpu")
@@ -92,9 +99,42 @@ def _reduce(volumes: Volumes, axis: int, keepdim: bool, shape: Any, backend: str
         volumes.apply(Apply(partial(torch.squeeze, dim=0), shape, volumes.dtype, free=True))
 
 
-def _one_hot(label: torch.Tensor, count: int, dim: int, key: Any) -> torch.Tensor:
-    try:
-        return one_hot(label, count, torch.uint8, dim)
-    except RuntimeError as error:
-        add_context(error, f"AsDiscrete(to_onehot={count}) needs the labels of key {key!r} to be 0 to {count - 1}.")
-        raise
+def _one_hot(classes: Callable[[Tensor], Tensor], count: int, axis: int, labels: Tensor) -> Tensor:
+    return one_hot(classes(labels), count, torch.uint8, 1 + axis)
+
+
+def class_numbers(volumes: Volumes, count: int, problem: str, call: Call) -> Callable[[Tensor], Tensor]:
+    """What turns the labels that `volumes` will give into indices below `count`, and raises `problem` for a stray.
+
+    As an index, that would end in a device-side assert, after which the process cannot use the device.
+    """
+    windows = None if all(device.type == "cpu" for device in distinct(volumes.device)) else _on_the_host(volumes)
+    if windows is None:
+        return partial(_checked, count, problem, call.context.may_wait)
+    each(lambda window: require(_are_classes(window, count), problem), windows)
+    return Tensor.long
+
+
+def _on_the_host(volumes: Volumes) -> Each | None:
+    """Each row's voxels, in any order, if they are on the host and will only be cropped, turned and widened."""
+    windows = Each()
+    for row in range(volumes.count):
+        source, *ops = (op for op, _ in volumes.row_ops(row))
+        are_exact = [type(op) is View or (type(op) is Cast and is_lossless(source.dtype, op.dtype)) for op in ops]
+        if source.device.type != "cpu" or not all(are_exact):
+            return None
+        box, _ = reduce(View.then, [op for op in ops if type(op) is View], View.whole(source.size)).split()
+        windows.append(apply_view(source.tensor(0), box))
+    return windows
+
+
+def _are_classes(labels: Tensor, count: int) -> Tensor:
+    if not labels.numel():
+        return labels.new_ones((), dtype=torch.bool)
+    low, high = (labels if labels.dtype.is_signed or labels.itemsize == 1 else labels.long()).aminmax()
+    return (low.float() > -1) & (high.float() < count)  # `long` truncates
+
+
+def _checked(count: int, problem: str, wait: bool, labels: Tensor) -> Tensor:
+    require(_are_classes(labels, count), problem, wait)
+    return labels.long() if labels.is_cpu else labels.long().clamp(0, count - 1)

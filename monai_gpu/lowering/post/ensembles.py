@@ -12,11 +12,11 @@ import torch
 from monai_gpu.core.ops import Code, Pointwise
 from monai_gpu.core.rows import Each
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.lowering.post.discrete import class_numbers
 from monai_gpu.lowering.utility.items import tensor_items
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.transfer import upload
 
 
@@ -71,20 +71,18 @@ def vote_ensemble(t: Any, call: Call) -> None:
         joined.cast(torch.float32)
         joined.compute(Pointwise(Code.ROUND))
     elif parts[0].channels == (1,) and len(parts) < 256:
-        joined = _join(t, call, parts, partial(_majority, classes))
+        problem = f"VoteEnsembled(num_classes={classes}) needs the labels of key {{!r}} to be 0 to {classes - 1}."
+        numbers = [class_numbers(part, classes, problem.format(part.key), call) for part in parts]
+        joined = _join(t, call, parts, partial(_majority, classes, numbers))
     else:
         raise Decline("with num_classes, its predictions are no labels of one channel")
     joined.cast(parts[0].dtype)
 
 
-def _majority(classes: int, labels: Sequence[torch.Tensor]) -> torch.Tensor:
+def _majority(classes: int, numbers: Sequence[Callable[..., Any]], labels: Sequence[torch.Tensor]) -> torch.Tensor:
     """The commonest class at each voxel, and of several the lowest."""
     votes = labels[0].new_zeros((classes, *labels[0].shape[1:]), dtype=torch.uint8)
     one = votes.new_ones(()).expand(labels[0].shape)
-    try:
-        for label in labels:
-            votes.scatter_add_(0, label.long(), one)
-    except RuntimeError as error:
-        add_context(error, f"VoteEnsembled(num_classes={classes}) needs the labels to be 0 to {classes - 1}.")
-        raise
+    for as_numbers, label in zip(numbers, labels, strict=True):
+        votes.scatter_add_(0, as_numbers(label), one)
     return votes.max(0, keepdim=True).indices

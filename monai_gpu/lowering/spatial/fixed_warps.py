@@ -23,6 +23,7 @@ from monai_gpu.tracing.history import push
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
+from monai_gpu.utils.precision import full_precision
 
 _POINTS = 1 << 14
 _TIE_WIDTH = 2e-5  # in voxels; by chance, about one point in 8,000 lies so near to a tie
@@ -78,6 +79,7 @@ def _along_axes(size: Shape, shape: Shape, matrix: bytes, grid: Any, work: torch
     return Filter(tuple(axes), as_warp=Warp(shape, about_centres(centred, size, shape), False, padding))
 
 
+@full_precision()
 def _matrix(grid: mt.AffineGrid, image: Volumes) -> np.ndarray:
     on_host = copy.copy(grid)
     on_host.device = torch.device("cpu")

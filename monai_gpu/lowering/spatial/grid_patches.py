@@ -12,6 +12,7 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import PatchKeys, ensure_tuple_rep
 
+from monai_gpu.backends.torch_backend.geometry import movable, restored
 from monai_gpu.core.rows import Each, Shape, distinct, each, listed
 from monai_gpu.lowering.croppad.pads import add_padding, prepare_padding
 from monai_gpu.tracing.call import Call, require_even
@@ -63,7 +64,7 @@ def _cut(p: mt.GridPatch, image: torch.Tensor, size: Shape) -> tuple[torch.Tenso
     if np.array_equal(chosen, np.arange(len(locations))):
         return grid.flatten(0, len(size) - 1), locations
     places = transfer.upload_array(np.stack(np.unravel_index(chosen, counts)), grid.device)
-    return grid[tuple(places)], locations[chosen]
+    return restored(movable(grid)[tuple(places)], grid), locations[chosen]
 
 
 def _patches(p: mt.GridPatch, image: torch.Tensor, size: Shape, device: torch.device) -> MetaTensor:

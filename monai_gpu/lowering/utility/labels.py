@@ -97,7 +97,9 @@ def label_to_mask(t: Any, call: Call) -> None:
 
 def _pick_channels(channels: Sequence[int], merge: bool, label: torch.Tensor) -> torch.Tensor:
     picked = torch.stack([label[channel] for channel in channels])
-    return picked.any(0, keepdim=True) if merge else picked
+    if not merge:
+        return picked
+    return (picked if picked.dtype is torch.uint8 else picked.bool()).any(0, keepdim=True)  # CUDA's takes no uint16
 
 
 @lowers(mt.ConvertToMultiChannelBasedOnBratsClasses, mt.ConvertToMultiChannelBasedOnBratsClassesd)
