@@ -13,13 +13,19 @@ from torch.overrides import TorchFunctionMode
 from monai_gpu.utils.nested import map_leaves
 
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "einsum", "affine_grid_generator"})
+_DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps")
+
+
+def is_lowered() -> bool:
+    """Whether `full_precision` has anything to do."""
+    return _allows_coarse_products() or any(map(torch.is_autocast_enabled, _DEVICE_TYPES))
 
 
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Have this thread's float32 products keep all their digits."""
     with ExitStack() as stack:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps")):
+        for kind in filter(torch.is_autocast_enabled, _DEVICE_TYPES):
             stack.enter_context(torch.autocast(kind, enabled=False))
         if _allows_coarse_products():
             stack.enter_context(_WideProducts())
