@@ -25,7 +25,8 @@ The active Python is used if it has the dependencies; otherwise they are install
 PYTHON names another interpreter. JOBS sets the number of test processes (default 2; 0 for none).
 With --oldest, PYTHON must be the oldest supported Python, unless that is on the PATH.
 
-Example: ./runtests.sh --quick -- -k rotate -x
+Examples: ./runtests.sh --quick -- -k rotate -x
+          ./runtests.sh --quick -- --start-method forkserver    # start workers as Python 3.14 does
 EOF
 }
 

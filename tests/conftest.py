@@ -1,5 +1,6 @@
 """Settings shared by every test."""
 
+import multiprocessing
 import os
 import signal
 
@@ -13,7 +14,18 @@ from monai_gpu.core.rows import listed
 pytest_plugins = ["tests.fallbacks"]
 
 
+def pytest_addoption(parser):
+    methods = multiprocessing.get_all_start_methods()
+    parser.addoption(
+        "--start-method", choices=methods, help="start workers as another Python or system does by default"
+    )
+
+
 def pytest_configure(config):
+    if method := config.getoption("--start-method"):
+        multiprocessing.set_start_method(method, force=True)
+    if "forkserver" in multiprocessing.get_all_start_methods():  # or each worker spends seconds on importing it
+        multiprocessing.set_forkserver_preload(["monai"])
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, which some tests send
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     if workers > 1:  # parallel runs would otherwise each claim every core
