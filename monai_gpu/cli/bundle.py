@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from monai.bundle import ConfigParser
 from monai.bundle.reference_resolver import ReferenceResolver
 
 from monai_gpu.checks.errors import one_line
-from monai_gpu.cli.config import build, read_chain, read_configs
+from monai_gpu.cli.config import TextNumberError, build, read_chain, read_configs
 from monai_gpu.utils.errors import InputError
 
 _USUAL_IDS = ("train::dataloader", "train_dataloader", "train_loader", "dataloader", "train::dataset", "train_dataset")
@@ -37,14 +38,19 @@ def open_source(args: argparse.Namespace, scratch: Path) -> Any:
         return None if items is None else md.Dataset(items, read_chain(args.configs, args.id, args.set))
     if items is not None:
         _set_items(parser, name, items, where)
-    empty = f"{where}: '{name}' has no items; say where they are with --set dataset_dir=DIR or --datalist"
+    given = data_options(args)
+    advice = (
+        f"check {' and '.join(given)}" if given else "say where the data is with --set dataset_dir=DIR or --datalist"
+    )
+    empty = f"{where}: '{name}' has no items; {advice}"
     try:
         source = _build_unfilled(parser, name, where, scratch)
+    except TextNumberError:
+        raise
     except InputError as error:
         if "num_samples=0" in str(error):  # from the sampler of a loader that shuffles
             raise NoDataError(empty) from error
-        hint = "; if its data is elsewhere, use --set or --datalist" if items is None else ""
-        raise NoDataError(f"{str(error).rstrip('.,')}{hint}") from error
+        raise NoDataError(f"{str(error).rstrip('.,')}; if the data was not found, {advice}") from error
     if not isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader):
         raise InputError(f"{where}: '{name}' is a {type(source).__name__}, not a loader or a dataset")
     dataset = source.dataset if isinstance(source, torch.utils.data.DataLoader) else source
@@ -52,6 +58,12 @@ def open_source(args: argparse.Namespace, scratch: Path) -> Any:
         raise NoDataError(empty)
     print(f"Data: '{name}' of {where} (a config is code: use only those you trust)", flush=True)
     return source
+
+
+def data_options(args: argparse.Namespace) -> list[str]:
+    """The options with which the user has said where the data is."""
+    pairs = [pair for pair in args.set if re.search("data|dir|root|path", pair.partition("=")[0])]
+    return [f"--set {pair}" for pair in pairs] + ([f"--datalist {args.datalist}"] if args.datalist else [])
 
 
 def read_datalist(file: Path, section: str, folder: Path | None, scratch: Path) -> list[Any]:

@@ -18,7 +18,7 @@ from typing import Any
 from monai.data import Dataset
 
 from monai_gpu.checks import check
-from monai_gpu.cli.bundle import NoDataError, open_source
+from monai_gpu.cli.bundle import NoDataError, data_options, open_source
 from monai_gpu.cli.inputs import open_cases, prepare
 from monai_gpu.cli.options import add_config_options, add_scan_options, path, whole_number
 from monai_gpu.cli.pairing import pair_files
@@ -78,8 +78,7 @@ def _own_source(args: argparse.Namespace, scratch: Path) -> Any:
     try:
         return open_source(args, scratch)
     except NoDataError as error:
-        sets_data = any("data" in override.partition("=")[0] for override in args.set)
-        if args.id or sets_data or args.datalist or any(config.is_dir() for config in args.configs):
+        if args.id or data_options(args) or any(config.is_dir() for config in args.configs):
             raise
         print(f"Warning: your own data is NOT checked. {error}", flush=True)
         return None

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 import json
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from numbers import Real
 from pathlib import Path
+from pydoc import locate
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import yaml
-from monai.bundle import ConfigParser
+from monai.bundle import ConfigComponent, ConfigParser
 from monai.bundle.utils import merge_kv
 from monai.transforms import Compose
 from monai.utils.misc import check_key_duplicates
@@ -18,10 +25,16 @@ from torch.utils.data import Dataset
 from monai_gpu.batch.limits import check_limits
 from monai_gpu.checks.errors import one_line
 from monai_gpu.utils.errors import InputError
+from monai_gpu.utils.nested import leaves
 
 _USUAL_ID = "train::preprocessing"  # where the model zoo's bundles keep the training chain
 _SUFFIXES = (".json", ".yaml", ".yml")
 _MOST_VALUES = 1_000_000
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+class TextNumberError(InputError):
+    """A component gets text where it needs a number."""
 
 
 def read_configs(paths: Sequence[Path], overrides: Sequence[str] = ()) -> ConfigParser:
@@ -50,10 +63,53 @@ def _config_of(bundle: Path) -> Path:
 
 
 def build(parser: ConfigParser, name: str, where: str) -> Any:
+    instantiate = ConfigComponent.instantiate
+
+    def checked(component: ConfigComponent, **arguments: Any) -> Any:
+        if not component.is_disabled():
+            _refuse_text_for_numbers(component, where)
+        return instantiate(component, **arguments)
+
     try:
-        return parser.get_parsed_content(name)
+        with mock.patch.object(ConfigComponent, "instantiate", checked):
+            return parser.get_parsed_content(name)
+    except TextNumberError:
+        raise
     except Exception as error:  # the config's own code can raise anything
         raise InputError(f"{where}: cannot build '{name}': {one_line(error)}") from error
+
+
+def _refuse_text_for_numbers(component: ConfigComponent, where: str) -> None:
+    """PyYAML reads `1e-1` as text. MONAI then fails without naming it, and for a rare step only hours later."""
+    for argument, value in component.resolve_args().items():
+        for text in _numbers_as_text(value):
+            if not _may_be_text(component, argument, text):
+                number = np.format_float_positional(float(text), trim="-")
+                raise TextNumberError(
+                    f"{where}: {component.get_config()['_target_']} ('{component.get_id()}') gets the text {text!r} "
+                    f"for `{argument}`; write {number}, without quotes (in YAML, 1e-1 is text and 1.0e-1 a number)"
+                )
+
+
+def _numbers_as_text(value: Any) -> list[str]:
+    """In `value`, or in a list of only numbers. Any other list is data."""
+    parts = leaves(value) if isinstance(value, list | tuple) else [value]
+    texts = [part for part in parts if isinstance(part, str) and _NUMBER.fullmatch(part)]
+    return texts if len(texts) + sum(isinstance(part, Real) or part is None for part in parts) == len(parts) else []
+
+
+def _may_be_text(component: ConfigComponent, argument: str, text: str) -> bool:
+    """By the argument's annotation or default. Without either, only a number with an exponent is taken for a slip."""
+    target = component.resolve_module_name()
+    parameter = None
+    with suppress(TypeError, ValueError):  # it has no signature
+        parameter = inspect.signature(locate(target) if isinstance(target, str) else target).parameters.get(argument)  # type: ignore[arg-type]
+    if parameter is not None and parameter.annotation is not parameter.empty:
+        annotation = str(parameter.annotation)
+        return "str" in annotation or not re.search("float|int|Range|Number|Real", annotation)
+    if parameter is not None and isinstance(parameter.default, str | Real | tuple):
+        return isinstance(parameter.default, str)
+    return "e" not in text.lower()
 
 
 def read_chain(paths: Sequence[Path], chain_id: str | None = None, overrides: Sequence[str] = ()) -> Compose:

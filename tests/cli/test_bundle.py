@@ -119,10 +119,14 @@ def test_fills_no_cache_and_makes_no_folder(capsys, monkeypatch):
     ("arguments", "message"),
     [
         ("data", "holds no configs/train.json"),
-        ("my_bundle --set datalist=absent.json", "cannot build 'train::dataloader': .*absent.json.*--datalist"),
+        (
+            "my_bundle --set datalist=absent.json",
+            "cannot build 'train::dataloader': .*, check --set datalist=absent.json",
+        ),
+        ("my_bundle --set train#random_transforms#1#prob=.5", "RandShiftIntensityd .* `prob`; write 0.5, .*number.$"),
         ("my_bundle/configs/train.json --set dataset_dir=elsewhere", r"\d.png: step 0, LoadImaged, fails"),
         ("my_bundle --set train#dataset#data=[] --id train#dataset", "has no items"),
-        ("my_bundle --set train#dataset#data=[]", "'train::dataloader' has no items"),
+        ("my_bundle --set train#dataset#data=[]", "'train::dataloader' has no items; check --set train#dataset"),
         ("my_bundle --id absent", "its loaders: train::dataloader, validate::dataloader"),
         ("my_bundle --datalist absent.json", "absent.json: No such file"),
         ("my_bundle --datalist data/0.png", "is not valid JSON"),

@@ -86,3 +86,31 @@ def test_a_bad_config_gets_one_line(tmp_path, name, content, chain_id, message):
     with pytest.raises(InputError, match=f"{name}: .*{message}") as caught:
         read_chain([tmp_path / name], chain_id)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("step", "argument", "number"),
+    [
+        ("_target_: RandFlipd, keys: image, prob: 1e-1", "prob", "0.1"),
+        ("_target_: RandFlipd, keys: image, prob: '0.5'", "prob", "0.5"),
+        ("_target_: RandGaussianNoise, std: '@small'", "std", "0.001"),  # which fails only when it fires
+        ("_target_: RandRotate, range_x: [0, 2E-1]", "range_x", "0.2"),
+        ("_target_: RandAffine, scale_range: [[-1e-1, 0.1], null]", "scale_range", "-0.1"),
+        ("_target_: SpatialPad, spatial_size: 8, value: 1.5e3", "value", "1500"),
+    ],
+)
+def test_a_number_that_is_read_as_text_is_named(tmp_path, step, argument, number):
+    (tmp_path / "c.yaml").write_text(f"small: 1e-3\ntransforms: [{{_target_: Flip}}, {{{step}}}]")
+    name = step.split()[1].rstrip(",")
+    with pytest.raises(InputError, match=rf"{name} \('transforms::1'\) .* for `{argument}`; write {number},"):
+        read_chain([tmp_path / "c.yaml"])
+
+
+def test_text_that_looks_like_a_number_may_be_meant(tmp_path):
+    (tmp_path / "c.yaml").write_text("""
+        optimizer: {_target_: torch.optim.SGD, lr: 1e-3}
+        transforms:
+          - {_target_: SaveImaged, keys: 1e3, output_postfix: "2"}
+          - {_target_: RandFlip, prob: 1e-1, _disabled_: true}
+    """)
+    assert [step.keys for step in read_chain([tmp_path / "c.yaml"]).transforms] == [("1e3",)]
