@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from monai_gpu.checks.loaders import check_loader
+from monai_gpu.checks.loaders import check_chain, check_loader
 from monai_gpu.checks.machine import check_machine
-from monai_gpu.checks.pipeline import check_pipeline
 from monai_gpu.checks.report import Report
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.utils.devices import DeviceLike, resolve_device
@@ -28,8 +27,9 @@ def check(
 ) -> Report:
     """See whether `monai_gpu.DataLoader` gives MONAI's batches, how much faster, and which change would gain most.
 
-    Given a chain and items, it compares the steps alone. Given nothing, it checks this machine: each backend against
-    the reference, and the loader's ordering under stress. Nothing that it is given is changed or reseeded.
+    Given a chain and items, it caches them and compares the remaining steps. Given nothing, it checks this machine:
+    each backend against the reference, and the loader's ordering under stress. Nothing that it is given is changed or
+    reseeded.
 
     Args:
         transforms: a loader (MONAI's, torch's or ours) or a dataset; or, with `data`, a `Compose` or a list of steps.
@@ -71,7 +71,7 @@ def check(
         )
     if num_workers is not None:
         raise ValueError("num_workers needs a loader or a dataset: check(Dataset(data, transforms), num_workers=4).")
-    return check_pipeline(transforms, data, device, batch_size or 2, batches, seed)
+    return check_chain(transforms, data, device, batch_size or 2, batches, seed)
 
 
 def _is_source(item: Any) -> bool:

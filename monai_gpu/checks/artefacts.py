@@ -22,6 +22,9 @@ _WARPS = (
     *_ELASTIC,
     *(getattr(mt, rand + name + form) for rand in ("", "Rand") for name in ("Rotate", "Affine") for form in ("", "d")),
 )
+_THRESHOLDS = tuple(
+    getattr(mt, name + form) for name in ("AsDiscrete", "CastToType", "ThresholdIntensity") for form in ("", "d")
+)
 _LABEL_CROPS = (
     mt.RandCropByPosNegLabel,
     mt.RandCropByPosNegLabeld,
@@ -50,7 +53,7 @@ def remove_artefacts(chain: mt.Compose, note: Callable[[str], object]) -> None:
                 f"background.\n{name_step(misled, with_keys=False)} takes that for foreground. monai_gpu leaves none."
             )
             text += ' Give labels mode="nearest".' * (type(misled) in _LABEL_CROPS)
-            _run_under(step, _WithoutResidue(partial(note, text)))
+            run_under(step, _WithoutResidue(partial(note, text)))
 
 
 def _tells_zeros_apart(step: Any) -> bool:
@@ -59,8 +62,8 @@ def _tells_zeros_apart(step: Any) -> bool:
     return type(step) in (*_LABEL_CROPS, mt.CropForeground, mt.CropForegroundd)
 
 
-def _run_under(step: Any, mode: TorchFunctionMode) -> None:
-    """Under the same name, which its records carry."""
+def run_under(step: Any, mode: TorchFunctionMode) -> None:
+    """Make a private `step` run in `mode`. Its class keeps its name, which its records carry."""
     stock = type(step)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -113,4 +116,6 @@ def known_cause(step: Step) -> str:
         return "\nIt is none if the image is constant but for rounding: each side then magnifies its own errors."
     if type(step) in _LABEL_CROPS:
         return "\nIt is none if an earlier step interpolates the label: one voxel rounded otherwise moves the crop."
+    if type(step) in _THRESHOLDS:
+        return "\nIt is none if few voxels differ, and an earlier step computes them: rounding then decides their side."
     return ""

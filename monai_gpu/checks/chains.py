@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from monai.transforms import Compose, RandomizableTrait
+from monai.transforms import Compose, LoadImage, LoadImaged, RandomizableTrait
 
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.checks.errors import ChainError, one_line
@@ -17,6 +17,7 @@ from monai_gpu.utils.devices import DeviceLike, resolve_device
 from monai_gpu.utils.errors import name_step
 
 Step = Callable[..., Any]
+READERS = (LoadImage, LoadImaged)
 
 
 def flat_copy(transforms: Step | Sequence[Step]) -> Compose:
@@ -91,21 +92,25 @@ def place_boundaries(chain: Compose, device: DeviceLike) -> torch.device:
     return device
 
 
-def run_steps(
-    chain: Compose, data: Any, where: str, start: int = 0, end: int | None = None, offset: int = 0
-) -> list[Any]:
-    """Return the samples that some steps make in MONAI. A failure names ``where`` and the step, from ``offset``."""
+def run_steps(chain: Compose, data: Any, where: str, start: int = 0, end: int | None = None) -> list[Any]:
+    """Return the samples that some steps make in MONAI. A failure names ``where`` and the step."""
     for index in range(len(chain.transforms))[start:end]:
         try:
             data = chain(data, start=index, end=index + 1)
         except Exception as error:  # a user's step can raise anything
             step = name_step(chain.transforms[index], with_keys=False)
-            raise ChainError(f"{where}: step {offset + index}, {step}, fails on it: {one_line(error)}") from error
+            is_unread = _file_of(data) and not any(isinstance(one, READERS) for one in leaves(chain))
+            hint = "; if that is an image, start with LoadImaged" if is_unread else ""
+            raise ChainError(f"{where}: step {index}, {step}, fails on it: {one_line(error)}{hint}") from error
     return data if isinstance(data, list) else [data]
 
 
 def describe_item(item: Any, index: int) -> str:
     """The item's first file, else its position."""
+    return _file_of(item) or f"item {index}"
+
+
+def _file_of(item: Any) -> str | None:
     values = item.values() if isinstance(item, Mapping) else [item]
     parts = (part for value in values for part in (value if isinstance(value, (list, tuple)) else [value]))
-    return next((str(part) for part in parts if isinstance(part, (str, os.PathLike))), f"item {index}")
+    return next((str(part) for part in parts if isinstance(part, (str, os.PathLike))), None)

@@ -16,10 +16,10 @@ import monai.data as md
 import monai.transforms as mt
 import torch
 
-from monai_gpu.batch.order import holds_foreign_code
 from monai_gpu.batch.single.compose import fusing
-from monai_gpu.checks.chains import first_random, leaves, map_steps, with_steps
+from monai_gpu.checks.chains import READERS, first_random, leaves, map_steps, with_steps
 from monai_gpu.checks.compare import compare
+from monai_gpu.checks.copies import empty_cache
 from monai_gpu.checks.timing import Timing
 from monai_gpu.checks.trials import Trial
 from monai_gpu.data.datasets.members import (
@@ -32,7 +32,6 @@ from monai_gpu.data.datasets.members import (
     members,
     selects,
 )
-from monai_gpu.data.datasets.seeding import draws
 from monai_gpu.data.placement import CROPS, why_it_falls_back
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils import nested
@@ -43,7 +42,6 @@ from monai_gpu.utils.sizes import format_size
 
 _MOST_WORKERS = 16
 _ITEMS_IN_A_WORKER = 8  # what its steps and its queue may hold, for each item of a batch
-_READERS = (mt.LoadImage, mt.LoadImaged)
 
 
 @dataclass(frozen=True)
@@ -128,9 +126,7 @@ def _caches(trial: Trial, size: float) -> Iterator[Change]:
 
 
 def _in_memory(member: Any, trial: Trial) -> Any:
-    dataset = md.CacheDataset(member.data, member.transform, runtime_cache=True)  # which loads nothing yet
-    dataset.runtime_cache = False
-    return dataset
+    return empty_cache(member.data, member.transform)
 
 
 def _on_disk(member: Any, trial: Trial) -> Any:
@@ -187,10 +183,11 @@ def _other_boundaries(trial: Trial, timing: Timing) -> Iterator[Change]:
         return [end for end, step in enumerate(steps, 1) if any(map(test, leaves(step)))]
 
     places = {first_random(with_steps(chain, steps)), len(steps)}
-    places |= {*after(lambda step: isinstance(step, CROPS) and draws(step))[:1], *after(_falls_back)[-1:]}
-    least = max([0, *after(lambda step: isinstance(step, _READERS)), *map(cached_steps, parts)])
-    with trial.ours([]) as loader:
-        places -= {cut.start for cut in loader._split().cuts}
+    places |= {*after(lambda step: isinstance(step, CROPS) and isinstance(step, mt.Randomizable))[:1]}
+    places |= {*after(_falls_back)[-1:]}
+    least = max([0, *after(lambda step: isinstance(step, READERS)), *map(cached_steps, parts)])
+    with trial.copied() as twin, twin.isolated(), twin.ours([]) as loader:
+        places -= {start for _, start in loader.boundaries()}
     for place in sorted(place for place in places if steps and place >= least):
         moved = with_steps(chain, (*steps[:place], boundary, *steps[place:]))
         where = f"before {_name(chain, steps[place])}" if place < len(steps) else f"after {_name(chain, steps[-1])}"
@@ -208,7 +205,7 @@ def _name(chain: Any, step: Any) -> str:
 
 
 def _falls_back(step: Any) -> bool:
-    return not isinstance(step, (Boundary, *_READERS)) and bool(why_it_falls_back(step) or holds_foreign_code(step))
+    return not isinstance(step, (Boundary, *READERS)) and why_it_falls_back(step) is not None
 
 
 def _without_slow_steps(trial: Trial) -> Iterator[Change]:

@@ -1,71 +1,182 @@
-"""Hold a batch against the one that stock MONAI made, to the tolerance that the package promises."""
+"""Hold a batch against the one that stock MONAI made, to the tolerance that the package promises.
+
+Values may differ by rounding, and whole numbers not at all. Beyond that a voxel may differ only where a tie explains
+it: its coordinate lies halfway between two nearest neighbours, and it has the value of the other one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from torch.nn.functional import grid_sample
+from torch.overrides import TorchFunctionMode
+
+from monai_gpu.utils.arrays import from_numpy, is_numeric
 
 VALUE_TOLERANCE = 1e-3  # of the value range
-TIE_SHARE = 1e-3  # voxels that nearest-neighbour rounding may settle the other way
+TIE_SHARE = 1e-3  # of the voxels, which may lie at ties
+TIE_WIDTH = 1e-3  # in voxels: how near to halfway between two voxels a coordinate counts as a tie
+TIE_DIRECTIONS = tuple(itertools.product((-1, 1), repeat=3))
 AFFINE_TOLERANCE = 1e-3
 _ROUNDING = 1e-6  # of the largest magnitude, for images with next to no range
+
+T = TypeVar("T")
+Path = tuple[Any, ...]
+
+
+class MovedTies(TorchFunctionMode):
+    """Moves nearest-neighbour warps by `TIE_WIDTH` along each axis, so that only voxels from a tie change."""
+
+    def __init__(self, signs: Sequence[int]) -> None:
+        super().__init__()
+        self._signs = signs
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is grid_sample and kwargs["mode"] == "nearest":
+            image, grid = args
+            spans = [max(side - bool(kwargs["align_corners"]), 1) for side in reversed(image.shape[2:])]
+            shifts = [2 * TIE_WIDTH * sign / span for sign, span in zip(self._signs, spans, strict=False)]
+            args = image, grid + grid.new_tensor(shifts)
+        return func(*args, **(kwargs or {}))
+
+
+def with_ties_moved(function: Callable[[], T]) -> Iterator[T]:
+    """What `function()` returns for each way to settle the ties."""
+    for signs in TIE_DIRECTIONS:
+        with MovedTies(signs):
+            result = function()
+        yield result
+
+
+class Voxels:
+    """The voxels of `got` that are more than `limit` from those of `want`, and those of them that no tie explains."""
+
+    def __init__(self, got: Any, want: Any, limit: float, tied: Iterable[Any] = ()) -> None:
+        self._got, self._limit = got, limit
+        self.wrong = self.unexplained = self._differ(want)
+        for other in tied:
+            self.explain(other)
+
+    def _differ(self, other: Any) -> torch.Tensor:
+        ours, stock = _wide(self._got), _wide(other)
+        return ~torch.isclose(ours, stock.to(ours.dtype), rtol=0, atol=self._limit, equal_nan=True)
+
+    def explain(self, tied: Any) -> None:
+        """Excuse those that equal `tied`, which is `want` with its ties moved."""
+        self.unexplained = self.unexplained & self._differ(tied)
+
+    @property
+    def are_few(self) -> bool:
+        return int(self.wrong.sum()) <= TIE_SHARE * self.wrong.numel()
+
+    @property
+    def problem(self) -> str | None:
+        if count := int(self.unexplained.sum()):
+            return f"{count} of {self.wrong.numel()} voxels differ, at no tie"
+        return None if self.are_few else f"{self.wrong.double().mean():.2%} of voxels differ at ties"
+
+
+def finite_range(values: Any) -> float:
+    finite = _finite(values)
+    return float(finite.max() - finite.min()) if len(finite) else 0.0
+
+
+def tolerance(want: Any, rounding: float = 0.0) -> float:
+    """0 for whole numbers. Else a share of the range, and at least the share `rounding` of the largest magnitude."""
+    finite = _finite(want)
+    if torch.equal(finite, finite.round()):
+        return 0.0
+    return max(VALUE_TOLERANCE * float(finite.max() - finite.min()), rounding * float(finite.abs().max()))
+
+
+def _wide(array: Any) -> torch.Tensor:
+    plain = from_numpy(array) if isinstance(array, np.ndarray) else array.as_subclass(torch.Tensor).detach().cpu()
+    return plain.to(torch.complex128 if plain.is_complex() else torch.float64)
+
+
+def _finite(array: Any) -> torch.Tensor:
+    values = _wide(array)
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return values[values.isfinite()]
 
 
 @dataclass(frozen=True)
 class Difference:
-    """How one entry of a batch differs. ``problem`` is None while that is within the tolerance."""
+    """How the entry at `path` in a batch differs. `problem` is None while that is within the tolerance."""
 
-    name: str
+    path: Path
     problem: str | None = None
     largest: float = 0.0
     value_range: float = 0.0
-    share: float = 0.0  # of voxels beyond the tolerance
+    ties: int = 0
+
+    @property
+    def name(self) -> str:
+        first, *others = self.path if self.path and not isinstance(self.path[0], int) else ("batch", *self.path)
+        return str(first) + "".join(f"[{key}]" for key in others)
 
     def __str__(self) -> str:
-        if self.problem and not self.largest:
-            return f"{self.name}: {self.problem}"
         if not self.largest:
-            return f"{self.name}: identical"
+            return f"{self.name}: {self.problem or 'identical'}"
         size = f"largest difference {self.largest:.2g} in a range of {self.value_range:.4g}"
-        ties = f"; {100 * self.share:.2g}% of voxels are beyond rounding, {TIE_SHARE:.1%} may be" if self.share else ""
-        return f"{self.name}: {self.problem}; {size}" if self.problem else f"{self.name}: {size}{ties}"
+        if self.problem:
+            return f"{self.name}: {self.problem}; {size}"
+        return f"{self.name}: {size}{f'; voxels that took the other side of a tie: {self.ties}' if self.ties else ''}"
 
 
-def compare(got: Any, want: Any, name: str = "batch") -> Iterator[Difference]:
-    """Yield a difference for every array in the batch, and for any other entry that is unequal."""
+def compare(got: Any, want: Any, tied: Iterable[Any] = ()) -> list[Difference]:
+    """A difference for every array in the batch, and for any other entry that is unequal.
+
+    `tied` gives `want` with its ties moved in each way. It is read only as far as that may explain something.
+    """
+    found, arrays = [], {}
+    for path, ours, stock in _pairs(got, want):
+        if problem := _form_problem(ours, stock):
+            found.append(Difference(path, problem))
+        elif is_numeric(stock):
+            arrays[path] = ours, stock, Voxels(ours, stock, tolerance(stock, _ROUNDING))
+    doubtful = {path: voxels for path, (_, _, voxels) in arrays.items() if voxels.problem and voxels.are_few}
+    for other in tied if doubtful else ():
+        for path, ours, stock in _pairs(got, other):
+            if path in doubtful and getattr(stock, "shape", None) == ours.shape:
+                doubtful[path].explain(stock)
+        if not any(voxels.problem for voxels in doubtful.values()):
+            break
+    for path, (ours, stock, voxels) in arrays.items():
+        errors, count = _finite((_wide(ours) - _wide(stock)).abs()), int(voxels.wrong.sum())
+        problem = voxels.problem if voxels.are_few else f"{count / voxels.wrong.numel():.2%} of voxels differ"
+        found.append(Difference(path, problem, float(errors.max()) if len(errors) else 0.0, finite_range(stock), count))
+    return found
+
+
+def _pairs(got: Any, want: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
+    """The entries that stand in the same place, down to containers whose keys or lengths differ."""
+    if isinstance(want, Mapping) and isinstance(got, Mapping) and set(got) == set(want):
+        for key in want:
+            yield from _pairs(got[key], want[key], (*path, key))
+    elif isinstance(want, list | tuple) and isinstance(got, list | tuple) and len(got) == len(want):
+        for index, (ours, stock) in enumerate(zip(got, want, strict=True)):
+            yield from _pairs(ours, stock, (*path, index))
+    else:
+        yield path, got, want
+
+
+def _form_problem(got: Any, want: Any) -> str | None:
+    """Any difference but that of voxels."""
     if isinstance(want, Mapping) and isinstance(got, Mapping):
-        if set(got) != set(want):
-            yield Difference(name, f"has the keys {sorted(map(str, got))}, not {sorted(map(str, want))}")
-        for key in filter(got.__contains__, want):
-            yield from compare(got[key], want[key], str(key) if name == "batch" else f"{name}[{key}]")
-    elif isinstance(want, (list, tuple)) and isinstance(got, (list, tuple)):
-        if len(got) != len(want):
-            yield Difference(name, f"has {len(got)} items, not {len(want)}")
-        for index, (ours, stock) in enumerate(zip(got, want, strict=False)):
-            yield from compare(ours, stock, f"{name}[{index}]")
-    elif isinstance(want, torch.Tensor) and isinstance(got, torch.Tensor):
-        problem = _form_problem(got, want)
-        yield Difference(name, problem) if problem else _compare_values(got, want, name)
-    elif isinstance(want, torch.Tensor) or isinstance(got, torch.Tensor):
-        yield Difference(name, f"is a {type(got).__name__}, not a {type(want).__name__}")
-    elif not _equal(got, want):
-        yield Difference(name, f"is {got!r:.80}, not {want!r:.80}")
-
-
-def _equal(got: Any, want: Any) -> bool:
-    try:
-        np.testing.assert_equal(got, want)  # unlike ==, this takes arrays and holds NaN equal to NaN
-    except AssertionError:
-        return False
-    return True
-
-
-def _form_problem(got: torch.Tensor, want: torch.Tensor) -> str | None:
+        return f"has the keys {sorted(map(str, got))}, not {sorted(map(str, want))}"
+    if isinstance(want, list | tuple) and isinstance(got, list | tuple):
+        return f"has {len(got)} items, not {len(want)}"
+    if not (is_numeric(got) or is_numeric(want)):
+        return None if _equal(got, want) else f"is {got!r:.80}, not {want!r:.80}"
+    if not (is_numeric(got) and is_numeric(want)) or isinstance(got, np.ndarray) != isinstance(want, np.ndarray):
+        return f"is a {type(got).__name__}, not a {type(want).__name__}"
     if got.shape != want.shape or got.dtype != want.dtype:
         return f"is {tuple(got.shape)} {got.dtype}, not {tuple(want.shape)} {want.dtype}"
     if not isinstance(want, MetaTensor):
@@ -79,33 +190,15 @@ def _form_problem(got: torch.Tensor, want: torch.Tensor) -> str | None:
     return None
 
 
+def _equal(got: Any, want: Any) -> bool:
+    try:
+        np.testing.assert_equal(got, want)  # unlike ==, this takes arrays and holds NaN equal to NaN
+    except AssertionError:
+        return False
+    return True
+
+
 def _history(records: Any) -> Any:
     if isinstance(records, list):
         return [_history(record) for record in records]
     return records.get("class") if isinstance(records, Mapping) else []  # MONAI collates no history into a marker
-
-
-def _compare_values(got: torch.Tensor, want: torch.Tensor, name: str) -> Difference:
-    ours, stock = (_real(tensor) for tensor in (got, want))
-    finite = stock.isfinite()
-    if not finite.all() or not ours.isfinite().all():
-        if not torch.equal(ours.isfinite(), finite) or not _equal(ours[~finite].numpy(), stock[~finite].numpy()):
-            return Difference(name, "has NaNs or infinities in other places")
-        ours, stock = ours[finite], stock[finite]
-    if not stock.numel():
-        return Difference(name)
-    errors, value_range = (ours - stock).abs_(), float(stock.max() - stock.min())
-    is_label = torch.equal(stock, stock.round())
-    limit = 0.0 if is_label else max(VALUE_TOLERANCE * value_range, _ROUNDING * float(stock.abs().max()))
-    share = int((errors > limit).sum()) / errors.numel()
-    problem = None
-    if share > TIE_SHARE:
-        problem = f"{share:.2%} of voxels differ"
-    elif is_label and not torch.equal(ours, ours.round()):
-        problem = "whole numbers were blended"
-    return Difference(name, problem, float(errors.max()), value_range, share)
-
-
-def _real(tensor: torch.Tensor) -> torch.Tensor:
-    plain = tensor.as_subclass(torch.Tensor).detach().cpu()
-    return (torch.view_as_real(plain) if plain.is_complex() else plain).double()

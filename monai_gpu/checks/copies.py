@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import tempfile
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import monai.data as md
@@ -19,16 +22,22 @@ from monai.transforms import Randomizable, Transform
 from torch.utils.data import Dataset, Sampler
 
 from monai_gpu.data.datasets.members import cached_steps, head_of, locate_all, members
-from monai_gpu.data.datasets.repeatable import objects_in
-from monai_gpu.data.datasets.split import rebound, shallow_copy
-from monai_gpu.tracing.clone import Cloner
+from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.nested import map_leaves
+from monai_gpu.utils.objects import reach
 
 Edit = Callable[[Any], Any]
 
 
 def unchanged(item: Any) -> Any:
     return item
+
+
+def empty_cache(items: Any, chain: Any) -> md.CacheDataset:
+    """A `CacheDataset` that has loaded nothing yet."""
+    dataset = md.CacheDataset(items, chain, runtime_cache=True)
+    dataset.runtime_cache = False
+    return dataset
 
 
 class Copier:
@@ -48,7 +57,6 @@ class Copier:
         self.chains: list[Any] = []
         self.shares_arrays = False
         self._scratch, self._budget, self._edit = scratch, budget, edit
-        self._clone = Cloner()
         self._twins: dict[int, Any] = {}
         self._used: dict[int, set[int]] = defaultdict(set)  # for some lists, the only entries that will be read
 
@@ -76,8 +84,8 @@ class Copier:
             return self(item)
         if not hasattr(item, "__dict__"):
             return item
-        twin = self._twins[id(item)] = shallow_copy(item)
-        vars(twin).update({name: rebound(self(value), item, twin) for name, value in vars(item).items()})
+        twin = self._twins[id(item)] = _shallow_copy(item)
+        vars(twin).update({name: self(value) for name, value in vars(item).items()})
         if hasattr(type(item), "__del__"):  # the copy must not close what the original still uses
             weakref.finalize(item, id, twin)
         if isinstance(twin, md.CacheDataset | md.PersistentDataset):
@@ -102,12 +110,14 @@ class Copier:
         if isinstance(item, list | set | deque):
             return item.copy()
         if _is_transform(item):
-            self.chains.append(self._clone(self._edit(item)))
+            self.chains.append(clone_chain(self._edit(item)))
             return self.chains[-1]
+        if isinstance(item, MethodType):
+            return MethodType(item.__func__, self(item.__self__))
+        if inspect.isroutine(item) or inspect.isclass(item) or inspect.ismodule(item) or isinstance(item, partial):
+            return item
         is_holder = isinstance(item, Dataset | Sampler | SimpleNamespace) or is_dataclass(type(item))
-        if is_holder or (not callable(item) and any(map(_is_transform, objects_in(item)))):
-            return self.whole(item)
-        return item
+        return self.whole(item) if is_holder or any(map(_is_transform, reach(item))) else item
 
     def _array(self, array: Any) -> Any:
         if isinstance(array, np.memmap):  # a copy would hide the time that reading takes
@@ -134,6 +144,16 @@ class Copier:
             yield from dataset.cache_dir.glob("*.pt")
         for index in used or ():
             yield dataset.cache_dir / f"{dataset.hash_func(dataset.data[index]).decode()}{dataset.transform_hash}.pt"
+
+
+def _shallow_copy(item: Any) -> Any:
+    """`copy.copy` goes through pickling's hooks, which drop open files, and loops in a forwarding `__getattr__`."""
+    kind: Any = type(item)
+    if kind.__new__ is not object.__new__ or any(vars(base).get("__slots__") for base in kind.__mro__):
+        return copy.copy(item)
+    twin = object.__new__(kind)
+    vars(twin).update(vars(item))
+    return twin
 
 
 def _is_transform(item: Any) -> bool:

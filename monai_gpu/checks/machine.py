@@ -13,8 +13,8 @@ from monai.data import MetaTensor
 
 from monai_gpu import backends
 from monai_gpu.checks.errors import one_line
+from monai_gpu.checks.loaders import check_chain
 from monai_gpu.checks.ordering import CASES, check_ordering
-from monai_gpu.checks.pipeline import check_pipeline
 from monai_gpu.checks.report import Line, Report
 from monai_gpu.transforms.device import CopyToDeviced
 
@@ -37,7 +37,7 @@ def check_machine(device: torch.device, seed: int) -> Report:
     except Exception as error:
         report.add("values", one_line(error), False)
     else:
-        report.lines += [line for line in chain.lines if line.topic != "plan"]
+        report.lines += [line for line in chain.lines if line.topic not in ("plan", "data")]
         report.speedup = chain.speedup
     if device.type != "cuda":
         report.add("cuda", "not checked: this run used no NVIDIA GPU")
@@ -93,5 +93,5 @@ def _check_example_chain(device: torch.device, seed: int) -> Report:
     ]
     report = Report()
     report.add("chain", f"crop to {size}^3, rotate, flip, smooth, normalise and gamma, on a synthetic volume")
-    checked = check_pipeline(chain, [item], device, 2, 2, seed)
+    checked = check_chain(chain, [item], device, 2, 2, seed)
     return Report(report.lines + checked.lines, checked.speedup)

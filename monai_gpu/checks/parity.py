@@ -1,96 +1,182 @@
-"""Report whether we give MONAI's batches, and if not, from which step on."""
+"""Report whether our loader gives MONAI's batches, and if not, from which step on."""
 
 from __future__ import annotations
 
+import copy
+import itertools
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from monai.transforms import Compose, RandomizableTransform
+import monai.data as md
+import numpy as np
+from monai.transforms import Compose, Randomizable, RandomizableTrait, RandomizableTransform, Transform
+from torch.utils.data import get_worker_info
 
-from monai_gpu.batch.steps import is_mixing
-from monai_gpu.checks.artefacts import known_cause
-from monai_gpu.checks.chains import Step, leaves
-from monai_gpu.checks.compare import Difference
-from monai_gpu.checks.errors import ChainError, one_line
+from monai_gpu.batch.steps import is_mixing, is_plain
+from monai_gpu.checks.artefacts import known_cause, remove_artefacts, run_under
+from monai_gpu.checks.chains import Step, leaves, map_steps, with_steps
+from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, compare
+from monai_gpu.checks.errors import ChainError
 from monai_gpu.checks.report import Report
+from monai_gpu.checks.trials import Trial
+from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.objects import reach
 
 _MOST_ENTRIES = 6
+_SAME_SEEDS = (
+    "monai_gpu seeds this dataset in another way, so that its draws do not repeat (see Seeding in the manual). "
+    "Both loaders were given the same seeds."
+)
+_NO_WORKERS = (
+    "Compared without workers. With them, a step after the boundary that uses a global generator gets one of the "
+    "loader's, and so draws other values."
+)
+_IS_OLD_LOADER = hasattr(DataLoader, "_split")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Comparison(ABC):
-    """A way to make batches in stock MONAI and here, with one seed.
+def report_parity(report: Report, trial: Trial) -> None:
+    """Compare what can be compared, and say what cannot."""
+    for note in dict.fromkeys(filter(None, map(_note_on, trial.all_steps))):
+        report.add("note", note)
+    trial = trial.having(in_order=True, lazy=False, track_meta=None)
+    if trial.options["use_thread_workers"]:  # MONAI's threads share one stream, in any order
+        trial = trial.having(num_workers=0)
+    trial = trial.having(num_workers=min(trial.workers, 1)) if _IS_OLD_LOADER else trial
+    # MONAI has no `device_transform`, and so no seeds for one.
+    exact = _Comparison(trial, same_seeds=trial.device_transform is not None).changed(without_mixing, _without_field)
+    _report_values(report, "values", exact)
+    if report.passed and any(_is_gated(_without_field(step)) for step in trial.all_steps):
+        try:  # a few batches may never meet a step with prob=0.1
+            _report_values(report, "prob=1", exact.changed(_always_firing))
+        except ChainError as error:
+            report.add("prob=1", f"not compared, as stock MONAI fails when every step fires: {error}")
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """Both loaders, on the trial's chains as they are after some changes.
 
     Attributes:
-        offset: the number of the first of `steps` in the user's chain.
-        artefacts: if set, MONAI's known ones are taken out of its side, and those that it meets are added here.
-        notes: what else the user should know of the comparison.
+        changes: each is applied to every step, however deeply nested.
+        length: how many of `steps` are kept.
+        same_seeds: whether we seed the steps, in place of the loaders.
+        artefacts: if set, MONAI's known ones are taken out of its side, and each that it meets leaves a file here.
     """
 
-    offset: int = 0
-    artefacts: set[str] | None = None
-    notes: list[str] = field(default_factory=list)
+    trial: Trial
+    changes: tuple[Callable[[Step], Step], ...] = ()
+    length: int | None = None
+    same_seeds: bool = False
+    artefacts: Path | None = None
 
     @property
-    @abstractmethod
-    def steps(self) -> Sequence[Step]:
-        """Those that are compared."""
+    def steps(self) -> list[Step]:
+        return [step for chain in self.trial.all_chains for step in _steps_of(chain)]
 
-    @abstractmethod
-    def changed(self, change: Callable[[Step], Step]) -> Comparison:
-        """With `change` applied to every step, however deeply nested."""
+    def changed(self, *changes: Callable[[Step], Step]) -> _Comparison:
+        return replace(self, changes=(*self.changes, *changes))
 
-    @abstractmethod
-    def prefix(self, length: int) -> Comparison:
-        """With only so many of the steps."""
-
-    @abstractmethod
-    def apart(self) -> Comparison:
-        """With each sample collated on its own, so that their sizes may differ."""
-
-    @abstractmethod
     def differences(self) -> list[Difference]:
         """The worst difference for each entry of a batch. Raises `ChainError` if stock MONAI fails."""
+        if not (want := self._stock_batches()):
+            raise ChainError("there is no batch to check: the dataset is empty")
+        with self.trial.copied(self._edit, arrays=True) as ours, ours.isolated(), self._old_seeding_off():
+            ours = self._starting_with(ours, [])
+            with ours.ours(ours.tasks(len(ours.batches))) as loader:
+                got = self._read(ours, loader, [])
+        # The random steps' ties come first, as moving those of `Spacing` would move every label crop after it.
+        tied = (self._stock_batches(kind, signs) for kind in (RandomizableTrait, Transform) for signs in TIE_DIRECTIONS)
+        found = [replace(one, path=one.path[1:]) for one in compare(got, want, tied)]
+        ranked = sorted(found, key=lambda one: (one.problem is not None, one.largest))
+        return sorted({one.name: one for one in ranked}.values(), key=lambda one: one.name)
+
+    def _old_seeding_off(self) -> AbstractContextManager[Any]:
+        is_needed = _IS_OLD_LOADER and self.same_seeds
+        return mock.patch("monai_gpu.data.datasets.seeding.Seeder.seed") if is_needed else nullcontext()
+
+    def _edit(self, original: Any) -> Any:
+        chain = original
+        if self.length is not None:
+            before = itertools.takewhile(lambda one: one is not original, self.trial.all_chains)
+            kept = _steps_of(chain)[: max(self.length - sum(len(_steps_of(one)) for one in before), 0)]
+            chain = with_steps(chain, kept) if is_plain(chain) else chain if kept else Compose()
+        for change in self.changes:
+            chain = map_steps(chain, change)
+        if isinstance(chain, Compose):  # `map_steps` has made it ours
+            chain.lazy = False
+        return chain
+
+    def _stock_batches(self, tied: type | None = None, signs: Sequence[int] = ()) -> list[Any]:
+        """With the ties moved in the steps of the class `tied`."""
+        with self.trial.as_stock(self._edit, arrays=True) as stock, stock.isolated(), stock.naming_failures():
+            setup: list[Callable[[], None]] = []
+            if self.artefacts is not None:
+                note = partial(_leave_note, self.artefacts)
+                setup += [partial(remove_artefacts, chain, note) for chain in stock.all_chains]
+            if tied is not None:
+                steps = [step for step in stock.all_steps if isinstance(step, tied) and isinstance(step, Transform)]
+                setup.append(partial(_move_ties, steps, signs))
+            stock = self._starting_with(stock, setup)
+            return self._read(stock, stock.stock(stock.tasks(len(stock.batches))), setup)
+
+    def _starting_with(self, trial: Trial, setup: list[Callable[[], None]]) -> Trial:
+        """With workers that call `setup`, after the user's `worker_init_fn`."""
+        if self.same_seeds:
+            setup = [partial(_seed_steps, None, trial.device_transform, trial.seed), *setup]
+        first = trial.arguments.get("worker_init_fn", md.worker_init_fn)
+        return trial.having(worker_init_fn=partial(_start_worker, first, setup)) if setup and trial.workers else trial
+
+    def _read(self, trial: Trial, loader: Iterable[Any], setup: list[Callable[[], None]]) -> list[Any]:
+        if self.same_seeds:
+            _seed_steps(trial.dataset, trial.device_transform, trial.seed)
+        for function in () if trial.workers else setup:
+            function()
+        return [copy.deepcopy(batch) for batch in itertools.islice(loader, len(trial.batches))]  # one may be refilled
 
 
-def worst(found: Iterable[Difference]) -> list[Difference]:
-    """One difference for each entry."""
-    ranked = sorted(found, key=lambda difference: (difference.problem is not None, difference.largest))
-    return sorted({one.name: one for one in ranked}.values(), key=lambda one: one.name)
+def _steps_of(chain: Any) -> Sequence[Step]:
+    return chain.transforms if is_plain(chain) else [chain]
 
 
-def without_mixing(step: Step) -> Step:
-    return Compose() if is_mixing(step) else step
+def _start_worker(first: Callable[[int], None], setup: list[Callable[[], None]], worker: int) -> None:
+    first(worker)
+    for function in setup:
+        function()
 
 
-def report_parity(report: Report, comparison: Comparison) -> None:
-    """Compare what can be compared, and say what cannot."""
-    steps = [leaf for step in comparison.steps for leaf in leaves(step)]
-    for note in dict.fromkeys(filter(None, map(_note_on, steps))):
-        report.add("note", note)
-    exact = comparison.changed(without_mixing).changed(_without_field)
-    try:
-        _report_values(report, "values", exact)
-        if report.passed and any(_is_gated(_without_field(step)) for step in steps):
-            _report_rare_steps(report, exact)
-    except ChainError:
-        raise
-    except Exception as error:
-        report_crash(report, error)
-    for note in comparison.notes:
-        report.add("note", note)
+def _seed_steps(dataset: Any, device_transform: Compose | None, seed: int) -> None:
+    """Seed each NumPy generator of a transform or dataset in place. Without `dataset`, it is that of this worker."""
+    worker: Any = get_worker_info()
+    for root, part in enumerate([worker.dataset if dataset is None else dataset, device_transform]):
+        owners = [one for one in reach(part) if isinstance(one, Transform | Randomizable) and not is_plain(one)]
+        for number, owner in enumerate(owners):
+            entropy = [seed, 0 if dataset is not None else worker.id, root, number]
+            for value in vars(owner).values():
+                if isinstance(value, np.random.RandomState):
+                    value.seed(entropy)
+                elif isinstance(value, np.random.Generator):
+                    value.bit_generator.state = type(value.bit_generator)(entropy).state
 
 
-def report_crash(report: Report, error: Exception) -> None:
-    report.add("values", f"monai_gpu fails where stock MONAI does not: {one_line(error)}", False)
+def _move_ties(steps: list[Transform], signs: Sequence[int]) -> None:
+    for step in {id(step): step for step in steps}.values():
+        run_under(step, MovedTies(signs))
+
+
+def _leave_note(folder: Path, text: str) -> None:
+    (folder / str(zlib.crc32(text.encode()))).write_text(text, "utf-8")
 
 
 def _note_on(step: Step) -> str | None:
@@ -105,6 +191,10 @@ def _note_on(step: Step) -> str | None:
     return None
 
 
+def without_mixing(step: Step) -> Step:
+    return Compose() if is_mixing(step) else step
+
+
 def _without_field(step: Step) -> Step:
     return _with_prob(step, 0.0) if draws_dense_field(step) else step  # it may still crop or convert
 
@@ -113,7 +203,7 @@ def _is_gated(step: Step) -> bool:
     return isinstance(step, RandomizableTransform) and 0 < getattr(step, "prob", 1) < 1
 
 
-def always_fire(step: Step) -> Step:
+def _always_firing(step: Step) -> Step:
     return _with_prob(step, 1.0) if _is_gated(step) else step
 
 
@@ -123,21 +213,37 @@ def _with_prob(step: Any, prob: float) -> Step:
     return twin
 
 
-def has_problem(differences: Iterable[Difference]) -> bool:
+def _has_problem(differences: Iterable[Difference]) -> bool:
     return any(difference.problem for difference in differences)
 
 
-def _report_values(report: Report, topic: str, comparison: Comparison) -> None:
-    differences = comparison.differences()
-    if has_problem(differences):
-        corrected = replace(comparison, artefacts=set())
-        remaining = corrected.differences()
-        for artefact in sorted(corrected.artefacts or ()):
-            comparison, differences = corrected, remaining
-            report.add("artefact", f"{artefact}\nThis known artefact is taken out of MONAI's side below.")
+def _attempts(comparison: _Comparison) -> Iterator[tuple[_Comparison, str | None]]:
+    """The comparison with ever more of the known differences taken out, each with what the user should know of it."""
+
+    def without_artefacts(one: _Comparison) -> _Comparison:
+        return replace(one, artefacts=Path(tempfile.mkdtemp(dir=one.trial.scratch)))
+
+    trial, seeded = comparison.trial, replace(comparison, same_seeds=True)
+    yield comparison, None
+    yield without_artefacts(comparison), None
+    if not comparison.same_seeds:
+        yield without_artefacts(seeded), _SAME_SEEDS
+    has_boundary = trial.device_transform is not None or any(isinstance(step, Boundary) for step in trial.all_steps)
+    if has_boundary and trial.workers and not trial.least_workers:
+        yield without_artefacts(replace(seeded, trial=trial.having(num_workers=0))), _NO_WORKERS
+
+
+def _report_values(report: Report, topic: str, comparison: _Comparison) -> None:
+    for attempt, note in _attempts(comparison):
+        if not _has_problem(differences := attempt.differences()):
+            if note is not None and all(line.text != note for line in report.lines):
+                report.add("note", note)
+            break
+    for file in sorted(attempt.artefacts.iterdir()) if attempt.artefacts else ():
+        report.add("artefact", f"{file.read_text('utf-8')}\nThis known artefact is taken out of MONAI's side below.")
     if not differences:
-        raise ChainError("the chain gives no tensor or array, so there is nothing to compare")
-    if topic != "values" and not has_problem(differences):
+        raise ChainError("the chain gives no tensor or array, so there is nothing to compare; start with LoadImaged")
+    if topic != "values" and not _has_problem(differences):
         report.add(topic, "also equal when every random step fires", True)
         return
     # A chain that keeps its metadata under keys of its own has dozens of tiny entries.
@@ -146,44 +252,36 @@ def _report_values(report: Report, topic: str, comparison: Comparison) -> None:
         report.add(topic, str(difference), difference.problem is None)
     if len(shown) < len(differences):
         report.add(topic, f"identical entries: {len(differences) - len(shown)}", True)
-    if has_problem(differences):
-        report.add("cause", _first_to_differ(comparison))
+    if _has_problem(differences):
+        report.add("cause", _first_to_differ(attempt))
 
 
-def _report_rare_steps(report: Report, comparison: Comparison) -> None:
-    """A few batches may never meet a step with ``prob=0.1``, so compare again with every step firing."""
-    try:
-        _report_values(report, "prob=1", comparison.changed(always_fire))
-    except ChainError as error:
-        report.add("prob=1", f"not compared, as stock MONAI fails when every step fires: {error}")
+def _collate_apart(samples: Any) -> list[Any]:
+    return [md.list_data_collate([sample]) for sample in samples]
 
 
-def _differs(prefix: Comparison) -> bool:
-    """Sizes may differ until a later crop, of which MONAI would log the voxels."""
-    logger = logging.getLogger("dev_collate")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        for attempt in prefix, prefix.apart():
+def _differs(prefix: _Comparison) -> bool:
+    """Sizes may differ until a later crop. MONAI then fails to collate, and would log the voxels."""
+    with mock.patch.object(logging.getLogger("dev_collate"), "disabled", True):
+        for trial in prefix.trial, prefix.trial.having(collate_fn=_collate_apart):
             with suppress(ChainError):
-                return has_problem(attempt.differences())
-        return False
-    finally:
-        logger.disabled = was_disabled
+                return _has_problem(replace(prefix, trial=trial).differences())
+    return False
 
 
-def _first_to_differ(comparison: Comparison) -> str:
-    for length in range(len(comparison.steps) + 1):
-        if not _differs(comparison.prefix(length)):
-            continue
-        if not length:
-            return "The results differ without any step, so the dataset or collate_fn has draws that no seed reaches."
-        step = comparison.steps[length - 1]
-        place = f"The results part at step {comparison.offset + length - 1}, {name_step(step, with_keys=False)}."
-        if any(has_users_lowering(leaf) or type(leaf) in PARENTS for leaf in leaves(step)):
-            return f"{place} What `extend` was told may not be what its own code does:\ntry `extend.assert_same` on it."
-        return (
-            f"{place} If it is your own, it may keep state or draw from a generator\n"
-            "that `set_random_state` does not reach. If it is "
-            f"MONAI's, this is a fault in monai_gpu: please report it.{known_cause(step)}"
-        )
-    return "The difference did not come back on a second run, so some step draws from an unseeded generator."
+def _first_to_differ(comparison: _Comparison) -> str:
+    lengths = range(len(comparison.steps) + 1)
+    length = next((length for length in lengths if _differs(replace(comparison, length=length))), None)
+    if length is None:
+        return "The difference did not come back on a second run, so some step draws from an unseeded generator."
+    if not length:
+        return "The results differ without any step, so the dataset or collate_fn has draws that no seed reaches."
+    step = comparison.steps[length - 1]
+    place = f"The results part at step {length - 1}, {name_step(step, with_keys=False)}."
+    if any(has_users_lowering(leaf) or type(leaf) in PARENTS for leaf in leaves(step)):
+        return f"{place} What `extend` was told may not be what its own code does:\ntry `extend.assert_same` on it."
+    return (
+        f"{place} If it is your own, it may keep state or draw from a generator\n"
+        "that `set_random_state` does not reach. If it is "
+        f"MONAI's, this is a fault in monai_gpu: please report it.{known_cause(step)}"
+    )

@@ -13,12 +13,13 @@ import torch
 from monai.transforms import Compose
 from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
+from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.checks.chains import place_boundaries, with_steps
 from monai_gpu.checks.copies import Copier
-from monai_gpu.checks.errors import ChainError
-from monai_gpu.checks.seeding import kept_generators
-from monai_gpu.checks.trials import OF_WORKERS, OPTIONS, Trial, copy_budget
+from monai_gpu.checks.errors import ChainError, one_line
+from monai_gpu.checks.trials import OF_WORKERS, OPTIONS, Trial, copy_budget, seeded
+from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.datasets.members import datasets_in
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.tracing.clone import clone_chain
@@ -46,7 +47,7 @@ def make_trial(
 
     copier = Copier(scratch, copy_budget())
     private = copier.dataset(dataset, () if is_stream else itertools.chain(*batches))
-    is_ours = isinstance(loader, ThreadDataLoader)
+    is_ours = isinstance(loader, DataLoader | ThreadDataLoader)
     options = {name: getattr(loader, name) for name in OPTIONS if is_ours}
     if options.get("device_cache") and length:  # the same share of the items is to fit
         share = min(len(batches) / length, 1)
@@ -65,6 +66,13 @@ def make_trial(
         private, copier.chains, batches, length, batch_size, arguments, options, steps, device, seed, scratch,
         int(copier.shares_arrays),
     )  # fmt: skip
+    try:
+        for chain in trial.all_chains:
+            check_limits(chain)
+        with trial.copied() as twin, twin.isolated():
+            twin.ours([]).close()
+    except (ValueError, TypeError) as error:
+        raise ChainError(one_line(error)) from error
     trial.fill(on_disk=False)
     return trial
 
@@ -86,7 +94,7 @@ def _draw_batches(
         sampler = copier.whole(loader.batch_sampler)
     else:
         sampler = BatchSampler(sampler, batch_size or 1, loader.drop_last)
-    with kept_generators(sampler, seed):
+    with seeded(seed, sampler):
         epoch = [list(batch) for batch in itertools.islice(sampler, _MOST_DRAWN)]
     if not epoch:
         raise ChainError("there is no batch to check: the dataset is empty, or drop_last leaves nothing of it")

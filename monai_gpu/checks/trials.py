@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import copy
 import itertools
+import random
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import monai.data as md
+import numpy as np
 import torch
 from monai.transforms import Compose, apply_transform
 from torch.utils.data import IterableDataset
 
-from monai_gpu.checks.chains import as_monais, describe_item, leaves, map_steps, run_steps, with_steps
+from monai_gpu.batch.single.compose import fusing
+from monai_gpu.batch.steps import is_plain
+from monai_gpu.checks.chains import as_monais, describe_item, leaves, map_steps, run_steps
 from monai_gpu.checks.copies import Copier, Edit, unchanged
 from monai_gpu.checks.errors import OutOfTimeError, stock_failure
-from monai_gpu.checks.seeding import kept_generators
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.datasets.members import datasets_in, head_of, locate_all, record_of
-from monai_gpu.data.datasets.seeding import draw_epoch_seed
-from monai_gpu.data.datasets.split import SplitDataset
-from monai_gpu.data.device.tail import tails_for
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary, defer_copies
+from monai_gpu.utils.generators import generators_kept
 from monai_gpu.utils.memory import free_host_bytes
 
 OF_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers", "in_order")
@@ -47,7 +49,7 @@ class Trial:
         arguments: those that both loaders take, with `num_workers`.
         options: those that only ours takes.
         device_transform: ours runs it on the device, and MONAI's on each item before collating.
-        least_workers: 1 if the dataset shares arrays with the user's, so that MONAI must run in another process.
+        least_workers: 1 if the dataset shares arrays with the user's, so that it must be read in another process.
     """
 
     dataset: Any
@@ -103,7 +105,7 @@ class Trial:
 
     def isolated(self) -> AbstractContextManager[None]:
         """Seed the global generators, and afterwards put them back, with all others that the loaders can reach."""
-        return kept_generators([self.dataset, self.device_transform, self.arguments], self.seed)
+        return seeded(self.seed, self.dataset, self.device_transform, self.arguments)
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
@@ -128,15 +130,13 @@ class Trial:
         if any(
             any(item is None for item in one._cache) if isinstance(one, md.CacheDataset) else on_disk for one in caches
         ):
-            with self.isolated(), defer_copies():
-                fused = SplitDataset(self.dataset).dataset
+            with self.isolated(), defer_copies(), ExitStack() as stack:
+                for one in caches:
+                    if is_plain(one.transform):
+                        stack.enter_context(mock.patch.object(one, "transform", fusing(one.transform)))
                 for index in self.indices:
                     with suppress(Exception):  # the comparison reports what fails
-                        fused[index]
-
-    def epoch_seed(self) -> int:
-        """What both loaders draw."""
-        return draw_epoch_seed(torch.Generator().manual_seed(self.seed))
+                        self.dataset[index]
 
     def ours(self, tasks: list[Any]) -> DataLoader:
         arguments = self._arguments(tasks) | self.options
@@ -145,10 +145,8 @@ class Trial:
     def stock(self, tasks: list[Any]) -> md.DataLoader:
         arguments = self._arguments(tasks)
         if self.device_transform is not None:
-            (tail,) = tails_for(SplitDataset(self.dataset), self.device_transform, "cpu")
-            tail.seed_epoch(self.epoch_seed())
-            finish = partial(_finish, with_steps(self.device_transform, tail.steps), self.batch_size is not None)
-            arguments["collate_fn"] = partial(finish, arguments["collate_fn"])
+            is_batch = self.batch_size is not None
+            arguments["collate_fn"] = partial(_finish, self.device_transform, is_batch, arguments["collate_fn"])
         if self.options["use_thread_workers"] and self.workers:
             return md.ThreadDataLoader(self.dataset, use_thread_workers=True, **arguments)
         return md.DataLoader(self.dataset, **arguments)
@@ -164,6 +162,17 @@ class Trial:
         if self.is_stream:
             return arguments | {"batch_size": self.batch_size}
         return arguments | ({"batch_sampler": tasks} if self.batch_size else {"sampler": tasks, "batch_size": None})
+
+
+@contextmanager
+def seeded(seed: int, *roots: Any) -> Iterator[None]:
+    """Seed the global generators for the block. They, and all that `roots` reach, are put back afterwards."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with generators_kept(*roots), torch.random.fork_rng(gpus):
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _on_host(step: Any) -> Any:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
@@ -12,7 +14,7 @@ import torch
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.inputs import Samples
-from monai_gpu.checks.compare import compare
+from monai_gpu.checks.compare import compare, with_ties_moved
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import draws_dense_field, kind_of
 from monai_gpu.transforms.device import copy_to_device
@@ -24,8 +26,9 @@ def assert_same(
 ) -> None:
     """Raise an `AssertionError` unless `transform` is fused and gives for `samples` what its own code does.
 
-    Values, dtypes, shapes, affines and history must agree, within the tolerance of MONAI's transforms. A random
-    transform is tried with its own `prob` and with 1. Neither `transform` nor `samples` is changed.
+    Values, dtypes, shapes, affines and history must agree. Values may differ by 0.1% of their range, and whole
+    numbers not at all, except at a tie between two nearest neighbours. A random transform is tried with its own `prob`
+    and with 1. Neither `transform` nor `samples` is changed.
 
     Args:
         transform: an instance of the class that was declared.
@@ -50,6 +53,14 @@ def _seeded(transform: Any, prob: float | None, seed: int) -> mt.Compose:
     return mt.Compose([twin]).set_random_state(seed)
 
 
+def _run(chain: mt.Compose, samples: list[Any]) -> list[Any]:
+    return [chain(copy.deepcopy(sample)) for sample in samples]
+
+
+def _on_a_copy(chain: mt.Compose, samples: list[Any]) -> list[Any]:
+    return _run(clone_chain(chain), samples)
+
+
 def _problems(own: mt.Compose, samples: list[Any], device: str | torch.device) -> Iterator[str]:
     fused, reasons = clone_chain(own), []
     (transform,) = fused.transforms
@@ -57,15 +68,17 @@ def _problems(own: mt.Compose, samples: list[Any], device: str | torch.device) -
     if is_dense:  # its fused form draws other numbers, so it is the parent's code that must agree
         transform.__class__ = kind_of(transform)
     for _ in range(2):  # a draw too many or too few shows in the next batch
-        want = [own(copy.deepcopy(sample)) for sample in samples]
+        tied = with_ties_moved(partial(_on_a_copy, clone_chain(own), samples))
+        want = _run(own, samples)
         if is_dense:
-            got = [fused(copy.deepcopy(sample)) for sample in samples]
+            got = _run(fused, samples)
         else:
             engine = Engine(Options())
             engine.tracer.watch = lambda _, reason: reasons.append(reason)
             engine.trace(Chain(fused), Samples.of(copy_to_device(samples, device), True))
             got = engine.collate(list)
         yield from (f"does not run, because {reason}" for reason in reasons if reason)
-        for difference in compare(got, want, "samples"):
+        for difference in compare(got, want, tied):
             if difference.problem:
-                yield f"differs from its own code: {difference}"
+                named = replace(difference, path=("samples", *difference.path))
+                yield f"differs from its own code: {named}"

@@ -10,7 +10,7 @@ import torch
 from monai_gpu import BatchCompose
 from monai_gpu.bench import workloads
 from monai_gpu.bench.outline import plain
-from monai_gpu.checks.compare import compare
+from monai_gpu.checks.compare import compare, with_ties_moved
 from monai_gpu.core.ops import Cast, Code, Filter, Measure, Measured, Padding, Pointwise, Statistic, Taps
 from monai_gpu.core.views import View
 from monai_gpu.tracing.registry import draws_dense_field
@@ -149,6 +149,9 @@ def test_real_chains_equal_monai(triton_engine, use_lean, watched, name):
     ours, stock = ([step for step in workload.stock() if not draws_dense_field(step)] for _ in range(2))
     batcher = BatchCompose(ours, strict=True, backend="triton").set_random_state(0)
     got = plain(batcher(workload.samples(triton_engine.device)[:4]))
-    want = plain(stock_batch(mt.Compose(stock).set_random_state(0), samples))
-    assert [str(one) for one in compare({key: item.cpu() for key, item in got.items()}, want) if one.problem] == []
+
+    def want():
+        return plain(stock_batch(mt.Compose(stock).set_random_state(0), samples))
+
+    assert [str(one) for one in compare(got, want(), with_ties_moved(want)) if one.problem] == []
     assert {bool(one.lean) for one in watched if one.variant.method != "reduction"} == {True}

@@ -15,7 +15,7 @@ from monai_gpu.bench import copies, epochs, host, huge, machine, peak, race, tim
 from monai_gpu.bench.outline import Chance, Contender, Outline, plain
 from monai_gpu.bench.peers import PEERS, is_usable
 from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.checks.compare import compare
+from monai_gpu.checks.compare import compare, with_ties_moved
 from monai_gpu.cli import bench as command
 from monai_gpu.cli.main import main
 from monai_gpu.tracing.registry import draws_dense_field
@@ -119,9 +119,15 @@ def test_we_are_timed_on_monais_result(name):
         for make in (workload.own or workload.stock, workload.stock)
     )
     got = plain(BatchCompose(ours, strict=True).set_random_state(0)(samples))
-    want = plain(stock_batch(mt.Compose(stock).set_random_state(0), samples))
+
+    def run_stock():
+        return plain(stock_batch(mt.Compose(stock).set_random_state(0), samples))
+
+    want = run_stock()
     assert got["image"].shape[2:] == workload.outline.size
-    differences = compare({key: item.to(want[key].dtype) for key, item in got.items()}, want)
+    differences = compare(
+        {key: item.to(want[key].dtype) for key, item in got.items()}, want, with_ties_moved(run_stock)
+    )
     assert [str(one) for one in differences if one.problem] == []
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from monai_gpu import CopyToDeviced, check
+from monai_gpu import CopyToDeviced, check, extend
 from monai_gpu.checks import advice, changes, timing
 from monai_gpu.checks.errors import OutOfTimeError
 from monai_gpu.checks.sampling import make_trial
@@ -119,6 +119,23 @@ def test_a_cache_is_timed_with_only_the_trials_items_in_it(tmp_path):
     with next(change for text, change in found.items() if "CacheDataset" in text).applied() as trial:
         trial.fill()
         assert [sum(item is not None for item in one._cache) for one in members(trial.dataset)] == [2, 2]
+
+
+class Fusedd(Slow):
+    pass
+
+
+@extend.as_parent
+class Mirrord(mt.Flipd):
+    pass
+
+
+extend.lowering(Fusedd)(lambda transform, images: None)
+
+
+def test_only_a_step_that_runs_on_each_sample_is_said_to(tmp_path):
+    found = offered(md.Dataset(items(), steps(Fusedd("image"), Mirrord("image"), Slow("image"))), tmp_path)
+    assert [text.split()[4] for text in found if "each sample" in text] == ["Slow"]
 
 
 def test_no_cache_is_offered_that_would_freeze_a_draw(tmp_path):

@@ -6,11 +6,13 @@ import monai.transforms as mt
 import numpy as np
 import pytest
 import torch
+from monai.data import Dataset
 
-from monai_gpu import BatchCompose, Compose, CopyToDeviced, check
+from monai_gpu import BatchCompose, Compose, CopyToDeviced, check, extend
 from monai_gpu.backends import selftest, torch_backend
-from monai_gpu.checks import ordering
+from monai_gpu.checks import advice, ordering
 from monai_gpu.checks.errors import ChainError
+from monai_gpu.checks.sampling import make_trial
 from tests.data.simulated_cuda import simulated_gpu
 
 CPU = torch.device("cpu")
@@ -60,7 +62,7 @@ def test_names_the_step_at_which_results_part():
 def test_finds_a_fault_in_a_step_that_rarely_fires():
     rare = mt.RandLambdad("image", add_call_count(), prob=1e-9)
     report = check([rare], items())
-    assert [line.topic for line in report.lines if line.passed is False] == ["prob=1"]
+    assert [line.topic for line in report.lines if line.passed is False] == ["prob=1", "batches"]
 
 
 def blobs(shape):
@@ -120,10 +122,11 @@ def test_names_monais_artefacts_and_passes(steps, data, text):
     assert text in said(report, "artefact")
 
 
-def test_the_stock_side_of_our_compose_is_monais(monkeypatch):
+def test_the_stock_side_of_our_compose_is_monais(tmp_path):
     chain = Compose([mt.RandFlipd("image"), mt.OneOf([Compose([mt.ShiftIntensityd("image", 1.0)])])])
-    monkeypatch.setattr(Compose, "__call__", None)
-    assert check(chain, items())
+    with make_trial(Dataset(items(), chain), "cpu", None, None, 1, 0, tmp_path).as_stock() as stock:
+        (chain,) = stock.chains
+    assert type(chain) is type(chain.transforms[1].transforms[0]) is mt.Compose
 
 
 def test_an_artefact_hides_no_other_difference():
@@ -140,23 +143,36 @@ def test_names_no_artefact_where_there_is_none():
     assert not said(report, "artefact")
 
 
-def test_a_crash_on_our_side_is_a_failure(monkeypatch):
-    monkeypatch.setattr(BatchCompose, "__call__", lambda self, samples: 1 / 0)
-    report = check([mt.RandFlipd("image")], items())
+def test_a_crash_on_our_side_is_a_failure():
+    @extend.lowering(Crashd := type("Crashd", (Keepd,), {}))
+    def crash(transform, images):
+        raise ZeroDivisionError("by zero")
+
+    report = check([CopyToDeviced("image"), Crashd("image")], items())
     assert not report
-    assert "division by zero" in said(report, "values")
+    assert "by zero" in said(report, "values")
 
 
-def test_finds_a_write_to_the_input(monkeypatch):
-    run = BatchCompose.__call__
+class Keepd(mt.MapTransform):
+    def __call__(self, data):
+        return dict(data)
 
-    def spoil(self, samples):
-        batch = run(self, samples)
-        samples[0]["image"] += 1
-        return batch
 
-    monkeypatch.setattr(BatchCompose, "__call__", spoil)
-    assert "input: was modified" in said(check([mt.RandFlipd("image")], items()), "values")
+class LoseLesiond(Keepd):
+    """Its fused form erases class 1."""
+
+
+extend.lowering(LoseLesiond)(lambda _, images: [image.replace(1, 1, 0) for image in images])
+
+
+def test_a_lost_lesion_is_a_difference_however_small():
+    label = torch.zeros(1, 40, 40, 40)
+    label[0, 20, 20, 20:22] = 1
+    report = check([CopyToDeviced("label"), LoseLesiond("label")], [{"label": label}], batches=1)
+    assert "4 of 128000 voxels differ, at no tie" in said(report, "values")
+    assert "step 1, LoseLesiond" in said(report, "cause")
+    with pytest.raises(AssertionError, match="2 of 64000 voxels differ, at no tie"):
+        extend.assert_same(LoseLesiond("label"), [{"label": label}])
 
 
 def test_leaves_out_dense_fields_wherever_they_are_and_says_so():
@@ -170,11 +186,13 @@ def test_a_step_that_draws_from_a_global_generator_gets_the_same_draws():
     assert check([mt.RandFlipd("image"), mt.Lambdad("image", lambda image: image + np.random.rand())], items())
 
 
-def test_compares_nested_chains_from_their_first_random_step():
+def test_caches_nested_chains_up_to_their_first_random_step():
     inner = mt.Compose([mt.NormalizeIntensityd("image"), mt.RandSpatialCropd("image", 4)])
     plan = said(check([mt.ScaleIntensityd("image"), inner], items((8, 8), (9, 7))), "plan")
-    assert "RandSpatialCropd" in plan
-    assert "Intensityd" not in plan
+    assert [line.split("(")[0].strip() for line in plan.splitlines() if "[cached]" in line] == [
+        "ScaleIntensityd",
+        "NormalizeIntensityd",
+    ]
 
 
 def test_takes_the_steps_of_a_batch_compose():
@@ -209,10 +227,11 @@ def test_a_chain_that_stock_monai_cannot_run_is_an_error(chain, data, message):
         check(chain, data)
 
 
-def test_a_stock_failure_that_only_the_timing_meets_is_not_put_down_to_us():
-    calls = itertools.count()
-    tiring = mt.Lambdad("image", lambda image: image if next(calls) < 4 else 1 / 0)
-    with pytest.raises(ChainError, match=r"stock MONAI cannot .*division by zero"):
+def test_a_stock_failure_that_only_the_timing_meets_is_not_put_down_to_us(monkeypatch):
+    timed, time_loader = [], advice.time_loader
+    monkeypatch.setattr(advice, "time_loader", lambda *args, **more: timed.append(1) or time_loader(*args, **more))
+    tiring = mt.Lambdad("image", lambda image: 1 / 0 if timed else image)
+    with pytest.raises(ChainError, match=r"step 1, Lambdad, fails on it: division by zero"):
         check([CopyToDeviced("image"), tiring], items(), batches=1)
 
 

@@ -19,13 +19,17 @@ def changed(tensor, count, by):
     [
         (IMAGE + 0.009, IMAGE, None),
         (IMAGE + 0.011, IMAGE, "100.00% of voxels differ"),
-        (changed(LABEL, 10, 1), LABEL, None),
+        (changed(LABEL, 10, 1), LABEL, "10 of 10000 voxels differ, at no tie"),
         (changed(LABEL, 11, 1), LABEL, "0.11% of voxels differ"),
-        (changed(LABEL, 1, 0.5), LABEL, "whole numbers were blended"),
+        (changed(LABEL, 1, 0.5), LABEL, "1 of 10000 voxels differ, at no tie"),
+        (changed(IMAGE, 1, 5), IMAGE, "1 of 10000 voxels differ, at no tie"),
         (changed(IMAGE, 1, torch.nan), changed(IMAGE, 1, torch.nan), None),
-        (changed(IMAGE, 1, torch.nan), IMAGE, "has NaNs or infinities in other places"),
-        (changed(IMAGE, 1, torch.nan), changed(IMAGE, 1, torch.inf), "has NaNs or infinities in other places"),
-        (changed(IMAGE + 1, 1, torch.inf), changed(IMAGE, 1, torch.inf), "100.00% of voxels differ"),
+        (changed(IMAGE, 1, torch.nan), IMAGE, "1 of 10000 voxels differ, at no tie"),
+        (changed(IMAGE, 1, torch.nan), changed(IMAGE, 1, torch.inf), "1 of 10000 voxels differ, at no tie"),
+        (IMAGE + 2j, IMAGE + 1j, "100.00% of voxels differ"),
+        (IMAGE.numpy() + 0.009, IMAGE.numpy(), None),
+        (IMAGE.numpy(), IMAGE, "is a ndarray, not a Tensor"),
+        (changed(IMAGE + 1, 1, torch.inf), changed(IMAGE, 1, torch.inf), "99.99% of voxels differ"),
         (IMAGE.double(), IMAGE, "is (1, 100, 100) torch.float64, not (1, 100, 100) torch.float32"),
         (IMAGE, MetaTensor(IMAGE), "has no affine for each sample"),
         (MetaTensor(IMAGE, affine=2 * torch.eye(4)), MetaTensor(IMAGE), "has another affine"),
@@ -42,6 +46,15 @@ def changed(tensor, count, by):
 )
 def test_tolerance(got, want, problem):
     assert [difference.problem for difference in compare({"x": got}, {"x": want})] == [problem]
+
+
+def test_a_tie_excuses_only_the_value_that_its_other_side_has():
+    tied = [changed(LABEL, 1, 1), changed(LABEL, 2, 2), None]
+    got = changed(changed(LABEL, 2, 2), 1, -1)
+    remaining = iter(tied)
+    (difference,) = compare(got, LABEL, remaining)
+    assert (difference.problem, difference.ties, list(remaining)) == (None, 2, [None])
+    assert compare(changed(LABEL, 2, 1), LABEL, tied)[0].problem == "1 of 10000 voxels differ, at no tie"
 
 
 def test_reports_the_largest_difference():

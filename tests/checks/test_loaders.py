@@ -15,8 +15,13 @@ from torch.utils import data as td
 import monai_gpu
 from monai_gpu import CopyToDeviced, check, extend
 from monai_gpu.backends import torch_backend
-from monai_gpu.checks import advice, seeding, timing, trials
+from monai_gpu.checks import advice, timing, trials
+from monai_gpu.checks.artefacts import run_under
+from monai_gpu.checks.compare import MovedTies
 from monai_gpu.checks.errors import ChainError
+from monai_gpu.checks.parity import report_parity
+from monai_gpu.checks.report import Report
+from monai_gpu.checks.sampling import make_trial
 from monai_gpu.checks.timing import Timing
 from tests.checks.test_check import CONSTANT, add_call_count, items, said
 from tests.data.simulated_cuda import simulated_gpu
@@ -61,6 +66,10 @@ class Drawn(md.Dataset, mt.Randomizable):
     """Like `DecathlonDataset`, whose chain MONAI never seeds."""
 
 
+def add_global_draw(image):
+    return image + np.random.rand()
+
+
 def as_list(batch):
     return [item["image"] for item in batch]
 
@@ -96,13 +105,43 @@ def test_passes_on_any_dataset_or_loader(name):
 
 
 @pytest.mark.usefixtures("untimed")
-@pytest.mark.parametrize(("more", "is_reduced"), [((), True), ((CopyToDeviced("image"),), False)])
-def test_compares_with_the_same_workers_where_the_draws_allow(more, is_reduced):
-    steps = mt.Compose([*chain().transforms, *more])
+@pytest.mark.parametrize("more", [(), (CopyToDeviced("image"),)])
+def test_compares_with_the_users_workers(more):
+    steps = mt.Compose([*more, *chain().transforms])
     report = check(md.DataLoader(md.Dataset(items(*FOUR), steps), num_workers=2), batches=2, seconds=0)
     assert report, report
     assert "num_workers=2" in said(report, "data")
-    assert ("one worker" in said(report, "note")) == is_reduced
+    assert not said(report, "note")
+
+
+@pytest.mark.usefixtures("untimed")
+def test_a_global_generator_after_the_boundary_is_compared_without_workers():
+    steps = [CopyToDeviced("image"), mt.Lambdad("image", add_global_draw)]
+    report = check(md.Dataset(items(), steps), num_workers=1, batches=1, seconds=0)
+    assert report, report
+    assert "Compared without workers" in said(report, "note")
+
+
+@pytest.mark.usefixtures("untimed")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_voxels_at_ties_may_differ_also_after_a_resampling_and_a_label_crop(workers, monkeypatch, tmp_path):
+    """Our side is MONAI's with the rotation's ties moved, as real ones are too rare in a small image."""
+    label = md.MetaTensor(torch.rand(1, 100, 100, generator=torch.Generator().manual_seed(0)).round())
+    steps = [
+        mt.Spacingd("label", (0.5, 0.5), mode="nearest"),
+        mt.RandCropByPosNegLabeld("label", "label", (150, 150)),
+        mt.RandRotated("label", 0.5, prob=1, mode="nearest"),
+    ]
+
+    def ours(trial, tasks):
+        run_under(trial.all_steps[-1], MovedTies((0.1, 0.1)))
+        return contextlib.nullcontext(trial.stock(tasks))
+
+    trial = make_trial(md.Dataset([{"label": label}], steps), "cpu", 1, workers, 1, 0, tmp_path)
+    monkeypatch.setattr(trials.Trial, "ours", ours)
+    report_parity(report := Report(), trial)
+    assert report, report
+    assert "other side of a tie" in said(report, "values")
 
 
 @pytest.mark.usefixtures("untimed")
@@ -119,7 +158,7 @@ def test_compares_with_the_same_workers_where_the_draws_allow(more, is_reduced):
 def test_says_where_monai_would_repeat_its_draws(make, workers):
     report = check(make(), num_workers=workers, seconds=0)
     assert report, report
-    assert "MONAI was given those seeds" in said(report, "note")
+    assert "Both loaders were given the same seeds" in said(report, "note")
 
 
 @pytest.mark.usefixtures("untimed")
@@ -187,6 +226,24 @@ def test_leaves_a_dataset_with_state_as_it_was(budget, monkeypatch, request):
     assert all(map(torch.equal, own.images, images()))
 
 
+class Augment:
+    """No transform itself, but it holds one."""
+
+    def __init__(self):
+        self.flip = mt.RandFlipd("image", 0.5).set_random_state(1)
+
+    def __call__(self, item):
+        return self.flip(item)
+
+
+def test_leaves_transforms_that_other_objects_and_functions_hold_as_they_were():
+    own, shift = Own(), mt.RandShiftIntensity(1.0, prob=1.0).set_random_state(1)
+    own.augment = Augment()
+    own.transform = mt.Compose([mt.Lambda(lambda image: 2 * shift(image))])
+    assert check(own, seconds=0)
+    assert own.augment.flip.R.rand() == shift.R.rand() == np.random.RandomState(1).rand()
+
+
 def test_leaves_caches_in_memory_as_they_were():
     steps = chain(mt.Lambdad("image", Unfused(lambda image: image.add_(1))))
     shared = md.CacheDataset(items(), steps, progress=False, copy_cache=False)
@@ -251,7 +308,7 @@ def test_on_a_simulated_gpu_monais_side_stays_on_the_host(monkeypatch):
     watch = mt.Lambdad("image", lambda image: places.add(image.device.type) or image)
     monkeypatch.setattr("monai_gpu.backends.choose", lambda name, device: "torch")
     monkeypatch.setattr("monai_gpu.backends.provider", lambda name: lambda device: torch_backend)
-    monkeypatch.setattr(seeding, "global_seed", lambda seed: contextlib.nullcontext())
+    monkeypatch.setattr(torch.random, "fork_rng", lambda gpus: contextlib.nullcontext())
     monkeypatch.setattr(timing, "synchronize", lambda device: None)
     with simulated_gpu():
         report = check(dataset(CopyToDeviced("image", "cuda"), watch), batches=1, seconds=0)

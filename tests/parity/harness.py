@@ -1,10 +1,8 @@
 """Holds `BatchCompose` to its promise: for the same seed, the batch that stock MONAI gives."""
 
 import copy
-import itertools
 import pickle
 from functools import partial
-from unittest import mock
 
 import monai.transforms as mt
 import numpy as np
@@ -15,12 +13,11 @@ from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine
 from monai_gpu.batch.inputs import Samples
+from monai_gpu.checks import compare
+from monai_gpu.checks.compare import TIE_SHARE, VALUE_TOLERANCE, finite_range  # noqa: F401
 
 KEYS = ("image", "label")
 SIZES = {2: (23, 18), 3: (13, 18, 11)}
-VALUE_TOLERANCE = 1e-3  # of the range
-TIE_SHARE = 1e-3  # of the voxels, which nearest-neighbour rounding may settle the other way
-TIE_WIDTH = 1e-3  # in voxels: how near to halfway between two voxels a coordinate counts as a tie
 AFFINE = torch.tensor([[0.1, -1.5, 0, 30], [2, 0.2, 0.1, -12], [0, 0.3, 3, 7], [0, 0, 0, 1]], dtype=torch.float64)
 
 
@@ -79,50 +76,19 @@ def plain(tensor):
 
 
 def with_ties_moved(function):
-    """What `function()` returns for each way of moving MONAI's nearest-neighbour warps by `TIE_WIDTH` on each axis.
-
-    Only a voxel that comes from a tie changes, and it takes the value that the other neighbour gives.
-    """
-    sample = torch.nn.functional.grid_sample
-
-    def moved(signs, input, grid, mode="bilinear", padding_mode="zeros", align_corners=None):
-        if mode == "nearest":
-            spans = [max(side - bool(align_corners), 1) for side in reversed(input.shape[2:])]
-            grid = grid + grid.new_tensor([2 * TIE_WIDTH * sign / n for sign, n in zip(signs, spans, strict=False)])
-        return sample(input, grid, mode, padding_mode, align_corners)
-
-    results = []
-    for signs in itertools.product((-1, 1), repeat=3):
-        with mock.patch.object(torch.nn.functional, "grid_sample", partial(moved, signs)):
-            results.append(function())
-    return results
-
-
-def finite_range(values):
-    finite = values[values.isfinite()]
-    return float(finite.max() - finite.min()) if len(finite) else 0.0
+    return list(compare.with_ties_moved(function))
 
 
 def wrong_voxels(got, want, limit, tied=()):
     """The voxels that are more than `limit` off, and those of them that none of the `tied` results explains."""
-
-    def differ(other):
-        return ~torch.isclose(plain(got).double(), plain(other).double(), rtol=0, atol=limit, equal_nan=True)
-
-    wrong = unexplained = differ(want)
-    for other in tied:
-        unexplained = unexplained & differ(other)
-    return wrong, unexplained
+    voxels = compare.Voxels(got, want, limit, tied)
+    return voxels.wrong, voxels.unexplained
 
 
 def assert_values(got, want, name="", tied=()):
     """Equal to a share of the range, and labels exactly. `tied` holds `want` as `with_ties_moved` gives it."""
-    values = plain(want).double().nan_to_num(0, 0, 0)
-    is_label = bool((values == values.round()).all())
-    limit = 0 if is_label else VALUE_TOLERANCE * finite_range(plain(want).double())
-    wrong, unexplained = wrong_voxels(got, want, limit, tied)
-    assert not unexplained.any(), f"{name}: {int(unexplained.sum())} of {wrong.numel()} voxels differ, at no tie"
-    assert wrong.sum() <= TIE_SHARE * wrong.numel(), f"{name}: {wrong.double().mean():.2%} of voxels differ at ties"
+    problem = compare.Voxels(got, want, compare.tolerance(want), tied).problem
+    assert problem is None, f"{name}: {problem}"
 
 
 def assert_same(got, want, name="batch", histories=True, tied=(), values=assert_values):

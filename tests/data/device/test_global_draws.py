@@ -15,7 +15,7 @@ from monai.apps.deepedit.transforms import DiscardAddGuidanced
 from monai.data import Dataset
 from monai.utils import set_determinism
 
-from monai_gpu import CopyToDeviced, ThreadDataLoader, check
+from monai_gpu import CopyToDeviced, ThreadDataLoader
 from monai_gpu.batch.own_generators import OwnGenerators
 
 
@@ -153,12 +153,10 @@ def warned(action):
 
 
 @pytest.mark.parametrize(("owner", "function"), OWN)
-def test_the_users_own_step_is_warned_of_once_and_listed_by_check(owner, function):
+def test_the_users_own_step_is_warned_of_once(owner, function):
     batches = loader(mt.Lambdad("image", function), count=4)
     (message,) = warned(lambda: [list(batches), list(batches)])
     assert f"Lambdad(image) draws from {owner} global" in message
-    report = check(batches.dataset.transform, batches.dataset.data, device="cpu")
-    assert [line.text for line in report.lines if line.topic == "seeding"] == [message]
 
 
 def test_the_loops_draws_are_not_taken_for_a_steps():
