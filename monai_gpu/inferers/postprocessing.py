@@ -85,10 +85,13 @@ class Streamed(NamedTuple):
     def pred(self) -> Volumes:
         return self.columns[PRED]
 
+    def wrap(self, voxels: torch.Tensor) -> torch.Tensor:
+        """The prediction after those steps, given its `voxels`."""
+        return wrap_rows([voxels], self.pred.metadata)[0] if self.pred.metadata else voxels
+
     def sample(self, voxels: torch.Tensor) -> dict[str, Any]:
-        """The sample after those steps, given the `voxels` of its prediction."""
         image = Stock(Context(), set(), False).finished(Group([(0,)], self.columns[IMAGE]), "").data[0]
-        return {IMAGE: image, PRED: wrap_rows([voxels], self.pred.metadata)[0] if self.pred.metadata else voxels}
+        return {IMAGE: image, PRED: self.wrap(voxels)}
 
 
 class _NeedsAll(Exception):

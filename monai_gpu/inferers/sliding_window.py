@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import monai.inferers
@@ -18,7 +18,7 @@ from monai_gpu.batch.single.compose import Compose, fusing
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.core.rows import Each
 from monai_gpu.inferers.postprocessing import IMAGE, KEYS_ADVICE, PRED, check_keys, streamable, trace_steps
-from monai_gpu.inferers.stitching import Stitcher
+from monai_gpu.inferers.stitching import Stitcher, without_autocast
 from monai_gpu.inferers.windows import Scores, Windows
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.wrapping import wrap_batch
@@ -132,14 +132,17 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
                 return None
             preds, lines = [], []
             for image in _samples(inputs):
-                with _without_autocast(device):
+                with without_autocast():
                     streamed = trace_steps(self.postprocessing, image, _stand_in(image, classes, device))
                 stitcher = Stitcher(windows, streamed.pred)
-                fits = (buffer_steps or 0) > 0 or _has_room(sw_device, math.prod(stitcher.held) * inputs.itemsize)
-                place = sw_device if fits else device
-                voxels = stitcher.run(scores, self._weights(windows, inputs.dtype, place), inputs.dtype, place)
+                size = math.prod(stitcher.held) * padded.itemsize
+                place = sw_device if (buffer_steps or 0) > 0 or _has_room(sw_device, size) else device
+                voxels = stitcher.run(scores, self._weights(windows, padded.dtype, place), padded.dtype, place)
                 lines.append(self._describe(streamed.count, streamed.reason, stitcher, windows, place))
-                preds.append(self._finish(streamed.sample(voxels), streamed.count))
+                is_done = streamed.count == len(self.postprocessing.transforms)
+                preds.append(
+                    streamed.wrap(voxels) if is_done else self._finish(streamed.sample(voxels), streamed.count)
+                )
         self._explanation = "\n".join(dict.fromkeys(lines))
         return preds
 
@@ -152,7 +155,7 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
 
     def _finish(self, sample: dict[str, Any], start: int) -> Any:
         """The prediction after the steps from `start` on."""
-        with _without_autocast(resolve_device(self.sw_device or sample[IMAGE].device)), users_default_device():
+        with without_autocast(), users_default_device():
             try:
                 result = fusing(self.postprocessing)(sample, start)
             except RuntimeError as error:
@@ -194,12 +197,6 @@ def _stand_in(image: torch.Tensor, classes: int, device: torch.device) -> torch.
 def _has_room(device: torch.device, size: int) -> bool:
     """Whether `size` bytes are at most half of what is free on a GPU, beside what the network has reserved."""
     return device.type == "cuda" and 2 * size <= torch.cuda.mem_get_info(device)[0]
-
-
-@contextmanager
-def _without_autocast(device: torch.device) -> Iterator[None]:
-    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-        yield
 
 
 class _Uneven(list):

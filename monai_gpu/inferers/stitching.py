@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ from monai_gpu.utils.memory import allocate
 from monai_gpu.utils.transfer import upload
 
 # How many scores go through the ops together: few enough for a CPU's cache, and enough to be worth a GPU's launches.
-_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 21, 1 << 25
+_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 22, 1 << 25
+_FEW_SCORES = 1 << 19  # so many are quicker at once than layer by layer
 
 
 class _Round(NamedTuple):
@@ -43,7 +45,7 @@ class Stitcher:
         (self._source, _), *entries = pred.row_ops(0)
         self._windows, self._pred, self._ops = windows, pred, [op for op, _ in entries]
         self._rounds, axis = list(self._plan()), windows.axis
-        depth = max(one.windows[0][axis].stop - one.first for one in self._rounds)
+        depth = max(one.windows[-1][axis].stop - one.first for one in self._rounds)
         self.held: Shape = (self._source.channels[0] + 1, *windows.padded[:axis], depth, *windows.padded[axis + 1 :])
 
     def _cut(self, box: Box) -> tuple[list[Any], Box]:
@@ -55,8 +57,8 @@ class Stitcher:
     def _plan(self) -> Iterator[_Round]:
         *layers, last = self._windows.layers.values()
         whole, first = box_at([0] * self._pred.rank, self._pred.size), 0
-        if not layers:
-            yield _Round(last, first, whole)
+        if not layers or math.prod(self._source.shape) <= _FEW_SCORES:
+            yield _Round(self._windows.boxes, first, whole)
             return
 
         def reads(axis: int, indices: range) -> range:
@@ -114,6 +116,15 @@ class Stitcher:
             yield from self._tiles(with_axis(box, axis, indices), most)
 
 
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Around post-processing, as the caller's autocast is meant for the network."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
 def _add(sums: torch.Tensor, scores: torch.Tensor, weights: torch.Tensor | None) -> None:
     """As in MONAI, weighted scores are rounded to the network's dtype."""
     if weights is None:
@@ -139,7 +150,7 @@ def _drop(sums: torch.Tensor, dim: int, count: int) -> None:
 def _finish(scores: torch.Tensor, ops: list[Any], target: torch.Tensor) -> None:
     device = scores.device
     made = target if target.device == device else allocate(tuple(target.shape), target.dtype, device)
-    with torch.autocast(device.type, enabled=False):
+    with without_autocast():
         execute([Work.of(Tensors.of([scores]), ops, Tensors.of([made]))], device, backends.provider(None))
     if made is not target:
         target.copy_(made)

@@ -48,7 +48,7 @@ def run(seed):
         "overlap": rng.choice([0, 0.25, 0.5, [rng.uniform(0, 0.8) for _ in range(rank)]]),
         "mode": rng.choice(["constant", "gaussian"]),
     }
-    with mock.patch.object(stitching, "_TILE_ON_CPU", rng.choice([2_000, 20_000, 1 << 21])):
+    with mock.patch.object(stitching, "_TILE_ON_CPU", rng.choice([2_000, 20_000, 1 << 22])):
         explanation = compare(rng.choice(list(orders(before).values())), images, **options)
     assert is_streamed(explanation), explanation
 
@@ -60,7 +60,7 @@ def test_random_jobs_equal_monai(seed):
 
 if __name__ == "__main__":
     start, count = map(int, sys.argv[1:])
-    failures = 0
+    stitching._FEW_SCORES = failures = 0
     for number in range(start, start + count):
         try:
             run(number)

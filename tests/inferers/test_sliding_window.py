@@ -283,3 +283,11 @@ def test_it_can_be_copied_pickled_and_configured():
 def test_hundreds_of_classes_in_inference_mode():
     with torch.inference_mode():
         assert is_streamed(compare([ARGMAX], torch.rand(1, 1, 14, 30), partial(network, classes=300)))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_few_scores_are_finished_at_once(order, monkeypatch):
+    monkeypatch.undo()
+    before = preprocessing(2)
+    images = batch_of(before, scan((70, 30)))
+    assert f"holding {images.shape[2]} of {images.shape[2]}" in compare(orders(before)[order], images, mode="gaussian")
