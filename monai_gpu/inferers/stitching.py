@@ -89,6 +89,7 @@ class Stitcher:
         axis, origin = self._windows.axis, 0
         sums = allocate(self.held, dtype, device).zero_()
         result = allocate(self._pred.shape, self._pred.dtype, self._pred.device)
+        scratch = sums.new_empty(0)
 
         def held(box: Box) -> torch.Tensor:
             return sums[as_index(with_axis(box, axis, range(box[axis].start - origin, box[axis].stop - origin)))]
@@ -100,7 +101,10 @@ class Stitcher:
                 _add(held(window), upload([scores.pop()], device)[0], weights)
             for tile, ops, read in self._tiles(box, _TILE_ON_CPU if device.type == "cpu" else _TILE_ON_DEVICE):
                 part = held(read)
-                _finish((part[:-1] / part[-1]).to(self._source.dtype), ops, result[as_index(tile)])
+                if len(scratch) < (size := part[:-1].numel()):  # reused, as fresh memory costs more than the division
+                    scratch = allocate((size,), self._source.dtype, device)
+                means = torch.div(part[:-1], part[-1], out=scratch[:size].view(part[:-1].shape))
+                _finish(means, ops, result[as_index(tile)])
         return result
 
     def _tiles(self, box: Box, most: int) -> Iterator[tuple[Box, list[Any], Box]]:

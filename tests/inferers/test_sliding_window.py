@@ -65,7 +65,10 @@ def test_what_is_held_does_not_grow_with_the_scan(monkeypatch):
     for length in 40, 160:
         inferer = SlidingWindowInferer(12, postprocessing=orders(before)[ORDERS[0]])
         labels = inferer(images := batch_of(before, scan((20, 22, length))), network)
-        assert shapes[-2:] == [(6, *images.shape[2:4], 13), labels.shape[1:]]
+        layer, result, *others = shapes
+        assert (layer, result) == ((6, *images.shape[2:4], 13), labels.shape[1:])
+        assert max(map(np.prod, others)) < np.prod(layer)
+        shapes.clear()
         assert f"axis 2, holding 13 of {images.shape[-1]} slices" in inferer.explain()
 
 
