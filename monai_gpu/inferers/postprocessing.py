@@ -5,20 +5,22 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import monai.transforms as mt
 import torch
+from monai.data import MetaTensor
 
 from monai_gpu.batch.single.stretch import Stock
 from monai_gpu.batch.steps import bind, is_plain
 from monai_gpu.batch.tracer import Tracer
 from monai_gpu.core.ops import Apply, Warp
 from monai_gpu.core.rows import Each
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.inferers.boxes import can_cut
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
-from monai_gpu.tracing.reading import trace
+from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.errors import name_step
@@ -28,6 +30,7 @@ KEYS_ADVICE = (
     f"The postprocessing of SlidingWindowInferer is given only the keys {IMAGE!r} and {PRED!r}. Rename the keys of its "
     "steps, or run those that need another after the inferer."
 )
+_WHOLE = "it needs the whole image"
 _OBLIQUE = "it resamples between grids that are oblique to each other, or with splines"
 _ON_CHANNELS = (mt.Activationsd, mt.AsDiscreted)
 _STREAMED = (*_ON_CHANNELS, mt.Invertd, mt.EnsureTyped, mt.CastToTyped, mt.ToDeviced, mt.Identityd)
@@ -103,7 +106,12 @@ class _NeedsAll(Exception):
 
 def _refuse(_: Any, reason: str | None) -> None:
     if reason is not None:
-        raise _NeedsAll(reason or "it needs the whole image")
+        raise _NeedsAll(reason or _WHOLE)
+
+
+class _WithoutVoxels(Context):
+    def compute(self, *_: Any, **__: Any) -> NoReturn:
+        raise _NeedsAll(_WHOLE)
 
 
 def _is_local(op: Any, steps: Sequence[Any]) -> bool:
@@ -111,11 +119,21 @@ def _is_local(op: Any, steps: Sequence[Any]) -> bool:
     return can_cut(op) and (type(op) is not Apply or any(type(step) in _ON_CHANNELS for step in steps))
 
 
-def trace_steps(chain: mt.Compose, image: torch.Tensor, pred: torch.Tensor) -> Streamed:
-    """Lower as many steps as can be cut into boxes. The voxels of `pred` are not read, so it needs no memory."""
-    tracer = Tracer(Stock(Context(watch=_refuse), set(), False), lambda _: "the sample")
+def _stand_in(image: torch.Tensor, classes: int, device: torch.device) -> Volumes:
+    """MONAI's scores for `image`, without voxels that a lowering could read. A MetaTensor's are always float32."""
+    is_tracked = isinstance(image, MetaTensor)
+    scores = torch.empty(classes, *image.shape[1:], dtype=torch.float32 if is_tracked else image.dtype, device="meta")
+    volumes = Volumes(Tensors.of([scores]))
+    volumes.metadata = Metadata.of(Each([vars(image)]), MetaTensor) if is_tracked else None
+    volumes.to(device)
+    return volumes
+
+
+def trace_steps(chain: mt.Compose, image: torch.Tensor, classes: int, device: torch.device) -> Streamed:
+    """Lower as many steps as can be cut into boxes, for the scores of so many `classes` on `device`."""
+    tracer = Tracer(Stock(_WithoutVoxels(watch=_refuse), set(), False), lambda _: "the sample")
     tracer.watch = _refuse
-    columns, count = {IMAGE: Each([image]), PRED: trace(Each([pred]))}, streamable(chain.transforms)
+    columns, count = {IMAGE: Each([image]), PRED: _stand_in(image, classes, device)}, streamable(chain.transforms)
     for number, step in enumerate(chain.transforms[:count]):
         own = {key: copy.deepcopy(one) if type(one) is Volumes else one for key, one in columns.items()}
         try:
@@ -126,6 +144,6 @@ def trace_steps(chain: mt.Compose, image: torch.Tensor, pred: torch.Tensor) -> S
             return Streamed(number, columns, "it gives no tensor")
         if uncut := [op for op, steps in result.row_ops(0)[1:] if not _is_local(op, steps)]:
             is_oblique = type(uncut[0]) is Warp or getattr(uncut[0], "resamples", False)
-            return Streamed(number, columns, _OBLIQUE if is_oblique else "it needs the whole image")
+            return Streamed(number, columns, _OBLIQUE if is_oblique else _WHOLE)
         columns = group.data
     return Streamed(count, columns, "only an activation, Invertd, AsDiscreted or a cast is streamed")

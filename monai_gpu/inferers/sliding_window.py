@@ -133,7 +133,7 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
             preds, lines = [], []
             for image in _samples(inputs):
                 with without_autocast():
-                    streamed = trace_steps(self.postprocessing, image, _stand_in(image, classes, device))
+                    streamed = trace_steps(self.postprocessing, image, classes, device)
                 stitcher = Stitcher(windows, streamed.pred)
                 size = math.prod(stitcher.held) * padded.itemsize
                 place = sw_device if (buffer_steps or 0) > 0 or _has_room(sw_device, size) else device
@@ -184,14 +184,6 @@ def _samples(batch: Any) -> list[Any]:
     if not isinstance(batch, torch.Tensor):
         return list(map(list, zip(*map(_samples, batch), strict=True)))
     return list(decollate_batch(batch) if getattr(batch, "is_batch", False) else batch.detach())
-
-
-def _stand_in(image: torch.Tensor, classes: int, device: torch.device) -> torch.Tensor:
-    """What MONAI's scores for `image` would be, without their memory. A MetaTensor's are always float32."""
-    is_tracked = isinstance(image, MetaTensor)
-    scores = torch.empty((), dtype=torch.float32 if is_tracked else image.dtype, device=device)
-    scores = scores.expand(classes, *image.shape[1:])
-    return MetaTensor(scores).copy_meta_from(image, copy_attr=False) if is_tracked else scores
 
 
 def _has_room(device: torch.device, size: int) -> bool:

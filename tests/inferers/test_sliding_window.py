@@ -16,6 +16,7 @@ from monai.data import DataLoader, Dataset, decollate_batch
 from monai.engines import SupervisedEvaluator
 from monai.metrics import DiceMetric
 
+import monai_gpu
 from monai_gpu import Compose, SlidingWindowInferer
 from monai_gpu.inferers import stitching, streamable
 from tests.inferers.common import (
@@ -100,7 +101,7 @@ def test_samples_go_back_to_their_own_grids():
     before = mt.Compose([*preprocessing().transforms, mt.ResizeWithPadOrCropd("image", (16, 16, 40))])
     steps, images = orders(before)[ORDERS[0]], batch_of(before, scan((20, 22, 40)), scan((15, 24, 25), 1))
     assert is_streamed(compare(steps, images, sw_batch_size=7))
-    if decollate_batch(np.array(1.0)) == 1:  # older versions of MONAI take any list for a list of batches
+    if not monai.__version__.startswith("1.5"):  # which takes any list for a list of batches
         preds = SlidingWindowInferer(12, postprocessing=steps)(images, network)
         assert [one["pred"].shape for one in decollate_batch({"pred": preds})] == [one.shape for one in preds]
 
@@ -294,3 +295,54 @@ def test_few_scores_are_finished_at_once(order, monkeypatch):
     before = preprocessing(2)
     images = batch_of(before, scan((70, 30)))
     assert f"holding {images.shape[2]} of {images.shape[2]}" in compare(orders(before)[order], images, mode="gaussian")
+
+
+def test_a_network_that_gives_classes_has_them_checked():
+    steps, images = [mt.AsDiscreted("pred", to_onehot=4)], torch.rand(1, 1, 14, 30)
+    assert is_streamed(compare(steps, images, lambda x: (x * 4).floor()))
+    with pytest.raises((ValueError, RuntimeError), match="to be 0 to 3"):
+        SlidingWindowInferer(12, postprocessing=steps)(images, lambda x: (x * 5).floor())
+
+
+@pytest.mark.parametrize(
+    ("last", "options", "streams"),
+    [
+        (mt.EnsureTyped("image"), {"device": "cpu", "to_tensor": False}, True),
+        (mt.OneOf([mt.RandFlipd("image", 1, 0), mt.RandRotate90d("image", 1)]), {}, True),
+        (mt.RandRotated("image", 0.3, prob=1), {}, False),
+        (mt.Spacingd("image", (1.1, 0.8), mode=3), {}, False),
+    ],
+)
+def test_any_preprocessing_is_undone(last, options, streams):
+    before = mt.Compose([*preprocessing(2).transforms, last]).set_random_state(0)
+    invert = mt.Invertd("pred", before, "image", nearest_interp=False, **options)
+    explanation = compare([invert, ARGMAX], batch_of(before, scan((30, 50))))
+    assert is_streamed(explanation) == streams, explanation
+
+
+def test_an_inverse_may_end_in_numpy():
+    before = mt.Compose([mt.ToTensord("image"), *preprocessing(2).transforms])
+    steps, images = [ARGMAX, mt.Invertd("pred", before, "image", to_tensor=False)], batch_of(before, scan((30, 50)))
+    (got,) = SlidingWindowInferer(12, postprocessing=steps)(images, network)
+    (want,) = stock_predictions(steps, images, Stock(12)(images, network))
+    assert type(got) is type(want)
+    assert np.array_equal(got, want)
+
+
+def test_batches_of_our_loader():
+    before = mt.Compose([*preprocessing(2).transforms, monai_gpu.CopyToDeviced("image", "cpu"), mt.Flipd("image", 1)])
+    dataset = Dataset([{"image": scan((30, 50), seed)} for seed in range(2)], before)
+    (batch,) = monai_gpu.DataLoader(dataset, batch_size=2)
+    assert is_streamed(compare(orders(before)[ORDERS[0]], batch["image"]))
+
+
+def test_the_default_device_is_only_the_networks():
+    def predictor(window):
+        assert torch.empty(1).is_meta
+        return network(window)
+
+    before = preprocessing(2)
+    steps, images = orders(before)[ORDERS[0]], batch_of(before, scan((30, 50)))
+    with torch.device("meta"):
+        got = SlidingWindowInferer(12, mode="gaussian", postprocessing=steps)(images, predictor)
+    assert_as_monai(got, steps, images, Stock(12, mode="gaussian")(images, network))
