@@ -8,6 +8,7 @@ from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer
+from monai_gpu.inferers.splitting import split_postprocessing
 from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviceD, CopyToDeviced, CopyToDeviceDict, copy_to_device
 from monai_gpu.transforms.erase import RandErase, RandEraseD, RandErased, RandEraseDict
@@ -65,4 +66,5 @@ __all__ = [
     "copy_to_device",
     "extend",
     "rotation_input_size",
+    "split_postprocessing",
 ]

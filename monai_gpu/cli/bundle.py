@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,10 +12,10 @@ from unittest import mock
 import monai.data as md
 import torch
 from monai.bundle import ConfigParser
-from monai.bundle.reference_resolver import ReferenceResolver
 
 from monai_gpu.checks.errors import one_line
 from monai_gpu.cli.config import TextNumberError, build, read_chain, read_configs
+from monai_gpu.cli.entries import Entries
 from monai_gpu.utils.errors import InputError
 
 _USUAL_IDS = ("train::dataloader", "train_dataloader", "train_loader", "dataloader", "train::dataset", "train_dataset")
@@ -91,22 +90,14 @@ def read_datalist(file: Path, section: str, folder: Path | None, scratch: Path) 
         raise InputError(f"{file}: {one_line(error)}") from error
 
 
-def _components(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
-    if isinstance(node, dict) and "_target_" in node:
-        yield "::".join(path), node
-    if isinstance(node, dict | list):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _components(child, (*path, str(key)))
-
-
 def _source_id(parser: ConfigParser, given: str | None, where: str) -> str | None:
     """None if the configs have no loader or dataset, or `given` names something else."""
-    targets = {name: str(node["_target_"]) for name, node in _components(parser.get())}
+    targets = {name: str(node["_target_"]) for name, node in Entries(parser).components.items()}
     loaders, datasets = ([name for name in targets if targets[name].endswith(end)] for end in ("Loader", "Dataset"))
     if given is not None:
         if given not in parser:
             raise InputError(f"{where}: has no id '{given}' (its loaders: {', '.join(loaders or datasets) or 'none'})")
-        name = _followed(parser, given)
+        name = Entries(parser).followed(given)
         return name if name in (*loaders, *datasets) or name.lower().endswith(("loader", "dataset")) else None
     for found in (loaders, datasets):
         usual = [name for name in _USUAL_IDS if name in found] or [name for name in found if "train" in name] or found
@@ -117,17 +108,9 @@ def _source_id(parser: ConfigParser, given: str | None, where: str) -> str | Non
     return None
 
 
-def _followed(parser: ConfigParser, name: str) -> str:
-    """The id at which the references that start at `name` end."""
-    seen = [ReferenceResolver.normalize_id(name)]
-    while isinstance(value := parser.get(seen[-1]), str) and value.startswith("@") and seen.count(seen[-1]) == 1:
-        seen.append(ReferenceResolver.normalize_id(ConfigParser.resolve_relative_ids(seen[-1], value)[1:]))
-    return seen[-1]
-
-
 def _set_items(parser: ConfigParser, name: str, items: list[Any], where: str) -> None:
     if isinstance(node := parser.get(name), dict) and str(node.get("_target_")).endswith("Loader"):
-        node = parser.get(name := _followed(parser, f"{name}::dataset"))
+        node = parser.get(name := Entries(parser).followed(f"{name}::dataset"))
     if not (isinstance(node, dict) and "data" in node):
         raise InputError(f"{where}: '{name}' has no argument `data` for --datalist to replace; use --set")
     # As an expression, since MONAI would make a component of every entry, and take "@a.png" for a reference.
@@ -143,7 +126,7 @@ def _build_unfilled(parser: ConfigParser, name: str, where: str, scratch: Path) 
         is_new = cache_dir is not None and not Path(cache_dir).exists()
         persist(self, data, transform, scratch / "cache" if is_new else cache_dir, *args, **kwargs)
 
-    for _, node in _components(parser.get()):
+    for node in Entries(parser).components.values():
         if str(node["_target_"]).rpartition(".")[2] == "LMDBDataset":
             print("An LMDBDataset would store every item first, so a PersistentDataset stands in for it")
             kept = {key: value for key, value in node.items() if key in ("data", "transform")}

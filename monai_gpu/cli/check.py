@@ -27,7 +27,8 @@ from monai_gpu.utils.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_config_options(parser, "of the loader, dataset or chain (default: train::dataloader, or the only one)")
+    add_config_options(parser)
+    add("--id", help="of the loader, dataset or chain (default: train::dataloader, or the only one)")
     add("--datalist", type=path, metavar="FILE", help="JSON with the items, in place of the bundle's own")
     add("--section", default="training", metavar="NAME", help="of the datalist (default: %(default)s)")
     add("--data-dir", type=path, metavar="DIR", help="where the datalist's paths start (default: its own folder)")

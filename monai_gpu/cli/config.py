@@ -203,7 +203,8 @@ def _merge(parser: ConfigParser, config: Mapping[str, Any], where: str) -> None:
         try:
             merge_kv(parser, str(key), value)
         except (LookupError, ValueError) as error:
-            raise InputError(f"{where}: cannot set '{key}', as the config so far has no such place") from error
+            hint = "" if where.startswith("--set") else "; if this file changes another, name that one first"
+            raise InputError(f"{where}: cannot set '{key}', as the config so far has no such place{hint}") from error
 
 
 def _chain_ids(node: Any, path: tuple[str, ...] = ()) -> Iterator[str]:

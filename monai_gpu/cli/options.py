@@ -46,18 +46,10 @@ def add_scan_options(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole_number(0, _LARGEST_SEED), default=0, help="(default: %(default)s)")
 
 
-def add_config_options(
-    parser: argparse.ArgumentParser, id_help: str = "of the chain (default: train::preprocessing, or the only one)"
-) -> None:
+def add_config_options(parser: argparse.ArgumentParser, required: bool = False) -> None:
     add = parser.add_argument
-    add(
-        "configs",
-        nargs="*",
-        type=path,
-        metavar="CONFIG",
-        help="MONAI bundle, or a config: it is code, so you must trust it",
-    )
-    add("--id", help=id_help)
+    text = "MONAI bundle, or a config: it is code, so you must trust it"
+    add("configs", nargs="+" if required else "*", type=path, metavar="CONFIG", help=text)
     add("--set", action="append", default=[], metavar="ID=VALUE", help="override an entry of the config; repeatable")
 
 

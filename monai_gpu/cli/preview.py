@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_options(parser)
     add_scan_options(parser)
     add = parser.add_argument
+    add("--id", help="of the chain (default: train::preprocessing, or the only one)")
     add("--case", metavar="NAME", help="the scan to draw, by its file name without the suffix (default: the first)")
     add("--draws", type=whole_number(1, 64), default=4, metavar="N", help="augmented versions (default: %(default)s)")
     add("--out", type=path, default=Path("preview.png"), metavar="FILE", help="(default: %(default)s)")
