@@ -96,7 +96,7 @@ def test_autocast_changes_no_step(row):
     def run(form, rank):
         chain = BatchCompose([row.transform(form, rank)]).set_random_state(0)
         batch = chain(row.samples(form, rank))
-        return [batch, chain.inverse(decollate_batch(batch)[-1])] if row.inverse and "Box" not in row.name else [batch]
+        return [batch, chain.inverse(decollate_batch(batch)[-1])] if row.inverse else [batch]
 
     with torch.autocast("cpu"):
         results = run(row.forms[-1], row.ranks[-1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.explain import explain_chain
 from monai_gpu.batch.inputs import Samples, read_batch
-from monai_gpu.batch.inverse.walk import undo
 from monai_gpu.batch.materialize import unnest
 from monai_gpu.batch.single.inverse import can_undo, is_sound, undo_samples
 from monai_gpu.tracing.group import Group, evenly
@@ -102,7 +100,7 @@ class BatchCompose(Randomizable, InvertibleTransform):
             with without_default_device():
                 return self._run(data, Engine.trace_inverse)
         if can_undo(self._chain, data):
-            return undo_samples(data, partial(undo, self._chain), self._options.backend)
+            return undo_samples(self._chain, data, self._options.backend)
         return self._chain.inverse(data)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from monai.transforms.lazy.functional import apply_pending_transforms
 
+from monai_gpu.batch.guards import mended
 from monai_gpu.batch.host_code import HostWhenRefused, accelerator_of
 from monai_gpu.batch.materialize import materialize, materialize_column
 from monai_gpu.batch.order import is_monais
@@ -135,7 +136,8 @@ class Fallbacks:
         options = {"lazy": self.lazy if overrides else False} if isinstance(transform, mt.LazyTrait) else {}
 
         def call(data: Any) -> Any:
-            data = transform(*data, **options) if unpack and isinstance(data, tuple) else transform(data, **options)
+            step = mended(transform)
+            data = step(*data, **options) if unpack and isinstance(data, tuple) else step(data, **options)
             return apply_pending_transforms(data, None, dict(overrides)) if overrides else data
 
         # MONAI's own steps fail under a default device.

@@ -18,6 +18,7 @@ from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.utils.errors import name_step
 
 _MOST_PATCHES = 100_000
+_SIZES = ("roi_size", "max_roi_size", "spatial_size")
 # The names of arguments, their limit, and the advice to a user who passes it.
 _LIMITS = [
     (r"(anti_aliasing_)?sigma[12]?(_[xyz]|_range)?|radius", 1_000, "Give it in voxels."),
@@ -34,7 +35,12 @@ def check_limits(step: Any) -> int:
     patches = 1
     for owner, name, value in _arguments(step, set()):
         limit, hint = _limit_of(name)
-        if (largest := _largest(value)) > limit and _is_stock_argument(type(owner), name):
+        if name in _SIZES and any(0 < side < 1 for side in _numbers(value)) and _is_stock_argument(type(owner), name):
+            raise ValueError(
+                f"{name_step(step)} has {name}={value!r:.80}, which is less than a voxel. Give it in voxels, and "
+                "`prob` by its name."
+            )
+        if (largest := max(_numbers(value), default=0)) > limit and _is_stock_argument(type(owner), name):
             raise ValueError(f"{name_step(step)} has {name}={value!r:.80}, but the limit is {limit:,}. {hint}")
         if name == "num_samples" and makes_patches(owner) and is_monais(owner):
             patches = int(largest)
@@ -55,7 +61,7 @@ def _arguments(step: Any, seen: set[int]) -> Iterator[tuple[Any, str, Any]]:
     if isinstance(step, mt.Transform | mt.Randomizable) and id(step) not in seen:
         seen.add(id(step))
         for name, value in vars(step).items():
-            if _limit_of(name)[0] < math.inf:
+            if name in _SIZES or _limit_of(name)[0] < math.inf:
                 yield step, name, value
             elif callable(value):
                 yield from _arguments(value, seen)
@@ -66,12 +72,12 @@ def _limit_of(name: str) -> tuple[float, str]:
     return next(((limit, hint) for names, limit, hint in _LIMITS if re.fullmatch(names, name)), (math.inf, ""))
 
 
-def _largest(value: Any) -> Any:
+def _numbers(value: Any) -> list[Any]:
     if isinstance(value, np.ndarray) and value.ndim < 2:
         value = value.tolist()
     if isinstance(value, tuple | list):
-        return max(map(_largest, value), default=0)
-    return value if isinstance(value, Real) else 0
+        return [number for item in value for number in _numbers(item)]
+    return [value] if isinstance(value, Real) else []
 
 
 def _is_stock_argument(kind: type, name: str) -> bool:

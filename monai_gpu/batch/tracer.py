@@ -17,6 +17,7 @@ from monai_gpu.batch.steps import Step, is_plain
 from monai_gpu.core.merging import RunEnd, is_mergeable
 from monai_gpu.core.rows import FAILED_ROW, Each, Entry, each, full_mask
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.lowering.post.predictions import RUNNING
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.group import Group, Path, evenly, in_order
 from monai_gpu.tracing.history import Later, push, record
@@ -90,6 +91,13 @@ class Tracer:
 
     def sequence(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int) -> list[Group]:
         """Run `steps` on the data that the first `depth` parts of a path lead to."""
+        token = RUNNING.set((*RUNNING.get(), chain))
+        try:
+            return self._sequence(steps, chain, groups, depth)
+        finally:
+            RUNNING.reset(token)
+
+    def _sequence(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int) -> list[Group]:
         deepest = depth + int(chain.map_items)
         for step in steps:
             if step.children is not None and step.takes_lists:

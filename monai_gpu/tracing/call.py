@@ -146,7 +146,7 @@ def require_even(volumes: Volumes) -> None:
 
 @cache
 def _takes_dictionaries(kind: type) -> bool:
-    return issubclass(kind, MapTransform)  # which is slow, as the class is abstract
+    return MapTransform in kind.__mro__  # our `Compose` is only registered as one
 
 
 def _name(key: Hashable) -> str:

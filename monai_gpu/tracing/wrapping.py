@@ -43,7 +43,7 @@ def wrap_batch(tensor: torch.Tensor, parts: Sequence[Metadata], others: list[Any
     if len(parts) == 1 and parts[0].notes:  # they are columns already
         parts = [parts[0].copy()]
         notes, parts[0].notes = parts[0].notes, {}
-    histories, affines = list(map(_histories, parts)), [part.current_affines() for part in parts]
+    histories, affines = list(map(later_histories, parts)), [part.current_affines() for part in parts]
     state = parts[0].collated
     if state is not None and len(parts) == 1 and not (parts[0].moved and "pixdim" in meta_of(state)):
         meta = {name: map_leaves(copy_item, value) for name, value in meta_of(state).items() if name != "affine"}
@@ -69,10 +69,10 @@ def _wrap(
 
 
 def written_histories(metadata: Metadata) -> list[list[Any]]:
-    return _histories(metadata)()
+    return later_histories(metadata)()
 
 
-def _histories(metadata: Metadata) -> _Histories:
+def later_histories(metadata: Metadata) -> _Histories:
     """A function that writes out each row's history as of now. It holds no voxels."""
     if metadata.collated is None:
         given = [state.get("_applied_operations") for state in listed(metadata.states, metadata.count)]

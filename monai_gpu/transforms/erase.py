@@ -14,7 +14,7 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.alone import run_alone
+from monai_gpu.batch.single.runner import run_alone
 from monai_gpu.core.ops import Code, Pointwise, Region, is_lossless
 from monai_gpu.core.rows import Each, Shape, Subset, each, listed
 from monai_gpu.tracing import draws

@@ -12,7 +12,7 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.alone import run_alone
+from monai_gpu.batch.single.runner import run_alone
 from monai_gpu.core.rows import Subset, first, identity, shared, take
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_boxes, later_margins

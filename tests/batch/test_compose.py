@@ -3,6 +3,8 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import monai.data as md
 import monai.transforms as mt
@@ -12,6 +14,9 @@ from monai.bundle import ConfigParser
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, ThreadDataLoader
 from monai_gpu.batch.single import gain, stretch
+from monai_gpu.batch.single.runner import Stock
+from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
+from monai_gpu.tracing.registry import draws_dense_field
 from tests.parity.harness import KEYS, assert_same, assert_same_but_for_ties, assert_untouched, independent, scan
 from tests.parity.table import ROWS
 
@@ -22,14 +27,14 @@ SIZE = 14, 18, 11
 @pytest.fixture
 def fused(monkeypatch):
     """Has even the smallest images fused, and lists the steps of each stretch that was."""
-    stretches, run = [], stretch.Stretch._run
+    stretches, run = [], stretch.Stretch.fuse
 
     def watched(self, *arguments):
         stretches.append([type(step.transform).__name__ for step in self.steps])
         return run(self, *arguments)
 
     monkeypatch.setattr(gain, "_START", -100)
-    monkeypatch.setattr(stretch.Stretch, "_run", watched)
+    monkeypatch.setattr(stretch.Stretch, "fuse", watched)
     return stretches
 
 
@@ -65,11 +70,99 @@ def test_the_steps_around_a_function_are_fused(fused):
     assert fused[:2] == [["ScaleIntensityRanged", "SpatialPadd", "RandSpatialCropSamplesd", "RandFlipd"], ["OneOf"]]
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if "num_samples" not in row.arguments], ids=str)
-def test_every_lowering(row, fused):
+def compare_row(row):
+    """Compare each form of a row with MONAI's. Gives the steps that we ran."""
     for form in row.forms:
-        rank = row.ranks[-1]
-        both(lambda: [row.transform(form, rank)], row.samples(form, rank)[0], calls=1)  # noqa: B023
+        sample, step = row.samples(form, row.ranks[-1])[0], row.transform(form, row.ranks[-1])
+        before = independent(sample)
+        got = Compose([step]).set_random_state(1)(sample)
+        assert_untouched([sample], [before])
+        assert_same_but_for_ties(got, partial(stock_result, row, form))
+        yield step
+
+
+def stock_result(row, form):
+    rank = row.ranks[-1]
+    return mt.Compose([row.transform(form, rank)]).set_random_state(1)(independent(row.samples(form, rank)[0]))
+
+
+def is_left_to_monai(step):
+    """The rows that docs/compose.md says are never fused on one sample."""
+    return (
+        draws_dense_field(step) or gain.only_rearranges(step) or (isinstance(step, LAMBDAS) and not only_computes(step))
+    )
+
+
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_every_lowering(row, fused, monkeypatch):
+    monkeypatch.setattr(Stock, "__call__", lambda _, step, group, reason, unpack: pytest.fail(reason))
+    for step in compare_row(row):
+        assert fused == ([] if is_left_to_monai(step) else [[type(step).__name__]])
+        fused.clear()
+
+
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_every_lowering_under_the_rule_on_sizes(row):
+    assert list(compare_row(row))
+
+
+NO_CHANGE = [
+    mt.MapLabelValued("image", [1, 2], [1, 2]),
+    mt.Flipd("image", ()),
+    mt.Rotate90d("image", 4),
+    mt.Zoomd("image", 1),
+    mt.RandZoomd("image", 1.0, 1, 1),
+    mt.Resized("image", (-1, -1, -1)),
+    mt.SpatialPadd("image", 1),
+    mt.BorderPadd("image", 0),
+    mt.DivisiblePadd("image", 1),
+    mt.ResizeWithPadOrCropd("image", -1),
+    mt.CenterSpatialCropd("image", -1),
+    mt.Spacingd("image", -1),
+    mt.Transposed("image", (0, 1, 2, 3)),
+    mt.RepeatChanneld("image", 1),
+    mt.RemoveRepeatedChanneld("image", 1),
+    mt.ConcatItemsd("image", "image"),
+    mt.CastToTyped("image"),
+    mt.EnsureTyped("image"),
+    mt.Identityd("image"),
+    mt.Activationsd("image"),
+    mt.AsDiscreted("image"),
+    mt.Lambdad("image", lambda x: x * 1),
+    mt.MeanEnsembled(["image", "image"], "image"),
+]
+
+
+def shares_memory(kind, steps, sample):
+    got = kind(steps)(sample := independent(sample))
+    got = got[0] if isinstance(got, list) else got
+    return {
+        key
+        for key, item in got.items()
+        for given in sample.values()
+        if isinstance(item, torch.Tensor) and isinstance(given, torch.Tensor)
+        if item.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
+    }
+
+
+def unfired(row):
+    return replace(row, arguments=row.arguments | {"prob": 0.0}).transform("dict", row.ranks[-1])
+
+
+@pytest.mark.parametrize(
+    ("step", "sample"),
+    [pytest.param(step, scan(SIZE), id=type(step).__name__) for step in NO_CHANGE]
+    + [
+        pytest.param(unfired(row), row.samples("dict", row.ranks[-1])[0], id=row.name)
+        for row in {row.name: row for row in ROWS if "prob" in row.arguments and "dict" in row.forms}.values()
+    ],
+)
+def test_a_result_shares_no_memory_with_its_input_where_monai_copies(step, sample, fused):
+    crop = mt.CenterSpatialCropd("image", 9)
+    turned = sample | {"image": sample["image"].transpose(1, 2).contiguous().transpose(1, 2)}
+    for steps, given in ([step], sample), ([step], turned), ([crop, step], sample), ([step, crop], sample):
+        if len(steps) == 1 or not hasattr(step, "box_keys"):
+            assert shares_memory(Compose, steps, given) <= shares_memory(mt.Compose, steps, given)
 
 
 @pytest.mark.parametrize(
@@ -109,14 +202,8 @@ def test_lists_and_tuples(fused):
     assert len(both(lambda: copy.deepcopy(crop), image, map_items=2)[1]) == 2
 
 
-def test_only_inverses_that_gain_are_fused():
-    pad, flip = mt.SpatialPad(4), mt.Flip()
-    chains = [[pad], [mt.ToTensor(), pad, flip], [pad, flip, flip], [mt.OneOf([mt.Zoom(2)])]]
-    assert [gain.inverse_gains(Compose(steps)) for steps in chains] == [False, False, True, True]
-
-
 def test_log_stats(capsys):
-    Compose(steps(), log_stats="a_log")(scan(SIZE))
+    Compose(steps(), log_stats="the_captured_log")(scan(SIZE))
     assert "upcoming 'SpatialPadd'" in capsys.readouterr().out
 
 

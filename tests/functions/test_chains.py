@@ -68,9 +68,9 @@ def test_the_lambdas_of_a_bundle_are_fused():
     ids=["formula", "view", "torch"],
 )
 def test_compose_fuses_only_formulas(function, fused, monkeypatch):
-    lengths, run = [], stretch.Stretch._run
+    lengths, run = [], stretch.Stretch.fuse
     monkeypatch.setattr(
-        stretch.Stretch, "_run", lambda self, *rest: lengths.append(len(self.steps)) or run(self, *rest)
+        stretch.Stretch, "fuse", lambda self, *rest: lengths.append(len(self.steps)) or run(self, *rest)
     )
     steps, sample = [mt.Flipd(KEYS), mt.Rotate90d(KEYS), mt.Lambdad("image", function)], harness.scan((6, 7))
     harness.assert_same(Compose(steps)(sample), mt.Compose(steps)(harness.independent(sample)))

@@ -6,6 +6,7 @@ import random
 import sys
 import traceback
 import warnings
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
@@ -16,6 +17,7 @@ from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, Compose
 from monai_gpu.backends import argmax
+from monai_gpu.tracing.chains import dictionary_steps, missing_keys_allowed
 from tests.parity.harness import (
     KEYS,
     assert_same,
@@ -195,6 +197,21 @@ class Case:
         invert = make("Invert", transform=self.chain, **self.options, **({} if self.bare else {"orig_keys": "image"}))
         return [*before, invert, *after, *[make("AsDiscrete", argmax=True)] * reduces]
 
+    @contextmanager
+    def _as_intended(self):
+        """MONAI's `Invertd` misses the label inside a `OneOf`, and its 1.6 gives classes the image's intensities."""
+
+        def only_pop(transform, scores):
+            transform.pop_transform(scores)
+            return scores
+
+        with ExitStack() as stack:
+            allowing = mock.patch("monai.transforms.post.dictionary.allow_missing_keys_mode")
+            stack.enter_context(allowing).side_effect = lambda _: missing_keys_allowed(dictionary_steps(self.chain))
+            if not self.bare or self.before or self.after or self.reduces:
+                stack.enter_context(mock.patch.object(mt.NormalizeIntensity, "inverse", only_pop, create=True))
+            yield
+
     def run(self):
         """Returns what happened, or raises."""
         samples = _outcome(self._forward)
@@ -207,7 +224,8 @@ class Case:
 
         def stock(reduces=self.reduces):
             function = mt.Compose(self._post(reduces)) if inverts else self.chain.inverse
-            results = [function(independent(sample)) for sample in samples]
+            with self._as_intended() if inverts else nullcontext():
+                results = [function(independent(sample)) for sample in samples]
             return list_data_collate(results) if batched else results
 
         def ours():

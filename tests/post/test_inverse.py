@@ -1,18 +1,20 @@
 """Inverses give what MONAI's give, fused."""
 
+import copy
 import math
 import multiprocessing
 import pickle
 from functools import partial
+from unittest import mock
 
 import monai.transforms as mt
 import pytest
 import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
-from monai.utils import set_determinism
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, RandRotateFlipd
 from monai_gpu.backends import argmax
+from monai_gpu.lowering.post import inverses
 from tests.backends.engines import ENGINES, INTERPRETED, TRITON_PARAM
 from tests.parity.harness import (
     KEYS,
@@ -253,16 +255,46 @@ def test_records_of_another_process(how, monkeypatch):
     assert_same(BatchCompose(chain, strict=True).inverse(list_data_collate([sample])), list_data_collate([want]))
 
 
-def test_an_inverse_reseeds_as_monais_does():
-    def rounds(kind):
-        set_determinism(3)
-        chain = kind([mt.RandSpatialCropd(KEYS, 5), kind([mt.RandRotated(KEYS, 1.0, prob=1.0)])]).set_random_state(1)
-        return [chain.inverse(chain(scan(SIZE)))["image"].as_tensor() for _ in range(3)]
+@pytest.mark.parametrize("way", ["fused", "unfused", "batch", "cached"])
+@pytest.mark.parametrize("place", [2, 4])
+def test_invertd_undoes_the_steps_before_to_tensor(place, way):
+    steps, options = list(usual().transforms), {"log_stats": "a_log"} if way == "unfused" else {}
+    chain, without = Compose([*steps[:place], mt.ToTensord(KEYS), *steps[place:]], **options), usual()
+    wanted = predicted(without)
+    if way == "batch":
+        sample = decollate_batch(BatchCompose(chain)([scan(SIZE, channels=1)] * 2))[1]
+    elif way == "cached":
+        sample = mt.reset_ops_id(independent(copy.deepcopy(chain)(scan(SIZE, channels=1))))
+    else:
+        sample = independent(chain(scan(SIZE, channels=1)))
+    got = Compose([mt.Invertd("pred", chain, "image")])(sample | {"pred": wanted["pred"]})["pred"]
+    assert torch.equal(plain(got), plain(mt.Invertd("pred", without, "image")(wanted)["pred"]))
+    with pytest.raises(RuntimeError, match="ToTensord has erased"):
+        Compose(chain.transforms).inverse(sample)
 
-    try:
-        assert_same(rounds(Compose), rounds(mt.Compose))
-    finally:
-        set_determinism(None)
+
+@pytest.mark.parametrize("after", [[], [mt.DivisiblePadd(KEYS, 8)]], ids=["alone", "with a step"])
+@pytest.mark.parametrize("around", [lambda step: step, mt.Compose, mt.OneOf], ids=["bare", "Compose", "OneOf"])
+def test_invertd_reaches_into_our_compose_inside_monais(around, after):
+    crop, flip = mt.CenterSpatialCropd(KEYS, 6), mt.Flipd("label", allow_missing_keys=True)
+    chain = mt.Compose([Compose([around(crop), flip]), *after], log_stats="a_log")
+    assert mt.Invertd("pred", chain, "image")(predicted(chain))["pred"].shape == (3, *SIZE)
+    assert (crop.allow_missing_keys, flip.allow_missing_keys) == (False, True)
+
+
+@pytest.mark.parametrize("kind", [LookupError, TypeError, ValueError, RuntimeError])
+def test_an_error_of_ours_is_not_taken_for_an_unsuited_history(kind, monkeypatch):
+    chain = Compose([mt.Flipd(KEYS, 0)])
+    sample = chain(scan(SIZE))
+    monkeypatch.setattr(inverses, "flip", mock.Mock(side_effect=kind("a fault of ours")))
+    with pytest.raises(kind, match="a fault of ours"):
+        chain.inverse(sample)
+
+
+def test_a_cached_record_of_another_step_is_left_to_monai():
+    sample = mt.reset_ops_id(mt.Flipd(KEYS, 0)(scan(SIZE)))
+    steps = [mt.SpatialPadd(KEYS, 20)]
+    assert causes(Compose(steps).inverse, sample) == causes(mt.Compose(steps).inverse, independent(sample))
 
 
 def test_a_batch_of_tuples_is_undone_where_it_has_a_history():

@@ -5,22 +5,24 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Hashable
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms.utils import allow_missing_keys_mode, convert_applied_interp_mode
+from monai.transforms.utils import convert_applied_interp_mode
 
-from monai_gpu.batch.inverse.walk import as_arrays, finish, is_numpy, leaves_of, undo, undo_chain
-from monai_gpu.batch.steps import is_plain
+from monai_gpu.batch.inverse.walk import as_arrays, finish, is_numpy, undo
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, each, first
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.lowering.post.predictions import history_for
 from monai_gpu.lowering.post.records import histories
 from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.chains import dictionary_steps, keys_of, missing_keys_allowed
+from monai_gpu.tracing.erased import whole_history
 from monai_gpu.tracing.group import Column, Group, in_order
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import trace
@@ -47,15 +49,25 @@ def _detached(column: Any) -> Volumes | None:
     return volumes
 
 
-def _with_past(volumes: Volumes, original: Volumes, nearest: bool, call: Call) -> None:
-    """Give `volumes` the history and the `meta` of `original`."""
-    past, own, given = histories(original, call.context), volumes.metadata, original.metadata
+def _with_past(volumes: Volumes, original: Volumes, key: Hashable, nearest: bool, call: Call) -> None:
+    """Give `volumes`, the prediction under `key`, the history and the `meta` of `original`."""
+
+    def voxels(of: Volumes, row: int) -> Any:
+        return call.voxels(of, "its values tell classes from intensities")[row]
+
+    def row_history(row: int, history: list[Any]) -> list[Any]:
+        channels, image = (None, None) if key is None else (first(original.shape)[:1], partial(voxels, original, row))
+        own = first(volumes.shape)[:1], channels
+        return history_for(call.transform, key, history, own, (partial(voxels, volumes, row), image))
+
+    past, own, given = each(whole_history, histories(original, call.context)), volumes.metadata, original.metadata
     assert own is not None
     assert given is not None
     if any("statuses" in record for history in past for record in history):
         raise Decline("a step met pending operations")
     affines, state = given.apply_moves(), own.collated or first(own.states)
     past = each(convert_applied_interp_mode, past, "nearest", None) if nearest else past
+    past = Each(itertools.starmap(row_history, enumerate(past)))
     states = Each(
         {**state, "_meta": meta, "_applied_operations": history}
         for meta, history in zip(given.current_metas(affines), past, strict=True)
@@ -105,23 +117,17 @@ def invert(t: Any, call: Call) -> None:
     chain, volumes = _chain_of(t, call), _detached(call.group.data)
     if volumes is None:
         raise Decline("the sample is no MetaTensor")
-    _with_past(volumes, volumes, t.nearest_interp, call)
+    _with_past(volumes, volumes, None, t.nearest_interp, call)
     groups = undo(chain, Group(call.group.paths, volumes), call)
     call.put(None, _result(groups, None, t.to_tensor, t.device, t.post_func, call))
 
 
 def _undo_key(chain: Any, group: Group, call: Call) -> list[Group]:
     """Undo `chain` for a group that has just one of its keys."""
-    if not is_plain(chain):
-        with allow_missing_keys_mode(chain):
-            return undo(chain, group, call)
-    leaves = list(leaves_of(chain))
-    if not (keyed := [step for step in leaves if isinstance(step, mt.MapTransform)]):
+    if not (keyed := dictionary_steps(chain)):
         raise Decline("its chain has no dictionary transform")
-    with ExitStack() as stack:
-        for step in keyed:
-            stack.enter_context(allow_missing_keys_mode(step))
-        return undo_chain(chain, leaves, group, call)
+    with missing_keys_allowed(keyed):
+        return undo(chain, group, call)
 
 
 @lowers(mt.Invertd)
@@ -132,7 +138,7 @@ def invert_d(t: Any, call: Call) -> None:
         volumes, original = _detached(data[key]), _tracked(data.get(source))
         if volumes is None or original is None or mt.InvertibleTransform.trace_key(source) in data:
             raise Decline(f"key {key!r} or {source!r} is no MetaTensor, or a history is kept under a key of its own")
-        _with_past(volumes, original, t.nearest_interp[slot], call)
+        _with_past(volumes, original, key, t.nearest_interp[slot], call)
         groups = _undo_key(chain, Group(call.group.paths, {source: volumes}), call)
         if (name := t.orig_meta_keys[slot] or f"{source}_{t.meta_key_postfix[slot]}") in data:
             metas = (group.open().data.get(name) or [None] * len(group) for group in groups)
@@ -141,3 +147,30 @@ def invert_d(t: Any, call: Call) -> None:
         if type(data[key]) is Volumes:
             data[key].key = key
     call.group.data, call.group.private = data, False
+
+
+def stock_invert(t: Any, data: Any) -> Any:
+    """What MONAI's own `Invert(d)` makes of one sample, if it is given the records that its lowering would undo."""
+    if isinstance(t, mt.Invert):
+        return t(_with_history_for(t, None, data, data))
+    for slot, key in enumerate(keys_of(t)):
+        one, source = copy.copy(t), t.orig_keys[slot]  # a step for this key alone
+        vars(one).update({name: value[slot : slot + 1] for name, value in vars(t).items() if type(value) is tuple})
+        image = data.get(source)
+        stand_in = _with_history_for(t, key, data.get(key), image)
+        data = one(data if stand_in is image else {**data, source: stand_in})
+        if stand_in is not image and source != key:
+            data[source] = image
+    return data
+
+
+def _with_history_for(t: Any, key: Hashable, prediction: Any, image: Any) -> Any:
+    if not (isinstance(prediction, MetaTensor) and isinstance(image, MetaTensor)):
+        return image
+    channels, voxels = (None, None) if key is None else (image.shape[:1], image.as_tensor)
+    own = prediction.shape[:1], channels
+    history = history_for(t, key, whole_history(image.applied_operations), own, (prediction.as_tensor, voxels))
+    if history is not image.applied_operations:
+        image = image.detach()
+        image.applied_operations = history
+    return image

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import monai.transforms as mt
@@ -14,23 +15,25 @@ from monai.data import MetaTensor
 
 from monai_gpu.batch.materialize import materialize
 from monai_gpu.batch.steps import CONTAINERS, is_plain
-from monai_gpu.core.rows import FAILED_ROW, Each
+from monai_gpu.core.rows import Each
 from monai_gpu.lowering.post import records
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.group import Group, evenly, in_order
-from monai_gpu.tracing.keys import present_keys
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.errors import add_context, name_step
+from monai_gpu.utils.precision import full_precision
 
-# What reading a history that does not suit a step leads to. The step's own inverse then says what is wrong.
-_UNSUITED = (LookupError, TypeError, ValueError, RuntimeError)
+_ERASED = (
+    "ToTensord has erased the history of the steps before it. Put EnsureTyped in its place, or run both the chain "
+    "and Invertd in a monai_gpu.Compose."
+)
 
 
 def leaves_of(chain: mt.Compose) -> Iterator[Any]:
-    """The steps of `chain.flatten()`, with nested chains of ours opened too. Like MONAI's inverses, it reseeds them."""
-    for step in chain.flatten().transforms:
+    """The steps of `chain`, with those plain chains opened that treat lists as it does."""
+    for step in chain.transforms:
         yield from leaves_of(step) if is_plain(step) and step.map_items == chain.map_items else [step]
 
 
@@ -39,12 +42,13 @@ def undo(transform: Any, group: Group, call: Call, in_chain: bool = False) -> li
     if type(transform) in (mt.ApplyPending, mt.ApplyPendingd):
         return [group]
     if is_plain(transform):
-        return undo_chain(transform, list(leaves_of(transform)), group, call)
+        return _undo_chain(transform, group, call)
     return [done for part in evenly(lambda one: _undo_step(transform, one, call, in_chain), group) for done in part]
 
 
-def undo_chain(chain: mt.Compose, leaves: Sequence[Any], group: Group, call: Call) -> list[Group]:
-    """`undo` for a chain that runs all its steps, given its `leaves_of`."""
+def _undo_chain(chain: mt.Compose, group: Group, call: Call) -> list[Group]:
+    """`undo` for a chain that runs all its steps."""
+    leaves = list(leaves_of(chain))
     if chain.lazy is True:
         warnings.warn("The chain is lazy, but its inverse undoes one step at a time.", stacklevel=1)
     if not any(isinstance(step, mt.InvertibleTransform) for step in leaves):
@@ -71,15 +75,19 @@ def _undo_step(transform: Any, group: Group, call: Call, in_chain: bool) -> list
             _lower(transform, trial, call)
             return [trial]
         choices = _pop_choices(transform, trial, call)
-    except (Decline, *_UNSUITED) as error:
-        vars(error).pop(FAILED_ROW, None)
-        reason = str(error) if isinstance(error, Decline) else "the history does not suit it"
+    except Decline as declined:
+        reason = str(declined)
     else:
         return _undo_choices(transform, choices, trial, call)
     stock = _StockInverse(transform, in_chain and not isinstance(transform, mt.Compose))
     reason = f"{stock.__name__} is MONAI's own, as {reason}"
-    samples = finish(group, call, f"{stock.__name__} needs it")
-    return [call.fall_back(call.transform, stock, Group(group.paths, Each(samples), private=True), reason)]
+    is_erased = any(map(is_numpy, group.columns()))
+    try:
+        return [call.fall_back(call.transform, stock, with_arrays(group, call), reason)]
+    except (RuntimeError, ValueError) as error:
+        if is_erased:
+            add_context(error, _ERASED)
+        raise
 
 
 def _lower(transform: Any, group: Group, call: Call) -> None:
@@ -88,7 +96,10 @@ def _lower(transform: Any, group: Group, call: Call) -> None:
         raise Decline("it is for another kind of sample")
     if config.USE_META_DICT or not call.context.follows:
         raise Decline("MONAI's USE_META_DICT is set, or metadata is not tracked")
-    for key in [key for _, key in present_keys(transform, group.data)] if is_map else [None]:
+    keys = [key for key in transform.keys if key in group.data] if is_map else [None]
+    if is_map and len(keys) < len(transform.keys) and not transform.allow_missing_keys:
+        raise Decline("the sample lacks one of its keys")
+    for key in keys:
         if (volumes := _own_copy(group, key)) is None:
             raise Decline("an image has no history")
         records.undo(transform, call.image(0, key, volumes), call.context)
@@ -159,4 +170,5 @@ class _StockInverse:
 
     def __call__(self, data: Any) -> Any:
         inverse = self.transform.inverse
-        return mt.apply_transform(inverse, data, False, lazy=False) if self.in_chain else inverse(data)
+        with full_precision() if type(self.transform).__module__.startswith("monai.") else nullcontext():
+            return mt.apply_transform(inverse, data, False, lazy=False) if self.in_chain else inverse(data)

@@ -3,32 +3,44 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import monai.transforms as mt
+from monai.transforms import apply_transform
 from monai.transforms.compose import execute_compose
+from monai.transforms.lazy.functional import apply_pending_transforms
+from monai.transforms.traits import ThreadUnsafe
 
 from monai_gpu import backends
-from monai_gpu.batch.inverse.walk import leaves_of, undo_chain
+from monai_gpu.batch import guards
+from monai_gpu.batch.inverse.walk import leaves_of
 from monai_gpu.batch.limits import check_limits
-from monai_gpu.batch.single.gain import inverse_gains
 from monai_gpu.batch.single.inverse import can_undo, undo_samples
-from monai_gpu.batch.single.stretch import Stretch, can_fuse
-from monai_gpu.batch.steps import bind, is_plain, plain
-from monai_gpu.lowering.io.loading import LOADERS
+from monai_gpu.batch.single.plans import Plan, Plans, Way, find_ways
+from monai_gpu.batch.single.stretch import can_fuse
+from monai_gpu.batch.steps import CONTAINERS, bind, is_plain, plain
+from monai_gpu.lowering.post.predictions import RUNNING
+from monai_gpu.tracing.chains import dictionary_steps, steps_in
+from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import LOWERINGS, kind_of
 from monai_gpu.utils.bundles import without_short_name
+from monai_gpu.utils.precision import full_precision, is_lowered
+
+_apply_exactly, _finish_exactly = full_precision()(apply_transform), full_precision()(apply_pending_transforms)
 
 
+@mt.MapTransform.register  # MONAI opens only its own class of chain, but sets `allow_missing_keys` on all of these
 @plain
 class Compose(mt.Compose):
     """MONAI's `Compose`, with its arguments, seeds and results, that fuses the steps which gain from it.
 
     It works on one sample, wherever MONAI's does. On the CPU it uses `torch.get_num_threads()` threads, and after
-    `CopyToDevice(d)` it runs on the device. A step runs as it is, without a copy or a warning, if it has no fused
-    form, draws a dense random field or is lazy, or if the images are too small to gain.
+    `CopyToDevice(d)` it runs on the device. A step runs as it is, without a warning, if it has no fused form, draws a
+    dense random field or is lazy, or if the images are too small to gain. Unlike MONAI's, it reseeds its steps only in
+    its constructor and in `set_random_state`.
 
     Example:
         >>> import torch
@@ -38,7 +50,8 @@ class Compose(mt.Compose):
         0.25
     """
 
-    _plans: _Plans | None = None
+    keys: frozenset[Hashable] = frozenset()  # which MONAI's log asks a dictionary transform for
+    _plans: Plans | None = None
 
     def __init__(
         self,
@@ -56,92 +69,107 @@ class Compose(mt.Compose):
         self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
     ) -> Any:
         lazy = self._lazy if lazy is None else lazy
-        plans, plan = self._plans, None  # looked up here, as a call would cost a chain of plain functions a tenth more
-        if plans is not None and plans.steps is self.transforms and self.log_stats is False:
-            plan = plans.by_call.get((start, end, threading, lazy))
-        steps, stretches = plan or self._plan(start, end, threading, lazy)
-        maps, unpacks = self.map_items, self.unpack_items
-        for stretch in stretches:
-            if start > stretch.start:
+        call = start, end, threading, lazy, self.log_stats
+        plans = self._plans  # looked up here, as a call would cost a chain of plain functions a tenth more
+        plan = plans.by_call.get(call) if plans is not None and plans.steps is self.transforms else None
+        if plan is None and (plan := self._plan(*call)) is None:  # there is nothing to run, or the range is wrong
+            return execute_compose(input_, self.transforms, start=start, end=end, overrides=self.overrides)
+        ways, inverts = plan
+        if inverts and self not in RUNNING.get():
+            token = RUNNING.set((*RUNNING.get(), self))
+            try:
+                return Compose.__call__(self, input_, start, end, threading, lazy)
+            finally:
+                RUNNING.reset(token)
+        maps, unpacks, logs, overrides = self.map_items, self.unpack_items, self.log_stats, self.overrides
+        for place, step, stretch, fault, guard, mend, is_exact in ways:
+            if place < start:
                 continue
-            if start < stretch.start:
-                input_ = execute_compose(
-                    input_, steps, maps, unpacks, start, stretch.start, lazy, self.overrides, threading
-                )
-            input_, start = stretch(input_, self)
-        return execute_compose(
-            input_, steps, maps, unpacks, start, end, lazy, self.overrides, threading, self.log_stats
-        )
+            if stretch is not None:
+                input_, start = stretch(input_, self)
+                if place < start:
+                    continue
+            if fault is not None and fault[0](input_):
+                input_ = fault[1].fuse(input_, self)
+                continue
+            if guard is not None:
+                input_ = guard(input_)
+            if mend is not None:
+                step = mend(step)
+            if threading and isinstance(step, ThreadUnsafe):
+                step = deepcopy(step)
+            run = _apply_exactly if is_exact and is_lowered() else apply_transform
+            input_ = run(step, input_, maps, unpacks, logs, lazy, overrides)
+        finish = _finish_exactly if lazy is not False and is_lowered() else apply_pending_transforms
+        return finish(input_, None, overrides, logs)
 
     def inverse(self, data: Any) -> Any:
-        """Undo the chain for a sample or a list of them, in as few passes as it allows if that gains."""
-        if not (inverse_gains(self) and can_undo(self, data)):
-            return super().inverse(data)
-        return undo_samples(data, partial(undo_chain, self, list(leaves_of(self))))
+        """Undo the chain for a sample or a list of them, in as few passes as it allows."""
+        return undo_samples(self.flatten(), data) if can_undo(self, data) else super().inverse(data)
 
     def flatten(self) -> Compose:
         """The chain with nested ones opened, ours as well as MONAI's."""
-        steps = [
-            one
-            for step in self.transforms
-            for one in (fusing(step).flatten().transforms if self._opens(step) else [step])
-        ]
-        return Compose(steps, self.map_items, self.unpack_items, self.log_stats, self._lazy, self.overrides)
+        return _like(self, tuple(leaves_of(self)))
 
-    def _opens(self, step: Any) -> bool:
-        return is_plain(step) and step.map_items == self.map_items
+    @property
+    def allow_missing_keys(self) -> Any:
+        """That of each dictionary transform in the chain. It may be set to such a tuple, or to one value for all."""
+        return tuple(step.allow_missing_keys for step in dictionary_steps(self))
+
+    @allow_missing_keys.setter
+    def allow_missing_keys(self, allowed: Any) -> None:
+        steps = dictionary_steps(self) if hasattr(self, "transforms") else []
+        for step, one in zip(steps, allowed if isinstance(allowed, tuple) else itertools.repeat(allowed), strict=False):
+            step.allow_missing_keys = one
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_tracing", "_plans")}
 
-    def _plan(self, start: int, end: int | None, threading: bool, lazy: bool | None) -> _Plan:
+    def _plan(self, start: int, end: int | None, threading: bool, lazy: bool | None, logs: bool | str) -> Plan | None:
         members, known = tuple(self.transforms), self._plans
         if known is None or list(map(id, known.steps)) != list(map(id, members)):
             check_limits(self)
-            known = self._plans = _Plans(members)
-        if self.log_stats is not False:
-            return members, []
+            known = self._plans = Plans(members)
+        if start is None or not 0 <= start < (len(members) if end is None else end) <= len(members):
+            return None
         # Whether each step is lazy.
         flags = tuple(bool(getattr(step, "lazy", False)) for step in members) if lazy is None else lazy
-        if (key := (start, end, threading, flags)) not in known.by_call:
-            known.by_call[key] = _make_plan(members, start, end, threading, lazy)
+        if (key := (start, end, threading, flags, logs)) not in known.by_call:
+            fuses = partial(can_fuse, threading=threading, lazy=lazy) if logs is False else lambda _: False
+            ways = find_ways(list(map(bind, members[start:end])), start, fuses)
+            ways = [_with_nested_fused(way, lazy) for way in ways]
+            known.by_call[key] = ways, any(kind_of(step) in guards.INVERTS for step in steps_in(self))
         return known.by_call[key]
 
 
-_Plan = tuple[tuple[Any, ...], list[Stretch]]
+def _with_nested_fused(way: Way, lazy: bool | None) -> Way:
+    """Has the steps inside a nested chain or a container run as ours do."""
+    if is_plain(way.step):
+        return way._replace(step=fusing(way.step))
+    tests = guards.writes_voxels, guards.fault_of, guards.needs_mending, guards.computes_coordinates, makes_patches
+    if type(way.step) in CONTAINERS and any(test(step) for step in steps_in(way.step) for test in tests):
+        return way._replace(mend=partial(_with_our_steps, chains={}, lazy=lazy))
+    return way  # a container's guard is for the metadata of all keys
 
 
-class _Plans:
-    """The plans for a chain's `steps`, by the arguments of a call.
-
-    A stock `Compose` that has run as ours holds them too, so they are copied and pickled as None.
-    """
-
-    __slots__ = ("by_call", "steps")
-
-    def __init__(self, steps: tuple[Any, ...]) -> None:
-        self.steps = steps
-        self.by_call: dict[Any, _Plan] = {}
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        return type(None), ()
+def _with_our_steps(container: Any, chains: dict[int, Compose], lazy: bool | None) -> Any:
+    """A stand-in for a `OneOf`, `SomeOf` or `RandomOrder` that runs each step as a chain of ours, kept in `chains`."""
+    steps = []
+    for step in container.transforms:
+        if id(step) not in chains:
+            chains[id(step)] = _like(container, (step,))
+        is_lazy = isinstance(step, mt.LazyTrait) and not is_plain(step) and (step.lazy if lazy is None else lazy)
+        steps.append(step if is_lazy else chains[id(step)])  # a chain would end the run of lazy steps
+    twin = object.__new__(type(container))
+    twin.__dict__ = vars(container) | {"transforms": steps, "get_transform_info": container.get_transform_info}
+    return twin
 
 
-def _make_plan(members: tuple[Any, ...], start: int, end: int | None, threading: bool, lazy: bool | None) -> _Plan:
-    """The steps for MONAI to run, and the stretches of them that may be fused."""
-    end = len(members) if end is None else end
-    if start is None or not 0 <= start <= end <= len(members):
-        return members, []  # MONAI says what is wrong
-    steps, stretches = list(map(bind, members[start:end])), []
-    for fuses, run in itertools.groupby(steps, lambda step: can_fuse(step, threading, lazy)):
-        own = list(run)
-        # What follows a loader may gain even if that does not, and is judged by the sizes that were loaded.
-        loads = [place for place, step in enumerate(own) if kind_of(step.transform) in LOADERS]
-        for place in sorted({0, *loads, *(place + 1 for place in loads)} - {len(own)}) if fuses else ():
-            stretch = Stretch(own[place:], start + place)
-            stretches += [stretch] * stretch.gain.is_possible
-        start += len(own)
-    return tuple(fusing(step) if is_plain(step) else step for step in members), stretches
+def _like(chain: mt.Compose, steps: tuple[Any, ...]) -> Compose:
+    """A chain with the options of `chain` and other `steps`. The constructor would reseed those."""
+    other = object.__new__(Compose)
+    other.__dict__ = Compose.__getstate__(chain) | {"transforms": steps}  # type: ignore[arg-type]
+    return other
 
 
 def fusing(chain: mt.Compose) -> Compose:

@@ -29,14 +29,9 @@ def _kinds(names: str) -> list[type]:
     return [getattr(mt, name + form) for name in names.split() for form in ("", "d") if hasattr(mt, name + form)]
 
 
-_SLICING = frozenset(
-    _kinds("SpatialCrop CenterSpatialCrop RandSpatialCrop RandSpatialCropSamples CenterScaleCrop RandScaleCrop")
-    + _kinds("RandCropByPosNegLabel RandCropByLabelClasses RandWeightedCrop")
-)
 _REARRANGING = frozenset(_kinds("AsChannelLast SplitDim ToNumpy FromMetaTensor ToMetaTensor"))
 _DISCRETE, _INVERTS = _kinds("AsDiscrete"), _kinds("Invert")
 _TORCHVISION = _kinds("TorchVision RandTorchVision")
-_RESAMPLING = frozenset(_kinds("Spacing SpatialResample Resize Rotate RandRotate Affine RandAffine Zoom RandZoom"))
 _PLUMBING = "Identity RandIdentity EnsureType ToTensor ToDevice CastToType SelectItems DeleteItems CopyItems SqueezeDim"
 # What fusing saves for each key: a fixed cost, and passes over its voxels.
 _GEOMETRIC, _OTHER = (1.8, 1.0), (0.5, 2.0)
@@ -73,27 +68,11 @@ _SAVINGS = (
 )
 
 
-def only_slices(transform: Any) -> bool:
-    """Whether MONAI's `transform` returns a view of its input."""
-    return kind_of(transform) in _SLICING
-
-
 def only_rearranges(transform: Any) -> bool:
     """Whether MONAI's `transform` returns a view of another form than its input, which fusing would copy."""
     if kind_of(transform) in (mt.Transpose, mt.Transposed):
         return bool((getattr(transform, "transform", transform).indices or [-1])[0])  # the channels move
     return kind_of(transform) in _REARRANGING
-
-
-def inverse_gains(transform: Any) -> bool:
-    """Whether undoing `transform` is worth fusing. A crop, pad or turn or two are quicker as they are."""
-
-    def saved(step: Any) -> float:
-        if isinstance(steps := getattr(step, "transforms", None), Sequence):
-            return sum(map(saved, steps))
-        return 10.0 if kind_of(step) in _RESAMPLING else 1.1 * isinstance(step, mt.LazyTrait)
-
-    return saved(transform) > _START
 
 
 class Gain:
@@ -127,8 +106,6 @@ class Gain:
                 passes = 100.0
             if kind_of(transform) in _TORCHVISION and transform.name == "ColorJitter":
                 passes = 20.0
-            if kind_of(transform) in _INVERTS and not inverse_gains(transform.transform):
-                fixed = passes = 0.0
             if not kind_of(transform).__module__.startswith("monai."):  # ours are fused when they run alone, too
                 fixed = passes = 0.0
             fires = share * float(getattr(transform, "prob", 1))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import monai.transforms as mt
@@ -11,15 +11,12 @@ from monai.data import MetaTensor, get_track_meta
 from monai.transforms.utils import has_status_keys
 from monai.utils import TraceStatusKeys
 
-from monai_gpu.batch.inverse.walk import with_arrays
-from monai_gpu.batch.single.stretch import Stock
+from monai_gpu.batch.inverse.walk import undo, with_arrays
+from monai_gpu.batch.single.runner import Stock, run_samples
 from monai_gpu.batch.tracer import Tracer
-from monai_gpu.core.rows import FAILED_ROW, Each
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
-from monai_gpu.utils.default_device import without_default_device
-from monai_gpu.utils.streams import refuse_capture
 
 
 def can_undo(chain: mt.Compose, data: Any) -> bool:
@@ -35,16 +32,12 @@ def is_sound(data: Any) -> bool:
     return has_status_keys(data, TraceStatusKeys.PENDING_DURING_APPLY)[0]
 
 
-@without_default_device()
-def undo_samples(data: Any, undo: Callable[[Group, Call], list[Group]], backend: str | None = None) -> Any:
-    """What `undo` makes of `data`, for which `can_undo` holds."""
-    refuse_capture()
-    samples, stock = Each(data if type(data) is list else [data]), Stock(Context(backend), set(), False)
-    group = Group(list(zip(range(len(samples)), strict=True)), samples)
-    call = Call(None, group, stock.context, Tracer(stock, "sample {}".format).fall_back)
-    try:
-        done = [one for part in undo(group, call) for one in stock.finished(with_arrays(part, call), "").data]
-    except Exception as error:
-        vars(error).pop(FAILED_ROW, None)
-        raise
+def undo_samples(chain: Any, data: Any, backend: str | None = None) -> Any:
+    """What the inverse of `chain` makes of `data`, for which `can_undo` holds."""
+
+    def work(tracer: Tracer, group: Group) -> list[Group]:
+        call = Call(None, group, tracer.context, tracer.fall_back)
+        return [with_arrays(part, call) for part in undo(chain, group, call)]
+
+    done = run_samples(data if type(data) is list else [data], work, Stock(Context(backend)))
     return done if type(data) is list else done[0]

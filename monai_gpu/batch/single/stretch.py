@@ -3,39 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import monai.transforms as mt
-import torch
 from monai.transforms import apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.transforms.traits import ThreadUnsafe
 
-from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.batch.chain import members
-from monai_gpu.batch.fallback import Fallbacks
-from monai_gpu.batch.materialize import as_lists, materialize_column
 from monai_gpu.batch.order import Order
-from monai_gpu.batch.single.gain import Gain, only_rearranges, only_slices
+from monai_gpu.batch.single.gain import Gain, only_rearranges
+from monai_gpu.batch.single.runner import Stock, run_samples
+from monai_gpu.batch.single.sharing import Sharing
 from monai_gpu.batch.steps import Step, walk
 from monai_gpu.batch.tracer import Tracer
-from monai_gpu.core.rows import Each, take
-from monai_gpu.core.tensors import Tensors
-from monai_gpu.core.views import View
 from monai_gpu.lowering.io.loading import LOADERS, can_read, finish_sample, is_unfinished, read_sample
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.context import Context
-from monai_gpu.tracing.group import Column, Group
+from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.history import Record
-from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import draws_dense_field, kind_of
-from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.default_device import without_default_device
-from monai_gpu.utils.streams import refuse_capture
-
-_ZOOMS = (mt.Zoom, mt.Zoomd, mt.RandZoom, mt.RandZoomd)
 
 
 def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
@@ -59,12 +47,8 @@ class Stretch:
 
     def __init__(self, steps: Sequence[Step], start: int) -> None:
         self.steps, self.start, self.order, self.gain = steps, start, Order(steps), Gain(steps)
-        transforms = [step.transform for _, step in walk(steps)]
         self._nested = [(step.transform, members(step.transform)) for step in steps if step.children is not None]
-        self._makes_patches = any(map(makes_patches, transforms))
-        self._copies = {name for one in transforms if kind_of(one) is mt.CopyItemsd for name in one.names}
-        # MONAI copies also where a zoom leaves the size as it is, and so makes no op here.
-        self._copies |= {key for one in transforms if isinstance(one, _ZOOMS) for key in getattr(one, "keys", [None])}
+        self._sharing = Sharing([step.transform for _, step in walk(steps) if step.children is None])
         self._loads = kind_of(steps[0].transform) in LOADERS
         self._headers: dict[int, tuple[Any, Record]] = {}
 
@@ -80,10 +64,7 @@ class Stretch:
                 return finish_sample(data), self.start + 1
         elif not self.gain.is_worth_it(data, chain):
             return data, self.start
-        refuse_capture()
-        with without_default_device():
-            data = apply_pending_transforms(data, None, chain.overrides)
-            return self._run(data, chain), self.start + len(self.steps)
+        return self.fuse(data, chain), self.start + len(self.steps)
 
     def _read(self, data: Any) -> Any:
         try:
@@ -91,18 +72,26 @@ class Stretch:
         except Exception as error:
             return apply_transform(_Failure(self.steps[0].transform, error), data, map_items=False)
 
-    def _run(self, data: Any, chain: mt.Compose) -> Any:
-        stock = Stock(Context(headers=self._headers, may_wait=True), self._copies, self._makes_patches)
-        tracer, groups = Tracer(stock, lambda _: "the sample"), [Group([(0,)], Each([data]))]
-        tracer.in_turn = bool(self.order.turns(self.steps).stop)
-        try:
+    def fuse(self, data: Any, chain: mt.Compose) -> Any:
+        """What the steps make of `data`, whether or not that gains."""
+        transform = None
+
+        def work(tracer: Tracer, group: Group) -> list[Group]:
+            nonlocal transform
+            tracer.in_turn, groups = bool(self.order.turns(self.steps).stop), [group]
             for step in self.steps:
                 transform = step.transform
                 groups = tracer.sequence([step], chain, groups, 1)
-            samples = [sample for group in groups for sample in stock.finished(group, "").data]
+            return groups
+
+        with without_default_device():
+            data = apply_pending_transforms(data, None, chain.overrides)
+        try:
+            return run_samples([data], work, Stock(Context(headers=self._headers, may_wait=True), self._sharing))[0]
         except Exception as error:
+            if transform is None:
+                raise
             return apply_transform(_Failure(transform, error), data, map_items=False)
-        return as_lists([path for group in groups for path in group.paths], samples, 1)[1][0]
 
 
 class _Failure:
@@ -117,51 +106,3 @@ class _Failure:
 
     def __repr__(self) -> str:
         return self._text
-
-
-class Stock(Fallbacks):
-    """Runs a step that its lowering declined as MONAI would: on the caller's own arrays where nothing changed them."""
-
-    def __init__(self, context: Context, copies: set[Any], has_patches: bool) -> None:
-        super().__init__(context, False, set())
-        self._copies, self._makes_patches = copies, has_patches
-
-    def __call__(self, transform: Any, group: Group, reason: str, unpack: bool) -> Group:
-        options = {"lazy": False} if isinstance(transform, mt.LazyTrait) else {}
-        return self.run(partial(transform, **options), group, "")
-
-    def finished(self, group: Group, reason: str) -> Group:
-        if group.private:
-            return group
-        if type(group.data) is not dict:
-            return Group(group.paths, Each(self._rows(None, group.data)), private=True)
-        columns = {key: self._rows(key, column) for key, column in group.data.items()}
-        rows = Each({key: column[row] for key, column in columns.items()} for row in range(len(group)))
-        return Group(group.paths, rows, private=True)
-
-    def _rows(self, key: Any, column: Column) -> list[Any]:
-        if isinstance(column, Each) or column.arrays:
-            if self._makes_patches or key in self._copies:
-                return materialize_column(column, self.context)
-            return column if isinstance(column, Each) else column.arrays or []
-        if key in self._copies or (tensors := _slices(column, self._makes_patches)) is None:
-            return materialize_column(column, self.context)
-        return wrap_rows(tensors, column.metadata) if column.metadata else tensors
-
-
-def _slices(volumes: Volumes, needs_crop: bool) -> list[torch.Tensor] | None:
-    """Each row as a slice of the tensor that it starts from, if MONAI's steps would have made no more than that."""
-    for entry in volumes.ops:
-        if type(entry.op) is not Tensors and not (type(entry.op) is View and all(map(only_slices, entry.steps))):
-            return None
-    tensors = []
-    for row in range(volumes.count):
-        (source, _), *views = volumes.row_ops(row)
-        is_own = isinstance(take(source.bases, 0), torch.Tensor) and source.device == take(volumes.device, row)
-        if not is_own or source.layout[0, -1] > 1 or (needs_crop and not views):
-            return None
-        tensor = source.tensor(0)
-        for view, _ in views:
-            tensor = apply_view(tensor, view)
-        tensors.append(tensor)
-    return tensors

@@ -17,6 +17,7 @@ from monai_gpu.core.ops import Code, Pointwise
 from monai_gpu.core.rows import Each, Shape, as_shapes, each, listed, shared
 from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.pads import add_padding, padding
+from monai_gpu.lowering.post.predictions import is_neutral
 from monai_gpu.lowering.post.records import Recorded, delegates, undoes
 from monai_gpu.lowering.spatial.flips import flip, spatial_axes
 from monai_gpu.lowering.spatial.resizes import scale, scaling
@@ -171,7 +172,13 @@ def _transpose(t: Any, recorded: Recorded) -> None:
 
 @undoes(mt.ToTensord)
 def _to_tensor(t: Any, recorded: Recorded) -> None:
-    """Leaves plain tensors on the host, which the caller makes NumPy arrays of unless it wants tensors again."""
+    """Leaves plain tensors on the host, which the caller makes NumPy arrays of unless it wants tensors again.
+
+    An image with more to undo stays a MetaTensor, as an array would lose that history.
+    """
+    assert recorded.whole.metadata is not None
+    if any(state["_applied_operations"] for state in listed(recorded.whole.metadata.states, 1)):
+        return
     if torch.bfloat16 in listed(recorded.whole.dtype, 1):
         raise Decline("NumPy has no bfloat16")
     recorded.whole.metadata = None
@@ -188,11 +195,18 @@ def _operands(recorded: list[Any], count: int, image: Volumes) -> list[float]:
     """The first `count` numbers of a normalisation's record, or its one array with a number for each channel."""
     if len(recorded) == 1 and getattr(recorded[0], "shape", ()) == (*image.channels, *[1] * image.rank):
         return [float(one) for one in recorded[0]]
+    if len(recorded) < count or any(np.prod(np.shape(one)) != 1 for one in recorded):
+        raise Decline("its record has other numbers than one for each channel")
     return [float(recorded[channel]) for channel in range(count)]
 
 
 @undoes(mt.NormalizeIntensity)
 def _normalize_intensity(t: Any, recorded: Recorded) -> None:
+    for changed in recorded.where(not is_neutral(record) for record in recorded.records):
+        _scale_back(changed)
+
+
+def _scale_back(recorded: Recorded) -> None:
     for part, channel_wise, nonzero in recorded.by("channel_wise", "nonzero"):
         image = part.image
         if image.dtype not in (torch.float32, torch.float64):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import monai.transforms as mt
 import numpy as np
+from monai.utils import TraceKeys
 
 from monai_gpu.core.ops import Measure
 from monai_gpu.core.rows import Each, Subset, each, listed, take
@@ -35,6 +36,8 @@ class Recorded(NamedTuple):
         return self.whole.only(self.rows)
 
     def extra(self, name: str) -> Each:
+        if not all(name in record.get("extra_info", ()) for record in self.records):
+            raise Decline(f"its record lacks {name!r}")
         return Each(record["extra_info"][name] for record in self.records)
 
     def sizes(self) -> Each:
@@ -122,4 +125,10 @@ def pop(transform: Any, volumes: Volumes, context: Context) -> Each:
 
 def _pop(transform: mt.TraceableTransform, history: list[Any]) -> Any:
     """The transform itself finds its record, as the rules for that differ between versions and start methods."""
-    return transform.pop_transform({transform.trace_key(): history})
+    try:
+        record = transform.pop_transform({transform.trace_key(): history})
+    except (RuntimeError, ValueError):  # which is how MONAI says that it has none
+        raise Decline("the history has no record of it") from None
+    if record["id"] == TraceKeys.NONE and record["class"] != type(transform).__name__:  # a cache has erased the id
+        raise Decline("the history has another step's record in its place")
+    return record

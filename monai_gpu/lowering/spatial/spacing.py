@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import MutableMapping
 from functools import cache
@@ -24,6 +25,7 @@ from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata, State, copy_item, meta_of
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.errors import name_step
 
 
 def _lack_affines(call: Call) -> bool:
@@ -108,9 +110,29 @@ def _new_grid(t: mt.Spacing, affine: np.ndarray, size: Shape, options: dict[str,
     raise Decline("this version of MONAI resamples otherwise")
 
 
+def lacks_channel_axis(meta: dict[Any, Any], ndim: int) -> bool:
+    """Whether an image with `ndim` axes was loaded without channels, and has not been given an axis for them."""
+    axis = meta.get("original_channel_dim")
+    has_none = axis == "no_channel" if isinstance(axis, str) else isinstance(axis, float) and math.isnan(axis)
+    return has_none and np.size(meta.get("spatial_shape", ())) == ndim
+
+
+def _warn_without_channel_axis(call: Call) -> None:
+    for _, key, item in call.items():
+        metas = map(meta_of, listed(item.metadata.states, 1)) if type(item) is Volumes and item.metadata else ()
+        if any(lacks_channel_axis(meta, item.ndim) for meta in metas):
+            warnings.warn(
+                f"{name_step(call.transform)} meets {'an image' if key is None else f'key {key!r}'} without a channel "
+                "axis. It takes the first axis for channels, so that is not resampled and the affine is wrong. Load "
+                "it with ensure_channel_first=True, or put EnsureChannelFirst(d) before.",
+                stacklevel=1,
+            )
+
+
 @lowers(mt.Spacing, mt.Spacingd)
 def spacing(t: Any, call: Call) -> None:
     inner, cases, known = getattr(t, "spacing_transform", t), [], {}
+    _warn_without_channel_axis(call)
     if inner.recompute_affine:
         raise Decline("recompute_affine is not fused")
     for image, metadata in _located(call, assumed := _lack_affines(call)):

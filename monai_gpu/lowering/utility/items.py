@@ -6,7 +6,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import monai.transforms as mt
@@ -18,11 +18,13 @@ from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.erased import name_with
 from monai_gpu.tracing.functions.purity import is_plain
-from monai_gpu.tracing.history import fill, push, record
+from monai_gpu.tracing.history import Later, fill, push, record
 from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import later_histories
 
 
 def own_argument(t: Any, name: str, slot: int) -> Any:
@@ -115,14 +117,21 @@ def to_tensor(t: Any, call: Call) -> None:
         if type(item) is not Volumes:
             call.put(key, item := trace(each(converter, item)))
         volumes = _convert(call, converter, slot, key, item, converter.dtype)
-        if volumes.metadata:
-            volumes.metadata.replace_history([])
         template = record(header, each(lambda shape: shape[1:], volumes.shape))
+        if volumes.metadata:
+            if template:
+                name = partial(_name_with_history, template["class"], cache(later_histories(volumes.metadata)))
+                template["class"] = Later(name, np.arange(call.count))
+            volumes.metadata.replace_history([])
         push(volumes, template)
         if template and not volumes.metadata:
             call.put(t.trace_key(key), Each(fill([[] for _ in range(call.count)], [volumes.entry(template)])))
     for key in names:
         _note_name(t, call, key)
+
+
+def _name_with_history(name: str, histories: Callable[[], list[list[Any]]], row: int) -> str:
+    return name_with(name, histories()[row])
 
 
 def _note_name(t: mt.ToTensord, call: Call, key: Any) -> None:

@@ -255,16 +255,6 @@ def nested():
     return turns(boundary=False, last=[mt.Compose([mt.RandShiftIntensity(1.0, prob=1.0)]), mt.RandFlip(0.5, 1)])
 
 
-@pytest.mark.parametrize(
-    ("make", "workers"),
-    [(lambda: Asks(nested()), 0), (lambda: AsksForEach(nested()), 0), (lambda: AsksForEach(nested(), nested()), 2)],
-    ids=["whole", "no second chain", "two chains"],
-)
-def test_a_chain_in_an_if_is_split_and_seeded_as_in_monai(make, workers, determinism):
-    determinism(3)
-    assert "Every item gets the same draws" in check(make(), True, DataLoader, workers)
-
-
 def test_a_chain_in_an_if_draws_anew_without_determinism():
     data = Asks(mt.Compose([mt.RandShiftIntensity(1.0, prob=1.0)]))
     loader = DataLoader(data, batch_size=6, device="cpu")

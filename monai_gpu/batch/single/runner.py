@@ -1,0 +1,86 @@
+"""Runs lowerings on samples that are not collated: for `Compose`, for its inverse, and for a lone transform of ours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import monai.transforms as mt
+
+from monai_gpu.batch import guards
+from monai_gpu.batch.fallback import Fallbacks
+from monai_gpu.batch.materialize import as_lists, materialize_column
+from monai_gpu.batch.tracer import Tracer
+from monai_gpu.core.rows import FAILED_ROW, Each
+from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Column, Group
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.precision import full_precision
+from monai_gpu.utils.streams import refuse_capture
+
+Finish = Callable[[Hashable, Column, Context], list[Any]]
+"""Gives the rows of a key's column. A bare image has the key None."""
+
+
+def copies_of_volumes(key: Hashable, column: Column, context: Context) -> list[Any]:
+    """New arrays for the items that a step acted on. The others are passed on."""
+    return materialize_column(column, context) if isinstance(column, Volumes) else column
+
+
+class Stock(Fallbacks):
+    """Runs a step that its lowering declined as `Compose` runs one that is not fused."""
+
+    def __init__(self, context: Context, finish: Finish = copies_of_volumes) -> None:
+        super().__init__(context, False, set())
+        self._finish = finish
+
+    def __call__(self, transform: Any, group: Group, reason: str, unpack: bool) -> Group:
+        if not isinstance(transform, mt.Transform):  # an inverse or a `post_func`, which may write to any item
+            return self.run(transform, super().finished(group, ""), "")
+        guard = guards.Guard(guards.writes_metadata(transform), guards.writes_voxels(transform))
+        options = {"lazy": False} if isinstance(transform, mt.LazyTrait) else {}
+        with full_precision() if guards.computes_coordinates(transform) else nullcontext():
+            return self.run(lambda sample: guards.mended(transform)(guard(sample), **options), group, "")
+
+    def finished(self, group: Group, reason: str) -> Group:
+        if group.private:
+            return group
+        if type(group.data) is not dict:
+            return Group(group.paths, Each(self._finish(None, group.data, self.context)), private=True)
+        columns = {key: self._finish(key, column, self.context) for key, column in group.data.items()}
+        rows = Each({key: column[row] for key, column in columns.items()} for row in range(len(group)))
+        return Group(group.paths, rows, private=True)
+
+
+def run_samples(samples: list[Any], work: Callable[[Tracer, Group], list[Group]], stock: Stock) -> list[Any]:
+    """What `work` makes of each sample: another, or a list of patches."""
+    refuse_capture()
+    with without_default_device():
+        try:
+            group = Group([(number,) for number in range(len(samples))], Each(samples))
+            groups = work(Tracer(stock, "sample {}".format if samples[1:] else lambda _: "the sample"), group)
+            rows = [row for group in groups for row in stock.finished(group, "").data]
+        except Exception as error:
+            vars(error).pop(FAILED_ROW, None)
+            raise
+    return list(as_lists([path for group in groups for path in group.paths], rows, 1)[1])
+
+
+def run_alone(
+    lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., list[Any]] = materialize_column
+) -> Any:
+    """Apply one of our own transforms. `finish` gives the rows of its keys."""
+
+    def work(tracer: Tracer, group: Group) -> list[Group]:
+        lowering(transform, Call(transform, group, tracer.context))
+        return [group]
+
+    return run_samples([sample], work, Stock(Context(), partial(_finish_volumes, finish)))[0]
+
+
+def _finish_volumes(finish: Callable[..., list[Any]], _: Hashable, column: Column, context: Context) -> list[Any]:
+    return finish(column, context) if isinstance(column, Volumes) else column
