@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn.functional import grid_sample
 from torch.overrides import TorchFunctionMode
 
 from monai_gpu.checks.chains import Step, leaves
+from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.errors import name_step
 
 _WHOLE = 1e-3  # voxels, well above the error of a float32 coordinate
@@ -21,6 +23,10 @@ _ELASTIC = (mt.Rand2DElastic, mt.Rand2DElasticd, mt.Rand3DElastic, mt.Rand3DElas
 _WARPS = (
     *_ELASTIC,
     *(getattr(mt, rand + name + form) for rand in ("", "Rand") for name in ("Rotate", "Affine") for form in ("", "d")),
+)
+_RESAMPLINGS = (
+    *_WARPS,
+    *(getattr(mt, name + form) for name in ("Spacing", "Resize", "Zoom", "RandZoom") for form in ("", "d")),
 )
 _THRESHOLDS = tuple(
     getattr(mt, name + form) for name in ("AsDiscrete", "CastToType", "ThresholdIntensity") for form in ("", "d")
@@ -57,9 +63,24 @@ def remove_artefacts(chain: mt.Compose, note: Callable[[str], object]) -> None:
 
 
 def _tells_zeros_apart(step: Any) -> bool:
-    if type(step) in _NORMALIZERS:
-        return bool(getattr(step, "normalizer", step).nonzero)
-    return type(step) in (*_LABEL_CROPS, mt.CropForeground, mt.CropForegroundd)
+    return _skips_zeros(step) or type(step) in (*_LABEL_CROPS, mt.CropForeground, mt.CropForegroundd)
+
+
+def _skips_zeros(step: Any) -> bool:
+    return type(step) in _NORMALIZERS and bool(getattr(step, "normalizer", step).nonzero)
+
+
+def skips_resampled_zeros(steps: Sequence[Step]) -> bool:
+    """Where a resampling blends 3 with -3, rounding decides whether `nonzero=True` then finds a 0."""
+    return any(map(_skips_zeros, itertools.dropwhile(lambda step: type(step) not in _RESAMPLINGS, steps)))
+
+
+def normalising_zeros(step: Any) -> Step:
+    """`step`, or a copy of it that has `nonzero=False`."""
+    if _skips_zeros(step):
+        step = clone_chain(step)
+        getattr(step, "normalizer", step).nonzero = False
+    return step
 
 
 def run_under(step: Any, mode: TorchFunctionMode) -> None:

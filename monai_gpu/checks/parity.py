@@ -21,11 +21,17 @@ from monai.transforms import Compose, Randomizable, RandomizableTrait, Randomiza
 from torch.utils.data import get_worker_info
 
 from monai_gpu.batch.steps import is_mixing, is_plain
-from monai_gpu.checks.artefacts import known_cause, remove_artefacts, run_under
+from monai_gpu.checks.artefacts import (
+    known_cause,
+    normalising_zeros,
+    remove_artefacts,
+    run_under,
+    skips_resampled_zeros,
+)
 from monai_gpu.checks.chains import Step, leaves, map_steps, with_steps
 from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, compare
 from monai_gpu.checks.errors import ChainError
-from monai_gpu.checks.report import Report
+from monai_gpu.checks.report import Line, Report
 from monai_gpu.checks.trials import Trial
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.tracing.clone import clone_chain
@@ -42,6 +48,10 @@ _SAME_SEEDS = (
 _NO_WORKERS = (
     "Compared without workers. With them, a step after the boundary that uses a global generator gets one of the "
     "loader's, and so draws other values."
+)
+_ZEROS = (
+    "Compared with nonzero=False. Where a resampling blends values of both signs, rounding decides whether the result "
+    "is 0,\nand so whether NormalizeIntensity skips that voxel."
 )
 _IS_OLD_LOADER = hasattr(DataLoader, "_split")
 
@@ -217,27 +227,27 @@ def _has_problem(differences: Iterable[Difference]) -> bool:
     return any(difference.problem for difference in differences)
 
 
-def _attempts(comparison: _Comparison) -> Iterator[tuple[_Comparison, str | None]]:
+def _attempts(comparison: _Comparison) -> Iterator[tuple[_Comparison, list[str]]]:
     """The comparison with ever more of the known differences taken out, each with what the user should know of it."""
-
-    def without_artefacts(one: _Comparison) -> _Comparison:
-        return replace(one, artefacts=Path(tempfile.mkdtemp(dir=one.trial.scratch)))
-
     trial, seeded = comparison.trial, replace(comparison, same_seeds=True)
-    yield comparison, None
-    yield without_artefacts(comparison), None
+    yield comparison, []
+    seedings: list[tuple[_Comparison, list[str]]] = [(comparison, [])]
     if not comparison.same_seeds:
-        yield without_artefacts(seeded), _SAME_SEEDS
+        seedings.append((seeded, [_SAME_SEEDS]))
     has_boundary = trial.device_transform is not None or any(isinstance(step, Boundary) for step in trial.all_steps)
     if has_boundary and trial.workers and not trial.least_workers:
-        yield without_artefacts(replace(seeded, trial=trial.having(num_workers=0))), _NO_WORKERS
+        seedings.append((replace(seeded, trial=trial.having(num_workers=0)), [_NO_WORKERS]))
+    for attempt, notes in seedings:
+        yield replace(attempt, artefacts=Path(tempfile.mkdtemp(dir=trial.scratch))), notes
+        if skips_resampled_zeros(trial.all_steps):
+            counting = attempt.changed(normalising_zeros)
+            yield replace(counting, artefacts=Path(tempfile.mkdtemp(dir=trial.scratch))), [*notes, _ZEROS]
 
 
 def _report_values(report: Report, topic: str, comparison: _Comparison) -> None:
-    for attempt, note in _attempts(comparison):
+    for attempt, notes in _attempts(comparison):
         if not _has_problem(differences := attempt.differences()):
-            if note is not None and all(line.text != note for line in report.lines):
-                report.add("note", note)
+            report.lines += [line for note in notes if (line := Line("note", note)) not in report.lines]
             break
     for file in sorted(attempt.artefacts.iterdir()) if attempt.artefacts else ():
         report.add("artefact", f"{file.read_text('utf-8')}\nThis known artefact is taken out of MONAI's side below.")

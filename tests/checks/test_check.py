@@ -6,7 +6,7 @@ import monai.transforms as mt
 import numpy as np
 import pytest
 import torch
-from monai.data import Dataset
+from monai.data import Dataset, MetaTensor
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, check, extend
 from monai_gpu.backends import selftest, torch_backend
@@ -120,6 +120,17 @@ def test_names_monais_artefacts_and_passes(steps, data, text):
     report = check(steps, data, batches=2)
     assert report, report
     assert text in said(report, "artefact")
+
+
+@pytest.mark.parametrize("more", [[], [mt.Lambdad("image", add_call_count())]])
+def test_a_blend_that_rounds_to_zero_on_one_side_is_no_difference_and_hides_none(more):
+    """As in a CT, whose whole numbers lie on both sides of 0."""
+    scan = torch.randint(-4, 9, (1, 31, 29, 23), generator=torch.Generator().manual_seed(0)).float()
+    item = {"image": MetaTensor(scan, torch.diag(torch.tensor([3.0, 3, 3, 1])))}
+    steps = [CopyToDeviced("image"), mt.Spacingd("image", [1.5] * 3), mt.NormalizeIntensityd("image", nonzero=True)]
+    report = check([*steps, *more], [item], batch_size=1, batches=1)
+    assert "step 3, Lambdad" in said(report, "cause") if more else report, report
+    assert ("nonzero=False" in said(report, "note")) == (not more)
 
 
 def test_the_stock_side_of_our_compose_is_monais(tmp_path):
