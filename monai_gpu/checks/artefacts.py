@@ -12,36 +12,24 @@ import torch
 from torch.nn.functional import grid_sample
 from torch.overrides import TorchFunctionMode
 
-from monai_gpu.checks.chains import Step, leaves
+from monai_gpu.checks.chains import Step
+from monai_gpu.tracing.chains import both_forms, steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.errors import name_step
 
 _WHOLE = 1e-3  # voxels, well above the error of a float32 coordinate
 _NO_WEIGHT = 1e-10  # well above that of a float64 one
-_NORMALIZERS = (mt.NormalizeIntensity, mt.NormalizeIntensityd)
-_ELASTIC = (mt.Rand2DElastic, mt.Rand2DElasticd, mt.Rand3DElastic, mt.Rand3DElasticd)
-_WARPS = (
-    *_ELASTIC,
-    *(getattr(mt, rand + name + form) for rand in ("", "Rand") for name in ("Rotate", "Affine") for form in ("", "d")),
-)
-_RESAMPLINGS = (
-    *_WARPS,
-    *(getattr(mt, name + form) for name in ("Spacing", "Resize", "Zoom", "RandZoom") for form in ("", "d")),
-)
-_THRESHOLDS = tuple(
-    getattr(mt, name + form) for name in ("AsDiscrete", "CastToType", "ThresholdIntensity") for form in ("", "d")
-)
-_LABEL_CROPS = (
-    mt.RandCropByPosNegLabel,
-    mt.RandCropByPosNegLabeld,
-    mt.RandCropByLabelClasses,
-    mt.RandCropByLabelClassesd,
-)
+_NORMALIZERS = both_forms("NormalizeIntensity")
+_ELASTIC = both_forms("Rand2DElastic Rand3DElastic")
+_WARPS = (*_ELASTIC, *both_forms("Rotate RandRotate Affine RandAffine"))
+_RESAMPLINGS = (*_WARPS, *both_forms("Spacing Resize Zoom RandZoom"))
+_THRESHOLDS = both_forms("AsDiscrete CastToType ThresholdIntensity")
+_LABEL_CROPS = both_forms("RandCropByPosNegLabel RandCropByLabelClasses")
 
 
 def remove_artefacts(chain: mt.Compose, note: Callable[[str], object]) -> None:
     """Change the steps of `chain`, a private copy. `note` is told of each artefact that it would have made."""
-    steps: list[Any] = list(leaves(chain))
+    steps: list[Any] = list(steps_in(chain))
     for place, step in enumerate(steps):
         name = name_step(step, with_keys=False)
         if type(step) in _NORMALIZERS:

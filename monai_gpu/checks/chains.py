@@ -11,6 +11,7 @@ from monai.transforms import Compose, LoadImage, LoadImaged, RandomizableTrait
 
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.checks.errors import ChainError, one_line
+from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.devices import DeviceLike, resolve_device
@@ -57,19 +58,10 @@ def with_steps(chain: Compose, steps: Iterable[Step]) -> Compose:
 
 
 def map_steps(step: Any, change: Callable[[Step], Step]) -> Any:
-    """``step`` with ``change`` applied to each of its `leaves`, in new chains."""
+    """``step`` with ``change`` applied to each step inside it, in new chains."""
     if isinstance(step, Compose):
         return with_steps(step, (map_steps(inner, change) for inner in step.transforms))
     return change(step)
-
-
-def leaves(step: Step) -> Iterator[Step]:
-    """Every step inside ``step``, looking into ``Compose``, ``OneOf`` and their kin."""
-    if isinstance(step, Compose):
-        for inner in step.transforms:
-            yield from leaves(inner)
-    else:
-        yield step
 
 
 def first_random(chain: Compose) -> int:
@@ -80,7 +72,7 @@ def first_random(chain: Compose) -> int:
 
 def place_boundaries(chain: Compose, device: DeviceLike) -> torch.device:
     """Point the chain's boundaries at ``device``, or at the first one's own if that is None, and return it."""
-    boundaries = [step for step in leaves(chain) if isinstance(step, Boundary)]
+    boundaries = [step for step in steps_in(chain) if isinstance(step, Boundary)]
     try:
         device = resolve_device(boundaries[0].device if device is None and boundaries else device)
     except RuntimeError as error:
@@ -99,7 +91,7 @@ def run_steps(chain: Compose, data: Any, where: str, start: int = 0, end: int | 
             data = chain(data, start=index, end=index + 1)
         except Exception as error:  # a user's step can raise anything
             step = name_step(chain.transforms[index], with_keys=False)
-            is_unread = _file_of(data) and not any(isinstance(one, READERS) for one in leaves(chain))
+            is_unread = _file_of(data) and not any(isinstance(one, READERS) for one in steps_in(chain))
             hint = "; if that is an image, start with LoadImaged" if is_unread else ""
             raise ChainError(f"{where}: step {index}, {step}, fails on it: {one_line(error)}{hint}") from error
     return data if isinstance(data, list) else [data]

@@ -17,7 +17,7 @@ import monai.transforms as mt
 import torch
 
 from monai_gpu.batch.single.compose import fusing
-from monai_gpu.checks.chains import READERS, first_random, leaves, map_steps, with_steps
+from monai_gpu.checks.chains import READERS, first_random, map_steps, with_steps
 from monai_gpu.checks.compare import compare
 from monai_gpu.checks.copies import empty_cache
 from monai_gpu.checks.timing import Timing
@@ -33,6 +33,7 @@ from monai_gpu.data.datasets.members import (
     selects,
 )
 from monai_gpu.data.placement import CROPS, why_it_falls_back
+from monai_gpu.tracing.chains import steps_in
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils import nested
 from monai_gpu.utils.arrays import is_numeric
@@ -174,13 +175,13 @@ def _other_boundaries(trial: Trial, timing: Timing) -> Iterator[Change]:
     if len(found) > 1 or any(_casts(one) or one not in chain.transforms for one in found):
         return
     steps = [step for step in chain.transforms if not isinstance(step, Boundary)]
-    named = {key for step in leaves(chain) if isinstance(step, mt.MapTransform) for key in step.keys}
+    named = {key for step in steps_in(chain) if isinstance(step, mt.MapTransform) for key in step.keys}
     keys = [key for key, ranks in timing.ranks.items() if ranks and (key in named or max(ranks) > 3)]
     boundary = found[0] if found else CopyToDevice() if None in timing.ranks else CopyToDeviced(keys)
     code = name_step(boundary, with_keys=False) + ("" if found else "()" if None in timing.ranks else f"({keys})")
 
     def after(test: Callable[[Any], Any]) -> list[int]:
-        return [end for end, step in enumerate(steps, 1) if any(map(test, leaves(step)))]
+        return [end for end, step in enumerate(steps, 1) if any(map(test, steps_in(step)))]
 
     places = {first_random(with_steps(chain, steps)), len(steps)}
     places |= {*after(lambda step: isinstance(step, CROPS) and isinstance(step, mt.Randomizable))[:1]}
@@ -213,9 +214,9 @@ def _without_slow_steps(trial: Trial) -> Iterator[Change]:
     cached = set()
     for member in members(trial.dataset):
         if (count := cached_steps(member)) and (isinstance(member, md.PersistentDataset) or holds_in_memory(member)):
-            cached |= {id(leaf) for step in member.transform.transforms[:count] for leaf in leaves(step)}
+            cached |= {id(leaf) for step in member.transform.transforms[:count] for leaf in steps_in(step)}
     for chain in trial.all_chains:
-        for step in leaves(chain):
+        for step in steps_in(chain):
             if id(step) not in cached and _falls_back(step):
                 text = f"Replace or speed up {_name(chain, step)}, which runs on each sample; timed without it"
                 yield Change(text, partial(trial.copied, partial(map_steps, change=partial(_skipping, step))))

@@ -28,12 +28,13 @@ from monai_gpu.checks.artefacts import (
     run_under,
     skips_resampled_zeros,
 )
-from monai_gpu.checks.chains import Step, leaves, map_steps, with_steps
+from monai_gpu.checks.chains import Step, map_steps, with_steps
 from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, compare
 from monai_gpu.checks.errors import ChainError
 from monai_gpu.checks.report import Line, Report
 from monai_gpu.checks.trials import Trial
 from monai_gpu.data.dataloader import DataLoader
+from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
 from monai_gpu.transforms.device import Boundary
@@ -288,7 +289,7 @@ def _first_to_differ(comparison: _Comparison) -> str:
         return "The results differ without any step, so the dataset or collate_fn has draws that no seed reaches."
     step = comparison.steps[length - 1]
     place = f"The results part at step {length - 1}, {name_step(step, with_keys=False)}."
-    if any(has_users_lowering(leaf) or type(leaf) in PARENTS for leaf in leaves(step)):
+    if any(has_users_lowering(leaf) or type(leaf) in PARENTS for leaf in steps_in(step)):
         return f"{place} What `extend` was told may not be what its own code does:\ntry `extend.assert_same` on it."
     return (
         f"{place} If it is your own, it may keep state or draw from a generator\n"

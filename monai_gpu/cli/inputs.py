@@ -12,12 +12,13 @@ from typing import Any
 
 import monai.transforms as mt
 
-from monai_gpu.checks.chains import flat_copy, leaves, with_steps
+from monai_gpu.checks.chains import flat_copy, with_steps
 from monai_gpu.cli.config import read_chain
 from monai_gpu.cli.example import EXAMPLE, write_example
 from monai_gpu.cli.pairing import Case, UnpairedError, folded, pair_files
 from monai_gpu.cli.recipe import Recipe
 from monai_gpu.cli.scans import vet_cases
+from monai_gpu.tracing.chains import steps_in
 from monai_gpu.utils.errors import InputError
 
 _LABEL_WORDS = ("label", "seg", "mask", "gt", "target")
@@ -69,7 +70,7 @@ def prepare(args: argparse.Namespace, cases: Sequence[Case]) -> Inputs:
         return Inputs(recipe.chain(args.device, stock=True), recipe.items, "image", "label" if cases[0].label else None)
     print(f"Chain: from {', '.join(map(str, args.configs))} (a config is code: use only those you trust)", flush=True)
     chain = read_chain(args.configs, args.id, args.set)
-    steps = list(leaves(chain))
+    steps = list(steps_in(chain))
     keys = _file_keys(steps)
     if not any(isinstance(step, (mt.LoadImage, mt.LoadImaged)) for step in steps):
         chain = _with_loading(chain, keys)
@@ -96,7 +97,7 @@ def _file_keys(steps: Sequence[Any]) -> list[Hashable]:
 
 
 def _with_loading(chain: mt.Compose, keys: Sequence[Hashable]) -> mt.Compose:
-    add_channel = not any(isinstance(step, (mt.EnsureChannelFirst, mt.EnsureChannelFirstd)) for step in leaves(chain))
+    add_channel = not any(isinstance(step, (mt.EnsureChannelFirst, mt.EnsureChannelFirstd)) for step in steps_in(chain))
     load = (
         mt.LoadImaged(keys, ensure_channel_first=add_channel, allow_missing_keys=True)
         if keys

@@ -21,11 +21,11 @@ from unittest import mock
 import yaml
 from monai.bundle import ConfigParser
 
-from monai_gpu.checks.chains import leaves
 from monai_gpu.cli.config import build, read_configs
 from monai_gpu.cli.entries import Entries, monai_class
 from monai_gpu.cli.options import add_config_options
 from monai_gpu.inferers.splitting import split_postprocessing
+from monai_gpu.tracing.chains import steps_in
 from monai_gpu.utils.errors import InputError, name_step
 
 _OURS = {
@@ -152,10 +152,10 @@ class _Switch:
             return None
         moved, kept = split_postprocessing(chain)
         if moved is None:
-            first = next(map(name_step, leaves(chain)), "nothing")
+            first = next(map(name_step, steps_in(chain)), "nothing")
             return f"it starts with {first}, which cannot be streamed, or needs other keys or the steps after it"
-        self.notes.append(f"Moved into '{inferer}': {', '.join(map(name_step, leaves(moved)))}.")
-        if names := ", ".join(map(name_step, leaves(kept))):
+        self.notes.append(f"Moved into '{inferer}': {', '.join(map(name_step, steps_in(moved)))}.")
+        if names := ", ".join(map(name_step, steps_in(kept))):
             self.notes.append(f"Left with the evaluator, as they need other keys or whole predictions: {names}.")
         return None
 

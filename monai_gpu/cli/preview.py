@@ -17,7 +17,6 @@ from monai_gpu.checks.chains import (
     describe_item,
     first_random,
     flat_copy,
-    leaves,
     place_boundaries,
     run_steps,
     with_steps,
@@ -28,6 +27,7 @@ from monai_gpu.cli.example import EXAMPLE
 from monai_gpu.cli.inputs import open_cases, prepare
 from monai_gpu.cli.options import add_config_options, add_scan_options, make_folder, path, save_picture, whole_number
 from monai_gpu.cli.picture import render
+from monai_gpu.tracing.chains import steps_in
 from monai_gpu.utils.errors import InputError
 
 
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _keep_metadata(chain: mt.Compose) -> None:
     """Undo ``track_meta=False``, which changes no voxel but drops the spacing that the picture needs."""
-    for step in leaves(chain):
+    for step in steps_in(chain):
         converter = getattr(step, "converter", step)
         if isinstance(converter, (mt.EnsureType, mt.ToTensor)):
             converter.track_meta = True

@@ -13,6 +13,7 @@ from monai.data import get_track_meta
 from monai_gpu.batch.single.compose import fusing
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.inferers.postprocessing import IMAGE, PRED, streamable
+from monai_gpu.tracing.chains import steps_in
 
 # They cannot be streamed, but need only the prediction, and may stand before `Invertd`.
 _CLEANING = (mt.KeepLargestConnectedComponentd, mt.FillHolesd, mt.RemoveSmallObjectsd, mt.LabelFilterd)
@@ -66,12 +67,8 @@ def _can_move(step: Any) -> bool:
 
 def _keeps_history_in_image(chain: Any) -> bool:
     """Otherwise it is under a key of its own, which the inferer does not get."""
-    drops_it = any(isinstance(step, mt.FromMetaTensord) for step in _leaves(chain))
+    drops_it = any(isinstance(step, mt.FromMetaTensord) for step in steps_in(chain))
     return get_track_meta() and not config.USE_META_DICT and not drops_it
-
-
-def _leaves(step: Any) -> list[Any]:
-    return [leaf for inner in step.transforms for leaf in _leaves(inner)] if isinstance(step, mt.Compose) else [step]
 
 
 def _on_keys(step: Any, keys: set[Any]) -> Any:
@@ -87,7 +84,7 @@ def _misleads_inverse(part: Sequence[Any], other: Sequence[Any]) -> bool:
     """Whether an `Invertd` would lose the steps that tell it that "pred" has classes, and not intensities."""
 
     def has(steps: Sequence[Any], *kinds: type[mt.MapTransform]) -> bool:
-        return any(isinstance(leaf, kinds) and PRED in leaf.keys for step in steps for leaf in _leaves(step))
+        return any(isinstance(leaf, kinds) and PRED in leaf.keys for step in steps for leaf in steps_in(step))
 
     classifying = mt.Activationsd, mt.AsDiscreted
     return has(part, mt.Invertd) and not has(part, *classifying) and has(other, *classifying)

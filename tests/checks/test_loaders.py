@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 import random
+from functools import partial
 
 import monai.data as md
 import monai.transforms as mt
@@ -64,6 +65,12 @@ class Own(td.Dataset):
 
 class Drawn(md.Dataset, mt.Randomizable):
     """Like `DecathlonDataset`, whose chain MONAI never seeds."""
+
+
+def move_ties_a_little(step, worker):
+    run_under(step, MovedTies((0.1, 0.1)))
+    if worker is not None:
+        md.worker_init_fn(worker)
 
 
 def add_global_draw(image):
@@ -134,7 +141,8 @@ def test_voxels_at_ties_may_differ_also_after_a_resampling_and_a_label_crop(work
     ]
 
     def ours(trial, tasks):
-        run_under(trial.all_steps[-1], MovedTies((0.1, 0.1)))
+        start = partial(move_ties_a_little, trial.all_steps[-1])
+        trial = trial.having(worker_init_fn=start) if workers else start(None) or trial
         return contextlib.nullcontext(trial.stock(tasks))
 
     trial = make_trial(md.Dataset([{"label": label}], steps), "cpu", 1, workers, 1, 0, tmp_path)
