@@ -38,15 +38,16 @@ _LEVELS = (0.05, 0.3, 0.5, 0.7, 0.9)  # the intensity that each class of a predi
 _FROM_FILES, _FROM_CACHE = 2, 12  # batches in an epoch
 
 
-def write_scan(folder: Path, shape: tuple[int, ...]) -> Files:
-    """An int16 trunk with four organs and their uint8 label, as .nii.gz in LPS. Noise makes it hard to compress."""
+def write_scan(folder: Path, shape: tuple[int, ...], mm: tuple[float, ...] = MILLIMETRES, organs: int = 4) -> Files:
+    """An int16 trunk with up to four organs and their uint8 label, as .nii.gz in LPS. Noise makes it hard to pack."""
     x, y, z = np.meshgrid(*(np.linspace(-1, 1, side, dtype=np.float32) for side in shape), indexing="ij", sparse=True)
     label = np.zeros(shape, np.uint8)
-    for number, (a, b, c) in enumerate([(-0.4, 0, 0.3), (0.4, 0.1, 0.2), (0, -0.4, -0.4), (0.1, 0.5, -0.5)], 1):
+    centres = (-0.4, 0, 0.3), (0.4, 0.1, 0.2), (0, -0.4, -0.4), (0.1, 0.5, -0.5)
+    for number, (a, b, c) in enumerate(centres[:organs], 1):
         label[(x - a) ** 2 + (y - b) ** 2 + (z - c) ** 2 < 0.08] = number
     image = np.where((x / 0.98) ** 2 + (y / 0.94) ** 2 < 1, label * np.float32(45), np.float32(-1000))
     image += 12 * np.random.default_rng(0).standard_normal(shape, np.float32)
-    affine = np.diag([-MILLIMETRES[0], -MILLIMETRES[1], MILLIMETRES[2], 1])
+    affine = np.diag([-mm[0], -mm[1], mm[2], 1])
     files = {key: str(folder / f"{key}.nii.gz") for key in KEYS}
     for file, voxels in zip(files.values(), (image.astype(np.int16), label), strict=True):
         nibabel.save(nibabel.Nifti1Image(voxels, affine), file)

@@ -12,6 +12,7 @@ from monai_gpu.bench import (
     epochs,
     host,
     huge,
+    jobs,
     kernels,
     mixing,
     nnunet,
@@ -89,6 +90,7 @@ def _overlap(settings: Settings) -> Table:
 
 SECTIONS: dict[str, Callable[[Settings], Table]] = {
     **{name: partial(race.race, name) for name in workloads.NAMES},
+    "jobs": jobs.jobs,
     "epochs": epochs.epochs,
     "placement": placement.placement,
     "training": training.training,

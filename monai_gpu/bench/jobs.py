@@ -1,0 +1,213 @@
+"""Two whole jobs, laid out as the model zoo's spleen and whole-body bundles, with a small network."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import monai.data as md
+import monai.inferers
+import monai.transforms as mt
+import torch
+from monai.metrics import DiceMetric
+
+from monai_gpu.batch.single.compose import Compose
+from monai_gpu.bench.peak import megabytes, peak_bytes
+from monai_gpu.bench.scans import OURS, SHAPE, STOCK, Files, write_scan
+from monai_gpu.bench.tables import Settings, Table
+from monai_gpu.bench.timing import ratio
+from monai_gpu.bench.workloads import KEYS, MODES
+from monai_gpu.data.dataloader import DataLoader
+from monai_gpu.inferers.sliding_window import SlidingWindowInferer
+from monai_gpu.utils.devices import synchronize
+
+TRAINING_SCANS, EPOCHS, VALIDATION_INTERVAL = 4, 10, 5
+BODY_SHAPE, BODY_MILLIMETRES, BODY_CLASSES = (512, 512, 320), (0.8, 0.8, 5.0), 105
+WINDOW = 96
+_SHRINK = 6  # of each side, when small
+
+
+class Network(torch.nn.Module):
+    """Starts out giving each voxel the class whose level is nearest to the mean around it, so labels are smooth."""
+
+    def __init__(self, levels: torch.Tensor) -> None:
+        super().__init__()
+        levels = levels.view(1, -1, 1, 1, 1)
+        self.slope, self.offset = torch.nn.Parameter(40 * levels), torch.nn.Parameter(-20 * levels**2)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        means = torch.nn.functional.interpolate(torch.nn.functional.avg_pool3d(images, 2), scale_factor=2)
+        return torch.addcmul(self.offset, self.slope, means)
+
+
+@dataclass
+class Run:
+    """One way's run of a job on `files`, which may write to `folder`.
+
+    Attributes:
+        window: the side of a patch and of a sliding window.
+        in_network: the seconds that the network, the loss and the optimiser have taken.
+    """
+
+    ours: bool
+    files: Files
+    folder: Path
+    device: torch.device
+    window: int
+    in_network: float = 0.0
+
+    def compose(self, steps: list[Any]) -> mt.Compose:
+        return (Compose if self.ours else mt.Compose)(steps)
+
+    def loader(self, dataset: Any, **options: Any) -> Any:
+        return DataLoader(dataset, device=self.device, **options) if self.ours else md.DataLoader(dataset, **options)
+
+    @contextmanager
+    def network_time(self) -> Iterator[None]:
+        synchronize(self.device)
+        started = time.perf_counter()
+        yield
+        synchronize(self.device)
+        self.in_network += time.perf_counter() - started
+
+    def predictor(self, network: Network, after: list[Any], **options: Any) -> Callable[[Any], Any]:
+        """What gives the "pred" of each sample of a batch, from sliding windows and the steps `after` them."""
+        timed, chain = torch.no_grad()(self.network_time()(network.forward)), self.compose(after)
+        if self.ours:
+            ours = SlidingWindowInferer(self.window, **options, postprocessing=chain)
+            return lambda batch: ours(batch["image"], timed)
+
+        def predict(batch: Any) -> list[Any]:
+            images = batch["image"].to(self.device)
+            scores = monai.inferers.SlidingWindowInferer(self.window, **options)(images, timed)
+            return [chain(sample)["pred"] for sample in md.decollate_batch({"image": images, "pred": scores})]
+
+        return predict
+
+
+def _in_ras(keys: Any) -> Any:
+    return mt.Orientationd(keys, "RAS", labels=(("L", "R"), ("P", "A"), ("I", "S")))
+
+
+def _to_classes() -> list[Any]:
+    return [mt.Activationsd("pred", softmax=True), mt.AsDiscreted("pred", argmax=True)]
+
+
+def train(run: Run) -> list[float]:
+    """Cache the scans, train on patches, and validate on one scan. Returns the Dice score of each validation."""
+
+    def cached(count: int, *steps: Any) -> md.CacheDataset:
+        head = [
+            mt.LoadImaged(KEYS),
+            mt.EnsureChannelFirstd(KEYS),
+            _in_ras(KEYS),
+            mt.Spacingd(KEYS, (1.5, 1.5, 2.0), mode=MODES),
+            mt.ScaleIntensityRanged("image", -57, 164, 0, 1, clip=True),
+            mt.EnsureTyped(KEYS),
+        ]
+        chain = run.compose([*head, *steps]).set_random_state(0)
+        return md.CacheDataset([run.files] * count, chain, num_workers=1, progress=False)
+
+    torch.manual_seed(0)
+    crop = mt.RandCropByPosNegLabeld(KEYS, "label", [run.window] * 3, num_samples=4, image_key="image")
+    training, validation = run.loader(cached(TRAINING_SCANS, crop), batch_size=2, shuffle=True), run.loader(cached(1))
+    network = Network(torch.tensor([0.26, 0.46])).to(run.device)
+    optimizer, scores = torch.optim.Adam(network.parameters(), 1e-4), []
+    softmax, _ = _to_classes()
+    one_hot = run.compose([softmax, mt.AsDiscreted(["pred", "label"], argmax=[True, False], to_onehot=2)])
+    predict = run.predictor(network, _to_classes(), sw_batch_size=4, overlap=0.5)
+    for epoch in range(1, EPOCHS + 1):
+        for batch in training:
+            images, labels = (batch[key].to(run.device) for key in KEYS)
+            with run.network_time():
+                optimizer.zero_grad()
+                logits = network(images)
+                torch.nn.functional.cross_entropy(logits, labels[:, 0].long()).backward()
+                optimizer.step()
+            for patch in md.decollate_batch({"pred": logits, "label": labels}):
+                one_hot(patch)  # what the bundle's training metric is given
+        if epoch % VALIDATION_INTERVAL == 0:
+            dice = DiceMetric(include_background=False, num_classes=2)
+            for batch in validation:
+                dice(list(predict(batch)), list(batch["label"].to(run.device)))
+            scores.append(float(dice.aggregate()))  # type: ignore[arg-type]
+    return scores
+
+
+def infer(run: Run) -> Path:
+    """Segment one scan at 3 mm, and save the labels on the scan's own grid. Returns their file."""
+    before = run.compose(
+        [
+            mt.LoadImaged("image"),
+            mt.EnsureTyped("image"),
+            mt.EnsureChannelFirstd("image"),
+            _in_ras("image"),
+            mt.Spacingd("image", (3.0, 3.0, 3.0), mode="bilinear"),
+            mt.NormalizeIntensityd("image", nonzero=True),
+            mt.ScaleIntensityd("image", -1.0, 1.0),
+        ]
+    )
+    save = mt.SaveImaged("pred", output_dir=run.folder, separate_folder=False, print_log=False)
+    after = [*_to_classes(), mt.Invertd("pred", before, "image", nearest_interp=True), save]
+    network = Network(0.08 * torch.arange(BODY_CLASSES) - 0.98).to(run.device)
+    predict = run.predictor(network, after, overlap=0.25, mode="gaussian", padding_mode="replicate")
+    for batch in run.loader(md.Dataset([{"image": run.files["image"]}], before)):
+        predict(batch)
+    return run.folder / "image_trans.nii.gz"
+
+
+def write_inputs(job: Callable[[Run], Any], folder: Path, shrink: int) -> Files:
+    """A trunk with one organ to train on, or a scan as long as a body."""
+    folder.mkdir()
+    if job is train:
+        return write_scan(folder, tuple(side // shrink for side in SHAPE), organs=1)
+    return write_scan(folder, tuple(side // shrink for side in BODY_SHAPE), BODY_MILLIMETRES)
+
+
+def _measure(job: Callable[[Run], Any], run: Run) -> tuple[float, float, int | None]:
+    """The seconds outside the network and in it, and the peak memory."""
+    seconds = []
+
+    def timed() -> None:
+        started = time.perf_counter()
+        job(run)
+        synchronize(run.device)
+        seconds.append(time.perf_counter() - started)
+
+    peak = peak_bytes(run.device, timed)
+    return seconds[0] - run.in_network, run.in_network, peak
+
+
+def jobs(settings: Settings) -> Table:
+    shrink, device = _SHRINK if settings.small else 1, settings.device
+    table = Table(f"whole jobs from .nii.gz files on {device}, without workers: seconds outside the network and in it")
+    with tempfile.TemporaryDirectory() as name, torch.random.fork_rng(devices=[]):
+        for title, job in ("training", train), ("inference", infer):
+            folder = Path(name, title)
+            files = write_inputs(job, folder, shrink)
+            job(Run(True, files, folder / "first", device, WINDOW // shrink))  # compiles
+            figures: dict[str, list[Any]] = {STOCK: [], OURS: []}
+            for _ in range(settings.rounds or 1):
+                for way, own in figures.items():
+                    own.append(_measure(job, Run(way == OURS, files, folder / way, device, WINDOW // shrink)))
+            stock_seconds, _, stock_peaks = zip(*figures[STOCK], strict=True)
+            for way, own in figures.items():
+                outside, inside, peaks = zip(*own, strict=True)
+                row = {"job": title, "way": way, "outside_s": statistics.median(outside)}
+                row |= {"speedup": ratio(stock_seconds, outside), "network_s": statistics.median(inside)}
+                share = peaks[-1] / stock_peaks[-1] if stock_peaks[-1] else None
+                table.rows.append(row | {"peak_mb": megabytes(peaks[-1]), "peak_share": share})
+    shapes = (" x ".join(str(side // shrink) for side in shape) for shape in (SHAPE, BODY_SHAPE))
+    table.notes += [
+        f"training: caches {TRAINING_SCANS + 1} scans of {next(shapes)}, trains on {TRAINING_SCANS} for {EPOCHS} "
+        f"epochs, and validates on one after every {VALIDATION_INTERVAL}.",
+        f"inference: {BODY_CLASSES} classes at 3 mm for one scan of {next(shapes)}, saved on its own grid.",
+        "Our loader works while the network does. On a CPU they share the cores, which `network_s` shows.",
+    ]
+    return table
