@@ -79,3 +79,15 @@ def test_ties_between_one_hot_scores_fall_as_in_monai(steps, chunk, backend, mon
     assert torch.equal(
         plain(BatchCompose(steps, backend=backend)([sample])["pred"][0]), plain(mt.Compose(steps)(sample)["pred"])
     )
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_softmax_right_before_an_argmax_is_not_computed(backend):
+    scores = torch.randn(6, 9, 10, 11, generator=torch.Generator().manual_seed(0))
+    scores[:, 0, 0, 0], scores[:, 0, 0, 1] = -torch.inf, torch.tensor([-1, 0, 1e-9, -1, -1, -1])
+    scores[3, 1], scores[4, 2], scores[2, 3] = torch.inf, torch.nan, -torch.inf
+    steps, sample = [mt.Activationsd("pred", softmax=True), mt.AsDiscreted("pred", argmax=True)], {"pred": scores}
+    with torch.profiler.profile() as profile:
+        got = BatchCompose(steps, backend=backend, strict=True)([sample])["pred"][0]
+    assert not [event.name for event in profile.events() if "softmax" in event.name]
+    assert torch.equal(plain(got), plain(mt.Compose(steps)(sample)["pred"]))

@@ -99,10 +99,10 @@ def _split_at_growth(image: Volumes, entries: list[Entry]) -> tuple[list[Entry],
     start = _run_start(entries, stop, _copies, _blends, lambda op: _is_voxelwise(op) and not _is_softmax(op))
     blends = [place for place in range(start, stop) if _blends(entries[place].op)]
     voxels = [size and count_voxels(image.count, image.channels, size) for size in _sizes(entries, image.count)]
-    if not blends:
-        return entries, [], softmax
     if stop < len(entries):
         softmax = last.mask
+    if not blends:
+        return entries[:stop], [], softmax
     grown = (place for place in range(start, blends[-1]) if voxels[place + 1] > _MOST_GROWTH * voxels[start])
     cut = _run_start(entries, next(grown, blends[-1]), _copies)
     return entries[:cut], entries[cut:stop], softmax
