@@ -114,6 +114,9 @@ class _WithoutVoxels(Context):
     def compute(self, *_: Any, **__: Any) -> NoReturn:
         raise _NeedsAll(_WHOLE)
 
+    def settle(self, volumes: Volumes, reason: str, any_order: bool = False) -> NoReturn:
+        raise _NeedsAll(reason)
+
 
 def _is_local(op: Any, steps: Sequence[Any]) -> bool:
     """Of torch functions, only those of an activation or `AsDiscreted` are known to work on each voxel alone."""

@@ -346,3 +346,24 @@ def test_the_default_device_is_only_the_networks():
     with torch.device("meta"):
         got = SlidingWindowInferer(12, mode="gaussian", postprocessing=steps)(images, predictor)
     assert_as_monai(got, steps, images, Stock(12, mode="gaussian")(images, network))
+
+
+@pytest.mark.parametrize("classes", [1, 5])
+@pytest.mark.parametrize("order", ORDERS[:4])
+def test_classes_do_not_get_the_images_intensities(order, classes):
+    geometry = preprocessing(2)
+    before = mt.Compose([*geometry.transforms, mt.NormalizeIntensityd("image", nonzero=True)])
+    images, predictor = batch_of(before, 400 * scan((30, 50))), partial(network, classes=classes)
+    inferer = SlidingWindowInferer(12, postprocessing=orders(before)[order])
+    got, scores = inferer(images, predictor), Stock(12)(images, predictor)
+    assert is_streamed(inferer.explain())
+    assert_as_monai(got, orders(geometry)[order], batch_of(geometry, 400 * scan((30, 50))), scores)
+
+
+@pytest.mark.parametrize("predictor", [torch.clone, lambda x: (x > 0).float()], ids=["image", "mask"])
+def test_a_prediction_that_only_its_values_tell_apart_is_inverted_as_by_compose(predictor):
+    before = mt.Compose([mt.NormalizeIntensityd("image"), mt.Flipd("image", 0)])
+    images, after = batch_of(before, 400 * scan((30, 50))), Compose([mt.Invertd("pred", before, "image")])
+    got = SlidingWindowInferer(12, postprocessing=after)(images, predictor)[0]
+    (sample,) = decollate_batch({"image": images, "pred": Stock(12)(images, predictor)})
+    assert torch.allclose(got, after(sample)["pred"], atol=1e-3)
