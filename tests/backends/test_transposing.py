@@ -68,3 +68,15 @@ def test_pointwise_ops_and_a_filter_in_slabs(order, backend, monkeypatch):
 @pytest.mark.parametrize("shape", [(1, 600, 501), (81, 70, 50), (1, 17, 1000, 16), (20, 30, 31, 18)], ids=str)
 def test_fortran_order(shape, dtype):
     assert_as_torch(lambda: [mt.Flip(0)], [laid_out(shape, tuple(reversed(range(len(shape)))), dtype)])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+@pytest.mark.parametrize("order", [(2, 1, 0), (1, 2, 0)], ids=str)
+def test_pictures_whose_colours_lie_together(order, dtype):
+    for steps in (
+        [mt.Flip(1)],
+        [mt.Flip(0), mt.NormalizeIntensity([1, 2, 3], [3, 4, 5], channel_wise=True)],
+        [mt.Resize((70, 50), mode="bilinear")],
+        [mt.Resize((9, 50), mode="nearest")],
+    ):
+        assert_as_torch(steps.copy, [laid_out((3, 301, 333), order, dtype)])

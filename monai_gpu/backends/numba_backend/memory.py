@@ -182,6 +182,17 @@ def _collect(
 
 
 @intrinsic
+def load_thirds(_: Any, place: Any) -> Any:
+    """`LANES` values that lie three apart. Nothing after the last is read."""
+
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        span = _read(builder, args[0], ir.VectorType(place.llvm, 3 * LANES - 2))
+        return place.decode(builder, shuffle(builder, span, range(0, 3 * LANES, 3)))
+
+    return Vector(place.element)(place), generate
+
+
+@intrinsic
 def gather(_: Any, base: Any, offsets: Any) -> Any:
     """`base[offset]` for the `LANES` integers at `offsets`."""
     return Vector(base.element)(base, offsets), lambda _, builder, __, args: base.decode(

@@ -13,6 +13,7 @@ from monai_gpu.backends.numba_backend.memory import (
     call,
     claim,
     load,
+    load_thirds,
     on_stack,
     pointer,
     prefetch,
@@ -141,6 +142,10 @@ def reader(source: str, work: str) -> Callable[..., None]:
             for step in range(0, count, LANES):
                 x = min(step, count - LANES)
                 store(row + x, reverse(load(voxels + (1 - LANES - x))))
+        elif count >= LANES and stride == 3:  # one colour of a picture
+            for step in range(0, count, LANES):
+                x = min(step, count - LANES)
+                store(row + x, load_thirds(voxels + 3 * x))
         else:
             for x in range(count):
                 row[x] = voxels[x * stride]

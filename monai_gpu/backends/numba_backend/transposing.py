@@ -36,7 +36,8 @@ _JOB_WORDS, _TILE_WORDS = table.JOB_WORDS, tiles.TILE_WORDS
 def swap_axes(job: Job, rows: np.ndarray) -> list[bool] | None:
     """Put the axes of a job's `rows` in the order that suits their memory. Says which rows must be transposed."""
     stage = job.stage
-    if count_voxels(1, stage.channels, first(stage.size)) < LARGE_VOXELS or type(stage.sampler) is Warp:
+    voxels = max(count_voxels(1, stage.channels, first(size)) for size in (stage.size, stage.window.shape))
+    if voxels < LARGE_VOXELS or type(stage.sampler) is Warp:
         return None
     if any(op.stream or op.field or op.region for op, _ in stage.program):
         return None
@@ -49,8 +50,8 @@ def swap_row(row: np.ndarray, filters: bool) -> bool:
     # An image without a channel axis has its first axis in that place.
     movable = range(int(filters or row[table.PROGRAM_STRIDE] > 0 or sources[0] != 1), 4)
     reads, writes = (
-        next((axis for axis in reversed(movable) if strides[axis] == 1 and sizes[axis] >= LANES), None)
-        for strides in (sources, targets)
+        next((axis for axis in reversed(movable) if strides[axis] in quick and sizes[axis] >= LANES), None)
+        for strides, quick in ((sources, (1, 3)), (targets, (1,)))
     )
     if reads is None or reads == 3 == (writes or 3):
         return False
