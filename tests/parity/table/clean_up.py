@@ -1,22 +1,10 @@
 """The transforms that clean up or join predictions, and spikes in k-space."""
 
-from types import SimpleNamespace
-
 import torch
 from monai.data import MetaTensor
-from monai.transforms import utils
-from scipy import ndimage
 
 from tests.parity.harness import AFFINE
 from tests.parity.table.row import Row, intensity
-
-
-def _number_components(mask, connectivity, return_num):
-    return ndimage.label(mask, ndimage.generate_binary_structure(mask.ndim, connectivity or mask.ndim))
-
-
-if not utils.has_measure:  # MONAI needs scikit-image only for this, which on a mask is SciPy's function
-    utils.has_measure, utils.measure = True, SimpleNamespace(label=_number_components)
 
 
 class EnsembleRow(Row):
@@ -42,6 +30,8 @@ ROWS = [
     Row("KeepLargestConnectedComponent", {"applied_labels": 1, "connectivity": 1}, reads_back=True),
     of_label("FillHoles", connectivity=1),
     Row("FillHoles", {"applied_labels": 1}, reads_back=True),
+    of_label("RemoveSmallObjects", min_size=40),
+    Row("RemoveSmallObjects", {"min_size": 5, "independent_channels": False}, reads_back=True),
     EnsembleRow("MeanEnsemble", {"output_key": "mean"}, forms=("dict",)),
     EnsembleRow("MeanEnsemble", {"output_key": "image", "weights": (0.9, 0.4)}, forms=("dict",)),
     EnsembleRow("MeanEnsemble", {"weights": [[1, 2], [5, 3]], "output_key": "mean"}, forms=("dict",)),
