@@ -17,6 +17,7 @@ from monai.apps.detection.transforms.dictionary import BoxToMaskd, MaskToBoxd
 from monai.data import MetaTensor
 
 from monai_gpu.batch.inverse.invert import stock_invert
+from monai_gpu.lowering.io.saving import save
 from monai_gpu.lowering.spatial.spacing import lacks_channel_axis
 from monai_gpu.lowering.utility.lambdas import LAMBDAS
 from monai_gpu.tracing.chains import both_forms, keys_of
@@ -30,6 +31,7 @@ from monai_gpu.utils.nested import leaves, rebuilt
 
 INVERTS = both_forms("Invert")
 _STAND_INS: dict[type, Callable[..., Any]] = {mt.ToTensord: stock_to_tensor} | dict.fromkeys(INVERTS, stock_invert)
+_STAND_INS |= dict.fromkeys(both_forms("SaveImage"), save)
 _NORMALISATIONS, _AFFINES = both_forms("NormalizeIntensity"), both_forms("RandAffine")
 _WRITE_VOXELS = both_forms(
     "StdShiftIntensity RandStdShiftIntensity RandRicianNoise RandCoarseDropout RandCoarseShuffle "

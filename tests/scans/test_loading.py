@@ -61,6 +61,7 @@ KINDS = {
 
 def same_voxels(got, want, name, _):
     assert torch.equal(plain(got), plain(want)), name
+    assert getattr(got, "spatial_ndim", None) == getattr(want, "spatial_ndim", None)
     assert got.is_contiguous() or not want.is_contiguous()
 
 

@@ -90,10 +90,19 @@ def test_every_format(name, tmp_path, any_size):
     make, options = FILES[name]
     path = make(tmp_path / name)
     check(lambda: [mt.LoadImaged("a", image_only=False, **options), mt.EnsureChannelFirstd("a")], {"a": path})
+    check(lambda: [mt.LoadImaged("a", image_only=False, ensure_channel_first=True, **options)], {"a": path})
     check(lambda: [mt.LoadImaged("a", dtype=np.uint8, **options)], {"a": [path, path]})
     check(lambda: [mt.LoadImage(ensure_channel_first=True, **options), mt.Flip(0), mt.CenterSpatialCrop(4)], path)
     if name not in ("last.npy", "reversed.mha"):  # MONAI cannot keep big-endian voxels, and frees these too early
         check(lambda: [mt.LoadImage(dtype=None, **options)], path)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
+def test_colours_that_lie_together(dtype, tmp_path, any_size):
+    path = by_numpy(tmp_path / "a.npy", (37, 50, 3), dtype)
+    load = mt.LoadImage(ensure_channel_first=True, channel_dim=-1)
+    check(lambda: [load, mt.ScaleIntensityRange(0, 128, 0, 1)], path)
+    check(lambda: [load, mt.Resize((20, 30), mode="nearest")], path)
 
 
 def test_a_batch_of_several_formats_is_fused(tmp_path):
@@ -159,7 +168,9 @@ def test_the_voxels_outlive_the_image_that_itk_made(tmp_path):
 
 @pytest.mark.parametrize("huge", [1, mapped.HUGE])
 @pytest.mark.parametrize("name", ["a.npy", "a.nii"])
-@pytest.mark.parametrize("after", [[], [mt.CenterSpatialCropd("a", 4)]], ids=["whole", "cropped"])
+@pytest.mark.parametrize(
+    "after", [[mt.CenterSpatialCropd("a", -1)], [mt.CenterSpatialCropd("a", 4)]], ids=["whole", "cropped"]
+)
 def test_a_result_outlives_its_mapped_file(name, after, huge, tmp_path, any_size, monkeypatch):
     monkeypatch.setattr(mapped, "HUGE", huge)
     path = by_numpy(tmp_path / name) if name == "a.npy" else write(tmp_path / name, (1, 50, 1), "float32")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import monai.transforms as mt
@@ -46,11 +47,16 @@ class Stretch:
     """The `steps` of a chain from number `start` on."""
 
     def __init__(self, steps: Sequence[Step], start: int) -> None:
-        self.steps, self.start, self.order, self.gain = steps, start, Order(steps), Gain(steps)
+        self.steps, self.start, self.gain = steps, start, Gain(steps)
         self._nested = [(step.transform, members(step.transform)) for step in steps if step.children is not None]
         self._sharing = Sharing([step.transform for _, step in walk(steps) if step.children is None])
         self._loads = kind_of(steps[0].transform) in LOADERS
+        self._may_crop = any(isinstance(step.transform, mt.LazyTrait) for _, step in walk(steps))
         self._headers: dict[int, tuple[Any, Record]] = {}
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(self.steps)
 
     def __call__(self, data: Any, chain: mt.Compose) -> tuple[Any, int]:
         """What the steps make of `data`, and the number of the next. Those that would not gain are left to do."""
@@ -68,7 +74,7 @@ class Stretch:
 
     def _read(self, data: Any) -> Any:
         try:
-            return read_sample(self.steps[0].transform, data)
+            return read_sample(self.steps[0].transform, data, maps=self._may_crop)
         except Exception as error:
             return apply_transform(_Failure(self.steps[0].transform, error), data, map_items=False)
 

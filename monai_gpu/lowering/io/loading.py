@@ -28,11 +28,14 @@ def can_read(t: Any, sample: Any) -> bool:
     return fits and has_stock_readers(getattr(t, "_loader", t))
 
 
-def read_sample(t: Any, sample: Any) -> Any:
-    """What `t` makes of `sample`, with its images as `Loaded`. The lowering goes on from there, or `finish_sample`."""
+def read_sample(t: Any, sample: Any, maps: bool = True) -> Any:
+    """What `t` makes of `sample`, with its images as `Loaded`. The lowering goes on from there, or `finish_sample`.
+
+    NumPy reads a whole file quicker than it `maps` it, so that pays only before a step that may crop.
+    """
     if isinstance(t, mt.LoadImage):
-        return Loader(t)(sample)
-    return with_attributes(t, _loader=Loader(t._loader))(sample)
+        return Loader(t, maps)(sample)
+    return with_attributes(t, _loader=Loader(t._loader, maps))(sample)
 
 
 def is_unfinished(sample: Any) -> bool:

@@ -44,7 +44,7 @@ def _inflate(name: str, offset: int, memory: np.ndarray) -> None:
     with Path(name).open("rb", buffering=0) as file:
         inflated = isal_zlib._GzipReader(file)  # `igzip.open` is this, behind a buffer that copies
         try:
-            inflated.seek(offset)
+            inflated.seek(offset, os.SEEK_SET)
             if inflated.readinto(memory.data) < len(memory):
                 raise EOFError("it ends too early")
             inflated.seek(0, os.SEEK_END)

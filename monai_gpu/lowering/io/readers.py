@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -30,8 +31,9 @@ from monai_gpu.utils.errors import add_context
 T = TypeVar("T")
 UNSCALED = 1.0, 0.0
 _FLOATS = torch.float32, torch.float64
-_WORTH_MAPPING = 4 << 20  # bytes
-_IN_ORDER = 16  # MONAI copies an array so many times as fast if it need not transpose it
+_WORTH_MAPPING = 8 << 20  # bytes
+WORTH_A_KERNEL = 1 << 20  # voxels; NumPy transposes fewer within the cache
+_numpy_dtype = cache(partial(get_equivalent_dtype, data_type=np.ndarray))
 
 
 @dataclass(slots=True)
@@ -50,17 +52,19 @@ class Loaded:
 
     @property
     def size(self) -> int:
-        """The work that converting is for MONAI, as a number of voxels to transpose."""
-        return self.array.size // (_IN_ORDER if self.array.flags.c_contiguous else 1)
+        """The voxels that count in the rule on sizes: none, where `finish` is as quick as a kernel."""
+        array = self.array
+        is_slow = isinstance(array, np.memmap) or not array.flags.c_contiguous
+        return array.size if is_slow and array.size >= WORTH_A_KERNEL else 0
 
     def finish(self) -> torch.Tensor:
         """What MONAI's step returns. It never shares the memory of a mapped file."""
-        array = apply_read_scaling(self.array, *self.scaling)
+        array = _scaled(self.array, self.scaling)
         is_own = array.flags.writeable and not isinstance(array, np.memmap)
         convert: Any = np.asarray if is_own else np.array
-        tensor = torch.from_numpy(convert(array, get_equivalent_dtype(self.dtype, np.ndarray), order="C"))
+        tensor = torch.from_numpy(convert(array, _numpy_dtype(self.dtype), order="C"))
         with plain_torch():
-            self.corner.data = tensor.to(self.corner.device)
+            self.corner.data = tensor if self.corner.is_cpu else tensor.to(self.corner.device)
         return self.corner
 
 
@@ -74,23 +78,25 @@ def has_stock_readers(loader: mt.LoadImage) -> bool:
 class Loader:
     """Acts as a `LoadImage` with stock readers, but gives an image of real numbers as `Loaded`."""
 
-    def __init__(self, stock: mt.LoadImage) -> None:
-        self.stock, self.image_only = stock, stock.image_only
+    def __init__(self, stock: mt.LoadImage, maps: bool = True) -> None:
+        self.stock, self.maps, self.image_only = stock, maps, stock.image_only
 
     def __call__(self, files: Any, _: None = None) -> Any:
         taken: list[tuple[np.ndarray, tuple[Any, Any], Any]] = []
-        result = with_attributes(self.stock, readers=[_Taker(reader, taken) for reader in self.stock.readers])(files)
-        if not taken:
-            return result
-        if self.image_only:
-            return self._loaded(result, *taken[0])
-        return self._loaded(result[0], *taken[0]), result[1]
+        readers = [_Taker(reader, self.maps, taken) for reader in self.stock.readers]
+        image, meta = with_attributes(self.stock, readers=readers, ensure_channel_first=False, image_only=False)(files)
+        if taken:
+            image = self._loaded(image, *taken[0])
+        elif self.stock.ensure_channel_first:
+            image = mt.EnsureChannelFirst()(image, meta)
+            meta = getattr(image, "meta", meta)
+        return image if self.image_only else (image, meta)
 
     def _loaded(self, corner: torch.Tensor, array: np.ndarray, scaling: tuple[Any, Any], channel_axis: Any) -> Loaded:
         with plain_torch():
             dtype = corner.dtype
-        if scaling != UNSCALED and (dtype not in _FLOATS or apply_read_scaling(_corner(array), *scaling).itemsize != 8):
-            array, scaling = apply_read_scaling(array, *scaling), UNSCALED
+        if scaling != UNSCALED and (dtype not in _FLOATS or _scaled(_corner(array), scaling).itemsize != 8):
+            array, scaling = _scaled(array, scaling), UNSCALED
         if dtype not in _FLOATS and self.stock.dtype is not None:  # NumPy wraps and rounds in its own way
             wanted = get_equivalent_dtype(self.stock.dtype, np.ndarray)
             array = array if np.can_cast(array.dtype, wanted) else array.astype(wanted)
@@ -102,8 +108,8 @@ class Loader:
 class _Taker:
     """Stands for a `reader` during one load. It adds the array to `taken`, and hands MONAI a corner of it."""
 
-    def __init__(self, reader: Any, taken: list[Any]) -> None:
-        self.reader, self.taken, self.verify_suffix = reader, taken, reader.verify_suffix
+    def __init__(self, reader: Any, maps: bool, taken: list[Any]) -> None:
+        self.reader, self.maps, self.taken, self.verify_suffix = reader, maps, taken, reader.verify_suffix
 
     def __repr__(self) -> str:
         return repr(self.reader)
@@ -111,16 +117,16 @@ class _Taker:
     def read(self, files: tuple[Any, ...]) -> Any:
         self.files, self.reader = files, with_attributes(self.reader)  # readers note the files on themselves
         with _naming(files):
-            return self.reader.read(files, **_mapping_options(self.reader, files))
+            return self.reader.read(files, **_mapping_options(self.reader, files) if self.maps else {})
 
     def get_data(self, images: Any) -> tuple[Any, dict[Any, Any]]:
         with _naming(self.files):
             scaling = _read_niftis(ensure_tuple(images)) if type(self.reader) is md.NibabelReader else UNSCALED
             array, meta = self.reader.get_data(images)
         if not (array.dtype.kind in "iuf" and array.itemsize <= 8 and array.ndim and array.size):
-            return apply_read_scaling(array, *scaling), meta
+            return _scaled(array, scaling), meta
         self.taken.append((_plain(array), scaling, meta["original_channel_dim"]))
-        return apply_read_scaling(_corner(array), *scaling), meta
+        return _scaled(_corner(array), scaling), meta
 
 
 def with_attributes(original: T, **changes: Any) -> T:
@@ -128,6 +134,10 @@ def with_attributes(original: T, **changes: Any) -> T:
     twin = object.__new__(type(original))
     vars(twin).update(vars(original), **changes)
     return twin
+
+
+def _scaled(array: np.ndarray, scaling: tuple[Any, Any]) -> np.ndarray:
+    return array if scaling == UNSCALED else apply_read_scaling(array, *scaling)
 
 
 def _corner(array: np.ndarray) -> np.ndarray:
@@ -147,7 +157,7 @@ def _read_niftis(images: tuple[Any, ...]) -> tuple[Any, Any]:
     are_alike = len(set(scalings)) == 1
     for image, scaling in zip(images, scalings, strict=True):
         if is_unread(image):
-            image._dataobj = apply_read_scaling(read_voxels(image), *UNSCALED if are_alike else scaling)
+            image._dataobj = _scaled(read_voxels(image), UNSCALED if are_alike else scaling)
     return scalings[0] if are_alike else UNSCALED
 
 
