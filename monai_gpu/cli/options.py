@@ -40,7 +40,7 @@ def device(text: str) -> torch.device:
 
 def add_scan_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--images", type=path, metavar="DIR", help="folder of .nii or .nii.gz images, or one (default: an example MRI)")
+    add("--images", type=path, metavar="DIR", help="a folder of scans or pictures, or one (default: an example MRI)")
     add("--labels", type=path, metavar="DIR", help="folder of labels that are named like the images, or one")
     add("--device", type=device, help="such as cpu or cuda:1 (default: the chain's own, else a GPU if there is one)")
     add("--seed", type=whole_number(0, _LARGEST_SEED), default=0, help="(default: %(default)s)")

@@ -1,4 +1,4 @@
-"""Match the NIfTI files of an image folder and a label folder by name."""
+"""Match the scans of an image folder and a label folder by name."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from monai_gpu.utils.errors import InputError
 
 NIFTI_SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
+_OTHERS = "mha|mhd|nrrd|nhdr", "npy|npz", "png|jpe?g|bmp|tiff?"
+_KINDS = NIFTI_SUFFIX, *(re.compile(rf"\.({suffixes})$", re.IGNORECASE) for suffixes in _OTHERS)
+_FORMATS = "NIfTI, MHA, NRRD, DICOM, NumPy, PNG, JPEG, BMP or TIFF"
 _CHANNEL = re.compile(r"(.+)_(00\d\d)")  # nnU-Net's naming
 
 
@@ -51,12 +55,12 @@ def folded(name: str) -> str:
 
 
 def pair_files(images: Path, labels: Path | None = None) -> list[Case]:
-    """List the cases in order of name. Each argument is a folder or one file; both may be the same folder."""
+    """List the cases in order of name. Each argument is a folder or one scan; both may be the same folder."""
     image_files = _list_scans(images)
     if labels is None:
         return _group_unlabelled(image_files)
     label_files = _list_scans(labels)
-    if images.is_file() and labels.is_file():
+    if [*image_files.values(), *label_files.values()] == [images, labels]:
         return [Case(_stem(images), (images,), labels)]
     if images.samefile(labels):
         label_files = {name: path for name, path in label_files.items() if _LABEL_WORD.search(name)}
@@ -67,24 +71,50 @@ def pair_files(images: Path, labels: Path | None = None) -> list[Case]:
 
 
 def _stem(path: Path) -> str:
-    return NIFTI_SUFFIX.sub("", path.name)
+    return (
+        path.name
+        if path.is_dir()
+        else next((one.sub("", path.name) for one in _KINDS if one.search(path.name)), path.name)
+    )
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _is_dicom(path: Path) -> bool:
+    """Whether a file has the mark of DICOM. Many have no suffix."""
+    with suppress(OSError), path.open("rb") as file:
+        return path.name != "DICOMDIR" and file.read(132)[128:] == b"DICM"
+    return False
+
+
+def _is_series(path: Path) -> bool:
+    return path.is_dir() and any(map(_is_dicom, _visible(path)))
+
+
+def _find_scans(place: Path) -> list[Path]:
+    """The scans of the first kind that `place` has, so that the pictures beside volumes are not taken for scans."""
+    paths = _visible(place) if place.is_dir() else [place]
+    files = [path for path in paths if not path.is_dir()]
+    nifti, volumes, arrays, pictures = ([file for file in files if kind.search(file.name)] for kind in _KINDS)
+    if nifti or volumes:
+        return nifti or volumes
+    others = set(files).difference(arrays, pictures)
+    return [place] if any(map(_is_dicom, others)) else arrays or pictures or list(filter(_is_series, paths))
 
 
 def _list_scans(place: Path) -> dict[str, Path]:
     """Index the scans by their `folded` names."""
     if not place.exists():
         raise InputError(f"{place}: no such folder or file")
-    paths = sorted(place.iterdir()) if place.is_dir() else [place]
     scans: dict[str, Path] = {}
-    for path in paths:
-        if path.name.startswith(".") or path.is_dir() or not NIFTI_SUFFIX.search(path.name):
-            continue
-        name = folded(_stem(path))
-        if scans.setdefault(name, path) != path:
+    for path in _find_scans(place):
+        if scans.setdefault(name := folded(_stem(path)), path) != path:
             raise InputError(f"{path}: names the same case as {scans[name].name}; remove or rename one")
     if not scans:
-        hint = "holds no .nii or .nii.gz file (subfolders are not searched)"
-        raise InputError(f"{place}: {hint if place.is_dir() else 'is not a .nii or .nii.gz file'}")
+        hint = f"holds no {_FORMATS} file (subfolders are searched only for DICOM series)"
+        raise InputError(f"{place}: {hint if place.is_dir() else f'is no {_FORMATS} file'}")
     return scans
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import monai.transforms as mt
 import nibabel
@@ -14,6 +14,7 @@ import torch
 
 from monai_gpu.cli.example import synthetic_label
 from monai_gpu.cli.pairing import Case
+from monai_gpu.cli.scans import describe, read_image
 from monai_gpu.transforms.device import CopyToDeviced
 from monai_gpu.transforms.input_size import rotation_input_size
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd
@@ -95,14 +96,12 @@ class Recipe:
 
 def _form(case: Case) -> tuple[int, tuple[int, ...]]:
     """The number of channels, and the spatial shape once upright."""
-    scan = cast(nibabel.Nifti1Image, nibabel.load(case.images[0]))
-    if len(scan.shape) > 4 and math.prod(scan.shape[4:]) > 1:
-        raise InputError(f"{case.images[0]}: has the shape {scan.shape}; more than one channel axis needs a CONFIG")
-    shape = scan.shape[:3]
-    if len(shape) == 3:
-        axes = nibabel.io_orientation(scan.affine)[:, 0]
-        shape = tuple(shape[axis] for axis in np.argsort(axes))
-    return len(case.images) * math.prod(scan.shape[3:]), shape
+    path, size, channels, affine = describe(case.images[0])
+    if len(size) not in (2, 3) or math.prod(channels[1:]) > 1:
+        raise InputError(f"{path}: has the shape {(*size, *channels)}; a CONFIG must say which axes are channels")
+    if len(size) == 3 and affine is not None:
+        size = tuple(size[axis] for axis in np.argsort(nibabel.io_orientation(affine)[:, 0]))
+    return len(case.images) * math.prod(channels), size
 
 
 def _label_values(cases: Sequence[Case]) -> tuple[int, ...]:
@@ -110,11 +109,11 @@ def _label_values(cases: Sequence[Case]) -> tuple[int, ...]:
     for case in cases:
         if case.label is None:
             return ()
-        label = np.asarray(cast(nibabel.Nifti1Image, nibabel.load(case.label)).dataobj)
+        label = read_image(case.label).numpy()
         values = np.unique(label)
         found |= {0, *values.tolist()}
         whole = np.isfinite(values).all() and (values == values.round()).all()
-        if not whole or len(found) > _MOST_CLASSES or math.prod(label.shape[3:]) > 1:
+        if not whole or len(found) > _MOST_CLASSES or len(label) > 1 or math.prod(label.shape[4:]) > 1:
             raise InputError(
                 f"{case.label}: is no map of up to {_MOST_CLASSES} class numbers ({len(values)} values in the shape "
                 f"{label.shape}); are --images and --labels swapped?"

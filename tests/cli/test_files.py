@@ -5,12 +5,15 @@ import nibabel
 import numpy as np
 import pytest
 from monai.transforms import LoadImage
+from PIL import Image
 
+from monai_gpu.cli import scans
 from monai_gpu.cli.main import main
 from monai_gpu.cli.pairing import Case, pair_files
 from monai_gpu.cli.scans import vet_cases
 from monai_gpu.utils.errors import InputError
 from tests.cli.conftest import SHAPE
+from tests.scans.test_readers import by_itk, by_numpy, by_pillow, series
 
 
 def paired(folder, images, labels=None):
@@ -35,6 +38,8 @@ def paired(folder, images, labels=None):
         {"label0001.nii": ["img0001.nii"], "label0002.nii": ["img0002.nii"]},
         {"label_0000.nii": ["img_0000.nii"], "label_0001.nii": ["img_0001.nii"]},
         {"segmentation-1.nii": ["volume-1.nii"], "segmentation-10.nii": ["volume-10.nii"]},
+        {"a.png": ["a.JPG"], "b_mask.png": ["b.jpeg"]},
+        {"a.seg.nrrd": ["a.mha"], "b.nrrd": ["b.mhd"]},
         {"ct_label.nii": ["ct.nii"], "mr_seg.nii": ["mr_0000.nii"]},
     ],
 )
@@ -43,7 +48,7 @@ def test_pairs_by_name(tmp_path, expected):
 
 
 def test_ignores_what_is_no_scan(tmp_path):
-    images = ["a.nii.gz", "._a.nii.gz", "._b.nii.gz", ".DS_Store", "dataset.json", "a.nii.gz.part"]
+    images = ["a.nii.gz", "._a.nii.gz", "._b.nii.gz", ".DS_Store", "dataset.json", "a.nii.gz.part", "a.png"]
     assert paired(tmp_path, images, ["a.nii.gz", "._a.nii.gz"]) == {"a.nii.gz": ["a.nii.gz"]}
 
 
@@ -73,7 +78,7 @@ def test_one_folder_may_hold_both(tmp_path):
         (["a.nii", "a.nii.gz"], ["a.nii"], r"a\.nii\.gz: names the same case as a\.nii"),
         (["a_0000.nii", "a_0002.nii"], ["a.nii"], r"a_0002\.nii, which are not the channels"),
         (["a_0001.nii"], ["a.nii"], r"a_0001\.nii, which are not the channels"),
-        (["a.png"], ["a.nii"], "holds no .nii"),
+        (["a.txt"], ["a.nii"], "holds no NIfTI, MHA"),
     ],
 )
 def test_names_the_file_that_has_no_partner(tmp_path, images, labels, message):
@@ -161,3 +166,56 @@ def test_a_label_on_another_grid_is_named(tmp_path, write_scan, label, message):
 def test_a_rounded_affine_is_the_same_grid(tmp_path, write_scan):
     cases = pair_files(write_scan(tmp_path / "a.nii"), write_scan(tmp_path / "b.nii", spacing=(1.0001, 1.0, 2.0)))
     assert vet_cases(cases, 1, tmp_path) == cases
+
+
+FORMATS = {
+    "a.mha": by_itk,
+    "a.nrrd": by_itk,
+    "a.png": lambda path: by_pillow(path, (17, 19)),
+    "a.npy": lambda path: by_numpy(path, (19, 17, 6), "uint8"),
+    "a": series,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_other_formats_are_previewed(tmp_path, capsys, name):
+    for folder in "images", "labels":
+        (tmp_path / folder).mkdir()
+        FORMATS[name](tmp_path / folder / name)
+    options = ["--images", tmp_path / "images", "--labels", tmp_path / "labels", "--out", tmp_path / "out.png"]
+    assert main(["preview", "--device", "cpu", *map(str, options)]) == 0
+    assert "Scans: 1 of 1" in capsys.readouterr().out
+    with Image.open(tmp_path / "out.png") as picture:
+        assert len(picture.getcolors(2**24)) > 50
+
+
+@pytest.mark.slow
+def test_colour_pictures_are_checked(tmp_path):
+    for name in "a.jpg", "b.jpg":
+        by_pillow(tmp_path / name, (40, 50, 3))
+    assert main(["check", "--device", "cpu", "--seconds", "2", "--images", str(tmp_path)]) == 0
+
+
+def test_one_series_pairs_with_one_label(tmp_path):
+    folder, label = series(tmp_path / "ct 1.5"), by_itk(tmp_path / "liver.nrrd", (5, 17, 19))
+    (folder / "0.dcm").rename(folder / "IM0")
+    cases = pair_files(folder, label)
+    assert cases == [Case("ct 1.5", (folder,), label)]
+    with pytest.raises(InputError, match=r"liver\.nrrd: does not match ct 1\.5: its affine"):
+        vet_cases(cases, 1, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.mha", "a.nrrd", "a.png", "a.npy"])
+def test_a_damaged_file_of_another_format_is_named(tmp_path, name):
+    path = FORMATS[name](tmp_path / name)
+    path.write_bytes(path.read_bytes()[:-90])
+    with pytest.raises(InputError, match=f"{name}: is damaged") as caught:
+        vet_cases(pair_files(tmp_path), 1, tmp_path)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_missing_library_is_named(tmp_path, monkeypatch):
+    (tmp_path / "a.mha").touch()
+    monkeypatch.setattr(scans, "find_spec", lambda _: None)
+    with pytest.raises(InputError, match="pip install itk-io"):
+        vet_cases(pair_files(tmp_path), 1, tmp_path)
