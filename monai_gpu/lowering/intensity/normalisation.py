@@ -25,6 +25,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, push, record
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
+from monai_gpu.utils.lazy_list import LazyList
 
 _SLAB_VOXELS = 1 << 18
 
@@ -219,10 +220,18 @@ class _Report:
         on_device.append(results)
         for place, row in enumerate(rows.tolist()):
             self._results[row] = results, place
-            if self._nonzero and source.device.type == "cpu":
-                parts = source.tensor(place).split(1) if self._channel_wise else [source.tensor(place)]
-                subtrahends = self._subtrahend or self._column(row, Statistic.MEAN)
-                self._zeroed[row] = list(map(partial(_zeroed, window.for_rows(place)), parts, subtrahends))
+            if not self._nonzero or source.device.type == "meta":
+                continue
+            parts = source.tensor(place).split(1) if self._channel_wise else [source.tensor(place)]
+            subtrahends, own = self._subtrahend or self._column(row, Statistic.MEAN), window.for_rows(place)
+            if source.device.type == "cpu":
+                self._zeroed[row] = list(map(partial(_zeroed, own), parts, subtrahends))
+                continue
+            # Listing them would wait for the device, so they are only marked until the record is read.
+            crop, turn = own.split()
+            marks = [apply_view(part, crop).float() == one for part, one in zip(parts, subtrahends, strict=True)]
+            on_device += marks
+            self._zeroed[row] = LazyList.of(partial(_marked, turn, marks, subtrahends))
 
     def _column(self, row: int, statistic: Statistic) -> list[Any]:
         results, place = self._results[row]
@@ -235,9 +244,14 @@ class _Report:
         extra = {"sub": sub, "div": div, "channel_wise": self._channel_wise, "nonzero": self._nonzero}
         for name, shape in self._shapes.items():
             extra[name] = [torch.tensor(extra[name], dtype=torch.float32, device="cpu").view(shape)]
-        if self._nonzero:  # on an accelerator their number could only be had by waiting for the device
-            extra["zeroed_idx"] = list(self._zeroed.get(row) or (torch.from_numpy(np.empty(0, np.int64)) for _ in sub))
+        if self._nonzero:
+            unknown = [torch.from_numpy(np.empty(0, np.int64)) for _ in sub]  # the meta device holds no voxels
+            extra["zeroed_idx"] = self._zeroed.get(row, unknown)
         return extra
+
+
+def _marked(turn: View, marks: list[torch.Tensor], subtrahends: list[Any]) -> list[torch.Tensor]:
+    return [_zeroed(turn, mark.cpu(), bool(one)) for mark, one in zip(marks, subtrahends, strict=True)]
 
 
 def _zeroed(window: View, source: torch.Tensor, subtrahend: Any) -> torch.Tensor:
