@@ -1,6 +1,7 @@
 """A result depends neither on the device, nor on the precision that a training loop has set."""
 
 import contextlib
+import copy
 import warnings
 
 import monai.transforms as mt
@@ -112,6 +113,17 @@ def test_a_histogram_shift_of_integers_is_that_of_floats_rounded(dtype):
     assert got.dtype is dtype
     assert (plain(got).double() - plain(want)).abs().max() <= 0.5 + 1e-6 * image.max()
     assert plain(got).long().aminmax() == image.aminmax()
+
+
+@pytest.mark.skipif(not issubclass(mt.NormalizeIntensity, mt.InvertibleTransform), reason="it has no inverse")
+@pytest.mark.parametrize("options", [{}, {"channel_wise": True}, {"subtrahend": 2.0, "divisor": 3.0}], ids=str)
+def test_voxels_that_equal_the_mean_come_back(options, device):
+    image = torch.tensor([[0.0, 1, 2, 3], [2, 0, 3, 1], [0, 2, 2, 0]]).expand(2, 3, 4)
+    steps = [mt.Rotate90d("image"), mt.NormalizeIntensityd("image", nonzero=True, **options)]
+    batch = batcher(device, *steps, keys="image")([{"image": image}, {"image": image.flip(2)}])
+    sample = decollate_batch(batch)[1]
+    for inverse in mt.Compose(steps).inverse, monai_gpu.Compose(steps).inverse:
+        torch.testing.assert_close(plain(inverse(copy.deepcopy(sample))["image"]), image.flip(2))
 
 
 def labelled(stray=None, dtype=torch.float32):

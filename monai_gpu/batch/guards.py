@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import monai.transforms as mt
@@ -17,21 +16,19 @@ from monai.apps.detection.transforms.dictionary import BoxToMaskd, MaskToBoxd
 from monai.data import MetaTensor
 
 from monai_gpu.batch.inverse.invert import stock_invert
+from monai_gpu.lowering.croppad.foreground import is_unsafe_selection
 from monai_gpu.lowering.io.saving import save
 from monai_gpu.lowering.spatial.spacing import lacks_channel_axis
-from monai_gpu.lowering.utility.lambdas import LAMBDAS
+from monai_gpu.lowering.utility.lambdas import LAMBDAS, may_write
 from monai_gpu.tracing.chains import both_forms, keys_of
 from monai_gpu.tracing.erased import stock_to_tensor
-from monai_gpu.tracing.functions.purity import prove
 from monai_gpu.tracing.metadata import copy_item
 from monai_gpu.tracing.patches import makes_patches
-from monai_gpu.tracing.registry import LOWERINGS, Decline, has_users_lowering, kind_of
-from monai_gpu.utils.arrays import plain_torch
-from monai_gpu.utils.nested import leaves, rebuilt
+from monai_gpu.tracing.registry import LOWERINGS, has_users_lowering, kind_of
+from monai_gpu.utils.arrays import from_numpy, plain_torch
+from monai_gpu.utils.nested import rebuilt
 
 INVERTS = both_forms("Invert")
-_STAND_INS: dict[type, Callable[..., Any]] = {mt.ToTensord: stock_to_tensor} | dict.fromkeys(INVERTS, stock_invert)
-_STAND_INS |= dict.fromkeys(both_forms("SaveImage"), save)
 _NORMALISATIONS, _AFFINES = both_forms("NormalizeIntensity"), both_forms("RandAffine")
 _WRITE_VOXELS = both_forms(
     "StdShiftIntensity RandStdShiftIntensity RandRicianNoise RandCoarseDropout RandCoarseShuffle "
@@ -44,7 +41,7 @@ _GEOMETRY = (
     "monai.transforms.lazy",
     "monai.apps.detection",
 )
-_ON_POINTS = both_forms("ApplyTransformToPoints")
+_ON_POINTS, _FOREGROUND = both_forms("ApplyTransformToPoints"), both_forms("CropForeground")
 # Those that docs/transforms.md lists as differing for ordinary inputs. MONAI's are slow, so fusing costs little.
 _ALWAYS_FUSED = (
     *both_forms("Rotate RandRotate Affine RandAffine Zoom RandZoom MedianSmooth RandWeightedCrop Invert"),
@@ -118,28 +115,38 @@ def writes_voxels(transform: Any) -> Collection[Hashable]:
         return keys_of(transform) if how.nonzero or how.channel_wise else ()
     if isinstance(transform, LAMBDAS):
         functions = transform.func if isinstance(transform, mt.MapTransform) else [transform.func]
-        return [key for key, function in zip(keys_of(transform), functions, strict=True) if _writes(function)]
+        return [key for key, function in zip(keys_of(transform), functions, strict=True) if may_write(function)]
     if isinstance(transform, MaskToBoxd):
         return tuple(transform.box_mask_keys)
     is_from_apps = type(transform).__module__.startswith("monai.apps.") and type(transform) not in LOWERINGS
-    may_write = isinstance(transform, _WRITE_VOXELS) or is_from_apps or has_users_lowering(transform)
-    return keys_of(transform) if may_write else ()
-
-
-def _writes(function: Any) -> bool:
-    """Whether a function is pure, and may write to its argument: by an assignment, a method like `clamp_` or `out=`."""
-    try:
-        pure = prove(function)
-    except Decline:
-        return False
-    codes = [code for code in leaves(pure.key) if isinstance(code, CodeType)]
-    words = [word for code in codes for word in (*code.co_names, *leaves(code.co_consts)) if isinstance(word, str)]
-    return pure.writes or any(word.endswith("_") or word in ("out", "inplace") for word in words)
+    writes = isinstance(transform, _WRITE_VOXELS) or is_from_apps or has_users_lowering(transform)
+    return keys_of(transform) if writes else ()
 
 
 def computes_coordinates(transform: Any) -> bool:
     """Whether `transform` is MONAI's, and multiplies matrices that autocast or TF32 would coarsen."""
     return type(transform).__module__.startswith(_GEOMETRY) or kind_of(transform) in _ON_POINTS
+
+
+def _stock_elastic(t: Any, data: Any) -> Any:
+    """MONAI resamples also if it does not fire, which leaves traces in the background that count as foreground."""
+    result = t(data)
+    pairs = (
+        [(data[key], result[key]) for key in t.keys if key in data] if isinstance(data, Mapping) else [(data, result)]
+    )
+    with plain_torch():
+        for before, after in () if t._do_transform else pairs:
+            if before.shape == after.shape and not after.requires_grad:
+                after.copy_(from_numpy(before) if isinstance(before, np.ndarray) else before)
+    return result
+
+
+_STAND_INS: dict[type, Callable[[Any, Any], Any]] = {
+    mt.ToTensord: stock_to_tensor,
+    **dict.fromkeys(INVERTS, stock_invert),
+    **dict.fromkeys(both_forms("SaveImage"), save),
+    **dict.fromkeys(both_forms("Rand2DElastic Rand3DElastic"), _stock_elastic),
+}
 
 
 def needs_mending(transform: Any) -> bool:
@@ -159,7 +166,7 @@ def mended(transform: Any) -> Any:
 def fault_of(transform: Any) -> Callable[[Any], bool] | None:
     """What tells whether MONAI's own `transform` may give a wrong result for some data. None if it never does."""
     kind = kind_of(transform)
-    if kind in _ALWAYS_FUSED:
+    if kind in _ALWAYS_FUSED or (kind in _FOREGROUND and is_unsafe_selection(getattr(transform, "cropper", transform))):
         return lambda _: True
     if kind in _NORMALISATIONS:
         how = getattr(transform, "normalizer", transform)

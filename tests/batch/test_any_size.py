@@ -108,6 +108,27 @@ def test_a_rotation_leaves_no_trace_beside_the_foreground(either_way):
     assert Compose([mt.Rotate((0.3, 0, 0))])(image).flatten(2).ne(0).any(2).sum() == 5
 
 
+@pytest.mark.parametrize("kind", [mt.Rand2DElastic, mt.Rand3DElasticd], ids=str)
+def test_an_elastic_step_that_does_not_fire_changes_no_voxel(kind):
+    step = kind(4, (1, 2), prob=0.0) if kind is mt.Rand2DElastic else kind("image", (3, 4), (1, 2), prob=0.0)
+    for more in range(3, 9):
+        image = torch.nn.functional.pad(torch.ones(1, 3, 3, 3), (5, 3, 5, 4, 5, more))
+        got = Compose([step])(image[0]) if kind is mt.Rand2DElastic else Compose([step])({"image": image})["image"]
+        assert torch.equal(plain(got).view_as(image), image)
+
+
+def select_in_place(image):
+    image[image < 40] = 0
+    return image > 0
+
+
+def test_a_select_fn_that_writes_changes_nothing(either_way):
+    sample = scan(SIZE)
+    got = Compose([mt.CropForegroundd("image", "image", select_in_place)])(sample)
+    assert_untouched([sample], [scan(SIZE)])
+    assert_same(got, mt.CropForegroundd("image", "image", lambda image: image >= 40)(sample))
+
+
 def test_a_median_beside_an_infinity(either_way):
     image = torch.ones(1, 5, 5)
     image[0, 2, 2] = math.inf

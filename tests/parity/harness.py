@@ -119,9 +119,7 @@ def assert_same(got, want, name="batch", histories=True, tied=(), values=assert_
             assert got.affine.dtype == torch.float64, f"{name}.affine.dtype"
             _assert_close(got.meta, want.meta, f"{name}.meta")
             if histories:
-                # Listing the voxels that a normalisation turns into 0 would wait for an accelerator.
-                unlisted = () if got.is_cpu else ("zeroed_idx",)
-                _assert_close(got.applied_operations, want.applied_operations, f"{name}.applied_operations", unlisted)
+                _assert_close(got.applied_operations, want.applied_operations, f"{name}.applied_operations")
     else:
         assert got == want or (got != got and want != want), name
 
@@ -139,15 +137,15 @@ def _form(tensor):
     return f"{tuple(tensor.shape)} {tensor.dtype}"
 
 
-def _assert_close(got, want, name, ignored=()):
+def _assert_close(got, want, name):
     if isinstance(want, dict):
         assert set(got) == set(want), f"{name}: keys differ by {set(got) ^ set(want)}"
-        for key in want.keys() - {"id", *ignored}:  # inverses check the ids
-            _assert_close(got[key], want[key], f"{name}[{str(key)!r}]", ignored)
+        for key in want.keys() - {"id"}:  # inverses check the ids
+            _assert_close(got[key], want[key], f"{name}[{str(key)!r}]")
     elif isinstance(want, list | tuple):
         assert len(got) == len(want), f"{name}: {len(got)} items, not {len(want)}"
         for index, pair in enumerate(zip(got, want, strict=True)):
-            _assert_close(*pair, f"{name}[{index}]", ignored)
+            _assert_close(*pair, f"{name}[{index}]")
     elif want is None or isinstance(want, str):
         assert got == want, f"{name}: {got!r}, not {want!r}"
     elif not (type(want) in (bool, int, float) and type(got) is type(want) and got == want):

@@ -175,11 +175,18 @@ def test_a_prediction_is_detached(first):
     assert_same(got, want)
 
 
-def test_a_plain_tensor_is_left_alone_with_monais_warning():
+@pytest.mark.parametrize("options", [{}, {"log_stats": "a_log"}], ids=["fused", "unfused"])
+@pytest.mark.parametrize("kind", [plain, lambda scores: scores.numpy()], ids=["tensor", "array"])
+def test_a_prediction_without_metadata_is_undone_too(kind, options):
     chain = usual()
-    sample = predicted(chain)
+    sample, step = predicted(chain), mt.Invertd("pred", chain, "image")
+    assert_same(Compose([step], **options)(sample | {"pred": kind(sample["pred"])}), step(sample))
+
+
+def test_a_plain_tensor_of_another_size_is_left_alone_with_monais_warning():
+    chain = usual()
     with pytest.warns(UserWarning, match="transform info of `image` is not available"):
-        assert_as_monai([mt.Invertd("pred", chain, "image")], sample | {"pred": plain(sample["pred"])})
+        assert_as_monai([mt.Invertd("pred", chain, "image")], predicted(chain) | {"pred": torch.ones(3)})
 
 
 def test_a_chain_may_undo_itself():

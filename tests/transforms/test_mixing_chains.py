@@ -263,7 +263,6 @@ class TestStockMixers:
     MAKERS = {  # noqa: RUF012
         "MixUpd": lambda count: mt.MixUpd("image", count, 0.6),
         "CutMixd": lambda count: mt.CutMixd("image", count, label_keys="mask"),
-        "CutMixd, classes": lambda count: mt.CutMixd("image", count, label_keys="vector"),
         "CutOutd": lambda count: mt.CutOutd(["image", "mask"], count),
     }
 
@@ -291,11 +290,22 @@ class TestStockMixers:
     def test_they_run_on_a_device(self, name):
         assert run([CopyToDeviced(KEYS, "meta"), self.MAKERS[name](3)], cases(3))["image"].is_meta
 
-    def test_cutmixd_without_label_keys_does_nothing_as_in_monai_and_warns(self):
-        batch = list_data_collate(cases())
-        assert torch.equal(mt.CutMixd("image", 5)(batch)["image"], batch["image"])
-        with pytest.warns(UserWarning, match="skips each key"):
-            assert torch.equal(run(mt.CutMixd("image", 5), batch)["image"], batch["image"])
+    def test_cutmixd_needs_no_label_keys(self):
+        want = run(mt.CutMixd("image", 5, label_keys="mask"), cases())["image"]
+        assert not torch.equal(plain(want), plain(stacked(cases(), "image")))
+        assert torch.equal(plain(run(mt.CutMixd("image", 5), cases())["image"]), plain(want))
+
+    @both_routes
+    def test_cutmixd_weights_a_class_vector_by_the_voxels_pasted(self):
+        samples = [{"image": torch.full((1, 9, 12), float(row)), "vector": torch.eye(5)[row]} for row in range(5)]
+        got = run(mt.CutMixd("image", 5, label_keys="vector"), samples)
+        shares = torch.stack([plain(got["image"]).eq(row).flatten(1).float().mean(1) for row in range(5)], 1)
+        assert (shares.amax(1) < 1).any()
+        torch.testing.assert_close(plain(got["vector"]), shares)
+
+    def test_mixupd_does_not_truncate_an_integer_mask(self):
+        masks = [{"mask": torch.eye(5, dtype=torch.uint8)[row].view(5, 1, 1).expand(5, 3, 4)} for row in range(5)]
+        torch.testing.assert_close(plain(run(mt.MixUpd("mask", 5), masks)["mask"]).sum(1), torch.ones(5, 3, 4))
 
     def test_a_subclass_is_called_on_the_batch(self):
         got = BatchCompose(_Louder("image", 5)).set_random_state(0)(cases())

@@ -31,18 +31,22 @@ from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import plain_torch
 
 
-def _tracked(column: Any) -> Volumes | None:
-    """A copy of a column of MetaTensors, or None for anything else."""
+def _tracked(column: Any, like: Volumes | None = None) -> Volumes | None:
+    """A copy of a column of MetaTensors, or of other arrays with the spatial size of `like`. None for anything else."""
     column = trace(column) if type(column) is Each else column
-    return copy.deepcopy(column) if type(column) is Volumes and column.metadata else None
+    if type(column) is not Volumes or not (column.metadata or (like and like.size == column.size)):
+        return None
+    volumes: Volumes = copy.deepcopy(column)
+    volumes.arrays, volumes.metadata = None, volumes.metadata or Metadata.blank(volumes.count, volumes.ndim - 1)
+    return volumes
 
 
-def _detached(column: Any) -> Volumes | None:
+def _detached(column: Any, like: Volumes | None = None) -> Volumes | None:
     if type(column) is Each:
         with plain_torch():
             flags = [isinstance(one, torch.Tensor) and one.requires_grad for one in column]
         column = Each(one.detach() if flag else one for one, flag in zip(column, flags, strict=True))
-    volumes = _tracked(column)
+    volumes = _tracked(column, like)
     if volumes and not all(entry.op.ordinary for entry in volumes.ops if type(entry.op) is Tensors):
         require_even(volumes)
         volumes.apply(Apply(torch.Tensor.detach, volumes.shape, volumes.dtype, free=True))
@@ -66,8 +70,8 @@ def _with_past(volumes: Volumes, original: Volumes, key: Hashable, nearest: bool
     if any("statuses" in record for history in past for record in history):
         raise Decline("a step met pending operations")
     affines, state = given.apply_moves(), own.collated or first(own.states)
-    past = each(convert_applied_interp_mode, past, "nearest", None) if nearest else past
     past = Each(itertools.starmap(row_history, enumerate(past)))
+    past = each(convert_applied_interp_mode, past, "nearest", None) if nearest else past
     states = Each(
         {**state, "_meta": meta, "_applied_operations": history}
         for meta, history in zip(given.current_metas(affines), past, strict=True)
@@ -135,7 +139,8 @@ def invert_d(t: Any, call: Call) -> None:
     chain, data = _chain_of(t, call), call.group.data.copy()
     for slot, key in call.keys or ():
         source = t.orig_keys[slot]
-        volumes, original = _detached(data[key]), _tracked(data.get(source))
+        original = _tracked(data.get(source))
+        volumes = _detached(data[key], original)
         if volumes is None or original is None or mt.InvertibleTransform.trace_key(source) in data:
             raise Decline(f"key {key!r} or {source!r} is no MetaTensor, or a history is kept under a key of its own")
         _with_past(volumes, original, key, t.nearest_interp[slot], call)
@@ -156,7 +161,10 @@ def stock_invert(t: Any, data: Any) -> Any:
     for slot, key in enumerate(keys_of(t)):
         one, source = copy.copy(t), t.orig_keys[slot]  # a step for this key alone
         vars(one).update({name: value[slot : slot + 1] for name, value in vars(t).items() if type(value) is tuple})
-        image = data.get(source)
+        image, prediction = data.get(source), data.get(key)
+        is_plain = type(prediction) in (torch.Tensor, np.ndarray) and isinstance(image, MetaTensor)
+        if is_plain and prediction.shape[1:] == image.shape[1:]:  # MONAI would leave it as it is
+            data = {**data, key: MetaTensor(prediction)}
         stand_in = _with_history_for(t, key, data.get(key), image)
         data = one(data if stand_in is image else {**data, source: stand_in})
         if stand_in is not image and source != key:

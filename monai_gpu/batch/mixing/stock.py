@@ -1,8 +1,8 @@
-"""MONAI's `MixUp(d)`, `CutMix(d)` and `CutOut(d)`, with the values that they give a collated batch."""
+"""MONAI's `MixUp(d)`, `CutMix(d)` and `CutOut(d)`, with their draws for a collated batch."""
 
 from __future__ import annotations
 
-import warnings
+import math
 from typing import Any
 
 import monai.transforms as mt
@@ -39,6 +39,7 @@ def _mix_up(mixer: Any, columns: list[MixedKey], count: int) -> None:
                 f"MixUp cannot blend the integer classes of {column}. Make them vectors first, with "
                 "AsDiscreted(keys, to_onehot=number of classes)."
             )
+        column.make_float()  # MONAI truncates the blend, which erases a mask
     weights, partners, _ = draw(mixer, count, None)
     mixed = (partners != np.arange(count)).nonzero()[0]
     blend = Blend(mixed, partners[mixed], 1 - weights[mixed].astype(np.float64))
@@ -50,16 +51,16 @@ def _cut_mix(transform: Any, rows: Rows) -> None:
     if not (columns := rows.of(transform)):
         return
     drawn = draw(getattr(transform, "mixer", transform), len(rows), columns[0].shape)
-    if type(transform) is mt.CutMixd:
-        pairs = [pair for pair in zip(transform.keys, transform.label_keys, strict=False) if rows.has(pair[0])]
-        if len(transform.label_keys) < len(transform.keys):
-            warnings.warn(
-                f"MONAI's CutMixd skips each key that has no entry in label_keys, here "
-                f"{list(transform.keys[len(transform.label_keys) :])}. monai_gpu.RandCutMixd needs none.",
-                stacklevel=1,
-            )
-        columns = [rows.column(key) for key in dict.fromkeys(key for pair in pairs for key in pair) if rows.has(key)]
-    _paste(drawn, columns + rows.beside(), erase=False)
+    named = [rows.column(key) for key in getattr(transform, "label_keys", ()) if rows.has(key)]
+    labels = [column for column in named + rows.beside() if column not in columns]
+    vectors = [column for column in labels if column.shape and math.prod(column.size) == 1]
+    _paste(drawn, columns + [column for column in labels if column not in vectors], erase=False)
+    mixed = (drawn.partners != np.arange(len(rows))).nonzero()[0]
+    shares = drawn.boxes(columns[0].size)[1].prod(1) / math.prod(columns[0].size)
+    for column in vectors:  # MONAI takes the partner's, whatever the size of the box
+        column.make_float()
+        column.blended = True
+        column.blends += [Blend(mixed, drawn.partners[mixed], shares[mixed])] if len(mixed) else []
 
 
 def _paste(drawn: Draw, columns: list[MixedKey], erase: bool) -> None:

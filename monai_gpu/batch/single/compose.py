@@ -94,9 +94,10 @@ class Compose(mt.Compose):
                 continue
             if guard is not None:
                 input_ = guard(input_)
+            is_copied = threading and isinstance(step, ThreadUnsafe)  # as in MONAI
             if mend is not None:
                 step = mend(step)
-            if threading and isinstance(step, ThreadUnsafe):
+            if is_copied:
                 step = deepcopy(step)
             run = _apply_exactly if is_exact and is_lowered() else apply_transform
             input_ = run(step, input_, maps, unpacks, logs, lazy, overrides)

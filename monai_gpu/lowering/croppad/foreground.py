@@ -19,9 +19,11 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.crops import later_margins
 from monai_gpu.lowering.croppad.pads import add_padding, prepare_padding
+from monai_gpu.lowering.utility.lambdas import may_write
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.metadata import copy_item
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
@@ -105,7 +107,13 @@ def _bounds(t: mt.CropForeground, source: Volumes, arrays: Each | None, call: Ca
         return each(_search_in, each(_channels, t, Each(tensors)), _is_positive)
     # The user's function gets the whole image, as it may take a threshold from it.
     images = arrays or (wrap_rows(tensors, source.metadata) if source.metadata else tensors)
+    images = list(map(copy_item, images)) if is_unsafe_selection(t) else images
     return each(_search_in, each(_mask, t, Each(images)), torch.Tensor.bool)
+
+
+def is_unsafe_selection(t: mt.CropForeground) -> bool:
+    """Whether its `select_fn` may write to the image."""
+    return t.select_fn is not is_positive and may_write(t.select_fn, if_impure=True)
 
 
 def _is_positive(image: torch.Tensor) -> Any:

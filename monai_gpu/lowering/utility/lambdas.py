@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import monai.transforms as mt
@@ -26,6 +27,7 @@ from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline, kind_of, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.default_device import users_default_device
+from monai_gpu.utils.nested import leaves
 
 LAMBDAS = (mt.Lambda, mt.Lambdad, mt.RandLambda, mt.RandLambdad)
 
@@ -47,6 +49,17 @@ def variables_of(t: Any) -> list[str]:
         return [name for pure in _functions(t) for name in pure.variables] if kind_of(t) in LAMBDAS else []
     except Decline:
         return []
+
+
+def may_write(function: Any, if_impure: bool = False) -> bool:
+    """Whether a pure function may write to its argument: by an assignment, a method like `clamp_`, or `out=`."""
+    try:
+        pure = prove(function)
+    except Decline:
+        return if_impure
+    codes = [code for code in leaves(pure.key) if isinstance(code, CodeType)]
+    words = [word for code in codes for word in (*code.co_names, *leaves(code.co_consts)) if isinstance(word, str)]
+    return pure.writes or any(word.endswith("_") or word in ("out", "inplace") for word in words)
 
 
 def only_computes(t: Any) -> bool:
