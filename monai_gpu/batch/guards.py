@@ -19,7 +19,7 @@ from monai_gpu.batch.inverse.invert import stock_invert
 from monai_gpu.lowering.croppad.foreground import is_unsafe_selection
 from monai_gpu.lowering.io.saving import save
 from monai_gpu.lowering.spatial.spacing import lacks_channel_axis
-from monai_gpu.lowering.utility.lambdas import LAMBDAS, may_write
+from monai_gpu.lowering.utility.lambdas import LAMBDAS, may_write, only_computes
 from monai_gpu.tracing.chains import both_forms, keys_of
 from monai_gpu.tracing.erased import stock_to_tensor
 from monai_gpu.tracing.metadata import copy_item
@@ -28,6 +28,7 @@ from monai_gpu.tracing.registry import LOWERINGS, has_users_lowering, kind_of
 from monai_gpu.utils.arrays import from_numpy, plain_torch
 from monai_gpu.utils.nested import rebuilt
 
+_ARRAYS = torch.Tensor, np.ndarray
 INVERTS = both_forms("Invert")
 _NORMALISATIONS, _AFFINES = both_forms("NormalizeIntensity"), both_forms("RandAffine")
 _WRITE_VOXELS = both_forms(
@@ -41,6 +42,7 @@ _GEOMETRY = (
     "monai.transforms.lazy",
     "monai.apps.detection",
 )
+_FLIPS = both_forms("Flip RandFlip RandAxisFlip")
 _ON_POINTS, _FOREGROUND = both_forms("ApplyTransformToPoints"), both_forms("CropForeground")
 # Those that docs/transforms.md lists as differing for ordinary inputs. MONAI's are slow, so fusing costs little.
 _ALWAYS_FUSED = (
@@ -67,7 +69,7 @@ class Guard:
         keys = self._keys
         if type(data) is dict:
             data = data.copy()
-        elif isinstance(data, torch.Tensor | np.ndarray):
+        elif isinstance(data, _ARRAYS):
             return _own(data, keys[None]) if None in keys else data
         elif isinstance(data, list | tuple):
             return rebuilt(data, map(self, data))
@@ -88,22 +90,28 @@ def _own(item: Any, voxels: bool) -> Any:
     if not isinstance(item, MetaTensor):
         return copy_item(item) if voxels else item
     with plain_torch():
-        twin = (item.clone() if voxels else item).as_subclass(type(item))
+        twin = (torch.Tensor.clone(item) if voxels else item).as_subclass(type(item))
     twin.__dict__ = state = item.__dict__.copy()
     state["_meta"] = _own_meta(state["_meta"])
-    state["_applied_operations"] = copy_item(state["_applied_operations"])
-    state["_pending_operations"] = state["_pending_operations"].copy()
+    for name in "_applied_operations", "_pending_operations":
+        state[name] = state[name][:]
     return twin
 
 
 def _own_meta(meta: dict[Any, Any]) -> dict[Any, Any]:
     """MONAI replaces the other items, but writes into `pixdim`."""
-    return {**meta, "pixdim": copy_item(meta["pixdim"])} if "pixdim" in meta else meta.copy()
+    meta = meta.copy()
+    if (pixdim := meta.get("pixdim")) is not None:
+        meta["pixdim"] = pixdim.copy() if type(pixdim) is np.ndarray else copy_item(pixdim)
+    return meta
 
 
 def writes_metadata(transform: Any) -> Collection[Hashable]:
     """The keys whose `meta` or history `transform` may change in the caller's own MetaTensor."""
-    if type(transform).__module__.startswith("monai_gpu.") or isinstance(transform, _NORMALISATIONS):
+    makes_new = isinstance(transform, _NORMALISATIONS) or (
+        kind_of(transform) in LAMBDAS[:2] and only_computes(transform)
+    )
+    if makes_new or type(transform).__module__.startswith("monai_gpu."):
         return ()
     return keys_of(transform) if isinstance(transform, _WRITE_METADATA) or makes_patches(transform) else ()
 
@@ -125,7 +133,8 @@ def writes_voxels(transform: Any) -> Collection[Hashable]:
 
 def computes_coordinates(transform: Any) -> bool:
     """Whether `transform` is MONAI's, and multiplies matrices that autocast or TF32 would coarsen."""
-    return type(transform).__module__.startswith(_GEOMETRY) or kind_of(transform) in _ON_POINTS
+    kind = kind_of(transform)
+    return kind in _ON_POINTS or (kind.__module__.startswith(_GEOMETRY) and kind not in _FLIPS)
 
 
 def _stock_elastic(t: Any, data: Any) -> Any:
@@ -177,10 +186,13 @@ def fault_of(transform: Any) -> Callable[[Any], bool] | None:
 
 def _any_item(test: Callable[[Any], bool], keys: Collection[Hashable], data: Any) -> bool:
     if isinstance(data, dict):
-        return any(_any_item(test, (), data.get(key)) for key in keys)
+        for key in keys:  # noqa: SIM110  # quicker than `any`
+            if isinstance(item := data.get(key), _ARRAYS) and test(item):
+                return True
+        return False
     if isinstance(data, list | tuple):
         return any(_any_item(test, keys, item) for item in data)
-    return isinstance(data, torch.Tensor | np.ndarray) and test(data)
+    return isinstance(data, _ARRAYS) and test(data)
 
 
 def _may_be_constant(how: mt.NormalizeIntensity, item: Any) -> bool:
@@ -189,10 +201,15 @@ def _may_be_constant(how: mt.NormalizeIntensity, item: Any) -> bool:
         with plain_torch():
             if not item.is_cpu or item.dtype is torch.bfloat16:
                 return True
-            item = item.numpy(force=True)
+            item = item.numpy(force=item.requires_grad)
     for part in item if how.channel_wise and item.ndim > 1 else [item]:
+        if not part.size:
+            continue
+        one, other = (part.item(*[side // share for side in part.shape]) for share in (2, 3))
+        if one != other and not (how.nonzero and 0 in (one, other)):  # which settles it for most images
+            continue
         values = part[part != 0] if how.nonzero else part
-        if values.size and values.item(0) == values.item(values.size // 2) and values.min() == values.max():
+        if values.size and values.min() == values.max():
             return True
     return False
 

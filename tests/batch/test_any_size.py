@@ -20,7 +20,7 @@ SIZE = 9, 8, 7
 
 @pytest.fixture(params=["fused", "unfused"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(gain, "_START", -math.inf if request.param == "fused" else math.inf)
+    monkeypatch.setattr(gain, "START", -math.inf if request.param == "fused" else math.inf)
 
 
 def normalise():

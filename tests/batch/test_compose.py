@@ -15,13 +15,14 @@ from monai.bundle import ConfigParser
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, ThreadDataLoader
 from monai_gpu.batch.single import gain, stretch
 from monai_gpu.batch.single.runner import Stock
+from monai_gpu.bench import fusing
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.registry import draws_dense_field
 from tests.parity.harness import KEYS, assert_same, assert_same_but_for_ties, assert_untouched, independent, scan
 from tests.parity.table import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore:inverse has been called")
-SIZE = 14, 18, 11
+SIZE, SHIPPED_START = (14, 18, 11), gain.START
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def fused(monkeypatch):
         stretches.append([type(step.transform).__name__ for step in self.steps])
         return run(self, *arguments)
 
-    monkeypatch.setattr(gain, "_START", -100)
+    monkeypatch.setattr(gain, "START", -100)
     monkeypatch.setattr(stretch.Stretch, "fuse", watched)
     return stretches
 
@@ -200,6 +201,19 @@ def test_lists_and_tuples(fused):
     both(lambda: [torch.add, mt.ShiftIntensity(1)], (image, image), map_items=False, unpack_items=True)
     crop = [mt.RandSpatialCropSamples(9, 2), mt.RandSpatialCropSamples(5, 2), mt.RandFlip(0.5)]
     assert len(both(lambda: copy.deepcopy(crop), image, map_items=2)[1]) == 2
+
+
+@pytest.mark.parametrize(("side", "expected"), [(8, []), (140, [["ScaleIntensityRanged"]])])
+def test_a_step_is_fused_only_on_images_that_gain(side, expected, fused, monkeypatch):
+    monkeypatch.setattr(gain, "START", SHIPPED_START)
+    Compose([mt.ScaleIntensityRanged("image", 0, 1, 0, 1), dict, mt.ShiftIntensityd("image", 1)])(
+        {"image": torch.zeros(1, side, side, side)}
+    )
+    assert fused == expected
+
+
+def test_every_class_of_cost_is_measured():
+    assert {gain.cost_class(make("image")) for make in fusing.STEPS} == set(gain.SAVINGS)
 
 
 def test_log_stats(capsys):

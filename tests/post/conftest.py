@@ -5,4 +5,4 @@ from monai_gpu.batch.single import gain
 
 @pytest.fixture(autouse=True)
 def fused_however_small(monkeypatch):
-    monkeypatch.setattr(gain, "_START", -100)
+    monkeypatch.setattr(gain, "START", -100)

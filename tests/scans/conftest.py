@@ -6,4 +6,4 @@ from monai_gpu.batch.single import gain
 @pytest.fixture(params=["fused", "too small to fuse"])
 def any_size(request, monkeypatch):
     """Takes small files each of the two ways through `Compose`."""
-    monkeypatch.setattr(gain, "_START", -100 if request.param == "fused" else 100)
+    monkeypatch.setattr(gain, "START", -100 if request.param == "fused" else 100)

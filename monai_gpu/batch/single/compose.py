@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import monai.transforms as mt
-from monai.transforms import apply_transform
 from monai.transforms.compose import execute_compose
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.transforms.traits import ThreadUnsafe
@@ -29,7 +28,7 @@ from monai_gpu.tracing.registry import LOWERINGS, kind_of
 from monai_gpu.utils.bundles import without_short_name
 from monai_gpu.utils.precision import full_precision, is_lowered
 
-_apply_exactly, _finish_exactly = full_precision()(apply_transform), full_precision()(apply_pending_transforms)
+_finish_exactly = full_precision()(apply_pending_transforms)
 
 
 @mt.MapTransform.register  # MONAI opens only its own class of chain, but sets `allow_missing_keys` on all of these
@@ -82,7 +81,7 @@ class Compose(mt.Compose):
             finally:
                 RUNNING.reset(token)
         maps, unpacks, logs, overrides = self.map_items, self.unpack_items, self.log_stats, self.overrides
-        for place, step, stretch, fault, guard, mend, is_exact in ways:
+        for place, step, stretch, fault, guard, mend, apply in ways:
             if place < start:
                 continue
             if stretch is not None:
@@ -99,8 +98,7 @@ class Compose(mt.Compose):
                 step = mend(step)
             if is_copied:
                 step = deepcopy(step)
-            run = _apply_exactly if is_exact and is_lowered() else apply_transform
-            input_ = run(step, input_, maps, unpacks, logs, lazy, overrides)
+            input_ = apply(step, input_, maps, unpacks, logs, lazy, overrides)
         finish = _finish_exactly if lazy is not False and is_lowered() else apply_pending_transforms
         return finish(input_, None, overrides, logs)
 

@@ -6,13 +6,17 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from monai.data import MetaObj
+from monai.transforms import LazyTrait, apply_transform
+
 from monai_gpu.batch import guards
-from monai_gpu.batch.single.stretch import Stretch
+from monai_gpu.batch.single.stretch import Stretch, raise_as_monai
 from monai_gpu.batch.steps import Step, is_plain
 from monai_gpu.lowering.io.loading import LOADERS
 from monai_gpu.tracing.chains import keys_of, steps_in
 from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import kind_of
+from monai_gpu.utils.precision import full_precision, is_lowered
 
 _ONE_ITEM_OF_EACH = ("monai.transforms.spatial", "monai.transforms.croppad", "monai.transforms.intensity")
 
@@ -25,7 +29,7 @@ class Way(NamedTuple):
         fault: a test for the data that MONAI's step would get wrong, and the step as a stretch of its own.
         guard: gives the unfused step items that it may write to.
         mend: gives what is to be called in its place.
-        is_exact: whether it is to run without autocast and TF32.
+        apply: MONAI's `apply_transform`, or what takes its arguments and does the same for this step.
     """
 
     place: int
@@ -34,7 +38,7 @@ class Way(NamedTuple):
     fault: tuple[Callable[[Any], bool], Stretch] | None
     guard: guards.Guard | None
     mend: Callable[[Any], Any] | None
-    is_exact: bool
+    apply: Callable[..., Any]
 
 
 Plan = tuple[list[Way], bool]
@@ -76,11 +80,32 @@ def find_ways(steps: Sequence[Step], start: int, can_fuse: Callable[[Step], bool
             fault = (test, Stretch([step], place)) if test else None
             guard = guards.Guard(metadata - guarded, voxels) if voxels or metadata - guarded else None
             mend = guards.mended if guards.needs_mending(transform) else None
-            is_exact = guards.computes_coordinates(transform)
-            ways.append(Way(place, transform, stretches.get(place), fault, guard, mend, is_exact))
+            apply = _apply_exactly if guards.computes_coordinates(transform) else apply_step
+            ways.append(Way(place, transform, stretches.get(place), fault, guard, mend, apply))
             is_simple = type(transform).__module__.startswith(_ONE_ITEM_OF_EACH) and not makes_patches(transform)
             guarded = guarded | metadata if is_simple else set()
     return ways
+
+
+def apply_step(step: Any, data: Any, maps: Any, unpacks: bool, logs: Any, lazy: bool | None, overrides: Any) -> Any:
+    """`apply_transform`. It is quicker for a dictionary in an eager chain, which pays for the guards."""
+    if type(data) is not dict or lazy is not False or logs is not False:
+        return apply_transform(step, data, maps, unpacks, logs, lazy, overrides)
+    for item in data.values():
+        if isinstance(item, MetaObj) and item.pending_operations:
+            return apply_transform(step, data, maps, unpacks, logs, lazy, overrides)
+    try:
+        return step(data, lazy=False) if isinstance(step, LazyTrait) else step(data)
+    except Exception as error:
+        return raise_as_monai(step, error, data)
+
+
+def _apply_exactly(*arguments: Any) -> Any:
+    """Without autocast and TF32."""
+    if not is_lowered():
+        return apply_step(*arguments)
+    with full_precision():
+        return apply_step(*arguments)
 
 
 def _stretches(steps: list[Step], start: int) -> dict[int, Stretch]:

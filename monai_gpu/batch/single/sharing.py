@@ -28,10 +28,10 @@ SLICING = both_forms(
 )
 PLUMBING = both_forms(
     "Identity RandIdentity EnsureType ToTensor ToDevice CastToType SelectItems DeleteItems CopyItems SqueezeDim "
-    "ApplyPending EnsureChannelFirst BoundingRect FgBgToIndices ClassesToIndices"
+    "ApplyPending EnsureChannelFirst BoundingRect"
 )
 _PASSING_ON = both_forms("SelectItems DeleteItems CopyItems BoundingRect")
-_PADS = both_forms("SpatialPad BorderPad DivisiblePad")
+_MAY_DO_NOTHING = both_forms("SpatialPad BorderPad DivisiblePad FgBgToIndices ClassesToIndices")
 _COPY_UNFIRED = both_forms("RandZoom RandLambda RandTorchVision")
 
 
@@ -40,7 +40,7 @@ def _may_return_input(transform: Any) -> bool:
     kind = kind_of(transform)
     if issubclass(kind, mt.RandomizableTransform) and getattr(transform, "prob", 1) < 1:
         return kind not in _COPY_UNFIRED
-    return kind in SLICING or kind in PLUMBING or kind in _PADS or kind.__module__.startswith("monai_gpu.")
+    return kind in SLICING or kind in PLUMBING or kind in _MAY_DO_NOTHING or kind.__module__.startswith("monai_gpu.")
 
 
 class Sharing:

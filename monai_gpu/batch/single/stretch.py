@@ -76,7 +76,7 @@ class Stretch:
         try:
             return read_sample(self.steps[0].transform, data, maps=self._may_crop)
         except Exception as error:
-            return apply_transform(_Failure(self.steps[0].transform, error), data, map_items=False)
+            return raise_as_monai(self.steps[0].transform, error, data)
 
     def fuse(self, data: Any, chain: mt.Compose) -> Any:
         """What the steps make of `data`, whether or not that gains."""
@@ -97,7 +97,11 @@ class Stretch:
         except Exception as error:
             if transform is None:
                 raise
-            return apply_transform(_Failure(transform, error), data, map_items=False)
+            return raise_as_monai(transform, error, data)
+
+
+def raise_as_monai(transform: Any, error: Exception, data: Any) -> Any:
+    return apply_transform(_Failure(transform, error), data, map_items=False)
 
 
 class _Failure:
