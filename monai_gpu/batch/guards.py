@@ -18,7 +18,6 @@ from monai.data import MetaTensor
 from monai_gpu.batch.inverse.invert import stock_invert
 from monai_gpu.lowering.croppad.foreground import is_unsafe_selection
 from monai_gpu.lowering.io.saving import save
-from monai_gpu.lowering.spatial.spacing import lacks_channel_axis
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, may_write, only_computes
 from monai_gpu.tracing.chains import both_forms, keys_of
 from monai_gpu.tracing.erased import stock_to_tensor
@@ -46,7 +45,7 @@ _FLIPS = both_forms("Flip RandFlip RandAxisFlip")
 _ON_POINTS, _FOREGROUND = both_forms("ApplyTransformToPoints"), both_forms("CropForeground")
 # Those that docs/transforms.md lists as differing for ordinary inputs. MONAI's are slow, so fusing costs little.
 _ALWAYS_FUSED = (
-    *both_forms("Rotate RandRotate Affine RandAffine Zoom RandZoom MedianSmooth RandWeightedCrop Invert"),
+    *both_forms("Rotate RandRotate Affine RandAffine Zoom RandZoom Spacing MedianSmooth RandWeightedCrop Invert"),
     mt.RandGridDistortiond,
     BoxToMaskd,
 )
@@ -218,11 +217,6 @@ def _is_integer(item: Any) -> bool:
     return item.dtype.kind != "f" if isinstance(item, np.ndarray) else not item.dtype.is_floating_point
 
 
-def _lacks_channel_axis(item: Any) -> bool:
-    with plain_torch():
-        return isinstance(item, MetaTensor) and lacks_channel_axis(item.meta, item.ndim)
-
-
 def _is_on_device(item: Any) -> bool:
     with plain_torch():
         return isinstance(item, torch.Tensor) and not item.is_cpu
@@ -230,6 +224,5 @@ def _is_on_device(item: Any) -> bool:
 
 _FAULTS = (
     dict.fromkeys(both_forms("RandHistogramShift"), _is_integer)  # it yields the lowest integer
-    | dict.fromkeys(both_forms("Spacing"), _lacks_channel_axis)  # it does not warn
     | dict.fromkeys(both_forms("AsDiscrete VoteEnsemble"), _is_on_device)  # a stray label ends the CUDA context
 )

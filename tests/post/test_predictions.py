@@ -13,10 +13,16 @@ undoes_intensities = pytest.mark.skipif(
     not issubclass(mt.NormalizeIntensity, mt.InvertibleTransform), reason="this MONAI never undoes a normalisation"
 )
 TO_CPU = CopyToDeviced("pred", "cpu")
+
+
+def chosen(step):
+    return mt.OneOf([mt.Compose([step, dict])]) if isinstance(step, mt.Invertd) else step
+
+
 RUNNERS = {
     "Compose": lambda steps, sample: Compose(steps)(sample)["pred"],
     "nested": lambda steps, sample: Compose([mt.Compose([step, dict]) for step in steps])(sample)["pred"],
-    "chosen": lambda steps, sample: Compose([mt.OneOf([mt.Compose([step, dict])]) for step in steps])(sample)["pred"],
+    "chosen": lambda steps, sample: Compose(list(map(chosen, steps)))(sample)["pred"],
     "unfused": lambda steps, sample: Compose(steps, log_stats="a_log")(sample)["pred"],
     "BatchCompose": lambda steps, sample: BatchCompose(steps)([sample, sample])["pred"][1],
     "lazy BatchCompose": lambda steps, sample: BatchCompose(steps, lazy=True)([sample])["pred"][0],

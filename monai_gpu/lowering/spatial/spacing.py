@@ -110,7 +110,7 @@ def _new_grid(t: mt.Spacing, affine: np.ndarray, size: Shape, options: dict[str,
     raise Decline("this version of MONAI resamples otherwise")
 
 
-def lacks_channel_axis(meta: dict[Any, Any], ndim: int) -> bool:
+def _lacks_channel_axis(meta: dict[Any, Any], ndim: int) -> bool:
     """Whether an image with `ndim` axes was loaded without channels, and has not been given an axis for them."""
     axis = meta.get("original_channel_dim")
     has_none = axis == "no_channel" if isinstance(axis, str) else isinstance(axis, float) and math.isnan(axis)
@@ -120,7 +120,7 @@ def lacks_channel_axis(meta: dict[Any, Any], ndim: int) -> bool:
 def _warn_without_channel_axis(call: Call) -> None:
     for _, key, item in call.items():
         metas = map(meta_of, listed(item.metadata.states, 1)) if type(item) is Volumes and item.metadata else ()
-        if any(lacks_channel_axis(meta, item.ndim) for meta in metas):
+        if any(_lacks_channel_axis(meta, item.ndim) for meta in metas):
             warnings.warn(
                 f"{name_step(call.transform)} meets {'an image' if key is None else f'key {key!r}'} without a channel "
                 "axis. It takes the first axis for channels, so that is not resampled and the affine is wrong. Load "
