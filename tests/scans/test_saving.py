@@ -1,6 +1,7 @@
 """NIfTI files that a chain saves, against those of MONAI's."""
 
 import gzip
+import os
 import pickle
 import subprocess
 import sys
@@ -92,6 +93,20 @@ def test_a_link_is_written_through(tmp_path):
     Compose([saver(tmp_path, separate_folder=False)])({"pred": prediction()})
     assert link.is_symlink()
     assert nibabel.load(tmp_path / "elsewhere.nii.gz").shape == (19, 17, 6)
+
+
+def test_a_file_keeps_its_permissions(tmp_path, monkeypatch):
+    save, path = Compose([saver(tmp_path, separate_folder=False)]), tmp_path / "ct_trans.nii.gz"
+    path.touch(0o600)
+    mode = path.stat().st_mode
+    save({"pred": prediction()})
+    assert path.stat().st_mode == mode
+    before = contents(tmp_path)
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write to any file
+    with pytest.raises(RuntimeError) as caught:
+        save({"pred": prediction() + 1})
+    assert "write-protected" in str(caught.value.__cause__)
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files as Unix does")

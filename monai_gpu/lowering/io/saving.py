@@ -54,8 +54,12 @@ def _replacing(name: Any, suffix: str = "") -> Iterator[Path]:
     final = Path(name).expanduser()
     final = final.resolve() if final.is_symlink() else final
     partial = final.with_name(f".{secrets.token_hex(8)}.partial{suffix}")
+    if (exists := final.exists()) and not os.access(final, os.W_OK):
+        raise PermissionError(f"{final} is write-protected. Save under another name, or allow writing to it.")
     try:
         yield partial
+        if exists:
+            partial.chmod(final.stat().st_mode)
         partial.replace(final)
     except BaseException:
         partial.unlink(missing_ok=True)
