@@ -89,17 +89,15 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
 
     def explain(self) -> str:
         """Tell which steps the last call streamed and how many scores it held, and why the other steps had to wait."""
-        return (
-            "All scores are held, as there is no postprocessing." if self.postprocessing is None else self._explanation
-        )
+        if self.postprocessing is None:
+            return "All scores are held, as there is no postprocessing."
+        return self._explanation
 
     def _obstacle(self, inputs: torch.Tensor, kwargs: dict[str, Any]) -> str | None:
         steps = self.postprocessing.transforms
         if not streamable(steps):
             first = f", but with {name_step(steps[0])}" if steps else ""
-            return (
-                f"the postprocessing does not start with an activation, Invertd or AsDiscreted on the channels{first}"
-            )
+            return f"the postprocessing starts with no activation, Invertd or AsDiscreted on the channels{first}"
         if inputs.ndim not in (4, 5) or not inputs.is_floating_point() or not inputs.numel():
             return "the inputs are no batch of 2D or 3D floating-point images"
         return "the network is given a condition" if "condition" in kwargs else None
@@ -115,10 +113,9 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
         device, sw_device = (resolve_device(one or inputs.device) for one in (device, self.sw_device))
 
         def predict(batch: torch.Tensor, indices: list[list[slice]]) -> Any:
+            given = (batch, indices) if self.with_coord else (batch,)
             with users_default_device():
-                outputs = (
-                    network(batch, indices, *args, **kwargs) if self.with_coord else network(batch, *args, **kwargs)
-                )
+                outputs = network(*given, *args, **kwargs)
             if bar is not None:
                 bar.update()
             return outputs
@@ -128,7 +125,7 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
         batches = windows.batches(len(inputs), self.sw_batch_size)
         with tqdm(total=len(batches)) if self.progress else nullcontext() as bar:
             scores = Scores(padded, batches, predict, sw_device)
-            if (classes := getattr(scores.peek(), "shape", [None])[0]) is None:
+            if (classes := scores.classes()) is None:
                 return None
             preds, lines = [], []
             for image in _samples(inputs):
@@ -139,10 +136,10 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
                 place = sw_device if (buffer_steps or 0) > 0 or _has_room(sw_device, size) else device
                 voxels = stitcher.run(scores, self._weights(windows, padded.dtype, place), padded.dtype, place)
                 lines.append(self._describe(streamed.count, streamed.reason, stitcher, windows, place))
-                is_done = streamed.count == len(self.postprocessing.transforms)
-                preds.append(
-                    streamed.wrap(voxels) if is_done else self._finish(streamed.sample(voxels), streamed.count)
-                )
+                if streamed.count < len(self.postprocessing.transforms):
+                    preds.append(self._finish(streamed.sample(voxels), streamed.count))
+                else:
+                    preds.append(streamed.wrap(voxels))
         self._explanation = "\n".join(dict.fromkeys(lines))
         return preds
 

@@ -73,8 +73,8 @@ class Scores:
         self._waiting: deque[torch.Tensor] = deque()
         self._classes: int | None = None
 
-    def peek(self) -> torch.Tensor | None:
-        """The next window's scores. None if the network gives anything but one tensor of the windows' size."""
+    def classes(self) -> int | None:
+        """How many the next window's scores have. None unless the network gives one tensor of the windows' size."""
         if not self._waiting:
             indices = next(self._batches)
             (batch,) = upload([torch.cat([self._inputs[tuple(index)] for index in indices])], self._device)
@@ -85,9 +85,9 @@ class Scores:
             if scores.shape != (len(batch), self._classes, *batch.shape[2:]):
                 return None
             self._waiting.extend(scores.as_subclass(torch.Tensor).detach())
-        return self._waiting[0]
+        return self._classes
 
     def pop(self) -> torch.Tensor:
-        if self.peek() is None:
+        if self.classes() is None:
             raise ValueError("The network gave a later window scores of another kind or shape than the first.")
         return self._waiting.popleft()
