@@ -17,7 +17,8 @@ from unittest import mock
 
 import monai.data as md
 import numpy as np
-from monai.transforms import Compose, Randomizable, RandomizableTrait, RandomizableTransform, Transform
+import torch
+from monai.transforms import Compose, RandomizableTrait, RandomizableTransform, Transform
 from torch.utils.data import get_worker_info
 
 from monai_gpu.batch.steps import is_mixing, is_plain
@@ -39,6 +40,7 @@ from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.generators import slots_in
 from monai_gpu.utils.objects import reach
 
 _MOST_ENTRIES = 6
@@ -168,17 +170,21 @@ def _start_worker(first: Callable[[int], None], setup: list[Callable[[], None]],
 
 
 def _seed_steps(dataset: Any, device_transform: Compose | None, seed: int) -> None:
-    """Seed each NumPy generator of a transform or dataset in place. Without `dataset`, it is that of this worker."""
+    """Seed in place each generator that the two reach. Without `dataset`, it is that of this worker."""
     worker: Any = get_worker_info()
+    number = 0 if dataset is not None else worker.id
     for root, part in enumerate([worker.dataset if dataset is None else dataset, device_transform]):
-        owners = [one for one in reach(part) if isinstance(one, Transform | Randomizable) and not is_plain(one)]
-        for number, owner in enumerate(owners):
-            entropy = [seed, 0 if dataset is not None else worker.id, root, number]
-            for value in vars(owner).values():
-                if isinstance(value, np.random.RandomState):
-                    value.seed(entropy)
-                elif isinstance(value, np.random.Generator):
-                    value.bit_generator.state = type(value.bit_generator)(entropy).state
+        for name, slot in slots_in(reach(part)).items():
+            _reseed(slot.generator, zlib.crc32(f"{seed} {number} {root} {name}".encode()))
+
+
+def _reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
 
 
 def _move_ties(steps: list[Transform], signs: Sequence[int]) -> None:

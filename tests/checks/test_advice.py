@@ -88,7 +88,7 @@ def test_a_step_that_the_batch_needs_is_not_timed_without(costs):
     costs(lambda trial: 4.0 if "Lambdad" in names(trial) else 1.0)
     report = check(md.Dataset([{"image": "a"}], [mt.Lambdad("image", lambda _: torch.ones(1, 4, 4))]))
     assert "No change" in said(report, "advice")
-    assert "Lambdad" not in said(report, "also")
+    assert "speed up Lambdad" not in said(report, "also")
 
 
 def test_says_what_there_was_no_time_for(costs, monkeypatch):

@@ -123,8 +123,8 @@ def test_compares_with_the_users_workers(more):
 
 @pytest.mark.usefixtures("untimed")
 def test_a_global_generator_after_the_boundary_is_compared_without_workers():
-    steps = [CopyToDeviced("image"), mt.Lambdad("image", add_global_draw)]
-    report = check(md.Dataset(items(), steps), num_workers=1, batches=1, seconds=0)
+    steps = [mt.Lambdad("image", add_global_draw), CopyToDeviced("image"), mt.Lambdad("image", add_global_draw)]
+    report = check(md.Dataset(items(), steps), num_workers=1, batch_size=1, batches=1, seconds=0)
     assert report, report
     assert "Compared without workers" in said(report, "note")
 
@@ -157,8 +157,8 @@ def test_voxels_at_ties_may_differ_also_after_a_resampling_and_a_label_crop(work
     ("make", "workers"),
     [
         (lambda: td.ConcatDataset([dataset(), dataset()]), 0),
-        (lambda: md.ShuffleBuffer(items(*FOUR), chain(), buffer_size=2), 0),
-        (lambda: md.SmartCacheDataset(items(*FOUR), chain(), cache_num=3, progress=False), 0),
+        (lambda: md.ShuffleBuffer(items(*FOUR), chain(), buffer_size=2), 1),
+        (lambda: md.SmartCacheDataset(items(*FOUR), chain(), cache_num=3, progress=False), 1),
         (lambda: Drawn(items(*FOUR), chain(mt.RandShiftIntensityd("image", 1, prob=1))), 2),
     ],
     ids=["concat", "shuffle", "smart", "decathlon"],
