@@ -13,11 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import monai_gpu
-from monai_gpu import BatchCompose, CopyToDeviced
+from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
 from monai_gpu.tracing import grids
 from monai_gpu.utils.late_errors import raise_late_errors
+from monai_gpu.utils.nested import map_leaves
 from tests.data.simulated_cuda import simulated_gpu
-from tests.parity.harness import KEYS, plain, scan
+from tests.parity.harness import KEYS, assert_same, plain, scan
 from tests.parity.table import ROWS
 
 ON_CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
@@ -138,7 +139,7 @@ CLASS_STEPS = {
     "vote": lambda: mt.VoteEnsembled(["other", "organs"], "organs", num_classes=4),
 }
 each_class_step = pytest.mark.parametrize("step", CLASS_STEPS.values(), ids=CLASS_STEPS)
-STRAY = "labels of key 'organs' to be 0 to 3"
+STRAY = "labels (of key 'organs' to be 0 to 3|to be 0 to 3, in key 'organs')"
 
 
 @each_class_step
@@ -209,3 +210,38 @@ def test_unsigned_integers(step, dtype, device):
         warnings.simplefilter("error")
         got = batcher(device, step, keys="image")([{"image": samples[0]["image"].to(dtype)}])
     assert torch.equal(plain(got["image"]).long(), plain(BatchCompose([step])(samples)["image"]).long())
+
+
+DTYPES = "bool uint8 int8 int16 uint16 int32 int64 float16 bfloat16 float32 float64"
+
+
+def assert_alike(got, want, name, tied):
+    """As the manual promises for MONAI's values, and for half precision to within its last digit."""
+    got, want = plain(got), plain(want)
+    step = torch.finfo(want.dtype).eps if want.is_floating_point() else 0
+    limit = (2 * step + 1e-3) * want.double().nan_to_num(0, 0, 0).abs().max() if want.numel() else 0
+    wrong = ~torch.isclose(got.double(), want.double(), rtol=0, atol=float(limit), equal_nan=True)
+    assert wrong.sum() <= 1e-3 * wrong.numel(), f"{name}: {int(wrong.sum())} of {wrong.numel()} voxels differ"
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:(?!monai_gpu uses its slower)")
+@pytest.mark.parametrize("row", [row for row in ROWS if "device" not in row.arguments], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES.split())
+def test_every_step_gives_on_cuda_what_it_gives_on_the_cpu(row, dtype):
+    form, rank = row.forms[-1], row.ranks[-1]
+
+    def cast(item):
+        return item.to(getattr(torch, dtype)) if isinstance(item, torch.Tensor) and item.ndim > 2 else item
+
+    def run(device):
+        boundary = CopyToDeviced(KEYS, device) if form == "dict" else CopyToDevice(device)
+        chain = BatchCompose([boundary, row.transform(form, rank)]).set_random_state(0)
+        return chain(map_leaves(cast, row.samples(form, rank)))
+
+    try:
+        want = run("cpu")
+    except (RuntimeError, TypeError, ValueError) as error:
+        pytest.skip(f"the step does not take this dtype: {error}")
+    assert_same(run("cuda"), want, values=assert_alike)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import torch
-from monai.networks import one_hot
 from torch import Tensor
 
+from monai_gpu.backends.argmax import class_dtype
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import Apply, Cast, Code, Pointwise, is_lossless
 from monai_gpu.core.rows import Each, Shape, distinct, each, shared
@@ -26,6 +26,8 @@ from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.late_errors import require
+
+Check = Callable[[Tensor], None] | None
 
 
 class _Request(NamedTuple):
@@ -79,8 +81,8 @@ def as_discrete(t: Any, call: Call) -> None:
         if how.expanded is not None:
             count = own_argument(t, "to_onehot", volumes.slot)
             problem = f"AsDiscrete(to_onehot={count}) needs the labels of key {volumes.key!r} to be 0 to {count - 1}."
-            classes = Tensor.long if most <= count else class_numbers(volumes, count, problem, call)
-            volumes.apply(Apply(partial(_one_hot, classes, count, how.axis), how.expanded, torch.uint8, operands=()))
+            check = None if most <= count else label_check(volumes, count, problem, call)
+            volumes.apply(Apply(partial(_one_hot, check, count, how.axis), how.expanded, torch.uint8, operands=()))
         if (threshold := how.threshold) is not None:
             if volumes.dtype in (torch.float16, torch.bfloat16):  # torch rounds the threshold to the image's dtype
                 threshold = torch.as_tensor(threshold, dtype=volumes.dtype, device="cpu")
@@ -99,20 +101,23 @@ def _reduce(volumes: Volumes, axis: int, keepdim: bool, shape: Any, backend: str
         volumes.apply(Apply(partial(torch.squeeze, dim=0), shape, volumes.dtype, free=True))
 
 
-def _one_hot(classes: Callable[[Tensor], Tensor], count: int, axis: int, labels: Tensor) -> Tensor:
-    return one_hot(classes(labels), count, torch.uint8, 1 + axis)
+def _one_hot(check: Check, count: int, axis: int, labels: Tensor) -> Tensor:
+    if check:
+        check(labels)
+    labels = labels.to(class_dtype(count))[(..., *[None] * (2 + axis - labels.ndim))]
+    classes = torch.arange(count, dtype=labels.dtype, device=labels.device).view(-1, *[1] * (labels.ndim - 2 - axis))
+    result = labels.new_empty(_with_length(labels.shape, 1 + axis, count))
+    return torch.eq(labels, classes, out=result).byte()  # the CPU's vector code needs all three of one dtype
 
 
-def class_numbers(volumes: Volumes, count: int, problem: str, call: Call) -> Callable[[Tensor], Tensor]:
-    """What turns the labels that `volumes` will give into indices below `count`, and raises `problem` for a stray.
-
-    As an index, that would end in a device-side assert, after which the process cannot use the device.
-    """
+def label_check(volumes: Volumes, count: int, problem: str, call: Call) -> Check:
+    """Raise `problem` if a label is none of `count` classes. If that is not known yet, give a check for the result."""
     windows = None if all(device.type == "cpu" for device in distinct(volumes.device)) else _on_the_host(volumes)
+    check = partial(_require_classes, count, problem, call.context.may_wait)
     if windows is None:
-        return partial(_checked, count, problem, call.context.may_wait)
-    each(lambda window: require(_are_classes(window, count), problem), windows)
-    return Tensor.long
+        return check
+    each(check, windows)
+    return None
 
 
 def _on_the_host(volumes: Volumes) -> Each | None:
@@ -128,13 +133,7 @@ def _on_the_host(volumes: Volumes) -> Each | None:
     return windows
 
 
-def _are_classes(labels: Tensor, count: int) -> Tensor:
-    if not labels.numel():
-        return labels.new_ones((), dtype=torch.bool)
-    low, high = (labels if labels.dtype.is_signed or labels.itemsize == 1 else labels.long()).aminmax()
-    return (low.float() > -1) & (high.float() < count)  # `long` truncates
-
-
-def _checked(count: int, problem: str, wait: bool, labels: Tensor) -> Tensor:
-    require(_are_classes(labels, count), problem, wait)
-    return labels.long() if labels.is_cpu else labels.long().clamp(0, count - 1)
+def _require_classes(count: int, problem: str, wait: bool, labels: Tensor) -> None:
+    if labels.numel():
+        low, high = (labels if labels.dtype.is_signed or labels.itemsize == 1 else labels.long()).aminmax()
+        require((low.float() > -1) & (high.float() < count), problem, wait)  # labels are truncated

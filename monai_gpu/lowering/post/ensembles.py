@@ -12,7 +12,7 @@ import torch
 from monai_gpu.core.ops import Code, Pointwise
 from monai_gpu.core.rows import Each
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.lowering.post.discrete import class_numbers
+from monai_gpu.lowering.post.discrete import Check, label_check
 from monai_gpu.lowering.utility.items import tensor_items
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.registry import Decline, lowers
@@ -71,18 +71,21 @@ def vote_ensemble(t: Any, call: Call) -> None:
         joined.cast(torch.float32)
         joined.compute(Pointwise(Code.ROUND))
     elif parts[0].channels == (1,) and len(parts) < 256:
-        problem = f"VoteEnsembled(num_classes={classes}) needs the labels of key {{!r}} to be 0 to {classes - 1}."
-        numbers = [class_numbers(part, classes, problem.format(part.key), call) for part in parts]
-        joined = _join(t, call, parts, partial(_majority, classes, numbers))
+        problem = f"VoteEnsembled(num_classes={classes}) needs the labels to be 0 to {classes - 1}, in key {{!r}}."
+        checks = [label_check(part, classes, problem.format(part.key), call) for part in parts]
+        joined = _join(t, call, parts, partial(_majority, classes, checks))
     else:
         raise Decline("with num_classes, its predictions are no labels of one channel")
     joined.cast(parts[0].dtype)
 
 
-def _majority(classes: int, numbers: Sequence[Callable[..., Any]], labels: Sequence[torch.Tensor]) -> torch.Tensor:
+def _majority(classes: int, checks: Sequence[Check], labels: Sequence[torch.Tensor]) -> torch.Tensor:
     """The commonest class at each voxel, and of several the lowest."""
     votes = labels[0].new_zeros((classes, *labels[0].shape[1:]), dtype=torch.uint8)
     one = votes.new_ones(()).expand(labels[0].shape)
-    for as_numbers, label in zip(numbers, labels, strict=True):
-        votes.scatter_add_(0, as_numbers(label), one)
+    for check, label in zip(checks, labels, strict=True):
+        if check:
+            check(label)
+        # A stray index would end in a device-side assert, after which the process cannot use the device.
+        votes.scatter_add_(0, label.long() if label.is_cpu else label.long().clamp(0, classes - 1), one)
     return votes.max(0, keepdim=True).indices
