@@ -1,5 +1,6 @@
 import pytest
 
+from monai_gpu import backends
 from tests.backends.engines import ENGINES, TRITON, TRITON_PARAM
 
 
@@ -50,6 +51,7 @@ def watched(monkeypatch):
     """Records Triton's launches, and runs them."""
     from monai_gpu.backends.triton_backend import launch
 
+    backends.choose(*TRITON)  # on a GPU this runs the self-test, whose launches are not to be recorded
     recorded, enqueue = [], launch.enqueue
     monkeypatch.setattr(launch, "enqueue", lambda words, ones: recorded.extend(ones) or enqueue(words, ones))
     return recorded

@@ -1,6 +1,6 @@
 """Every backend with the device that it is tested on. Import this before anything imports Triton.
 
-Without a GPU, Triton's kernels run in its interpreter, so `backend="triton"` works on CPU tensors.
+Without a GPU, Triton's kernels run in its interpreter, so `backend="triton"` works on CPU tensors. Those tests are slow.
 """
 
 import importlib.util
@@ -48,7 +48,8 @@ class Engine(NamedTuple):
 
 TORCH, NUMBA = Engine("torch", torch.device("cpu")), Engine("numba", torch.device("cpu"))
 TRITON = Engine("triton", torch.device("cpu") if INTERPRETED else torch.device("cuda", 0))
-TRITON_PARAM = pytest.param(TRITON, id="triton", marks=[] if INTERPRETED else [needs_triton, pytest.mark.cuda])
+_TRITON_MARKS = [pytest.mark.slow] if INTERPRETED else [needs_triton, pytest.mark.cuda]
+TRITON_PARAM = pytest.param(TRITON, id="triton", marks=_TRITON_MARKS)
 
 ENGINES = [pytest.param(TORCH, id="torch"), pytest.param(NUMBA, id="numba"), TRITON_PARAM]
 if torch.cuda.is_available():
