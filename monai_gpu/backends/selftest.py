@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends import fallback, torch_backend
+from monai_gpu.backends.notice import say_compiling
 from monai_gpu.core.backend import Backend, Job, Probe
 from monai_gpu.core.ops import (
     Cast,
@@ -65,6 +68,8 @@ def first_use(name: str, device: torch.device) -> str | None:
     A lean kernel that fails is no such reason: it gives way to the general one, with a warning.
     """
     try:
+        if name == "triton" and device.type == "cuda":
+            _say_if_cold(device)
         problem = _general_difference(name, device, list(_essential_cases()))
     except Exception as error:  # whatever went wrong, torch can still do the work
         return f"its self-test failed ({fallback.describe(error)})"
@@ -72,6 +77,19 @@ def first_use(name: str, device: torch.device) -> str | None:
         problems = _lean_problems(device, list(_essential_lean_cases()))
         fallback.give_up(list(problems), "; ".join(problems.values()), fallback.GENERAL)
     return problem
+
+
+def _say_if_cold(device: torch.device) -> None:
+    """Triton does not tell when it compiles, so a file in its cache notes that our kernels have been there."""
+    import triton
+    from triton.runtime.cache import get_cache_manager
+
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("triton_backend/*.py"))]
+    versions = sources, triton.__version__, torch.cuda.get_device_capability(device)
+    folder = get_cache_manager(hashlib.sha256(repr(versions).encode()).hexdigest())
+    if not folder.get_file("monai_gpu"):
+        say_compiling()
+        folder.put(b"", "monai_gpu")
 
 
 def _general_difference(name: str, device: torch.device, cases: list[_Case]) -> str | None:

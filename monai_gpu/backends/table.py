@@ -127,7 +127,7 @@ def kernel_of(job: Job) -> Kernel:
         kind = Sampler.LINEAR_2D if stage.window.rank == 2 else Sampler.LINEAR_3D
     else:
         kind = Sampler.NEAREST_2D if stage.window.rank == 2 else Sampler.NEAREST_3D
-    return _kernel(kind, job.source.dtype, stage.arithmetic, stage.dtype)
+    return kernel_for(kind, job.source.dtype, stage.arithmetic, stage.dtype)
 
 
 def form_of(op: Pointwise) -> int:
@@ -151,7 +151,7 @@ def exact_work_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 @lru_cache(None)
-def _kernel(sampler: Sampler, source: torch.dtype, arithmetic: torch.dtype | None, target: torch.dtype) -> Kernel:
+def kernel_for(sampler: Sampler, source: torch.dtype, arithmetic: torch.dtype | None, target: torch.dtype) -> Kernel:
     if arithmetic is None and source is target:
         source = target = _CARRIERS[source.itemsize]
     elif reads_low_half(source, arithmetic, target):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import monai_gpu
 from monai_gpu.checks.errors import ChainError
-from monai_gpu.cli import bench, check, demo, overrides, preview
+from monai_gpu.cli import bench, check, compile, demo, overrides, preview
 from monai_gpu.utils.errors import InputError
 
 # A command is a module: its docstring is the help, `add_arguments(parser)` declares its options, and `run(args)`
@@ -19,6 +19,7 @@ COMMANDS = {
     "demo": demo,
     "check": check,
     "overrides": overrides,
+    "compile": compile,
     "bench": bench,
     "preview": preview,
 }

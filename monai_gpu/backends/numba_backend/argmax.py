@@ -39,7 +39,7 @@ def compete(
     Scores tie if they are no further apart than a share of their size plus a gap, which are `ties`.
     """
     voxels, work = winners.numel(), table.exact_work_dtype(scores.dtype)
-    kernel = _competer(*names(scores.dtype, work, winners.dtype))
+    kernel = competer(*names(scores.dtype, work, winners.dtype))
     head = 0, scores, scores.stride(0), len(scores), winners, *map(float, ties)
     call(kernel, threads_for(voxels // (_BLOCK * _BLOCKS_PER_CLAIM)), *head, voxels, first, best)
 
@@ -50,7 +50,7 @@ def _beats(score: Any, best: Any, gap: Any) -> Any:
 
 
 @piece
-def _competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
+def competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
     def run(address: int) -> None:
         request, best, winners = words(address), on_stack(_BLOCK, work), on_stack(_BLOCK, "int32")
         voxels, first, floats = request[_VOXELS], request[_FIRST], pointer(address, "float64", "float64")
@@ -102,7 +102,7 @@ def compete_between_voxels(
     scratch = allocate((threads * room,), torch.uint8, scores.device)
     head = 0, scores, scores.stride(0), len(scores), winners, 0.0, float(softmax_gap)
     lines = [(offsets.shape[1], Read(offsets, np.int64), Read(weights, np.float64)) for offsets, weights in tables]
-    kernel = _blender(*names(scores.dtype, dtype))
+    kernel = blender(*names(scores.dtype, dtype))
     call(kernel, threads, *head, tall, wide, scratch, room, 0, *itertools.chain(*lines))
     return winners[..., :width]
 
@@ -156,7 +156,7 @@ def _winner(near: Any, far: Any, a: float, b: float, classes: int, gap: float) -
 
 
 @piece
-def _blender(stored: str, numbers: str) -> Callable[..., None]:
+def blender(stored: str, numbers: str) -> Callable[..., None]:
     def run(address: int) -> None:
         request = words(address)
         depth, z_offsets, z_weights = _axis(request, 0)

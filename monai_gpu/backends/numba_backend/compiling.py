@@ -5,6 +5,7 @@ Pieces call each other by address. So a new dtype costs one small loader or stor
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import inspect
 import os
@@ -23,6 +24,7 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 from monai_gpu.backends.fallback import Unsupported
+from monai_gpu.backends.numba_backend import pipelines
 
 if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise Unsupported("NUMBA_DISABLE_JIT is set, and the kernels cannot run uncompiled")
@@ -31,13 +33,12 @@ if platform.machine() in ("x86_64", "AMD64"):
     if "+f16c" not in (llvmlite.binding.get_host_cpu_features().flatten() if _features is None else _features):
         raise Unsupported("the kernels need a CPU with the F16C instructions")  # LLVM would abort at a float16
 
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = pipelines.OPTIONS | {"pipeline_class": pipelines.PieceCompiler}
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child forked in mid-compilation would inherit numba's lock, held for good
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
-_INLINE_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_INLINE_OPTIONS)
+inline = pipelines.inline
 intrinsic: Callable[..., Any] = numba.extending.intrinsic  # whose own annotations count the typing context
 
 
@@ -70,7 +71,13 @@ def piece(factory: Callable[..., Callable[..., None]]) -> Callable[..., Any]:
         with _lock:
             # A cache file for each variant: processes that share one could overwrite each other's entries.
             function.__qualname__ = "_".join([factory.__name__, *map(str, variant), _digest()])
-            return _compile(function)
+            collects = gc.isenabled()
+            gc.disable()  # numba makes millions of objects, and each full collection walks all of torch's too
+            try:
+                return _compile(function)
+            finally:
+                if collects:
+                    gc.enable()
 
     return compiled
 

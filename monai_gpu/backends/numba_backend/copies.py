@@ -50,17 +50,18 @@ def _copy_turned(tile: Any, row: Any, block: Any, c: int, along_z: bool) -> None
 
 
 @piece
-def copier(work: str) -> Callable[..., None]:
+def copier(may_turn: bool, work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
         tile, row, block = words(address), on_stack(ROW, work), on_stack(_BLOCK, work)
         job = words(tile[tiles.JOB])
         strides, sizes = job + (table.SOURCE_STRIDES + 1), job + table.SIZE
-        along_z, along_y = abs(strides[0]) == 1 and sizes[0] >= LANES, abs(strides[1]) == 1 and sizes[1] >= LANES
         for c in range(job[table.CHANNELS]):
-            if abs(strides[2]) >= LANES and (along_z or along_y):
-                _copy_turned(tile, row, block, c, along_z)
-            else:
-                _copy_rows(tile, row, c)
+            if may_turn:
+                along_z = abs(strides[0]) == 1 and sizes[0] >= LANES
+                if along_z or (abs(strides[1]) == 1 and sizes[1] >= LANES):
+                    _copy_turned(tile, row, block, c, along_z)
+                    continue
+            _copy_rows(tile, row, c)
 
     return walk
 

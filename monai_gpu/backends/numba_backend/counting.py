@@ -38,7 +38,7 @@ def count_voxels(
     result = torch.empty((len(selections), blocks + 1), dtype=torch.int64, device=label.device)
     head = 0, voxels, blocks, result, label, image, 0 if image is None else len(image), len(selections)
     dtypes = label.dtype, torch.float32 if image is None else image.dtype
-    counter = _counter(*names(*dtypes, *map(table.exact_work_dtype, dtypes)))
+    counter = counter_of(*names(*dtypes, *map(table.exact_work_dtype, dtypes)))
     call(counter, threads_for(blocks // _BLOCKS_PER_CLAIM), *head, float(threshold), *map(int, chain(*selections)))
     return result.numpy()
 
@@ -69,7 +69,7 @@ def _count_equal(voxels: Any, pitch: int, channels: int, value: Any, marks: Any)
 
 
 @piece
-def _counter(label_dtype: str, image_dtype: str, label_work: str, image_work: str) -> Callable[..., None]:
+def counter_of(label_dtype: str, image_dtype: str, label_work: str, image_work: str) -> Callable[..., None]:
     def count(address: int) -> None:
         request, marks = words(address), on_stack(BLOCK, "int32")
         blocks, pitch = request[_BLOCKS], request[_VOXELS]

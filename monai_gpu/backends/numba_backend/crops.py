@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding
-import numpy as np
 
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
@@ -30,13 +29,11 @@ _BLOCK = 1024  # voxels; the next block is fetched from memory while this one is
 # A target this large has left the caches before anyone reads it. Non-temporal stores save fetching its old contents.
 _NONTEMPORAL_BYTES = 16 << 20
 _IS_ZEN = llvmlite.binding.get_host_cpu_name().startswith("znver")  # not every CPU gains from them
-_LINE_WORDS = np.array([table.SOURCE_STRIDES + 3, table.SIZE + 2, table.TARGET_STRIDES + 3])
 
 
-def suit(rows: np.ndarray) -> list[bool]:
-    """Which rows of a job table have lines that are contiguous on both sides, and of a length that fits."""
-    lines = rows.take(_LINE_WORDS, 1).tolist()
-    return [abs(step) == 1 == to_step and LANES <= width <= _BLOCK for step, width, to_step in lines]
+def suits(step: int, width: int, to_step: int) -> bool:
+    """Whether lines with these strides are contiguous on both sides, and of a length that fits."""
+    return abs(step) == 1 == to_step and LANES <= width <= _BLOCK
 
 
 @inline

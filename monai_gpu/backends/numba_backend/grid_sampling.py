@@ -51,7 +51,7 @@ def sample(
     result = allocate((len(source), *shape[axes].tolist()), torch.float32, source.device)
     padded = [Read(np.pad(axis.numpy(), (0, LANES), "edge"), np.float64) for axis in points]
     head = 0, source, result, len(source), *map(int, (border, corners, fuses)), *source.stride(), *source.shape[1:]
-    kernel, threads = _sampler(*names(source.dtype), linear), threads_for(result.numel() // _VOXELS_PER_THREAD)
+    kernel, threads = sampler(*names(source.dtype), linear), threads_for(result.numel() // _VOXELS_PER_THREAD)
     call(kernel, threads, *head, *axes, *shape[axes], *padded, *matrix.ravel().tolist())
     return result.permute(0, *(1 + np.argsort(axes)).tolist())
 
@@ -124,7 +124,7 @@ def _own(request: Any, axis: int, plane: int, row: int, column: int) -> Any:
 
 
 @piece
-def _sampler(dtype: str, linear: bool) -> Callable[..., None]:
+def sampler(dtype: str, linear: bool) -> Callable[..., None]:
     def walk(address: int) -> None:
         request, theta = words(address), pointer(address, "float64", "float64") + _THETA
         places, last = on_stack(_PLACES, "int64"), on_stack(LANES, "float64")

@@ -51,7 +51,7 @@ def _choose(region: Any, chosen: Any, z: int, y: int, x: int, count: int) -> Non
 
 
 @piece
-def evaluator(work: str) -> Callable[..., None]:
+def evaluator(has_regions: bool, work: str) -> Callable[..., None]:
     def evaluate(address: int, start: int, count: int, c: int, z: int, y: int, x: int) -> None:
         """`count` may exceed `ROW` only if no instruction has a region, a stream or a field."""
         tile, row = words(address), pointer(start, work, work)
@@ -59,7 +59,7 @@ def evaluator(work: str) -> Callable[..., None]:
         for number in range(words(tile[tiles.JOB])[table.PROGRAM_LENGTH]):
             instruction = program + number * table.INSTRUCTION_WORDS
             formula = tile[tiles.FORMULAS + instruction[table.CODE]]
-            if not instruction[table.REGION]:
+            if not has_regions or not instruction[table.REGION]:
                 call(formula, (row, 0, count, instruction, c, z, y, x))
                 continue
             region = instruction + -instruction[table.REGION]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import copies, crops, filters, pointwise, tiles, transposing, warps
 from monai_gpu.backends.numba_backend.compiling import names
 from monai_gpu.backends.numba_backend.formulas import formula
+from monai_gpu.backends.numba_backend.vectors import LANES
 from monai_gpu.backends.table import Kernel, Sampler
 from monai_gpu.core.backend import Job
 from monai_gpu.core.ops import Code
 
 REDUCTION_TILE = (8, 64)
+_LINE_WORDS = np.array([table.SOURCE_STRIDES + 3, table.SIZE + 2, table.TARGET_STRIDES + 3])
 _WARPS = {  # the rank, and whether it is linear
     Sampler.NEAREST_2D: (2, False),
     Sampler.NEAREST_3D: (3, False),
@@ -24,14 +26,25 @@ _WARPS = {  # the rank, and whether it is linear
 }
 
 
+class Program(NamedTuple):
+    """What the pointwise ops of a job need compiled."""
+
+    codes: frozenset[Code]
+    has_regions: bool
+
+
 def for_job(job: Job, rows: np.ndarray) -> bytes:
     """A recipe for each of the job's `rows` in the table."""
     kernel, codes = table.kernel_of(job), frozenset([op.code for op, _ in job.stage.program])
+    program = Program(codes, any(op.region for op, _ in job.stage.program))
     if kernel.sampler is not Sampler.COPY:
-        return _by_rows(kernel, codes) * len(rows)
-    suited = crops.suit(rows)
-    choices = {suits: (_by_blocks if suits else _by_rows)(kernel, codes) for suits in set(suited)}
-    return b"".join(map(choices.__getitem__, suited))
+        return by_rows(kernel, program, bool(getattr(job.stage.sampler, "displacement", None))) * len(rows)
+    lines = list(map(tuple, rows.take(_LINE_WORDS, 1).tolist()))
+    choices = {
+        line: by_blocks(kernel, program) if crops.suits(*line) else by_rows(kernel, program, abs(line[0]) >= LANES)
+        for line in set(lines)
+    }
+    return b"".join(map(choices.__getitem__, lines))
 
 
 def for_transposing(job: Job, rows: np.ndarray, transposed: list[bool]) -> tuple[bytes, int]:
@@ -53,34 +66,39 @@ def for_reduction(kernel: Kernel) -> bytes:
 
 
 @cache
-def _by_blocks(kernel: Kernel, codes: frozenset[Code]) -> bytes:
+def by_blocks(kernel: Kernel, program: Program) -> bytes:
     source, work, target = names(kernel.source, kernel.work, kernel.target)
     pieces = {tiles.WALK: crops.walker(work), tiles.MOVE: crops.mover(source, work, target)}
-    if codes:
+    if program.codes:
         pieces |= {tiles.READ: crops.mover(source, work, work), tiles.WRITE: crops.mover(work, work, target)}
-    return _packed(kernel, (8, 256), pieces | _program(codes, work))
+    return _packed(kernel, (8, 256), pieces | _evaluating(program, work))
 
 
 @cache
-def _by_rows(kernel: Kernel, codes: frozenset[Code]) -> bytes:
+def by_rows(kernel: Kernel, program: Program, scattered: bool) -> bytes:
+    """`scattered` reads are those of a warp with a displacement, or of a copy whose rows cross those of its source."""
     source, work, target = names(kernel.source, kernel.work, kernel.target)
     pieces = {tiles.WRITE: tiles.writer(work, target)}
-    walkers = {Sampler.COPY: copies.copier, Sampler.TAKE: filters.taker, Sampler.FILTER: filters.filterer}
+    walkers: dict[Sampler, Any] = {
+        Sampler.COPY: partial(copies.copier, scattered),
+        Sampler.TAKE: filters.taker,
+        Sampler.FILTER: filters.filterer,
+    }
     if kernel.sampler in walkers:
         pieces |= {tiles.WALK: walkers[kernel.sampler](work), tiles.READ: tiles.reader(source, work)}
         tile = 16, 128
     else:
         rank, linear = _WARPS[kernel.sampler]
         gatherer = warps.linear_gatherer(rank, source, work) if linear else warps.nearest_gatherer(source, work)
-        locator = warps.locator(rank, linear, work)
+        locator = warps.locator(rank, linear, scattered, work)
         pieces |= {tiles.WALK: warps.warper(work), tiles.LOCATE: locator, tiles.READ: gatherer}
         tile = (1, 256) if rank == 2 else (64, 8)
-    return _packed(kernel, tile, pieces | _program(codes, work))
+    return _packed(kernel, tile, pieces | _evaluating(program, work))
 
 
-def _program(codes: frozenset[Code], work: str) -> dict[int, Any]:
-    pieces = {tiles.FORMULAS + code: formula(code, work) for code in codes}
-    return pieces | {tiles.EVALUATE: pointwise.evaluator(work)} if codes else {}
+def _evaluating(program: Program, work: str) -> dict[int, Any]:
+    pieces = {tiles.FORMULAS + code: formula(code, work) for code in program.codes}
+    return pieces | {tiles.EVALUATE: pointwise.evaluator(program.has_regions, work)} if pieces else {}
 
 
 def _packed(kernel: Kernel, tile: tuple[int, int], pieces: dict[int, Any]) -> bytes:

@@ -17,7 +17,7 @@ _COLUMNS = len(Statistic)
 
 
 @piece
-def _summariser() -> Callable[..., None]:
+def summariser() -> Callable[..., None]:
     def summary(moments_at: int, results_at: int, lines: int, parts: int) -> None:
         """Write a row of `Statistic`s, in their order, from each `parts` rows of moments."""
         for line in range(lines):
@@ -50,5 +50,5 @@ def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
     probes, channels, parts, _ = moments.shape
     rows = channels if channel_wise else 1
     results = moments.new_empty((probes, rows, _COLUMNS))
-    _summariser().ctypes(moments.data_ptr(), results.data_ptr(), probes * rows, parts * channels // rows)
+    summariser().ctypes(moments.data_ptr(), results.data_ptr(), probes * rows, parts * channels // rows)
     return results

@@ -28,7 +28,7 @@ from monai_gpu.core.views import View
 
 _DEPTH = 64
 _TILE_BYTES = 256 << 10
-_INTEGERS = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}
+INTEGERS = {1: "uint8", 2: "uint16", 4: "int32", 8: "int64"}
 _INNER = tiles.LOCATE  # where the recipe keeps the usual walker; only warps locate
 _JOB_WORDS, _TILE_WORDS = table.JOB_WORDS, tiles.TILE_WORDS
 
@@ -84,7 +84,7 @@ def recipe_around(usual: bytes, row: np.ndarray) -> tuple[bytes, int]:
     itemsize = int(recipe[tiles.TARGET_BYTES])
     line = _DEPTH * int(row[table.SIZE + 2]) * itemsize
     height = max(1, min(_TILE_BYTES // line, int(row[table.SIZE + 1])))
-    recipe[_INNER], recipe[tiles.WALK] = recipe[tiles.WALK], _walker(_INTEGERS[itemsize]).address
+    recipe[_INNER], recipe[tiles.WALK] = recipe[tiles.WALK], walker(INTEGERS[itemsize]).address
     recipe[[tiles.TILE_DEPTH, tiles.TILE_HEIGHT]] = _DEPTH, height
     return recipe.tobytes(), line * height
 
@@ -113,7 +113,7 @@ def _transpose(_: Any, to: Any, to_pitch: Any, start: Any, pitch: Any) -> Any:
 
 
 @piece
-def _walker(integer: str) -> Callable[..., None]:
+def walker(integer: str) -> Callable[..., None]:
     def walk(address: int) -> None:
         tile, inner, own = words(address), on_stack(_TILE_WORDS, "int64"), on_stack(_JOB_WORDS, "int64")
         job, itemsize = words(tile[tiles.JOB]), tile[tiles.TARGET_BYTES]

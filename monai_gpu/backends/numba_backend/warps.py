@@ -131,17 +131,18 @@ def _pad(points: Any, size: int, padding: int) -> Any:
 
 
 @piece
-def locator(rank: int, linear: bool, work: str) -> Callable[..., None]:
+def locator(rank: int, linear: bool, displaced: bool, work: str) -> Callable[..., None]:
     def locate(job_at: int, offsets_at: int, weights_at: int, z: int, y: int, x: int, count: int, rows: int) -> None:
         """Store each voxel's offset, and for a linear warp the weights of its cell.
 
         A nearest warp has weights only under zero padding: 1 inside the window, and 0 outside.
         """
         job, weights, indices = words(job_at), pointer(weights_at, work, work), on_stack(_PER_AXIS, "int32")
-        padding, displaced, shifts = job[table.MODE], job[table.DISPLACEMENT] != 0, on_stack(_PER_AXIS, "float32")
+        padding, shifts = job[table.MODE], on_stack(_PER_AXIS, "float32")
         pitch = count + -count % LANES
-        for row in range(rows if displaced else 0):
-            read_shifts(job, rank, shifts + row * pitch, _BLOCK, z, y + row, x, count)
+        if displaced:
+            for row in range(rows):
+                read_shifts(job, rank, shifts + row * pitch, _BLOCK, z, y + row, x, count)
         if not linear and padding == _ZEROS:
             for i in range(0, rows * pitch, LANES):
                 store(weights + i, convert(1, weights))
