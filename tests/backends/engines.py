@@ -1,6 +1,6 @@
 """Every backend with the device that it is tested on. Import this before anything imports Triton.
 
-Without a GPU, Triton's kernels run in its interpreter, so `backend="triton"` works on CPU tensors. Those tests are slow.
+Without a GPU, Triton's kernels run in its interpreter, so `backend="triton"` works on CPU tensors, slowly.
 """
 
 import importlib.util
