@@ -15,9 +15,9 @@ import torch
 from monai.apps.detection.transforms.dictionary import BoxToMaskd, MaskToBoxd
 from monai.data import MetaTensor
 
-from monai_gpu.batch.inverse.invert import stock_invert
 from monai_gpu.lowering.croppad.foreground import is_unsafe_selection
 from monai_gpu.lowering.io.saving import save
+from monai_gpu.lowering.post.invert import stock_invert
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, may_write, only_computes
 from monai_gpu.tracing.chains import both_forms, keys_of
 from monai_gpu.tracing.erased import stock_to_tensor

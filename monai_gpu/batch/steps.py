@@ -5,32 +5,19 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import monai.transforms as mt
 
 import monai_gpu.lowering  # noqa: F401  # fills the registry
 from monai_gpu.tracing import registry
+from monai_gpu.tracing.chains import CONTAINERS, is_plain, plain
 from monai_gpu.utils.errors import name_step
 
 if TYPE_CHECKING:
     from monai_gpu.batch.mixing.columns import Rows
 
-Kind = TypeVar("Kind", bound=type)
-CONTAINERS: set[type] = {mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder}
-_PLAIN: set[type] = {mt.Compose}
-
-
-def plain(kind: Kind) -> Kind:
-    """Register a subclass of `Compose` that gives what `Compose` does. Any other may do anything."""
-    CONTAINERS.add(kind)
-    _PLAIN.add(kind)
-    return kind
-
-
-def is_plain(chain: Any) -> TypeGuard[mt.Compose]:
-    """Whether `chain` is MONAI's `Compose` or ours, and so runs all its steps in their order."""
-    return type(chain) in _PLAIN
+__all__ = ["CONTAINERS", "Mixing", "Step", "bind", "is_mixing", "is_plain", "plain", "walk"]
 
 
 class Mixing(mt.RandomizableTransform):

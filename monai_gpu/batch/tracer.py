@@ -10,7 +10,6 @@ import monai.transforms as mt
 import numpy as np
 from monai.data import MetaTensor
 
-import monai_gpu.batch.inverse.invert  # noqa: F401  # adds to the registry
 from monai_gpu.batch.fallback import Fallbacks
 from monai_gpu.batch.materialize import is_empty, pack, unnest
 from monai_gpu.batch.steps import Step, is_plain

@@ -4,9 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import monai.transforms as mt
+
+Kind = TypeVar("Kind", bound=type)
+CONTAINERS: set[type] = {mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder}
+_PLAIN: set[type] = {mt.Compose}
+
+
+def plain(kind: Kind) -> Kind:
+    """Register a subclass of `Compose` that gives what `Compose` does. Any other may do anything."""
+    CONTAINERS.add(kind)
+    _PLAIN.add(kind)
+    return kind
+
+
+def is_plain(chain: Any) -> TypeGuard[mt.Compose]:
+    """Whether `chain` is MONAI's `Compose` or ours, and so runs all its steps in their order."""
+    return type(chain) in _PLAIN
 
 
 def both_forms(names: str) -> tuple[type, ...]:
@@ -21,6 +37,12 @@ def steps_in(transform: Any) -> Iterator[Any]:
             yield from steps_in(step)
     else:
         yield transform
+
+
+def leaves_of(chain: mt.Compose) -> Iterator[Any]:
+    """The steps of `chain`, with those plain chains opened that treat lists as it does."""
+    for step in chain.transforms:
+        yield from leaves_of(step) if is_plain(step) and step.map_items == chain.map_items else [step]
 
 
 def dictionary_steps(transform: Any) -> list[mt.MapTransform]:

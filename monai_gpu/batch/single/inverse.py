@@ -11,9 +11,9 @@ from monai.data import MetaTensor, get_track_meta
 from monai.transforms.utils import has_status_keys
 from monai.utils import TraceStatusKeys
 
-from monai_gpu.batch.inverse.walk import undo, with_arrays
 from monai_gpu.batch.single.runner import Stock, run_samples
 from monai_gpu.batch.tracer import Tracer
+from monai_gpu.lowering.post.walk import undo, with_arrays
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group

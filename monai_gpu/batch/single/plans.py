@@ -18,6 +18,7 @@ from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import kind_of
 from monai_gpu.utils.precision import full_precision, is_lowered
 
+_EAGER = {"lazy": False}
 _ONE_ITEM_OF_EACH = ("monai.transforms.spatial", "monai.transforms.croppad", "monai.transforms.intensity")
 
 
@@ -95,7 +96,7 @@ def apply_step(step: Any, data: Any, maps: Any, unpacks: bool, logs: Any, lazy: 
         if isinstance(item, MetaObj) and item.pending_operations:
             return apply_transform(step, data, maps, unpacks, logs, lazy, overrides)
     try:
-        return step(data, lazy=False) if isinstance(step, LazyTrait) else step(data)
+        return step(data, **(_EAGER if isinstance(step, LazyTrait) else {}))
     except Exception as error:
         return raise_as_monai(step, error, data)
 

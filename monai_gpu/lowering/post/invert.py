@@ -1,4 +1,4 @@
-"""`Invert` and `Invertd`. They are lowered here, as the steps that they undo may fall back one by one."""
+"""`Invert` and `Invertd`. The steps that they undo may fall back one by one."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms.utils import convert_applied_interp_mode
 
-from monai_gpu.batch.inverse.walk import as_arrays, finish, is_numpy, undo
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, each, first
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.lowering.post.predictions import history_for
 from monai_gpu.lowering.post.records import histories
+from monai_gpu.lowering.post.walk import as_arrays, is_numpy, undo
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.chains import dictionary_steps, keys_of, missing_keys_allowed
 from monai_gpu.tracing.erased import whole_history
@@ -28,6 +28,7 @@ from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.arrays import plain_torch
 
 
@@ -98,13 +99,16 @@ def _result(groups: list[Group], key: Hashable, to_tensor: bool, device: Any, po
             column = each(_converted, as_arrays(column, call), to_tensor, device)
         done.append(Group(group.paths, column))
     done = done if len(done) == 1 else in_order(done)
-    if len(done) == 1 and not callable(post_func):
-        return done[0].data
-    rows = Each(row for group in done for row in finish(group, call, "post_func needs it" * callable(post_func)))
-    if not callable(post_func):
-        return rows
-    group = Group(call.group.paths, rows, private=True)
-    return call.fall_back(call.transform, post_func, group, "its post_func may do anything").data
+    if callable(post_func):
+        done = [call.fall_back(call.transform, post_func, group, "its post_func may do anything") for group in done]
+    return done[0].data if len(done) == 1 else Each(row for group in done for row in _rows(group.data, call))
+
+
+def _rows(column: Column, call: Call) -> list[Any]:
+    if isinstance(column, Each):
+        return column
+    assert column.metadata is not None
+    return wrap_rows(call.context.tensors(column), column.metadata)
 
 
 def _converted(item: Any, to_tensor: bool, device: Any) -> Any:

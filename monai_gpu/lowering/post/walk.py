@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,11 +13,10 @@ import numpy as np
 from monai import config
 from monai.data import MetaTensor
 
-from monai_gpu.batch.materialize import materialize
-from monai_gpu.batch.steps import CONTAINERS, is_plain
 from monai_gpu.core.rows import Each
 from monai_gpu.lowering.post import records
 from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.chains import CONTAINERS, is_plain, leaves_of
 from monai_gpu.tracing.group import Group, evenly, in_order
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline
@@ -29,12 +28,6 @@ _ERASED = (
     "ToTensord has erased the history of the steps before it. Put EnsureTyped in its place, or run both the chain "
     "and Invertd in a monai_gpu.Compose."
 )
-
-
-def leaves_of(chain: mt.Compose) -> Iterator[Any]:
-    """The steps of `chain`, with those plain chains opened that treat lists as it does."""
-    for step in chain.transforms:
-        yield from leaves_of(step) if is_plain(step) and step.map_items == chain.map_items else [step]
 
 
 def undo(transform: Any, group: Group, call: Call, in_chain: bool = False) -> list[Group]:
@@ -139,11 +132,6 @@ def _undo_choices(chain: Any, choices: list[tuple[int, ...]], group: Group, call
         part, steps = group if len(rows) == len(group) else group.for_rows(rows), chain.transforms
         done += _undo_all([steps[index] for index in choice], part, call, type(chain) is not mt.OneOf)
     return done if len(done) == 1 else in_order(done)
-
-
-def finish(group: Group, call: Call, reason: str = "") -> list[Any]:
-    """The samples of `group`, in memory of their own."""
-    return list(group.data) if group.private else materialize(with_arrays(group, call), call.context, reason)
 
 
 def with_arrays(group: Group, call: Call) -> Group:
