@@ -9,6 +9,8 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import TraceKeys
 
+RESTORED = "has_earlier_records"  # marks the record in a `whole_history`
+
 
 class ErasingName(str):
     """The class name in a record of `ToTensord`, with the `history` before it. So the record still equals MONAI's."""
@@ -38,7 +40,7 @@ def whole_history(history: list[Any]) -> list[Any]:
         return history
     erased = whole_history(name.history)
     erased = mt.reset_ops_id(erased) if history[0]["id"] == TraceKeys.NONE else erased  # as a cache did to the others
-    return [*erased, history[0] | {"class": str(name)}, *history[1:]]
+    return [*erased, history[0] | {"class": str(name), RESTORED: True}, *history[1:]]
 
 
 def stock_to_tensor(t: mt.ToTensord, data: Any) -> Any:

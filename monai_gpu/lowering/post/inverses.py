@@ -22,6 +22,7 @@ from monai_gpu.lowering.post.records import Recorded, delegates, undoes
 from monai_gpu.lowering.spatial.flips import flip, spatial_axes
 from monai_gpu.lowering.spatial.resizes import scale, scaling
 from monai_gpu.tracing.arguments import resize_mode, working_dtype
+from monai_gpu.tracing.erased import RESTORED
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
 
@@ -176,8 +177,7 @@ def _to_tensor(t: Any, recorded: Recorded) -> None:
 
     An image with more to undo stays a MetaTensor, as an array would lose that history.
     """
-    assert recorded.whole.metadata is not None
-    if any(state["_applied_operations"] for state in listed(recorded.whole.metadata.states, 1)):
+    if any(RESTORED in record for record in recorded.records):
         return
     if torch.bfloat16 in listed(recorded.whole.dtype, 1):
         raise Decline("NumPy has no bfloat16")

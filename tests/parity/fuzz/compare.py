@@ -87,8 +87,6 @@ class Comparison:
 
     def check_inverse(self, ours, batch):
         """Send the same voxels of one sample back through each side's history, if MONAI can."""
-        if self.device not in (None, "cpu") and self.case.mentions("nonzero=True"):
-            return  # on an accelerator, voxels that equal the mean come back as 0
         rows = decollate_batch(self.want[0])
         row = self.case.seed % len(rows)
         mine = decollate_batch(batch)[row]
