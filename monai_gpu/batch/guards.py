@@ -45,7 +45,8 @@ _FLIPS = both_forms("Flip RandFlip RandAxisFlip")
 _ON_POINTS, _FOREGROUND = both_forms("ApplyTransformToPoints"), both_forms("CropForeground")
 # Those that docs/transforms.md lists as differing for ordinary inputs. MONAI's are slow, so fusing costs little.
 _ALWAYS_FUSED = (
-    *both_forms("Rotate RandRotate Affine RandAffine Zoom RandZoom Spacing MedianSmooth RandWeightedCrop Invert"),
+    *both_forms("Rotate RandRotate Affine RandAffine Zoom RandZoom Spacing SpatialResample ResampleToMatch"),
+    *both_forms("MedianSmooth RandWeightedCrop Invert"),
     mt.RandGridDistortiond,
     BoxToMaskd,
 )

@@ -52,7 +52,7 @@ _MEMBERS = {
     "slow": "LoadImage Spacing SpatialResample ResampleToMatch RandSimulateLowResolution GridDistortion "
     "RandGridDistortion RandSmoothDeform GridPatch RandGridPatch RandBiasField RandHistogramShift HistogramNormalize "
     "ScaleIntensityRangePercentiles ClipIntensityPercentiles RandKSpaceSpikeNoise LabelFilter ComputeHoVerMaps "
-    "KeepLargestConnectedComponent FillHoles TorchVision RandTorchVision",
+    "KeepLargestConnectedComponent FillHoles RemoveSmallObjects TorchVision RandTorchVision",
     "resampling": "Rotate RandRotate Affine RandAffine Zoom RandZoom GaussianSmooth RandGaussianSmooth GaussianSharpen "
     "RandGaussianSharpen MedianSmooth RandCropByPosNegLabel RandCropByLabelClasses RandWeightedCrop Invert",
 }
