@@ -163,12 +163,18 @@ def test_a_stray_label_that_only_the_device_has_is_named_later(step, device):
 
 
 @pytest.mark.cuda
-def test_a_stray_label_of_one_sample_is_named_at_once():
-    label = torch.full((1, 99, 99, 99), 4.5, device="cuda")
+@each_class_step
+def test_a_stray_label_of_one_small_sample_is_named_at_once(step):
+    sample = {key: label.cuda() for key, label in labelled(255)[1].items()}
     with pytest.raises(RuntimeError, match=STRAY):
-        monai_gpu.Compose([mt.Resized("organs", (90, 90, 90)), mt.AsDiscreted("organs", to_onehot=4)])(
-            {"organs": label}
-        )
+        monai_gpu.Compose([step()])(sample)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16], ids=str)
+def test_the_argmax_of_dtypes_that_torch_cannot_compare(dtype, device):
+    scores = torch.eye(3).repeat(1, 4).view(3, 3, 4)
+    got = batcher(device, mt.AsDiscreted("pred", argmax=True), keys="pred")([{"pred": scores.to(dtype)}])
+    assert torch.equal(plain(got["pred"])[0, 0].long(), scores.argmax(0))
 
 
 @each_class_step

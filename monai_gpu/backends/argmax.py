@@ -22,6 +22,7 @@ CHUNK_VOXELS = 1 << 24  # of all the classes that are resampled together
 _SOFTMAX_TIE = 2.0**-25  # scores that are no further apart come out of a float32 softmax equal
 _BLEND_TIE = 2.0**-21  # the share by which float32 may part blends that are equal in MONAI's float64
 _FEWEST_VOXELS = 64  # the CPU kernel needs a whole vector
+_COMPARABLE = {torch.bool: torch.uint8, torch.uint16: torch.int32, torch.uint32: torch.int64}  # for torch's argmax
 _Axis = tuple[np.ndarray, np.ndarray]  # two offsets and two weights for each output. Padding has the offset -1.
 
 
@@ -45,6 +46,8 @@ def argmax(
             return kernels.compete_between_voxels(scores, axes, _SOFTMAX_TIE * softmax, numbers).view(1, *size)
         if math.prod(size) >= _FEWEST_VOXELS and is_lossless(dtype, torch.float64):
             compete = kernels.compete
+    if compete is _compete and dtype in _COMPARABLE:
+        ops, dtype = [*ops, Cast(_COMPARABLE[dtype])], _COMPARABLE[dtype]
     together = max(CHUNK_VOXELS // math.prod(size), 1) if ops else len(scores)
     last = [op for op in ops if type(op) not in (View, Cast)][-1:]
     is_blended = dtype is torch.float32 and any(type(op) in (Warp, Filter) for op in last)
