@@ -38,6 +38,17 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def forked():
+    """Starts workers by a fork whatever the default is, for a test whose dataset cannot be pickled."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("needs fork")
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture
 def uploads(monkeypatch):
     """The shape of each window that is copied to a device for a pass."""
     shapes, upload = [], executor.upload

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import random
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -160,6 +161,8 @@ class Trial:
     def _arguments(self, tasks: list[Any]) -> dict[str, Any]:
         arguments = {name: value for name, value in self.arguments.items() if self.workers or name not in OF_WORKERS}
         arguments |= {"num_workers": self.workers, "generator": torch.Generator().manual_seed(self.seed)}
+        if self.workers > self.arguments["num_workers"] and sys.platform == "linux":
+            arguments["multiprocessing_context"] = "fork"  # the user has no workers, so their dataset need not pickle
         if self.is_stream:
             return arguments | {"batch_size": self.batch_size}
         return arguments | ({"batch_sampler": tasks} if self.batch_size else {"sampler": tasks, "batch_size": None})

@@ -309,7 +309,7 @@ DATASETS = {
 
 
 @pytest.mark.parametrize("dataset", DATASETS.values(), ids=list(DATASETS))
-def test_in_every_dataset_and_loader(dataset, fused):
+def test_in_every_dataset_and_loader(dataset, fused, forked):
     def batches(kind, loader, workers):
         chain = kind(steps()).set_random_state(0)
         source = dataset([scan(SIZE, seed) for seed in range(3)], chain)

@@ -37,7 +37,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("name", PLACES)
-def test_a_lambda_goes_to_the_device_only_where_that_changes_nothing(name):
+def test_a_lambda_goes_to_the_device_only_where_that_changes_nothing(name, forked):
     steps, start, reason = PLACES[name]
     data = md.Dataset(ARRAYS, mt.Compose(steps()))
     loader = DataLoader(data, 1, batch_size=2, device="cpu", generator=seeded())
@@ -47,7 +47,7 @@ def test_a_lambda_goes_to_the_device_only_where_that_changes_nothing(name):
     assert_same(list(loader), stock_epoch(data, num_workers=1, batch_size=2))
 
 
-def test_a_function_still_gets_a_metatensor_where_the_batch_is_plain():
+def test_a_function_still_gets_a_metatensor_where_the_batch_is_plain(forked):
     steps = [flip(), dict, flip(), mt.Lambdad("image", lambda x: np.maximum(x, 5).astype(np.uint8))]
     data = md.Dataset(ARRAYS, mt.Compose(steps))
     loader = DataLoader(data, 1, batch_size=4, device="cpu", generator=seeded(), track_meta=False)
