@@ -18,7 +18,7 @@ from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.materialize import unnest
 from monai_gpu.batch.mixing.columns import MixedKey
 from monai_gpu.batch.steps import Step, walk
-from monai_gpu.core.ops import Apply, Filter, Warp
+from monai_gpu.core.ops import Apply, Argmax, Filter, Warp
 from monai_gpu.core.planner import plan
 from monai_gpu.core.stages import Pass, Reduction, Upload
 from monai_gpu.tracing.clone import clone_chain
@@ -156,7 +156,8 @@ class _Report:
         (source, _), *ops = volumes.row_ops(0)
         if not (_LABEL_NAME.search(str(volumes.key)) or source.dtype in (torch.bool, torch.int64)):
             return
-        for op, steps in ops:
+        argmaxes = [place for place, (op, _) in enumerate(ops) if type(op) is Argmax]  # before these lie scores
+        for op, steps in ops[max(argmaxes, default=0) :]:
             interpolates = op.linear if isinstance(op, Warp | Filter) else isinstance(op, Apply) and op.interpolates
             if interpolates:
                 subject = "the image" if volumes.key is None else repr(volumes.key)

@@ -21,13 +21,14 @@ from monai.data import Dataset, MetaTensor, list_data_collate
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from monai_gpu import backends
-from monai_gpu.backends import counting
+from monai_gpu.backends import torch_backend
 from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.batch.mixing import columns
 from monai_gpu.bench import workloads
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import CPU, take_turns
 from monai_gpu.bench.workloads import KEYS, MODES, Workload, flips, pair
+from monai_gpu.core.searches import Masks
 from monai_gpu.data.device import streams
 from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.tracing import device_locations
@@ -150,6 +151,7 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
     """Treat `device` as CUDA, and note each Triton launch. Unless they `launch`, no result may be read."""
     from triton.runtime import KernelInterface
 
+    from monai_gpu.backends import triton_backend
     from monai_gpu.backends.triton_backend import counting as triton_counting
 
     launched: list[Any] = []
@@ -163,11 +165,11 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
         streams.borrowed_tensors(inputs, device)
         return running(self, device, inputs)
 
-    def counted_by_torch(masks: counting.Masks, fill: Any = triton_counting.fill) -> None:
+    def counted_by_torch(masks: Masks, pack: Any = triton_backend.pack) -> None:
         """A label crop cannot go on without its counts."""
-        fill(masks)
+        pack(masks)
         with _disable_current_modes():
-            counting.fill(masks)
+            torch_backend.pack(masks)
 
     patches: list[tuple[Any, str, Any]] = [(KernelInterface, "__getitem__", noting)]
     if device.type == "cuda":
@@ -180,7 +182,7 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
             (streams.SideStreams, "running", searching_inputs),
         ]
     if not launch:
-        patches += [(triton_counting, "fill", counted_by_torch), (triton_counting, "_check", lambda *_: None)]
+        patches += [(triton_backend, "pack", counted_by_torch), (triton_counting, "_check", lambda *_: None)]
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
-from monai_gpu.core.ops import Apply, Dense, Measure, Measured, Op, Statistic, Warp
+from monai_gpu.core.ops import Apply, Dense, Measure, Measured, Op, Statistic, Warp, class_dtype
+from monai_gpu.core.ops.grids import Grid
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Each, Entry, full_mask, listed, rows_of
 from monai_gpu.core.slabs import join_passes, run_in_slabs
-from monai_gpu.core.stages import Application, Pass, Reduction, Stage, Upload
+from monai_gpu.core.stages import Application, Contest, Pass, Reduction, Stage, Upload
 from monai_gpu.core.tensors import Tensors, count_voxels
 from monai_gpu.core.uploads import upload
 from monai_gpu.core.views import View
@@ -23,6 +26,7 @@ from monai_gpu.utils.errors import add_context, name_step
 from monai_gpu.utils.memory import allocate
 
 _CHUNK_VOXELS = 1 << 20  # on the CPU, rows with several stages go this much at a time, to stay in the cache
+CONTEST_VOXELS = 1 << 24  # of all the classes that are resampled together for an argmax
 
 
 @dataclass(slots=True)
@@ -230,7 +234,7 @@ def _advance(
             kind = stage.measure.channel_wise, source.channels, source.ordinary
             probes.setdefault(kind, []).append((task, Probe(source, stage)))
         else:
-            results = _apply(stage.op, source)
+            results = _apply(stage.op, source, backend)
             results.ordinary = source.ordinary
             task.data.put(stage.mask, results)
     if jobs:
@@ -239,16 +243,47 @@ def _advance(
         _measure(measured, bool(channel_wise), backend)
 
 
-def _apply(op: Apply, source: Tensors) -> Tensors:
+def _apply(op: Apply, source: Tensors, backend: Backend) -> Tensors:
     count = len(source)
     if op.operands is None:
         calls = zip(listed(op.function, count), source.tensors(), strict=True)
-        return Tensors.of([function(tensor) for function, tensor in calls])
+        return Tensors.of([_call(function, tensor, backend) for function, tensor in calls])
     operands = [transfer.upload_array(np.ascontiguousarray(lines), source.device) for lines in op.operands]
     if type(source.size) is not Each:
         return Tensors.of_batch(op.function(source.stacked(), *operands))
     rows = zip(source.tensors(), *operands, strict=True)
     return Tensors.of([op.function(*(tensor[None] for tensor in row))[0] for row in rows])
+
+
+def _call(function: Any, tensor: torch.Tensor, backend: Backend) -> torch.Tensor:
+    if type(function) is Contest:
+        return _argmax(tensor.detach().resolve_neg(), function, backend)
+    return backend.sample(tensor, function) if type(function) is Grid else function(tensor)
+
+
+def _argmax(scores: torch.Tensor, contest: Contest, backend: Backend) -> torch.Tensor:
+    """The winners of `contest`, whose ops run on a few classes at a time unless the backend has one kernel for all."""
+    if (winners := backend.argmax(scores, contest)) is not None:
+        return winners
+    size, device = contest.size, scores.device
+    together = max(CONTEST_VOXELS // math.prod(size), 1) if contest.ops else len(scores)
+    winners = allocate((1, *size), class_dtype(len(scores)), device)
+    best: Any = allocate(size, contest.dtype, device) if contest.softmax or together < len(scores) else None
+    for first in range(0, len(scores), together):
+        part = scores[first : first + together]
+        backend.compete(_entrants(part, contest, backend), first, winners, best, contest.ties)
+    return winners.masked_fill_(~(best < math.inf), 0) if contest.softmax else winners
+
+
+def _entrants(scores: torch.Tensor, contest: Contest, backend: Backend) -> torch.Tensor:
+    """What the ops of `contest` make of some classes, contiguous."""
+    if not contest.ops and scores.is_contiguous():
+        return scores
+    classes = len(scores)
+    ops = [op._replace(full_shape=(classes, *op.full_shape[1:])) if type(op) is Apply else op for op in contest.ops]
+    result = allocate((classes, *contest.size), contest.dtype, scores.device)
+    execute([Work.of(Tensors.of([scores]), ops, Tensors.of([result]))], scores.device, lambda _: backend)
+    return result
 
 
 def _measure_by_function(source: Tensors, stage: Reduction) -> Tensors:

@@ -12,6 +12,7 @@ import numpy as np
 
 from monai_gpu.core.ops import (
     Apply,
+    Argmax,
     Cast,
     Dense,
     Displacement,
@@ -70,7 +71,7 @@ def merge_runs(entries: Sequence[Entry], count: int) -> list[Entry]:
     size = dtype = None
     for entry in entries:
         if type(entry.op) is not RunEnd:
-            size, dtype = size_after(entry, size, count), _dtype_after(entry, dtype, count)
+            size, dtype = size_after(entry, size, count), dtype_after(entry, dtype, count)
             if type(entry.op) is not Tensors:
                 members.append(_Member(len(merged), entry.mask, size))
             merged.append(entry)
@@ -95,9 +96,9 @@ def size_after(entry: Entry, size: Any, count: int) -> Any:
     return put(first(new) if size is None else size, count, rows, new)
 
 
-def _dtype_after(entry: Entry, dtype: Any, count: int) -> Any:
+def dtype_after(entry: Entry, dtype: Any, count: int) -> Any:
     op, rows = entry.op, rows_of(entry.mask)
-    if isinstance(op, Tensors | Cast | Apply):
+    if isinstance(op, Tensors | Cast | Apply | Argmax):
         return put(dtype or op.dtype, count, rows, op.dtype)
     if isinstance(op, Pointwise) or (isinstance(op, Warp | Filter) and op.linear):
         return put(dtype, count, rows, each(arithmetic_dtype, take(dtype, rows)))

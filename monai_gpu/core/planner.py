@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Apply, Cast, Filter, Measure, Pointwise, Warp, arithmetic_dtype, is_lossless
+from monai_gpu.core.argmax import place_argmaxes
+from monai_gpu.core.ops import Apply, Argmax, Cast, Filter, Measure, Pointwise, Warp, arithmetic_dtype, is_lossless
 from monai_gpu.core.rows import Each, Entry, Shape, each, first, flags_of, full_mask, put, rows_of, shared, take
 from monai_gpu.core.stages import Application, Instruction, Pass, Reduction, Stage, Upload
 from monai_gpu.core.tensors import Tensors, split_shape
@@ -29,6 +30,8 @@ def plan(entries: Sequence[Entry], count: int, device: torch.device, mask: int |
     """
     planner = _Planner(count, device)
     mask = planner.everyone if mask is None else mask
+    if Argmax in [type(entry.op) for entry in entries]:
+        entries = place_argmaxes(entries, count, mask)
     for entry in entries:
         if entry.mask & mask:
             planner.add(entry, entry.mask & mask)

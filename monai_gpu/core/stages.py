@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Apply, Dense, Filter, Measure, Pointwise, Warp
+from monai_gpu.core.ops import Apply, Cast, Dense, Filter, Measure, Op, Pointwise, Warp
 from monai_gpu.core.rows import Entry, Shape, distinct, take
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
+
+_SOFTMAX_TIE = 2.0**-25  # scores that are no further apart come out of a float32 softmax equal
+_BLEND_TIE = 2.0**-21  # the share by which float32 may part blends that are equal in MONAI's float64
+Ties = tuple[float, float]  # scores tie if they are no further apart than this share of their size plus this gap
 
 
 class Instruction(NamedTuple):
@@ -77,6 +81,26 @@ class Application:
     mask: int
     op: Apply
     entries: Sequence[Entry] = ()
+
+
+@dataclass(slots=True, frozen=True)
+class Contest:
+    """One row's argmax of what `ops` make of its scores. They treat all channels alike, and give `size` and `dtype`.
+
+    A `softmax` that follows them is not computed: it keeps the order of the scores, unless they are nearly equal or
+    one is NaN or infinite.
+    """
+
+    ops: Sequence[Op]
+    size: Shape
+    dtype: torch.dtype
+    softmax: bool
+
+    @property
+    def ties(self) -> Ties:
+        last = [op for op in self.ops if type(op) not in (View, Cast)][-1:]
+        is_blended = self.dtype is torch.float32 and any(type(op) in (Warp, Filter) for op in last)
+        return _BLEND_TIE * is_blended, _SOFTMAX_TIE * self.softmax
 
 
 @dataclass(slots=True)

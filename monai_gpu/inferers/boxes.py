@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from monai_gpu.backends.argmax import argmax
-from monai_gpu.core.ops import Apply, Cast, Filter, Pointwise, Taps
+from monai_gpu.core.ops import Apply, Argmax, Cast, Filter, Pointwise, Taps
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.views import View
 
@@ -20,10 +18,10 @@ Box = tuple[range, ...]  # the indices along each spatial axis
 def can_cut(op: Any) -> bool:
     """Whether `cut` takes `op`. A torch function that does not resample must work on each voxel alone."""
     if type(op) is Apply:
-        return not op.resamples and all(map(can_cut, _inside(op)))
+        return not op.resamples
     if type(op) is Pointwise:
         return not (op.stream or op.field or op.region)
-    return type(op) in (View, Filter, Cast)
+    return type(op) in (View, Filter, Cast, Argmax)
 
 
 def cut(ops: Sequence[Any], size: Shape, box: Box) -> tuple[list[Any], Box]:
@@ -44,9 +42,6 @@ def cut(ops: Sequence[Any], size: Shape, box: Box) -> tuple[list[Any], Box]:
             own = Filter(taps, op.fill)
         elif type(op) is Apply:
             own = op._replace(full_shape=(op.full_shape[0], *shape))
-            if _is_argmax(op):
-                inside, box = cut(_inside(op), before, box)
-                own = own._replace(function=partial(op.function, ops=inside, size=shape))
         found.append(own)
     return found[::-1], box
 
@@ -62,15 +57,6 @@ def with_axis(box: Box, axis: int, indices: range) -> Box:
 def as_index(box: Box) -> tuple[slice, ...]:
     """The index of `box` in all channels of an image."""
     return slice(None), *(slice(axis.start, axis.stop) for axis in box)
-
-
-def _is_argmax(op: Apply) -> bool:
-    return getattr(op.function, "func", None) is argmax
-
-
-def _inside(op: Apply) -> list[Any]:
-    """The ops that an argmax has taken in."""
-    return list(op.function.keywords["ops"]) if _is_argmax(op) else []
 
 
 def _cut_taps(taps: Taps, size: int, outputs: range) -> tuple[Taps, range]:

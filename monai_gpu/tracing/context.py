@@ -13,7 +13,7 @@ from monai.data import get_track_meta
 from monai_gpu import backends
 from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.merging import RunEnd
-from monai_gpu.core.ops import Apply, Warp
+from monai_gpu.core.ops import Apply, Argmax, Warp
 from monai_gpu.core.rows import Entry, rows_of, shared, take
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.arguments import warp_overrides
@@ -116,4 +116,4 @@ class Context:
 def _keeps_order(volumes: Volumes) -> bool:
     """Whether the first row starts from a transposed array, and reads that along its axes."""
     (source, _), *ops = volumes.row_ops(0)
-    return source.is_transposed(volumes.size) and not any(type(op) in (Warp, Apply) for op, _ in ops)
+    return source.is_transposed(volumes.size) and not any(type(op) in (Warp, Apply, Argmax) for op, _ in ops)

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends import counting
-from monai_gpu.backends.counting import Masks, Search
 from monai_gpu.core.ops import Selection
+from monai_gpu.core.searches import Masks, Search
 from monai_gpu.tracing.locations import Locations, PackedMask
 from monai_gpu.utils import transfer
 from monai_gpu.utils.profiling import unlocked
@@ -27,7 +26,7 @@ def device_of(search: Search, backend: str | None) -> torch.device | None:
         return label.device
     if image is not None and not image.is_cpu:
         return image.device
-    return label.device if backend == "triton" == backends.choose(backend, label.device) else None  # its interpreter
+    return label.device if backends.provider(backend)(label.device).always_packs else None
 
 
 class DeviceMasks:
@@ -48,12 +47,7 @@ class DeviceMasks:
         moved = iter(transfer.upload([one for search in searches for one in search[:2] if one is not None], device))
         searches = [Search(next(moved), None if one.image is None else next(moved), one.threshold) for one in searches]
         masks = self._masks = Masks(searches, selections)
-        if backends.choose(backend, device) == "triton":
-            from monai_gpu.backends.triton_backend.counting import fill
-
-            fill(masks)
-        else:
-            counting.fill(masks)
+        backends.provider(backend)(device).pack(masks)
         self.is_whole = whole or masks.memory.nbytes <= _MOST_BYTES
         self._bits: dict[int, np.ndarray] | np.ndarray = {}
         if self.is_whole:

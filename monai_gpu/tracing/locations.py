@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends import table
-from monai_gpu.backends.counting import select
 from monai_gpu.core.ops import Selection
+from monai_gpu.core.searches import COUNTED_BLOCK, Search, select
 from monai_gpu.tracing.registry import Decline
 
 _HOST_SLAB = 1 << 17  # voxels; a slab's masks stay in the cache
@@ -158,12 +157,11 @@ def locate(
     slabs = _Slabs(label, image, threshold, _HOST_SLAB)
     if len(slabs.numbers) == 1 and label.numel() <= _LISTED:
         return [mask.ravel().nonzero()[0] for mask in slabs.masks(0, selections)]
-    counts: Any
-    if slabs.suit_kernel and backends.choose(backend, label.device) == "numba":
-        from monai_gpu.backends.numba_backend.counting import BLOCK, count_voxels
-
-        slabs.flatten(BLOCK)
-        counts = count_voxels(label, image, threshold, selections)
+    counts: Any = None
+    if label.numel() >= _HOST_SLAB:
+        counts = backends.provider(backend)(label.device).count(Search(label, image, threshold), selections)
+    if counts is not None:
+        slabs.flatten(COUNTED_BLOCK)
         counts[:, -1] = slabs.counts(counts.shape[1] - 1, selections)
     else:
         counts = np.transpose([slabs.counts(slab, selections) for slab in slabs.numbers])
@@ -189,11 +187,6 @@ class _Slabs:
     def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float, slab: int) -> None:
         tensors = [label] if image is None else [label, image]
         self._in_torch = torch.bfloat16 in (label.dtype, tensors[-1].dtype)  # which NumPy lacks
-        self.suit_kernel = (
-            not self._in_torch
-            and label.numel() >= _HOST_SLAB
-            and all(one.dtype in table.DTYPES and one.is_contiguous() and not one.is_neg() for one in tensors)
-        )
         self._arrays: list[Any] = [one if one.dtype is torch.bfloat16 else one.numpy(force=True) for one in tensors]
         self._threshold = threshold
         plane = math.prod(label.shape[2:])

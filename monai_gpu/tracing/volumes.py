@@ -9,7 +9,18 @@ import numpy as np
 import torch
 
 from monai_gpu.core.merging import RunEnd, merge_runs
-from monai_gpu.core.ops import Apply, Cast, Filter, Measure, Pointwise, Warp, arithmetic_dtype, is_lossless
+from monai_gpu.core.ops import (
+    Apply,
+    Argmax,
+    Cast,
+    Filter,
+    Measure,
+    Pointwise,
+    Warp,
+    arithmetic_dtype,
+    class_dtype,
+    is_lossless,
+)
 from monai_gpu.core.rows import (
     Each,
     Entry,
@@ -173,6 +184,11 @@ class Volumes:
         self.rank = len(size)
         self._resize(shared(each(lambda shape: split_shape(shape)[1], op.full_shape)))
         self._set("dtype", op.dtype)
+
+    def argmax(self) -> None:
+        """Add an `Argmax`, for all rows."""
+        self.channels, self.dtype = (1,), class_dtype(self.channels[0])
+        self.ops.append(self.entry(Argmax(self.dtype)))
 
     def to(self, device: torch.device | None, dtype: torch.dtype | None = None) -> None:
         """Have the ops run on `device`. Nothing is copied yet, so a later crop still decides what is."""

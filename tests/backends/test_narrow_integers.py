@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from monai_gpu import BatchCompose
-from monai_gpu.backends import argmax
+from monai_gpu.backends import numba_backend
 from monai_gpu.core.ops import Filter, Taps
+from monai_gpu.core.stages import Contest
 from tests.parity.harness import KEYS, assert_same, scan
 from tests.parity.table import ROWS
 
@@ -60,5 +61,5 @@ def test_an_argmax_between_voxels(monkeypatch):
     narrow(monkeypatch)
     halves = Taps(np.arange(5), np.full(5, 2), np.full((2, 5), 0.5, np.float32))
     same = [Taps(np.arange(side), np.ones(side, int), np.ones((1, side), np.float32)) for side in (7, 40)]
-    got = argmax.argmax(scores, [Filter((halves, *same))], (5, 7, 40), torch.float32, False, "numba")
+    got = numba_backend.argmax(scores, Contest([Filter((halves, *same))], (5, 7, 40), torch.float32, False))
     assert torch.equal(got.long(), want)

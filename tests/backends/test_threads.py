@@ -10,6 +10,7 @@ import torch
 
 from monai_gpu.backends.numba_backend import counting, threads
 from monai_gpu.core.ops import Code, Measure, Measured, Padding, Pointwise, Selection, Statistic
+from monai_gpu.core.searches import Search
 from monai_gpu.core.views import View
 from tests.backends.engines import NUMBA
 from tests.backends.harness import blur, run, skew, voxels
@@ -25,7 +26,7 @@ def results(count):
         x, measure = voxels((1, *SHAPE)), Measure()
         chains = [[View.flip(SHAPE, (1,))], [skew(SHAPE, SHAPE, True, Padding.BORDER)], [blur(SHAPE, 3)]]
         chains.append([measure, Pointwise(Code.SCALE, Measured(measure, Statistic.MEAN))])
-        counts = counting.count_voxels((x > 0).to(torch.uint8), x, 50.0, [Selection(0, 1, 1, True, True)])[:, :-1]
+        counts = counting.count(Search((x > 0).to(torch.uint8), x, 50.0), [Selection(0, 1, 1, True, True)])[:, :-1]
         return [*run(NUMBA, [(x, ops) for ops in chains]), torch.from_numpy(counts)]
     finally:
         torch.set_num_threads(before)

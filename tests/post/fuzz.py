@@ -16,7 +16,7 @@ import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, Compose
-from monai_gpu.backends import argmax
+from monai_gpu.core import executor
 from monai_gpu.tracing.chains import dictionary_steps, missing_keys_allowed
 from tests.parity.harness import (
     KEYS,
@@ -236,7 +236,7 @@ class Case:
             return list(map(Compose(self._post(self.reduces)), samples))
 
         before, want = independent([given] if batched else samples), _outcome(stock)
-        with mock.patch.object(argmax, "CHUNK_VOXELS", self.chunk):
+        with mock.patch.object(executor, "CONTEST_VOXELS", self.chunk):
             got = _outcome(ours) if isinstance(want, Exception) else ours()
         assert_untouched([given] if batched else samples, before)
         if isinstance(want, Exception):

@@ -7,7 +7,7 @@ from monai.data import MetaTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monai_gpu import BatchCompose, Compose
-from monai_gpu.backends import argmax
+from monai_gpu.core import executor
 from tests.parity.harness import KEYS, plain
 from tests.post.test_inverse import MODES, ORIENT, predicted
 
@@ -29,7 +29,7 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize("between", [{}, {"softmax": True}, {"sigmoid": True}], ids=str)
 @pytest.mark.parametrize("oblique", [False, True], ids=["separable", "oblique"])
 def test_an_argmax_never_holds_all_resampled_classes(oblique, between, nearest, device, monkeypatch):
-    monkeypatch.setattr(argmax, "CHUNK_VOXELS", 1)
+    monkeypatch.setattr(executor, "CONTEST_VOXELS", 1)
     spacing = mt.Spacingd(KEYS, (5, 5, 9), mode=MODES, diagonal=oblique)
     chain = mt.Compose([mt.CropForegroundd(KEYS, "image"), ORIENT(), mt.NormalizeIntensityd("image"), spacing])
     chain = mt.Compose([*chain.transforms, mt.SpatialPadd(KEYS, 9), mt.CenterSpatialCropd(KEYS, 8)])
@@ -70,7 +70,7 @@ def test_classes_beside_padding_equal_monais(softmax, backend):
     "steps", [[], [mt.Rotated("image", (0, 0, 0), mode="nearest"), mt.CenterSpatialCropd("image", 7)]], ids=len
 )
 def test_ties_between_one_hot_scores_fall_as_in_monai(steps, chunk, backend, monkeypatch):
-    monkeypatch.setattr(argmax, "CHUNK_VOXELS", chunk)
+    monkeypatch.setattr(executor, "CONTEST_VOXELS", chunk)
     chain = mt.Compose([mt.Spacingd("image", (1.5, 1.5, 2)), *steps])
     sample = chain({"image": MetaTensor(torch.zeros(1, 30, 28, 20))})
     label = torch.randint(4, sample["image"].shape, generator=torch.Generator().manual_seed(0))
@@ -91,3 +91,31 @@ def test_a_softmax_right_before_an_argmax_is_not_computed(backend):
         got = BatchCompose(steps, backend=backend, strict=True)([sample])["pred"][0]
     assert not [event.name for event in profile.events() if "softmax" in event.name]
     assert torch.equal(plain(got), plain(mt.Compose(steps)(sample)["pred"]))
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_rows_that_reach_an_argmax_by_different_ways(backend):
+    """The planner moves each argmax among the ops of its own rows alone."""
+
+    def steps():
+        grow = mt.Resized("pred", (12, 14, 16), mode="trilinear")
+        pad, softmax = mt.SpatialPadd("pred", (12, 14, 16)), mt.Activationsd("pred", softmax=True)
+        ways = [[grow, softmax], [pad, mt.Flipd("pred", 1)], [mt.Resized("pred", (12, 14, 16), mode="nearest")]]
+        return [
+            mt.RandFlipd("pred", 0.5, 0),
+            mt.OneOf([mt.Compose([*way, mt.AsDiscreted("pred", argmax=True, to_onehot=4)]) for way in ways]),
+            mt.RandFlipd("pred", 0.5, 2),
+            mt.AsDiscreted("pred", argmax=True),
+        ]
+
+    scores = torch.randn(12, 4, 6, 7, 8, generator=torch.Generator().manual_seed(0))
+    samples, stock = [{"pred": one} for one in scores], mt.Compose(steps()).set_random_state(0)
+    got = BatchCompose(steps(), backend=backend, strict=True).set_random_state(0)(samples)["pred"]
+    assert torch.equal(plain(got), torch.stack([plain(stock(sample)["pred"]) for sample in samples]))
+
+
+def test_scores_that_are_interpolated_before_an_argmax_are_no_blended_label():
+    steps = [mt.Resized("seg", (9, 9, 9), mode="trilinear"), mt.AsDiscreted("seg", argmax=True)]
+    samples = [{"seg": torch.rand(3, 5, 5, 5)}]
+    assert "looks like a label" not in BatchCompose(steps).explain(samples)
+    assert "looks like a label" in BatchCompose(steps[::-1]).explain(samples)

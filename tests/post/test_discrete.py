@@ -8,7 +8,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose, CopyToDevice
-from monai_gpu.backends import argmax
+from monai_gpu.core import executor
 from tests.backends.engines import ENGINES, TRITON, TRITON_PARAM
 from tests.parity.harness import assert_same, assert_untouched, independent, plain, stock_batch
 
@@ -121,7 +121,7 @@ CASES += [pytest.param(name, TRITON, marks=[*TRITON_PARAM.marks, pytest.mark.slo
 
 @pytest.mark.parametrize(("name", "engine"), CASES)
 def test_an_interpolation_runs_inside_the_argmax(name, engine, monkeypatch):
-    monkeypatch.setattr(argmax, "CHUNK_VOXELS", 1000)
+    monkeypatch.setattr(executor, "CONTEST_VOXELS", 1000)
     for size in [(13, 12), (9, 11, 10)][: 1 if engine is TRITON else 2]:
         samples = [smooth_scores(size, seed) for seed in range(3)]
         scores = stock_batch(mt.Compose(BLENDS[name](len(size))).set_random_state(1), samples)
@@ -138,7 +138,7 @@ def test_an_interpolation_runs_inside_the_argmax(name, engine, monkeypatch):
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 @pytest.mark.parametrize("last", [[], [SOFTMAX], [SIGMOID]], ids=["raw", "softmax", "sigmoid"])
 def test_nans_spread_through_an_interpolation_as_in_monai(last, backend, monkeypatch):
-    monkeypatch.setattr(argmax, "CHUNK_VOXELS", 1)
+    monkeypatch.setattr(executor, "CONTEST_VOXELS", 1)
     scores = smooth_scores((9, 11, 10), 0)
     scores[2, 4, 5, 5], scores[3, 3:5, 5, 4:7], scores[4, 6, 2, 2], scores[1, 2, 8, 7] = (
         math.nan,
@@ -153,7 +153,7 @@ def test_nans_spread_through_an_interpolation_as_in_monai(last, backend, monkeyp
 
 @pytest.mark.parametrize("name", BLENDS)
 def test_nothing_is_read_from_the_device(name, monkeypatch):
-    monkeypatch.setattr(argmax, "CHUNK_VOXELS", 3000)
+    monkeypatch.setattr(executor, "CONTEST_VOXELS", 3000)
     samples = [smooth_scores((9, 11, 10), seed) for seed in range(3)]
     want = BatchCompose([*BLENDS[name](3), ARGMAX])(samples)
     got = BatchCompose([CopyToDevice("meta"), *BLENDS[name](3), ARGMAX], strict=True)(samples)

@@ -13,7 +13,7 @@ import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, RandRotateFlipd
-from monai_gpu.backends import argmax
+from monai_gpu.core import executor
 from monai_gpu.lowering.post import inverses
 from tests.backends.engines import ENGINES, INTERPRETED, TRITON_PARAM
 from tests.parity.harness import (
@@ -89,7 +89,7 @@ def test_a_collated_batch_is_undone_without_a_fallback():
 
 @pytest.mark.parametrize("engine", [one for one in ENGINES if one is not TRITON_PARAM or not INTERPRETED])
 def test_test_time_augmentation(engine, monkeypatch):
-    monkeypatch.setattr(argmax, "CHUNK_VOXELS", 4000)
+    monkeypatch.setattr(executor, "CONTEST_VOXELS", 4000)
     chain = mt.Compose(
         [*usual().transforms, mt.RandAxisFlipd(KEYS, 0.7), mt.RandRotated(KEYS, 0.3, prob=0.5, mode=MODES)]
     )

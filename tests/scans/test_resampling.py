@@ -1,6 +1,7 @@
 """Resampling between grids, where MONAI's rounding errors decide a voxel."""
 
 import itertools
+from functools import partial
 
 import monai.transforms as mt
 import nibabel
@@ -10,7 +11,10 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose, Compose
+from monai_gpu.backends import torch_backend
+from monai_gpu.backends.numba_backend import grid_sampling
 from monai_gpu.core.ops import Padding
+from monai_gpu.core.ops.grids import Grid, Sampling
 from monai_gpu.lowering.croppad import foreground
 from monai_gpu.tracing import grids
 from tests.backends.engines import ENGINES
@@ -162,11 +166,17 @@ def test_the_kernel_for_any_grid_against_torch(dtype, mode):
     for shape, padding, corners in itertools.product(
         [(40, 5, 33), (3, 1, 4)], [Padding.ZEROS, Padding.BORDER], [False, True]
     ):
-        sampling = grids.Sampling(mode, padding, corners, torch.float64)
-        given = source, grids.normalised(matrix, source.shape[1:], shape, sampling), shape, sampling
+        sampling = Sampling(mode, padding, corners, torch.float64)
+        given = source, Grid(grids.normalised(matrix, source.shape[1:], shape, sampling), shape, sampling)
         for fuses in (True, False):
-            got = grids._sample_in_kernel(*given, fuses)
-            torch.testing.assert_close(got, grids._sample_in_slabs(*given), equal_nan=True)
+            got = grid_sampling._in_kernel(*given, fuses)
+            torch.testing.assert_close(got, torch_backend.sample(*given), equal_nan=True)
+
+
+def test_the_probe_of_torchs_sums_tells_fused_ones_from_others(monkeypatch):
+    for fuses in (True, False):
+        monkeypatch.setattr(torch_backend, "sample", partial(grid_sampling._in_kernel, fuses=fuses))
+        assert grid_sampling._torch_fuses.__wrapped__() is fuses
 
 
 def test_a_zoom_that_changes_nothing_gives_memory_of_its_own(any_size):

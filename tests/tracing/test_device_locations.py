@@ -18,8 +18,10 @@ from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monai_gpu import BatchCompose
-from monai_gpu.backends import counting, fallback
-from monai_gpu.backends.counting import Masks, Search
+from monai_gpu.backends import fallback
+from monai_gpu.backends.torch_backend import counting
+from monai_gpu.core import searches as core_searches
+from monai_gpu.core.searches import Masks, Search
 from monai_gpu.tracing import device_locations, locations
 from monai_gpu.tracing.device_locations import DeviceMasks
 from monai_gpu.tracing.origins import Origin
@@ -38,8 +40,8 @@ with_triton = pytest.mark.parametrize("engine", [TRITON_PARAM])
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """Small labels span several blocks, and several of torch's slabs."""
-    monkeypatch.setattr(counting, "_LARGEST_BLOCK", 2 * counting.TILE)
-    monkeypatch.setattr(counting, "_SLAB", 4 * counting.TILE)
+    monkeypatch.setattr(core_searches, "_LARGEST_BLOCK", 2 * counting.TILE_VOXELS)
+    monkeypatch.setattr(counting, "_SLAB", 4 * counting.TILE_VOXELS)
 
 
 def check(engine, pairs, threshold=0.0, classes=4):

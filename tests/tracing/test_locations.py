@@ -42,8 +42,8 @@ def check(label, image, threshold, backend="numba"):
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    calls, real = [], counting.count_voxels
-    monkeypatch.setattr(counting, "count_voxels", lambda *args: calls.append(args) or real(*args))
+    calls, real = [], counting.call
+    monkeypatch.setattr(counting, "call", lambda *args: calls.append(args) or real(*args))
     return calls
 
 

@@ -12,14 +12,20 @@ import torch
 
 from monai_gpu.backends import encoding, table, torch_backend
 from monai_gpu.backends.numba_backend import filters, recipes, tiles, transposing
+from monai_gpu.backends.numba_backend.counting import count
+from monai_gpu.backends.numba_backend.grid_sampling import sample
 from monai_gpu.backends.numba_backend.summary import summarise
 from monai_gpu.backends.numba_backend.threads import run_together, threads_for
+from monai_gpu.backends.numba_backend.winners import argmax, compete
+from monai_gpu.backends.torch_backend import pack
 from monai_gpu.core.backend import MOMENTS, Job, Probe
 from monai_gpu.core.ops import Filter
 from monai_gpu.core.rows import distinct
 from monai_gpu.core.tensors import count_voxels
 
-__all__ = ["moments", "run", "summarise"]
+__all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run", "sample", "summarise"]
+
+always_packs = False
 
 _VOXELS_PER_THREAD = 1 << 16  # waking a thread costs about as much as this many voxels
 _NO_VOXELS = np.array([0, 0, 0, math.inf, -math.inf])

@@ -7,7 +7,7 @@ import itertools
 import torch
 
 from monai_gpu.backends import table
-from monai_gpu.backends.numba_backend import argmax, counting, grid_sampling, recipes, summary, tiles, transposing
+from monai_gpu.backends.numba_backend import counting, grid_sampling, recipes, summary, tiles, transposing, winners
 from monai_gpu.backends.numba_backend.compiling import names
 from monai_gpu.backends.table import Kernel, Sampler
 from monai_gpu.core.ops import Code
@@ -42,5 +42,5 @@ def compile_common() -> None:
     for dtype, linear in itertools.product((torch.uint8, torch.int16, torch.uint16, _FLOAT), _YES_OR_NO):
         grid_sampling.sampler(*names(dtype), linear)
     for dtype in (_FLOAT, torch.float16, torch.bfloat16):
-        argmax.competer(*names(dtype, _FLOAT, torch.uint8))
-        argmax.blender(*names(dtype, torch.uint8))
+        winners.competer(*names(dtype, _FLOAT, torch.uint8))
+        winners.blender(*names(dtype, torch.uint8))

@@ -17,8 +17,10 @@ from monai_gpu.backends.numba_backend.threads import threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, sum_of_lanes, where
 from monai_gpu.core.ops import Selection
+from monai_gpu.core.searches import COUNTED_BLOCK as BLOCK
+from monai_gpu.core.searches import Search
 
-BLOCK = 2048  # voxels; a block of each array stays in the first-level cache
+_READABLE = table.DTYPES - {torch.bfloat16}
 _BLOCKS_PER_CLAIM = 128
 
 # A request. Its selections follow, each with the fields of a `Selection`.
@@ -26,13 +28,11 @@ _CLAIMED, _VOXELS, _BLOCKS, _RESULT, _LABEL, _IMAGE, _IMAGE_CHANNELS, _KINDS, _T
 _START, _STOP, _VALUE, _EQUAL, _MASKED, _SELECTION_WORDS = range(6)
 
 
-def count_voxels(
-    label: torch.Tensor, image: torch.Tensor | None, threshold: float, selections: Sequence[Selection]
-) -> np.ndarray:
-    """How many voxels each selection has in each `BLOCK` of two contiguous tensors, shaped (selection, block).
-
-    One more column, for the voxels after the last whole block, is the caller's to fill.
-    """
+def count(search: Search, selections: Sequence[Selection]) -> np.ndarray | None:
+    label, image, threshold = search
+    tensors = [label] if image is None else [label, image]
+    if not all(one.dtype in _READABLE and one.is_contiguous() and not one.is_neg() for one in tensors):
+        return None
     voxels = label.numel() // len(label)
     blocks = voxels // BLOCK
     result = torch.empty((len(selections), blocks + 1), dtype=torch.int64, device=label.device)
@@ -70,7 +70,7 @@ def _count_equal(voxels: Any, pitch: int, channels: int, value: Any, marks: Any)
 
 @piece
 def counter_of(label_dtype: str, image_dtype: str, label_work: str, image_work: str) -> Callable[..., None]:
-    def count(address: int) -> None:
+    def run(address: int) -> None:
         request, marks = words(address), on_stack(BLOCK, "int32")
         blocks, pitch = request[_BLOCKS], request[_VOXELS]
         labels = pointer(request[_LABEL], label_dtype, label_work)
@@ -93,4 +93,4 @@ def counter_of(label_dtype: str, image_dtype: str, label_work: str, image_work: 
                     found, among = (marked_equal, marked) if selection[_MASKED] else (equal, BLOCK)
                     words(request[_RESULT])[kind * (blocks + 1) + block] = found if selection[_EQUAL] else among - found
 
-    return count
+    return run

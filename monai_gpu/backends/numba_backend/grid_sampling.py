@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from monai_gpu.backends import table, torch_backend
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
 from monai_gpu.backends.numba_backend.requests import Read, call
 from monai_gpu.backends.numba_backend.threads import threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, floor, greatest, least, multiply_add, rint, where
+from monai_gpu.core.ops import Padding
+from monai_gpu.core.ops.grids import Grid, Sampling
+from monai_gpu.core.tensors import is_ordinary
 from monai_gpu.utils.memory import allocate
 
 _VOXELS_PER_THREAD = 1 << 14
@@ -25,27 +30,36 @@ _CLAIMED, _SOURCE, _TARGET, _CHANNELS, _BORDER, _CORNERS, _FUSES, _CHANNEL_STRID
 _STRIDES, _SIZE, _AXES, _LENGTHS, _POINTS, _THETA = range(8, 24, 3)
 
 
-def sample(
-    source: torch.Tensor,
-    theta: torch.Tensor,
-    points: Sequence[torch.Tensor],
-    linear: bool,
-    border: bool,
-    corners: bool,
-    fuses: bool,
-) -> torch.Tensor:
-    """Float32 voxels, which lie in memory in the order that suits `source`.
+def sample(source: torch.Tensor, grid: Grid) -> torch.Tensor:
+    sampling = grid.sampling
+    has_kernel = sampling.dtype is torch.float64 and sampling.padding is not Padding.REFLECTION and len(grid.shape) == 3
+    if has_kernel and source.dtype in table.DTYPES and is_ordinary(source) and (fuses := _torch_fuses()) is not None:
+        return _in_kernel(source, grid, fuses)
+    return torch_backend.sample(source, grid)
 
-    Args:
-        source: channel-first, with any strides.
-        theta: as `affine_grid` takes it, in float64.
-        points: where that starts from, along each axis of the result.
-        linear: if not, the nearest voxel is taken.
-        border: whether to pad with the border, or else with zeros.
-        corners: `align_corners`.
-        fuses: whether a coordinate's products are added to its sum before they are rounded.
+
+@cache
+def _torch_fuses() -> bool | None:
+    """Whether torch multiplies a point by `theta` with fused multiply-adds. None if the kernel cannot do as it does.
+
+    That is up to its BLAS: MKL does on Intel's CPUs, and not on AMD's. The probe's points lie within a rounding error
+    of ties between voxels.
     """
-    matrix, shape = theta.numpy()[::-1], np.array([len(axis) for axis in points])
+    size, shape, zooms = np.array([29, 11, 47]), np.array([19, 21, 18]), np.array([1.5, 0.5, 2.5])
+    scales, offsets = zooms * shape / size, (zooms * (shape - 1) + 1) / size - 1
+    theta = np.c_[np.diag(scales[::-1]), offsets[::-1]] + np.sin(np.arange(12.0)).reshape(3, 4) * 1e-16
+    sampling = Sampling("nearest", Padding.BORDER, False, torch.float64)
+    grid = Grid(torch.from_numpy(theta), tuple(shape.tolist()), sampling)
+    voxels = torch.arange(int(size.prod()), dtype=torch.float32, device="cpu").view(1, *size)
+    wanted = torch_backend.sample(voxels, grid)
+    return next((fuses for fuses in (True, False) if torch.equal(_in_kernel(voxels, grid, fuses), wanted)), None)
+
+
+def _in_kernel(source: torch.Tensor, grid: Grid, fuses: bool) -> torch.Tensor:
+    """The result lies in memory in the order that suits `source`. With `fuses`, products are added unrounded."""
+    (mode, padding, corners, _), points = grid.sampling, grid.axes()
+    linear, border = mode == "linear", padding is Padding.BORDER
+    matrix, shape = grid.theta.numpy()[::-1], np.array(grid.shape)
     steps = (np.abs(matrix[:, 2::-1]).T * source.shape[1:] / shape[:, None]) @ source.stride()[1:]
     axes = np.lexsort((-steps, shape > 1))
     result = allocate((len(source), *shape[axes].tolist()), torch.float32, source.device)

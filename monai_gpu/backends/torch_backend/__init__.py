@@ -9,14 +9,30 @@ import torch
 
 from monai_gpu.backends import codes, table
 from monai_gpu.backends.statistics import summarise
+from monai_gpu.backends.torch_backend.counting import count, pack
 from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, apply_warp
+from monai_gpu.backends.torch_backend.grid_sampling import sample
 from monai_gpu.backends.torch_backend.pointwise import apply_pointwise
+from monai_gpu.backends.torch_backend.winners import argmax, compete
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Filter, Warp
 from monai_gpu.core.rows import take
 from monai_gpu.utils.devices import supported_dtype
 
-__all__ = ["moments", "run", "run_unencodable", "summarise"]
+__all__ = [
+    "always_packs",
+    "argmax",
+    "compete",
+    "count",
+    "moments",
+    "pack",
+    "run",
+    "run_unencodable",
+    "sample",
+    "summarise",
+]
+
+always_packs = False
 
 
 def run(jobs: Sequence[Job]) -> None:

@@ -17,7 +17,9 @@ import torch
 
 from monai_gpu.backends import codes, encoding, fallback, table, torch_backend
 from monai_gpu.backends.table import Sampler
+from monai_gpu.backends.torch_backend import argmax, compete, count, sample
 from monai_gpu.backends.triton_backend import launch, lean, pointwise, sweeps
+from monai_gpu.backends.triton_backend.counting import pack
 from monai_gpu.backends.triton_backend.launch import Launch, Variant
 from monai_gpu.backends.triton_backend.summary import summarise
 from monai_gpu.backends.triton_backend.variants import Forms
@@ -26,7 +28,9 @@ from monai_gpu.core.ops import Warp
 from monai_gpu.core.tensors import count_voxels
 from monai_gpu.utils import transfer
 
-__all__ = ["moments", "run", "summarise"]
+__all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run", "sample", "summarise"]
+
+always_packs = True  # Triton's interpreter runs on the host what a device would
 
 _LONGEST_AXIS = 1 << 30  # kernels hold a position along one axis in 32 bits
 

@@ -1,4 +1,4 @@
-"""`counting.fill` as one launch for all labels of a dtype, whatever their shapes and strides.
+"""`Backend.pack` as one launch for all labels of a dtype, whatever their shapes and strides.
 
 The table starts with the fields of each `Selection`. Then each search has a row: the label's address and its strides
 for c, z, y and x; the same for the image; the sizes z, y and x; the number of tiles; the addresses of its bits and of
@@ -18,11 +18,11 @@ import torch
 import triton
 import triton.language as tl
 
-from monai_gpu.backends import counting, fallback, table
-from monai_gpu.backends.counting import Masks, Search
+from monai_gpu.backends import fallback, table, torch_backend
 from monai_gpu.backends.triton_backend import launch
 from monai_gpu.backends.triton_backend.numerics import pointer_at, read
 from monai_gpu.core.ops import Selection
+from monai_gpu.core.searches import TILE_VOXELS, Masks, Search
 from monai_gpu.utils import transfer
 
 _LONGEST_AXIS = 1 << 30  # the kernel holds a position along one axis in 32 bits
@@ -106,10 +106,10 @@ def count(
                 plane += 1
 
 
-def fill(masks: Masks) -> None:
+def pack(masks: Masks) -> None:
     groups = _groups(masks)
     if not (groups and fallback.attempt("label counts", partial(_check_and_enqueue, masks, groups))):
-        counting.fill(masks)
+        torch_backend.pack(masks)
 
 
 def _groups(masks: Masks) -> dict[Dtypes, list[int]]:
@@ -130,7 +130,7 @@ def _check_and_enqueue(masks: Masks, groups: dict[Dtypes, list[int]]) -> None:
 
 
 def _enqueue(masks: Masks, groups: dict[Dtypes, list[int]]) -> None:
-    device, block_tiles, image = masks.memory.device, masks.block // counting.TILE, masks.searches[0].image
+    device, block_tiles, image = masks.memory.device, masks.block // TILE_VOXELS, masks.searches[0].image
     order = list(itertools.chain(*groups.values()))
     rows = np.array([_row(masks.searches[number]) for number in order], np.int64)
     starts = np.array(masks.starts, np.int64)
@@ -163,7 +163,7 @@ def _constants(dtypes: Dtypes) -> dict[str, Any]:
     names = [str(dtype).removeprefix("torch.") for dtype in (*dtypes, *map(table.exact_work_dtype, dtypes))]
     types = [tl.int1 if name == "bool" else getattr(tl, name) for name in names]
     constants = dict(zip(("LABEL", "IMAGE", "LABEL_WORK", "IMAGE_WORK"), types, strict=True))
-    return constants | {"TILE": counting.TILE, "num_warps": 4, "enable_fp_fusion": False}
+    return constants | {"TILE": TILE_VOXELS, "num_warps": 4, "enable_fp_fusion": False}
 
 
 @cache
@@ -178,9 +178,9 @@ def _check(dtypes: Dtypes, device: torch.device) -> None:
         return [Search(label[:, 1:3].transpose(2, 3), image[:, 3:].transpose(2, 3), 0.0), Search(label, image, 0.0)]
 
     for selections in (classes, sides):
-        found = Masks(searches(label.to(device), image.to(device)), selections, 2 * counting.TILE)
+        found = Masks(searches(label.to(device), image.to(device)), selections, 2 * TILE_VOXELS)
         expected = Masks(searches(label, image), selections, found.block)
         _enqueue(found, _groups(found))
-        counting.fill(expected)
+        torch_backend.pack(expected)
         if not torch.equal(found.memory.cpu(), expected.memory):
             raise RuntimeError("its self-test differs from torch's result")

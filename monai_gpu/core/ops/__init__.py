@@ -8,6 +8,7 @@ else; the others keep the dtype.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,9 @@ from monai_gpu.core.rows import shared, take
 from monai_gpu.core.views import View
 
 __all__ = [
+    "CHANNEL_SOFTMAX",
     "Apply",
+    "Argmax",
     "Cast",
     "Code",
     "Dense",
@@ -52,8 +55,11 @@ __all__ = [
     "Taps",
     "Warp",
     "arithmetic_dtype",
+    "class_dtype",
     "is_lossless",
 ]
+
+CHANNEL_SOFTMAX = partial(torch.softmax, dim=0)
 
 
 class Apply(NamedTuple):
@@ -61,6 +67,7 @@ class Apply(NamedTuple):
 
     It takes one row's tensor, and must not write to that. With `operands`, which are arrays with a line for each row,
     it takes a stacked copy of many rows, which it may write to, and then their lines as tensors on the device.
+    A `Grid` or a `Contest` may stand in the place of the function, and is carried out by the backend.
     """
 
     function: Any
@@ -70,11 +77,22 @@ class Apply(NamedTuple):
     free: bool = False  # whether it touches no voxel
     resamples: bool = False  # whether it does what a `Warp` does, for any number of channels
     operands: tuple[np.ndarray, ...] | None = None
+    activates: bool = False  # whether it makes a voxel's scores of those alone, and keeps them equal if they are
 
     def for_rows(self, rows: Index) -> Apply:
         function, shape = take(self.function, rows), shared(take(self.full_shape, rows))
         operands = self.operands and tuple(lines[np.atleast_1d(rows)] for lines in self.operands)
         return self._replace(function=function, full_shape=shape, operands=operands)
+
+
+class Argmax(NamedTuple):
+    """One channel with the number of the highest channel. The first wins a tie, and the first NaN beats all."""
+
+    dtype: torch.dtype  # the `class_dtype` of the channels
+
+
+def class_dtype(classes: int) -> torch.dtype:
+    return torch.uint8 if classes <= 256 else torch.int32
 
 
 class Selection(NamedTuple):
@@ -90,4 +108,4 @@ class Selection(NamedTuple):
     masked: bool
 
 
-Op = View | Warp | Filter | Measure | Pointwise | Cast | Apply
+Op = View | Warp | Filter | Measure | Pointwise | Cast | Apply | Argmax

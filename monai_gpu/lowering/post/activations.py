@@ -10,18 +10,17 @@ import monai.transforms as mt
 import torch
 from torch.nn import functional
 
-from monai_gpu.core.ops import Apply
+from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply
 from monai_gpu.core.rows import distinct, each, listed
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, NoKeys, lowers
 from monai_gpu.tracing.volumes import Volumes
 
-ELEMENTWISE = (
+_ELEMENTWISE = (
     *(torch.sigmoid, torch.tanh, torch.relu, torch.exp, torch.abs),
     *(functional.sigmoid, functional.tanh, functional.relu, functional.softplus),
 )
-CHANNEL_SOFTMAX = partial(torch.softmax, dim=0)
 
 
 def scores(call: Call) -> list[Volumes]:
@@ -59,7 +58,7 @@ def _functions(t: Any, volumes: Volumes) -> list[Callable[..., torch.Tensor]]:
     if softmax:
         axis = axis_of(converter.kwargs.get("dim", 0), volumes)
         functions.append(partial(torch.softmax, dim=axis) if axis else CHANNEL_SOFTMAX)
-    if other is not None and not any(other is known for known in ELEMENTWISE):
+    if other is not None and not any(other is known for known in _ELEMENTWISE):
         raise Decline("`other` is a function that may do anything")
     return functions if other is None else [*functions, other]
 
@@ -70,5 +69,6 @@ def activations(t: Any, call: Call) -> None:
         own = volumes.dtype
         volumes.cast(torch.float32)
         for function in functions:
-            volumes.apply(Apply(function, volumes.shape, torch.float32))
+            activates = function is CHANNEL_SOFTMAX or function in _ELEMENTWISE
+            volumes.apply(Apply(function, volumes.shape, torch.float32, activates=activates))
         volumes.cast(own)

@@ -11,14 +11,12 @@ import monai.transforms as mt
 import torch
 from torch import Tensor
 
-from monai_gpu.backends.argmax import class_dtype
 from monai_gpu.backends.torch_backend.geometry import apply_view
-from monai_gpu.core.ops import Apply, Cast, Code, Pointwise, is_lossless
+from monai_gpu.core.ops import Apply, Cast, Code, Pointwise, class_dtype, is_lossless
 from monai_gpu.core.rows import Each, Shape, distinct, each, shared
 from monai_gpu.core.tensors import split_shape
 from monai_gpu.core.views import View
 from monai_gpu.lowering.post.activations import axis_of, scores
-from monai_gpu.lowering.post.argmax import argmax
 from monai_gpu.lowering.utility.items import own_argument
 from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.call import Call
@@ -77,7 +75,7 @@ def as_discrete(t: Any, call: Call) -> None:
         result = dtype_or_none(dtype) or volumes.dtype
         most = max(shape[how.axis] for shape in distinct(volumes.shape)) if how.reduced is not None else math.inf
         if how.reduced is not None:
-            _reduce(volumes, how.axis, keepdim, how.reduced, call.context.backend)
+            _reduce(volumes, how.axis, keepdim, how.reduced)
         if how.expanded is not None:
             count = own_argument(t, "to_onehot", volumes.slot)
             problem = f"AsDiscrete(to_onehot={count}) needs the labels of key {volumes.key!r} to be 0 to {count - 1}."
@@ -92,11 +90,11 @@ def as_discrete(t: Any, call: Call) -> None:
         volumes.cast(result)
 
 
-def _reduce(volumes: Volumes, axis: int, keepdim: bool, shape: Any, backend: str | None) -> None:
+def _reduce(volumes: Volumes, axis: int, keepdim: bool, shape: Any) -> None:
     if axis or not 2 < volumes.ndim < 5:
         volumes.apply(Apply(partial(torch.argmax, dim=axis, keepdim=keepdim), shape, torch.int64))
         return
-    argmax(volumes, backend)
+    volumes.argmax()
     if not keepdim:
         volumes.apply(Apply(partial(torch.squeeze, dim=0), shape, volumes.dtype, free=True))
 

@@ -12,6 +12,7 @@ from monai import config
 from monai.utils import TraceKeys
 
 from monai_gpu.core.ops import Filter, Padding, Taps
+from monai_gpu.core.ops.grids import Sampling
 from monai_gpu.core.rows import Each, Shape, each, identity, shared
 from monai_gpu.core.views import View
 from monai_gpu.lowering.post.records import Recorded, delegates, undoes
@@ -110,7 +111,7 @@ def _rotate(t: Any, recorded: Recorded) -> None:
     recorded.image.cast(torch.float32)
 
 
-def _as_sampled(matrix: np.ndarray, size: Shape, shape: Shape, sampling: grids.Sampling) -> np.ndarray:
+def _as_sampled(matrix: np.ndarray, size: Shape, shape: Shape, sampling: Sampling) -> np.ndarray:
     if not sampling.align_corners:
         return matrix
     return grids.index_matrix(grids.normalised(matrix, size, shape, sampling), size, shape, True)

@@ -13,11 +13,11 @@ from monai.data.utils import AFFINE_TOL
 from monai.utils import TraceKeys
 
 from monai_gpu.core.ops import Apply, Filter, Padding, Warp
+from monai_gpu.core.ops.grids import Grid, Sampling
 from monai_gpu.core.rows import Each, Shape, Subset, each, identity, listed, shared, take
 from monai_gpu.core.views import View
 from monai_gpu.tracing import grids
 from monai_gpu.tracing.arguments import warp_mode, warp_padding, working_dtype
-from monai_gpu.tracing.grids import Sampling
 from monai_gpu.tracing.history import Later, Record, push, record
 from monai_gpu.tracing.products import torch_product
 from monai_gpu.tracing.registry import Decline
@@ -136,8 +136,9 @@ def _plan(
         return _Plan(axes, Filter(taps, as_warp=warp._replace(matrix=indices[[*axes, rank]]), shape=shape))
     if sampling.mode == "linear" and not exact:
         return _Plan(as_they_are, warp)
-    function = partial(grids.sample, theta=theta, shape=shape, sampling=sampling)
-    return _Plan(as_they_are, Apply(function, channels + shape, torch.float32, linear, resamples=True))
+    return _Plan(
+        as_they_are, Apply(Grid(theta, shape, sampling), channels + shape, torch.float32, linear, resamples=True)
+    )
 
 
 def _is_clear_of_ties(warp: Warp, leans: np.ndarray) -> bool:

@@ -10,9 +10,9 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.backends.counting import select
 from monai_gpu.core.ops import Selection
 from monai_gpu.core.rows import Each, listed
+from monai_gpu.core.searches import select
 from monai_gpu.lowering.intensity.masking import as_compared_with
 from monai_gpu.tracing import locations
 from monai_gpu.tracing.call import Call, require_even

@@ -10,15 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gpu.backends import table
+from monai_gpu.backends import table, torch_backend
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
 from monai_gpu.backends.numba_backend.requests import Read, call
+from monai_gpu.backends.numba_backend.separable import Axis, as_axes
 from monai_gpu.backends.numba_backend.threads import threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, absolute, convert, least, multiply_add, where
+from monai_gpu.core.ops import class_dtype, is_lossless
+from monai_gpu.core.stages import Contest, Ties
 from monai_gpu.utils.memory import allocate
 
+_FEWEST_VOXELS = 64  # the kernel needs a whole vector
 _BLOCK = 1024  # voxels, whose best scores stay in the first-level cache
 _BLOCKS_PER_CLAIM = 64
 _PLANE_BYTES = 1 << 18  # two planes of a tile stay in the second-level cache
@@ -30,14 +34,17 @@ _VOXELS, _FIRST, _BEST = range(_OWN, _OWN + 3)
 _TALL, _WIDE, _SCRATCH, _SCRATCH_BYTES, _THREAD, _AXES = range(_OWN, _OWN + 6)
 
 
-def compete(
-    scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None, ties: tuple[float, float]
-) -> None:
-    """Let the classes from `first` on challenge the `winners` so far, whose scores are `best`.
+def argmax(scores: torch.Tensor, contest: Contest) -> torch.Tensor | None:
+    if scores.dtype in table.DTYPES and contest.dtype is torch.float32 and (axes := as_axes(scores, contest.ops)):
+        return _compete_between_voxels(scores, axes, contest.ties[1]).view(1, *contest.size)
+    return None
 
-    `best` may be None if there are no other classes. Each class is contiguous, and has at least `LANES` voxels.
-    Scores tie if they are no further apart than a share of their size plus a gap, which are `ties`.
-    """
+
+def compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None, ties: Ties) -> None:
+    is_readable = scores.dtype in table.DTYPES and is_lossless(scores.dtype, torch.float64)
+    if winners.numel() < _FEWEST_VOXELS or not is_readable:
+        torch_backend.compete(scores, first, winners, best, ties)
+        return
     voxels, work = winners.numel(), table.exact_work_dtype(scores.dtype)
     kernel = competer(*names(scores.dtype, work, winners.dtype))
     head = 0, scores, scores.stride(0), len(scores), winners, *map(float, ties)
@@ -82,9 +89,7 @@ def competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
     return run
 
 
-def compete_between_voxels(
-    scores: torch.Tensor, axes: Sequence[tuple[np.ndarray, np.ndarray]], softmax_gap: float, dtype: torch.dtype
-) -> torch.Tensor:
+def _compete_between_voxels(scores: torch.Tensor, axes: Sequence[Axis], softmax_gap: float) -> torch.Tensor:
     """The winners of linearly interpolated `scores`, of which only a few rows exist at a time.
 
     Each of three `axes` has two rows of offsets into a class, and two of their weights. Scores are blended in float64
@@ -92,7 +97,7 @@ def compete_between_voxels(
     NaN or infinity makes all of them NaN.
     """
     depth, height, width = (offsets.shape[1] for offsets, _ in axes)
-    padded = width + -width % LANES
+    padded, dtype = width + -width % LANES, class_dtype(len(scores))
     tables = [*axes[:2], tuple(np.pad(part, ((0, 0), (0, padded - width))) for part in axes[2])]
     winners = allocate((1, depth, height, padded), dtype, scores.device)
     wide = LANES * math.ceil(padded / LANES / math.ceil(padded / _WIDEST))
