@@ -234,7 +234,7 @@ def assert_alike(got, want, name, tied):
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:(?!monai_gpu uses its slower)")
 @pytest.mark.parametrize("row", [row for row in ROWS if "device" not in row.arguments], ids=str)
-@pytest.mark.parametrize("dtype", DTYPES.split())
+@pytest.mark.parametrize("dtype", DTYPES.split() if torch.cuda.is_available() else [])
 def test_every_step_gives_on_cuda_what_it_gives_on_the_cpu(row, dtype):
     form, rank = row.forms[-1], row.ranks[-1]
 
@@ -248,6 +248,6 @@ def test_every_step_gives_on_cuda_what_it_gives_on_the_cpu(row, dtype):
 
     try:
         want = run("cpu")
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
         pytest.skip(f"the step does not take this dtype: {error}")
     assert_same(run("cuda"), want, values=assert_alike)
