@@ -9,7 +9,7 @@ def test_every_way_gives_the_same_scan(tmp_path):
     ways = scans.to_a_sample(scans.write_scan(tmp_path, (90, 100, 31)), None)
     want = ways.pop(scans.STOCK)()
     assert_same(ways.pop(scans.OURS)(), want)
-    assert [one.array.shape for one in ways.pop("inflating alone")()] == [(90, 100, 31)] * 2
+    assert [one.shape for one in ways.pop("inflating alone")()] == [(90, 100, 31)] * 2
     for name, way in ways.items():  # their grids start elsewhere by part of a voxel
         got = way()
         for key in want.keys() & got.keys():
