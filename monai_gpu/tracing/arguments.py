@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai import config
+from monai.transforms import Transform
 from monai.utils import fall_back_tuple
 
 from monai_gpu.core.ops import Padding
@@ -50,7 +52,7 @@ def warp_mode(mode: Any, rank: int) -> str:
         return "linear"
     if mode == "nearest" or (mode == "bicubic" and rank == 2):
         return str(mode)
-    raise Decline(f"mode={mode!r} is not fused in {rank}D")
+    raise Decline(f"mode={mode!r} is not fused" + f" in {rank}D" * (mode == "bicubic"))
 
 
 def warp_padding(mode: Any) -> Padding:
@@ -99,3 +101,27 @@ def working_dtype(dtype: Any, own: torch.dtype) -> torch.dtype:
     if found is not torch.float32 and found is not torch.float64:
         raise Decline(f"MONAI would compute in {found}, and the kernels compute in float32 or float64")
     return found
+
+
+def values_of(t: Any, name: str) -> list[Any]:
+    """What `t` was given as `name`, for any key. Where that is None, the values of its inner transforms."""
+    value = getattr(t, name, None)
+    own = [one for one in (value if type(value) is tuple else [value]) if one is not None]
+    return own or [one for part in vars(t).values() if isinstance(part, Transform) for one in values_of(part, name)]
+
+
+def check_dtype(t: Any) -> None:
+    for dtype in values_of(t, "dtype"):
+        working_dtype(dtype, torch.float32)
+
+
+def check_warp_modes(t: Any) -> None:
+    for mode in values_of(t, "mode"):
+        warp_mode(mode, 2)
+    for mode in values_of(t, "padding_mode"):
+        warp_padding(mode)
+
+
+def check_uncompiled(_: Any = None) -> None:
+    if config.USE_COMPILED:
+        raise Decline("MONAI's compiled resampler is in use")

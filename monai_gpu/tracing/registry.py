@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -55,6 +55,48 @@ def lowers(
         return function
 
     return register
+
+
+def declines(reason: str, test: Callable[[Any], object], of: str = "") -> Callable[[Function], Function]:
+    """Have a lowering decline for `reason` where its transform's arguments pass `test`, whatever the samples are.
+
+    `of` names the attribute under which a dictionary transform holds the array transform that `test` is to take.
+    """
+
+    def check(transform: Any) -> None:
+        if test(getattr(transform, of, transform)):
+            raise Decline(reason)
+
+    def declare(function: Any) -> Any:
+        @wraps(function)
+        def checked(transform: Any, call: Any) -> None:
+            check(transform)
+            function(transform, call)
+
+        return foresees(check)(checked)
+
+    return declare
+
+
+def foresees(*checks: Callable[[Any], object]) -> Callable[[Function], Function]:
+    """Declare what a lowering declines as it reads its arguments: each of `checks` does the same without samples."""
+
+    def declare(function: Function) -> Function:
+        vars(function)["checks"] = (*checks, *vars(function).get("checks", ()))
+        return function
+
+    return declare
+
+
+def refusal(transform: Any) -> str | None:
+    """Why `transform` is expected to fall back, as far as its class and its arguments tell."""
+    function = find(transform)
+    try:
+        for check in getattr(function, "checks", ()):
+            check(transform)
+    except Decline as declined:
+        return str(declined)
+    return function if isinstance(function, str) else None
 
 
 def find(transform: Any) -> Callable[..., None] | str:

@@ -17,7 +17,7 @@ from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, Record, nest, push, record
 from monai_gpu.tracing.patches import fan_out
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 
@@ -65,9 +65,8 @@ def box_of(slices: Sequence[slice], size: Shape) -> View:
 
 
 @lowers(mt.SpatialCrop, mt.SpatialCropd)
+@declines("its box is read from the sample", lambda t: t.requires_current_data)
 def spatial_crop(t: Any, call: Call) -> None:
-    if t.requires_current_data:
-        raise Decline("its box is read from the sample")
     cropper = getattr(t, "cropper", t)
     boxes = [(image, View.stack(each(box_of, cropper.slices, image.size))) for image in call.images(any_dtypes=True)]
     if any(0 in shape for _, box in boxes for shape in distinct(box.shape)):

@@ -24,7 +24,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import copy_item
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 
@@ -34,14 +34,13 @@ _LONGEST_AXIS = 32_767  # MONAI holds the box as int16
 
 
 @lowers(mt.CropForeground, mt.CropForegroundd)
+@declines("return_coords is not fused", lambda t: getattr(t, "return_coords", False))
 def crop_foreground(t: Any, call: Call) -> None:
     cropper = getattr(t, "cropper", t)
     source = call.get(None if t is cropper else t.source_key)
     arrays, images = getattr(source, "arrays", None), call.images()
     if type(source) is not Volumes or not source.channels or any(image.rank != source.rank for image in images):
         raise Decline("its source is no image with the axes of its keys")
-    if t is cropper and t.return_coords:
-        raise Decline("return_coords is not fused")
     if min(margins := ensure_tuple_rep(cropper.margin, source.rank)) < 0 or np.max(source.size) > _LONGEST_AXIS:
         raise Decline("its margin is negative, or its source is too long")
     boxes = each(_grown, _bounds(cropper, source, arrays, call), source.size, margins, cropper)

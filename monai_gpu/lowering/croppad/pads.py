@@ -17,10 +17,10 @@ from monai_gpu.core.rows import Shape, Subset, as_array, each, first, identity, 
 from monai_gpu.core.views import translation
 from monai_gpu.lowering.croppad.crops import centre_boxes, crop
 from monai_gpu.tracing import taps
-from monai_gpu.tracing.arguments import pad_mode
+from monai_gpu.tracing.arguments import pad_mode, values_of
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, Record, push, record
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 
@@ -81,6 +81,16 @@ def prepare_padding(
     return widths, padding(size, widths, mode, fill and torch.tensor(fill, dtype=dtype, device="cpu").item())
 
 
+def check_padding(modes: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Decline what `prepare_padding` does for any image that needs padding."""
+    for mode in modes:
+        if mode not in _EXTREMES or kwargs:
+            constant_of(pad_mode(mode), kwargs)
+
+
+_pads = foresees(lambda t: check_padding(values_of(t, "mode"), values_of(t, "kwargs")[0]))
+
+
 def _pad_by_extreme(extreme: Callable[..., torch.Tensor], widths: Widths, image: torch.Tensor) -> torch.Tensor:
     """As NumPy does it: axis by axis, with the extreme of each line."""
     for axis, pair in enumerate(widths, 1):
@@ -123,6 +133,7 @@ def _modes(t: Any, padder: Any, default: Any, images: Sequence[Volumes]) -> list
 
 
 @lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd, mt.BorderPad, mt.BorderPadd)
+@_pads
 def pad(t: Any, call: Call) -> None:
     padder, images = getattr(t, "padder", t), call.images()
     cases = list(zip(images, _modes(t, padder, padder.mode, images), strict=True))
@@ -132,6 +143,7 @@ def pad(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd)
+@_pads
 def resize_with_pad_or_crop(t: Any, call: Call) -> None:
     both, images = t.padder if hasattr(t, "keys") else t, call.images()
     modes = _modes(t, both, both.padder.mode, images)

@@ -16,11 +16,11 @@ from monai.apps.detection.transforms.box_ops import rot90_boxes
 from monai_gpu.core.rows import Each, Shape, Subset, each, shared, take
 from monai_gpu.lowering.detection import host
 from monai_gpu.lowering.spatial.flips import flip_image, spatial_axes, turn_image
-from monai_gpu.lowering.spatial.resizes import spread, zoom_image, zooming_of
+from monai_gpu.lowering.spatial.resizes import check_zoom_padding, spread, zoom_image, zooming_of
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks, require_even
 from monai_gpu.tracing.history import nest, push, push_skipped, record, temporary
-from monai_gpu.tracing.registry import Decline, kind_of, lowers
+from monai_gpu.tracing.registry import Decline, foresees, kind_of, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 _BOX = {"type": "box_key"}
@@ -134,6 +134,7 @@ def _zoom_boxes(t: Any, call: Call, key: Any, factors: Each, size: Any, rows: Su
 
 
 @lowers(dt.ZoomBoxd)
+@foresees(check_zoom_padding)
 def zoom_box(t: Any, call: Call) -> None:
     zoomer, boxes = t.zoomer, _boxes(t, call)
     if np.ndim(zoomer.zoom) != 1 or not boxes:
@@ -155,6 +156,7 @@ def zoom_box(t: Any, call: Call) -> None:
 
 
 @lowers(dt.RandZoomBoxd, needs="_do_transform")
+@foresees(check_zoom_padding)
 def rand_zoom_box(t: Any, call: Call) -> None:
     inner, boxes = t.rand_zoom, _boxes(t, call)
     images = _zoomings(t, call, inner, list(map(min, inner.min_zoom, inner.max_zoom)))

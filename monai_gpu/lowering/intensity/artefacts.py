@@ -33,9 +33,9 @@ from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, 
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.lowering.intensity.scaling import given_sigmas, smooth
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import LINEAR, dtype_or_none, resize_mode, working_dtype
+from monai_gpu.tracing.arguments import LINEAR, check_dtype, dtype_or_none, resize_mode, working_dtype
 from monai_gpu.tracing.call import Call, check_ranks
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache
 
@@ -212,6 +212,7 @@ def _per_channel(value: Any, image: Volumes, channel_wise: bool) -> list[float]:
 
 
 @lowers(mt.RandRicianNoise, mt.RandRicianNoised, needs="_do_transform", dense=True)
+@foresees(check_dtype)
 def rand_rician_noise(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "rand_rician_noise", t), []
     for image in call.images():

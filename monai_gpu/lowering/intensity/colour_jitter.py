@@ -13,7 +13,7 @@ from monai_gpu.core.ops import Apply, Code, Pointwise, arithmetic_dtype
 from monai_gpu.core.rows import Subset, distinct
 from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
@@ -88,12 +88,16 @@ def _jitter(image: Volumes, orders: np.ndarray, factors: np.ndarray) -> None:
             _add_step(part, step, factors[is_next, step])
 
 
+def _is_jitter(t: Any) -> bool:
+    kind = type(t.trans.trans if isinstance(t, mt.MapTransform) else t.trans)
+    return (kind.__module__, kind.__name__) == ("torchvision.transforms.transforms", "ColorJitter")
+
+
 @lowers(mt.TorchVision, mt.RandTorchVision, needs="trans")
 @lowers(mt.TorchVisiond, mt.RandTorchVisiond, needs="trans.trans")
+@declines("of torchvision's transforms only ColorJitter is fused", lambda t: not _is_jitter(t))
 def torch_vision(t: Any, call: Call) -> None:
     jitter, items = t.trans if call.keys is None else t.trans.trans, call.items()
-    if (type(jitter).__module__, type(jitter).__name__) != ("torchvision.transforms.transforms", "ColorJitter"):
-        raise Decline("of torchvision's transforms only ColorJitter is fused")
     for _, _, item in items:
         if type(item) is not Volumes or item.channels not in ((1,), (3,)) or item.rank != 2:
             raise Decline("an item is no 2D image of 1 or 3 channels")

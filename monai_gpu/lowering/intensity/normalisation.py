@@ -20,10 +20,10 @@ from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.intensity.pictures import takes_pictures
 from monai_gpu.lowering.intensity.scaling import draw_factors, scale
 from monai_gpu.tracing import draws
-from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
+from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, push, record
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.lazy_list import LazyList
 
@@ -37,6 +37,7 @@ def _shift_by_std(image: Volumes, how: Any, factors: Any, dtype: torch.dtype) ->
 
 
 @lowers(mt.StdShiftIntensity, mt.StdShiftIntensityd)
+@foresees(check_dtype)
 def std_shift_intensity(t: Any, call: Call) -> None:
     inner = getattr(t, "shifter", t)
     for image, dtype in [(image, working_dtype(inner.dtype, image.dtype)) for image in call.images()]:
@@ -44,6 +45,7 @@ def std_shift_intensity(t: Any, call: Call) -> None:
 
 
 @lowers(mt.RandStdShiftIntensity, mt.RandStdShiftIntensityd, needs="_do_transform")
+@foresees(check_dtype)
 def rand_std_shift_intensity(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shifter", t), call.images()
     dtypes = [working_dtype(inner.dtype, image.dtype) for image in images]
@@ -56,6 +58,7 @@ def rand_std_shift_intensity(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ScaleIntensity, mt.ScaleIntensityd)
+@foresees(lambda t: values_of(t, "minv") and check_dtype(t))
 @takes_pictures
 def scale_intensity(t: Any, call: Call) -> None:
     s, images = getattr(t, "scaler", t), call.images()
@@ -169,7 +172,13 @@ def _given(value: Any, image: Volumes, n: mt.NormalizeIntensity) -> list[float] 
     raise Decline("its subtrahend or divisor is neither a number nor one for each channel")
 
 
+def _varies_in_space(n: mt.NormalizeIntensity) -> bool:
+    arrays = [one for one in (n.subtrahend, n.divisor) if isinstance(one, np.ndarray | torch.Tensor)]
+    return any(math.prod(one.shape[1:]) > 1 for one in arrays)
+
+
 @lowers(mt.NormalizeIntensity, mt.NormalizeIntensityd)
+@declines("its subtrahend or divisor has a value for each voxel", _varies_in_space, of="normalizer")
 @takes_pictures
 def normalize_intensity(t: Any, call: Call) -> None:
     n, cases = getattr(t, "normalizer", t), []

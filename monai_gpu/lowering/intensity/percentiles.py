@@ -18,9 +18,9 @@ from monai_gpu.backends.ranks import ranked_pairs
 from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Pointwise
 from monai_gpu.core.rows import distinct, each
 from monai_gpu.lowering.intensity.pictures import takes_pictures
-from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
+from monai_gpu.tracing.arguments import dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 _MOST_FOR_TORCH = 1_000_000  # MONAI hands more voxels to NumPy, which rounds otherwise and takes integers too
@@ -97,11 +97,12 @@ def scale_intensity_range_percentiles(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ClipIntensityPercentiles, mt.ClipIntensityPercentilesd)
+@declines(
+    "it returns the clipping values, which would wait for the device", lambda s: s.return_clipping_values, of="scaler"
+)
 @takes_pictures
 def clip_intensity_percentiles(t: Any, call: Call) -> None:
     s = getattr(t, "scaler", t)
-    if s.return_clipping_values:
-        raise Decline("it returns the clipping values, which would wait for the device")
     wanted = 0 if s.lower is None else s.lower, 100 if s.upper is None else s.upper
     for image in _images(call, s.channel_wise, *wanted):
         if s.sharpness_factor is not None:
@@ -124,10 +125,10 @@ def _clip_softly(s: mt.ClipIntensityPercentiles, wanted: Sequence[float], image:
 
 
 @lowers(mt.HistogramNormalize, mt.HistogramNormalized)
+@declines("it has a mask", lambda t: values_of(t, "mask") or values_of(t, "mask_key"))
+@declines("it has only one bin", lambda s: s.num_bins < 2, of="transform")
 def histogram_normalize(t: Any, call: Call) -> None:
     s, images = getattr(t, "transform", t), call.images()
-    if s.mask is not None or getattr(t, "mask_key", None) is not None or s.num_bins < 2:
-        raise Decline("it has a mask, or only one bin")
     for image, own in [(image, working_dtype(None, image.dtype)) for image in images]:
         rows = call.voxels(image, "its histogram is made, which waits for the device")
         heights, starts, stops = map(np.array, zip(*each(_equalising, s, rows), strict=True))

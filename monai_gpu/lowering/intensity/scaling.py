@@ -15,9 +15,9 @@ from monai_gpu.core.ops import Code, Filter, Operand, Pointwise
 from monai_gpu.core.rows import Each, Subset, take
 from monai_gpu.lowering.intensity.pictures import takes_pictures
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import dtype_or_none, working_dtype
+from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, working_dtype
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 
 
@@ -37,9 +37,10 @@ def draw_factors(
     return fired, numbers
 
 
-def _check_shift(t: Any, images: Sequence[Volumes], whole: bool) -> None:
-    if any(key is not None for key in getattr(t, "factor_key", ())):
-        raise Decline("factor_key is not fused")
+_without_factor_key = declines("factor_key is not fused", lambda t: set(getattr(t, "factor_key", ())) - {None})
+
+
+def _check_shift(images: Sequence[Volumes], whole: bool) -> None:
     if any(image.dtype is torch.bool or (whole and image.dtype in (torch.int32, torch.int64)) for image in images):
         raise Decline("MONAI would add in integer arithmetic")
 
@@ -57,22 +58,23 @@ def _shift(image: Volumes, offset: Operand, safe: bool) -> None:
 
 
 @lowers(mt.ShiftIntensity, mt.ShiftIntensityd)
+@_without_factor_key
+@declines("its offset is no number", lambda s: not isinstance(s.offset, Real), of="shifter")
 @takes_pictures
 def shift_intensity(t: Any, call: Call) -> None:
     shifter, images = getattr(t, "shifter", t), call.images()
-    if not isinstance(shifter.offset, Real):
-        raise Decline("its offset is no number")
     offset = int(shifter.offset) if isinstance(shifter.offset, int | np.integer) else float(shifter.offset)
-    _check_shift(t, images, isinstance(offset, int))
+    _check_shift(images, isinstance(offset, int))
     for image in images:
         _shift(image, offset, shifter.safe)
 
 
 @lowers(mt.RandShiftIntensity, needs="_do_transform _offset _shifter")
 @lowers(mt.RandShiftIntensityd, needs="_do_transform shifter._offset shifter._shifter")
+@_without_factor_key
 def rand_shift_intensity(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shifter", t), call.images()
-    _check_shift(t, images, False)
+    _check_shift(images, False)
     fired, offsets = draw_factors(t, inner, call, images, inner.offsets, "_offset")
     for image in only(images, fired):
         _shift(image, offsets[:, : image.channels[0]], inner._shifter.safe)
@@ -95,13 +97,19 @@ def rand_scale_intensity(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ScaleIntensityRange, mt.ScaleIntensityRanged)
+@declines(
+    "its bounds are no numbers",
+    lambda s: not all(bound is None or isinstance(bound, Real) for bound in (s.a_min, s.a_max, s.b_min, s.b_max)),
+    of="scaler",
+)
+@declines(
+    "its ranges are empty",
+    lambda s: s.a_max == s.a_min or (s.clip and s.b_min is None and s.b_max is None),
+    of="scaler",
+)
 @takes_pictures
 def scale_intensity_range(t: Any, call: Call) -> None:
     s, images = getattr(t, "scaler", t), call.images()
-    if not all(bound is None or isinstance(bound, Real) for bound in (s.a_min, s.a_max, s.b_min, s.b_max)):
-        raise Decline("its bounds are no numbers")
-    if s.a_max == s.a_min or (s.clip and s.b_min is None and s.b_max is None):
-        raise Decline("its ranges are empty")
     for image in images:
         if image.dtype.is_floating_point or image.dtype is torch.bool:
             working_dtype(None, image.dtype)
@@ -119,12 +127,16 @@ def scale_intensity_range(t: Any, call: Call) -> None:
 
 
 @lowers(mt.RandGaussianNoise, mt.RandGaussianNoised, needs="_do_transform", dense=True)
+@declines(
+    "its mean or std is no plain number",
+    lambda s: not (isinstance(s.mean, Real) and isinstance(s.std, Real) and float(s.std) >= 0),
+    of="rand_gaussian_noise",
+)
+@foresees(check_dtype)
 def rand_gaussian_noise(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_gaussian_noise", t), call.images()
     if any(image.shape != images[0].shape for image in images):
         raise Decline("its keys differ in shape")
-    if not (isinstance(inner.mean, Real) and isinstance(inner.std, Real) and float(inner.std) >= 0):
-        raise Decline("its mean or std is no plain number")
     dtypes = [working_dtype(inner.dtype, image.dtype) for image in images]
 
     def draw() -> tuple[float, int] | None:

@@ -16,7 +16,7 @@ from torch.nn.functional import grid_sample, interpolate
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Shape, Subset, distinct
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.transfer import upload_array
@@ -80,6 +80,9 @@ def _size_of(field: Any) -> Shape:
     return size
 
 
+_has_size = foresees(lambda t: _size_of(getattr(t, "trans", t).sfield))
+
+
 def _draw(t: Any, field: Any, count: int) -> tuple[Subset, np.ndarray]:
     """The rows for which `t` fires, and their small fields."""
     flags, fields = np.empty(count, bool), np.empty((count, *field.field.shape[1:]), np.float32)
@@ -123,11 +126,13 @@ def _adjust(function: Callable[..., torch.Tensor], t: Any, call: Call) -> None:
 
 
 @lowers(mt.RandSmoothFieldAdjustIntensity, mt.RandSmoothFieldAdjustIntensityd, needs="_do_transform")
+@_has_size
 def rand_smooth_field_adjust_intensity(t: Any, call: Call) -> None:
     _adjust(_scale, t, call)
 
 
 @lowers(mt.RandSmoothFieldAdjustContrast, mt.RandSmoothFieldAdjustContrastd, needs="_do_transform")
+@_has_size
 def rand_smooth_field_adjust_contrast(t: Any, call: Call) -> None:
     _adjust(_bend, t, call)
 
@@ -141,12 +146,14 @@ def _deform(enlarge: Enlarge, options: dict[str, Any], images: torch.Tensor, fie
 
 
 @lowers(mt.RandSmoothDeform, mt.RandSmoothDeformd, needs="_do_transform")
+@_has_size
+@declines("its grid is not of float32", lambda s: s.grid_dtype is not torch.float32, of="trans")
 def rand_smooth_deform(t: Any, call: Call) -> None:
     inner, images, cases = getattr(t, "trans", t), call.images(), []
     field, padding = inner.sfield, look_up_option(inner.grid_padding_mode, GridSamplePadMode).value
     size = _size_of(field)
-    if inner.grid_dtype is not torch.float32 or any(image.rank != len(size) for image in images):
-        raise Decline("its grid is not of float32, or has other axes than an image")
+    if any(image.rank != len(size) for image in images):
+        raise Decline("its grid has other axes than an image")
     for image in images:
         mode = look_up_option(_own(t, "grid_mode", image, inner.grid_mode), GridSampleMode).value
         options = {"mode": mode, "padding_mode": padding, "align_corners": inner.grid_align_corners}

@@ -15,7 +15,7 @@ from monai_gpu.lowering.io.readers import UNSCALED, Loaded, Loader, has_stock_re
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.group import Column
 from monai_gpu.tracing.reading import Stored, Uneven, trace
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import for_reading
 
@@ -53,12 +53,12 @@ def finish_sample(sample: Any) -> Any:
 
 @lowers(mt.LoadImage)
 @lowers(mt.LoadImaged, needs="_loader")
+@declines(
+    "it has a reader that is not MONAI's, or that reads to a GPU", lambda s: not has_stock_readers(s), of="_loader"
+)
+@declines("it returns a tuple", lambda t: not getattr(t, "image_only", True))
 def load_image(t: Any, call: Call) -> None:
     items, data = call.items(), call.group.data
-    if not has_stock_readers(getattr(t, "_loader", t)):
-        raise Decline("it has a reader that is not MONAI's, or that reads to a GPU")
-    if call.keys is None and not t.image_only:
-        raise Decline("it returns a tuple")
 
     def read(row: int) -> Any:
         if call.keys is None:

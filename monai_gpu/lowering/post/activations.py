@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply
 from monai_gpu.core.rows import distinct, each, listed
+from monai_gpu.tracing.arguments import values_of
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.reading import trace
-from monai_gpu.tracing.registry import Decline, NoKeys, lowers
+from monai_gpu.tracing.registry import Decline, NoKeys, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 _ELEMENTWISE = (
@@ -58,12 +59,15 @@ def _functions(t: Any, volumes: Volumes) -> list[Callable[..., torch.Tensor]]:
     if softmax:
         axis = axis_of(converter.kwargs.get("dim", 0), volumes)
         functions.append(partial(torch.softmax, dim=axis) if axis else CHANNEL_SOFTMAX)
-    if other is not None and not any(other is known for known in _ELEMENTWISE):
-        raise Decline("`other` is a function that may do anything")
     return functions if other is None else [*functions, other]
 
 
+def _has_unknown_function(t: Any) -> bool:
+    return any(one not in _ELEMENTWISE for one in values_of(t, "other"))
+
+
 @lowers(mt.Activations, mt.Activationsd)
+@declines("`other` is a function that may do anything", _has_unknown_function)
 def activations(t: Any, call: Call) -> None:
     for volumes, functions in [(volumes, _functions(t, volumes)) for volumes in scores(call)]:
         own = volumes.dtype

@@ -21,7 +21,7 @@ from monai.utils import optional_import
 from monai_gpu.core.rows import first
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.memory import allocate
@@ -104,6 +104,9 @@ def _filled_channels(label: np.ndarray) -> list[int]:
 
 
 @lowers(mt.KeepLargestConnectedComponent, mt.KeepLargestConnectedComponentd)
+@declines(
+    "it joins classes that it does not name", lambda s: not s.independent and not s.applied_labels, of="converter"
+)
 def keep_largest(t: Any, call: Call) -> None:
     s = getattr(t, "converter", t)
     labels = _labels(call, s.connectivity, s.applied_labels)
@@ -111,8 +114,6 @@ def keep_largest(t: Any, call: Call) -> None:
         raise Decline("MONAI finds the components on the GPU, with cuCIM")
     if s.is_onehot is False and any(label.channels != (1,) for label in labels):
         raise Decline("a label that is not one-hot has several channels")
-    if not s.independent and not s.applied_labels:
-        raise Decline("it joins classes that it does not name")
     for label in labels:
         _edit(call, label, partial(_keep_channels if s.is_onehot or label.channels != (1,) else _keep_classes, s))
 
@@ -146,14 +147,16 @@ def _keep_channels(s: mt.KeepLargestConnectedComponent, label: np.ndarray) -> No
 
 
 @lowers(mt.RemoveSmallObjects, mt.RemoveSmallObjectsd)
+@declines(
+    "MONAI has something to say about its connectivity or pixdim",
+    lambda s: s.connectivity not in range(1, 5) or (s.pixdim is not None and not s.by_measure),
+    of="converter",
+)
+@declines("scikit-image is not installed", lambda _: not optional_import("skimage.morphology")[1])
 def remove_small(t: Any, call: Call) -> None:
     s, items = getattr(t, "converter", t), call.items()
-    if not optional_import("skimage.morphology")[1]:
-        raise Decline("scikit-image is not installed")
     if any(type(item) is not Volumes or item.arrays or item.ndim not in (3, 4) for _, _, item in items):
         raise Decline("an item is no tensor of 2D or 3D images")
-    if s.connectivity not in range(1, 5) or (s.pixdim is not None and not s.by_measure):
-        raise Decline("MONAI has something to say about its connectivity or pixdim")
     for _, _, item in items:
         require_even(item)
         if item.dtype is torch.bfloat16 or item.dtype.is_complex:

@@ -21,7 +21,7 @@ from monai_gpu.lowering.utility.items import own_argument
 from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.reading import Uneven
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.late_errors import require
 
@@ -42,14 +42,23 @@ def _with_length(shape: Shape, axis: int, *length: int) -> Shape:
     return (*shape[:axis], *length, *shape[axis + 1 :])
 
 
+def _check_rounding(threshold: Any, rounding: Any, dtype: torch.dtype | None = None) -> None:
+    if rounding is not None and (rounding != "torchrounding" or threshold is not None or dtype is torch.bool):
+        raise Decline(f"rounding={rounding!r} is not fused here")
+    if not (threshold is None or isinstance(threshold, int | float) or getattr(threshold, "shape", None) == ()):
+        raise Decline("its threshold is no number")
+
+
+def _check_arguments(t: Any) -> None:
+    for slot in range(len(getattr(t, "keys", [None]))):
+        _check_rounding(own_argument(t, "threshold", slot), own_argument(t, "rounding", slot))
+
+
 def _request(t: Any, volumes: Volumes, dim: Any, keepdim: bool) -> _Request:
     reduces, count, threshold, rounding = (
         own_argument(t, name, volumes.slot) for name in ("argmax", "to_onehot", "threshold", "rounding")
     )
-    if rounding is not None and (rounding != "torchrounding" or threshold is not None or volumes.dtype is torch.bool):
-        raise Decline(f"rounding={rounding!r} is not fused here")
-    if not (threshold is None or isinstance(threshold, int | float) or getattr(threshold, "shape", None) == ()):
-        raise Decline("its threshold is no number")
+    _check_rounding(threshold, rounding, volumes.dtype)
     axis = axis_of(dim, volumes) if reduces or (count is not None and (volumes.ndim or dim)) else 0
     shape = reduced = expanded = None
     if reduces:
@@ -68,6 +77,7 @@ def _request(t: Any, volumes: Volumes, dim: Any, keepdim: bool) -> _Request:
 
 
 @lowers(mt.AsDiscrete, mt.AsDiscreted)
+@foresees(_check_arguments)
 def as_discrete(t: Any, call: Call) -> None:
     kwargs = getattr(t, "converter", t).kwargs
     dim, keepdim, dtype = kwargs.get("dim", 0), bool(kwargs.get("keepdim", True)), kwargs.get("dtype", torch.float32)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import monai.transforms as mt
 import numpy as np
 import torch
-from monai import config
 from monai.utils import ensure_tuple_rep, fall_back_tuple
 
 from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Op, Padding, Pointwise, Taps, Warp
@@ -17,9 +16,9 @@ from monai_gpu.core.rows import Each, Shape, Subset, each, first, identity, list
 from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled
 from monai_gpu.lowering.spatial.warps import centring
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding
+from monai_gpu.tracing.arguments import check_uncompiled, check_warp_modes, fit, values_of, warp_mode, warp_padding
 from monai_gpu.tracing.call import Call, check_ranks
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 
 _TRUNCATED = 3.0  # sigmas, in the Gaussian of Rand3DElastic
@@ -33,18 +32,24 @@ class _Key(NamedTuple):
     padding: Padding
 
 
+def _is_linear(mode: Any) -> bool:
+    if mode == "bicubic":
+        raise Decline("mode='bicubic' is not fused for a deformation")
+    return warp_mode(mode, 2) == "linear"
+
+
+_deforms = foresees(check_uncompiled, lambda t: list(map(_is_linear, values_of(t, "mode"))), check_warp_modes)
+
+
 def _keys(t: Any, defaults: Any, call: Call) -> list[_Key]:
     """Each image with its modes: a dictionary transform's own for that key, else those of `defaults`."""
-    if config.USE_COMPILED:
-        raise Decline("MONAI's compiled resampler is in use")
+    check_uncompiled()
     images, keys = call.images(), []
     check_ranks(images)
     for image in images:
         mode, padding = (None, None) if call.keys is None else (t.mode[image.slot], t.padding_mode[image.slot])
-        mode = warp_mode(defaults.mode if mode is None else mode, image.rank)
-        if mode == "bicubic":
-            raise Decline("mode='bicubic' is not fused for a deformation")
-        keys.append(_Key(image, mode == "linear", warp_padding(defaults.padding_mode if padding is None else padding)))
+        linear = _is_linear(defaults.mode if mode is None else mode)
+        keys.append(_Key(image, linear, warp_padding(defaults.padding_mode if padding is None else padding)))
     return keys
 
 
@@ -60,6 +65,7 @@ def _distorted_axis(size: int, cells: int, steps: Sequence[float]) -> np.ndarray
 
 
 @lowers(mt.RandGridDistortion, mt.RandGridDistortiond, needs="_do_transform")
+@_deforms
 def rand_grid_distortion(t: Any, call: Call) -> None:
     inner = getattr(t, "rand_grid_distortion", t)
     keys = _keys(t, inner.grid_distortion.resampler, call)
@@ -79,6 +85,7 @@ def rand_grid_distortion(t: Any, call: Call) -> None:
 
 
 @lowers(mt.GridDistortion, mt.GridDistortiond)
+@_deforms
 def grid_distortion(t: Any, call: Call) -> None:
     inner = getattr(t, "grid_distortion", t)
     keys = _keys(t, inner.resampler, call)
@@ -173,6 +180,7 @@ def _spline_shifts(offsets: np.ndarray, spacing: Sequence[float], shape: Shape) 
 
 
 @lowers(mt.Rand2DElastic, mt.Rand2DElasticd, needs="_do_transform", dense=True)
+@_deforms
 def rand_2d_elastic(t: Any, call: Call) -> None:
     inner = getattr(t, "rand_2d_elastic", t)
     keys = _keys(t, inner, call)
@@ -230,6 +238,7 @@ def _smooth_noise(generator: np.random.RandomState, shape: Shape, sigma: float, 
 
 
 @lowers(mt.Rand3DElastic, mt.Rand3DElasticd, needs="_do_transform", dense=True)
+@_deforms
 def rand_3d_elastic(t: Any, call: Call) -> None:
     inner = getattr(t, "rand_3d_elastic", t)
     keys = _keys(t, inner, call)

@@ -17,10 +17,10 @@ from monai_gpu.core.rows import Shape, each, listed, shared
 from monai_gpu.lowering.spatial.matrices import about_centres, as_sampled
 from monai_gpu.lowering.spatial.warps import Sampling, affine_record, rotate, rotation_maps, sampling_of, warp
 from monai_gpu.tracing import taps
-from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding, working_dtype
+from monai_gpu.tracing.arguments import check_dtype, check_warp_modes, fit, warp_mode, warp_padding, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import push
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.precision import full_precision
@@ -49,6 +49,7 @@ def _share_of_ties(matrix: bytes, shape: Shape) -> float:
 
 
 @lowers(mt.Rotate, mt.Rotated)
+@foresees(check_warp_modes, check_dtype)
 def fixed_rotate(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "rotator", t), []
     order = {"rotate_order": inner.rotate_order} if hasattr(inner, "rotate_order") else {}
@@ -90,12 +91,15 @@ def _matrix(grid: mt.AffineGrid, image: Volumes) -> np.ndarray:
 
 
 @lowers(mt.Affine, mt.Affined)
+@foresees(check_warp_modes, check_dtype)
+@declines(
+    "MONAI's compiled resampler, align_corners and normalized are not fused",
+    lambda s: config.USE_COMPILED or s.resampler.align_corners or not s.norm_coord,
+    of="affine",
+)
+@declines("it returns its matrix too", lambda t: not getattr(t, "image_only", True))
 def fixed_affine(t: Any, call: Call) -> None:
     inner, cases = t if call.keys is None else t.affine, []
-    if config.USE_COMPILED or inner.resampler.align_corners or not inner.norm_coord:
-        raise Decline("MONAI's compiled resampler, align_corners and normalized are not fused")
-    if t is inner and not t.image_only:
-        raise Decline("it returns its matrix too")
     for image in call.images():
         mode, padding = (None, None) if t is inner else (t.mode[image.slot], t.padding_mode[image.slot])
         mode, padding = inner.mode if mode is None else mode, inner.padding_mode if padding is None else padding

@@ -14,9 +14,10 @@ from monai.utils import PatchKeys, ensure_tuple_rep
 
 from monai_gpu.backends.torch_backend.geometry import movable, restored
 from monai_gpu.core.rows import Each, Shape, distinct, each, listed
-from monai_gpu.lowering.croppad.pads import add_padding, prepare_padding
+from monai_gpu.lowering.croppad.pads import add_padding, check_padding, prepare_padding
+from monai_gpu.tracing.arguments import values_of
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils import transfer
@@ -99,6 +100,7 @@ def _check(p: mt.GridPatch, item: Any) -> None:
 
 
 @lowers(mt.GridPatch, mt.GridPatchd, mt.RandGridPatch, mt.RandGridPatchd)
+@foresees(lambda t: check_padding(values_of(t, "pad_mode"), values_of(t, "pad_kwargs")[0]))
 def grid_patch(t: Any, call: Call) -> None:
     p, items = getattr(t, "patcher", t), call.items()
     for _, _, item in items:

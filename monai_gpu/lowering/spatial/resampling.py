@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from monai import config
 from monai.data.utils import AFFINE_TOL
 from monai.utils import TraceKeys
 
@@ -17,10 +16,9 @@ from monai_gpu.core.ops.grids import Grid, Sampling
 from monai_gpu.core.rows import Each, Shape, Subset, each, identity, listed, shared, take
 from monai_gpu.core.views import View
 from monai_gpu.tracing import grids
-from monai_gpu.tracing.arguments import warp_mode, warp_padding, working_dtype
+from monai_gpu.tracing.arguments import check_uncompiled, warp_mode, warp_padding, working_dtype
 from monai_gpu.tracing.history import Later, Record, push, record
 from monai_gpu.tracing.products import torch_product
-from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
 
 _NEGLIGIBLE = 1e-4  # voxels, by which an axis may lean over the whole image and still count as shared
@@ -35,8 +33,7 @@ class Resampler(NamedTuple):
 
 def resampler(image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> Resampler:
     """Declines what is not fused."""
-    if config.USE_COMPILED:
-        raise Decline("MONAI's compiled resampler is in use")
+    check_uncompiled()
     precision = working_dtype(dtype, image.dtype)
     extra = {
         "dtype": str(precision).removeprefix("torch."),

@@ -19,10 +19,10 @@ from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_box, margins
 from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import fit, pad_mode, resize_mode, working_dtype
+from monai_gpu.tracing.arguments import check_dtype, fit, pad_mode, resize_mode, values_of, working_dtype
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 
@@ -117,9 +117,20 @@ def zooming_of(t: Any, inner: Any, image: Volumes, lows: list[float]) -> _Zoomin
             raise Decline(f"its zoom factors do not suit an image of size {size}")
     dtype = working_dtype(dtype, image.dtype)
     zooming = _zooming_in(image.rank, mode, padding_mode, align_corners, dtype, inner.keep_size and smallest < 1)
-    if inner.kwargs and _monai_takes(functional.zoom, "kwargs") and constant_of(zooming.padding, inner.kwargs):
-        raise Decline("padding a zoom with a constant other than 0 is not fused")
+    _check_fill(inner, zooming.padding)
     return zooming
+
+
+def _check_fill(inner: Any, padding: str) -> None:
+    if inner.kwargs and _monai_takes(functional.zoom, "kwargs") and constant_of(padding, inner.kwargs):
+        raise Decline("padding a zoom with a constant other than 0 is not fused")
+
+
+def check_zoom_padding(t: Any) -> None:
+    inner = getattr(t, "rand_zoom", getattr(t, "zoomer", t))
+    pads = inner.keep_size and np.min(inner.min_zoom if hasattr(inner, "min_zoom") else inner.zoom) < 1
+    for mode in values_of(t, "padding_mode"):
+        _check_fill(inner, pad_mode(mode) if pads else "edge")
 
 
 @lru_cache(256, typed=True)
@@ -155,6 +166,7 @@ def _zoom_extra(zooming: _Zooming, scaled: Shape, how: _Scaling, header: Record)
 
 
 @lowers(mt.Zoom, mt.Zoomd)
+@foresees(check_dtype, check_zoom_padding)
 def zoom(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "zoomer", t), []
     for image in call.images():
@@ -167,6 +179,7 @@ def zoom(t: Any, call: Call) -> None:
 
 @lowers(mt.RandZoom, needs="_do_transform _zoom")
 @lowers(mt.RandZoomd, needs="_do_transform rand_zoom._zoom")
+@foresees(check_dtype, check_zoom_padding)
 def rand_zoom(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_zoom", t), call.images()
     check_ranks(images)
@@ -206,6 +219,7 @@ def _anti_aliasing(size: Shape, shape: Shape, sigma: Any) -> Filter | None:
 
 
 @lowers(mt.Resize, mt.Resized)
+@foresees(check_dtype)
 def resize(t: Any, call: Call) -> None:
     resizer, cases = getattr(t, "resizer", t), []
     for image in call.images():

@@ -20,10 +20,11 @@ from monai.utils import SpaceKeys
 from monai_gpu.core.rows import Each, Shape, each, first, listed, shared
 from monai_gpu.core.views import View
 from monai_gpu.lowering.spatial.resampling import Resampler, resample_to, resampler, spatial_affine
+from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata, State, copy_item, meta_of
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import name_step
 
@@ -130,11 +131,11 @@ def _warn_without_channel_axis(call: Call) -> None:
 
 
 @lowers(mt.Spacing, mt.Spacingd)
+@foresees(check_uncompiled, check_warp_modes, check_dtype)
+@declines("recompute_affine is not fused", lambda s: s.recompute_affine, of="spacing_transform")
 def spacing(t: Any, call: Call) -> None:
     inner, cases, known = getattr(t, "spacing_transform", t), [], {}
     _warn_without_channel_axis(call)
-    if inner.recompute_affine:
-        raise Decline("recompute_affine is not fused")
     for image, metadata in _located(call, assumed := _lack_affines(call)):
         how, affines, grids = _resampler(t, inner.sp_resample, image), metadata.apply_moves(), Each()
         options = (
@@ -192,6 +193,7 @@ def _monai_updates_meta_dicts() -> bool:
 
 
 @lowers(mt.SpatialResample, mt.SpatialResampled)
+@foresees(check_uncompiled, check_warp_modes, check_dtype)
 def spatial_resample(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "sp_transform", t), []
     for image, metadata in _located(call):
@@ -215,6 +217,7 @@ def _given_affine(given: Any, source: np.ndarray) -> np.ndarray:
 
 
 @lowers(mt.ResampleToMatchd)
+@foresees(check_uncompiled, check_warp_modes, check_dtype)
 def resample_to_match(t: Any, call: Call) -> None:
     other, images = call.get(t.key_dst), _located(call)
     if type(other) is not Volumes or not other.metadata or any(image.rank != other.rank for image, _ in images):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import monai.transforms as mt
 import numpy as np
 import torch
-from monai import config
 from monai.utils import TraceKeys
 from torch.nn.functional import grid_sample
 
@@ -17,11 +16,19 @@ from monai_gpu.core.ops import Apply, Filter, Padding, Warp, arithmetic_dtype
 from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distinct, each, identity, shared, take
 from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled, rotation
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import fit, warp_mode, warp_padding, working_dtype
+from monai_gpu.tracing.arguments import (
+    check_dtype,
+    check_uncompiled,
+    check_warp_modes,
+    fit,
+    warp_mode,
+    warp_padding,
+    working_dtype,
+)
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.grids import monai_shrinks_aligned_warps
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache
 
@@ -110,6 +117,7 @@ def rotate(image: Volumes, shape: Any, matrix: np.ndarray, sampling: Sampling, h
 
 
 @lowers(mt.RandRotate, mt.RandRotated, needs="_do_transform")
+@foresees(check_warp_modes, check_dtype)
 def rand_rotate(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "rand_rotate", t), []
     for image in call.images():
@@ -169,8 +177,7 @@ def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: np.nd
 
 
 def _affine_modes(t: mt.RandAffine, image: Volumes, mode: Any, padding_mode: Any) -> Sampling:
-    if config.USE_COMPILED:
-        raise Decline("MONAI's compiled resampler is in use")
+    check_uncompiled()
     if len(t.rand_affine_grid.rotate_range) > 3:
         raise Decline("it has more than three rotation ranges")
     mode, padding_mode = t.mode if mode is None else mode, t.padding_mode if padding_mode is None else padding_mode
@@ -228,6 +235,7 @@ def _resized(shape: Any, size: Any, count: int) -> np.ndarray:
 
 
 @lowers(mt.RandAffine, needs="_do_transform")
+@foresees(check_uncompiled, check_warp_modes)
 def rand_affine(t: Any, call: Call) -> None:
     (image,), header = call.images(), call.header(t)
     sampling, parameters = _affine_modes(t, image, None, None), _parameters(t.rand_affine_grid)
@@ -247,6 +255,7 @@ def rand_affine(t: Any, call: Call) -> None:
 
 
 @lowers(mt.RandAffined, needs="_do_transform")
+@foresees(check_uncompiled, check_warp_modes)
 def rand_affine_d(t: Any, call: Call) -> None:
     inner, images = t.rand_affine, call.images()
     samplings = [_affine_modes(inner, image, t.mode[image.slot], t.padding_mode[image.slot]) for image in images]

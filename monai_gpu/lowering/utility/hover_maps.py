@@ -12,12 +12,13 @@ import torch
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import each
 from monai_gpu.lowering.utility.items import array_items
-from monai_gpu.tracing.arguments import working_dtype
+from monai_gpu.tracing.arguments import check_dtype, working_dtype
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers
 
 
 @lowers(mt.ComputeHoVerMaps, mt.ComputeHoVerMapsd)
+@foresees(check_dtype)
 def hover_maps(t: Any, call: Call) -> None:
     dtype, items = working_dtype(getattr(t, "transform", t).dtype, torch.float64), array_items(call)
     for _, _, mask in items:

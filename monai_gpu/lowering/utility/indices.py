@@ -16,7 +16,7 @@ from monai_gpu.core.searches import select
 from monai_gpu.lowering.intensity.masking import as_compared_with
 from monai_gpu.tracing import locations
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 
@@ -37,8 +37,6 @@ class _Search:
             require_even(one)
         if any(one.dtype is torch.bfloat16 or one.dtype.is_complex for one in columns):
             raise Decline("NumPy cannot compare its label or image")
-        if self.converter.output_shape is not None:
-            raise Decline("output_shape is not fused")
         self.image: Volumes | None = images[0] if images else None
         self.threshold = 0.0
         if self.image:
@@ -78,6 +76,7 @@ def _with_metadata(source: Volumes, rows: Sequence[np.ndarray]) -> Each:
 
 
 @lowers(mt.FgBgToIndices, mt.FgBgToIndicesd)
+@declines("output_shape is not fused", lambda s: s.output_shape is not None, of="converter")
 def fg_bg_to_indices(t: Any, call: Call) -> None:
     search = _Search(t, call)
     for key, label in search.labels:
@@ -96,6 +95,7 @@ def fg_bg_to_indices(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ClassesToIndices, mt.ClassesToIndicesd)
+@declines("output_shape is not fused", lambda s: s.output_shape is not None, of="converter")
 def classes_to_indices(t: Any, call: Call) -> None:
     search = _Search(t, call)
     count, limit = search.converter.num_classes, search.converter.max_samples_per_class

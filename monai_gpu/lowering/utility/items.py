@@ -22,7 +22,7 @@ from monai_gpu.tracing.erased import name_with
 from monai_gpu.tracing.functions.purity import is_plain
 from monai_gpu.tracing.history import Later, fill, push, record
 from monai_gpu.tracing.reading import Uneven, trace
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import later_histories
 
@@ -180,10 +180,13 @@ def array_items(call: Call) -> list[tuple[int, Any, Volumes]]:
 
 
 @lowers(mt.ToDevice, mt.ToDeviced)
+@declines(
+    "it has no device, or options other than dtype and non_blocking",
+    lambda s: s.device is None or s.kwargs.keys() - {"non_blocking", "dtype"},
+    of="converter",
+)
 def to_device(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
-    if converter.kwargs.keys() - {"non_blocking", "dtype"} or converter.device is None:
-        raise Decline(f"device={converter.device} with {converter.kwargs} is not fused")
     for volumes in tensor_items(call):
         volumes.to(call.context.device(converter.device), converter.kwargs.get("dtype"))
 
@@ -236,10 +239,11 @@ def delete_items(t: Any, call: Call) -> None:
 
 
 @lowers(mt.SqueezeDim, mt.SqueezeDimd)
+@declines("it has no dim", lambda s: s.dim is None, of="converter")
 def squeeze_dim(t: Any, call: Call) -> None:
     converter, items = getattr(t, "converter", t), call.items()
-    if converter.dim is None or not all(type(item) is Volumes for _, _, item in items):
-        raise Decline("it has no dim, or an item is no array")
+    if not all(type(item) is Volumes for _, _, item in items):
+        raise Decline("an item is no array")
     columns = [call.tensors(*item, call.context.follows) for item in items]
     for volumes in columns:
         require_even(volumes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -18,7 +18,7 @@ from monai_gpu.lowering.intensity.masking import as_compared_with, as_value_of
 from monai_gpu.lowering.utility.items import array_items, kept_as_they_are, tensor_items
 from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 _SPARE = -float.fromhex("0x1.a5a5a4p126")  # no label, and exact in float32
@@ -75,12 +75,19 @@ def _renumber(pairs: dict[float, float], dtype: torch.dtype, label: torch.Tensor
     return result
 
 
+def _are_whole(labels: Iterable[Any], limit: int) -> bool:
+    return all(isinstance(one, Integral) and abs(int(one)) < limit for one in labels)
+
+
 @lowers(mt.LabelToMask, mt.LabelToMaskd)
+@declines(
+    "its select_labels are no small whole numbers",
+    lambda s: not (len(s.select_labels) and _are_whole(s.select_labels, 256)),
+    of="converter",
+)
 def label_to_mask(t: Any, call: Call) -> None:
     s, labels = getattr(t, "converter", t), call.images()
     wanted = list(s.select_labels)
-    if not (wanted and all(isinstance(one, Integral) and abs(int(one)) < 256 for one in wanted)):
-        raise Decline("its select_labels are no small whole numbers")
     if any((count := label.channels[0]) > 1 and not -count <= min(wanted) <= max(wanted) < count for label in labels):
         raise Decline("it selects a channel that the label lacks")
     for label in labels:
@@ -128,11 +135,12 @@ def _tumour_regions(enhancing: int, squeezes: bool, label: torch.Tensor) -> torc
 
 
 @lowers(mt.LabelFilter, mt.LabelFilterd)
+@declines(
+    "its applied_labels are no whole numbers", lambda s: not _are_whole(s.applied_labels, 1 << 24), of="converter"
+)
 def label_filter(t: Any, call: Call) -> None:
     wanted = getattr(t, "converter", t).applied_labels
     tensor_items(call)
-    if not all(isinstance(one, Integral) and abs(int(one)) < 1 << 24 for one in wanted):
-        raise Decline("its applied_labels are no whole numbers")
     kept = sorted({*map(int, wanted)} - {0})  # 0 stays 0 anyway
     for label in call.images():
         own = label.make_exact()
