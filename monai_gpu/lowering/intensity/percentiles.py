@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -27,11 +27,18 @@ _MOST_FOR_TORCH = 1_000_000  # MONAI hands more voxels to NumPy, which rounds ot
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
+@cache
+def _torch_ranks_in_float64() -> bool:
+    """Some versions of torch's `quantile` round a rank to the dtype of the voxels."""
+    return bool(torch.arange(-5, 996, dtype=torch.float32, device="cpu").quantile(0.005) != 0)
+
+
 def percentiles(voxels: torch.Tensor, wanted: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
     """MONAI's `percentile` of each of `wanted`, for `voxels` that may be stored narrower than their `dtype`."""
     last, in_torch = voxels.numel() - 1, voxels.numel() <= _MOST_FOR_TORCH
     real = np.float32 if in_torch and dtype is torch.float32 else np.float64
-    ranks = [float(real(one / 100) * real(last)) for one in wanted]
+    product = np.float64 if _torch_ranks_in_float64() else real
+    ranks = [float(product(real(one / 100)) * product(last)) for one in wanted]
     if voxels.dtype not in (*_INTEGERS, torch.float32, torch.float64):
         voxels = voxels.to(dtype)
     pairs = ranked_pairs(voxels, [(math.floor(rank), math.ceil(rank)) for rank in ranks]).to(dtype)
