@@ -55,7 +55,7 @@ def test_it_follows_waiting_ops_and_later_ones_follow_it():
 
 def test_a_vote_names_the_classes_that_it_expects():
     vote = BatchCompose([mt.VoteEnsembled(["a", "b"], "a", num_classes=2)])
-    with pytest.raises(RuntimeError, match="labels of key 'a' to be 0 to 1"):
+    with pytest.raises(RuntimeError, match="labels to be 0 to 1, in key 'a'"):
         vote([{"a": torch.full((1, 3, 3), 2.0), "b": torch.zeros(1, 3, 3)}])
 
 
