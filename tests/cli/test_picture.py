@@ -50,7 +50,7 @@ def test_a_region_inside_another_stays_visible():
     assert [box_of(draw(masks), label_colour(value))[2] for value in (1, 2)] == [TILE // 4, TILE // 2]
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [np.nan, 0.0, 5.0])
 def test_an_image_without_contrast_is_black(value):
     picture = render([[Column("", np.full((1, 4, 4), value), None, (1, 1))]], "")
