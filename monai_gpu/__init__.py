@@ -5,8 +5,7 @@ from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.batch.single.compose import Compose
 from monai_gpu.checks import check
 from monai_gpu.data.continuous import ContinuousDataLoader
-from monai_gpu.data.dataloader import DataLoader
-from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.data.dataloader import DataLoader, ThreadDataLoader
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer
 from monai_gpu.inferers.splitting import split_postprocessing
 from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict
@@ -26,7 +25,7 @@ from monai_gpu.transforms.mixing import (
 from monai_gpu.transforms.rotate_flip import RandRotateFlip, RandRotateFlipD, RandRotateFlipd, RandRotateFlipDict
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropD, RandValidCropd, RandValidCropDict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchCompose",

@@ -8,7 +8,6 @@ from typing import Any
 import monai.transforms as mt
 from monai import config
 
-from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.order import Order
 from monai_gpu.batch.steps import CONTAINERS, Step, bind, is_plain, walk
@@ -22,19 +21,18 @@ class Chain:
         mixes: whether a step needs the whole batch.
         is_random: whether a step draws.
         keys: all that its steps name.
-        global_draws: set if it runs beside a training loop.
         headers: for `Context`.
         reported: what was warned of.
     """
 
-    def __init__(self, compose: mt.Compose, global_draws: GlobalDraws | None = None) -> None:
+    def __init__(self, compose: mt.Compose) -> None:
         check_limits(compose)
         root = bind(compose)
         self.compose, self.mixes, self._members = compose, root.mixes, members(compose)
         self.steps: Sequence[Step] = (root.children or ()) if is_plain(compose) else [root]
         transforms = [step.transform for _, step in walk(self.steps)]
         self.is_random = any(isinstance(one, mt.Randomizable) and not is_plain(one) for one in transforms)
-        self.order, self.global_draws = Order(self.steps, bool(global_draws)), global_draws
+        self.order = Order(self.steps)
         self.headers: dict[int, tuple[Any, Record]] = {}
         self.reported: set[str] = set()
 

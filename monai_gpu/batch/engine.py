@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -85,9 +83,7 @@ class Engine:
         """
         context, lazy = self.context, self.options.lazy or chain.compose.lazy
         context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
-        fallbacks, own = self.tracer.fallbacks, chain.global_draws
-        fallbacks.lazy = lazy
-        context.generators_for = partial(own.around, reported=fallbacks.reported) if own else nullcontext
+        self.tracer.fallbacks.lazy = lazy
         first, later = stages(chain.steps) if chain.mixes else (chain.steps, ())
         self._trace_each(chain, first, samples, before)
         for stage in later:
@@ -145,7 +141,7 @@ class Engine:
         traced, fallbacks = self.traced, self.tracer.fallbacks
         traced.groups = fallbacks.on_device([part for group in traced.groups for part in unnest(group, 2, (list,))])
         if collate_fn not in (None, list_data_collate):
-            return fallbacks.on_batch("collate_fn", collate_fn, collate_fn, self._samples(), read_back=False)
+            return self.on_batch(collate_fn, self._samples())
         _check_lists(traced.groups, self.tracer.describe)
         groups = [group for group in traced.groups if not (is_empty(group) and len(group.paths[0]) == 1)]
         if not groups:
@@ -164,6 +160,11 @@ class Engine:
         self.collator.flush()
         is_tuple = like is not None or (type(groups[0].data) is Each and isinstance(groups[0].data[0], tuple))
         return beside_images(batch) if is_tuple else batch
+
+    @stop_iteration_is_an_error
+    def on_batch(self, collate_fn: Callable[..., Any], samples: list[Any]) -> Any:
+        """`collate_fn(samples)`, which may have been written for samples on the host."""
+        return self.tracer.fallbacks.on_batch("collate_fn", collate_fn, samples)
 
     def _samples(self) -> list[Any]:
         """The finished samples, or where a step made patches of one, their list."""

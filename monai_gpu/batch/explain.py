@@ -26,7 +26,7 @@ from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
-from monai_gpu.utils.generators import global_states, globals_at
+from monai_gpu.utils.generators import generators_kept
 
 _LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 
@@ -44,7 +44,7 @@ def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Optio
             transform.prob = 1.0
     report, samples = _Report(options.backend), read()
     try:
-        with globals_at(global_states()):  # a user's function may draw from these
+        with generators_kept(chain):  # a user's function may draw from any of them
             _run(bound, samples, options, report)
             for _ in _every_branch(transforms):
                 _look_for_blended_labels(bound, read(), options, report)

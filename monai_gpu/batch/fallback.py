@@ -28,7 +28,6 @@ from monai_gpu.utils.default_device import users_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.nested import leaves, map_leaves
 from monai_gpu.utils.precision import full_precision
-from monai_gpu.utils.streams import on_default_stream
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
 _PLACE_DATA = (mt.ToDevice, mt.ToDeviced, mt.EnsureType, mt.EnsureTyped, mt.ToTensor, mt.ToTensord, mt.Invertd)
@@ -62,14 +61,12 @@ class Fallbacks:
                 f"{name_step(transform)} would run one sample at a time, because {reason}. Move it before the copy "
                 "to the device, replace it, or pass strict=False."
             )
-        call = partial(on_default_stream, partial(self._call, transform, unpack))
-        return self.run(call, group, f"{name_step(transform)} needs it")
+        return self.run(partial(self._call, transform, unpack), group, f"{name_step(transform)} needs it")
 
-    def on_batch(self, name: str, step: Any, call: Callable[[Any], Any], batch: Any, read_back: bool = True) -> Any:
-        """`call` the user's `step` with a whole batch. Without `read_back`, its result goes straight to the loop."""
+    def on_batch(self, name: str, call: Callable[[Any], Any], batch: Any) -> Any:
+        """`call` the user's code, which has this `name`, with a whole batch."""
         self.ran = True
-        with self.context.generators_for(step):
-            return on_default_stream(partial(self._anywhere, name, call), batch, read_back)
+        return self._anywhere(name, call, batch)
 
     def send_back(self, group: Group) -> Group:
         """Have what a step left on the host go back to the device for the next pass."""
@@ -141,7 +138,7 @@ class Fallbacks:
             return apply_pending_transforms(data, None, dict(overrides)) if overrides else data
 
         # MONAI's own steps fail under a default device.
-        with full_precision() if given is None else users_default_device(), self.context.generators_for(transform):
+        with full_precision() if given is None else users_default_device():
             name, start = name_step(transform), time.perf_counter()
             data = self._anywhere(name, call, data, isinstance(transform, _PLACE_DATA))
             self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start

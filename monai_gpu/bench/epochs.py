@@ -18,7 +18,7 @@ from monai_gpu.bench import workloads
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import milliseconds, ratio, take_turns, tracking
 from monai_gpu.bench.workloads import KEYS, Workload
-from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 
 _CASES = 12

@@ -29,8 +29,8 @@ from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import CPU, take_turns
 from monai_gpu.bench.workloads import KEYS, MODES, Workload, flips, pair
 from monai_gpu.core.searches import Masks
+from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.data.device import streams
-from monai_gpu.data.loader import ThreadDataLoader
 from monai_gpu.tracing import device_locations
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd

@@ -21,7 +21,7 @@ from monai_gpu.bench.peers import is_usable
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import take_turns, using_threads
 from monai_gpu.bench.workloads import KEYS, MODES, pair
-from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 from monai_gpu.transforms.input_size import rotation_input_size
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd

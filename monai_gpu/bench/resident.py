@@ -19,7 +19,7 @@ import torch
 
 from monai_gpu.bench.timing import milliseconds
 from monai_gpu.data.continuous import ContinuousDataLoader
-from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 from monai_gpu.utils.devices import DeviceLike, resolve_device
 

@@ -21,7 +21,7 @@ from monai_gpu.bench import machine, workloads
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import CPU, tracking
 from monai_gpu.bench.workloads import KEYS
-from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 from monai_gpu.utils.devices import synchronize
 

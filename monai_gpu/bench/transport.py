@@ -15,7 +15,7 @@ import nibabel as nib
 import numpy as np
 from monai.transforms import Compose, LoadImaged, RandFlipd, RandSpatialCropd
 
-from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 
 KEYS = ("image", "label")

@@ -16,7 +16,7 @@ import torch
 from monai.data import Dataset
 from torch import Tensor
 
-from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 
 NO_STREAMS = " (threads only: this device has no streams)"

@@ -8,7 +8,7 @@ import logging
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,6 @@ from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, comp
 from monai_gpu.checks.errors import ChainError
 from monai_gpu.checks.report import Line, Report
 from monai_gpu.checks.trials import Trial
-from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
@@ -56,7 +55,6 @@ _ZEROS = (
     "Compared with nonzero=False. Where a resampling blends values of both signs, rounding decides whether the result "
     "is 0,\nand so whether NormalizeIntensity skips that voxel."
 )
-_IS_OLD_LOADER = hasattr(DataLoader, "_split")
 
 
 def report_parity(report: Report, trial: Trial) -> None:
@@ -66,7 +64,6 @@ def report_parity(report: Report, trial: Trial) -> None:
     trial = trial.having(in_order=True, lazy=False, track_meta=None)
     if trial.options["use_thread_workers"]:  # MONAI's threads share one stream, in any order
         trial = trial.having(num_workers=0)
-    trial = trial.having(num_workers=min(trial.workers, 1)) if _IS_OLD_LOADER else trial
     # MONAI has no `device_transform`, and so no seeds for one.
     exact = _Comparison(trial, same_seeds=trial.device_transform is not None).changed(without_mixing, _without_field)
     _report_values(report, "values", exact)
@@ -105,7 +102,7 @@ class _Comparison:
         """The worst difference for each entry of a batch. Raises `ChainError` if stock MONAI fails."""
         if not (want := self._stock_batches()):
             raise ChainError("there is no batch to check: the dataset is empty")
-        with self.trial.copied(self._edit, arrays=True) as ours, ours.isolated(), self._old_seeding_off():
+        with self.trial.copied(self._edit, arrays=True) as ours, ours.isolated():
             ours = self._starting_with(ours, [])
             with ours.ours(ours.tasks(len(ours.batches))) as loader:
                 got = self._read(ours, loader, [])
@@ -114,10 +111,6 @@ class _Comparison:
         found = [replace(one, path=one.path[1:]) for one in compare(got, want, tied)]
         ranked = sorted(found, key=lambda one: (one.problem is not None, one.largest))
         return sorted({one.name: one for one in ranked}.values(), key=lambda one: one.name)
-
-    def _old_seeding_off(self) -> AbstractContextManager[Any]:
-        is_needed = _IS_OLD_LOADER and self.same_seeds
-        return mock.patch("monai_gpu.data.datasets.seeding.Seeder.seed") if is_needed else nullcontext()
 
     def _edit(self, original: Any) -> Any:
         chain = original

@@ -30,7 +30,7 @@ from monai_gpu.cli.inputs import open_cases
 from monai_gpu.cli.options import add_scan_options, make_folder, path, save_picture, whole_number
 from monai_gpu.cli.picture import render
 from monai_gpu.cli.recipe import Recipe
-from monai_gpu.data.loader import ThreadDataLoader
+from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.utils.devices import resolve_device, synchronize
 from monai_gpu.utils.errors import InputError
 

@@ -5,37 +5,50 @@ from __future__ import annotations
 import itertools
 import math
 import time
-import weakref
-from numbers import Integral
+from functools import partial
 from typing import Any
 
 import torch
 from monai.data import get_track_meta, list_data_collate
 from torch.utils.data import IterableDataset
 
-from monai_gpu.batch.engine import Options
-from monai_gpu.data.datasets.repeatable import check_split
-from monai_gpu.data.datasets.seeding import draw_epoch_seed
+from monai_gpu.data.background import Background, Pace
+from monai_gpu.data.datasets.cutting import cut_chains
+from monai_gpu.data.datasets.marks import restore
+from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.repeatable import check_cut
+from monai_gpu.data.datasets.seeding import Seeds, draw_seed
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.datasets.sources import Calls, Stream, as_dataset, indices_of
-from monai_gpu.data.datasets.split import SplitDataset
 from monai_gpu.data.device.batch_maker import BatchMaker
-from monai_gpu.data.device.streams import SideStreams
-from monai_gpu.data.device.tail import DeviceTransform, cuts_for, tails_for
-from monai_gpu.data.epoch import Epoch, Pipeline, TaskFeed
-from monai_gpu.data.progress import Progress
+from monai_gpu.data.epoch import Epoch, Progress
+from monai_gpu.data.loader import Lifetime, Loader, with_options
 from monai_gpu.data.resident.packing import PackingReader, Placement
 from monai_gpu.data.resident.pool import Pool
-from monai_gpu.data.resident.refill import GRACE, POLL, Draws, Refill
+from monai_gpu.data.resident.refill import POLL, Draws, Refill
 from monai_gpu.data.stats import PoolStats
-from monai_gpu.data.wiring import Loader, check_timeout, start_producer, start_workers
+from monai_gpu.data.team import Team
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.threads import InitFn, Workers
-from monai_gpu.utils import transfer
-from monai_gpu.utils.devices import DeviceLike, parse_device
+from monai_gpu.data.workers.dealing import Begin, Dealer, InitFn
 
 
-class ContinuousDataLoader(Loader["_Session"]):
+class _Lifetime(Lifetime):
+    """It keeps the "pool" and its "refill".
+
+    Attributes:
+        made_from: what the pool's samples were.
+        adapted: the source, and the dataset that was made of it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stats: PoolStats = PoolStats()
+        self.made_from: Snapshot | None = None
+        self.adapted: tuple[Any, Any] | None = None
+
+
+@with_options
+class ContinuousDataLoader(Loader[_Lifetime]):
     """Draws batches from a pool of samples on the device, which workers refill in the background.
 
     For sources that are slower than training, such as simulators and huge archives. Each sample is copied to the device
@@ -59,7 +72,7 @@ class ContinuousDataLoader(Loader["_Session"]):
         progress: show a bar while the pool first fills.
         buffer_size: how many finished batches may wait for the loop, besides the one being made.
         timeout: raise if the workers produce nothing for this many seconds. 0 waits for ever.
-        collate_fn: as in `ThreadDataLoader`, like `worker_init_fn`, `multiprocessing_context` and `generator`.
+        collate_fn: as in `DataLoader`, like `worker_init_fn`, `multiprocessing_context` and `generator`.
         lazy: as in `BatchCompose`, like `strict`, `backend`, `track_meta` and `memory_format`.
 
     Example:
@@ -81,99 +94,79 @@ class ContinuousDataLoader(Loader["_Session"]):
         max_uses: int | None = None,
         *,
         num_workers: int = 0,
-        use_thread_workers: bool = False,
-        device: DeviceLike = None,
-        device_transform: DeviceTransform = None,
         shuffle: bool = True,
         progress: bool = True,
-        buffer_size: int = 1,
         timeout: float = 0,
         collate_fn: Collate | None = None,
         worker_init_fn: InitFn = None,
         multiprocessing_context: Any = None,
         generator: torch.Generator | None = None,
-        lazy: bool = False,
-        strict: bool = False,
-        backend: str | None = None,
-        track_meta: bool | None = None,
-        memory_format: torch.memory_format | None = None,
+        **options: Any,
     ) -> None:
+        self._take_options(options)
+        if options:
+            raise TypeError(f"ContinuousDataLoader takes no argument {next(iter(options))!r}.")
         self.dataset, self.batch_size, self.steps_per_epoch = dataset, batch_size, steps_per_epoch
         self.min_data_size, self.max_data_size, self.max_uses = min_data_size, max_data_size, max_uses
-        self.num_workers, self.use_thread_workers, self.timeout = num_workers, use_thread_workers, timeout
-        self.device, self.device_transform, self.collate_fn = device, device_transform, collate_fn or list_data_collate
-        self.shuffle, self.progress, self.buffer_size, self.generator = shuffle, progress, buffer_size, generator
+        self.num_workers, self.timeout, self.collate_fn = num_workers, timeout, collate_fn or list_data_collate
+        self.shuffle, self.progress, self.generator = shuffle, progress, generator
         if isinstance(multiprocessing_context, str):
             multiprocessing_context = torch.multiprocessing.get_context(multiprocessing_context)
         self.worker_init_fn, self.multiprocessing_context = worker_init_fn, multiprocessing_context
-        self._options = Options(lazy, strict, backend, track_meta, memory_format)
-        self._renew()
-        self._split()
+        self._plan().check_limits()
 
     def _renew(self) -> None:
-        self._session = _Session()
-        weakref.finalize(self, self._session.close).atexit = False  # the threads have handlers of their own for that
+        self._lifetime = _Lifetime()
 
     @property
     def stats(self) -> PoolStats:
         """How long the loop waited in the current or last epoch, and how often samples are reused. It prints."""
-        return self._session.stats
+        return self._lifetime.stats
 
     def __len__(self) -> int:
         return self.steps_per_epoch
 
     def __iter__(self) -> Epoch:
-        started, session, split = time.perf_counter(), self._session, self._split()
-        session.end_epoch()
-        steps = [] if self.device_transform is None and not split.cuts else self.device_transform
-        tails, stats = tails_for(split, steps, self.device), PoolStats()
+        started, lifetime, plan = time.perf_counter(), self._lifetime, self._plan()
+        for epoch in list(lifetime.epochs):
+            epoch.close()
+        stats, streams = PoolStats(), lifetime.streams
         maker = BatchMaker(
-            split.dataset, tails, bool(split.cuts), self.collate_fn, self._options, self.device, False, session.streams,
-            session.reported, stats,
-        )  # fmt: skip
-        seed = draw_epoch_seed(self.generator)
-        session.stats = stats
-        pool = self._fill(split, [Placement.of(tail) for tail in tails], tails[0].device, seed)
+            plan, self.collate_fn, self._options(), self.device, False, streams, lifetime.reported, stats
+        )
+        seed = draw_seed(self.generator)
+        lifetime.stats = stats
+        streams.begin()
+        pool = self._fill(maker, seed)
         pool.report(stats)
+        source = _FromPool(lifetime.closing, maker, _team(plan, 1, seed), self)
+        epoch = Epoch(source, Progress(), 1, stats, streams, started, owner=self)
+        lifetime.epochs.add(epoch)
+        return epoch
 
-        slots = self.buffer_size + 1
-        feed = TaskFeed(itertools.repeat(range(self.batch_size), self.steps_per_epoch), ahead=slots + 2)
-        ending = _Ending(session, pool, feed)
-        draws = Draws(pool, stats, self.progress, ending.close)
-        pipeline = session.pipeline = Pipeline(draws, feed, ending.keep)
-        start_producer(pipeline, maker, iter(feed), seed, slots, POLL)
-        return Epoch(pipeline, Progress(), 1, stats, session.streams, started, owner=self)
-
-    def close(self) -> None:
-        """Stop the workers, and free the pool and pinned memory. Iterating again fills a new pool."""
-        self._session.close()
-        transfer.release_pinned_memory()
-
-    def _split(self) -> SplitDataset:
-        """The source, split at its boundary, once the arguments are known to fit it and each other."""
+    def _plan(self) -> Plan:
+        """The source, cut at its boundary, once the arguments are known to fit it and each other."""
         self._check_counts()
-        parse_device(self.device)
-        dataset = self._session.adapt(self.dataset)
+        if self._lifetime.adapted is None or self._lifetime.adapted[0] is not self.dataset:
+            self._lifetime.adapted = self.dataset, as_dataset(self.dataset)
+        dataset = self._lifetime.adapted[1]
         if not isinstance(dataset, Calls | IterableDataset) and len(dataset) < self.min_data_size:
             raise ValueError(
                 f"The dataset has {len(dataset)} items, but min_data_size is {self.min_data_size}. Lower it, or pass a "
                 "function if every call makes a new sample."
             )
-        check_timeout(self.timeout, self.num_workers)
-        split = SplitDataset(dataset)
-        cuts_for(split, self.device_transform)
-        split.check_limits()
-        check_split(split, "ContinuousDataLoader")
-        return split
+        cut_chains(plan := Plan(dataset, self.device_transform), None, any_dataset=False, keeps_items=True)
+        check_cut(plan, "ContinuousDataLoader")
+        return plan if plan.cut_chains else Plan(dataset, [])
 
     def _check_counts(self) -> None:
-        names = ["batch_size", "min_data_size", "max_data_size", "steps_per_epoch", "buffer_size", "num_workers"]
-        for name in names if self.max_uses is None else [*names, "max_uses"]:
-            value, least = getattr(self, name), 0 if name == "num_workers" else 1
-            if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if isinstance(self.num_workers, bool) or not hasattr(self.num_workers, "__index__") or self.num_workers < 0:
+            raise ValueError(f"num_workers must be a whole number of at least 0, not {self.num_workers!r}.")
         if not 0 <= self.timeout < math.inf:
             raise ValueError(f"timeout must be a number of seconds, or 0 for none, not {self.timeout!r}.")
+        names = ["batch_size", "min_data_size", "max_data_size", "steps_per_epoch"]
+        names += [] if self.max_uses is None else ["max_uses"]
+        self._check_options({name: getattr(self, name) for name in names}, self.timeout, self.num_workers)
         if self.min_data_size > self.max_data_size:
             raise ValueError(
                 f"min_data_size={self.min_data_size} is more than max_data_size={self.max_data_size}, so the pool "
@@ -185,84 +178,73 @@ class ContinuousDataLoader(Loader["_Session"]):
                 "many different samples. Raise min_data_size."
             )
 
-    def _fill(self, split: SplitDataset, placements: list[Placement], device: torch.device, seed: int) -> Pool:
+    def _fill(self, maker: BatchMaker, seed: int) -> Pool:
         """The pool, with its refill running. It is the last epoch's, unless what it was made from has changed."""
-        session, sizes = self._session, (self.min_data_size, self.max_data_size, self.max_uses)
-        settings = sizes, placements, device, get_track_meta()
-        snapshot = Snapshot(session.adapt(self.dataset), indices=True, settings=settings)
-        if session.made_from is None or not session.made_from.matches(snapshot):
-            session.close()
-        pool = session.pool = session.pool or Pool(*sizes)
-        session.made_from = snapshot
-        if not (pool.ended or pool.error) and (session.refill is None or session.refill.stopped):
-            indices = indices_of(split.dataset, self.shuffle, seed, pool.produced)
-            session.refill = Refill(pool, self._start_workers(split), session.streams, device)
-            try:
-                session.refill.start(seed, indices, placements, self.timeout)
-            except BaseException:
-                session.refill.stop(0)
-                raise
+        lifetime, plan, sizes = self._lifetime, maker.plan, (self.min_data_size, self.max_data_size, self.max_uses)
+        settings = sizes, list(map(Placement.of, plan.cut_chains)), maker.target, get_track_meta()
+        heads = [step for chain in plan.by_compose.values() for step in chain.steps[: chain.start]]
+        snapshot = Snapshot(plan.dataset, indices=True, settings=settings, objects=heads)
+        if lifetime.made_from is None or not lifetime.made_from.matches(snapshot):
+            lifetime.close()
+        lifetime.made_from = snapshot
+        pool: Pool = lifetime.closing.setdefault("pool", Pool(*sizes))
+        refill = lifetime.closing.get("refill")
+        if not (pool.ended or pool.error) and (refill is None or refill.stopping.is_set()):
+            assert maker.target is not None
+            lifetime.keep(
+                "refill", refill := Refill(pool, self._hired(plan, seed).begin(), lifetime.streams, maker.target)
+            )
+            refill.start(indices_of(plan.dataset, self.shuffle, Seeds.of(seed).own, pool.produced), self.timeout)
         return pool
 
-    def _start_workers(self, split: SplitDataset) -> Workers:
-        count, source = self.num_workers, self._session.adapt(self.dataset)
-        threads = self.use_thread_workers or isinstance(source, Stream)
-        if isinstance(source, Stream) and not self.timeout:
-            count = 0
-        elif threads and isinstance(source, IterableDataset):
-            count = min(count, 1)  # threads cannot be told apart to shard it
-        init_fn, context = self.worker_init_fn, self.multiprocessing_context
-        return start_workers(PackingReader, split, count, threads, init_fn, context)
+    def _hired(self, plan: Plan, seed: int) -> Team:
+        count, in_threads = self.num_workers, self.use_thread_workers or isinstance(plan.dataset, Stream)
+        is_one = not count or (in_threads and isinstance(plan.dataset, IterableDataset))  # threads cannot shard it
+        team = _team(plan, 1 if is_one else count, seed)
+        kind, init_fn = "thread" if in_threads or not count else "process", self.worker_init_fn if count else None
+        team.hire(PackingReader, kind, init_fn, self.multiprocessing_context)
+        return team
 
 
-class _Session:
-    """What the loader keeps between epochs. Nothing that runs refers to the loader, so dropping it stops them all."""
-
-    def __init__(self) -> None:
-        self.stats = PoolStats()
-        self.streams = SideStreams()
-        self.reported: set[str] = set()
-        self.pool: Pool | None = None
-        self.made_from: Snapshot | None = None
-        self.refill: Refill | None = None
-        self.pipeline: Pipeline | None = None
-        self._adapted: tuple[Any, Any] | None = None
-
-    def adapt(self, source: Any) -> Any:
-        """``source`` as a dataset, and always the same one."""
-        if self._adapted is None or self._adapted[0] is not source:
-            self._adapted = source, as_dataset(source)
-        return self._adapted[1]
-
-    def end_epoch(self) -> None:
-        pipeline, self.pipeline = self.pipeline, None
-        if pipeline is not None:
-            pipeline.stop()
-
-    def pause(self, grace: float = GRACE) -> None:
-        if self.refill is not None:
-            self.refill.stop(grace)
-
-    def close(self) -> None:
-        self.end_epoch()
-        self.pause()
-        if self.pool is not None:
-            self.pool.clear()
-        self.pool = self.made_from = self.refill = None
+def _team(plan: Plan, size: int, seed: int) -> Team:
+    team = Team(plan, size, seed, owns_globals=False)
+    team.reseed(Seeds.of(seed), {})
+    return team
 
 
-class _Ending:
-    """What the end of an epoch does to the workers: a whole epoch leaves them running, and any other stops them."""
+class _FromPool:
+    """One epoch's draws. A whole epoch leaves the workers running, and any other stops them."""
 
-    def __init__(self, session: _Session, pool: Pool, feed: TaskFeed) -> None:
-        self._session, self._pool, self._feed = session, pool, feed
-        self._failed = True
+    def __init__(self, kept: dict[str, Any], maker: BatchMaker, team: Team, loader: ContinuousDataLoader) -> None:
+        self._pool, self._plan, stats = kept["pool"], maker.plan, loader.stats
+        draws = Draws(self._pool, stats, loader.progress, partial(_pause, kept))
+        draws.begin(Begin(Seeds.of(team.seed).own, None, {}))
+        tasks = itertools.repeat(range(loader.batch_size), loader.steps_per_epoch)
+        pace = Pace(loader.buffer_size + 1, loader.buffer_size + 1, POLL)
+        self._background = Background(draws, Dealer(draws, tasks), maker, team.tails, pace)
 
-    def keep(self, workers: Workers) -> bool:
-        self._failed = False
-        return self._feed.done
+    @property
+    def is_over(self) -> bool:
+        return self._background.is_over
 
-    def close(self, grace: float) -> None:
-        self._session.pause(grace)
-        if self._failed:  # after a `break`, an error that the loop has not seen waits for the next epoch
+    def take(self) -> tuple[Any, int]:
+        response, rest = self._background.take()
+        batch, marks = rest()
+        restore({name: value for name, value in marks.items() if ":" in name}, self._plan.stateful)
+        if self.is_over:
+            self._background.stop(keeps_workers=True)
+        self._background.refill()
+        return batch, response.number
+
+    def stop(self, error: BaseException | None = None) -> None:
+        self._background.stop(error)
+        if error is not None:  # after a `break`, an error that the loop has not seen waits for the next epoch
             self._pool.error = None
+
+    def drop(self) -> None:
+        self._background.stop()
+
+
+def _pause(kept: dict[str, Any], grace: float) -> None:
+    if "refill" in kept:
+        kept["refill"].stop(grace=grace)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import monai.data as md
@@ -18,19 +19,23 @@ from monai.utils import ensure_tuple
 
 from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
-from monai_gpu.batch.global_draws import GlobalDraws
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.order import holds_foreign_code
-from monai_gpu.batch.steps import Mixing, bind, is_plain, walk
-from monai_gpu.data.datasets.endings import can_finish_a_part
-from monai_gpu.data.datasets.members import cached_steps, holds_in_memory
-from monai_gpu.data.datasets.seeding import draws, transforms_in
+from monai_gpu.batch.steps import Mixing, bind, is_plain
+from monai_gpu.data.datasets.cuts import DatasetChain
+from monai_gpu.data.datasets.cutting import Bound, Use
+from monai_gpu.data.datasets.known import draws, is_transform, leaves_of
+from monai_gpu.data.datasets.members import head_of, holds_in_memory
+from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.lowering.utility.lambdas import variables_of
 from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.tracing.registry import has_users_lowering, kind_of
+from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, kind_of
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.generators import generators_kept, is_generator
+from monai_gpu.utils.nested import leaves
+from monai_gpu.utils.objects import CACHES
 
 _READING = (mt.LoadImage, mt.LoadImaged, mt.EnsureChannelFirst, mt.EnsureChannelFirstd)
 CROPS = (
@@ -53,74 +58,115 @@ _POINTS = tuple(
     for form in ("", "d")
 )
 _TRIED_SIZE = 16
+_WORTH_A_BATCH = 16  # steps on small images, in a whole batch, that take MONAI as long as a batch takes us at least
+_SMALL = 1 << 15  # voxels for which a step costs MONAI about as much as its Python does
+
+
+class Trials:
+    """Remembers why steps would fall back. Many chains of equal steps cost a trial for each kind."""
+
+    def __init__(self) -> None:
+        self._by_settings: dict[Any, str | None] = {}
+        self._by_step: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
+    def __call__(self, step: Any) -> str | None:
+        if not is_transform(step) or type(step).__hash__ is not object.__hash__:
+            return why_it_falls_back(step)
+        if step not in self._by_step:
+            if (key := _settings_of(step)) not in self._by_settings:
+                self._by_settings[key] = why_it_falls_back(step)
+            self._by_step[step] = self._by_settings[key]
+        return self._by_step[step]
+
+
+def _settings_of(value: Any, depth: int = 6) -> Any:
+    """What is equal only for steps that have equal settings."""
+    if depth and is_transform(value):
+        attributes = vars(value).items()
+        return type(value), *((name, _settings_of(one, depth - 1)) for name, one in attributes if name not in CACHES)
+    if depth and type(value) in (list, tuple):
+        return type(value), *(_settings_of(one, depth - 1) for one in value)
+    if isinstance(value, str | int | float | type | torch.dtype | None):
+        return type(value), value
+    return None if is_generator(value) else object()
 
 
 @dataclass
 class Placer:
-    """Gives the number of steps that stay with the dataset and the reason, or None if all do.
+    """Gives the number of steps that stay with the dataset and the reason, or None if the chain is left whole.
 
     Attributes:
         keeps_items: whether `device_cache` is on, so that no draw may come before the boundary.
         skips_workers: whether the loader can do without workers for items that are in memory.
         lazy: the loader's option.
-        tried: by identity, steps with why they would fall back. It lasts from epoch to epoch.
+        always: whether an option needs a boundary, even if that gains no time.
+        collates: whether it gains to collate such items after the boundary, if no step is left.
+        batch_size: given where the batch would be made on the host and without workers, which few steps do not repay.
+        moves_any_step: whether steps that use a global generator may come after the boundary.
     """
 
+    trials: Trials
     keeps_items: bool
     skips_workers: bool
     lazy: bool
-    tried: dict[int, tuple[Any, str | None]] = field(default_factory=dict)
+    always: bool
+    collates: bool
+    batch_size: int | None
+    moves_any_step: bool = False
 
-    def __call__(self, dataset: Any, chain: mt.Compose, is_part: bool) -> tuple[int, str] | None:
-        steps, cached = chain.transforms, cached_steps(dataset)
+    def __call__(self, chain: DatasetChain, use: Use, least: Bound) -> Bound | None:
+        steps, cached, compose = chain.steps, chain.cached, chain.compose
         latest, needs_it = self._latest(steps)
-        bounds = [(cached, "the steps before it are cached")] if cached else []
-        bounds += [bound for bound in self._bounds(steps, is_part) if bound[0] <= latest]
-        start, reason = max(bounds, default=(0, "every step is fused"), key=lambda bound: bound[0])
-        while cached < start < latest and _is_lazy(steps[start - 1], chain) and _is_lazy(steps[start], chain):
+        bounds = [(0, "every step is fused"), (cached, "the steps before it are cached"), least]
+        start, reason = max(
+            [*bounds, *(one for one in self._bounds(chain) if one[0] <= latest)], key=lambda one: one[0]
+        )
+        while cached < start < latest and _is_lazy(steps[start - 1], compose) and _is_lazy(steps[start], compose):
             start, reason = start + 1, f"{name_step(steps[start])} shares a resampling with a step that cannot be fused"
-        in_memory = self.skips_workers and start == cached and holds_in_memory(dataset)
+        in_memory = (
+            self.skips_workers and start == cached and bool(use.members) and all(map(holds_in_memory, use.members))
+        )
         if in_memory:
             reason += ", and the items are in memory, from where only the windows that crops need are read"
-        elif not (self.lazy or chain.lazy is not False):  # a cut between lazy steps would resample twice
+        elif not (self.lazy or compose.lazy is not False):  # a cut between lazy steps would resample twice
             start, reason = _after_shrinking(steps, start, latest) or (start, reason)
-        while start < latest and (shared := _shared(steps[:start], steps[start:])):
-            start, reason = (
-                start + shared,
-                f"{name_step(steps[start + shared - 1])} has a random step of an earlier one",
-            )
-        if start >= latest and needs_it:
-            return max(latest, cached), needs_it
-        return start, reason
+        if needs_it:
+            return (start, reason) if start != latest else (start, needs_it)
+        if self.always:
+            return start, reason
+        if start == len(steps):
+            return (start, reason) if in_memory and self.collates else None
+        voxels = _voxels(use.members[0]) if in_memory else 0
+        return None if self.batch_size and _is_slight(steps[start:], self.batch_size, voxels) else (start, reason)
 
     def _latest(self, steps: Sequence[Any]) -> tuple[int, str | None]:
         for index, step in enumerate(steps):
-            if any(isinstance(one, Mixing) for one in _leaves(step)):
+            if any(isinstance(one, Mixing) for one in leaves_of(step)):
                 return index, f"{name_step(step)} needs the whole batch"
             if self.keeps_items and draws(step):
                 return index, "device_cache keeps the items as they are before the first random step"
         return len(steps), None
 
-    def _bounds(self, steps: Sequence[Any], is_part: bool) -> Iterator[tuple[int, str]]:
+    def _bounds(self, chain: DatasetChain) -> Iterator[Bound]:
         """The last step that must stay in the workers, for each end that the head may have."""
-        for end, step in enumerate(steps, 1):
-            for leaf in _leaves(step):
+        for end, step in enumerate(chain.steps[chain.cached :], chain.cached + 1):
+            for leaf in leaves_of(step):
                 if isinstance(leaf, _READING):
                     yield end, "the steps before it read the files"
-                elif not isinstance(leaf, Mixing) and (why := self._falls_back(leaf)):
+                elif not isinstance(leaf, Mixing) and (why := self.trials(leaf)):
                     yield end, f"{name_step(leaf)} cannot be fused: {why}"
-                elif kind_of(leaf) in _TAKE_ANY_CLASS and not self._gets_tensors(leaf, _opened(steps[:end])):
-                    yield end, f"{name_step(leaf)} may get NumPy arrays, which the copy would make tensors of"
-            if is_part and not can_finish_a_part(step):
-                yield end, f"{name_step(step)} stays in the workers, to keep the parts of an item in line"
+                elif kind_of(leaf) in _TAKE_ANY_CLASS and not self._gets_tensors(leaf, _opened(chain.steps[:end])):
+                    yield end, f"{name_step(leaf)} may get NumPy arrays, on which it may have to run on the host"
+            if not (chain.known[end - 1] or self.moves_any_step):
+                yield end, f"{name_step(step)} may use a global generator or have other effects"
 
     def _gets_tensors(self, leaf: Any, steps: list[Any]) -> bool:
         """Whether `steps` before it make tensors of all its items, and none after those may make anything else."""
-        places = [place for place, step in enumerate(steps) if any(one is leaf for one in _leaves(step))]
+        places = [place for place, step in enumerate(steps) if any(one is leaf for one in leaves_of(step))]
         keys = set(getattr(leaf, "keys", [None]))
         for step in reversed(steps[: places[-1] + 1]):
-            leaves = [one for one in _leaves(step) if one is not leaf and not isinstance(one, _READING)]
-            if any(_gives_arrays(one) or self._falls_back(one) for one in leaves):
+            leaves = [one for one in leaves_of(step) if one is not leaf and not isinstance(one, _READING)]
+            if any(_gives_arrays(one) or self.trials(one) for one in leaves):
                 return False
             if isinstance(step, _GIVE_TENSORS) and not isinstance(step, mt.Compose):
                 keys -= set(getattr(step, "keys", [None]))
@@ -128,14 +174,34 @@ class Placer:
                 return len(places) == 1
         return False
 
-    def _falls_back(self, step: Any) -> str | None:
-        if id(step) not in self.tried:
-            self.tried[id(step)] = step, why_it_falls_back(step)
-        return self.tried[id(step)][1]
+
+def is_slight(plan: Plan, batch_size: int) -> bool:
+    """Whether a batch of whole chains is made so quickly that handing it over from a thread would cost more."""
+    for member in plan.members:
+        chain = plan.by_compose.get(id(head_of(member)))
+        steps = () if chain is None else chain.steps[chain.cached :]
+        if chain is not None and not holds_in_memory(member):
+            return False
+        if not _is_slight(
+            (None, *steps), batch_size if steps else 1, _voxels(member) * (1 if steps else batch_size // 8)
+        ):
+            return False
+    return True
 
 
-def _leaves(step: Any) -> list[Any]:
-    return [one.transform for _, one in walk([bind(step)]) if one.children is None]
+def _is_slight(steps: Sequence[Any], batch_size: int, voxels: int) -> bool:
+    own = [leaf for step in steps for leaf in leaves_of(step)]
+    if any(draws_dense_field(leaf) or isinstance(leaf, _READING) for leaf in own):
+        return False
+    patches = math.prod(getattr(getattr(leaf, "cropper", leaf), "num_samples", 1) for leaf in own)
+    return len(own) * batch_size * patches * (1 + voxels / _SMALL) < _WORTH_A_BATCH
+
+
+def _voxels(member: Any) -> int:
+    """Of the first item that a member has in memory."""
+    items = vars(member).get("_cache") or vars(member).get("data") if hasattr(member, "__dict__") else member
+    first = items[0] if type(items) in (list, tuple) and items else None
+    return sum(math.prod(leaf.shape) for leaf in leaves(first) if isinstance(leaf, torch.Tensor | np.ndarray))
 
 
 def _opened(steps: Sequence[Any]) -> list[Any]:
@@ -155,22 +221,16 @@ def _after_shrinking(steps: Sequence[Any], start: int, end: int) -> tuple[int, s
     """After the first random crop, or else after the last crop or resize that comes before any draw."""
     found, drew = None, False
     for index, step in enumerate(steps[:end]):
-        crops = [leaf for leaf in _leaves(step) if isinstance(leaf, CROPS)]
+        crops = [leaf for leaf in leaves_of(step) if isinstance(leaf, CROPS)]
         if any(map(draws, crops)):
             found = index
             break
-        if (crops or any(isinstance(leaf, _RESIZES) for leaf in _leaves(step))) and (found is None or not drew):
+        if (crops or any(isinstance(leaf, _RESIZES) for leaf in leaves_of(step))) and (found is None or not drew):
             found = index
         drew = drew or draws(step)
     if found is None or found < start:
         return None
     return found + 1, f"the workers then send only what {name_step(steps[found])} leaves"
-
-
-def _shared(head: Sequence[Any], tail: Sequence[Any]) -> int:
-    """How many steps of `tail` it takes to have all random transforms that `head` has too."""
-    known = {id(one) for one in transforms_in(head) if draws(one)}
-    return max((end for end, step in enumerate(tail, 1) if known & set(map(id, transforms_in([step])))), default=0)
 
 
 class _FallsBack(BaseException):
@@ -230,6 +290,6 @@ def _try(step: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         sample |= dict.fromkeys(_keys(step, "label_keys"), torch.ones(1))
     engine = Engine(Options(backend="torch"))
     engine.tracer.watch = watch
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), generators_kept():
         warnings.simplefilter("ignore")
-        engine.trace(Chain(chain, GlobalDraws(np.random.RandomState(0))), Samples.of([sample], True))
+        engine.trace(Chain(chain), Samples.of([sample], True))

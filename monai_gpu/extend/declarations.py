@@ -98,7 +98,9 @@ def _register(kind: type, name: str, lower: Callable[..., None]) -> Callable[[Fu
             )
 
     def register(function: Function) -> Function:
-        LOWERINGS[kind] = Lowering(partial(lower, function), (), dense=False, is_users=True)
+        LOWERINGS[kind] = Lowering(
+            partial(lower, function), (), dense=False, is_users=True, on_batch=name == "on_batch"
+        )
         PARENTS.pop(kind, None)
         return function
 

@@ -1,17 +1,18 @@
-"""Private copies of a user's transforms."""
+"""Private copies of transforms."""
 
 from __future__ import annotations
 
 import copy
 import weakref
 from functools import partial
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any, TypeVar
 
-import numpy as np
-from monai.transforms import Compose, Randomizable, TraceableTransform, Transform
+from monai.transforms import Randomizable, TraceableTransform, Transform
 
-from monai_gpu.tracing.rebind import Rebinder
+from monai_gpu.utils.generators import from_state, holds_global_generator, is_generator, state_of
+from monai_gpu.utils.objects import CACHES
+from monai_gpu.utils.settings import Settings
 
 T = TypeVar("T")
 
@@ -21,88 +22,67 @@ _ID_METHODS = ("get_transform_info", "check_transforms_match", "_transforms_matc
 def clone_chain(transform: T) -> T:
     """A copy of `transform` and the transforms in it, each with its own random state, from where it stands now.
 
-    Anything else that they hold (a model, a cached grid) is shared, and so are functions that hold none of them.
-    Nothing is reseeded. History records written by the copy name the original, so `transform.inverse` accepts them,
-    also from another process.
+    Anything else that they hold (a model, a cached grid, a function) is shared. Nothing is reseeded. History records
+    written by the copy name the original, so `transform.inverse` accepts them.
     """
     return Cloner()(transform)
 
 
 class Cloner:
-    """`clone_chain` for several chains. A step that they share is one step in their clones too.
+    """`clone_chain` for several transforms. A part that they share is one part in their clones too.
 
     Attributes:
-        pairs: each transform or other callable object, with its copy or, if that is shared, itself.
-        shares: whether the last chain holds a random step of an earlier one.
+        twins: by its identity, the copy of each part.
     """
 
     def __init__(self) -> None:
-        self.pairs: list[tuple[Any, Any]] = []
-        self.shares = False
-        self._steps: dict[int, Any] = {}
-        self._twins: dict[int, Any] = {}
+        self.twins: dict[int, Any] = {}
+        self._saved: dict[int, Any] = {}
+        self._untraced: set[int] = set()
 
-    def __call__(self, transform: T) -> T:
-        self._twins, self.shares, known = {}, False, len(self.pairs)
-        if isinstance(transform, Compose):
-            self._steps.pop(id(transform), None)  # the caller may cut the outermost chain, so it is never shared
-        cloned = self._clone(transform)
-        # Cloned containers are left out, as functions in them have yet to be rebound.
-        rebind = Rebinder({key: twin for key, twin in self._twins.items() if type(twin) not in (list, tuple, dict)})
-        for original, step in self.pairs[known:]:
-            vars(step).update({name: rebind(value) for name, value in vars(step).items()})
-            if not (original is transform and isinstance(step, Compose)):
-                self._steps[id(original)] = step
-        rebound: T = rebind(cloned)
-        self.pairs += rebind.copies
-        return rebound
+    def recall(self, settings: Settings) -> None:
+        """Copy the parts that `settings` knows as they were then."""
+        self._saved |= settings.saved
+        self._untraced |= settings.untraced
+
+    def __call__(self, item: T) -> T:
+        twin: T = self.twins[id(item)] if id(item) in self.twins else self._clone(item)
+        if twin is not item:
+            self.twins[id(item)] = twin
+        return twin
 
     def _clone(self, item: Any) -> Any:
-        twins = self._twins
-        if id(item) in twins:
-            return twins[id(item)]
-        if id(item) in self._steps:
-            twins[id(item)] = self._steps[id(item)]
-            self.shares |= isinstance(item, Randomizable)
-        elif isinstance(item, np.random.RandomState | np.random.Generator):
-            twins[id(item)] = _copy_generator(item)
-        elif isinstance(item, Transform | Randomizable):
-            twin: Any = copy.copy(item)
-            twins[id(item)] = twin
-            self.pairs.append((item, twin))
-            state = vars(twin)
-            state.update({name: self._clone(value) for name, value in state.items()})
-            if isinstance(item, Randomizable):
-                state["R"] = self._clone(item.R)  # until it is seeded, a transform uses its class's generator
-            if isinstance(item, TraceableTransform):
-                twin.tracing = item.tracing
-                original_id = item.get_transform_info()["id"]
-                state |= {name: _AsOriginal(twin, name, original_id) for name in _ID_METHODS if hasattr(item, name)}
-        elif isinstance(item, MethodType) and _is_cloned(item):  # or it would use the original's draws
-            twins[id(item)] = MethodType(item.__func__, self._clone(item.__self__))
-        elif type(item) is partial and _is_cloned(item):
-            twins[id(item)] = partial(self._clone(item.func), *item.args, **item.keywords)
-        elif type(item) in (list, tuple) and any(map(_is_cloned, item)):
-            twins[id(item)] = type(item)(map(self._clone, item))
-        elif type(item) is dict and any(map(_is_cloned, item.values())):
-            twins[id(item)] = {name: self._clone(part) for name, part in item.items()}
-        return twins.get(id(item), item)
+        contents = self._saved.get(id(item), item)
+        if is_generator(item):
+            return item if holds_global_generator(item) else from_state(state_of(item))
+        if isinstance(item, Transform | Randomizable):
+            return self._transform(item, vars(item) if contents is item else contents)
+        if isinstance(item, MethodType) and _is_cloned(item):  # or it would use the original's draws
+            return MethodType(item.__func__, self(item.__self__))
+        if type(item) is partial and _is_cloned(item):
+            return partial(self(item.func), *item.args, **item.keywords)
+        if type(item) is dict and (contents is not item or any(map(_is_cloned, item.values()))):
+            return {name: self(part) for name, part in contents.items()}
+        if type(item) in (list, tuple) and (contents is not item or any(map(_is_cloned, item))):
+            return type(item)(map(self, contents))
+        return contents if type(contents) is type(item) else item
+
+    def _transform(self, item: Any, attributes: dict[str, Any]) -> Any:
+        twin = self.twins[id(item)] = copy.copy(item)
+        twin.__dict__ = {name: self(value) for name, value in attributes.items() if name not in CACHES}
+        if isinstance(item, Randomizable) and "R" not in attributes:
+            twin.R = self(item.R)
+        if isinstance(item, TraceableTransform):
+            twin._tracing = SimpleNamespace(value=True)  # for all threads
+            twin.tracing = item.tracing and id(item) not in self._untraced
+            pose_as(twin, item.get_transform_info()["id"])
+        return twin
 
 
-def _copy_generator(generator: Any) -> Any:
-    """`copy.deepcopy`, which would spend most of an epoch's start on seeding generators only to overwrite them."""
-    state = generator.get_state(legacy=False) if type(generator) is np.random.RandomState else {}
-    if state.get("bit_generator") != "MT19937":
-        return copy.deepcopy(generator)
-    state["state"]["key"] = state["state"]["key"].tolist()  # NumPy reads it item by item
-    twin = np.random.RandomState(np.random.MT19937(_NoSeed()))  # type: ignore[arg-type]
-    twin.set_state(state)
-    return twin
-
-
-class _NoSeed(np.random.bit_generator.ISeedSequence):
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
-        return [1] * n_words
+def pose_as(transform: TraceableTransform, original_id: int) -> None:
+    """Have `transform` write and accept history records under another one's identity."""
+    methods = (name for name in _ID_METHODS if hasattr(transform, name))
+    vars(transform).update({name: _AsOriginal(transform, name, original_id) for name in methods})
 
 
 def _is_cloned(item: Any) -> bool:

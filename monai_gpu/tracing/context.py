@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +34,6 @@ class Context:
         headers: for the `id` of a transform, itself and what it starts its records with. They may outlast the batch.
         in_metadata: all that the batch's metadata and history may hold on a device.
         may_wait: whether a check may wait for the device, which a single sample can afford and a batch cannot.
-        generators_for: the context for one call of a step, which keeps it off the global generators in a loader.
     """
 
     backend: str | None = None
@@ -48,7 +46,6 @@ class Context:
     headers: dict[int, tuple[Any, Record]] = field(default_factory=dict)
     in_metadata: list[Any] = field(default_factory=list)
     may_wait: bool = False
-    generators_for: Callable[[Any], AbstractContextManager[Any]] = nullcontext
 
     def device(self, device: DeviceLike) -> torch.device:
         if device not in self.devices:

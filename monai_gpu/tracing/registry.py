@@ -28,6 +28,7 @@ class Lowering(NamedTuple):
     dense: bool
     is_users: bool = False  # whether it calls a function that a user gave to `extend`
     requires: Callable[[Any], object] | None = None
+    on_batch: bool = False  # whether that function gets the voxels, and so may hand them to any library
 
 
 LOWERINGS: dict[type, Lowering] = {}

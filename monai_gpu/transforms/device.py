@@ -69,7 +69,7 @@ def _target(device: DeviceLike, caller: str) -> torch.device:
     if kind not in ("cpu", "meta") and _in_worker_process():
         raise RuntimeError(
             f'{caller} cannot copy to "{kind}" inside a DataLoader worker process. Load with '
-            "monai_gpu.ThreadDataLoader, which keeps the workers on the CPU and copies in the main process."
+            "monai_gpu.DataLoader, which keeps the workers on the CPU and copies in the main process."
         )
     try:
         return resolve_device(device)
@@ -112,6 +112,7 @@ class Boundary(Transform, RandomizableTrait):
     backend = EnsureType.backend
     device: DeviceLike
     dtype: Any
+    keeps_arrays = False  # set on a boundary that a loader adds, so that the steps see what they would in MONAI
 
     def _set_device(self, device: DeviceLike) -> None:
         try:
@@ -134,7 +135,7 @@ class Boundary(Transform, RandomizableTrait):
 class CopyToDevice(Boundary):
     """Copy an image to a device, and mark where a chain's work leaves the CPU workers.
 
-    `ThreadDataLoader` runs the steps before it in workers, and the copy and the steps after it on whole batches in
+    Our loaders run the steps before it in workers, and the copy and the steps after it on whole batches in
     the main process. Caching datasets cache only the steps before it.
 
     Args:
@@ -202,8 +203,8 @@ def _lower(t: Boundary, call: Call) -> None:
     for slot, key, item in call.items():
         dtype = t.dtype[slot] if isinstance(t, MapTransform) else t.dtype
         if type(item) is Volumes:
-            call.volumes(slot, key, item).to(device, dtype)
-        elif not set(map(type, item)) <= {str, int, float, bool}:
+            (item if t.keeps_arrays and item.arrays else call.volumes(slot, key, item)).to(device, dtype)
+        elif not t.keeps_arrays and not set(map(type, item)) <= {str, int, float, bool}:
             call.put(key, each(_move, item, device, dtype))
 
 

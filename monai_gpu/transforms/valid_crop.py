@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -23,7 +25,6 @@ from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.crops import crop
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.history import push
 from monai_gpu.tracing.patches import fan_out
@@ -42,7 +43,6 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
     spatial_size: Shape | int
     threshold: float
     num_samples: int
-    _returns_views = False  # set on the loader's own copy, where nothing can write to the patches
 
     def __init__(self, spatial_size: Sequence[int] | int, threshold: float, num_samples: int) -> None:
         name = type(self).__name__
@@ -55,7 +55,7 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
         check_limits(self)
 
     def _run(self, lowering: Callable[..., None], sample: Any) -> Any:
-        return run_alone(lowering, self, sample, _views if self._returns_views else materialize_column)
+        return run_alone(lowering, self, sample, _views if _lending.step is self else materialize_column)
 
     def _cut(self, call: Call, images: list[Volumes], source: Volumes, subject: str) -> None:
         """Replace the call's rows by their patches. `subject` names `source` in messages."""
@@ -124,16 +124,24 @@ def _views(patches: Volumes, context: Context) -> list[Any]:
     return wrap_rows(windows, patches.metadata) if patches.metadata else windows
 
 
-def viewing_last(steps: Sequence[Any]) -> tuple[Any, ...]:
-    """`steps`, where a last one that is a valid crop returns views. Only for results that are never written to.
+class _Lending(threading.local):
+    step: Any = None
+
+
+_lending = _Lending()
+
+
+@contextmanager
+def lending_views(step: Any) -> Iterator[None]:
+    """Have `step`, if it is a valid crop, return views in this thread. Only for results that are never written to.
 
     A worker then sends a window of shared memory as a handle, and any other with one copy.
     """
-    if not steps or type(steps[-1]) not in (RandValidCrop, RandValidCropd) or steps.count(steps[-1]) > 1:
-        return tuple(steps)
-    viewer = clone_chain(steps[-1])
-    viewer._returns_views = True
-    return (*steps[:-1], viewer)
+    _lending.step = step
+    try:
+        yield
+    finally:
+        _lending.step = None
 
 
 class RandValidCrop(_ValidCrop):
@@ -226,9 +234,7 @@ class RandValidCropd(_ValidCrop, mt.MapTransform):
 
     def __call__(self, data: Any) -> Any:
         patches = self._run(RandValidCropd._lower, data)
-        if (
-            not self._returns_views
-        ):  # a later step that writes in place must reach neither the input nor the other patches
+        if _lending.step is not self:  # a step that writes in place must reach neither the input nor other patches
             for key in patches[0].keys() - self.keys:
                 for patch, item in zip(
                     patches, materialize_column(Each([data[key]] * len(patches)), Context()), strict=True

@@ -6,6 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 
-def without_short_name(namespace: dict[str, Any], name: str) -> Callable[[], list[str]]:
-    """A module's `__dir__`, for a class that is named like one of MONAI's. The short name then means MONAI's alone."""
-    return lambda: [other for other in namespace if other != name]
+def without_short_name(namespace: dict[str, Any], *names: str) -> Callable[[], list[str]]:
+    """A module's `__dir__`, for classes that are named like MONAI's. The short names then mean MONAI's alone."""
+    return lambda: [other for other in namespace if other not in names]

@@ -6,9 +6,8 @@ import ctypes
 import random
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +26,8 @@ GLOBAL: dict[str, Any] = {
 _KINDS = frozenset({random.Random, np.random.RandomState, np.random.Generator, torch.Generator})
 _TWISTER = struct.Struct("<624Ii")  # MT19937's key and position
 _SPARE = struct.Struct("<i4xd")  # whether `RandomState` has a normal deviate left over, and its value
+_NO_SPARE = _SPARE.pack(0, 0.0)
+_Twister = ctypes.c_char * _TWISTER.size
 
 
 def is_generator(value: Any) -> bool:
@@ -45,7 +46,20 @@ def state_of(generator: Any) -> State:
     if state["bit_generator"] != "MT19937":
         return "RandomState", _with_lists(state)
     twister = state["state"]["key"].tobytes() + struct.pack("<i", state["state"]["pos"])
-    return "MT19937", twister, _SPARE.pack(state["has_gauss"], state["gauss"])
+    return "MT19937", twister, _SPARE.pack(1, state["gauss"]) if state["has_gauss"] else _NO_SPARE
+
+
+def own_state(generator: Any) -> State:
+    """`state_of` a generator that no other thread uses, in a tenth of the time that NumPy's `get_state` takes.
+
+    The twister is read through NumPy's ctypes interface. A normal deviate that leaves it unmoved was a spare one.
+    """
+    if (twister := _twister_of(generator)) is None:
+        return state_of(generator)
+    key, deviate = twister.raw, generator.standard_normal()
+    state = "MT19937", key, _SPARE.pack(1, deviate) if twister.raw == key else _NO_SPARE
+    set_state(generator, state)
+    return state
 
 
 def set_state(generator: Any, state: State) -> None:
@@ -58,9 +72,19 @@ def set_state(generator: Any, state: State) -> None:
         generator.bit_generator.state = data
     elif kind == "RandomState":
         generator.set_state(data)
+    elif rest[0] == _NO_SPARE and (twister := _twister_of(generator)) is not None:
+        generator.seed(0)  # drops a spare deviate
+        twister.raw = data
     else:
         *key, position = _TWISTER.unpack(data)
         generator.set_state((kind, key, position, *_SPARE.unpack(rest[0])))
+
+
+def _twister_of(generator: Any) -> Any:
+    bits = generator._bit_generator if type(generator) is np.random.RandomState else None
+    if type(bits) is not np.random.MT19937 or generator is GLOBAL["numpy.random"]:
+        return None
+    return _Twister.from_address(bits.ctypes.state_address)
 
 
 def from_state(state: State) -> Any:
@@ -70,33 +94,38 @@ def from_state(state: State) -> Any:
     if kind in ("Generator", "RandomState"):
         bits = getattr(np.random, data["bit_generator"])()
         generator = np.random.Generator(bits) if kind == "Generator" else np.random.RandomState(bits)
+    elif kind == "MT19937":
+        generator = np.random.RandomState(np.random.MT19937(_NoSeed()))  # type: ignore[arg-type]
     else:
-        generator = {"torch": torch.Generator, "random": random.Random, "MT19937": np.random.RandomState}[kind]()
+        generator = torch.Generator() if kind == "torch" else random.Random()
     set_state(generator, state)
     return generator
 
 
-def seeded_state(name: str, seed: int) -> State:
+class _NoSeed(np.random.bit_generator.ISeedSequence):
+    """Saves the time of seeding a generator whose state is set next."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return [1] * n_words
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+def seeded_state(name: str, seed: Any) -> State:
     """The state that seeding would give the global generator `name`."""
-    kind = type(GLOBAL[name])
-    return state_of(kind().manual_seed(seed) if name == "torch" else kind(seed))
+    reseed(generator := type(GLOBAL[name])(), seed)
+    return state_of(generator)
 
 
 def global_states() -> dict[str, State]:
     return {name: state_of(generator) for name, generator in GLOBAL.items()}
-
-
-@contextmanager
-def globals_at(states: Mapping[str, State]) -> Iterator[None]:
-    """Put the named global generators into `states` for the block, and then back."""
-    before = {name: state_of(GLOBAL[name]) for name in states}
-    try:
-        for name, state in states.items():
-            set_state(GLOBAL[name], state)
-        yield
-    finally:
-        for name, state in before.items():
-            set_state(GLOBAL[name], state)
 
 
 class Slot(NamedTuple):
@@ -110,13 +139,18 @@ class Slot(NamedTuple):
         return self.holder if self.key is None else getattr(self.holder, self.key)
 
 
+Slots = Mapping[str, Slot]
+GLOBAL_SLOTS: Slots = {name: Slot(generator, None) for name, generator in GLOBAL.items()}
+_GLOBAL_IDS = frozenset(map(id, GLOBAL.values()))
+
+
 def slots_in(parts: Iterable[Any]) -> dict[str, Slot]:
     """The generators among `parts` and their attributes, but for the global ones, by names such as "RandFlip 2.R"."""
     parts = list(parts)
     held = {id(part): keys for part in parts if (keys := generator_keys(part))}
     named = by_name(part for part in parts if id(part) in held)
     slots = {f"{name}.{key}": Slot(part, key) for name, part in named.items() for key in held[id(part)]}
-    known = {id(slot.generator) for slot in slots.values()}.union(map(id, GLOBAL.values()))
+    known = {id(slot.generator) for slot in slots.values()} | _GLOBAL_IDS
     loose = by_name(part for part in parts if is_generator(part) and id(part) not in known)
     return slots | {name: Slot(generator, None) for name, generator in loose.items()}
 
@@ -124,47 +158,47 @@ def slots_in(parts: Iterable[Any]) -> dict[str, Slot]:
 def generator_keys(part: Any) -> list[str]:
     """The attributes of `part` that are generators. Until it is seeded, a MONAI transform has its class's `R`."""
     attributes = attributes_of(part)
-    keys = [key for key, value in attributes.items() if type(value) in _KINDS and value not in GLOBAL.values()]
+    keys = [key for key, value in attributes.items() if type(value) in _KINDS and id(value) not in _GLOBAL_IDS]
     return [*keys, "R"] if "R" not in attributes and is_generator(getattr(type(part), "R", None)) else keys
 
 
-@contextmanager
-def generators_kept(*roots: Any) -> Iterator[None]:
-    """Put the global generators, and all that `roots` reach, back as they were after the block."""
-    slots = [(slot, slot.generator, state_of(slot.generator)) for slot in slots_in(reach(roots)).values()]
-    try:
-        with globals_at(global_states()):
-            yield
-    finally:
-        for slot, generator, state in slots:
+def holds_global_generator(part: Any) -> bool:
+    return id(part) in _GLOBAL_IDS
+
+
+class Turn:
+    """Puts the generators in `slots` into `states` of its own for each `with` block, and afterwards back.
+
+    Attributes:
+        states: where they were when the last block ended. Those without one start from where they are.
+    """
+
+    def __init__(self, slots: Slots, states: Mapping[str, State] | None = None) -> None:
+        self.slots, self.states = dict(slots), dict(states or {})
+
+    def __enter__(self) -> None:
+        self._outer = [(slot, slot.generator, state_of(slot.generator)) for slot in self.slots.values()]
+        for name, state in self.states.items():
+            set_state(self.slots[name].generator, state)
+
+    def __exit__(self, *error: object) -> None:
+        self.states = {name: state_of(slot.generator) for name, slot in self.slots.items()}
+        for slot, generator, state in self._outer:
             if slot.generator is not generator:
                 setattr(slot.holder, str(slot.key), generator)
             set_state(generator, state)
 
 
-def state_reader(generator: Any) -> Callable[[], State]:
-    """`state_of(generator)` for every batch: it copies a `RandomState`'s memory, as `get_state` is very slow."""
-    bits: Any = generator._bit_generator if type(generator) is np.random.RandomState else None
-    if type(bits) is not np.random.MT19937 or (offset := _spare_offset()) is None:
-        return lambda: state_of(generator)
-    twister = (ctypes.c_char * _TWISTER.size).from_address(bits.ctypes.state_address)
-    spare = (ctypes.c_char * _SPARE.size).from_address(id(generator) + offset)
-
-    def read(owners: Any = (generator, bits)) -> State:
-        return "MT19937", twister.raw, spare.raw
-
-    return read
+def globals_at(states: Mapping[str, State]) -> Turn:
+    """Put the named global generators into `states` for a block, and then back."""
+    return Turn({name: GLOBAL_SLOTS[name] for name in states}, states)
 
 
-@cache
-def _spare_offset() -> int | None:
-    """Where a `RandomState` keeps its spare deviate, if its memory reads as `state_of` says."""
-    probe = np.random.RandomState(0)
-    probe.standard_normal()
-    _, twister, spare = state_of(probe)
-    offset = ctypes.string_at(id(probe), type(probe).__basicsize__).find(spare)
-    readable = ctypes.string_at(probe._bit_generator.ctypes.state_address, _TWISTER.size) == twister
-    return offset if readable and offset >= 0 else None
+@contextmanager
+def generators_kept(*roots: Any) -> Iterator[None]:
+    """Put the global generators, and all that `roots` reach, back as they were after the block."""
+    with Turn({**GLOBAL_SLOTS, **slots_in(reach(roots))}):
+        yield
 
 
 def _with_lists(state: Any) -> Any:

@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import site
+import sys
 import sysconfig
 import threading
 from collections import Counter, deque
@@ -84,7 +85,7 @@ def attributes_of(part: Any) -> dict[str, Any]:
 
 
 def _inside(part: Any) -> list[Any]:
-    kind = type(part)
+    kind: Any = type(part)
     if issubclass(kind, ARRAYS):
         return _items(part.ravel()) if kind is np.ndarray and part.dtype == object else []
     if kind in CONTAINERS:
@@ -132,8 +133,8 @@ def _objects_among(items: list[Any]) -> list[Any]:
 
 
 @lru_cache(1024)
-def _is_installed(thing: type | ModuleType) -> bool:
-    module = thing if isinstance(thing, ModuleType) else inspect.getmodule(thing)
+def _is_installed(thing: Any) -> bool:
+    module = thing if isinstance(thing, ModuleType) else sys.modules.get(getattr(thing, "__module__", ""))
     if module is None or module.__name__ == "__main__":
         return False
     return str(vars(module).get("__file__") or _INSTALLED[0]).startswith(_INSTALLED)

@@ -1,13 +1,12 @@
-"""The loaders' CUDA stream, and how code that is not ours is kept off it."""
+"""The loaders' CUDA stream, and the tensors that cross from it to another."""
 
 from __future__ import annotations
 
 import gc
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +14,8 @@ from torch import Tensor
 
 from monai_gpu.utils.arrays import plain_torch
 
-T = TypeVar("T")
-
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 _streams: dict[tuple[torch.device, str], torch.cuda.Stream] = {}
-
-
-class _Running(threading.local):
-    on: torch.device | None = None
-
-
-_running = _Running()
 
 
 def _stream(device: torch.device, use: str) -> torch.cuda.Stream:
@@ -43,34 +33,8 @@ def on_side_stream(device: torch.device) -> Iterator[tuple[torch.cuda.Stream, to
     """Make the loaders' stream on `device` current. Gives it, and the one that was current there."""
     with torch.cuda.device(device):  # leaving a stream would otherwise make a context on the thread's own device
         side, outer = _stream(device, "batches"), torch.cuda.current_stream(device)
-        before, _running.on = _running.on, device
-        try:
-            with torch.cuda.stream(side):
-                yield side, outer
-        finally:
-            _running.on = before
-
-
-def on_default_stream(function: Callable[[Any], T], data: Any, read_back: bool = True) -> T:
-    """Call code that is not ours from the side stream, in order with the work before and after it.
-
-    Libraries such as CuPy work on the default stream whatever torch's is, so torch must work there too. And what is
-    allocated there is safe for a loop on that stream to drop, whichever object holds it. With
-    `read_back`, the side stream may go on to read the result.
-    """
-    if (device := _running.on) is None:
-        return function(data)
-    side, default = _stream(device, "batches"), torch.cuda.default_stream(device)
-    default.wait_stream(side)
-    record_stream(data, default)
-    try:
-        with torch.cuda.stream(default):
-            result = function(data)
-    finally:
-        side.wait_stream(default)
-    if read_back:
-        record_stream(result, side)
-    return result
+        with torch.cuda.stream(side):
+            yield side, outer
 
 
 def lasting_memory(size: int, device: torch.device) -> Tensor:
@@ -82,13 +46,6 @@ def lasting_memory(size: int, device: torch.device) -> Tensor:
         user.wait_stream(owner)
         memory.record_stream(user)
     return memory
-
-
-def record_stream(data: Any, stream: torch.cuda.Stream) -> None:
-    """Keep the memory of the tensors in `data` from being reused before `stream` is done with them."""
-    for tensor in cuda_tensors(data):
-        if tensor.device == stream.device:
-            tensor.record_stream(stream)
 
 
 def refuse_capture() -> None:

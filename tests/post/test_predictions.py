@@ -6,13 +6,12 @@ import pytest
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu import BatchCompose, Compose, CopyToDeviced, DataLoader
+from monai_gpu import BatchCompose, Compose, DataLoader
 from tests.parity.harness import assert_untouched, independent, plain
 
 undoes_intensities = pytest.mark.skipif(
     not issubclass(mt.NormalizeIntensity, mt.InvertibleTransform), reason="this MONAI never undoes a normalisation"
 )
-TO_CPU = CopyToDeviced("pred", "cpu")
 
 
 def chosen(step):
@@ -26,7 +25,7 @@ RUNNERS = {
     "unfused": lambda steps, sample: Compose(steps, log_stats="a_log")(sample)["pred"],
     "BatchCompose": lambda steps, sample: BatchCompose(steps)([sample, sample])["pred"][1],
     "lazy BatchCompose": lambda steps, sample: BatchCompose(steps, lazy=True)([sample])["pred"][0],
-    "loader": lambda steps, sample: next(iter(DataLoader(md.Dataset([sample], [TO_CPU, *steps]))))["pred"][0],
+    "loader": lambda steps, sample: next(iter(DataLoader(md.Dataset([sample], steps), device="cpu")))["pred"][0],
 }
 each_runner = pytest.mark.parametrize("run", RUNNERS.values(), ids=list(RUNNERS))
 SIGMOID, THRESHOLD = mt.Activationsd("pred", sigmoid=True), mt.AsDiscreted("pred", threshold=0.5)

@@ -85,13 +85,11 @@ def run_subclass(transform: Any, rows: Rows, fallbacks: Fallbacks) -> None:
     columns, name = rows.of(transform), name_step(transform)
     if isinstance(transform, mt.MapTransform):
         columns += [rows.column(key) for key in getattr(transform, "label_keys", ()) if rows.has(key)]
-        returned = fallbacks.on_batch(name, transform, transform, {column.key: column.unmixed() for column in columns})
+        returned = fallbacks.on_batch(name, transform, {column.key: column.unmixed() for column in columns})
         results = [returned[column.key] for column in columns]
     else:
         columns += [] if isinstance(transform, mt.CutOut) else rows.beside()
-        returned = fallbacks.on_batch(
-            name, transform, lambda parts: transform(*parts), [column.unmixed() for column in columns]
-        )
+        returned = fallbacks.on_batch(name, lambda parts: transform(*parts), [column.unmixed() for column in columns])
         results = returned if len(columns) > 1 else [returned]
     for column, result in zip(columns, results, strict=True):
         column.replace(torch.as_tensor(result, device=column.device).as_subclass(torch.Tensor))

@@ -2,31 +2,71 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from monai_gpu.utils.generators import from_state, is_generator, state_of
+from monai_gpu.utils.generators import from_state, is_generator, set_state, state_of
+from monai_gpu.utils.objects import CACHES
 
 FEW = 4096  # numbers in one attribute of a transform; more are data, or a sample's noise
+_DATA = frozenset({"data", "dataset", "data_source", "R", *CACHES})  # `R` is stored with the other generators
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
-def by_name(objects: Iterable[Any]) -> dict[str, Any]:
-    """Each of `objects` once, under a name that it will have in another process too: "RandFlip 2"."""
-    counts: Counter[str] = Counter()
-    named = {}
-    for one in {id(one): one for one in objects}.values():
-        kind = type(one).__name__
-        counts[kind] += 1
-        named[f"{kind} {counts[kind]}"] = one
-    return named
+class Followed:
+    """What has changed in an object's plain attributes, of at most `limit` numbers each, since this was made."""
+
+    def __init__(self, target: Any, limit: int) -> None:
+        self.target, self._limit = target, limit
+        self._first, self._first_others = self._read()
+        self._checksums: dict[str, int] = {}
+
+    def _read(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return encode_all({key: one for key, one in _attributes(self.target).items() if key not in _DATA}, self._limit)
+
+    def checksum(self, key: str) -> int:
+        """Of the value that an attribute had at first."""
+        if key not in self._checksums:
+            self._checksums[key] = zlib.crc32(repr(self._first.get(key)).encode())
+        return self._checksums[key]
+
+    def changed(self, always: Iterable[str] = ()) -> dict[str, Any]:
+        """The encoded attributes that have changed, with the generators and those that are named in `always`."""
+        plain, others = self._read()
+        kept = {key for key in plain if key in always or is_random_state(plain[key])}
+        changed = {key: one for key, one in plain.items() if key in kept or (key, one) not in self._first.items()}
+        if all(one is self._first_others.get(key) for key, one in others.items()):
+            return changed
+        # An attribute that cannot be stored has changed too. A flag may say that it, an open file perhaps, is ready.
+        return {key: one for key, one in changed.items() if type(one) in (int, float) or is_random_state(one)}
+
+    def go_back(self, values: Mapping[str, Any]) -> None:
+        """Make `values` all that has changed."""
+        assign(self.target, {key: self._first[key] for key in self.changed() if key in self._first} | dict(values))
 
 
-def encode_all(attributes: Mapping[str, Any], limit: int = FEW) -> tuple[dict[str, Any], dict[str, Any]]:
+def assign(target: Any, encoded: Mapping[str, Any]) -> None:
+    """Give `target` these attributes. Generators and lists change in place, since others may hold them too."""
+    attributes = _attributes(target)
+    for key, stored in encoded.items():
+        current, value = attributes.get(key), decode(stored)
+        if is_generator(value) and type(current) is type(value):
+            set_state(current, stored["generator"])
+        elif type(current) is list is type(value):
+            current[:] = value
+        else:
+            attributes[key] = value
+
+
+def _attributes(target: Any) -> dict[str, Any]:
+    return {"generator": target} if is_generator(target) else vars(target)
+
+
+def encode_all(attributes: Mapping[str, Any], limit: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of `attributes` that are plain and have at most `limit` numbers, encoded, and then the others."""
     plain, others = {}, {}
     for name, value in attributes.items():
@@ -35,11 +75,6 @@ def encode_all(attributes: Mapping[str, Any], limit: int = FEW) -> tuple[dict[st
         except TypeError:
             others[name] = value
     return plain, others
-
-
-def standing_alone(plain: Mapping[str, Any]) -> dict[str, Any]:
-    """What is worth keeping where other attributes are lost. A flag may say that one of those, a file, is ready."""
-    return {name: value for name, value in plain.items() if type(value) in (int, float) or is_random_state(value)}
 
 
 def is_random_state(encoded: Any) -> bool:

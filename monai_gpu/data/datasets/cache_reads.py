@@ -27,11 +27,10 @@ _CROPS = {
 } | {RandValidCrop, RandValidCropd}
 
 
-def cached_steps(dataset: CacheDataset | PersistentDataset) -> int:
-    """How many steps of its chain `dataset` caches."""
+def cached_steps(dataset: CacheDataset | PersistentDataset, chain: mt.Compose) -> int:
+    """How many steps of its `chain` the dataset caches."""
     if isinstance(dataset, CacheNTransDataset):
         return dataset.cache_n_trans
-    chain = dataset.transform
     first = chain.get_index_of_first(
         lambda one: isinstance(one, mt.RandomizableTrait) or not isinstance(one, mt.Transform)
     )
@@ -51,7 +50,7 @@ def read_cached(
         lend: whether the result may still be the cache's item, or a view of it or of its file. The caller then writes
             to none of it, and copies what it hands on.
     """
-    start, end = cached_steps(dataset), len(chain.transforms) if end is None else end
+    start, end = cached_steps(dataset, chain), len(chain.transforms) if end is None else end
     settings: Any = SimpleNamespace(**vars(dataset) | {"transform": chain})
     if isinstance(dataset, CacheDataset):
         if (slot := _slot_of(dataset, index)) is None:
@@ -95,18 +94,6 @@ def _end_of_run(chain: mt.Compose, start: int, end: int, holds: Callable[[Any], 
     if chain.lazy or any(getattr(step, "lazy", False) for step in steps):
         return start
     return next((place for place in range(start, end) if not holds(steps[place])), end)
-
-
-def copy_after_crop(chain: mt.Compose, first_uncached: int) -> mt.Compose | None:
-    """``chain`` with a copy after its first uncached step, or None if that step is not known to be harmless."""
-    steps, at = chain.transforms, first_uncached + 1
-    if at > len(steps) or type(steps[at - 1]) not in _CROPS:
-        return None
-    if chain.lazy or getattr(steps[at - 1], "lazy", False):
-        return None  # a lazy crop notes itself down on its input
-    twin = copy.copy(chain)
-    twin.transforms = (*steps[:at], copy_windows, *steps[at:])
-    return twin
 
 
 def copy_windows(item: Any) -> Any:

@@ -1,84 +1,140 @@
-"""Where the chains of one dataset are cut."""
+"""A dataset's chain, and where it is cut."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from typing import Any
 
-import monai.data as md
-from monai.transforms import Compose
+import monai.transforms as mt
 
-from monai_gpu.data.datasets.cache_reads import copy_windows
-from monai_gpu.data.datasets.endings import Ending, Unfinished, can_finish_a_part, ending_of
-from monai_gpu.data.datasets.members import chain_attribute
-from monai_gpu.data.datasets.seeding import Place, transforms_in
+from monai_gpu.batch.steps import bind
+from monai_gpu.data.datasets.known import draws, is_transform, leaves_of
+from monai_gpu.tracing.patches import makes_patches
+from monai_gpu.tracing.registry import draws_dense_field
 from monai_gpu.transforms.device import Boundary
-from monai_gpu.transforms.valid_crop import viewing_last
-from monai_gpu.utils.errors import name_step
-
-Placing = Callable[[Any, Compose, bool], tuple[int, str] | None]
-"""Given a dataset, a chain without a boundary and whether that makes a part of an item: where to cut it, and why."""
+from monai_gpu.utils.generators import Slot
 
 
 @dataclass(frozen=True)
 class Cut:
-    """A chain of the user's whose steps from ``start`` on are left to the loader.
+    """The steps from `start` on are the tail, which is left to the main process.
 
     Attributes:
-        reason: why there, if the loader chose.
-        is_part: whether its result is only a part of an item.
-        copies: whether the dataset may reuse the arrays that it gives the chain.
-        reseeds: whether an item's seed is for the flattened chain.
-        adds_class: whether the dataset returns the chain's result with a class, which is no input of the chain.
+        is_automatic: whether the loader chose the place, so that no result may show it.
+        reason: why there, for `explain`.
+        is_part: whether the chain makes only a part of an item.
+        with_class: whether the tail gets the item's class beside its image, as mixing needs.
+        is_lazy: whether a hand-written dataset may get a sample that finishes itself when it is touched.
     """
 
-    chain: Compose
     start: int
-    place: Place = field(default_factory=Place)
-    reason: str | None = None
+    is_automatic: bool = False
+    reason: str = ""
     is_part: bool = False
-    copies: bool = False
-    reseeds: bool = False
-    adds_class: bool = False
-
-    def head(self, steps: Sequence[Any], number: int) -> tuple[Any, ...]:
-        """What the dataset runs of a clone's `steps`, if this is the cut with that `number`."""
-        has_tail = self.start < len(self.chain.transforms)
-        copies = self.copies and has_tail  # a step more would make a list of a tuple
-        ending = [copy_windows] * copies + [partial(Unfinished, tail=number)] * self.is_part
-        return (*(viewing_last(steps[: self.start]) if has_tail else steps), *ending)
+    with_class: bool = False
+    is_lazy: bool = False
 
 
-def cuts_of(dataset: Any, placing: Placing | None, any_dataset: bool) -> tuple[Ending, list[Cut]]:
-    """How `dataset` ends its items, and its cuts. Without `any_dataset`, only MONAI's dictionary datasets have one."""
-    if name := chain_attribute(dataset):
-        ending = Ending((getattr(dataset, name),), name)
-    else:
-        ending = ending_of(dataset) if any_dataset else Ending()
-    cuts, is_part = [], ending.whole is None
-    adds_class = not is_part and isinstance(dataset, md.ImageDataset) and dataset.labels is not None
-    cut = partial(Cut, is_part=is_part, copies=ending.copies, reseeds=ending.reseeds, adds_class=adds_class)
-    for chain in ending.chains:
-        start = next((index for index, step in enumerate(chain.transforms) if isinstance(step, Boundary)), None)
-        if start is not None:
-            _check_cache_ends_in_head(dataset, start)
-            if odd := [step for step in chain.transforms[start:] if is_part and not can_finish_a_part(step)]:
-                return Ending(unsure=f"{name_step(odd[0])} could put the parts of an item out of line"), []
-            cuts.append(cut(chain, start))
-        elif placing and not _holds_boundary(chain) and (placed := placing(dataset, chain, is_part)):
-            cuts.append(cut(chain, placed[0], reason=placed[1]))
-    return ending, cuts
+@dataclass
+class Stateful:
+    """What may change as some steps run, by names that hold in another process too.
+
+    Attributes:
+        slots: the generators.
+        keepers: the user's objects, which may keep state such as a counter.
+    """
+
+    slots: dict[str, Slot] = field(default_factory=dict)
+    keepers: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, other: Stateful) -> Stateful:
+        self.slots |= other.slots
+        self.keepers |= other.keepers
+        return self
 
 
-def _holds_boundary(chain: Compose) -> bool:
-    return any(isinstance(step, Boundary) for step in transforms_in([chain]))
+@dataclass(eq=False)
+class DatasetChain:
+    """One of the user's outermost `Compose` objects, as it was when the epoch began.
+
+    Attributes:
+        number: its place among the plan's chains.
+        parts, known, stateful: for each step, what it reaches, whether it is known, and what may change in it.
+        copied: for each step, whether a copy may run in its place. None of the user's code can get at such a one.
+        cached: how many steps a dataset keeps the result of.
+    """
+
+    compose: mt.Compose
+    number: int
+    steps: tuple[Any, ...]
+    parts: list[list[Any]]
+    known: list[bool]
+    stateful: list[Stateful] = field(default_factory=list)
+    copied: list[bool] = field(default_factory=list)
+    cached: int = 0
+    cut: Cut | None = None
+
+    @property
+    def start(self) -> int:
+        return len(self.steps) if self.cut is None else self.cut.start
+
+    @property
+    def head(self) -> range:
+        return range(self.start)
+
+    @property
+    def tail(self) -> range:
+        return range(self.start, len(self.steps))
+
+    @property
+    def whole(self) -> range:
+        return range(len(self.steps))
+
+    @property
+    def boundary(self) -> Boundary | None:
+        """The user's own, if the tail starts with one."""
+        return next((step for step in self.steps[self.start :][:1] if isinstance(step, Boundary)), None)
+
+    @property
+    def has_copied_tail(self) -> bool:
+        return all(self.copied[self.start :])
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(map(draws, self.steps))
+
+    def parts_of(self, span: range) -> Iterator[Any]:
+        return (part for place in span for part in self.parts[place])
+
+    def stateful_of(self, span: range) -> Stateful:
+        found = Stateful()
+        for place in span:
+            found.add(self.stateful[place])
+        return found
+
+    def mixes(self) -> bool:
+        return any(bind(self.steps[place]).mixes for place in self.tail)
+
+    def makes_patches(self) -> bool:
+        """Whether the tail returns a list."""
+        return any(makes_patches(self.steps[place]) for place in self.tail)
 
 
-def _check_cache_ends_in_head(dataset: Any, start: int) -> None:
-    if isinstance(dataset, md.CacheNTransDataset) and dataset.cache_n_trans > start:
-        raise ValueError(
-            f"cache_n_trans={dataset.cache_n_trans} caches the copy to the device, which is step {start + 1}. "
-            f"Use cache_n_trans={start} or less, or move the copy further down the chain."
-        )
+def can_finish_a_part(step: Any, parts: list[Any]) -> bool:
+    """Whether a step that reaches `parts` may be in the tail of an item's part. Parts must stay single and in line."""
+    deforms = any(draws_dense_field(one) and ".intensity." not in type(one).__module__ for one in leaves_of(step))
+    is_unseeded = not draws(step) and any(is_transform(part) and draws(part) for part in parts)
+    return not (deforms or is_unseeded or bind(step).mixes or any(map(makes_patches, leaves_of(step))))
+
+
+def has_one_form(step: Any) -> bool:
+    """Whether it is certain beforehand that `step` makes a dictionary of a dictionary, or else a list."""
+    leaves = leaves_of(step)
+    reduces = getattr(mt.traits, "ReduceTrait", ())
+    is_odd = any(
+        isinstance(one, (reduces, mt.SplitDimd)) or (isinstance(bind(one).lowering, str) and not bind(one).mixes)
+        for one in leaves
+    )
+    return not is_odd and (leaves == [step] or not any(map(makes_patches, leaves)))

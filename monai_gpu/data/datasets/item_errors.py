@@ -17,7 +17,7 @@ from monai_gpu.utils.errors import add_context, name_step
 
 def name_item(dataset: Any, index: Any, sample: Any = None) -> str:
     """Say "item 3 (ct_3.nii.gz)", with the files taken from the dataset's records or else from ``sample``."""
-    files = files_of(dataset, index) or list(dict.fromkeys(_files(sample)))
+    files = files_of(dataset, index) or list(dict.fromkeys(files_in(sample)))
     listed = ", ".join(files[:4]) + (", ..." if len(files) > 4 else "")
     return f"item {index} ({listed})" if files else f"item {index}"
 
@@ -27,7 +27,7 @@ def files_of(dataset: Any, index: Any) -> list[str]:
     record = None
     with contextlib.suppress(Exception):  # the index itself may be what is wrong
         record = record_of(*locate(dataset, index))
-    return list(dict.fromkeys(_files(record)))
+    return list(dict.fromkeys(files_in(record)))
 
 
 def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:
@@ -58,11 +58,11 @@ def causes_of(error: BaseException) -> Iterator[BaseException]:
         link = link.__cause__
 
 
-def _files(value: Any) -> Iterator[str]:
+def files_in(value: Any) -> Iterator[str]:
     if isinstance(value, MetaTensor):
         value = value.meta.get("filename_or_obj")
     if isinstance(value, os.PathLike) or (isinstance(value, str) and ("." in value or os.sep in value)):
         yield str(value)
     elif isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _files(part)
+            yield from files_in(part)

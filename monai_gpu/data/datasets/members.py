@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import bisect
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import monai.data as md
+import numpy as np
 import torch
-from monai.transforms import Compose, RandomizableTrait, Transform
-from monai.utils import get_seed
+from monai.transforms import Compose
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from monai_gpu.batch.steps import is_plain
+from monai_gpu.data.datasets import cache_reads
 
-RECORDS = 1000  # a longer list or dict is data, and is not searched for transforms
-CUT_ATTRIBUTE = "_monai_gpu_chain"  # in the copy of any other dataset, it names the chain that ends its items
-RESEEDS_ATTRIBUTE = "_monai_gpu_reseeds"  # likewise, it holds `Ending.reseeds`
 ANNOTATIONS = ("labels", "seg_files", "targets")  # lists that go with a dataset's files, entry for entry
+_READING = (
+    *("__getitem__", "__getitems__", "__iter__", "_transform", "_pre_transform", "_post_transform", "_cachecheck"),
+    *("_load_cache_item", "_generate_patches", "generate_item", "randomized_pop", "randomize"),
+)
+_STOCK = ("monai.data.", "monai.apps.datasets", "monai.transforms.transform", "torch.utils.data.dataset")
 
 
 def members(dataset: Any) -> Iterator[Any]:
@@ -72,28 +76,33 @@ def locate_all(dataset: Any, indices: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 def head_of(member: Any) -> Compose | None:
     """The chain that a member runs as the last thing it does to an item, if it is known to have one."""
-    name = chain_attribute(member) or getattr(member, "__dict__", {}).get(CUT_ATTRIBUTE)
-    return getattr(member, name) if name else None
+    return getattr(member, name) if (name := chain_attribute(member)) else None
 
 
-def tail_number(member: Any) -> int | None:
-    """Which of the split's cuts finishes the items of one of its members, if any."""
-    return getattr(head_of(member), "tail_number", None)
+def part_chains(member: Any) -> list[Compose]:
+    """The chains that each make a part of a stock dataset's items, such as the image or the mask."""
+    chains: list[Any] = []
+    if runs(member, md.ArrayDataset, "__getitem__"):
+        return [head] if (head := head_of(member.dataset)) is not None else part_chains(member.dataset)
+    if runs(member, md.ZipDataset, "_transform") and is_plain(member.transform) and not member.transform.transforms:
+        chains = [head_of(part) for part in member.data if type(part) is md.Dataset]
+    elif runs(member, md.ImageDataset, "__getitem__") and not member.transform_with_metadata:
+        chains = [member.transform, member.seg_transform]
+    elif runs(member, md.GridPatchDataset, "__iter__"):
+        chains = [member.patch_transform]
+    return [chain for chain in chains if is_plain(chain)] if reads_as_stock(member) else []
 
 
-def item_seed(member: Any) -> int | None:
-    """The seed for the tail of the item just read, for the datasets that reseed their chains per item."""
-    if RESEEDS_ATTRIBUTE in getattr(member, "__dict__", ()):
-        return None if (seed := get_seed()) is None else int(seed)
-    return member._seed if isinstance(member, md.ImageDataset | md.ArrayDataset) else None
+def reseeds_for_each_item(member: Any) -> bool:
+    return runs(member, md.ImageDataset, "__getitem__") or runs(member, md.ArrayDataset, "__getitem__")
 
 
 def skip_item(member: Any) -> int | None:
-    """Make the draws that reading an item would, and return its `item_seed`."""
+    """Make the draws that reading an item would, and return the seed that its chain would get."""
     if md.ImageDataset not in type(member).__mro__:  # `isinstance` is slow for an abstract class
         return None
     member.randomize()
-    return item_seed(member)
+    return int(member._seed)
 
 
 def record_of(member: Any, index: Any) -> Any:
@@ -104,17 +113,22 @@ def record_of(member: Any, index: Any) -> Any:
     return records[index] if records else None
 
 
-def records_of(member: Any) -> list[tuple[Any, ...]]:
-    """For each item in turn, the objects that it is made from as of now. Empty if they cannot be looked up."""
+def records_of(member: Any, columns: Iterable[str] = ANNOTATIONS) -> list[tuple[Any, ...]]:
+    """For each item in turn, the objects that it is made from as of now, also in the lists that `columns` name."""
     if runs(member, md.Dataset, "__getitem__") and isinstance(member.data, md.Dataset):
         return records_of(member.data)
     listed = member if type(member) in (list, tuple) else _listed(member)
-    records = [(*record, *record.values()) if type(record) is dict else (record,) for record in listed]
-    for column in map(getattr(member, "__dict__", {}).get, ANNOTATIONS):
-        if isinstance(column, list) and len(column) == len(records):
-            records = [(*record, value) for record, value in zip(records, column, strict=True)]
+    records = list(map(opened, listed))
+    for column in map(getattr(member, "__dict__", {}).get, columns):
+        if isinstance(column, list) and len(column) == (len(records) or len(column)):
+            records = [before + opened(entry) for before, entry in zip_longest(records, column, fillvalue=())]
     start = member._start_pos if isinstance(member, md.SmartCacheDataset) else 0
     return records[start:] + records[:start]
+
+
+def opened(record: Any) -> tuple[Any, ...]:
+    """The objects whose identities tell whether `record` was replaced or edited."""
+    return (*record, *record.values()) if type(record) is dict else (record,)
 
 
 def _listed(member: Any) -> Any:
@@ -126,12 +140,8 @@ def cached_steps(member: Any) -> int:
     """How many of the leading steps of its chain a member keeps the result of."""
     if isinstance(member, md.GridPatchDataset):
         return member.first_random or 0 if member.cache else 0
-    if (head := head_of(member)) is None or not isinstance(member, md.CacheDataset | md.PersistentDataset):
-        return 0
-    if isinstance(member, md.CacheNTransDataset):
-        return member.cache_n_trans
-    first = head.get_index_of_first(lambda t: isinstance(t, RandomizableTrait) or not isinstance(t, Transform))
-    return len(head.transforms) if first is None else first
+    caches = isinstance(member, md.CacheDataset | md.PersistentDataset)
+    return cache_reads.cached_steps(member, member.transform) if caches and is_plain(member.transform) else 0
 
 
 def is_resident(member: Any) -> bool:
@@ -156,7 +166,17 @@ def items_in_memory(member: Any) -> Sequence[Any] | None:
 
 
 def runs(dataset: Any, cls: type, method: str) -> bool:
-    return isinstance(dataset, cls) and getattr(type(dataset), method) is getattr(cls, method)
+    is_stock = isinstance(dataset, cls) and getattr(type(dataset), method, None) is getattr(cls, method)
+    return is_stock and method not in vars(dataset)
+
+
+def reads_as_stock(dataset: Any) -> bool:
+    """Whether `dataset` is read by MONAI's or torch's code, with nothing overridden on its class or on itself."""
+    if type(dataset) in (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, md.MetaTensor):
+        return True
+    methods = [getattr(type(dataset), name) for name in _READING if hasattr(type(dataset), name)]
+    is_stock = all(str(getattr(method, "__module__", "")).startswith(_STOCK) for method in methods)
+    return is_stock and _is_dataset(dataset) and vars(dataset).keys().isdisjoint(_READING)
 
 
 def selects(dataset: Any) -> bool:
@@ -170,16 +190,16 @@ def joins(dataset: Any) -> bool:
 
 def chain_attribute(dataset: Any) -> str | None:
     """Name the attribute whose ``Compose`` has the last word on each item. An override may do more, and is left be."""
-    if hasattr(dataset, "__getitems__"):
+    if not reads_as_stock(dataset):
         return None
     name = "patch_transform" if runs(dataset, md.PatchDataset, "__iter__") else "transform"
     if runs(dataset, md.Dataset, "__getitem__"):
-        known = any(runs(dataset, cls, "_transform") for cls in (md.Dataset, md.CacheDataset)) or (
-            runs(dataset, md.PersistentDataset, "_transform")
-            and any(runs(dataset, cls, "_post_transform") for cls in (md.PersistentDataset, md.CacheNTransDataset))
-        )
+        kinds = md.Dataset, md.CacheDataset, md.PersistentDataset
+        known = any(runs(dataset, cls, "_transform") for cls in kinds)
     elif runs(dataset, md.ImageDataset, "__getitem__"):
         known = dataset.seg_files is None and dataset.image_only
+    elif runs(dataset, md.GridPatchDataset, "__iter__"):
+        name, known = "patch_transform", not dataset.with_coordinates
     else:
         streams = (md.IterableDataset, md.ShuffleBuffer, md.CSVIterableDataset, md.PatchDataset)
         known = any(runs(dataset, cls, "__iter__") for cls in streams)

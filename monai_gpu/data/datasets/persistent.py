@@ -29,16 +29,6 @@ def keeps_files(dataset: Any) -> bool:
     return getattr(type(dataset), "_cachecheck", None) is PersistentDataset._cachecheck and bool(dataset.cache_dir)
 
 
-def map_files(dataset: Any) -> None:
-    """Have a private copy of a dataset map its files, if it keeps them as ``PersistentDataset`` does."""
-    if keeps_files(dataset):
-        vars(dataset).setdefault("_cachecheck", partial(_read_mapped, dataset))
-
-
-def _read_mapped(dataset: PersistentDataset, record: Any) -> Any:
-    return read_file(dataset, record, dataset._pre_transform)[0]
-
-
 def read_file(dataset: PersistentDataset, record: Any, prepare: Callable[[Any], Any]) -> tuple[Any, bool]:
     """What ``dataset._cachecheck(record)`` gives, and whether its tensors are mapped from the file.
 

@@ -4,33 +4,37 @@ from __future__ import annotations
 
 import os
 import pickle
-import random
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from types import MethodType
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from monai.transforms import Randomizable, Transform
 from monai.utils import MAX_SEED
+from torch.utils.data import ChainDataset, ConcatDataset, Dataset, IterableDataset
 
-from monai_gpu.batch.steps import is_plain
-from monai_gpu.utils.generators import set_state, state_of
+from monai_gpu.data.datasets.known import draws, is_transform
+from monai_gpu.utils.generators import Slots, State, reseed, seeded_state, state_of
+from monai_gpu.utils.objects import attributes_of
 
-_Generator = np.random.RandomState | np.random.Generator
-_RANK, _MEMBER, _UNPLACED, _LOOSE = range(4)  # keep seeds that are derived for different reasons apart
+RANK, MEMBER, UNPLACED, LOOSE, APART = range(5)  # keep seeds that are derived for different reasons apart
 
 
-def draw_epoch_seed(generator: torch.Generator | None) -> int:
-    """Make the one draw that torch's ``DataLoader`` makes per epoch. Ranks other than 0 mix their rank in."""
+def draw_seed(generator: torch.Generator | None) -> int:
+    """The draw that torch's `DataLoader` makes when it starts workers, or an epoch without them."""
     device = "cpu" if generator is None else generator.device
-    return for_rank(int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator)))
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
-def for_rank(seed: int) -> int:
-    return _derive(seed, _RANK, rank()) if rank() else seed
+def peek_seed(generator: torch.Generator | None) -> int:
+    """What `draw_seed` would give. MONAI's constructor draws that, and then rewinds the generator to its first seed."""
+    source = generator or torch.default_generator
+    return draw_seed(torch.Generator(source.device).set_state(source.get_state()))
+
+
+def derive(seed: int, *reasons: int) -> int:
+    return int(np.random.SeedSequence(seed, spawn_key=reasons).generate_state(1, np.uint64)[0]) >> 1
 
 
 def rank() -> int:
@@ -45,18 +49,30 @@ def _in_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def seed_process(seed: int, worker: int) -> None:
-    """Seed the global generators of a worker process with the values that torch's workers use."""
-    random.seed(seed + worker)
-    torch.manual_seed(seed + worker)
-    np.random.seed(np.random.SeedSequence([worker, seed & 0xFFFFFFFF, seed >> 32, 0]).generate_state(4))  # noqa: NPY002
+class Seeds(NamedTuple):
+    """What is seeded with what.
+
+    Attributes:
+        own: for transforms. It differs between ranks.
+        common: torch's, for iterable datasets, whose ranks may share out one order. With None they go on as they are.
+    """
+
+    own: int
+    common: int | None
+
+    @staticmethod
+    def of(seed: int, epoch: int = 0) -> Seeds:
+        """From torch's `seed`. With the number of an `epoch`, for what MONAI does not seed anew."""
+        if epoch:
+            return Seeds(derive(seed, RANK, rank(), epoch), None)
+        return Seeds(derive(seed, RANK, rank()) if rank() else seed, seed)
 
 
-def draws(transform: Any) -> bool:
-    """Whether ``transform`` is random itself or, for a plain ``Compose``, holds a step that is."""
-    if is_plain(transform):
-        return any(map(draws, transform.transforms))
-    return hasattr(transform, "set_random_state")
+def worker_globals(seed: int, worker: int) -> dict[str, State]:
+    """The states that torch gives the global generators of a worker process."""
+    words = np.random.SeedSequence([worker, seed & 0xFFFFFFFF, seed >> 32, 0]).generate_state(4)
+    seeds = {"random": seed + worker, "numpy.random": words, "torch": seed + worker}
+    return {name: seeded_state(name, one) for name, one in seeds.items()}
 
 
 @dataclass(frozen=True)
@@ -64,108 +80,105 @@ class Place:
     """Where an object sits in a dataset, as far as seeding goes.
 
     Attributes:
-        member: its position in each enclosing ``ConcatDataset``; empty for first members and other datasets.
-        offset: what ``monai.data.utils.set_rnd`` adds to the seed by the time it gets there, or None if it never does.
+        member: its position in each enclosing `ConcatDataset`; empty for first members and other datasets.
+        offset: what `monai.data.utils.set_rnd` adds to the seed by the time it gets there, or None if it never does.
+        owner: the identity of the innermost dataset that holds it.
     """
 
     member: tuple[int, ...] = ()
     offset: int | None = 0
+    owner: int = 0
+
+    def next(self) -> Place:
+        return self if self.offset is None else replace(self, offset=self.offset + 1)
+
+    def seed(self, seed: int, worker: int, stride: int) -> int:
+        start = derive(seed, MEMBER, *self.member) if self.member else seed
+        return (start + worker * stride + (self.offset or 0)) % MAX_SEED
+
+
+def places_in(dataset: Any) -> list[tuple[Any, Place]]:
+    """The outermost transforms and the datasets that can be seeded, in the order of MONAI's `set_rnd`."""
+    found: list[tuple[Any, Place]] = []
+    seen: set[int] = set()
+
+    def visit(item: Any, place: Place, joined: bool = False) -> Place:
+        if id(item) in seen or isinstance(item, type | ModuleType):
+            return place
+        seen.add(id(item))
+        if isinstance(item, list | tuple):
+            starts = (replace(place, member=(*place.member, len(place.member), k)) for k in range(len(item)))
+            pairs = zip(item, starts, strict=True) if joined else ((one, place) for one in _objects(item))
+            ends = [visit(one, start if k else place).offset for k, (one, start) in enumerate(pairs)]
+            return place.next() if set(ends) - {place.offset} else place
+        seeds_itself, inner = hasattr(type(item), "set_random_state"), place
+        inner = replace(inner, owner=id(item)) if isinstance(item, Dataset) else inner
+        inner = replace(inner, offset=None) if seeds_itself else inner
+        for name, value in () if is_transform(item) else list(attributes_of(item).items()):
+            if not name.startswith("__"):
+                inner = visit(value, inner, name == "datasets" and isinstance(item, ConcatDataset | ChainDataset))
+        if seeds_itself or is_transform(item):
+            found.append((item, place))
+        return place.next() if seeds_itself else replace(place, offset=inner.offset)
+
+    visit(dataset, Place())
+    return found
+
+
+def _objects(items: Any) -> Iterator[Any]:
+    """Those of a list's `items` that `set_rnd` looks into. It takes a dictionary for a record."""
+    kinds = {kind for kind in set(map(type, items)) if kind.__dictoffset__ or issubclass(kind, list | tuple)}
+    return (item for item in items if type(item) in kinds) if kinds else iter(())
 
 
 class Seeder:
-    """Seeds private copies of transforms as ``set_rnd`` would, and closes the gaps that it leaves.
+    """Seeds as `set_rnd` would, and closes the gaps that it leaves.
 
     Args:
-        targets: the objects to seed, with their places.
-        stride: the distance between two workers' seeds. ``set_rnd`` counts up from its seed, so with several
-            chains, worker 1's first one would otherwise repeat worker 0's second.
-        salt: tells apart seeders that get the same seed, for the generators which ``set_rnd`` does not reach.
+        places: as `places_in` gives them.
+        sharing: the identities of the chains that hold a random step of an earlier one. It has one stream for all.
+        members: for the name of each generator that may be seeded, the `Place.member` of what holds it.
     """
 
-    def __init__(self, targets: Iterable[tuple[Any, Place]], stride: int = 1, salt: int = 0) -> None:
-        self._stride, self._salt = stride, salt
-        self._targets: list[tuple[Any, Place, int]] = []
-        self._generators: list[tuple[_Generator, Place, int]] = []
-        # Generators that the user left in step (one for images, one for labels) share a number and so stay in step.
-        numbers: dict[bytes, int] = {}
-        unseeded = _state(Randomizable.R)
-        for target, place in targets:
-            own = position = len(self._generators) + len(self._targets)
-            for number, generator in enumerate(_generators(target), position):
-                if (state := _state(generator)) != unseeded:
-                    number = numbers.setdefault(state, number)
-                if generator is getattr(target, "R", None):
-                    own = number
-                self._generators.append((generator, place, number))
-            self._targets.append((target, place, own))
+    def __init__(
+        self, places: list[tuple[Any, Place]], sharing: Container[int], members: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        self.places = {
+            id(target): (target, replace(place, member=()) if id(target) in sharing else place)
+            for target, place in places
+            if place.offset is not None and hasattr(target, "set_random_state")
+        }
+        self._members = members
+        self._streams: dict[str, int] = {}
+        # `set_rnd` counts up from a worker's seed. So with one dataset inside another, worker 1's inner chain would
+        # repeat worker 0's outer one.
+        offsets = [(place.owner, place.offset or 0) for one, place in self.places.values() if _is_chain(one)]
+        firsts, counts = set(dict(reversed(offsets)).values()), [offset for _, offset in offsets]
+        self._stride = max(counts) - min(counts) + 1 if len(firsts) > 1 else 1
 
-    @property
-    def targets(self) -> list[Any]:
-        return [target for target, _, _ in self._targets]
+    def number(self, slots: Slots) -> None:
+        """Give each generator its stream. Those that the user left in step, as for images and labels, share one."""
+        first: dict[Any, int] = {}
+        for number, (name, slot) in enumerate(slots.items()):
+            is_own = slot.key is None or slot.key in vars(slot.holder)
+            self._streams[name] = first.setdefault(pickle.dumps(state_of(slot.generator)) if is_own else name, number)
 
-    def seed(self, seed: int, worker: int = 0) -> None:
-        # A random transform inside a wrapper is out of `set_random_state`'s reach, and would replay every epoch.
-        for generator, place, number in self._generators:
-            _reseed(generator, _derive(seed, _LOOSE, self._salt, worker, number, *place.member) % MAX_SEED)
-        for target, place, number in self._targets:
-            if not hasattr(target, "set_random_state"):
-                continue
-            if place.offset is None:
-                start = _derive(seed, _UNPLACED, self._salt, worker, number, *place.member)
-            else:
-                start = _derive(seed, _MEMBER, *place.member) if place.member else seed
-                start += worker * self._stride + place.offset
-            target.set_random_state(seed=start % MAX_SEED)
+    def seed_generators(self, slots: Slots, seeds: Seeds, worker: int) -> None:
+        """Seed what `set_random_state` may not reach, and would repeat in every worker and epoch. Call that next."""
+        for name, slot in slots.items():
+            if name in self._members:
+                seed = derive(seeds.own, LOOSE, worker, self._streams[name], *self._members[name]) % MAX_SEED
+                if slot.key is None or slot.key in vars(slot.holder):
+                    reseed(slot.generator, seed)
+                else:
+                    setattr(slot.holder, slot.key, np.random.RandomState(seed))
 
-
-def checkpoint(transforms: Iterable[Any]) -> Callable[[], None]:
-    """A function that takes the generators of ``transforms`` back to where they are now."""
-    states = [(one, state_of(one)) for transform in transforms for one in _generators(transform)]
-
-    def rewind() -> None:
-        for generator, state in states:
-            set_state(generator, state)
-
-    return rewind
+    def seed_object(self, original: Any, seeded: Any, seeds: Seeds, worker: int) -> None:
+        """Give `seeded` the seed that `original` gets, if `set_rnd` reaches that."""
+        seed = seeds.common if isinstance(original, IterableDataset) else seeds.own
+        if id(original) in self.places and seed is not None:
+            seeded.set_random_state(seed=self.places[id(original)][1].seed(seed, worker, self._stride))
 
 
-def _derive(seed: int, *reasons: int) -> int:
-    return int(np.random.SeedSequence(seed, spawn_key=reasons).generate_state(1, np.uint64)[0]) >> 1
-
-
-def _generators(item: Any) -> list[_Generator]:
-    """The NumPy generators that ``clone_chain`` made for a transform. A dataset has none of those."""
-    return list({id(part): part for part in _parts(item, set()) if isinstance(part, _Generator)}.values())
-
-
-def transforms_in(items: Iterable[Any]) -> list[Any]:
-    """Those of ``items`` that are transforms, and all that ``clone_chain`` clones inside them."""
-    seen: set[int] = set()
-    return [part for item in items for part in _parts(item, seen) if not isinstance(part, _Generator)]
-
-
-def _parts(item: Any, seen: set[int]) -> Iterator[Any]:
-    while isinstance(item, partial | MethodType):  # the transform behind a stored method is cloned too
-        item = item.func if isinstance(item, partial) else item.__self__
-    if id(item) in seen or not isinstance(item, Transform | Randomizable) or not callable(item):
-        return
-    seen.add(id(item))
-    yield item
-    for value in vars(item).values():
-        if isinstance(value, _Generator):
-            yield value
-        for part in value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]:
-            yield from _parts(part, seen)
-
-
-def _state(generator: _Generator) -> bytes:
-    if isinstance(generator, np.random.RandomState):
-        return pickle.dumps(generator.get_state(legacy=False)["state"])
-    return pickle.dumps(generator.bit_generator.state["state"])
-
-
-def _reseed(generator: _Generator, seed: int) -> None:
-    if isinstance(generator, np.random.RandomState):
-        generator.seed(seed)
-    else:
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+def _is_chain(target: Any) -> bool:
+    return callable(target) and draws(target)

@@ -1,62 +1,62 @@
-"""What the producer thread does with a response: copy it, run its tail, collate it."""
+"""What the main process does with a response: copy it, run its tails, collate it."""
 
 from __future__ import annotations
 
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import torch
 from monai.data import MetaTensor, list_data_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from monai_gpu.batch.chain import Chain
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.cache_reads import copy_windows
 from monai_gpu.data.datasets.item_errors import name_item
-from monai_gpu.data.datasets.marks import Assignments, Marker
-from monai_gpu.data.datasets.members import members, tail_number
-from monai_gpu.data.datasets.seeding import transforms_in
-from monai_gpu.data.device.parts import Rows, finish_parts
+from monai_gpu.data.datasets.marks import Marks
+from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.device.parts import Rows, finish_parts, rows_by_tail
 from monai_gpu.data.device.slow_steps import SlowSteps
 from monai_gpu.data.device.streams import Handoff, SideStreams
-from monai_gpu.data.device.tail import Tail, choose_device, must_take_turns
+from monai_gpu.data.device.tail import Tails, choose_device, runs_in_the_loop
 from monai_gpu.data.device.upload import upload_batch
 from monai_gpu.data.stats import LoaderStats
-from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.pausing import defer_pauses
-from monai_gpu.data.workers.reader import Item, Response
+from monai_gpu.data.workers.collate import Collate, is_users
+from monai_gpu.data.workers.reader import Item, Response, add_batch_context
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.nested import map_leaves
-from monai_gpu.utils.profiling import interpreter_seconds, profiled
+from monai_gpu.utils.objects import Opaque
+from monai_gpu.utils.profiling import profiled
 
 _UNREACHABLE = "a boundary that cannot be reached"
 
 Finished = tuple[Any, list[Any] | None]
 """A batch, and all that its metadata may hold on a device, if that is known."""
 
+Rest = Callable[[], tuple[Any, Marks]]
+"""What is left for the loop's thread to do. It gives the batch, and what making that changed."""
+
 
 @dataclass
-class BatchMaker:
-    """Turns one epoch's responses into batches.
+class BatchMaker(Opaque):
+    """Turns one epoch's responses into batches. The user's code is left to the loop's thread and stream.
 
     Attributes:
-        dataset: the split's dataset, to name items by.
-        tails: one for each cut.
-        from_dataset: whether they were cut from the dataset's chains. The user's boundaries then say what is copied.
         device: the loader's argument.
+        target: the device that batches go to, if any.
         reported: what this loader has warned of.
-        through: if set, is called with a response's items and the function that finishes them, and returns the batch.
+        through: if set, makes the batch of a response's items, given the function that finishes them and the tails.
         slow_steps: if set, is told how long the steps that fall back take.
+        in_the_loop: whether the tails run in the loop's thread.
     """
 
-    dataset: Any
-    tails: list[Tail]
-    from_dataset: bool
+    plan: Plan
     collate: Collate
     options: Options
     device: DeviceLike
@@ -64,113 +64,169 @@ class BatchMaker:
     streams: SideStreams
     reported: set[str]
     stats: LoaderStats = field(default_factory=LoaderStats)
-    through: Callable[[list[Item], Callable[[list[Item]], Finished]], Finished] | None = None
+    through: Callable[[list[Item], Callable[[list[Item]], Finished], Tails], Finished] | None = None
     slow_steps: SlowSteps | None = None
 
     def __post_init__(self) -> None:
-        self._device = self.tails[0].device if self.tails else None
-        if self._device is None and self.device is not None:
-            self._device = choose_device([], self.device)
-        self._interpreter = 0.0
-        self.in_parts = any(tail.cut.is_part for tail in self.tails)
-        self._copies_all = not self.from_dataset or any(
-            tail.cut.reason or tail.cut.is_part or tail.cut.copies for tail in self.tails
+        chains = self.plan.cut_chains
+        boundaries = [chain.boundary for chain in chains if chain.boundary is not None]
+        self.target = choose_device(boundaries, self.device) if chains or self.device is not None else None
+        self.in_the_loop = any(map(runs_in_the_loop, chains))
+        self.collates_in_the_loop = is_users(self.collate)
+        # The user's boundary in a stock dataset's chain says what is copied.
+        self._copies_all = not chains or any(
+            one.boundary is None or (one.cut and (one.cut.is_part or one.cut.is_lazy)) or one is self.plan.appended
+            for one in chains
         )
-        # A `collate_fn` that was written for MONAI's loader may need NumPy's arrays. The batch is copied after it.
-        alone = len(self.tails) == 1 and not self.in_parts and None not in map(tail_number, members(self.dataset))
-        self._spares = alone and bool(self.tails[0].cut.reason) and self.collate is not list_data_collate
-        self._only_collates = all(tail.cut.reason and not tail.steps for tail in self.tails)
-        self._take_turns = must_take_turns(self.tails)
+        self._only_collates = all(chain.cut and chain.cut.is_automatic and not chain.tail for chain in chains)
+        self._take_turns = bool(self.plan.sharing) and not any(chain.mixes() for chain in chains)
 
-    def can_take_batches(self) -> bool:
-        """Whether the tails would only collate and copy, so that worker processes may do the first."""
-        return self._only_collates and not self.in_parts and self.options.memory_format is None
-
-    def begin(self, seed: int, stored: Mapping[str, Any] | None = None) -> None:
-        """Start the epoch, or go on with it from a `stored` mark."""
-        for tail in self.tails:
-            tail.seed_epoch(seed)
-        steps = [step for tail in self.tails for step in tail.steps]
-        assignments = Assignments((pair for tail in self.tails for pair in tail.pairs), steps)
-        self.mark = Marker([*self.tails, *transforms_in(steps)], assignments, stored)
-        self.streams.begin()
-
-    def __call__(self, response: Response) -> Handoff:
-        start, copying = time.perf_counter(), transfer.seconds_copying()
-        with defer_pauses(uses_device=True):
-            handoff = self._make(response)
-        copying = transfer.seconds_copying() - copying
+    def note(self, response: Response) -> None:
+        """Take in how a response was read."""
         self.stats.workers += response.seconds
-        self.stats.copy += copying
-        before, self._interpreter = self._interpreter, interpreter_seconds()  # the thread is as old as the epoch
-        self.stats.interpreter += self._interpreter - before + response.interpreter
-        if response.items is not None:
-            self.stats.device_transforms += time.perf_counter() - start - copying
-        return handoff
-
-    def _make(self, response: Response) -> Handoff:
-        device, batch = self._device, response.batch
-        if self.options.track_meta is False:
-            batch = map_leaves(lambda leaf: leaf.as_tensor() if isinstance(leaf, MetaTensor) else leaf, batch)
+        self.stats.interpreter += response.interpreter
         if response.deferred:
-            device = self._device = choose_device(response.deferred, device)  # also for batches that skip it
+            self.target = choose_device(response.deferred, self.target)  # also for batches that skip it
             self._report_unreachable(type(response.deferred[0]).__name__)
+
+    def __call__(self, response: Response, tails: Tails) -> Rest:
+        """Do what any thread may."""
+        self.note(response)
+        tails.start_from(response.starts)
+        if response.items is None:
+            return partial(_accepted, self._timed(self._copy, response.batch), {})
+        if self.in_the_loop:
+            return partial(self.in_loop, response, tails)
+        handoff, marks = self._timed(self._finish, response, tails)
+        if self.collates_in_the_loop:
+            return partial(self._timed, self._collate_here, handoff, marks, response, tails)
+        return partial(_accepted, handoff, marks)
+
+    def in_loop(self, response: Response, tails: Tails, arriving: Iterable[Item] | None = None) -> tuple[Any, Marks]:
+        """Make the whole batch in the loop's thread. Items that are still `arriving` are each finished as they do."""
+        with tails.turn:
+            handoff, marks = self._timed(self._finish, response, tails, arriving)
+        if self.collates_in_the_loop:
+            return self._timed(self._collate_here, handoff, marks, response, tails)  # type: ignore[no-any-return]
+        return handoff.accept(), marks | tails.mark_globals()
+
+    def _timed(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        start, copying = time.perf_counter(), transfer.seconds_copying()
+        result = function(*arguments)
+        copying = transfer.seconds_copying() - copying
+        self.stats.copy += copying
+        if function != self._copy:
+            self.stats.device_transforms += time.perf_counter() - start - copying
+        return result
+
+    def _copy(self, batch: Any) -> Handoff:
+        """Of a batch that a reader has collated."""
+        device, batch = self.target, self._tracked(batch)
         if device is None:
             return Handoff(pin_memory(batch) if self.pin else batch)
-        in_metadata = None
-        with self.streams.running(device, batch if response.items is None else [one.sample for one in response.items]):
-            if response.items is not None:
-                with profiled("monai_gpu.device_transforms"):
-                    run = self._run_parts if self.in_parts else self._run_tails
-                    batch, in_metadata = self.through(response.items, run) if self.through else run(response.items)
-            if self._copies_all:
-                with profiled("monai_gpu.copy"):
-                    batch = upload_batch(batch, device)
-            return Handoff(batch, device, in_metadata)
+        with self.streams.running(device, batch):
+            return Handoff(self._uploaded(batch), device)
 
-    def _run_tails(self, items: list[Item]) -> Finished:
+    def _tracked(self, batch: Any) -> Any:
+        if self.options.track_meta is not False:
+            return batch
+        return map_leaves(lambda leaf: leaf.as_tensor() if isinstance(leaf, MetaTensor) else leaf, batch)
+
+    def _uploaded(self, batch: Any) -> Any:
+        if self.target is None or (self.target.type == "cpu" and not torch.cuda.is_initialized()):
+            return batch
+        with profiled("monai_gpu.copy"):
+            return upload_batch(batch, self.target)
+
+    def _finish(
+        self, response: Response, tails: Tails, arriving: Iterable[Item] | None = None
+    ) -> tuple[Handoff, Marks]:
+        """The batch or, for the user's collate function, its samples."""
+        items, device = response.items, self.target
+        assert items is not None
+        if device is None or not (self.plan.cut_chains or self.through):
+            return Handoff([item.sample for item in items]), {}
+        collate = list if self.collates_in_the_loop else self.collate
+        run = partial(self._run_parts if response.in_parts else self._run_tails, tails, collate)
+        running = self.streams.in_the_loop if self.in_the_loop else self.streams.running
+        with running(device, [item.sample for item in items]), profiled("monai_gpu.device_transforms"):
+            if arriving is not None:
+                batch, in_metadata = self._run_tails(tails, collate, items, arriving)
+            else:
+                batch, in_metadata = self.through(items, run, tails) if self.through else run(items)
+            if self._copies_all and not self.collates_in_the_loop:
+                batch = self._uploaded(batch)
+            used = rows_by_tail(items) if response.in_parts else {item.tail for item in items} - {None}
+            return Handoff(batch, device, in_metadata), tails.mark(used)  # type: ignore[arg-type]
+
+    def _collate_here(self, samples: Handoff, marks: Marks, response: Response, tails: Tails) -> tuple[Any, Marks]:
+        try:
+            with tails.turn:
+                batch = Engine(self.options, reported=self.reported).on_batch(self.collate, samples.accept())
+        except Exception as error:
+            add_batch_context(error, self.plan.dataset, response.items or ())
+            raise
+        batch = self._tracked(batch)
+        if self.target is None and self.pin:
+            batch = pin_memory(batch)
+        return self._uploaded(batch) if self._copies_all else batch, marks | tails.mark_globals()
+
+    def _run_tails(
+        self, tails: Tails, collate: Collate, items: list[Item], arriving: Iterable[Item] | None = None
+    ) -> Finished:
         def describe(number: int) -> str:
-            return name_item(self.dataset, items[number].index, items[number].sample)
+            return name_item(self.plan.dataset, items[number].index, items[number].sample)
 
         def seed(number: int) -> None:
             if (item := items[number]).tail is not None and item.seed is not None:
-                self.tails[item.tail].seed_item(item.seed)
+                tails.seed_item(item.tail, item.seed)
+
+        def trace(tail: int | None, numbers: list[int]) -> None:
+            assert self.target is not None
+            chain, samples = tails.chain(tail, [items[number].sample for number in numbers], self.target)
+            seeded = any(items[number].seed is not None for number in numbers)
+            engine.trace(chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None)
 
         def collate_with_gaps(samples: list[Any]) -> Any:
             finished = iter(samples)
-            return self.collate([None if item.sample is None else next(finished) for item in items])
+            return collate([None if item.sample is None else next(finished) for item in items])
 
         engine = Engine(self.options, describe, self.reported)
+        for item in arriving or ():
+            items.append(item)
+            if item.sample is not None:
+                trace(item.tail, [len(items) - 1])
         present = [number for number, item in enumerate(items) if item.sample is not None]
-        if len(present) < len(items) and self.collate is list_data_collate:
+        if len(present) < len(items) and collate is list_data_collate:
             missing = min(set(range(len(items))).difference(present))
             raise TypeError(f"The dataset gave None for {describe(missing)}. Pass a collate_fn that drops such items.")
         if not present:
             return collate_with_gaps([]), None
         if self._only_collates and any(_is_nested(item.sample) for item in items):
-            return self.collate([copy_windows(item.sample) for item in items]), None
-        for tail, numbers in self._by_tail(items, present):
-            chain, samples = self.chain_for(tail, [items[number].sample for number in numbers])
-            seeded = any(items[number].seed is not None for number in numbers)
-            engine.trace(chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None)
-        batch = self._collated(engine, self.collate if len(present) == len(items) else collate_with_gaps)
+            return collate([copy_windows(item.sample) for item in items]), None
+        for tail, numbers in self._by_tail(items, present) if arriving is None else ():
+            trace(tail, numbers)
+        batch = self._collated(engine, collate if len(present) == len(items) else collate_with_gaps)
         return batch, engine.device_data()
 
-    def _run_parts(self, items: list[Item]) -> Finished:
+    def _run_parts(self, tails: Tails, collate: Collate, items: list[Item]) -> Finished:
         def run(tail: int, rows: Rows, collate: Collate) -> Any:
             def describe(row: int) -> str:
-                return name_item(self.dataset, items[rows[row][0]].index, rows[row][1])
+                return name_item(self.plan.dataset, items[rows[row][0]].index, rows[row][1].sample)
 
             def seed(row: int) -> None:
-                if (own := items[rows[row][0]].seed) is not None and (not row or rows[row - 1][0] != rows[row][0]):
-                    self.tails[tail].seed_item(own)
+                if (own := rows[row][1].seed) is not None:
+                    tails.seed_item(tail, own)
 
-            engine, parts = Engine(self.options, describe, self.reported), [part for _, part in rows]
-            chain, seeded = self.tails[tail].chain(parts), any(item.seed is not None for item in items)
+            engine, seeded = Engine(self.options, describe, self.reported), any(one.seed is not None for _, one in rows)
+            chain, parts = tails.chain(tail, [part.sample for _, part in rows], device)
             engine.trace(chain, Samples.of(parts, bool(chain.compose.map_items)), seed if seeded else None)
             return self._collated(engine, collate)
 
-        return finish_parts(items, run, self.collate, self.tails[0].device), None
+        device = self.target
+        assert device is not None
+        makes_lists = any(chain.makes_patches() for chain in self.plan.cut_chains)
+        return finish_parts(items, run, collate, device, makes_lists), None
 
     def _collated(self, engine: Engine, collate: Collate) -> Any:
         if self.slow_steps is not None:
@@ -184,23 +240,19 @@ class BatchMaker:
         tails = dict.fromkeys([items[number].tail for number in numbers])
         return [(tail, [number for number in numbers if items[number].tail == tail]) for tail in tails]
 
-    def chain_for(self, tail: int | None, samples: list[Any]) -> tuple[Chain, list[Any]]:
-        """The chain that finishes `samples`, whose items name `tail`, and the samples as it takes them."""
-        if tail is None and self.from_dataset:  # a member without a boundary must still join the batch
-            return self.tails[0].copy_only, samples
-        own = self.tails[tail or 0]
-        samples = own.inputs(samples)
-        return own.chain(samples, self._spares), samples
-
     def _report_unreachable(self, name: str) -> None:
         if _UNREACHABLE not in self.reported:
             self.reported.add(_UNREACHABLE)
             warnings.warn(
                 f"The loader cannot split this dataset's chain at {name}, so the steps after it run per sample on the "
                 "CPU and the batch is copied afterwards. To run them batched on the device, take them and the copy "
-                "out of the chain and pass them as ThreadDataLoader(..., device_transform=).",
+                "out of the chain and pass them to the loader as device_transform=.",
                 stacklevel=1,
             )
+
+
+def _accepted(handoff: Handoff, marks: Marks) -> tuple[Any, Marks]:
+    return handoff.accept(), marks
 
 
 def _is_nested(sample: Any) -> bool:

@@ -8,35 +8,42 @@ from typing import Any
 import torch
 from monai.data import list_data_collate
 
-from monai_gpu.data.datasets.endings import Unfinished
+from monai_gpu.data.datasets.unfinished import Unfinished, substituted
 from monai_gpu.data.workers.collate import Collate
 from monai_gpu.data.workers.reader import Item
 from monai_gpu.transforms.device import copy_to_device
-from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
+from monai_gpu.utils.nested import map_leaves, rebuilt
 
-Rows = list[tuple[int, Any]]
+Rows = list[tuple[int, Unfinished]]
 """What one tail has to finish: parts, each with the number of its item."""
 
 
-def _marked(item: Item) -> Any:
-    return item.sample if item.tail is None or item.sample is None else Unfinished(item.sample, item.tail)
+def _marked(items: Sequence[Item]) -> list[Any]:
+    return [one.sample if one.tail is None else Unfinished(one.sample, one.tail, one.seed) for one in items]
 
 
-def rows_by_tail(items: Sequence[Item]) -> dict[int, Rows]:
+def rows_by_tail(items: Sequence[Item], samples: list[Any] | None = None) -> dict[int, Rows]:
+    """For each tail, its parts in the order in which the chain returned them."""
     rows: dict[int, Rows] = {}
-    for number, item in enumerate(items):
-        for part in leaves(_marked(item)):
-            if type(part) is Unfinished:
-                rows.setdefault(part.tail, []).append((number, part.sample))
+    for number, sample in enumerate(samples or _marked(items)):
+        parts: list[Unfinished] = []
+        substituted(sample, parts.append)
+        for part in sorted(parts, key=lambda one: one.order):
+            rows.setdefault(part.tail or 0, []).append((number, part))
     return rows
 
 
 def finish_parts(
-    items: Sequence[Item], run: Callable[[int, Rows, Collate], Any], collate: Collate, device: torch.device
+    items: Sequence[Item],
+    run: Callable[[int, Rows, Collate], Any],
+    collate: Collate,
+    device: torch.device,
+    makes_lists: bool,
 ) -> Any:
     """The batch. `run` takes a tail's rows through it, and collates them with the function that it is given."""
-    samples, rows = list(map(_marked, items)), rows_by_tail(items)
-    if collate is list_data_collate and (columns := _columns(samples, rows)) is not None:
+    rows = rows_by_tail(items, samples := _marked(items))
+    makes_lists |= any(isinstance(part.sample, list | tuple) for own in rows.values() for _, part in own)
+    if collate is list_data_collate and not makes_lists and (columns := _columns(samples, rows)) is not None:
         batch = {
             place: run(column[0].tail, rows[column[0].tail], collate)
             if type(column[0]) is Unfinished
@@ -46,11 +53,13 @@ def finish_parts(
         if isinstance(first := samples[0], tuple):
             return rebuilt(first, batch.values()) if hasattr(first, "_make") else list(batch.values())
         return batch if type(first) is dict else batch[None]
-    finished = {tail: iter(run(tail, own, list)) for tail, own in rows.items()}
+    finished = {
+        part: result for tail, own in rows.items() for (_, part), result in zip(own, run(tail, own, list), strict=True)
+    }
 
     def finish(part: Any) -> Any:
         if type(part) is Unfinished:
-            return next(finished[part.tail])
+            return finished[part]
         return copy_to_device(part, device) if isinstance(part, torch.Tensor) else part  # it may be stacked with those
 
     return collate(map_leaves(finish, samples))

@@ -49,6 +49,20 @@ class SideStreams:
                 tensor.record_stream(side)
             yield
 
+    @contextmanager
+    def in_the_loop(self, device: torch.device, inputs: Any) -> Iterator[None]:
+        """Run the block on the loop's stream, where it may read the items in ``inputs`` that the side stream stored."""
+        if device.type != "cuda":
+            yield
+            return
+        with torch.cuda.device(device):
+            loop = torch.cuda.current_stream(device)
+            if device in self._streams:
+                loop.wait_stream(self._streams[device])
+                for tensor in cuda_tensors(inputs, opens=None):
+                    tensor.record_stream(loop)
+            yield
+
     def limit_queued_steps(self) -> None:
         """Mark the end of a step in the loop's thread, and wait for the device to finish all but the last few.
 

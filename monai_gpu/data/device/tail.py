@@ -1,141 +1,162 @@
-"""The steps from the boundary on, as one epoch's private, seeded chains."""
+"""The steps from the boundary on, as the main process runs them for one worker."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
-from monai.transforms import Compose
 
 from monai_gpu.batch.chain import Chain
-from monai_gpu.batch.global_draws import GlobalDraws
-from monai_gpu.batch.single.compose import fusing
-from monai_gpu.batch.steps import bind, is_plain
-from monai_gpu.data.datasets.cuts import Cut
-from monai_gpu.data.datasets.seeding import Place, Seeder
-from monai_gpu.data.datasets.split import SplitDataset
-from monai_gpu.tracing.clone import Cloner
+from monai_gpu.data.datasets.copies import Copies
+from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
+from monai_gpu.data.datasets.known import leaves_of
+from monai_gpu.data.datasets.marks import Marker, Marks, restore
+from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.tracing.reading import can_trace
+from monai_gpu.tracing.registry import LOWERINGS
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import is_numeric
 from monai_gpu.utils.devices import DeviceLike, resolve_device
 from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.generators import GLOBAL_SLOTS, State, Turn, own_state
+from monai_gpu.utils.objects import Opaque
 
-DeviceTransform = Callable[..., Any] | Sequence[Callable[..., Any]] | None
+TAIL_GLOBALS = {f"tail {name}": slot for name, slot in GLOBAL_SLOTS.items()}
 
 
-class Tail:
-    """A clone of the steps of a chain from ``cut.start`` on. They get the seeds they would get in the whole chain.
+class Tails(Opaque):
+    """The tails of all chains, with one worker's settings and generators.
 
     Args:
-        cut: the chain. If the tail does not start with a boundary, one is made to fit each batch.
-        device: where it runs.
-        number: tells this tail's random streams from those of the dataset and of other tails.
-        clone: the one that all tails of the epoch use.
+        plan: the epoch's.
+        copies: the steps.
+        marks: to go on from. With None, no marks are made either.
+        own_globals: the states that the global generators have for the user's code after the boundary. With None,
+            that shares them with the loop.
 
     Attributes:
-        shares: whether it has a random step of an earlier tail.
-        pairs: the user's transforms that it cloned, with their clones.
-        R: stands in for the global generators. It is restored or seeded in place, never replaced.
+        turn: to enter around the user's code, and only in the loop's thread.
+        reached: all marks so far, which may be ahead of the loop.
     """
 
-    def __init__(self, cut: Cut, device: torch.device, number: int, clone: Cloner) -> None:
-        self.cut, known = cut, len(clone.pairs)
-        self._whole = clone(cut.chain)
-        self.shares, self.pairs = clone.shares, clone.pairs[known:]
-        self.steps = tuple(self._whole.transforms[cut.start :])
-        self._seeder = Seeder([(self._whole, cut.place)], salt=number + 1)
-        self.boundary = self.steps[0] if self.steps and isinstance(self.steps[0], Boundary) else None
-        self.map_items = int(self._whole.map_items)
-        self.device, self._number = device, number
-        self.R = np.random.RandomState(0)
-        self._global_draws = GlobalDraws(self.R)
-        self._chains: dict[tuple[Hashable, ...] | None, Chain] = {}
-        if self.boundary is not None:
-            self.boundary.device = self.device
+    def __init__(
+        self, plan: Plan, copies: Copies, marks: Marks | None = None, own_globals: Mapping[str, State] | None = None
+    ) -> None:
+        self._plan, self._copies, self._marker = plan, copies, None if marks is None else Marker()
+        self._starts, self.reached = dict(marks or {}), dict(marks or {})
+        self._begun: set[str] = set()
+        self._prepared: dict[int, Stateful] = {}
+        self._chains: dict[tuple[int, Hashable], Chain] = {}
+        self._globals = Stateful({} if own_globals is None else dict(TAIL_GLOBALS))
+        shared = Stateful().add(self._globals)
+        for chain in plan.cut_chains if copies.seeds else ():
+            for place in chain.tail:
+                shared.add(Stateful() if chain.copied[place] else chain.stateful[place])
+        self._turn = Turn(shared.slots, {f"tail {name}": state for name, state in (own_globals or {}).items()})
+        self.turn: AbstractContextManager[Any] = self._turn if shared.slots else nullcontext()
+        self.start_globals(self._starts)
 
-    def seed_epoch(self, seed: int) -> None:
-        self._seeder.seed(seed)
-        self.R.seed([*divmod(seed, 1 << 32), self._number])
+    def start_globals(self, states: Mapping[str, State]) -> None:
+        self._turn.states |= {name: states[name] for name in self._globals.slots if name in states}
 
-    def seed_item(self, seed: int) -> None:
-        self._seeded_by_items.set_random_state(seed=seed)
+    def start_from(self, starts: Marks) -> None:
+        """Take the states that the worker's own tails had when they first stopped."""
+        self._starts |= {name: state for name, state in starts.items() if name not in self.reached}
 
-    @cached_property
-    def _seeded_by_items(self) -> Compose:
-        return fusing(self._whole).flatten() if self.cut.reseeds else self._whole
+    def stateful(self, number: int) -> Stateful:
+        """What may change in a tail. The first call seeds it."""
+        if number not in self._prepared:
+            chain = self._plan.chains[number]
+            stateful = self._prepared[number] = self._copies.stateful(chain, chain.tail)
+            names = [*stateful.slots, *(name for name in list(self._starts) if stateful.keepers and ":" in name)]
+            restore(
+                {name: self._starts[name] for name in names if name in self._starts and name not in self._begun},
+                stateful,
+            )
+            self._begun.update(stateful.slots)
+            if self._marker is not None:
+                self._marker.follow(stateful)
+        return self._prepared[number]
 
-    def inputs(self, samples: list[Any]) -> list[Any]:
-        """What the steps get. In a chain that the loader cut, they take a tuple for a list, as in MONAI."""
-        if self.cut.reason and self.steps and self.map_items and not self.cut.adds_class:
-            return [list(sample) if isinstance(sample, tuple) else sample for sample in samples]
-        return samples
+    def mark(self, numbers: Iterable[int]) -> Marks:
+        """What has changed in these tails."""
+        marks: Marks = {}
+        for number in numbers if self._marker is not None else ():
+            marks |= self._marker(self.stateful(number))  # type: ignore[misc]
+        self.reached |= marks
+        return marks
 
-    def chain(self, samples: Sequence[Any], spares: bool = False) -> Chain:
-        """The boundary and the steps after it. With `spares`, NumPy arrays that no step names stay as they are."""
-        if spares and not self.steps:
-            return self._unbounded
-        keys = None if self.boundary is not None else _keys_to_copy(samples, bool(self.steps), self.cut)
-        if spares and keys and (named := self._unbounded.keys):
-            arrays = {key for sample in _flat(samples) for key, value in sample.items() if type(value) is np.ndarray}
-            keys = tuple(key for key in keys if key in named or key not in arrays)
-        if keys not in self._chains or not self._chains[keys].is_current():
-            steps = self.steps if self.boundary is not None else (self._copy_of(keys), *self.steps)
-            self._chains[keys] = Chain(_with_steps(self._whole, steps), self._global_draws)
-        return self._chains[keys]
+    def mark_globals(self) -> Marks:
+        return {name: self._turn.states[name] for name in self._globals.slots}
 
-    @cached_property
-    def _unbounded(self) -> Chain:
-        return Chain(_with_steps(self._whole, self.steps), self._global_draws)
+    def checkpoint(self, numbers: Iterable[int]) -> Callable[[], None]:
+        """A function that takes the generators of these tails back to where they are now."""
+        stateful = Stateful({name: slot for number in numbers for name, slot in self.stateful(number).slots.items()})
+        states = {name: own_state(slot.generator) for name, slot in stateful.slots.items()}
+        return lambda: restore(states, stateful)
 
-    @cached_property
-    def copy_only(self) -> Chain:
-        """A chain that moves what this one moves, and does nothing else."""
-        keys = self.boundary.keys if isinstance(self.boundary, CopyToDeviced) else None
-        return Chain(_with_steps(self._whole, (self._copy_of(keys),)))
+    def seed_item(self, number: int, seed: int) -> None:
+        chain = self._plan.chains[number]
+        self._copies.span(chain, chain.tail).set_random_state(seed=seed)
 
-    def _copy_of(self, keys: tuple[Hashable, ...] | None) -> Boundary:
-        return CopyToDeviced(keys, self.device, allow_missing_keys=True) if keys else CopyToDevice(self.device)
+    def chain(self, number: int | None, samples: list[Any], device: torch.device) -> tuple[Chain, list[Any]]:
+        """The chain that finishes `samples` on `device`, and the samples as it takes them.
+
+        With `number` None they are of a member without a boundary, and are only copied so that they join the batch.
+        """
+        chain = self._plan.cut_chains[0] if number is None else self._plan.chains[number]
+        assert chain.cut is not None
+        is_automatic, boundary = chain.cut.is_automatic, chain.boundary
+        if is_automatic and chain.tail and chain.compose.map_items and not chain.cut.with_class:
+            samples = [list(one) if isinstance(one, tuple) else one for one in samples]  # as MONAI's steps take it
+        if boundary is not None or (is_automatic and device.type == "cpu"):
+            keys = getattr(boundary, "keys", None)
+        else:
+            keys = _keys_to_copy(samples, chain)
+        key = -1 if number is None else number, (keys, device)
+        if key not in self._chains or not self._chains[key].is_current():
+            if number is not None:
+                self.stateful(number)
+            twin = copy.copy(self._copies.span(chain, chain.tail))
+            steps = list(twin.transforms[chain.start :]) if number is not None else []
+            if steps and boundary is not None:
+                steps[0] = _sent_to(steps[0], device)
+            elif not (is_automatic and device.type == "cpu"):
+                steps.insert(0, _boundary(keys, device, is_automatic))
+            twin.transforms = tuple(steps)
+            self._chains[key] = Chain(twin)
+        return self._chains[key], samples
 
 
-def tails_for(split: SplitDataset, device_transform: DeviceTransform, device: DeviceLike) -> list[Tail]:
-    """One tail for each cut, all on the device that is meant in the calling thread."""
-    cuts = cuts_for(split, device_transform)
-    boundaries = [step for cut in cuts for step in cut.chain.transforms[cut.start :][:1] if isinstance(step, Boundary)]
-    clone = Cloner()
-    return [Tail(cut, choose_device(boundaries, device), number, clone) for number, cut in enumerate(cuts)]
+def _sent_to(boundary: Boundary, device: torch.device) -> Boundary:
+    twin = copy.copy(boundary)
+    twin.device = device
+    return twin
 
 
-def must_take_turns(tails: Sequence[Tail]) -> bool:
-    """Whether tails must get a batch's items in order, to draw as MONAI does. One that mixes needs all at once."""
-    return any(tail.shares for tail in tails) and not any(bind(step).mixes for tail in tails for step in tail.steps)
+def _boundary(keys: tuple[Hashable, ...] | None, device: torch.device, keeps_arrays: bool) -> Boundary:
+    boundary = CopyToDeviced(keys, device, allow_missing_keys=True) if keys else CopyToDevice(device)
+    boundary.keeps_arrays = keeps_arrays
+    return boundary
 
 
-def cuts_for(split: SplitDataset, device_transform: DeviceTransform) -> list[Cut]:
-    """The split's cuts, or the one that makes ``device_transform`` the end of the dataset's chain."""
-    if device_transform is None:
-        return split.cuts
-    if split.cuts:
-        raise ValueError(
-            "The dataset's chain has a CopyToDevice step and device_transform is given too, so it is unclear where the "
-            "device's steps start. Put them all after the CopyToDevice step, or all in device_transform."
-        )
-    if is_plain(device_transform):
-        chain, steps = device_transform, tuple(device_transform.transforms)
-    else:
-        chain = Compose()  # `Compose(steps)` would reseed the user's objects
-        steps = tuple(device_transform) if isinstance(device_transform, list | tuple) else (device_transform,)
-    if not all(map(callable, steps)):
-        raise TypeError(f"device_transform must be a transform, a Compose or a list of them, not {device_transform!r}.")
-    head: tuple[Any, ...] = ()
-    place = Place(offset=None) if split.chains else Place()
-    if len(split.chains) == 1 and is_plain(split.chains[0][0]):
-        head, place = tuple(split.chains[0][0].transforms), split.chains[0][1]
-    return [Cut(_with_steps(chain, (*head, *steps)), len(head), place)]
+def runs_in_the_loop(chain: DatasetChain) -> bool:
+    """Whether the tail holds the user's code, or may call CuPy, which works on the default stream."""
+    steps = [leaf for place in chain.tail for leaf in leaves_of(chain.steps[place])]
+    lowerings = [LOWERINGS.get(type(step)) for step in steps]
+    may_call_cupy = any(_may_call_cupy(step) for step in steps) and find_spec("cupy") is not None
+    return not chain.has_copied_tail or any(one and one.on_batch for one in lowerings) or may_call_cupy
+
+
+def _may_call_cupy(step: Any) -> bool:
+    """MONAI has CuPy resample by splines, whose modes are numbers, and cuCIM do what SciPy does on the host."""
+    modes = getattr(step, "mode", ())
+    has_splines = any(isinstance(mode, int) for mode in (modes if isinstance(modes, tuple | list) else [modes]))
+    return has_splines or type(step) not in LOWERINGS or ".post." in type(step).__module__
 
 
 def choose_device(boundaries: Sequence[Boundary], device: DeviceLike) -> torch.device:
@@ -143,9 +164,9 @@ def choose_device(boundaries: Sequence[Boundary], device: DeviceLike) -> torch.d
     named = {type(boundary).__name__: boundary.device for boundary in boundaries if boundary.device is not None}
     asked = [boundary.device for boundary in boundaries] + [device]
     try:
-        devices = {resolve_device(one) for one in asked if one is not None} or {resolve_device(None)}
+        devices = {resolve_device(one) for one in dict.fromkeys(asked) if one is not None} or {resolve_device(None)}
     except RuntimeError as error:
-        add_context(error, f"in {', '.join(named) or 'ThreadDataLoader'}")
+        add_context(error, f"in {', '.join(named) or 'the loader'}")
         raise
     if len(devices) > 1:
         raise ValueError(
@@ -155,28 +176,18 @@ def choose_device(boundaries: Sequence[Boundary], device: DeviceLike) -> torch.d
     return devices.pop()
 
 
-def _with_steps(chain: Compose, steps: tuple[Any, ...]) -> Compose:
-    twin = copy.copy(chain)
-    twin.transforms = steps
-    return twin
-
-
-def _flat(samples: Sequence[Any]) -> list[Any]:
-    return [sample for item in samples for sample in (item if isinstance(item, list) else [item])]
-
-
-def _keys_to_copy(samples: Sequence[Any], has_steps: bool, cut: Cut) -> tuple[Hashable, ...] | None:
+def _keys_to_copy(samples: Sequence[Any], chain: DatasetChain) -> tuple[Hashable, ...] | None:
     """The keys under which `samples` hold arrays, or None if they are no dictionaries."""
-    if not (flat := _flat(samples)):
+    if not (flat := [sample for item in samples for sample in (item if isinstance(item, list) else [item])]):
         return None
     if isinstance(flat[0], Mapping):
         # Precomputed crop centres ("label_fg_indices") are for the host to choose from.
         found = {key: None for sample in flat for key, value in sample.items() if can_trace(value) or is_numeric(value)}
         keys = tuple(key for key in found if not str(key).endswith("_indices"))
-        if not keys and cut.reason is None:
+        if not (keys or (chain.cut and chain.cut.is_automatic)):
             raise ValueError(f"device_transform needs tensors or arrays, but none of {list(flat[0])} is one.")
         return keys
-    if isinstance(flat[0], tuple) and has_steps:
+    if isinstance(flat[0], tuple) and chain.tail and not (chain.cut and chain.cut.with_class):
         image, *others = (tuple(getattr(part, "shape", ())) for part in flat[0])
         if len(image) == 3 and image[1:] in others:  # a 2D mask without a channel axis would pass for a class
             raise ValueError(

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_gpu.data.workers.transport import is_dense
 from monai_gpu.utils import transfer
-from monai_gpu.utils.arrays import from_numpy, is_numeric
 from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.nested import leaves, map_leaves
 
@@ -19,12 +17,12 @@ _SMALL = 1 << 16  # bytes; such tensors, like the dozens in an image's header, c
 
 
 def upload_batch(batch: Any, device: torch.device) -> Any:
-    """``copy_to_device`` without blocking, for a batch that is the loader's own: its metadata moves, uncopied."""
-    sources = [_plain(leaf, device) for leaf in leaves(batch, subclasses=True) if is_numeric(leaf)]
+    """Copy the tensors of a batch that is the loader's own, without blocking. Its metadata moves, uncopied."""
+    sources = [_plain(leaf, device) for leaf in leaves(batch, subclasses=True) if isinstance(leaf, Tensor)]
     arrived = iter(_upload_apart(sources, device))
 
     def rewrap(leaf: Any) -> Any:
-        if not is_numeric(leaf):
+        if not isinstance(leaf, Tensor):
             return leaf
         tensor = next(arrived)
         if isinstance(leaf, MetaTensor):
@@ -46,8 +44,7 @@ def _upload_apart(sources: list[Tensor], device: torch.device) -> list[Tensor]:
     return [one.clone() if i in together and one is not sources[i] else one for i, one in enumerate(arrived)]
 
 
-def _plain(leaf: Any, device: torch.device) -> Tensor:
-    tensor = from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf
+def _plain(tensor: Tensor, device: torch.device) -> Tensor:
     if isinstance(tensor, MetaTensor):
         tensor = tensor.as_tensor()
     return tensor.to(supported_dtype(tensor.dtype, device))

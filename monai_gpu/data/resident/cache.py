@@ -7,23 +7,27 @@ import itertools
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from monai.data import ImageDataset, get_track_meta
+from torch.utils.data import Subset
 
-from monai_gpu.data.datasets.members import locate_all, members, records_of
-from monai_gpu.data.datasets.seeding import checkpoint
+from monai_gpu.data.datasets.members import locate_all, records_of
+from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.snapshot import Snapshot
-from monai_gpu.data.device.tail import Tail
+from monai_gpu.data.device.batch_maker import BatchMaker
+from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.resident.arena import Arena, Claim
 from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
 from monai_gpu.data.resident.packing import CacheHit, PackedItem, Placement, Request
-from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.reader import Item, Task
+from monai_gpu.utils.objects import Opaque, attributes_of
+from monai_gpu.utils.settings import Settings
 from monai_gpu.utils.sizes import format_size
 
+_FEW = 64  # entries of a list whose own entries the walk over objects yields
 _KEPT_AFTER_OOM = 0.8  # a device that the cache has filled to the brim has no room for a batch
 
 Key = tuple[int, Hashable]
@@ -38,7 +42,7 @@ class _Entry:
     location_bytes: int = 0
 
 
-class DeviceCache:
+class DeviceCache(Opaque):
     """The items that fit into ``budget`` bytes, first come, first kept. Under shuffling no eviction would hit more.
 
     Attributes:
@@ -46,11 +50,11 @@ class DeviceCache:
         filling: False once the device has run out of memory.
     """
 
-    def __init__(self, budget: int, dataset: Any, tails: Sequence[Tail]) -> None:
-        self.budget, self.device = budget, tails[0].device
-        self.placements = [Placement.of(tail) for tail in tails]
-        self._settings = (budget, self.device, self.placements, get_track_meta())
-        self._snapshot = Snapshot(dataset)  # it also keeps the members, and so their ids, alive
+    def __init__(self, budget: int, maker: BatchMaker) -> None:
+        assert maker.target is not None
+        self.budget, self.device, self._plan = budget, maker.target, maker.plan
+        self._snapshot = _snapshot(budget, maker)  # it also keeps the members, and so their ids, alive
+        self._settings: Settings | None = Settings(_deciding(maker.plan))
         self._lock = threading.RLock()  # two epochs may run at once
         self.entries: dict[Key, _Entry] = {}
         self.refused: set[Key] = set()
@@ -63,9 +67,17 @@ class DeviceCache:
     def nbytes(self) -> int:
         return self._arena.nbytes
 
-    def matches(self, other: DeviceCache) -> bool:
-        """Whether ``other`` would come to hold the same."""
-        return self._settings == other._settings and self._snapshot.matches(other._snapshot)
+    def fits(self, budget: int, maker: BatchMaker) -> bool:
+        """Whether a new cache would come to hold the same."""
+        is_unchanged = self._settings is not None and not self._settings.changed()
+        return is_unchanged and self._snapshot.matches(_snapshot(budget, maker))
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around a read in this process. What that changes itself, such as an open file, is no new setting."""
+        is_unchanged = self._settings is not None and not self._settings.changed()
+        yield
+        self._settings = Settings(_deciding(self._plan)) if is_unchanged else None
 
     def wants(self, key: Key) -> bool:
         return self.filling and not self._arena.is_full and key not in self.refused
@@ -113,20 +125,43 @@ class DeviceCache:
                 stacklevel=1,
             )
 
-    def clear(self) -> None:
+    def close(self) -> None:
         with self._lock:
             self.filling = False
             for key in list(self.entries):
                 self.drop(key)
 
 
-class CacheEpoch:
+def _snapshot(budget: int, maker: BatchMaker) -> Snapshot:
+    plan = maker.plan
+    settings = budget, maker.target, list(map(Placement.of, plan.cut_chains)), get_track_meta()
+    heads = [step for chain in plan.by_compose.values() for step in chain.steps[: chain.start]]
+    return Snapshot(plan.dataset, settings=settings, objects=heads)
+
+
+def _deciding(plan: Plan) -> list[Any]:
+    """What the items depend on, besides the lists that have an entry for each."""
+    columns = {id(vars(member)[name]) for member in plan.members for name in _columns(member)}
+    rows = {id(row) for member in plan.members for name in _columns(member) for row in vars(member)[name][:_FEW]}
+    selections = {id(part) for one in plan.datasets if isinstance(one, Subset) for part in (one, one.indices)}
+    left_out = columns | rows | selections
+    own = [part for part in plan.outside if not callable(part) and id(part) not in left_out]
+    return [*own, *plan.loose, *(part for chain in plan.by_compose.values() for part in chain.parts_of(chain.head))]
+
+
+def _columns(member: Any) -> list[str]:
+    size = len(member) if hasattr(member, "__len__") else None
+    return [name for name, value in attributes_of(member).items() if type(value) is list and len(value) == size]
+
+
+class CacheEpoch(Opaque):
     """One epoch's use of the cache. Hits go through the workers as hits, so order and seeds stay as they were."""
 
-    def __init__(self, cache: DeviceCache, dataset: Any, tails: Sequence[Tail], stats: LoaderStats) -> None:
-        self._cache, self._dataset, self._tails, self._stats = cache, dataset, tails, stats
-        self._members = {id(member): member for member in members(dataset)}
-        self._records = {number: records_of(member) for number, member in self._members.items()}
+    def __init__(self, cache: DeviceCache, maker: BatchMaker) -> None:
+        self._cache, self._dataset, self._stats, self.reading = cache, maker.plan.dataset, maker.stats, cache.reading
+        maker.through = self.make_batch
+        self._members = {id(member): member for member in maker.plan.members}
+        self._records = {number: records_of(member, _columns(member)) for number, member in self._members.items()}
         self._promised: dict[CacheHit, tuple[Key, Resident]] = {}
         self._awaited: dict[Hashable, tuple[Key, list[Any]]] = {}
         self._numbers = itertools.count()
@@ -136,7 +171,7 @@ class CacheEpoch:
             cache.drop(key)
         self._report()
 
-    def needs_no_workers(self) -> bool:
+    def holds_everything(self) -> bool:
         """Whether every item is resident. The workers of an `ImageDataset` still draw its seeds."""
         if not self._cache.entries or any(isinstance(member, ImageDataset) for member in self._members.values()):
             return False
@@ -144,7 +179,7 @@ class CacheEpoch:
         return size is not None and all(key in self._cache.entries for key in self._keys(range(size)))
 
     def request(self, task: Task) -> Request:
-        request = Request(task, self._cache.placements)
+        request = Request(task)
         for position, key in enumerate(self._keys(task)):
             if key is None:
                 continue
@@ -156,11 +191,11 @@ class CacheEpoch:
                 self._awaited[_hashable(task[position])] = key, self._record(key)
         return request
 
-    def make_batch(self, items: list[Item], run: Callable[[list[Item]], Any]) -> Any:
+    def make_batch(self, items: list[Item], run: Callable[[list[Item]], Any], tails: Tails) -> Any:
         """Keep what is offered and fits, and make the batch with ``run``."""
         filling = PackedItem in [type(item.sample) for item in items]
         sources = [self._source(item) for item in items]
-        rewind = checkpoint(step for tail in self._tails for step in tail.steps) if filling else None
+        rewind = tails.checkpoint({item.tail for item in items if item.tail is not None}) if filling else None
         while True:
             try:
                 batch = run(
@@ -217,7 +252,7 @@ class CacheEpoch:
         if not self._cache.warned_of_draws:
             self._cache.warned_of_draws = True
             warnings.warn(
-                f"{type(self._members[key[0]]).__name__} drew from the global generator of `{generator}` before the "
+                f"{type(self._members[key[0]]).__name__} drew from {generator} before the "
                 "copy to the device. device_cache does not keep such items, as that would freeze the draws. Move the "
                 "random code after CopyToDeviced, or into device_transform.",
                 stacklevel=1,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-import multiprocessing
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_gpu.data.datasets.members import locate_all, skip_item
-from monai_gpu.data.datasets.split import SplitDataset
-from monai_gpu.data.device.tail import Tail
+from monai_gpu.data.datasets.cuts import DatasetChain
+from monai_gpu.data.datasets.members import locate_all, reseeds_for_each_item, skip_item
+from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.resident.narrowing import narrowed
-from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.reader import Item, Reader, Response, Task
 from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import from_numpy
-from monai_gpu.utils.generators import global_states
+from monai_gpu.utils.generators import global_states, own_state
 
 _SMALL = 4096  # bytes; classes and boxes are stacked on the host, and cross in one piece for the whole batch
 
@@ -54,13 +53,13 @@ class Placement:
     depth: int
 
     @staticmethod
-    def of(tail: Tail) -> Placement:
-        if tail.boundary is not None and type(tail.boundary) not in (CopyToDevice, CopyToDeviced):
+    def of(chain: DatasetChain) -> Placement:
+        if chain.boundary is not None and type(chain.boundary) not in (CopyToDevice, CopyToDeviced):
             raise TypeError(
-                f"The loader cannot keep items on the device for {type(tail.boundary).__name__}, which may do more "
+                f"The loader cannot keep items on the device for {type(chain.boundary).__name__}, which may do more "
                 "than copy. Use CopyToDeviced itself, and put the rest in a step before or after it."
             )
-        return Placement(getattr(tail.boundary, "keys", None), tail.map_items)
+        return Placement(getattr(chain.boundary, "keys", None), int(chain.compose.map_items))
 
     def pack(self, sample: Any, level: int = 0) -> Any:
         """``sample`` with `Packed` in the place of each array that the tail would make a volume of."""
@@ -96,12 +95,10 @@ class Request(list[Any]):
     Attributes:
         hits: by position, what to answer in the place of an item that is on the device already.
         wanted: the positions of the items to pack.
-        placements: one for each tail.
     """
 
-    def __init__(self, indices: Iterable[Any], placements: list[Placement]) -> None:
+    def __init__(self, indices: Iterable[Any]) -> None:
         super().__init__(indices)
-        self.placements = placements
         self.hits: dict[int, CacheHit] = {}
         self.wanted: set[int] = set()
 
@@ -114,47 +111,73 @@ class CacheHit(int):
 
 @dataclass
 class PackedItem:
-    """A packed item. ``drew_from`` names a global generator that was used in making it, if that can be known."""
+    """A packed item. ``drew_from`` names a generator that was used in making it, if that can be known."""
 
     sample: Any
     drew_from: str | None
 
 
 class PackingReader(Reader):
-    """Answers a `Request` with a `CacheHit`, a `PackedItem` or a plain sample for each item."""
+    """Answers a `Request` with a `CacheHit`, a `PackedItem` or a plain sample for each item.
 
-    def __init__(self, split: SplitDataset, batched: bool = True) -> None:
-        super().__init__(split, collate=None, drop_last=False, batched=batched)
-        self._made_in = multiprocessing.current_process().pid
+    Args:
+        around: gives the context for reading an item in the main process.
+    """
 
-    def read(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
+    def __init__(
+        self, plan: Plan, batched: bool = True, around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> None:
+        super().__init__(plan, collate=None, batched=batched)
+        self._around = around
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_around": nullcontext}
+
+    def read(self, task: Task, cancelled: Callable[[], bool]) -> Response:
         assert isinstance(task, Request)
-        whole = Response([], None, [], 0.0)
+        whole, plan = Response(), self.plan
         items: list[Item] = []
-        places = iter(locate_all(self.split.dataset, [task[position] for position in task.hits]))
+        places = iter(locate_all(plan.dataset, [task[position] for position in task.hits]))
         for position, index in enumerate(task):
             if position in task.hits:
-                member = next(places)[0]
-                seed, tail = skip_item(member), self._tails[id(member)]
-                items.append(Item(task.hits[position], index, tail, None if tail is None else seed))
+                items.append(self._hit(task.hits[position], index, next(places)[0]))
                 continue
-            wanted = position in task.wanted
-            before = self._global_states() if wanted else {}
-            response = super().read([index], cancelled)
-            if response is None or not response.items:
-                return None
-            item = response.items[0]
-            if wanted:
-                drew_from = next((name for name, state in self._global_states().items() if state != before[name]), None)
-                with defer_pauses():
-                    item.sample = PackedItem(task.placements[item.tail or 0].pack(item.sample), drew_from)
-            items.append(item)
+            before = self._states() if position in task.wanted else None
+            with nullcontext() if self.owns_globals else self._around():
+                response = super().read([index], cancelled)
+            if not response.items:
+                return response
+            items.append(item := response.items[0])
+            if before is not None and not self.reading.settled:  # or the item has been through its tail
+                drew_from = next((name for name, state in self._states().items() if state != before[name]), None)
+                chain = plan.cut_chains[0] if item.tail is None else plan.appended or plan.chains[item.tail]
+                with self._gate():
+                    item.sample = PackedItem(Placement.of(chain).pack(item.sample), drew_from)
             whole.deferred += response.deferred
             whole.seconds += response.seconds
-        whole.items = items
+            whole.marks |= response.marks
+            whole.starts |= response.starts
+        if task.hits and self._marker is not None:
+            with self._turn:
+                whole.marks |= self._marker(self._outer)
+        whole.items, whole.used = items, [chain.number for chain in plan.cut_chains]
+        whole.starts, self.reading.starts = whole.starts | self.reading.starts, {}
         return whole
 
-    def _global_states(self) -> dict[str, Any]:
-        if multiprocessing.current_process().pid == self._made_in:
-            return {}  # a thread shares them with the training loop, so a change says nothing
-        return global_states()
+    def _hit(self, hit: CacheHit, index: Any, member: Any) -> Item:
+        chain = self.plan.appended or self.way(member).chain
+        if chain is None or chain.cut is None:
+            return Item(hit, index)
+        with self._turn:
+            seed = skip_item(member)
+        return Item(hit, index, chain.number, None if chain is self.plan.appended else seed)
+
+    def _states(self) -> dict[str, Any]:
+        """Of the generators that the user's code before the boundary may draw from, and no other thread does."""
+        if not self.plan.reads_users_code:
+            return {}
+        slots = {name: slot for name, slot in self.plan.shared.slots.items() if not reseeds_for_each_item(slot.holder)}
+        with self._turn:
+            states = {f"its generator `{name}`": own_state(slot.generator) for name, slot in slots.items()}
+        is_alone = self.reading.copies.settings is None
+        return states | {f"the global generator of `{name}`": one for name, one in global_states().items() if is_alone}

@@ -103,7 +103,7 @@ class Pool:
                 setattr(stats, name, getattr(self._totals, name))
             stats.pool_items, stats.source_ended = len(self._members), self.ended
 
-    def clear(self) -> None:
+    def close(self) -> None:
         with self._changed:
             self._remove(list(range(len(self._members))))
 

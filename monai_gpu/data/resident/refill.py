@@ -2,106 +2,80 @@
 
 from __future__ import annotations
 
-import atexit
-import os
-import sys
 import threading
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
+from monai_gpu.data.background import Running
+from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.resident.item import Resident, is_out_of_memory
-from monai_gpu.data.resident.packing import Placement, Request
+from monai_gpu.data.resident.packing import Request
 from monai_gpu.data.resident.pool import Member, Pool
 from monai_gpu.data.stats import PoolStats
+from monai_gpu.data.workers.dealing import Begin, Dealer, Workers
 from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
 from monai_gpu.data.workers.reader import Cancelled, Item, Response, Task
-from monai_gpu.data.workers.threads import Marks, Workers, dispatch
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import interpreter_seconds
 
 POLL = 0.05  # seconds between a waiting thread's checks that it should still wait
-GRACE = 5.0  # seconds for a read to end
 _DEPTH = 2  # samples on order with each worker, so that it never waits for the next order
 _MOST_GAPS = 10_000  # items in a row that are None
-_BAR = 24  # characters
-
-_running: set[Refill] = set()
 
 
-class Refill:
+class Refill(Running):
     """Keeps ``workers`` producing, and a thread copying their samples into ``pool``, until it is stopped.
 
     The copies are queued on the stream that makes the batches, so neither needs to wait for the other.
     """
 
     def __init__(self, pool: Pool, workers: Workers, streams: SideStreams, device: torch.device) -> None:
-        self._pool, self._workers, self._streams, self._device = pool, workers, streams, device
-        self._stopping = threading.Event()
+        super().__init__(workers)
+        self._pool, self._streams, self._device = pool, streams, device
         self._threads: list[threading.Thread] = []
         self._gaps = 0
-        self._owner = os.getpid()
-        _running.add(self)
 
-    def start(self, seed: int, indices: Iterator[int], placements: list[Placement], timeout: float) -> None:
-        def request(index: int) -> Request:
-            task = Request([index], placements)
-            task.wanted = {0}
-            return task
+    def start(self, indices: Iterator[int], timeout: float) -> None:
+        dealer = Dealer(self.workers, map(_request, indices), in_order=False)
+        self._threads.append(start_thread("monai_gpu-producer-pool", self._fill, dealer, timeout, ThreadState()))
 
-        self._workers.begin(seed, {})
-        tasks, cancelled = map(request, indices), self._stopping.is_set
-        responses = dispatch(
-            self._workers, tasks, depth=_DEPTH, in_order=False, timeout=timeout, poll=POLL, cancelled=cancelled
-        )
-        self._threads.append(start_thread("monai_gpu-producer-pool", self._fill, responses, ThreadState()))
+    def close(self) -> None:
+        """The pool stays."""
+        self.stop()
 
-    @property
-    def stopped(self) -> bool:
-        return self._stopping.is_set()
+    def _end_thread(self, grace: float) -> bool:
+        return join_threads(self._threads, grace)
 
-    def stop(self, grace: float = GRACE) -> None:
-        """End the thread and the workers, giving samples in the making ``grace`` seconds. The pool stays."""
-        if os.getpid() != self._owner:  # a forked child only has a picture of it
-            return
-        try:
-            _running.remove(self)
-        except KeyError:
-            return
-        deadline = time.monotonic() + grace
-        try:
-            self._stopping.set()
-            self._workers.cancel()
-            join_threads(self._threads, grace)
-        except BaseException:
-            deadline = 0
-            raise
-        finally:
-            self._workers.close(max(deadline - time.monotonic(), 0))
-
-    def _fill(self, responses: Iterator[Response], state: ThreadState) -> None:
+    def _fill(self, dealer: Dealer, timeout: float, state: ThreadState) -> None:
         try:
             with state.applied():
-                while not self.stopped:
-                    if self._pool.wait_for_room(POLL) and not self._add(next(responses, None)):
-                        self._pool.end()
-                        break
+                for _ in range(_DEPTH * self.workers.size):
+                    dealer.deal()
+                responses = dealer.responses(timeout, POLL, self.stopping.is_set)
+                while not self.stopping.is_set():
+                    if self._pool.wait_for_room(POLL):
+                        if (response := next(responses, None)) is None:
+                            self._pool.end(dealer.error)
+                            break
+                        dealer.done(response.worker, response.number, response.has_ended)
+                        self._add(response)
         except Cancelled:
             pass
         except BaseException as error:
-            if not self.stopped:  # stopping closes the workers' pipes, which is no news
+            if not self.stopping.is_set():  # stopping closes the workers' pipes, which is no news
                 self._pool.end(error)
         finally:
-            self._workers.cancel()
+            self.workers.cancel()
 
-    def _add(self, response: Response | None) -> bool:
-        if response is None or not response.items:
-            return False
+    def _add(self, response: Response) -> None:
+        if not response.items:
+            return
         (item,) = response.items
         if response.deferred:
             raise ValueError(
@@ -112,7 +86,7 @@ class Refill:
         if self._gaps >= _MOST_GAPS:
             raise ValueError(f"The source gave None {_MOST_GAPS:,} times in a row. Give None only for an item to skip.")
         if self._gaps:
-            return True
+            return
         start = interpreter_seconds()
         self._pool.make_room()  # before the copy, so that the device never holds one more
         try:
@@ -127,13 +101,12 @@ class Refill:
             response.seconds,
             response.interpreter + interpreter_seconds() - start,
         )
-        return True
 
 
-@atexit.register  # after the epochs' handler, and so run before it waits for all threads
-def _stop_all() -> None:
-    for refill in list(_running):
-        refill.stop()
+def _request(index: int) -> Request:
+    request = Request([index])
+    request.wanted = {0}
+    return request
 
 
 class Draws:
@@ -147,17 +120,16 @@ class Draws:
 
     def __init__(self, pool: Pool, stats: PoolStats, progress: bool, on_close: Callable[[float], Any]) -> None:
         self._pool, self._stats, self._on_close = pool, stats, on_close
-        self._progress = progress and not stats.uses
-        self._shown = -1
+        self._bar = tqdm(desc="Filling the pool", total=pool.minimum) if progress and not stats.uses else None
         self._counts: list[int] = []
 
-    def begin(self, seed: int, marks: Marks) -> None:
-        self._rng = np.random.default_rng([seed, 1])  # the source's order comes from the seed alone
+    def begin(self, begin: Begin) -> None:
+        self._rng = np.random.default_rng([begin.seed, 1])  # the source's order comes from the seed alone
 
     def send(self, worker: int, task: Task) -> None:
         self._counts.append(len(task))
 
-    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Response] | None:
+    def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Response] | None:
         try:
             drawn = self._pool.draw(self._counts[0], self._rng, timeout)
         finally:
@@ -168,21 +140,22 @@ class Draws:
         del self._counts[0]
         members, (seconds, interpreter) = drawn
         items = [Item(one.resident.sample(), one.index, one.tail) for one in members]
-        return 0, Response(items, None, [], seconds, interpreter)
+        return 0, Response(items, seconds=seconds, interpreter=interpreter)
+
+    def reply(self, worker: int, marks: Marks) -> None:
+        """It never asks."""
 
     def cancel(self) -> None:
         """Nothing runs here."""
 
     def close(self, grace: float) -> None:
-        if self._progress and self._shown >= 0:
-            sys.stderr.write("\n")
+        if self._bar is not None:
+            self._bar.close()
         self._on_close(grace)
 
     def _show_progress(self) -> None:
-        total = self._pool.minimum
-        done = min(self._pool.produced, total)
-        if self._progress and done != self._shown:
-            self._shown, self._progress = done, done < total
-            bar, end = "#" * (_BAR * done // total), "" if self._progress else "\n"
-            sys.stderr.write(f"\rFilling the pool |{bar:<{_BAR}}| {done}/{total}{end}")
-            sys.stderr.flush()
+        if self._bar is not None:
+            self._bar.update(min(self._pool.produced, self._pool.minimum) - self._bar.n)
+            if self._bar.n == self._pool.minimum:
+                self._bar.close()
+                self._bar = None

@@ -4,42 +4,53 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
+import numpy as np
+from monai.data import SmartCacheDataset
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.datasets.item_errors import files_of
-from monai_gpu.data.datasets.members import locate_all
+from monai_gpu.data.datasets.item_errors import files_in, files_of
+from monai_gpu.data.datasets.known import draws, is_transform
+from monai_gpu.data.datasets.members import locate_all, reads_as_stock
+from monai_gpu.data.datasets.plan import Plan, is_stand_in
 from monai_gpu.data.datasets.seeding import world_size
-from monai_gpu.data.resuming.changes import samplers_of
+from monai_gpu.data.sampling import samplers_of
 
-FORMAT, VERSION = "monai_gpu.loader", 1
+FORMAT, VERSION = "monai_gpu.loader", 2
 _STATE = {"rank": int, "fit": dict, "run": dict, "changes": dict, "epoch": dict | None}
 _RUN = {"epochs": int, "seeds": list, "suspect": list, "at": dict}
+_WORKERS = {"count": int, "last": bool, "marks": dict}
 _EPOCH = {
-    **dict.fromkeys(("workers", "batches", "repeats", "drawn", "checksum"), int),
+    **dict.fromkeys(("batches", "repeats", "drawn", "checksum"), int),
     **dict.fromkeys(("globals", "changes", "marks"), dict),
     "early": list,
     "complete": bool,
 }
+_EPOCH_OF = {1: {"workers": int}, 2: {"first globals": dict, "last globals": dict, "calls": int, "shares tails": bool}}
 _SETTINGS = ("batch_size", "drop_last", "shuffle", "replacement", "num_samples", "num_replicas", "num_processes")
 _FILES = "checksum of the items"
-_OF_THE_RANK = ("number of items", _FILES, "sampler's num_samples")
+_LISTS = "checksum of the lists"
+_OF_THE_RANK = ("number of items", _FILES, _LISTS, "smart caches at", "sampler's num_samples")
 _NAMED_ITEMS = 256  # spread over the dataset
 
 
-def describe(loader: Any, random_steps: Sequence[str]) -> dict[str, Any]:
+def random_steps(plan: Plan) -> list[str]:
+    """The names of the classes of the random transforms."""
+    chains = [*(chain.parts_of(chain.whole) for chain in plan.chains), plan.loose]
+    steps = {id(part): part for parts in chains for part in parts if is_transform(part) and draws(part)}.values()
+    return sorted(type(one).__name__ for one in steps if not hasattr(one, "transforms") and not is_stand_in(one))
+
+
+def describe(loader: Any, plan: Plan) -> dict[str, Any]:
     """What must be the same for the rest of an epoch to be the same."""
     dataset, samplers = loader.dataset, samplers_of(loader)
     count = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else None
     indices = range(0, count, count // _NAMED_ITEMS + 1) if count else ()
-    files = [file for index in indices for file in files_of(dataset, index)]
-    folders = [file.lstrip(os.sep).rpartition(os.sep)[0] for file in files]
-    folder = os.path.commonpath(folders or [""])  # the data may have been moved
-    items = [str(index) for _, index in locate_all(dataset, indices)] + [
-        file.lstrip(os.sep).removeprefix(folder) for file in files
-    ]
+    places = locate_all(dataset, indices)
+    items = [str(index) for _, index in places] + _relative([one for k in indices for one in files_of(dataset, k)])
+    listed = _relative([file for member, index in places for file in _listed_files(member, index)])
     settings = {name: [getattr(sampler, name, None) for sampler in samplers] for name in _SETTINGS}
     return {
         "number of items": count,
@@ -50,22 +61,42 @@ def describe(loader: Any, random_steps: Sequence[str]) -> dict[str, Any]:
         "samplers": [type(sampler).__name__ for sampler in samplers],
         **{f"sampler's {name}": [one for one in found if type(one) in (bool, int)] for name, found in settings.items()},
         "use of a generator": loader.generator is not None,
-        "random steps": list(random_steps),
+        "random steps": random_steps(plan),
+        "smart caches at": [one._start_pos for one in plan.datasets if isinstance(one, SmartCacheDataset)],
         _FILES: zlib.crc32(os.fsencode(" ".join(items))),
+        _LISTS: zlib.crc32(os.fsencode(" ".join(listed))),
     }
+
+
+def _relative(files: list[str]) -> list[str]:
+    """The files below their common folder, as the data may have been moved."""
+    folder = os.path.commonpath([file.lstrip(os.sep).rpartition(os.sep)[0] for file in files] or [""])
+    return [file.lstrip(os.sep).removeprefix(folder) for file in files]
+
+
+def _listed_files(member: Any, index: int) -> list[str]:
+    """The names that a hand-written dataset holds for an item, in any list, array or table with a row for each."""
+    values = () if reads_as_stock(member) else getattr(member, "__dict__", {}).values()
+    columns = [one for one in values if type(one) in (list, tuple, np.ndarray) or hasattr(type(one), "iloc")]
+    rows = [getattr(one, "iloc", one)[index] for one in columns if getattr(one, "ndim", 1) and len(one) == len(member)]
+    rows = [row.tolist() if hasattr(row, "iloc") else row for row in rows]
+    return [name for row in rows for name in ([row] if isinstance(row, str) else files_in(row))]
 
 
 def check_format(state: Any) -> None:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ValueError("This state was not made by a loader of monai_gpu. Pass what its state_dict() returned.")
-    if (version := state.get("version")) != VERSION:
+    if (version := state.get("version")) not in _EPOCH_OF:
         raise ValueError(
-            f"This loader state has version {version!r}, but this release reads version {VERSION}. Upgrade monai_gpu."
+            f"This loader state has version {version!r}, but this release reads up to {VERSION}. Upgrade monai_gpu."
         )
     _check_fields(state, _STATE)
     _check_fields(state["run"], _RUN)
+    if version > 1:
+        _check_fields(state, {"workers": dict})
+        _check_fields(state["workers"], _WORKERS)
     if state["epoch"] is not None:
-        _check_fields(state["epoch"], _EPOCH)
+        _check_fields(state["epoch"], _EPOCH | _EPOCH_OF[version])
 
 
 def _check_fields(part: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
@@ -78,7 +109,7 @@ def misfit(stored: Mapping[str, Any], own: Mapping[str, Any], own_rank: bool) ->
     """How two descriptions differ, if they do."""
     for name, value in stored.items():
         if own.get(name, value) != value and (own_rank or name not in _OF_THE_RANK):
-            if name == _FILES:
+            if name in (_FILES, _LISTS):
                 return "the dataset holds other items or files, or has them in another order"
             return f"it was saved with {name} {value}, and this loader has {own[name]}"
     return None

@@ -23,29 +23,31 @@ class Restarts:
     def __init__(self) -> None:
         self.epochs = 0
         self._seeds: list[int] = []
-        self._suspect: set[str] = set()
+        self.suspect: set[str] = set()
         self._old_seeds: set[int] | None = None  # None stands for any
         self._stored_at: Mapping[str, int] | None = None
         self._salt = 0
 
     def store(self) -> dict[str, Any]:
         at = {name: _checksum(state) for name, state in global_states().items()}
-        return {"epochs": self.epochs, "seeds": list(self._seeds), "suspect": sorted(self._suspect), "at": at}
+        return {"epochs": self.epochs, "seeds": list(self._seeds), "suspect": sorted(self.suspect), "at": at}
 
     def load(self, stored: Mapping[str, Any], own_rank: bool) -> None:
-        self.epochs, self._seeds, self._suspect = stored["epochs"], list(stored["seeds"]), set(stored["suspect"])
+        self.epochs, self._seeds, self.suspect = stored["epochs"], list(stored["seeds"]), set(stored["suspect"])
         self._stored_at, self._salt = stored["at"], sum(stored["at"].values())
         self._old_seeds = set(self._seeds) if own_rank else None
 
     def catch_up(self, epochs: int) -> None:
         """Go on with a run that has had so many `epochs`, which this loader knows nothing of."""
-        self.epochs, self._suspect, self._old_seeds = epochs, set(GLOBAL), None
+        self.epochs, self.suspect, self._old_seeds = epochs, set(GLOBAL), None
 
     def look(self) -> dict[str, State]:
         """The global generators, as an epoch or the rest of one begins."""
         states = global_states()
         if self._stored_at is not None:
-            self._suspect |= {name for name, state in states.items() if _checksum(state) != self._stored_at.get(name)}
+            self.suspect = self.suspect | {
+                name for name, state in states.items() if _checksum(state) != self._stored_at.get(name)
+            }
             self._stored_at = None
         return states
 
@@ -54,7 +56,7 @@ class Restarts:
         self.epochs, seed = self.epochs + 1, torch.initial_seed()
         if seed not in self._seeds and len(self._seeds) < _KEPT_SEEDS:
             self._seeds.append(seed)
-        names = self._suspect - ({"torch"} if self._old_seeds is not None and seed not in self._old_seeds else set())
+        names = self.suspect - ({"torch"} if self._old_seeds is not None and seed not in self._old_seeds else set())
         return {
             name: seeded_state(name, (_checksum(states[name]) + self._salt + self.epochs) % 2**32) for name in names
         }

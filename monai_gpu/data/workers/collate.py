@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import default_convert
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from monai_gpu.data.datasets.known import is_known_collate
 from monai_gpu.data.workers.transport import CAN_SEND_FILES, SMALL, Stack, is_dense
 
 Collate = Callable[[list[Any]], Any]
@@ -27,6 +28,10 @@ class Unbatched:
         (item,) = samples
         nothing_to_collate = self.collate_fn is list_data_collate and not isinstance(item, list)
         return default_convert(item) if nothing_to_collate else self.collate_fn(item)
+
+
+def is_users(collate: Collate) -> bool:
+    return not is_known_collate(collate.collate_fn if isinstance(collate, Unbatched) else collate)
 
 
 def collating_to_send(collate: Collate | None) -> Collate | None:

@@ -140,8 +140,9 @@ class Prefetcher(Generic[T]):
         self._taken += 1
         return result[0]
 
-    def refill(self) -> None:
-        """Let the thread replace what was taken. Do this last: once awake, it competes for the interpreter."""
+    def refill(self, more: int = 0) -> None:
+        """Let the thread replace what was taken, and make `more`. Do this last, as it competes for the interpreter."""
+        self._taken += more
         while self._taken:
             self._taken -= 1
             self._slots.put(None)

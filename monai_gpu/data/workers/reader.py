@@ -1,40 +1,42 @@
-"""What a worker does, be it a process or a thread: read the items of one batch from its copy of the dataset."""
+"""What a worker does, be it a process or a thread: read the items of one batch from the user's dataset."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
+import monai.data as md
 import numpy as np
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
+from monai_gpu.data.datasets.cache_reads import read_cached
+from monai_gpu.data.datasets.copies import Copies
+from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
 from monai_gpu.data.datasets.item_errors import add_item_context, name_item
-from monai_gpu.data.datasets.marks import Mark, Marker
-from monai_gpu.data.datasets.members import (
-    datasets_in,
-    item_seed,
-    items_in_memory,
-    locate,
-    locate_all,
-    members,
-    selects,
-    tail_number,
-)
-from monai_gpu.data.datasets.seeding import transforms_in
-from monai_gpu.data.datasets.split import SplitDataset
-from monai_gpu.data.workers.collate import Collate
+from monai_gpu.data.datasets.marks import Marker, Marks, restore
+from monai_gpu.data.datasets.members import head_of, holds_in_memory, locate_all, members, part_chains, reads_as_stock
+from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.reading import Reading
+from monai_gpu.data.datasets.unfinished import Unfinished, detached, substituted
+from monai_gpu.data.workers.collate import Collate, is_users
 from monai_gpu.data.workers.pausing import defer_pauses
-from monai_gpu.data.workers.worker_info import thread_worker
+from monai_gpu.integrations.worker_info import thread_worker
 from monai_gpu.transforms.device import Boundary, defer_copies
 from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.generators import GLOBAL, GLOBAL_SLOTS, Turn, global_states
+from monai_gpu.utils.objects import Opaque
 from monai_gpu.utils.profiling import profiled
 
 Task = Sequence[Any]
 """The indices of one batch. An iterable dataset only takes their number from it."""
 
 _INDICES = frozenset({int, np.int64})
+_END = object()
+_NOTHING = nullcontext()
 
 
 class Cancelled(BaseException):
@@ -43,7 +45,7 @@ class Cancelled(BaseException):
 
 @dataclass(slots=True)
 class Item:
-    """One output of the head: its index, which tail it still needs, and that tail's seed if it has its own."""
+    """One output of the head: its index, the chain whose tail it still needs, and any seed for that."""
 
     sample: Any
     index: Any
@@ -57,107 +59,316 @@ class Response:
 
     Attributes:
         items: the uncollated items, or None if the reader has collated them into ``batch``.
+        has_ended: whether an iterable dataset has run out, so that there is no batch.
+        in_parts: whether the items hold `Unfinished` parts.
         deferred: the boundaries that the loader could not cut at, and that left their data on the CPU.
         seconds: how long the reading took.
         interpreter: for how long other threads of this process held the interpreter to make it.
-        mark: where the reader stood afterwards.
+        marks: what the reading changed.
+        starts: where the generators of the tails start from. The global ones have the prefix "tail ".
+        used: the numbers of the chains that ran.
         worker, number: who answered, and the task's place among all that were dealt out.
     """
 
-    items: list[Item] | None
-    batch: Any
-    deferred: list[Boundary]
-    seconds: float
+    items: list[Item] | None = None
+    batch: Any = None
+    has_ended: bool = False
+    in_parts: bool = False
+    deferred: list[Boundary] = field(default_factory=list)
+    seconds: float = 0.0
     interpreter: float = 0.0
-    mark: Mark | None = None
+    marks: Marks = field(default_factory=dict)
+    starts: Marks = field(default_factory=dict)
+    used: Sequence[int] = ()
     worker: int = 0
     number: int = 0
 
 
-class Reader:
+class Way(NamedTuple):
+    """How a member is read.
+
+    Attributes:
+        chain: the one that makes its whole items, if it is a stock dataset.
+        may_stop: the numbers of the chains that may stop.
+        by_hand: whether the user's code gets their results.
+        items: the list that holds them as they are at the boundary, if there is one.
+    """
+
+    chain: DatasetChain | None
+    may_stop: Container[int]
+    by_hand: bool = False
+    items: Sequence[Any] | None = None
+
+
+def way_of(plan: Plan, member: Any) -> Way:
+    if not reads_as_stock(member):
+        lazy = {chain.number for chain in plan.chains if chain.cut and chain.cut.is_lazy}
+        return Way(None, lazy, not plan.trusts_datasets)
+    if (chain := plan.by_compose.get(id(head_of(member)))) is None:
+        parts = filter(None, (plan.by_compose.get(id(compose)) for compose in part_chains(member)))
+        return Way(None, {part.number for part in parts if part.cut}, items=member if type(member) is list else None)
+    is_cache = isinstance(member, md.CacheDataset)
+    at_hand = chain.start == (chain.cached if is_cache else 0) and holds_in_memory(member)
+    items = (member._cache if is_cache else member.data) if at_hand and not vars(member).get("hash_as_key") else None
+    return Way(chain, {chain.number} if chain.cut else (), items=items)
+
+
+class Reader(Opaque):
     """Turns tasks into responses.
 
     Args:
-        split: a split that no other reader in this process uses.
-        collate: makes the batch here, for when no tail follows.
+        plan: the epoch's.
+        collate: makes the batch here, as in MONAI's loader, if no item needs a tail. None leaves that to the caller.
         drop_last: whether to drop the short batch at the end of an iterable dataset.
         batched: False for `batch_size=None`, where torch does not use a dataset's `__getitems__`.
     """
 
-    def __init__(self, split: SplitDataset, collate: Collate | None, drop_last: bool, batched: bool = True) -> None:
-        self.split, self.collate, self._drop_last, self._batched = split, collate, drop_last, batched
-        self._stream: Iterator[Item] | None = None
-        self._tails: dict[int, int | None] = {}
-        self._in_memory: dict[int, Sequence[Any] | None] = {}
+    def __init__(self, plan: Plan, collate: Collate | None, drop_last: bool = False, batched: bool = True) -> None:
+        self.plan, self.collate, self._drop_last = plan, collate, drop_last
+        self._is_stream = isinstance(plan.dataset, IterableDataset)
+        self._together = batched and not self._is_stream and _reads_whole_batches(plan.dataset)
+        self.reads_single_items = not (self._is_stream or self._together)
+        self._stream: Iterator[tuple[int, list[Any]]] | None = None
+        self._ways: dict[int, Way] = {}
+        self._turn: AbstractContextManager[Any] = _NOTHING
 
-    def begin(self, seed: int, worker: int) -> None:
-        """Start an epoch."""
-        self.split.seeder.seed(seed, worker)
-        parts = {id(member): member for member in members(self.split.dataset)}
-        self._tails = {number: tail_number(member) for number, member in parts.items()}
-        self._in_memory = {number: items_in_memory(member) for number, member in parts.items()}
-        if isinstance(self.split.dataset, IterableDataset):
-            self._stream = _iterate(self.split.dataset)
+    def begin(
+        self,
+        copies: Copies,
+        marks: Marks | None = None,
+        ask: Callable[[], Marks] | None = None,
+        init: Callable[[], Any] | None = None,
+        owns_globals: bool = False,
+    ) -> None:
+        """Start to read with these steps.
 
-    def follow(self, stored: Mapping[str, Any] | None, others: Mapping[str, Any] | None = None) -> None:
-        """Start to make marks, once `worker_init_fn` has had its turn at seeding. The arguments are `Marker`'s."""
-        seeded = self.split.seeder.targets
-        holders = [*datasets_in(self.split.dataset), *seeded, *transforms_in(seeded)]
-        self._mark = Marker(holders, self.split.assignments, stored, others)
+        Args:
+            copies: the steps.
+            marks: to go on from. With None, no marks are made either.
+            ask: as for `Reading`.
+            init: the user's `worker_init_fn`.
+            owns_globals: whether no other thread uses the global generators, so that they are marked too.
+        """
+        plan, self._marker = self.plan, None if marks is None else Marker()
+        self.reading = reading = Reading(plan, copies, self._marker, ask)
+        self.owns_globals = owns_globals
+        self._gate = _no_gate if copies.settings is None else defer_pauses
+        self._outer = Stateful(dict(GLOBAL_SLOTS) if owns_globals else {}).add(plan.outer)
+        self._turn = Turn(plan.shared.slots) if copies.seeds and plan.shared.slots else _NOTHING
+        self._stream = self._stream if ask is None else None
+        with self._turn:
+            copies.seed_shared()
+            if init is not None:
+                self._initialise(init, owns_globals)
+            if marks:
+                reading.starts = {name: state for name, state in reading.starts.items() if name not in marks}
+                restore(marks, self._outer)
+                for chain in plan.chains:
+                    spans = [chain.head] + [chain.tail] * (copies.settings is None or chain.has_copied_tail)
+                    for span in spans:
+                        restore(marks, copies.stateful(chain, span))
+            if self._marker is not None:
+                self._marker.follow(self._outer)
 
-    def answer(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
-        """`read`, with a mark."""
-        if (response := self.read(task, cancelled)) is not None:
-            response.mark = self._mark()
+    def _initialise(self, init: Callable[[], Any], owns_globals: bool) -> None:
+        reading = self.reading
+        for chain in self.plan.chains:
+            reading.note_settings(chain)
+        with _NOTHING if owns_globals else reading:
+            init()
+        for chain in self.plan.cut_chains:  # now, as an item that is only looked up or kept on the device never stops
+            reading.observe(chain)
+        reading.starts |= {f"tail {name}": state for name, state in global_states().items() if owns_globals}
+
+    def restart(self) -> None:
+        """Start another epoch, from where the last one ended."""
+        self._stream = None
+
+    def read(self, task: Task, cancelled: Callable[[], bool]) -> Response:
+        start = time.perf_counter()
+        with profiled("monai_gpu.read"):
+            if (items := self._look_up(task)) is not None:
+                response = self._respond(Response(items), [item.sample for item in items])
+                response.used = list({item.tail for item in items if item.tail is not None})
+            else:
+                with self._turn, self.reading, defer_copies() as called:
+                    response = self._read(task, cancelled)
+                response.deferred = list({id(boundary): boundary for boundary in called}.values())
+        response.starts, self.reading.starts = self.reading.starts, {}
+        response.seconds = time.perf_counter() - start
         return response
 
-    def read(self, task: Task, cancelled: Callable[[], bool]) -> Response | None:
-        """Read one batch, or return None if an iterable dataset has run out."""
-        start = time.perf_counter()
-        with profiled("monai_gpu.read"), defer_copies() as called:
-            if self._batched and self._stream is None and _reads_whole_batches(self.split.dataset):
-                samples = _fetch_together(self.split.dataset, task)
-                # Such a dataset may return a finished batch, in any form, for its own `collate_fn` to pass on.
-                items = [] if self.collate else [Item(*pair) for pair in zip(samples, task, strict=True)]
-            else:
-                items = self._look_up(task) or self._items(task, cancelled)
-                samples = [item.sample for item in items]
-            if self._stream is not None and len(items) < (len(task) if self._drop_last else 1):
-                return None
-            try:
-                with defer_pauses(), thread_worker(None):  # in a worker, torch would stack into shared memory
-                    batch = self.collate(samples) if self.collate else None
-            except Exception as error:
-                _add_batch_context(error, self.split.dataset, items)
-                raise
-        deferred = list({id(boundary): boundary for boundary in called}.values())
-        return Response(None if self.collate else items, batch, deferred, time.perf_counter() - start)
+    def way(self, member: Any) -> Way:
+        if id(member) not in self._ways:
+            self._ways[id(member)] = way_of(self.plan, member)
+        return self._ways[id(member)]
+
+    def stand_in(self) -> Reader:
+        """Keep the lists of items as they are now, as a worker process would."""
+        for member in self.plan.members:
+            way = self.way(member)
+            self._ways[id(member)] = way._replace(items=way.items and list(way.items))
+        return self
 
     def _look_up(self, task: Task) -> list[Item] | None:
         """The items, if all of them only have to be taken from a list."""
-        if None in (lists := self._in_memory).values() or not _INDICES.issuperset(map(type, task)):
+        if self._is_stream or self.reading.settled or not _INDICES.issuperset(map(type, task)):
             return None
+        items, last, appended = [], None, self.plan.appended
         try:
-            places = zip(locate_all(self.split.dataset, task), task, strict=True)
-            items = [Item(lists[id(part)][k], index, self._tails[id(part)]) for (part, k), index in places]  # type: ignore[index]
+            for (member, k), index in zip(locate_all(self.plan.dataset, task), task, strict=True):
+                if member is not last:
+                    last, (chain, _, _, listed) = member, self.way(member)
+                    tail = appended.number if appended else chain.number if chain and chain.cut else None
+                if listed is None or listed[k] is None:
+                    return None
+                items.append(Item(listed[k], index, tail))
         except (LookupError, TypeError):  # the dataset will say what is wrong
             return None
-        return None if any(item.sample is None for item in items) else items
+        return items
+
+    def _read(self, task: Task, cancelled: Callable[[], bool]) -> Response:
+        reading, response = self.reading, Response([])
+        reading.waiting, reading.is_reading, reading.may_stop = [], True, ()
+        if self._together:
+            samples = self._fetch_together(task)
+            # Such a dataset may return a finished batch, in any form, for its own `collate_fn` to pass on.
+            is_collated = self.collate is not None and self.plan.appended is None
+            items = [] if is_collated else [self._item(*pair) for pair in zip(samples, task, strict=True)]
+        else:
+            items = self._items(task, cancelled)
+            reading.may_stop = ()
+            reading.end_batch()
+            response.has_ended = self._is_stream and len(items) < (len(task) if self._drop_last else 1)
+        self._mark_outer(response)
+        if not self._together:
+            response.in_parts = bool(reading.waiting) and sum(map(self._unwrap, items)) > 0
+            samples = [item.sample for item in items]
+        response.items = items
+        if not response.has_ended:
+            self._respond(response, samples)
+            self._mark_outer(response)
+        marks, response.used = reading.mark()
+        response.marks |= marks
+        return response
+
+    def _mark_outer(self, response: Response) -> None:
+        """Mark what is outside of the chains."""
+        if self._marker is None:
+            return
+        response.marks |= self._marker(self._outer)
+        if not GLOBAL.keys().isdisjoint(response.marks) and self.collate is not None and is_users(self.collate):
+            for chain in self.plan.cut_chains:  # the collate function may draw too, so it has to run here
+                if chain.cut and chain.cut.is_automatic and not chain.mixes():
+                    self.reading.settle(chain)
+
+    def _respond(self, response: Response, samples: Any) -> Response:
+        items = response.items or []
+        if self.collate is not None and not response.in_parts and all(item.tail is None for item in items):
+            try:
+                with self._gate(), thread_worker(None):  # in a worker, torch would stack into shared memory
+                    response.batch, response.items = self.collate(samples), None
+            except Exception as error:
+                add_batch_context(error, self.plan.dataset, items)
+                raise
+        return response
 
     def _items(self, task: Task, cancelled: Callable[[], bool]) -> list[Item]:
         items = []
         for index in task:
             if cancelled():
                 raise Cancelled
-            with defer_pauses():
-                item = _fetch(self.split.dataset, index) if self._stream is None else next(self._stream, None)
-            if item is None:
+            first = len(self.reading.waiting)
+            with self._gate():
+                if self._is_stream:
+                    self._stream = self._stream or self._iterate()
+                    index, holder = next(self._stream, (0, [_END]))
+                else:
+                    holder = [self._fetch(index)]
+            if holder[0] is _END:
                 break
-            items.append(item)
+            items.append(self._item(self.reading.claim(holder, first), index))
         return items
 
+    def _item(self, sample: Any, index: Any) -> Item:
+        if self.plan.appended is None or sample is None:
+            return Item(sample, index)
+        return Item(detached(sample) if self.plan.reads_users_code else sample, index, self.plan.appended.number)
 
-def _add_batch_context(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
+    def _unwrap(self, item: Item) -> bool:
+        """Put in what was finished after all. Says whether parts of the item are not."""
+        parts: list[Unfinished] = []
+
+        def finished(one: Unfinished) -> Any:
+            parts.extend([] if one.tail is None else [one])
+            return one.sample if one.tail is None else one
+
+        sample = item.sample = substituted(item.sample, finished)
+        if not parts:
+            return False
+        cut = self.plan.chains[parts[0].tail or 0].cut
+        if sample is parts[0] or (cut and cut.with_class and type(sample) is tuple):
+            item.tail, item.seed = parts[0].tail, parts[0].seed
+            item.sample = parts[0].sample if sample is parts[0] else (parts[0].sample, *sample[1:])
+            return False
+        return True
+
+    def _fetch(self, index: Any) -> Any:
+        dataset, reading = self.plan.dataset, self.reading
+        try:
+            member, place = _located(dataset, index)
+            chain, reading.may_stop, reading.by_hand, _ = self.way(member) if member is not None else Way(None, ())
+            if chain and type(place) in _INDICES and isinstance(member, md.CacheDataset | md.PersistentDataset):
+                stops = reading.stops(chain) and chain.cached <= chain.start
+                read = partial(
+                    read_cached, member, place, reading.steps_of(chain), chain.start if stops else None, stops
+                )
+                return reading.stop(chain, reading.head(chain, read)) if stops else reading.head(chain, read, False)
+            return dataset[index]
+        except Exception as error:
+            add_item_context(error, dataset, index)
+            if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were whole
+                raise RuntimeError(f"The dataset raised StopIteration: {error}") from error
+            raise
+
+    def _fetch_together(self, task: Task) -> Any:
+        try:
+            with self._gate():
+                return self.plan.dataset.__getitems__(task)
+        except Exception as error:
+            add_context(error, f"Failed to load items {list(task)}")
+            raise
+
+    def _iterate(self) -> Iterator[tuple[int, list[Any]]]:
+        """Each item with its position, in a list that holds the only reference to it."""
+        position = 0
+        try:
+            for member in members(self.plan.dataset):
+                way, items = self.way(member), None
+                while True:
+                    self.reading.may_stop, self.reading.by_hand = way.may_stop, way.by_hand
+                    items = iter(member) if items is None else items
+                    if (holder := [next(items, _END)])[0] is _END:
+                        break
+                    yield position, holder
+                    position += 1
+        except Exception as error:
+            add_item_context(error, None, position)
+            raise
+
+
+def _no_gate() -> AbstractContextManager[Any]:
+    return _NOTHING
+
+
+def _located(dataset: Any, index: Any) -> tuple[Any, Any]:
+    try:
+        return locate_all(dataset, [index])[0]
+    except (LookupError, TypeError):  # a list of indices, or one that the dataset will refuse
+        return None, index
+
+
+def add_batch_context(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
     names = ", ".join(name_item(dataset, item.index, item.sample) for item in items[:8])
     add_context(error, f"Failed to collate {names or 'a batch'}{', ...' if len(items) > 8 else ''}")
 
@@ -165,43 +376,3 @@ def _add_batch_context(error: BaseException, dataset: Any, items: Sequence[Item]
 def _reads_whole_batches(dataset: Any) -> bool:
     """Every ``Subset`` has ``__getitems__``, but it only counts if the dataset inside has one too."""
     return all(getattr(part, "__getitems__", None) for part in (dataset, *members(dataset)))
-
-
-def _fetch(dataset: Any, index: Any) -> Item:
-    try:
-        sample = dataset[index]
-    except Exception as error:
-        add_item_context(error, dataset, index)
-        if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were whole
-            raise RuntimeError(f"The dataset raised StopIteration: {error}") from error
-        raise
-    if isinstance(index, list | tuple | slice) and (isinstance(sample, Subset) or selects(dataset)):
-        # The sampler gives whole batches, which no chain can be cut for.
-        if any(tail_number(member) is not None for member in members(dataset)):
-            raise TypeError(f"The sampler gave {index} as one index. Pass it as `batch_sampler` instead.")
-        return Item(sample, index)
-    member = locate(dataset, index)[0]
-    tail = tail_number(member)
-    return Item(sample, index, tail, item_seed(member))
-
-
-def _fetch_together(dataset: Any, task: Task) -> Any:
-    try:
-        with defer_pauses():
-            return dataset.__getitems__(task)
-    except Exception as error:
-        add_context(error, f"Failed to load items {list(task)}")
-        raise
-
-
-def _iterate(dataset: Any) -> Iterator[Item]:
-    position = 0
-    try:
-        for member in members(dataset):
-            tail = tail_number(member)
-            for sample in member:
-                yield Item(sample, position, tail)
-                position += 1
-    except Exception as error:
-        add_item_context(error, None, position)
-        raise

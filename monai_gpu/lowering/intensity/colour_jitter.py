@@ -109,8 +109,7 @@ def torch_vision(t: Any, call: Call) -> None:
     ranges = jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue
     orders, factors = np.empty((2, len(items), call.count, 4))
     for row in range(call.count):
-        with call.context.generators_for(t):
-            drawn = [jitter.get_params(*ranges) for _ in items]
+        drawn = [jitter.get_params(*ranges) for _ in items]
         for place, (order, *numbers) in enumerate(drawn):
             orders[place, row], factors[place, row] = order.tolist(), numbers
     for place, (slot, key, item) in enumerate(items):

@@ -16,7 +16,7 @@ _TRAINING = ("fit_loop", "training_epoch_loop")
 _HELPERS = ("fetchers", "utilities")
 
 
-class Run:
+class Fit:
     """A Lightning run that was given a checkpoint."""
 
     def __init__(self, trainer: Any) -> None:
@@ -51,12 +51,14 @@ class Run:
         return dict(state)
 
 
-def resumed_run(loader: Any) -> Run | None:
+def resumed_fit(loader: Any) -> Fit | None:
     """The run that is calling, if it was given a checkpoint and trains on `loader`."""
+    if _LOOPS[0][:-1] not in sys.modules and _LOOPS[1][:-1] not in sys.modules:
+        return None
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__") or ""
         if module.startswith(_LOOPS) and not module.endswith(_HELPERS):
             trainer = getattr(frame.f_locals.get("self"), "trainer", None) if module.endswith(_TRAINING) else None
-            run = None if trainer is None or trainer.ckpt_path is None else Run(trainer)
+            run = None if trainer is None or trainer.ckpt_path is None else Fit(trainer)
             return run if run and loader in run.loaders else None
     return None

@@ -13,9 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import fetch
 
-from monai_gpu.data.accelerate import lead_accelerate
-from monai_gpu.data.datasets.seeding import for_rank
-from monai_gpu.data.datasets.split import SplitDataset
+from monai_gpu.integrations.accelerate import lead_accelerate
 
 _UNUSED = {
     "device": None,
@@ -57,15 +55,15 @@ def _unwrapped(function: Any) -> Any:
 class _WorkerInit(_Part):
     """Seeds a stock loader's worker as ours would be. `monai_gpu_loader` is where it was taken from."""
 
-    def __init__(self, function: Any, loader: Any = None) -> None:
-        super().__init__(function, monai_gpu_loader=loader)
+    def __init__(self, function: Any, seed: Callable[[Any, int, int], None], loader: Any = None) -> None:
+        super().__init__(function, _seed=seed, monai_gpu_loader=loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _WorkerInit, (self.__wrapped__,)
+        return _WorkerInit, (self.__wrapped__, self._seed)
 
     def __call__(self, worker: int) -> None:
         if (info := torch.utils.data.get_worker_info()) is not None:
-            SplitDataset(info.dataset).seed_in_place(for_rank(info.seed - info.id), info.id)
+            self._seed(info.dataset, info.seed - info.id, info.id)
         if self.__wrapped__ is not None:
             self.__wrapped__(worker)
 
@@ -91,7 +89,7 @@ class _Collate(_Part):
 
 def worker_init_part(loader: Any, function: Any) -> Any:
     lead_accelerate()
-    return _WorkerInit(function, loader)
+    return _WorkerInit(function, loader._seed_stock_worker, loader)
 
 
 def collate_part(loader: Any, function: Any) -> Any:

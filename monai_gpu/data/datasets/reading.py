@@ -1,0 +1,377 @@
+"""For the time of a read, the dataset's own `Compose` objects get a class of ours, which stops them at the boundary."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Container
+from functools import cache, partial
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+from monai.utils import MAX_SEED, get_seed
+
+from monai_gpu.batch.steps import bind, plain
+from monai_gpu.data.datasets.copies import Copies
+from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
+from monai_gpu.data.datasets.marks import Marker, Marks, restore
+from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.unfinished import Lazy, LazyDict, LazyList, Unfinished, detached, is_guarded, substituted
+from monai_gpu.transforms.valid_crop import lending_views
+from monai_gpu.utils.generators import own_state
+from monai_gpu.utils.objects import CACHES, Opaque, reach
+from monai_gpu.utils.settings import Settings
+
+_READER = "monai_gpu.data.workers.reader"
+
+
+class _Active(threading.local):
+    reading: Reading | None = None
+
+
+_active = _Active()
+_lock = threading.Lock()
+_readers: Counter[int] = Counter()  # of each `Compose`
+
+
+class Reading(Opaque):
+    """One worker's use of the plan's chains. Enter it around each read.
+
+    A chain stops only while its tail can wait without anything being able to tell. Once something can, the chain is
+    *settled*: the samples that wait are finished here, in their order, and from then on it runs whole.
+
+    Args:
+        plan: the epoch's.
+        copies: the steps to run.
+        marker: follows what those change, if that is to be known.
+        ask: is given if other objects run the tails, and then says where their generators are now.
+
+    Attributes:
+        may_stop: the numbers of the chains that may stop for the item at hand.
+        by_hand: whether a hand-written dataset reads that.
+        settled: the numbers of the chains that no longer stop.
+        starts: where the tails' generators stand, for the main process to start from.
+    """
+
+    def __init__(
+        self, plan: Plan, copies: Copies, marker: Marker | None = None, ask: Callable[[], Marks] | None = None
+    ) -> None:
+        self.plan, self.copies, self._marker, self._ask = plan, copies, marker, ask
+        self.may_stop: Container[int] = ()
+        self.by_hand = self.is_reading = False
+        self.watches = plan.reads_users_code
+        self.starts: Marks = {}
+        self.used: dict[int, DatasetChain] = {}
+        self.waiting: list[tuple[Unfinished, weakref.ref[Lazy] | None]] = []
+        self.settled: set[int] = set()
+        self._sent: set[str] = set()
+        self._left: set[int] = set()  # the chains of which a sample has left unfinished
+        self._planned: dict[int, Settings] = {}
+        self._watched: dict[int, tuple[Settings, Marks]] = {}
+        self._seeds: dict[int, int] = {}
+        self._order = itertools.count()
+        self._item_seed: int | None = None
+        self._composes = [chain.compose for chain in plan.by_compose.values() if chain.steps or chain.cut]
+
+    def __enter__(self) -> None:
+        with _lock:
+            for compose in self._composes:
+                _readers[id(compose)] += 1
+                compose.__class__ = _stopping(type(compose))
+        self._outer, _active.reading = _active.reading, self
+
+    def __exit__(self, *error: object) -> None:
+        _active.reading = self._outer
+        with _lock:
+            for compose in self._composes:
+                _readers[id(compose)] -= 1
+                if not _readers[id(compose)]:
+                    del _readers[id(compose)]
+                    compose.__class__ = getattr(type(compose), "_own_class", type(compose))
+
+    def steps_of(self, chain: DatasetChain) -> Any:
+        """The chain that runs in the place of the user's."""
+        if chain.number not in self.used:
+            self.used[chain.number] = chain
+            if self._marker is not None:
+                self._marker.follow(self._stateful(chain))
+            if self._ask is not None and self.watches:
+                self.note_settings(chain)
+        return self.copies.whole(chain)
+
+    def note_settings(self, chain: DatasetChain) -> None:
+        """Take the tail's settings for those that the main process has."""
+        if chain.cut is not None and chain.number not in self._planned:
+            self._planned[chain.number] = self._settings(chain)
+
+    def run(self, chain: DatasetChain, data: Any, start: int, end: int | None, threading: bool, lazy: Any) -> Any:
+        """`Compose.__call__`."""
+        steps = self.steps_of(chain)
+        if type(data) is Unfinished and data.tail is not None:
+            self.settle(self.plan.chains[data.tail])
+        data = data.sample if type(data) is Unfinished else data
+        is_plain_call = end is None and not threading and lazy is None and start <= chain.start
+        if is_plain_call and self.stops(chain) and not (self.by_hand and is_guarded(sys._getframe(), _READER)):
+            return self.stop(chain, self.head(chain, partial(steps, data, start, chain.start)))
+        if (len(chain.steps) if end is None else end) > chain.start:
+            self.settle(chain)
+        return self.head(chain, partial(steps, data, start, end, threading, lazy), lends=False)
+
+    def stops(self, chain: DatasetChain) -> bool:
+        return chain.number in self.may_stop and chain.number not in self.settled
+
+    def head(self, chain: DatasetChain, run: Callable[[], Any], lends: bool = True) -> Any:
+        """Call `run`, in which no chain stops."""
+        may_stop, self.may_stop = self.may_stop, ()
+        try:
+            if not (lends and chain.start and chain.tail):
+                return run()
+            with lending_views(self.copies.whole(chain).transforms[chain.start - 1]):
+                return run()
+        finally:
+            self.may_stop = may_stop
+
+    def stop(self, chain: DatasetChain, sample: Any) -> Any:
+        """What the dataset gets for a `sample` that has been through the head."""
+        assert chain.cut is not None
+        if sample is None:
+            return None
+        if self.watches or self._ask is not None:
+            self.observe(chain)
+        form = self._form(chain, sample)
+        if form is None or chain.number in self.settled:
+            self.settle(chain)
+            return self._finish(chain, detached(sample) if chain.tail else sample, self._seeds.pop(chain.number, None))
+        if self.plan.reads_users_code:
+            sample = detached(sample)
+        if form is list:
+            return [self._wait(chain, patch) for patch in sample]
+        return self._wait(chain, sample, None if form is Unfinished else form())
+
+    def _form(self, chain: DatasetChain, sample: Any) -> Any:
+        """What can stand for the finished `sample`: a class, `list` for one `Unfinished` a patch, or None."""
+        is_list = isinstance(sample, list | tuple) and bool(chain.compose.map_items)
+        if self.by_hand:
+            if not all(type(one) is dict for one in (sample if is_list else [sample])):
+                return None
+            return LazyList if is_list or chain.makes_patches() else LazyDict
+        if is_list and chain.cut is not None and chain.cut.is_part:
+            takes_lists = any(bind(chain.steps[place]).takes_lists for place in chain.tail)
+            return None if takes_lists or type(sample) is not list else list
+        return Unfinished
+
+    def _wait(self, chain: DatasetChain, sample: Any, lazy: Any = None) -> Any:
+        unfinished = Unfinished(sample, chain.number, self._seeds.pop(chain.number, None), next(self._order))
+        self.waiting.append((unfinished, None if lazy is None else weakref.ref(lazy)))
+        if lazy is None:
+            return unfinished
+        lazy.unfinished, lazy.finish = unfinished, partial(self.settle, chain)
+        return lazy
+
+    def _settings(self, chain: DatasetChain) -> Settings:
+        whole = self.copies.whole(chain)
+        tail = tuple(whole.transforms)[chain.start :]
+        known = [step for step, is_known in zip(tail, chain.known[chain.start :], strict=False) if is_known]
+        return Settings([whole, whole.transforms, *tail, *reach(known)])
+
+    def _tail_states(self, chain: DatasetChain) -> Marks:
+        return {name: own_state(one.generator) for name, one in self.copies.stateful(chain, chain.tail).slots.items()}
+
+    def observe(self, chain: DatasetChain) -> None:
+        """Settle the chain if the user's code has changed its tail. The first time, note where that starts from."""
+        if self.copies.settings is not None and not chain.has_copied_tail:
+            return  # the loop's thread is using it
+        if chain.number in self._watched:
+            settings, states = self._watched[chain.number]
+            if self.watches and (settings.changed() or states != self._tail_states(chain)):
+                now = self._tail_states(chain)
+                with settings.restored():
+                    self.settle(chain, states)
+                moved = {name: state for name, state in now.items() if state != states[name]}
+                restore(moved, self.copies.stateful(chain, chain.tail))
+            return
+        steps = tuple(self.copies.whole(chain).transforms)
+        is_stale = self.copies.settings is None and list(map(id, steps)) != list(map(id, chain.steps))
+        if is_stale or (chain.number in self._planned and self._planned[chain.number].changed()):
+            self.settle(chain)
+            return
+        states = self._tail_states(chain)
+        self._watched[chain.number] = self._settings(chain) if self.watches else Settings(()), states
+        self.starts |= {name: state for name, state in states.items() if name not in self._sent}
+        self._sent.update(states)
+
+    def settle(self, chain: DatasetChain, states: Marks | None = None) -> None:
+        """Finish what waits for this chain, with its generators in `states`, and let it stop no more."""
+        if chain.cut is None or chain.number in self.settled or chain is self.plan.appended:
+            return
+        chains = (
+            [one for one in self.plan.cut_chains if one is not self.plan.appended] if self.plan.sharing else [chain]
+        )
+        numbers = {one.number for one in chains}
+        self.settled |= numbers
+        states = {**(states or {}), **(self._ask() if self._ask is not None and numbers & self._left else {})}
+        for one in chains:
+            restore(states, self.copies.stateful(one, one.tail))
+            self.steps_of(one)
+            if self._marker is not None:
+                self._marker.follow(self._stateful(one))
+        for unfinished, reference in [pair for pair in self.waiting if pair[0].tail in numbers]:
+            assert unfinished.tail is not None
+            own, unfinished.tail = self.plan.chains[unfinished.tail], None
+            unfinished.sample = self._finish(own, detached(unfinished.sample), unfinished.seed)
+            if reference is not None and (lazy := reference()) is not None:
+                lazy.fill(unfinished.sample)
+
+    def _finish(self, chain: DatasetChain, sample: Any, seed: int | None) -> Any:
+        if seed is not None:
+            self.copies.span(chain, chain.tail).set_random_state(seed=seed)
+        return self.head(chain, partial(self.copies.whole(chain), sample, chain.start), lends=False)
+
+    def seed(self, chain: DatasetChain, seed: int | None, state: Any) -> None:
+        """`Compose.set_random_state`. The seed that a stock dataset sets for an item goes with it to the tail."""
+        steps = self.steps_of(chain)
+        if self.stops(chain) and not self.by_hand and seed is not None:
+            self._seeds[chain.number], steps = seed, self.copies.span(chain, chain.head)
+        else:
+            self.touch(chain)
+        steps.set_random_state(seed=seed, state=state)
+
+    def touch(self, chain: DatasetChain) -> Any:
+        """The steps, for the user's code to do anything with."""
+        steps = self.steps_of(chain).transforms
+        if self.is_reading:
+            self.settle(chain)
+        return steps
+
+    def count(self, chain: DatasetChain) -> int:
+        """`len(compose)`, as in `if self.transform:`. After `set_determinism`, MONAI's gives the steps that seed again.
+
+        So every item would get the same draws. But an image's and a mask's chain may rely on that to stay in step, and
+        where there are several, they get one seed for each item.
+        """
+        steps = self.steps_of(chain)
+        slots = self.copies.stateful(chain, chain.head).slots or self.copies.stateful(chain, chain.tail).slots
+        if slots and get_seed() is not None and self.is_reading and self.plan.has_several_random_chains:
+            self.settle(chain)
+            if self._item_seed is None:
+                self._item_seed = _draw(slots)
+            steps.flatten().set_random_state(seed=self._item_seed)
+        return len(steps)
+
+    def claim(self, holder: list[Any], first: int) -> Any:
+        """The item in `holder`, which a hand-written dataset returned, with an `Unfinished` for each untouched `Lazy`.
+
+        Samples wait from number `first` on. One that the dataset has kept, dropped or returned twice is finished.
+        """
+        self._item_seed, returned = None, Counter[Unfinished]()
+        if not self.by_hand or len(self.waiting) == first:
+            return holder.pop()
+
+        def unwrap(lazy: Any) -> Any:
+            if lazy.unfinished is None:
+                return lazy.plain()
+            returned[lazy.unfinished] += 1
+            return lazy.unfinished
+
+        item = substituted(holder.pop(), unwrap)
+        for unfinished, reference in self.waiting[first:]:
+            if unfinished.tail is not None and reference is not None:
+                chain = self.plan.chains[unfinished.tail]
+                if reference() is not None or returned[unfinished] != 1 or (item is not unfinished and chain.mixes()):
+                    self.settle(chain)
+        return item
+
+    def end_batch(self) -> None:
+        """Look once more whether a tail was changed."""
+        for chain in list(self.used.values()) if self.watches else ():
+            if chain.number in self._watched and chain.number not in self.settled:
+                self.observe(chain)
+
+    def mark(self) -> tuple[Marks, list[int]]:
+        """What has changed in this batch, and the numbers of the chains that it used. The samples that wait leave."""
+        self._left.update(unfinished.tail for unfinished, _ in self.waiting if unfinished.tail is not None)
+        marks: Marks = {}
+        for chain in self.used.values() if self._marker is not None else ():
+            marks |= self._marker(self._stateful(chain))  # type: ignore[misc]
+        used, self.used, self.waiting = list(self.used), {}, []
+        if self._ask is None:  # the tails run on these very steps, which changes them
+            self._watched = {}
+        return marks, used
+
+    def _stateful(self, chain: DatasetChain) -> Stateful:
+        head = self.copies.stateful(chain, chain.head)
+        return (
+            Stateful().add(head).add(self.copies.stateful(chain, chain.tail)) if chain.number in self.settled else head
+        )
+
+
+def _draw(slots: Any) -> int:
+    generators = (slot.generator for slot in slots.values())
+    return next(
+        (int(one.randint(MAX_SEED, dtype="uint32")) for one in generators if type(one) is np.random.RandomState), 0
+    )
+
+
+def _reading_of(compose: Any) -> tuple[Reading, DatasetChain] | None:
+    """In any thread but the reading one, the chain is what it was."""
+    reading = _active.reading
+    chain = None if reading is None else reading.plan.by_compose.get(id(compose))
+    return None if reading is None or chain is None else (reading, chain)
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+@cache
+def _stopping(kind: type) -> type:
+    """The class that a `Compose` of this `kind` has while it is read."""
+    if hasattr(kind, "_own_class"):
+        return kind
+    base: Any = kind
+
+    class Stopping(base):
+        _own_class = kind
+
+        def __call__(
+            self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: Any = None
+        ) -> Any:
+            if found := _reading_of(self):
+                return found[0].run(found[1], input_, start, end, threading, lazy)
+            return base.__call__(self, input_, start, end, threading, lazy)
+
+        @property
+        def transforms(self) -> Any:
+            found = _reading_of(self)
+            return found[0].touch(found[1]) if found else vars(self)["transforms"]
+
+        @transforms.setter
+        def transforms(self, steps: Any) -> None:
+            found = _reading_of(self)
+            if found:
+                found[0].touch(found[1])
+            vars(found[0].steps_of(found[1]) if found else self)["transforms"] = steps
+
+        def set_random_state(self, seed: int | None = None, state: Any = None) -> mt.Compose:
+            found = _reading_of(self)
+            found[0].seed(found[1], seed, state) if found else base.set_random_state(self, seed, state)
+            return self
+
+        def get_index_of_first(self, predicate: Any) -> Any:
+            found = _reading_of(self)
+            return base.get_index_of_first(found[0].steps_of(found[1]) if found else self, predicate)
+
+        def __len__(self) -> int:
+            found = _reading_of(self)
+            return found[0].count(found[1]) if found else base.__len__(self)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            state = {name: value for name, value in vars(self).items() if name not in CACHES}
+            return _blank, (kind,), state | {"transforms": self.transforms}
+
+    Stopping.__name__, Stopping.__qualname__, Stopping.__module__ = kind.__name__, kind.__qualname__, kind.__module__
+    return plain(Stopping)

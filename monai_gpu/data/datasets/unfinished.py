@@ -1,0 +1,147 @@
+"""What a chain returns when it has stopped at its boundary."""
+
+from __future__ import annotations
+
+import copy
+import dis
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.utils.nested import map_leaves, rebuilt
+
+_BUFFER_BYTES = 1 << 30  # anything larger is a source that the user's code looked up, not a buffer that it fills
+_SPARED = {
+    "__class__",
+    "__class_getitem__",
+    "__new__",
+    "__init__",
+    "__hash__",
+    "__doc__",
+    "__getattribute__",
+    "fromkeys",
+}
+
+
+@dataclass(slots=True, eq=False)
+class Unfinished:
+    """A sample that has yet to go through a tail.
+
+    Attributes:
+        tail: the number of its chain, or None once it is finished after all.
+        seed: what the dataset seeded the chain with for it.
+        order: tells in which order the chains returned.
+    """
+
+    sample: Any
+    tail: int | None
+    seed: int | None = None
+    order: int = 0
+
+
+class Lazy:
+    """What a hand-written dataset gets of an `Unfinished`: empty, until the first use of it calls `finish`."""
+
+    unfinished: Unfinished | None = None
+    finish: Callable[[], None]
+
+    def touch(self) -> None:
+        if self.unfinished is not None:
+            self.finish()
+
+    def plain(self) -> Any:
+        return dict(self) if isinstance(self, dict) else list(self)  # type: ignore[call-overload]
+
+    def fill(self, result: Any) -> None:
+        self.unfinished = None
+        (self.update if isinstance(self, dict) else self.extend)(result)  # type: ignore[attr-defined]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(plain := self.plain()), (plain,)
+
+
+def _touching(base: type) -> Callable[[type], type]:
+    """Have each method of `base` touch its operands first. With `__iter__` replaced, Python uses no short cut."""
+
+    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
+        def touching(*args: Any, **kwargs: Any) -> Any:
+            for operand in args:
+                if isinstance(operand, Lazy):
+                    operand.touch()
+            return method(*args, **kwargs)
+
+        return touching
+
+    def decorate(kind: type) -> type:
+        for name in vars(base).keys() - _SPARED:
+            setattr(kind, name, wrap(getattr(base, name)))
+        return kind
+
+    return decorate
+
+
+@_touching(dict)
+class LazyDict(Lazy, dict[Any, Any]):
+    """One sample."""
+
+
+@_touching(list)
+class LazyList(Lazy, list[Any]):
+    """A sample's patches."""
+
+    def __radd__(self, other: Any) -> Any:
+        self.touch()
+        return NotImplemented
+
+
+def substituted(data: Any, function: Callable[[Any], Any]) -> Any:
+    """`data` with `function` applied to each `Lazy` and `Unfinished` in its plain containers. It touches none."""
+    if isinstance(data, Lazy | Unfinished):
+        return function(data)
+    if type(data) is dict:
+        return {key: substituted(value, function) for key, value in data.items()}
+    if type(data) in (list, tuple) or (isinstance(data, tuple) and hasattr(data, "_make")):
+        return rebuilt(data, [substituted(part, function) for part in data])
+    return data
+
+
+def detached(sample: Any) -> Any:
+    """`sample` as it is now. What the user's code later writes to its containers or buffers does not reach this."""
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            is_buffer = leaf.flags.writeable and not isinstance(leaf, np.memmap) and leaf.nbytes <= _BUFFER_BYTES
+            return leaf.copy(order="K") if is_buffer else leaf
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        with plain_torch():
+            if leaf.layout is not torch.strided or leaf.nbytes > _BUFFER_BYTES:
+                return leaf
+            twin = leaf.clone().as_subclass(type(leaf))
+        vars(twin).update({name: copy.copy(value) for name, value in vars(leaf).items()})
+        return twin
+
+    return map_leaves(own, sample)
+
+
+def is_guarded(frame: FrameType | None, until: str) -> bool:
+    """Whether the user's code in `frame`, or in its callers up to the module `until`, is inside a `try` or `with`."""
+    while frame is not None and (module := str(frame.f_globals.get("__name__"))) != until:
+        if not module.startswith(("monai.", "monai_gpu.", "torch.")) and _has_handler(frame.f_code, frame.f_lasti):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@lru_cache(256)
+def _has_handler(code: CodeType, offset: int) -> bool:
+    listing = dis.Bytecode(code)
+    if hasattr(listing, "exception_entries"):
+        return any(entry.start <= offset < entry.end for entry in listing.exception_entries)
+    return any(one.opname.startswith("SETUP_") and one.offset < offset < (one.argval or 0) for one in listing)

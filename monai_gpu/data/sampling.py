@@ -1,0 +1,147 @@
+"""An epoch's tasks, counted as they are drawn, so that another process can draw them again and tell if they agree."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import warnings
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset, Sampler
+
+from monai_gpu.data.datasets.known import is_known_sampler
+from monai_gpu.data.workers.reader import Task
+from monai_gpu.utils.generators import State, from_state, global_states, globals_at, is_generator, state_of
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """The loader's sampler and all that it wraps."""
+    found: dict[int, Any] = {}
+    todo = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    while todo:
+        if id(sampler := todo.pop()) not in found and hasattr(sampler, "__dict__"):
+            found[id(sampler)] = sampler
+            todo += _wrapped(sampler)
+    return list(found.values())
+
+
+def _wrapped(sampler: Any) -> Iterator[Any]:
+    for name, value in vars(sampler).items():
+        if "sampler" in name:
+            yield from value if type(value) in (list, tuple) else [value]
+        elif name == "dataset":  # Lightning distributes a sampler as if it were a dataset
+            yield from (inner for inner in getattr(value, "__dict__", {}).values() if isinstance(inner, Sampler))
+        elif isinstance(value, Sampler):
+            yield value
+
+
+def can_guess(loader: Any) -> bool:
+    """Whether a copy of the loader's sampler tells what that will give."""
+    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    inner = [
+        vars(one)[name] for one in samplers_of(loader) for name in ("sampler", "batch_sampler") if name in vars(one)
+    ]
+    return all(map(is_known_sampler, [outer, *inner, *samplers_of(loader)]))
+
+
+def _copied(sampler: Any, samplers: list[Any]) -> Any:
+    if is_generator(sampler):
+        return from_state(state_of(sampler))
+    if not any(sampler is one for one in samplers):
+        return sampler
+    twin = copy.copy(sampler)
+    vars(twin).update({name: _copied(value, samplers) for name, value in vars(sampler).items()})
+    return twin
+
+
+class Tasks:
+    """Iterates over a loader's sampler, calling it exactly when torch's loader would.
+
+    Args:
+        loader: whose sampler it is.
+        guessing: whether `guesses` must leave the sampler alone.
+
+    Attributes:
+        drawn, checksum: of the tasks so far.
+        first_globals: the global generators just before the first of them.
+    """
+
+    def __init__(self, loader: Any, guessing: bool = False) -> None:
+        self._is_batched = loader.batch_sampler is not None
+        self._sampler = loader.batch_sampler if self._is_batched else loader.sampler
+        if isinstance(loader.dataset, IterableDataset):
+            self._sampler, self._is_batched = itertools.repeat(range(loader.batch_size or 1)), True
+        self._samplers = samplers_of(loader) if guessing else None
+        self._waiting: deque[Task] = deque()
+        self._guessed: Iterator[Task] = iter(())
+        self._guessed_count = self.drawn = self.checksum = 0
+        self.first_globals: dict[str, State] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        self._source = self._tasks(self._sampler)
+
+    def _tasks(self, sampler: Any) -> Iterator[Task]:
+        return map(_listed if self._is_batched else _alone, iter(sampler))
+
+    def __iter__(self) -> Tasks:
+        return self
+
+    def __next__(self) -> Task:
+        return self._waiting.popleft() if self._waiting else self._draw()
+
+    def _draw(self) -> Task:
+        if not self.drawn:
+            self.first_globals = global_states()
+            if self._samplers is not None:
+                with globals_at(self.first_globals):
+                    self._guessed = self._tasks(_copied(self._sampler, self._samplers))
+                    next(self._guessed, None)
+                self._guessed_count = 1
+        task = next(self._source)
+        self.drawn += 1
+        if type(task) is list:
+            # Python hashes integers alike in every process, and strings not.
+            indices = tuple(task) if task and type(task[0]) in (int, np.int64) else zlib.crc32(repr(task).encode())
+            self.checksum = hash((self.checksum, indices)) & 0xFFFFFFFF
+        return task
+
+    def guesses(self) -> Iterator[Task]:
+        """The tasks that are to come."""
+        yield from list(self._waiting)
+        if self._samplers is None:
+            for task in iter(self._draw, None):
+                self._waiting.append(task)
+                yield task
+        elif self._guessed_count <= self.drawn:
+            for task in self._guessed:
+                self._guessed_count += 1
+                if self._guessed_count > self.drawn:
+                    yield task
+
+    def skip(self, stored: Mapping[str, Any]) -> None:
+        """Draw what the `stored` epoch had, and drop what its loop consumed."""
+        early, waiting = set(stored["early"]), []
+        for number, task in enumerate(itertools.islice(self, stored["drawn"])):
+            if number >= stored["batches"] and number not in early:
+                waiting.append(task)
+        if (self.drawn, self.checksum) != (stored["drawn"], stored["checksum"]):
+            warnings.warn(
+                "The sampler does not repeat the order that it had when the state was saved, so the rest of this epoch "
+                "may repeat some items and miss others. Let it draw from a generator that it holds as an attribute.",
+                stacklevel=1,
+            )
+        self._waiting.extend(waiting)
+
+
+def _listed(indices: Any) -> Task:
+    """A copy, since we read ahead and the sampler may reuse its list."""
+    return indices if type(indices) is range else list(indices)
+
+
+def _alone(index: Any) -> Task:
+    return [index]

@@ -1,0 +1,102 @@
+"""Whether objects still hold what they held."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.utils.generators import is_generator
+from monai_gpu.utils.objects import CACHES, attributes_of
+
+_SMALL = 1 << 16  # bytes of an array that is a setting; a larger one is data
+_SCALARS = (bool, int, float, str)
+
+
+class Settings:
+    """What some `parts`, as `reach` gives them, hold now. Generators are state, and no settings.
+
+    Attributes:
+        saved: by its identity, a shallow copy of each list and small array, and of each object's attributes.
+        untraced: the identities of the transforms that write no history. MONAI keeps that for each thread.
+    """
+
+    def __init__(self, parts: Iterable[Any]) -> None:
+        self._parts = [(part, contents) for part in parts if (contents := _contents(part)) is not None]
+        self.untraced = {id(part) for part, _ in self._parts if _is_untraced(part)}
+
+    @property
+    def saved(self) -> dict[int, Any]:
+        return {id(part): contents for part, contents in self._parts}
+
+    def changed(self) -> bool:
+        return not all(_is_unchanged(part, contents) for part, contents in self._parts)
+
+    def restore(self) -> None:
+        for part, contents in self._parts:
+            if not _is_unchanged(part, contents):
+                _put_back(part, contents)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Give the parts their old settings for the block."""
+        now = Settings(part for part, _ in self._parts)
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
+
+
+def _is_untraced(part: Any) -> bool:
+    return not getattr(attributes_of(part).get("_tracing"), "value", True)
+
+
+def _entries(part: Any) -> dict[Any, Any]:
+    return part if type(part) is dict else attributes_of(part)
+
+
+def _contents(part: Any) -> Any:
+    if type(part) is list:
+        return part.copy()
+    if type(part) is np.ndarray:
+        return part.copy() if part.nbytes <= _SMALL else None
+    if isinstance(part, torch.Tensor):
+        return _version(part)
+    return dict(entries) if (entries := _entries(part)) or type(part) is dict else None
+
+
+def _version(tensor: torch.Tensor) -> int:
+    with plain_torch():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def _is_unchanged(part: Any, contents: Any) -> bool:
+    if type(contents) is dict:
+        now = _entries(part)
+        if len(now) == len(contents) and all(map(operator.is_, now.values(), contents.values())):
+            return True
+        return all(_is_same(now.get(key, now), contents.get(key, now), key) for key in now.keys() | contents.keys())
+    if type(contents) is list:
+        return len(part) == len(contents) and all(map(operator.is_, part, contents))
+    return contents == _version(part) if type(contents) is int else bool(part.tobytes() == contents.tobytes())
+
+
+def _is_same(now: Any, then: Any, key: Any) -> bool:
+    is_equal = type(now) is type(then) and type(now) in _SCALARS and now == then
+    return now is then or is_equal or key in CACHES or is_generator(now)
+
+
+def _put_back(part: Any, contents: Any) -> None:
+    if type(contents) is dict:
+        entries = _entries(part)
+        generators = {key: value for key, value in entries.items() if is_generator(value)}
+        entries.clear()
+        entries.update(contents | generators)
+    elif type(contents) is not int:
+        part[... if type(part) is np.ndarray else slice(None)] = contents
