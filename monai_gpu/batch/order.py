@@ -88,7 +88,7 @@ def is_monais(part: Any) -> bool:
 
 def is_library(part: Any) -> bool:
     """Whether a function or an object's class comes from a library that is known to hold none of the user's state."""
-    return module_of(PARENTS.get(type(part), part)).partition(".")[0] in _LIBRARIES
+    return module_of(PARENTS.get(part if isinstance(part, type) else type(part), part)).partition(".")[0] in _LIBRARIES
 
 
 def draws_as_stock(parts: Sequence[Any]) -> bool:
@@ -99,7 +99,8 @@ def draws_as_stock(parts: Sequence[Any]) -> bool:
 
 def holds_foreign_code(step: Any) -> bool:
     """Whether `step` may call a function of the user's, other than one that is proven to be pure."""
-    return not is_pure(step) and any(callable(part) and not is_library(part) for part in reach(step))
+    parts = reach(step, enters=lambda part: not (isinstance(part, type) and part in PARENTS))
+    return not is_pure(step) and any(callable(part) and not is_library(part) for part in parts)
 
 
 def is_pure(step: Any) -> bool:

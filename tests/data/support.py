@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 from monai.transforms import Compose, RandFlipd, RandShiftIntensityd, RandSpatialCropd
 
 from monai_gpu import CopyToDeviced
+from monai_gpu.utils.generators import generators_kept
 
 KEYS = ("image", "label")
 _THREADS = ("monai_gpu-producer", "monai_gpu-worker")
@@ -102,6 +103,13 @@ def assert_same(ours, theirs):
             assert_same(one, other)
     else:
         assert ours == theirs
+
+
+def assert_alike(loader, plain):
+    """An epoch of `loader` equals one of `plain`, which may draw from the same steps."""
+    with generators_kept(plain.dataset, plain.device_transform):
+        want = list(plain)
+    assert_identical(list(loader), want)
 
 
 def stored_bytes(device, *sizes):

@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
+import monai_gpu
 from monai_gpu import ContinuousDataLoader, CopyToDeviced, ThreadDataLoader
 from tests.data.resuming.support import Counting, dataset, seen
 from tests.data.support import Hooked, assert_same, draws, ids, seeded, shift, stock_epoch, zeros
@@ -126,7 +127,7 @@ def test_datasets_that_share_a_step_draw_from_it_in_turn(side):
 
 
 class Holder:
-    """No transform, but it holds one and so is copied."""
+    """No transform, but it holds one."""
 
     def __init__(self, step):
         self.step, self.calls = step, 0
@@ -136,16 +137,15 @@ class Holder:
 
 @pytest.mark.parametrize("side", ["head", "tail"])
 @pytest.mark.parametrize("make", [lambda step: Counting(), Holder], ids=["transform", "object"])
-def test_a_counter_goes_on_from_the_last_batch_that_the_loop_got(side, make):
+def test_a_counter_counts_the_batches_that_the_loop_got(side, make):
     flip = mt.RandFlipd("x")
     counter = make(flip)
-    loader = ThreadDataLoader(dataset(8, **{"tail": [], side: [flip, counter]}), batch_size=2)
+    loader = monai_gpu.DataLoader(dataset(8, **{"tail": [], side: [flip, counter]}), batch_size=2)
     assert draws(loader) + draws(itertools.islice(loader, 1)) + draws(loader) == list(range(18))
     assert counter.calls == 18
-    epoch = iter(loader)
-    counter.calls = 100  # the user's word counts, from the next epoch on
-    list(epoch)
-    assert draws(loader)[0] == 100
+    next(epoch := iter(loader))
+    counter.calls = 100
+    assert draws(epoch) == list(range(100, 106))
 
 
 def test_a_counter_in_the_continuous_loader():

@@ -124,13 +124,13 @@ def test_it_refills_between_epochs_and_never_holds_more_than_the_maximum(monkeyp
 
     def noted(*args):
         alive.add(resident := real(*args))
-        sizes.append(len(loader._session.pool._members) + 1)
+        sizes.append(len(loader._lifetime.closing["pool"]._members) + 1)
         return resident
 
     monkeypatch.setattr(refill, "Resident", noted)
     with loader_of(counting(), maximum=5, device=device) as loader:
         first = ids(loader)
-        until(lambda: loader._session.pool.produced == len(set(first)) + 5)
+        until(lambda: loader._lifetime.closing["pool"].produced == len(set(first)) + 5)
         assert len(alive) == max(sizes) == 5
         assert not set(first) & set(ids(itertools.islice(loader, 1)))
     assert not alive
@@ -212,7 +212,7 @@ def test_an_error_between_epochs_reaches_the_next(device):
     loader = loader_of(counting(lambda i: i < 4 or (released.wait(60) and 1 / 0)), device=device)
     list(loader)
     released.set()
-    until(lambda: loader._session.pool.error)
+    until(lambda: loader._lifetime.closing["pool"].error)
     with pytest.raises(ZeroDivisionError):
         list(loader)
 

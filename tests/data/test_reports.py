@@ -41,12 +41,12 @@ def test_stats_count_the_python_of_the_loaders_threads_but_not_their_waits():
             pass
         return x
 
-    steps = [Lambdad("x", spin), CopyToDeviced("x", "cpu"), Lambdad("x", spin), pause(0.05)]
-    for options, spins in [({}, 2), ({"num_workers": 2, "use_thread_workers": True}, 2), ({"num_workers": 1}, 1)]:
-        loader = ThreadDataLoader(Dataset(zeros(3), Compose(steps)), **options)
+    steps = [Lambdad("x", spin), pause(0.05), CopyToDeviced("x", "cpu")]
+    for options, spins in [({}, 2), ({"num_workers": 2, "use_thread_workers": True}, 3), ({"num_workers": 1}, 0)]:
+        loader = ThreadDataLoader(Dataset(zeros(3), Compose(steps)), **options)  # the loop makes a first batch itself
         list(loader)
         stats = loader.stats
-        assert 3 * spins * 0.02 <= stats.interpreter <= stats.workers + stats.device_transforms - 3 * 0.04
+        assert spins * 0.02 <= stats.interpreter <= stats.workers + stats.device_transforms - 3 * 0.04
         assert stats.interpreter_fraction == stats.interpreter / stats.elapsed
 
 

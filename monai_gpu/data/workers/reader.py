@@ -270,6 +270,8 @@ class Reader(Opaque):
                     response.batch, response.items = self.collate(samples), None
             except Exception as error:
                 add_batch_context(error, self.plan.dataset, items)
+                if isinstance(error, StopIteration):
+                    raise RuntimeError(f"collate_fn raised StopIteration: {error}") from error
                 raise
         return response
 

@@ -21,7 +21,18 @@ from monai_gpu.data.resident import item as resident
 from monai_gpu.data.resident.narrowing import narrowed
 from monai_gpu.utils.sizes import parse_size
 from tests.data.simulated_cuda import simulated_gpu
-from tests.data.support import KEYS, Hooked, assert_identical, ids, running, scanned, seeded, shift, stored_bytes
+from tests.data.support import (
+    KEYS,
+    Hooked,
+    assert_alike,
+    assert_identical,
+    ids,
+    running,
+    scanned,
+    seeded,
+    shift,
+    stored_bytes,
+)
 
 VOXELS = 9 * 8 * 7
 
@@ -41,7 +52,7 @@ def compare(dataset, budget="1MB", epochs=2, between=None, **kwargs):
     for epoch in range(epochs):
         if epoch and between:
             between()
-        assert_identical(list(cached), list(plain))
+        assert_alike(cached, plain)
     return cached
 
 
@@ -63,7 +74,7 @@ def test_later_epochs_read_only_what_did_not_fit(items, short, kept, device):
     loader = loader_of(md.Dataset(scanned(), mt.Compose([count, *steps])), items * item_bytes - short)
     plain = loader_of(md.Dataset(scanned(), mt.Compose(steps)), None)
     for _ in range(3):
-        assert_identical(list(loader), list(plain))
+        assert_alike(loader, plain)
     assert sorted(reads.values()) == [1] * kept + [3] * (6 - kept)
     assert counts(loader) == (kept, 6 - kept, kept)
     # On a GPU, a budget this small is taken as one block.

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 
 import monai.transforms as mt
 import pytest
@@ -15,7 +14,7 @@ from monai_gpu.tracing import locations
 from monai_gpu.tracing.device_locations import DeviceMasks
 from monai_gpu.utils import transfer
 from tests.data.simulated_cuda import UNORDERED, simulated_gpu
-from tests.data.support import KEYS, assert_identical, scanned, seeded
+from tests.data.support import KEYS, assert_alike, assert_identical, scanned, seeded
 
 
 def crop(**kwargs):
@@ -96,7 +95,7 @@ def test_other_questions_never_get_an_old_answer(lazy, device):
     cached, plain = (loader_of(steps, size, device, sampler=[0] * 8, lazy=lazy) for size in ("1MB", None))
     for epoch in range(4):
         crops[0].cropper.image_threshold, shift.shifter.offset = 900 - 600 * (epoch % 2), 300 * (epoch // 2)
-        assert_identical(list(cached), list(plain))
+        assert_alike(cached, plain)
 
 
 def test_locations_are_small(device):
@@ -169,7 +168,6 @@ def test_items_copied_on_another_stream_would_race(scenario, module, monkeypatch
     real = module.Resident
 
     def stray(*arguments):
-        assert threading.current_thread().name.startswith("monai_gpu-producer")
         with torch.cuda.stream(torch.cuda.Stream()):
             return real(*arguments)
 

@@ -183,6 +183,8 @@ def test_break_leaks_nothing_and_leaves_no_stale_batch(mode):
             for batch in loader:
                 assert ids([batch]) == [0, 1]
                 break
+            for thread in running() - before[0] if "persistent_workers" in mode else ():
+                thread.join(60)  # it finishes what the workers were given, as the next epoch's draws follow from that
             assert (running(), len(list(Path("/proc/self/fd").iterdir()))) == before
         assert ids(loader) == list(range(16))
 
@@ -252,11 +254,13 @@ def test_fork_waits_for_a_thread_that_holds_a_lock():
     def use(i):
         assert not lock.locked()
 
-    with ThreadDataLoader(Hooked(2, hold)) as training:
+    with ThreadDataLoader(Hooked(3, hold)) as training:
         epoch = iter(training)
+        next(epoch)
+        holding.clear()
         holding.wait()
         assert len(list(torch.utils.data.DataLoader(Hooked(1, use), num_workers=1))) == 1
-        assert ids(epoch) == [0, 1]
+        assert ids(epoch) == [1, 2]
 
 
 @pytest.mark.parametrize(("mode", "queued"), [("inline", 0), ("threads", 2 * 3), ("processes", 2 * 3)])
