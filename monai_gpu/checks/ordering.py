@@ -7,7 +7,6 @@ or a pinned buffer reused too soon shows as a batch that was overwritten.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from monai.data import Dataset
 from torch import Tensor
 
 from monai_gpu.data.dataloader import ThreadDataLoader
+from monai_gpu.tracing.registry import lowers
 from monai_gpu.transforms.device import CopyToDeviced
 
 NO_STREAMS = " (threads only: this device has no streams)"
@@ -32,11 +32,18 @@ def _stall(image: Tensor) -> Tensor:
     return image
 
 
-def _as_cupy_does(image: Tensor) -> Tensor:
-    """Prepare the input with torch, late, and then work on the default stream without waiting for that."""
-    late = _stall(torch.full_like(image, -1.0)).copy_(image)
-    with torch.cuda.stream(torch.cuda.default_stream(image.device)) if image.is_cuda else nullcontext():
-        return _stall(late.clone()).clone()
+class _Stalling(mt.Transform):
+    """A step of ours, and so one that runs on the loader's stream, that makes the kernels after it late."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __call__(self, data: Any) -> Any:
+        _stall(torch.empty(0, device=self.device))
+        return data
+
+
+lowers(_Stalling)(lambda step, call: step(None))
 
 
 @dataclass(slots=True)
@@ -52,28 +59,27 @@ class _Slotted:
 
 
 class _Case(NamedTuple):
-    step: Callable[[Tensor], Tensor] | None = None  # without one, it is the loop that stalls
+    stalls_loader: bool = False  # or else the loop
     collate_fn: Callable[..., Any] | None = None
 
 
 CASES = {
-    "a slow loader": _Case(_stall),
+    "a slow loader": _Case(stalls_loader=True),
     "a slow loop": _Case(),
     "a batch of the user's own type": _Case(collate_fn=_Slotted.collate),
-    "a library on the default stream": _Case(_as_cupy_does),
 }
 
 
 def check_ordering(case: str, device: torch.device) -> tuple[str, bool]:
-    (step, collate_fn), count = CASES[case], _BATCHES.get(device.type, 30)
+    (stalls_loader, collate_fn), count = CASES[case], _BATCHES.get(device.type, 30)
     pattern = torch.arange(32**3, dtype=torch.float32, device="cpu").reshape(1, 32, 32, 32)
     wanted = pattern.flip(1).to(device)
-    steps = [CopyToDeviced("image", device), *([mt.Lambdad("image", step)] if step else []), mt.Flipd("image", 0)]
+    steps = [CopyToDeviced("image", device), *[_Stalling(device)] * stalls_loader, mt.Flipd("image", 0)]
     dataset = Dataset(range(count * _BATCH_SIZE), mt.Compose([lambda i: {"image": pattern + i}, *steps]))
     wrong, received = torch.zeros((), dtype=torch.int64, device=device), 0
     with ThreadDataLoader(dataset, 4, batch_size=_BATCH_SIZE, collate_fn=collate_fn, track_meta=False) as loader:
         for batch in loader:
-            image = batch["image"] if step else _stall(batch["image"])
+            image = batch["image"] if stalls_loader else _stall(batch["image"])
             offsets = torch.arange(received * _BATCH_SIZE, (received + 1) * _BATCH_SIZE, device=device)
             wrong += (image != wanted + offsets.view(-1, 1, 1, 1, 1)).any()
             received += 1

@@ -16,8 +16,6 @@ from typing import Any
 from unittest import mock
 
 import monai.data as md
-import numpy as np
-import torch
 from monai.transforms import Compose, RandomizableTrait, RandomizableTransform, Transform
 from torch.utils.data import get_worker_info
 
@@ -39,7 +37,7 @@ from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import name_step
-from monai_gpu.utils.generators import slots_in
+from monai_gpu.utils.generators import reseed, slots_in
 from monai_gpu.utils.objects import reach
 
 _MOST_ENTRIES = 6
@@ -168,16 +166,7 @@ def _seed_steps(dataset: Any, device_transform: Compose | None, seed: int) -> No
     number = 0 if dataset is not None else worker.id
     for root, part in enumerate([worker.dataset if dataset is None else dataset, device_transform]):
         for name, slot in slots_in(reach(part)).items():
-            _reseed(slot.generator, zlib.crc32(f"{seed} {number} {root} {name}".encode()))
-
-
-def _reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    else:
-        generator.seed(seed)
+            reseed(slot.generator, zlib.crc32(f"{seed} {number} {root} {name}".encode()))
 
 
 def _move_ties(steps: list[Transform], signs: Sequence[int]) -> None:

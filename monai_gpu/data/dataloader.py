@@ -423,6 +423,7 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
             collate = None if kind == "none" else self._collate()
             reader: Callable[[Plan], Reader] = partial(self._reader, cache, collate)
             team.hire(reader, kind, self._init_fn(), self.multiprocessing_context)
+        stats.starts_workers = kind == "process" and not self.persistent_workers
         run.apply_changes()
         # As many tasks as torch deals, and as MONAI's `ThreadDataLoader` holds besides.
         tasks_ahead = (

@@ -77,6 +77,7 @@ class Tasks:
             self._sampler, self._is_batched = itertools.repeat(range(loader.batch_size or 1)), True
         self._samplers = samplers_of(loader) if guessing else None
         self._waiting: deque[Task] = deque()
+        self._error: Exception | None = None
         self._guessed: Iterator[Task] = iter(())
         self._guessed_count = self.drawn = self.checksum = 0
         self.first_globals: dict[str, State] = {}
@@ -92,7 +93,11 @@ class Tasks:
         return self
 
     def __next__(self) -> Task:
-        return self._waiting.popleft() if self._waiting else self._draw()
+        if self._waiting:
+            return self._waiting.popleft()
+        if self._error is not None:
+            raise self._error
+        return self._draw()
 
     def _draw(self) -> Task:
         if not self.drawn:
@@ -114,9 +119,12 @@ class Tasks:
         """The tasks that are to come."""
         yield from list(self._waiting)
         if self._samplers is None:
-            for task in iter(self._draw, None):
-                self._waiting.append(task)
-                yield task
+            try:
+                for task in iter(self._draw, None):
+                    self._waiting.append(task)
+                    yield task
+            except Exception as error:  # it is raised in its turn
+                self._error = error
         elif self._guessed_count <= self.drawn:
             for task in self._guessed:
                 self._guessed_count += 1

@@ -23,6 +23,7 @@ class LoaderStats:
         device_transforms: planning and queueing the steps after it. On the CPU, that includes running them.
         interpreter: how long the loader's threads held Python's interpreter, which the loop needs to launch its
             kernels. It is their CPU time less our own CPU kernels', so it includes other libraries' native code.
+        starts_workers: whether the epoch started worker processes that could have been persistent.
         cache_hits: items that came from the device cache. ``cache_misses`` counts those that were read.
         cache_items: how many items the cache holds now.
         cache_bytes: their size, which counts against the budget.
@@ -42,6 +43,7 @@ class LoaderStats:
     cache_bytes: int = 0
     location_bytes: int = 0
     interpreter: float = field(default=0.0, kw_only=True)
+    starts_workers: bool = field(default=False, kw_only=True)
 
     @property
     def waiting_fraction(self) -> float:
@@ -76,10 +78,8 @@ class LoaderStats:
                 "back (see loader.explain()) to worker processes, or try track_meta=False or CUDA graphs."
             )
         if self.startup > later:
-            return (
-                "Starting the epoch limits this job: the first one also compiles, and for later ones try "
-                "persistent_workers=True or longer epochs."
-            )
+            remedy = "persistent_workers=True or longer epochs" if self.starts_workers else "longer epochs"
+            return f"Starting the epoch limits this job: the first one also compiles, and for later ones try {remedy}."
         if self.copy + self.device_transforms < 0.5 * (self.elapsed - self.startup):
             return f"Reading limits this job: {self._to_read_faster()}."
         if self.copy > self.device_transforms:

@@ -68,7 +68,11 @@ def _contents(part: Any) -> Any:
         return part.copy() if part.nbytes <= _SMALL else None
     if isinstance(part, torch.Tensor):
         return _version(part)
-    return dict(entries) if (entries := _entries(part)) or type(part) is dict else None
+    return dict(entries) if (entries := _entries(part)) or type(part) is dict or _is_instance(part) else None
+
+
+def _is_instance(part: Any) -> bool:
+    return type(part).__module__ != "builtins" and type(getattr(part, "__dict__", None)) is dict
 
 
 def _version(tensor: torch.Tensor) -> int:

@@ -265,8 +265,8 @@ def test_the_ordering_check_notices_a_spoiled_and_a_missing_batch(monkeypatch):
     assert (text, passed) == (f"a slow loop: 2 of 30 batches were wrong or missing{ordering.NO_STREAMS}", False)
 
 
-@pytest.mark.parametrize("case", ["a batch of the user's own type", "a library on the default stream"])
-def test_the_ordering_check_races_if_other_code_runs_on_the_loaders_stream(case, monkeypatch):
+@pytest.mark.parametrize("case", ["a slow loader", "a batch of the user's own type"])
+def test_the_ordering_check_races_if_the_loop_does_not_wait_for_a_batch(case, monkeypatch):
     def races():
         with simulated_gpu() as gpu:
             assert ordering.check_ordering(case, gpu.device) == (f"{case}: 6 batches arrived intact", True)
@@ -277,8 +277,7 @@ def test_the_ordering_check_races_if_other_code_runs_on_the_loaders_stream(case,
     monkeypatch.setattr("monai_gpu.backends.choose", lambda name, device: "torch")
     monkeypatch.setattr("monai_gpu.backends.provider", lambda name: lambda device: torch_backend)
     assert not races()
-    monkeypatch.setattr("monai_gpu.batch.fallback.on_default_stream", lambda function, data, *_: function(data))
-    monkeypatch.setattr("monai_gpu.utils.streams._referents", lambda item: ())
+    monkeypatch.setattr("monai_gpu.data.device.streams.Handoff.accept", lambda handoff: handoff._batch)
     assert races()
 
 

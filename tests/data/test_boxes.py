@@ -28,7 +28,7 @@ def partly_cached(steps):
 def test_the_boundary_comes_next_to_the_crop_of_boxes(kind, start):
     data = kind(nodule_chain())
     loader = DataLoader(data, 1, device="cpu", strict=True, generator=seeded(), **OPTIONS)
-    assert [cut.start for cut in loader._split().cuts] == [start]
+    assert [start for _, start in loader.boundaries()] == [start]
     assert "Warning" not in loader.explain()
     assert_same(list(loader), stock_epoch(data, num_workers=1, **OPTIONS), values=same_values)
 

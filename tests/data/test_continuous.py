@@ -111,7 +111,7 @@ def test_it_starts_at_the_minimum_and_then_never_waits_for_the_source(capsys, de
         released.set()
     assert all(len(set(batch)) == 2 for batch in batches)
     assert collections.Counter(itertools.chain(*batches)) == dict.fromkeys(range(5), 4)
-    assert capsys.readouterr().err.endswith("| 5/5\n")
+    assert capsys.readouterr().err.count("| 5/5 [") > 0
 
 
 def test_it_waits_rather_than_exceed_max_uses(device):

@@ -62,10 +62,10 @@ PLACES = {
     "partly cached": (half_cached, lambda: [load(), scale(), crop(), flip()], 3, "send only"),
     "own code first": (cached, lambda: [load(), flip(), own(), crop(), flip()], 4, "send only"),
     "own code between": (cached, lambda: [load(), crop(), own(), flip()], 3, "Lambdad(image) cannot be fused"),
-    "own code last": (cached, lambda: [load(), crop(), flip(), own()], 4, "Lambdad(image) cannot be fused"),
+    "own code last": (cached, lambda: [load(), crop(), flip(), own()], None, "collated batch is copied"),
     "arguments": (cached, lambda: [load(), flip(), spline(), flip()], 3, "RandAffined(image) cannot be fused"),
     "nested": (cached, lambda: [load(), mt.OneOf([own(), flip()]), mt.OneOf([scale(), flip()])], 2, "Lambdad"),
-    "one step twice": (cached, lambda: [load(), *twice()], 6, "has a random step of an earlier one"),
+    "one step twice": (cached, lambda: [load(), *twice()], 6, "is used before it too"),
 }
 
 
@@ -74,7 +74,7 @@ def test_the_boundary_is_placed_by_the_rule_and_changes_no_batch(name, scans):
     kind, steps, start, reason = PLACES[name]
     data, options = kind(scans, mt.Compose(steps())), {"batch_size": 2, "shuffle": True}
     loader = DataLoader(data, 1, device="cpu", generator=seeded(), **options)
-    assert [cut.start for cut in loader._split().cuts] == [start]
+    assert [start for _, start in loader.boundaries()] == ([] if start is None else [start])
     assert reason in (plan := loader.explain())
     assert "falls back" not in plan
     assert_same(list(loader), stock_epoch(data, num_workers=1, **options))
@@ -83,7 +83,8 @@ def test_the_boundary_is_placed_by_the_rule_and_changes_no_batch(name, scans):
 def test_no_step_that_is_fused_is_taken_for_one_that_falls_back():
     steps = [row.transform(form, rank) for row in ROWS for form in row.forms for rank in row.ranks]
     falling = {type(step) for step in steps if why_it_falls_back(step)}
-    assert falling <= {mt.LoadImage, mt.LoadImaged, mt.Invert, mt.Invertd}
+    pictures = {mt.TorchVision, mt.TorchVisiond, mt.RandTorchVision, mt.RandTorchVisiond}  # of which some fall back
+    assert falling <= {mt.LoadImage, mt.LoadImaged, mt.Invert, mt.Invertd, *pictures}
 
 
 def collate_with_process(samples):
@@ -106,9 +107,9 @@ def test_all_arrays_arrive_also_from_members_without_a_chain():
 def test_an_explicit_boundary_or_tail_is_obeyed_and_no_device_means_none():
     chain = [mt.RandSpatialCropd(KEYS, 4), flip()]
     explicit = md.Dataset(volumes(), mt.Compose([*chain, CopyToDeviced(KEYS), own()]))
-    assert [cut.start for cut in DataLoader(explicit, device="cpu")._split().cuts] == [2]
+    assert [start for _, start in DataLoader(explicit, device="cpu").boundaries()] == [2]
     for options in ({}, {"device": "cpu", "device_transform": flip()}):
-        assert not DataLoader(md.Dataset(volumes(), mt.Compose(chain)), **options)._split().cuts
+        assert not DataLoader(md.Dataset(volumes(), mt.Compose(chain)), **options).boundaries()
 
 
 def test_mixing_and_the_device_cache_come_after_the_boundary(scans):
@@ -122,7 +123,7 @@ def test_mixing_and_the_device_cache_come_after_the_boundary(scans):
 
 def test_lazy_steps_are_not_parted(scans):
     steps = [load(), mt.RandRotated(KEYS, 0.3, prob=1.0), mt.RandSpatialCropd(KEYS, 4), mt.RandZoomd(KEYS, 1.0)]
-    assert DataLoader(md.Dataset(scans, mt.Compose(steps, lazy=True)), device="cpu")._split().cuts[0].start == 1
+    assert DataLoader(md.Dataset(scans, mt.Compose(steps, lazy=True)), 1, device="cpu").boundaries()[0][1] == 1
 
 
 def test_placing_runs_no_code_of_the_users_and_takes_no_draw():
@@ -140,13 +141,13 @@ def test_it_resumes(determinism):
 
 
 def test_one_warning_if_a_step_after_an_explicit_boundary_limits_it(recwarn):
-    loader = DataLoader(dataset(8, tail=[mt.Lambdad("x", lambda x: time.sleep(0.05) or x)]))
+    loader = DataLoader(dataset(8, tail=[mt.Lambdad("x", lambda x: time.sleep(0.05) or x)]), 1)
     assert draws(loader) + draws(loader) == [0] * 16
     assert [str(warning.message)[:30] for warning in recwarn] == ["Lambdad(x) limits this loader."]
 
 
 def same_as_monai(data, **options):
-    loader = DataLoader(data, batch_size=3, device="cpu", generator=seeded(), **options)
+    loader = DataLoader(data, 1, batch_size=3, device="cpu", generator=seeded(), **options)
     assert_same(list(loader), stock_epoch(data, batch_size=3, num_workers=1, **options))
 
 
@@ -178,7 +179,7 @@ def test_a_lazy_step_that_cannot_be_fused_keeps_the_lazy_steps_after_it():
 
     steps = [Turned(KEYS, 0.3, prob=1.0), mt.RandRotated(KEYS, 0.3, prob=1.0), shift("image")]
     same_as_monai(data := md.Dataset(volumes(), mt.Compose(steps, lazy=True)))
-    assert DataLoader(data, device="cpu")._split().cuts[0].start == 2
+    assert DataLoader(data, 1, device="cpu").boundaries()[0][1] == 2
 
 
 def test_views_in_a_tuple_are_not_taken_for_patches():

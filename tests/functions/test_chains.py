@@ -41,7 +41,7 @@ def test_a_lambda_goes_to_the_device_only_where_that_changes_nothing(name, forke
     steps, start, reason = PLACES[name]
     data = md.Dataset(ARRAYS, mt.Compose(steps()))
     loader = DataLoader(data, 1, batch_size=2, device="cpu", generator=seeded())
-    assert [cut.start for cut in loader._split().cuts] == [start]
+    assert [start for _, start in loader.boundaries()] == [start]
     assert reason in (plan := loader.explain())
     assert "falls back" not in plan
     assert_same(list(loader), stock_epoch(data, num_workers=1, batch_size=2))
@@ -51,7 +51,7 @@ def test_a_function_still_gets_a_metatensor_where_the_batch_is_plain(forked):
     steps = [flip(), dict, flip(), mt.Lambdad("image", lambda x: np.maximum(x, 5).astype(np.uint8))]
     data = md.Dataset(ARRAYS, mt.Compose(steps))
     loader = DataLoader(data, 1, batch_size=4, device="cpu", generator=seeded(), track_meta=False)
-    assert [cut.start for cut in loader._split().cuts] == [2]
+    assert [start for _, start in loader.boundaries()] == [2]
     (got,), (want,) = loader, stock_epoch(data, num_workers=1, batch_size=4)
     assert_same(got["image"], want["image"].as_tensor())
 

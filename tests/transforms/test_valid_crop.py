@@ -21,8 +21,11 @@ from monai_gpu import (
     copy_to_device,
 )
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.data.datasets.split import SplitDataset
+from monai_gpu.data.datasets.copies import Copies
+from monai_gpu.data.datasets.cutting import cut_chains
+from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.workers import transport
+from monai_gpu.data.workers.reader import Reader
 from monai_gpu.tracing import valid_centres
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils import mapped
@@ -383,14 +386,14 @@ def test_a_crop_right_before_the_boundary_returns_views(form, tmp_path):
         sample, crop = image, RandValidCrop(8, num_samples=2)
 
     def patches(*steps):
-        head = SplitDataset(Dataset([sample], mt.Compose([crop, *steps]).set_random_state(0))).dataset
-        return [patch if form == "array" else patch["x"] for patch in head[0]]
+        cut_chains(plan := Plan(Dataset([sample], mt.Compose([crop, *steps]).set_random_state(0))), None, True, False)
+        (reader := Reader(plan, None)).begin(Copies(plan))
+        return [patch if form == "array" else patch["x"] for patch in reader.read([0], bool).items[0].sample]
 
     lent, copied = patches(CopyToDevice("cpu")), patches(passing_on, CopyToDevice("cpu"))
     assert_same(lent, copied)
     shares = [np.shares_memory(patch.numpy(), np.asarray(image)) for patch in (*lent, *copied, *patches())]
     assert shares == [True, True, False, False, False, False]
-    assert not crop._returns_views
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.history import Record
 from monai_gpu.tracing.registry import draws_dense_field, kind_of
 from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.errors import name_step
 
 
 def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
@@ -108,7 +109,7 @@ class _Failure:
     """Stands for a step and raises its `error` again, so that MONAI wraps that as it does any other."""
 
     def __init__(self, transform: Any, error: Exception) -> None:
-        self.__name__, self.keys, self._error = type(transform).__name__, getattr(transform, "keys", None), error
+        self.__name__, self.keys, self._error = name_step(transform, False), getattr(transform, "keys", None), error
         self._text = f"{transform}: {error}"
 
     def __call__(self, _: Any) -> NoReturn:

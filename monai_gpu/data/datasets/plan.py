@@ -263,7 +263,7 @@ def is_stand_in(step: Any) -> bool:
 
 def may_keep_state(part: Any) -> bool:
     """MONAI's steps remember nothing from one sample to the next, but for the number in the name of a saved file."""
-    is_users = callable(part) and bool(attributes_of(part) or is_transform(part)) and not is_library(type(part))
+    is_users = callable(part) and hasattr(part, "__dict__") and not is_library(type(part))
     return is_users or issubclass(type(part), mt.SaveImage | IterableDataset)
 
 

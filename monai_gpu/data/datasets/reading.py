@@ -268,7 +268,7 @@ class Reading(Opaque):
         Samples wait from number `first` on. One that the dataset has kept, dropped or returned twice is finished.
         """
         self._item_seed, returned = None, Counter[Unfinished]()
-        if not self.by_hand or len(self.waiting) == first:
+        if not (self.by_hand and self.may_stop):
             return holder.pop()
 
         def unwrap(lazy: Any) -> Any:

@@ -71,7 +71,9 @@ class Tails(Opaque):
         """What may change in a tail. The first call seeds it."""
         if number not in self._prepared:
             chain = self._plan.chains[number]
-            stateful = self._prepared[number] = self._copies.stateful(chain, chain.tail)
+            own = self._copies.stateful(chain, chain.tail)  # the user's own keepers serve all workers, and need no mark
+            keepers = {name: one for name, one in own.keepers.items() if one is not self._plan.stateful.keepers[name]}
+            stateful = self._prepared[number] = Stateful(own.slots, keepers)
             names = [*stateful.slots, *(name for name in list(self._starts) if stateful.keepers and ":" in name)]
             restore(
                 {name: self._starts[name] for name in names if name in self._starts and name not in self._begun},

@@ -14,7 +14,7 @@ from typing import Any
 from monai.data import ImageDataset, get_track_meta
 from torch.utils.data import Subset
 
-from monai_gpu.data.datasets.members import locate_all, records_of
+from monai_gpu.data.datasets.members import locate_all, records_of, reseeds_for_each_item
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.device.batch_maker import BatchMaker
@@ -144,7 +144,7 @@ def _deciding(plan: Plan) -> list[Any]:
     columns = {id(vars(member)[name]) for member in plan.members for name in _columns(member)}
     rows = {id(row) for member in plan.members for name in _columns(member) for row in vars(member)[name][:_FEW]}
     selections = {id(part) for one in plan.datasets if isinstance(one, Subset) for part in (one, one.indices)}
-    left_out = columns | rows | selections
+    left_out = columns | rows | selections | {id(one) for one in plan.datasets if reseeds_for_each_item(one)}
     own = [part for part in plan.outside if not callable(part) and id(part) not in left_out]
     return [*own, *plan.loose, *(part for chain in plan.by_compose.values() for part in chain.parts_of(chain.head))]
 

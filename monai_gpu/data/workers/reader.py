@@ -125,6 +125,7 @@ class Reader(Opaque):
 
     def __init__(self, plan: Plan, collate: Collate | None, drop_last: bool = False, batched: bool = True) -> None:
         self.plan, self.collate, self._drop_last = plan, collate, drop_last
+        self._collate_may_draw = collate is not None and is_users(collate)
         self._is_stream = isinstance(plan.dataset, IterableDataset)
         self._together = batched and not self._is_stream and _reads_whole_batches(plan.dataset)
         self.reads_single_items = not (self._is_stream or self._together)
@@ -257,7 +258,7 @@ class Reader(Opaque):
         if self._marker is None:
             return
         response.marks |= self._marker(self._outer)
-        if not GLOBAL.keys().isdisjoint(response.marks) and self.collate is not None and is_users(self.collate):
+        if not GLOBAL.keys().isdisjoint(response.marks) and self._collate_may_draw:
             for chain in self.plan.cut_chains:  # the collate function may draw too, so it has to run here
                 if chain.cut and chain.cut.is_automatic and not chain.mixes():
                     self.reading.settle(chain)

@@ -64,9 +64,9 @@ DATASETS = {
 @pytest.mark.parametrize("make", DATASETS.values(), ids=DATASETS)
 def test_batches_equal_monais(make, scans):
     dataset = make(scans)
-    expected = stock_epoch(dataset, batch_size=3)
-    for workers in (0, 1):
-        assert_same(epoch(dataset, batch_size=3, num_workers=workers), expected)
+    for workers in (0, 2):
+        options = {"batch_size": 3, "num_workers": workers}
+        assert_same(epoch(dataset, **options), stock_epoch(dataset, **options))
 
 
 def test_persistent_cache_holds_the_head_alone(tmp_path):
@@ -125,13 +125,13 @@ def test_steps_that_write_in_place_do_not_reach_the_cache(crop):
         assert dataset.copy_cache is True
 
 
-def test_head_runs_in_workers_and_tail_in_a_thread_of_this_process():
+def test_head_runs_in_workers_and_the_users_tail_in_the_loops_thread():
     def note(key):
         return lambda item: {**item, key: f"{os.getpid()} {threading.current_thread().name}"}
 
     dataset = md.Dataset(zeros(2), Compose([note("head"), CopyToDeviced("x", "cpu"), note("tail")]))
     first, second = epoch(dataset, num_workers=2)
-    assert first["tail"] == second["tail"] == [f"{os.getpid()} monai_gpu-producer"]
+    assert first["tail"] == second["tail"] == [f"{os.getpid()} MainThread"]
     assert len({batch["head"][0].split()[0] for batch in (first, second)} - {str(os.getpid())}) == 2
 
 

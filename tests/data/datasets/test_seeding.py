@@ -38,15 +38,12 @@ def two_epochs(cls, dataset, **kwargs):
     return [list(loader), list(loader)]
 
 
-@pytest.mark.parametrize(
-    ("random_head", "mode"),
-    [(True, {}), (True, {"num_workers": 1, "persistent_workers": True}), (False, {"num_workers": 2}), (False, THREADS)],
-)
-def test_every_epoch_equals_monais_with_one_worker(random_head, mode):
+@pytest.mark.parametrize("random_head", [False, True])
+@pytest.mark.parametrize("mode", [{}, {"num_workers": 3}, {"num_workers": 2, "persistent_workers": True}, THREADS])
+def test_every_epoch_equals_monais_with_as_many_workers(random_head, mode):
     dataset = Dataset(volumes(), chain(Lambdad("image", abs), random_head=random_head))
-    assert_same(
-        two_epochs(ThreadDataLoader, dataset, **mode), two_epochs(monai.data.DataLoader, dataset, num_workers=1)
-    )
+    stock = {name: value for name, value in mode.items() if name != "use_thread_workers"}
+    assert_same(two_epochs(ThreadDataLoader, dataset, **mode), two_epochs(monai.data.DataLoader, dataset, **stock))
 
 
 def test_first_epoch_after_set_determinism_equals_monais_without_workers(determinism):
@@ -75,7 +72,7 @@ def test_device_transform_draws_as_the_end_of_the_chain():
 def test_nested_datasets_equal_monai_and_their_workers_share_no_stream():
     inner = Dataset(two_sided().data, shift("x"))
     dataset = Dataset(inner, Compose([CopyToDeviced("y", "cpu"), shift("y")]))
-    assert_same(two_epochs(ThreadDataLoader, dataset), two_epochs(monai.data.DataLoader, dataset, num_workers=1))
+    assert_same(two_epochs(ThreadDataLoader, dataset), two_epochs(monai.data.DataLoader, dataset))
     assert distinct(all_draws(*two_epochs(ThreadDataLoader, dataset, **THREADS)))
 
 

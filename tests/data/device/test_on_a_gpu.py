@@ -138,7 +138,7 @@ assert not torch._C._cuda_hasPrimaryContext(0)
 def test_the_loaders_stream_is_none_that_other_code_gets():
     loader = numbered(2)
     list(loader)
-    (side,) = loader._session.streams._streams.values()
+    (side,) = loader._lifetime.streams._streams.values()
     assert side.cuda_stream not in [torch.cuda.Stream().cuda_stream for _ in range(64)]
 
 

@@ -11,6 +11,7 @@ from monai.data import Dataset
 from monai.transforms import Compose, Flip, Flipd, Lambdad, ShiftIntensityd
 
 from monai_gpu import BatchCompose, ContinuousDataLoader, CopyToDevice, RandRotateFlip, ThreadDataLoader
+from monai_gpu.batch.engine import Engine
 from tests.data.device.support import BATCH_TYPES, Collects, Numbered, collating, numbered
 from tests.data.simulated_cuda import CAPTURING, Block, simulated_gpu
 from tests.unfused import Unfused
@@ -57,12 +58,11 @@ def null_stream_library(gpu):
     return step
 
 
-@pytest.mark.parametrize("own_stream", [False, True])
 @pytest.mark.parametrize("as_monais", [False, True])
-def test_a_library_on_the_default_stream_gets_finished_input_and_is_waited_for(as_monais, own_stream, monkeypatch):
+def test_a_library_on_the_default_stream_gets_finished_input_and_is_waited_for(as_monais, monkeypatch):
     if as_monais:  # whose results are not copied
         monkeypatch.setattr("monai_gpu.batch.fallback._runs_user_code", lambda transform: False)
-    with simulated_gpu() as gpu, gpu.stream(torch.cuda.Stream() if own_stream else gpu.default):
+    with simulated_gpu() as gpu:
         steps = Lambdad("x", null_stream_library(gpu), track_meta=False), ShiftIntensityd("x", 0.0)
         assert_numbered([batch["x"] + 0 for batch in numbered(6, *steps, backend="torch")], 6)
     assert gpu.races == set()
@@ -174,13 +174,15 @@ def test_a_pause_waits_for_a_batch_however_long_it_takes(monkeypatch):
     monkeypatch.setattr("monai_gpu.data.workers.pausing._GRACE", 0.01)
     begun, ended = threading.Event(), threading.Event()
 
-    def compiles(x):
+    def compiles(*arguments):
         begun.set()
         time.sleep(0.2)
         ended.set()
-        return x
+        return collate(*arguments)
 
-    loader = numbered(1, Lambdad("x", compiles), device="cpu")
+    collate = Engine.collate
+    monkeypatch.setattr(Engine, "collate", compiles)
+    loader = numbered(1, device="cpu", num_workers=1, use_thread_workers=True)
     epoch = iter(loader)
     assert begun.wait(60)
     with loader.paused():

@@ -42,7 +42,7 @@ def from_device():
         return {"x": torch.zeros(1, 2, 2, device="cuda") + i}
 
     steps = Compose([make, CopyToDeviced("x", "cuda"), ShiftIntensityd("x", 1.0)])
-    epoch = iter(ThreadDataLoader(Dataset(range(4), steps), backend="torch", buffer_size=4))
+    epoch = iter(ThreadDataLoader(Dataset(range(4), steps), 4, 0.01, 1, True, num_workers=1, backend="torch"))
     for _ in range(4):  # by now the first items are dropped, and the loop has waited for none of them
         assert made.acquire(timeout=60)
     return epoch, [torch.full((1, 2, 2), i + 1.0) for i in range(4)]

@@ -161,7 +161,7 @@ def test_a_window_is_kept_without_the_rest_of_its_storage(device):
     loader = loader_of([{"x": whole[i, :, :4], "other": whole[i, 0, 0]} for i in range(2)], budget, device=device)
     list(loader)
     assert (loader.stats.cache_items, loader.stats.cache_bytes) == (2, budget)
-    for entry in loader._session.cache.entries.values():
+    for entry in loader._lifetime.closing["cache"].entries.values():
         sample = entry.resident.sample()
         assert sample["x"].voxels.untyped_storage().nbytes() == (2 * 1024 if device == "cuda" else 4 * 4 * 50)
         assert sample["other"].untyped_storage().nbytes() == 4 * 50
@@ -309,8 +309,8 @@ def test_running_out_of_memory_stops_the_filling_and_no_more(
 ):
     """On a GPU these items share one block, which goes only if the batch fails again."""
     dataset = md.Dataset(scanned(), mt.Compose(tail(any_device)))
-    plain, loader = loader_of(dataset, None), loader_of(dataset)
-    expected = [list(plain) for _ in range(2)]
+    plain = loader_of(dataset, None)
+    expected, loader = [list(plain) for _ in range(2)], loader_of(dataset)
     owner, name = (resident.Resident, "__init__") if where == "copy" else (batch_maker.Engine, "collate")
     real, calls = getattr(owner, name), []
 

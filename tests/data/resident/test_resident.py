@@ -61,10 +61,11 @@ CHAINS = {
 def test_locations_are_found_once_and_give_the_same_crops(steps, backend, searches, monkeypatch, device):
     monkeypatch.setattr(locations, "_HOST_SLAB", 120)
     steps = [*steps, mt.RandRotated(KEYS, 0.4, prob=0.5, mode=("bilinear", "nearest"))]
-    cached, plain = (loader_of(steps, budget, device, backend=backend) for budget in ("1MB", None))
+    cached = loader_of(steps, "1MB", device, backend=backend)
     batches = [list(cached) for _ in range(3)]
     assert searches == ["pack"] * 2
     assert cached.stats.location_bytes > 0
+    plain = loader_of(steps, None, device, backend=backend)
     assert_identical(batches, [list(plain) for _ in range(3)])
 
 
@@ -74,9 +75,10 @@ def test_merged_geometry_before_the_crop_gives_the_same_crops(searches, device):
         mt.Resized(KEYS, (15, 7, 12), mode=("trilinear", "nearest")),
         crop(image_key="image"),
     ]
-    cached, plain = (loader_of(steps, budget, device, lazy=True) for budget in ("1MB", None))
+    cached = loader_of(steps, "1MB", device, lazy=True)
     batches = [list(cached) for _ in range(2)]
     assert searches == ["pack"] * 2
+    plain = loader_of(steps, None, device, lazy=True)
     assert_identical(batches, [list(plain) for _ in range(2)])
 
 
@@ -116,13 +118,13 @@ def test_cached_epochs_send_no_voxels_and_read_none_back(monkeypatch):
 
     monkeypatch.setattr(transfer, "upload", upload)
     steps = [mt.SpatialPadd(KEYS, 10), crop(image_key="image"), scale(), mt.RandRotated(KEYS, 0.4, prob=1.0)]
-    loader, plain = loader_of(steps, device="meta"), loader_of(steps, None)
-    list(loader), list(plain)
+    list(loader := loader_of(steps, device="meta"))
     assert sent.count((1, 9, 8, 7)) >= 4
     sent.clear()
     (batch,) = loader
     assert sent == []
     assert batch["image"].is_meta
+    list(plain := loader_of(steps, None))
     assert_identical(batch["image"].affine, next(iter(plain))["image"].affine)
 
 

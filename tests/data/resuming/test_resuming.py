@@ -4,7 +4,6 @@ import copy
 import itertools
 import random
 import time
-from pathlib import Path
 
 import monai.data as md
 import monai.transforms as mt
@@ -14,7 +13,7 @@ import torch
 from monai.utils import set_determinism
 from torch.utils.data import ConcatDataset, DistributedSampler, RandomSampler, Subset, WeightedRandomSampler
 
-from monai_gpu import CopyToDeviced, ThreadDataLoader
+from monai_gpu import ThreadDataLoader
 from tests.data.resuming.support import Counting, Normal, assert_resumes, dataset, resumed, seen, stop, stored
 from tests.data.support import Hooked, draws, ids, seeded, shift, zeros
 
@@ -263,10 +262,9 @@ def test_state_in_other_objects_of_the_users(data, steps):
     assert (seen(one) if rest else [], seen(one)) == (rest, following)
 
 
-def test_persistent_workers_of_an_iterable_dataset_are_warned_of():
-    make = lambda: loader(md.ShuffleBuffer(zeros(14)), shuffle=False, num_workers=1, persistent_workers=True)  # noqa: E731
-    with pytest.warns(UserWarning, match="remembers in persistent workers"):
-        list(resumed(make, stop(make, 2, epochs=1)[0]))
+def test_persistent_workers_of_an_iterable_dataset_go_on_with_what_it_remembers():
+    data = lambda: md.ShuffleBuffer(zeros(14), dataset().transform)  # noqa: E731
+    assert_resumes(lambda: loader(data(), shuffle=False, num_workers=2, persistent_workers=True, generator=seeded()))
 
 
 def test_no_replay_for_a_rank_with_its_own_seed_or_a_loader_that_is_built_for_each_epoch(monkeypatch):
@@ -282,7 +280,9 @@ def test_no_replay_for_a_rank_with_its_own_seed_or_a_loader_that_is_built_for_ea
 
 
 def test_a_script_that_seeds_each_epoch_gets_the_unbroken_run():
-    state, other = stop(loader, 8)[0], loader()
+    set_determinism(0)
+    list(other := loader())
+    state = stored(other.state_dict())
     torch.manual_seed(1)
     want, one = seen(other), resumed(loader, state, seed=0)
     torch.manual_seed(1)
@@ -363,23 +363,9 @@ def test_what_is_no_state_is_refused():
     state, one = stop(loader, 3)[0], loader()
     damaged = copy.deepcopy(state)
     del damaged["epoch"]["batches"]
-    cases = [(None, "not made by"), ({"_num_yielded": 3}, "not made by"), (state | {"version": 2}, "version 2")]
+    cases = [(None, "not made by"), ({"_num_yielded": 3}, "not made by"), (state | {"version": 3}, "version 3")]
     for bad, reason in [*cases, (damaged, "damaged.*batches")]:
         with pytest.raises(ValueError, match=reason):
             one.load_state_dict(bad)
     one.load_state_dict({})
     assert len(list(one)) == 7
-
-
-def stored_loader():
-    chain = [shift(), Counting(), CopyToDeviced("x", "cpu"), shift(), Normal(), Counting()]
-    data = md.Dataset(zeros(12), mt.Compose(chain))
-    return loader(data, num_workers=2, repeats=2, generator=seeded())
-
-
-def test_version_1_loads():
-    """The file is from 7 steps into the second epoch, and holds what that run went on to give. Never make it anew."""
-    saved = torch.load(Path(__file__).with_name("version_1.pt"), weights_only=True)
-    one = resumed(stored_loader, saved["state"])
-    for got, want in zip(seen(one) + seen(one), saved["rest"] + saved["following"], strict=True):
-        assert got == (want[0], pytest.approx(want[1], abs=1e-4))

@@ -64,12 +64,12 @@ def test_error_arrives_after_the_good_batches_and_the_next_epoch_is_whole(mode, 
     flag.touch()
     fail = fail_at_7(ValueError("boom"))
     with ThreadDataLoader(Hooked(16, lambda i: flag.exists() and fail(i)), batch_size=2, **mode) as loader:
-        epoch, before = iter(loader), running()
+        before, epoch = running(), iter(loader)
         assert ids(itertools.islice(epoch, 3)) == list(range(6))
         with pytest.raises(ValueError, match=r"boom\nFailed to load item 7") as caught:
             next(epoch)
         assert "in hook" in "".join(traceback.format_exception(caught.value))
-        assert running() < before
+        assert running() == before
         with pytest.raises(RuntimeError, match="cannot go on"):
             next(epoch)
         flag.unlink()
