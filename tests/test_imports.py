@@ -16,6 +16,7 @@ LAYERS = [
     "batch",
     "transforms",
     "inferers",
+    "integrations",
     "data.stats",
     "data.datasets",
     "data.workers",
