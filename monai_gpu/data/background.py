@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import os
-import sys
-import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,62 +9,16 @@ from typing import NamedTuple
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.device.batch_maker import BatchMaker, Rest
 from monai_gpu.data.device.tail import Tails
-from monai_gpu.data.workers.dealing import Dealer, Workers, WorkerTimeout
+from monai_gpu.data.workers.dealing import Dealer, Workers
 from monai_gpu.data.workers.pausing import defer_pauses
-from monai_gpu.data.workers.prefetch import Prefetcher, join_all
+from monai_gpu.data.workers.prefetch import Prefetcher
 from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.reader import Response
-from monai_gpu.utils.objects import Opaque
+from monai_gpu.data.workers.running import GRACE, Running
 from monai_gpu.utils.profiling import interpreter_seconds
 
-GRACE = 5.0  # seconds for a read to end, so that stopping does not cut a cache file short
-_SHORT_GRACE = 0.2  # the same, when the user or a timeout has given up on it
-_DROPPED_GRACE = 1.0  # the same for a thread whose iterator was dropped, as Ctrl-C in the training step does too
+_DROPPED_GRACE = 1.0  # seconds for a thread whose iterator was dropped, as Ctrl-C in the training step does too
 CLOSED = "This epoch was closed or has failed, and cannot go on. Iterate over the loader anew."
-
-_interrupted = threading.Event()
-_running: set[Running] = set()
-
-
-class Running(Opaque):
-    """A thread with its workers. It is stopped once, by the process that made it, and at the latest when that exits."""
-
-    def __init__(self, workers: Workers) -> None:
-        self.workers, self.stopping, self._owner = workers, threading.Event(), os.getpid()
-        _running.add(self)
-        _interrupted.clear()
-
-    def stop(self, error: BaseException | None = None, grace: float = GRACE, keeps_workers: bool = False) -> None:
-        """End the thread and the workers, giving what they are reading `grace` seconds."""
-        if os.getpid() != self._owner or self not in _running:  # a forked child only has a picture of it
-            return
-        _running.discard(self)
-        if isinstance(error, KeyboardInterrupt):
-            _interrupted.set()
-        grace = _SHORT_GRACE if isinstance(error, KeyboardInterrupt | WorkerTimeout) else grace
-        deadline, is_kept = time.monotonic() + grace, False
-        try:
-            self.stopping.set()
-            self.workers.cancel()
-            is_kept = self._end_thread(grace) and keeps_workers
-        except BaseException:
-            deadline = 0
-            raise
-        finally:
-            if not is_kept:
-                self.workers.close(max(deadline - time.monotonic(), 0))
-
-    def _end_thread(self, grace: float) -> bool:
-        """Say whether it has ended. A thread cannot be killed."""
-        raise NotImplementedError
-
-
-@atexit.register
-def _stop_all() -> None:
-    interrupted = _interrupted.is_set() or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    for running in list(_running):
-        running.stop(grace=_SHORT_GRACE if interrupted else GRACE)
-    join_all(interrupted)
 
 
 class Pace(NamedTuple):

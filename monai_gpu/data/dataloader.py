@@ -27,7 +27,7 @@ from monai_gpu.data.datasets.seeding import APART, Seeds, derive, peek_seed, ran
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.slow_steps import SlowSteps
-from monai_gpu.data.epoch import Epoch, ResumedEpoch, Source
+from monai_gpu.data.epoch import Epoch, ResumedEpoch
 from monai_gpu.data.explain import explain_loader
 from monai_gpu.data.foreground import Foreground, Kit
 from monai_gpu.data.loader import Lifetime, Loader, with_options
@@ -104,8 +104,8 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
     buffer_timeout: float = 0.01
     repeats: int = 1
 
-    collate_fn = PartAttribute(collate_part)  # type: ignore[assignment]
-    worker_init_fn = PartAttribute(worker_init_part)  # type: ignore[assignment]
+    collate_fn = PartAttribute(collate_part)
+    worker_init_fn = PartAttribute(worker_init_part)
     _reads_in_a_thread = False  # whatever the dataset is
     _skipped_repeats = 0  # of the first batch, where accelerate skips steps
 
@@ -214,13 +214,13 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
         lifetime.checkpoints.follow(self, plan)
         in_order = not count or getattr(self, "in_order", True) or isinstance(self.dataset, IterableDataset)
         run = lifetime.checkpoints.begin(start, in_order, self._skipped_repeats)
-        source: Source
+        source: FromWorkers | Foreground
         if count:
-            with run.drawing(self, count, team and team.seed):
+            with run.drawing(self, count, team.seed if team else None):
                 source = self._from_workers(team or self._team(plan, count, run), run, stats, run.tasks)
         else:
             source = self._foreground(plan, run, stats)
-        run.started(source.marks)  # type: ignore[attr-defined]
+        run.started(source.marks)
         revive = partial(self._revived, run, stats) if count and self.persistent_workers else None
         epoch = Epoch(source, run, self.repeats, stats, lifetime.streams, started, self, revive)
         lifetime.epochs.add(epoch)
@@ -349,7 +349,7 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
         ahead = self._pace_ahead(plan, maker, cache)
         is_left = ahead is not None and is_users(collate) and not self._reads_in_a_thread
         reader = self._reader(cache, None if is_left else collate, plan)
-        return Kit(plan, reader, maker, cache and cache.request, ahead, own_globals)
+        return Kit(plan, reader, maker, cache.request if cache else None, ahead, own_globals)
 
     def _pace_ahead(self, plan: Plan, maker: BatchMaker, cache: CacheEpoch | None) -> Pace | None:
         """Given if a thread may read ahead without workers, and that gains anything."""
@@ -430,7 +430,7 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
             (self.prefetch_factor or 2) * team.size + self.buffer_size + (1 if self._reads_in_a_thread else -1)
         )
         pace = Pace(tasks_ahead, self.buffer_size + 1, self._poll(), self.timeout)
-        return FromWorkers(team, maker, tasks, pace, run.in_order, run.batches, cache and cache.request)
+        return FromWorkers(team, maker, tasks, pace, run.in_order, run.batches, cache.request if cache else None)
 
     def _revived(self, run: Run, stats: LoaderStats, source: FromWorkers) -> FromWorkers:
         """`source` or, if a later epoch has taken its persistent workers, one with workers of its own."""

@@ -6,7 +6,7 @@ import itertools
 import math
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +24,12 @@ from monai_gpu.batch.order import holds_foreign_code
 from monai_gpu.batch.steps import Mixing, bind, is_plain
 from monai_gpu.data.datasets.cuts import DatasetChain
 from monai_gpu.data.datasets.cutting import Bound, Use
-from monai_gpu.data.datasets.known import draws, is_transform, leaves_of
+from monai_gpu.data.datasets.known import draws, leaves_of
 from monai_gpu.data.datasets.members import head_of, holds_in_memory
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.lowering.utility.lambdas import variables_of
 from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, kind_of
+from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, is_transform, kind_of
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
@@ -70,7 +70,7 @@ class Trials:
         self._by_step: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 
     def __call__(self, step: Any) -> str | None:
-        if not is_transform(step) or type(step).__hash__ is not object.__hash__:
+        if not is_transform(step) or not isinstance(step, Hashable):
             return why_it_falls_back(step)
         if step not in self._by_step:
             if (key := _settings_of(step)) not in self._by_settings:

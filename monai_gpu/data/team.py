@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.background import GRACE, Background, Pace
+from monai_gpu.data.background import Background, Pace
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.plan import Plan
@@ -21,6 +21,7 @@ from monai_gpu.data.workers.dealing import Begin, Dealer, InitFn, Workers
 from monai_gpu.data.workers.prefetch import join_overdue
 from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.reader import Reader, Response, Task
+from monai_gpu.data.workers.running import GRACE
 from monai_gpu.data.workers.threads import InlineWorkers, ThreadWorkers
 from monai_gpu.utils.generators import GLOBAL, State
 from monai_gpu.utils.objects import Opaque, reach

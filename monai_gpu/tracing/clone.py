@@ -8,8 +8,9 @@ from functools import partial
 from types import MethodType, SimpleNamespace
 from typing import Any, TypeVar
 
-from monai.transforms import Randomizable, TraceableTransform, Transform
+from monai.transforms import Randomizable, TraceableTransform
 
+from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.generators import from_state, holds_global_generator, is_generator, state_of
 from monai_gpu.utils.objects import CACHES
 from monai_gpu.utils.settings import Settings
@@ -55,7 +56,7 @@ class Cloner:
         contents = self._saved.get(id(item), item)
         if is_generator(item):
             return item if holds_global_generator(item) else from_state(state_of(item))
-        if isinstance(item, Transform | Randomizable):
+        if is_transform(item):
             return self._transform(item, vars(item) if contents is item else contents)
         if isinstance(item, MethodType) and _is_cloned(item):  # or it would use the original's draws
             return MethodType(item.__func__, self(item.__self__))
@@ -89,8 +90,8 @@ def _is_cloned(item: Any) -> bool:
     if type(item) is partial:
         return _is_cloned(item.func)
     if isinstance(item, MethodType):
-        return callable(item.__self__) and _is_cloned(item.__self__)
-    return isinstance(item, Transform | Randomizable)
+        return _is_cloned(item.__self__)
+    return is_transform(item)
 
 
 class _AsOriginal:

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from monai import config
+from monai.transforms import Randomizable, Transform
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
@@ -119,6 +120,11 @@ def find(transform: Any) -> Callable[..., None] | str:
     except Decline as declined:
         return str(declined)
     return lowering.function
+
+
+def is_transform(part: Any) -> bool:
+    """Whether `part` is of one of MONAI's kinds of transform, or has a lowering."""
+    return type(part) in LOWERINGS or (issubclass(type(part), Transform | Randomizable) and callable(part))
 
 
 def kind_of(transform: Any) -> type:

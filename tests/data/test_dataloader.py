@@ -11,7 +11,9 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from monai_gpu import CopyToDeviced, DataLoader, RandMixUpd
+from monai_gpu.data.datasets.known import is_known_step
 from monai_gpu.data.placement import why_it_falls_back
+from monai_gpu.utils.objects import reach
 from tests.data.resuming.support import assert_resumes, dataset
 from tests.data.support import KEYS, assert_same, draws, ids, seeded, shift, stock_epoch, volumes, zeros
 from tests.parity.table import ROWS
@@ -85,6 +87,12 @@ def test_no_step_that_is_fused_is_taken_for_one_that_falls_back():
     falling = {type(step) for step in steps if why_it_falls_back(step)}
     pictures = {mt.TorchVision, mt.TorchVisiond, mt.RandTorchVision, mt.RandTorchVisiond}  # of which some fall back
     assert falling <= {mt.LoadImage, mt.LoadImaged, mt.Invert, mt.Invertd, *pictures}
+
+
+def test_every_fused_step_is_known_unless_it_draws_globally_or_inverts():
+    steps = [row.transform(form, rank) for row in ROWS for form in row.forms for rank in row.ranks]
+    unknown = {type(step).__name__ for step in steps if not is_known_step(step, list(reach(step)))}
+    assert {name.removeprefix("Rand").removesuffix("d") for name in unknown} == {"TorchVision", "Invert"}
 
 
 def collate_with_process(samples):

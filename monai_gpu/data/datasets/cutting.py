@@ -53,7 +53,7 @@ def cut_chains(plan: Plan, placing: Placing | None, any_dataset: bool, keeps_ite
             if chain.cut is not None:
                 chain.cut = replace(chain.cut, is_lazy=is_lazy) if is_lazy or uses[chain].members else None
         held = _held_before_the_boundary(plan)
-        bounds = {chain: bound for chain in uses if (bound := _last_held(plan, chain, held))}
+        bounds = {chain: last for chain in uses if (last := _last_held(plan, chain, held))}
     if plan.appended is not None and len(plan.cut_chains) > 1:
         raise ValueError(
             "The dataset's chain has a CopyToDevice step and device_transform is given too, so it is unclear where the "

@@ -14,7 +14,7 @@ from monai_gpu.batch.order import draws_as_stock, is_library, is_monais, is_pure
 from monai_gpu.batch.steps import CONTAINERS, bind, is_plain, walk
 from monai_gpu.data.datasets.members import reads_as_stock
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, variables_of
-from monai_gpu.tracing.registry import LOWERINGS, kind_of
+from monai_gpu.tracing.registry import LOWERINGS, is_transform, kind_of
 from monai_gpu.utils.generators import holds_global_generator
 from monai_gpu.utils.objects import attributes_of, reach
 
@@ -22,11 +22,8 @@ from monai_gpu.utils.objects import attributes_of, reach
 _UNMOVABLE = (mt.SaveImage, mt.DataStats, mt.WriteFileMapping, mt.Invertd, getattr(mt, "Invert", mt.Invertd))
 _COLLATE_FUNCTIONS = (md.list_data_collate, md.pad_list_data_collate, md.utils.no_collation)
 _COLLATE_FUNCTIONS += (tu.default_collate, tu.default_convert)  # type: ignore[assignment]
+_TRANSFORM_MODULES = ("monai.transforms.", "monai.apps.detection.", "monai_gpu.")
 _SAMPLER_MODULES = ("torch.utils.data.", "monai.data.samplers", "accelerate.data_loader", "builtins", "numpy")
-
-
-def is_transform(part: Any) -> bool:
-    return issubclass(type(part), mt.Transform | mt.Randomizable) and callable(part)
 
 
 def draws(step: Any) -> bool:
@@ -53,13 +50,14 @@ def is_known_step(step: Any, parts: Sequence[Any]) -> bool:
             vouched |= {id(one): one for one in (part, *reach(type(part)))}
     others = [part for part in parts if id(part) not in vouched]
     code = list(filter(callable, others))
-    return all(map(_is_known_code, code)) and not (draws_as_stock(code) or any(map(holds_global_generator, others)))
+    may_draw = draws_as_stock([part for part in code if type(part) not in LOWERINGS])
+    return all(map(_is_known_code, code)) and not (may_draw or any(map(holds_global_generator, others)))
 
 
 def _is_known_code(part: Any) -> bool:
     if not is_transform(part):
         return is_library(part)
-    is_stock = type(part) in LOWERINGS or module_of(part).startswith(("monai.transforms.", "monai_gpu."))
+    is_stock = type(part) in LOWERINGS or module_of(part).startswith(_TRANSFORM_MODULES)
     return is_stock and not isinstance(part, (*LAMBDAS, *_UNMOVABLE))
 
 

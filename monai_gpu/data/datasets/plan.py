@@ -16,11 +16,12 @@ from monai_gpu.batch.limits import check_limits
 from monai_gpu.batch.order import is_library, is_monais
 from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.cuts import Cut, DatasetChain, Stateful
-from monai_gpu.data.datasets.known import draws, is_known_dataset, is_known_step, is_transform
+from monai_gpu.data.datasets.known import draws, is_known_dataset, is_known_step
 from monai_gpu.data.datasets.marks import Marks, standing
 from monai_gpu.data.datasets.members import cached_steps, datasets_in, holds_in_memory, members, reseeds_for_each_item
 from monai_gpu.data.datasets.seeding import Place, Seeder, Seeds, places_in
 from monai_gpu.tracing.clone import pose_as
+from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.generators import Slot, slots_in
 from monai_gpu.utils.objects import CACHES, Opaque, attributes_of, by_name, reach
 from monai_gpu.utils.settings import Settings
@@ -115,7 +116,8 @@ class Plan(Opaque):
             )
 
         self.sharing: set[int] = set()
-        self.stateful, generators = Stateful(), set()
+        self.stateful = Stateful()
+        generators: set[int] = set()
         for chain in self.chains:
             chain.stateful = [stateful(f"{chain.number}.{k}.", parts) for k, parts in enumerate(chain.parts)]
             own = chain.stateful_of(chain.whole)

@@ -354,7 +354,7 @@ def _stopping(kind: type) -> type:
             found = _reading_of(self)
             if found:
                 found[0].touch(found[1])
-            vars(found[0].steps_of(found[1]) if found else self)["transforms"] = steps
+            (found[0].steps_of(found[1]) if found else self).__dict__["transforms"] = steps
 
         def set_random_state(self, seed: int | None = None, state: Any = None) -> mt.Compose:
             found = _reading_of(self)

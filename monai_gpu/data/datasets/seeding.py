@@ -14,7 +14,8 @@ import torch
 from monai.utils import MAX_SEED
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, IterableDataset
 
-from monai_gpu.data.datasets.known import draws, is_transform
+from monai_gpu.data.datasets.known import draws
+from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.generators import Slots, State, reseed, seeded_state, state_of
 from monai_gpu.utils.objects import attributes_of
 

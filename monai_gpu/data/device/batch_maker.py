@@ -107,7 +107,7 @@ class BatchMaker(Opaque):
         with tails.turn:
             handoff, marks = self._timed(self._finish, response, tails, arriving)
         if self.collates_in_the_loop:
-            return self._timed(self._collate_here, handoff, marks, response, tails)  # type: ignore[no-any-return]
+            return self._timed(self._collate_here, handoff, marks, response, tails)
         return handoff.accept(), marks | tails.mark_globals()
 
     def _timed(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -223,8 +223,8 @@ class BatchMaker(Opaque):
             engine.trace(chain, Samples.of(parts, bool(chain.compose.map_items)), seed if seeded else None)
             return self._collated(engine, collate)
 
-        device = self.target
-        assert device is not None
+        assert self.target is not None
+        device: torch.device = self.target
         makes_lists = any(chain.makes_patches() for chain in self.plan.cut_chains)
         return finish_parts(items, run, collate, device, makes_lists), None
 

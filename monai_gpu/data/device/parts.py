@@ -45,7 +45,7 @@ def finish_parts(
     makes_lists |= any(isinstance(part.sample, list | tuple) for own in rows.values() for _, part in own)
     if collate is list_data_collate and not makes_lists and (columns := _columns(samples, rows)) is not None:
         batch = {
-            place: run(column[0].tail, rows[column[0].tail], collate)
+            place: run(tail := column[0].tail or 0, rows[tail], collate)
             if type(column[0]) is Unfinished
             else collate([(value,) for value in column])[0]
             for place, column in columns.items()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from monai.data import ImageDataset, get_track_meta
+from monai.data import ImageDataset, ImageReader, get_track_meta
 from torch.utils.data import Subset
 
 from monai_gpu.data.datasets.members import locate_all, records_of, reseeds_for_each_item
@@ -146,7 +146,8 @@ def _deciding(plan: Plan) -> list[Any]:
     selections = {id(part) for one in plan.datasets if isinstance(one, Subset) for part in (one, one.indices)}
     left_out = columns | rows | selections | {id(one) for one in plan.datasets if reseeds_for_each_item(one)}
     own = [part for part in plan.outside if not callable(part) and id(part) not in left_out]
-    return [*own, *plan.loose, *(part for chain in plan.by_compose.values() for part in chain.parts_of(chain.head))]
+    steps = [*plan.loose, *(part for chain in plan.by_compose.values() for part in chain.parts_of(chain.head))]
+    return [*own, *(part for part in steps if not isinstance(part, ImageReader))]  # a reader notes its last file
 
 
 def _columns(member: Any) -> list[str]:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from monai_gpu.data.background import Running
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.resident.item import Resident, is_out_of_memory
@@ -21,6 +20,7 @@ from monai_gpu.data.workers.dealing import Begin, Dealer, Workers
 from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
 from monai_gpu.data.workers.reader import Cancelled, Item, Response, Task
+from monai_gpu.data.workers.running import Running
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import interpreter_seconds
 

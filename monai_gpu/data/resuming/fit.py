@@ -12,11 +12,12 @@ from monai.data import SmartCacheDataset
 from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.item_errors import files_in, files_of
-from monai_gpu.data.datasets.known import draws, is_transform
+from monai_gpu.data.datasets.known import draws
 from monai_gpu.data.datasets.members import locate_all, reads_as_stock
 from monai_gpu.data.datasets.plan import Plan, is_stand_in
 from monai_gpu.data.datasets.seeding import world_size
 from monai_gpu.data.sampling import samplers_of
+from monai_gpu.tracing.registry import is_transform
 
 FORMAT, VERSION = "monai_gpu.loader", 2
 _STATE = {"rank": int, "fit": dict, "run": dict, "changes": dict, "epoch": dict | None}
@@ -28,7 +29,10 @@ _EPOCH = {
     "early": list,
     "complete": bool,
 }
-_EPOCH_OF = {1: {"workers": int}, 2: {"first globals": dict, "last globals": dict, "calls": int, "shares tails": bool}}
+_EPOCH_OF: dict[Any, dict[str, type]] = {
+    1: {"workers": int},
+    2: {"first globals": dict, "last globals": dict, "calls": int, "shares tails": bool},
+}
 _SETTINGS = ("batch_size", "drop_last", "shuffle", "replacement", "num_samples", "num_replicas", "num_processes")
 _FILES = "checksum of the items"
 _LISTS = "checksum of the lists"

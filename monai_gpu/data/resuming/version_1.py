@@ -15,12 +15,13 @@ from monai.transforms import Randomizable
 from monai.utils import MAX_SEED
 
 from monai_gpu.batch.steps import is_plain
-from monai_gpu.data.datasets.known import draws, is_transform
+from monai_gpu.data.datasets.known import draws
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.members import datasets_in
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import LOOSE, UNPLACED, Place, Seeds, derive, places_in
 from monai_gpu.tracing.clone import Cloner
+from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.generators import GLOBAL, is_generator, reseed, state_of
 from monai_gpu.utils.objects import by_name, reach
 
@@ -29,7 +30,8 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """`state` in the present format, but for its marks, which `marks_of_version_1` reads once the seed is known."""
     if state["version"] != 1:
         return state
-    epoch, workers = state["epoch"], {"count": 0, "seed": None, "last": False, "marks": {}}
+    epoch = state["epoch"]
+    workers: dict[str, Any] = {"count": 0, "seed": None, "last": False, "marks": {}}
     if epoch is not None:
         marks = {side: mark for side, mark in epoch["marks"].items() if any(mark.values())}
         workers |= {"count": epoch["workers"], "marks": {0: dict.fromkeys(marks)}}

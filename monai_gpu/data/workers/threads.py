@@ -91,8 +91,10 @@ class ThreadWorkers:
 
     def cancel(self) -> None:
         self._cancelled = True
-        for waiting in (*self._tasks, *self._replies):
-            waiting.put(None)
+        for tasks in self._tasks:
+            tasks.put(None)
+        for replies in self._replies:
+            replies.put(None)
 
     def close(self, grace: float) -> None:
         self.cancel()
