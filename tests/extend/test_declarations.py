@@ -36,10 +36,11 @@ def test_a_declared_subclass_goes_to_the_device_and_its_own_subclass_does_not():
         pass
 
     def explained(step):
-        return DataLoader(Dataset(SAMPLES, mt.Compose([step])), device="cpu").explain()
+        return DataLoader(Dataset(SAMPLES, mt.Compose([step])), device="meta").explain()
 
     assert "every step is fused" in explained(Mirrord())
-    assert "it is a subclass of Mirrord" in explained(Other())
+    assert "every step is fused" not in explained(Other())
+    assert "it is a subclass of Mirrord" in BatchCompose(Other()).explain(SAMPLES)
     extend.assert_same(extend.as_parent(Other)(), SAMPLES)
 
 

@@ -69,7 +69,7 @@ def test_the_loader_moves_it_to_the_batch_without_a_trial():
         return list(loader(Dataset(samples(), mt.Compose(steps()[:2])), batch_size=3, **options))
 
     CALLS.clear()
-    assert_same(load(DataLoader, device="cpu"), load(MonaiLoader))
+    assert_same(load(DataLoader, device="cpu", strict=True), load(MonaiLoader))
     assert [call["image"][1] for call in CALLS] == [3]
 
 

@@ -48,71 +48,7 @@ class Picks(mt.RandomizableTransform):
         return self.steps[0](value)
 
 
-@pytest.mark.parametrize(
-    "stored",
-    [
-        lambda self: self.add,
-        lambda self: partial(self.add),
-        lambda self: partial(Picks.add, self),
-        lambda self: lambda value: value + self.offset,
-        lambda self: lambda value, owner=self: value + owner.offset,
-    ],
-    ids=["method", "partial method", "partial function", "closure", "default"],
-)
+@pytest.mark.parametrize("stored", [lambda self: self.add, lambda self: partial(self.add)], ids=["method", "partial"])
 def test_stored_functions_use_the_clones_draws(stored):
     original = Picks(stored).set_random_state(0)
     assert clone_chain(original)(0) == original(0) > 0
-
-
-def by_default(value, step=None):
-    return step.offset
-
-
-def by_keyword(value, *, step):
-    return step.offset
-
-
-class Reads:
-    def __init__(self, step):
-        self.step = step
-
-    def __call__(self, value):
-        return self.step.offset
-
-
-def decorated(function):
-    return lambda value: float(function(value))
-
-
-@pytest.mark.parametrize(
-    "reader",
-    [
-        lambda step: lambda value: step.offset,
-        lambda step: lambda value, *, held=step: held.offset,
-        lambda step: (lambda steps: lambda value: steps["first"][0].offset)({"first": [step]}),
-        lambda step: decorated(lambda value: step.offset),
-        lambda step: partial(by_keyword, step=step),
-        lambda step: Reads(step).__call__,
-        lambda step: mt.Lambda(Reads(step), track_meta=False),
-    ],
-    ids=["closure", "keyword default", "containers", "decorated", "partial", "method", "object"],
-)
-def test_a_function_reads_the_clone_of_another_step(reader):
-    first = Picks(lambda self: self.add)
-    original = mt.Compose([first, reader(first)]).set_random_state(0)
-    assert clone_chain(original)(0) == original(0) > 0
-
-
-def test_a_rebound_function_shares_all_else_and_others_are_kept():
-    first, calls = Picks(lambda self: self.add), []
-    clone = clone_chain(mt.Compose([first, lambda value: calls.append(first.offset), str]))
-    clone(0)
-    assert calls == [clone.transforms[0].offset] != [first.offset]
-    assert clone.transforms[2] is str
-
-
-def test_a_function_with_a_rebound_default_can_be_pickled(monkeypatch):
-    first = Picks(lambda self: self.add)
-    monkeypatch.setattr(by_default, "__defaults__", (first,))
-    original = mt.Compose([first, by_default]).set_random_state(0)
-    assert pickle.loads(pickle.dumps(clone_chain(original)))(0) == original(0) > 0

@@ -80,7 +80,7 @@ def test_caches_stop_before_it_and_seeds_do_not_shift():
 
 def test_in_a_stock_worker_it_names_our_loader():
     dataset = Dataset([{"x": torch.ones(1)}], CopyToDeviced("x", "cuda"))
-    with pytest.raises(RuntimeError, match=r"CopyToDeviced\(keys=\['x'\]\).*monai_gpu.ThreadDataLoader") as error:
+    with pytest.raises(RuntimeError, match=r"CopyToDeviced\(keys=\['x'\]\).*monai_gpu.DataLoader") as error:
         next(iter(DataLoader(dataset, num_workers=1, timeout=60)))
     assert "re-initialize CUDA" not in str(error.value)
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from monai_gpu.utils import generators
-from monai_gpu.utils.generators import from_state, state_of, state_reader
+from monai_gpu.utils.generators import from_state, own_state, state_of
 
 MAKERS = {
     "RandomState": lambda: np.random.RandomState(3),
@@ -29,14 +28,9 @@ def normal(generator):
 @pytest.mark.parametrize("kind", MAKERS)
 def test_a_stored_state_goes_on_with_the_same_numbers(kind):
     generator = MAKERS[kind]()
-    read = state_reader(generator)
     for _ in range(3):  # normal deviates come in pairs
         normal(generator)
-        assert read() == state_of(generator)
-        torch.save(read(), saved := io.BytesIO())
+        assert own_state(generator) == state_of(generator) == own_state(generator)
+        torch.save(own_state(generator), saved := io.BytesIO())
         twin = from_state(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
         assert [normal(twin) for _ in range(4)] == [normal(generator) for _ in range(4)]
-
-
-def test_this_numpy_is_read_the_quick_way():
-    assert generators._spare_offset() is not None

@@ -96,7 +96,7 @@ def check_format(state: Any) -> None:
         )
     _check_fields(state, _STATE)
     _check_fields(state["run"], _RUN)
-    if version > 1:
+    if version != 1:
         _check_fields(state, {"workers": dict})
         _check_fields(state["workers"], _WORKERS)
     if state["epoch"] is not None:

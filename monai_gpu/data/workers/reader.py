@@ -306,14 +306,13 @@ class Reader(Opaque):
             parts.extend([] if one.tail is None else [one])
             return one.sample if one.tail is None else one
 
-        sample: Any = substituted(item.sample, finished)
-        item.sample = sample
+        sample = item.sample = substituted(item.sample, finished)
         if not parts:
             return False
         cut = self.plan.chains[parts[0].tail or 0].cut
         if sample is parts[0] or (cut and cut.with_class and type(sample) is tuple):
             item.tail, item.seed = parts[0].tail, parts[0].seed
-            item.sample = parts[0].sample if sample is parts[0] else (parts[0].sample, *tuple(sample)[1:])
+            item.sample = parts[0].sample if sample is parts[0] else (parts[0].sample, *item.sample[1:])
             return False
         return True
 
