@@ -215,6 +215,8 @@ def _team(plan: Plan, size: int, seed: int) -> Team:
 class _FromPool:
     """One epoch's draws. A whole epoch leaves the workers running, and any other stops them."""
 
+    can_go_on = False
+
     def __init__(self, kept: dict[str, Any], maker: BatchMaker, team: Team, loader: ContinuousDataLoader) -> None:
         self._pool, self._plan, stats = kept["pool"], maker.plan, loader.stats
         draws = Draws(self._pool, stats, loader.progress, partial(_pause, kept))

@@ -221,7 +221,7 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
         else:
             source = self._foreground(plan, run, stats)
         run.started(source.marks)
-        revive = partial(self._revived, run, stats) if count and self.persistent_workers else None
+        revive = partial(self._revived, run, stats) if count else None
         epoch = Epoch(source, run, self.repeats, stats, lifetime.streams, started, self, revive)
         lifetime.epochs.add(epoch)
         if start.discard is not None:
@@ -238,7 +238,9 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
             plan, before = lifetime.plan
             if all(map(operator.is_, made_by, before)) and plan.is_current():
                 return plan
-        plan = Plan(self.dataset, self.device_transform)
+        plan = Plan(
+            self.dataset, self.device_transform, vars(self)["collate_fn"] if is_users(self._collate()) else None
+        )
         any_dataset = self.device_transform is None and not budget and (version_1 is None or "tail" in version_1)
         cut_chains(plan, self._placer(count, version_1 is not None), any_dataset, keeps_items=bool(budget))
         plan.trusts_datasets = version_1 is not None
@@ -354,8 +356,8 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
     def _pace_ahead(self, plan: Plan, maker: BatchMaker, cache: CacheEpoch | None) -> Pace | None:
         """Given if a thread may read ahead without workers, and that gains anything."""
         if not self._reads_in_a_thread:
-            is_known = not plan.reads_users_code or (cache is not None and cache.holds_everything())
-            if not is_known or plan.shared.slots or isinstance(self.dataset, IterableDataset):
+            is_known = plan.reads_only_copies and not plan.reads_users_code
+            if not (is_known or (cache and cache.holds_everything())) or isinstance(self.dataset, IterableDataset):
                 return None
             if not (plan.cut_chains or not self._stays_on_the_host() or not is_slight(plan, self._batch_size())):
                 return None
@@ -433,10 +435,12 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
         return FromWorkers(team, maker, tasks, pace, run.in_order, run.batches, cache.request if cache else None)
 
     def _revived(self, run: Run, stats: LoaderStats, source: FromWorkers) -> FromWorkers:
-        """`source` or, if a later epoch has taken its persistent workers, one with workers of its own."""
+        """`source` or, if an error has stopped its workers or a later epoch has taken them, one with new workers."""
         if source.left is None:
             return source
-        team = Team(self._plan(self.num_workers), self.num_workers, derive(run.seed, APART, run.number), True)
+        team = Team(
+            self._plan(self.num_workers), self.num_workers, derive(run.seed, APART, run.number, run.batches), True
+        )
         team.reseed(Seeds.of(team.seed), {})
         return self._from_workers(team, run, stats, source.left)
 

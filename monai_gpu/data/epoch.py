@@ -24,6 +24,10 @@ class Source(Protocol):
     def is_over(self) -> bool:
         """Whether it is known to have no more."""
 
+    @property
+    def can_go_on(self) -> bool:
+        """Whether it has the batches after one that failed."""
+
     def take(self) -> tuple[Any, int]:
         """The next batch, with the number of its task among those drawn. Raises `StopIteration` at the end."""
 
@@ -95,7 +99,7 @@ class Epoch(Opaque):
         self._source, self._progress, self._repeats, self._stats = source, progress, repeats, stats
         self._streams, self._started, self._owner, self._revive = streams, started, owner, revive
         self._repeated: list[Any] = []
-        self._ended = False
+        self._ended = self._has_failed = False
         stats.waiting = time.perf_counter() - started
 
     def __iter__(self) -> Epoch:
@@ -128,8 +132,8 @@ class Epoch(Opaque):
             raise_late_errors(wait=True)
             raise
         except BaseException as error:
-            progress.is_open = False
             self._source.stop(error)
+            progress.is_open = self._has_failed = isinstance(error, Exception) and self._source.can_go_on
             raise
         finally:
             now = time.perf_counter()
@@ -139,6 +143,9 @@ class Epoch(Opaque):
 
     def _take(self) -> None:
         progress = self._progress
+        if self._has_failed:  # as in MONAI, the loop may skip a batch that failed
+            self._has_failed = False
+            progress.consume(progress.batches)
         if self._revive is not None:
             self._source = self._revive(self._source)
         if self._repeats > 1:

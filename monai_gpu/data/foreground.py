@@ -75,7 +75,7 @@ class Foreground(Opaque):
             kit.ahead is not None,
             isinstance(plan.dataset, IterableDataset),
         )
-        copies = Copies(plan)
+        copies, self._has_guessed = Copies(plan), False
         self._tails = Tails(plan, copies, own_globals=kit.own_globals)
         self._tails.start_globals(self._tail_globals)
         # The user's code on both sides of the boundary may share anything, so each item goes all the way in its turn.
@@ -85,6 +85,10 @@ class Foreground(Opaque):
         )
         kit.reader.collate = None if self._in_turns else kit.reader.collate
         kit.reader.begin(copies)
+
+    @property
+    def can_go_on(self) -> bool:
+        return not self._is_stream
 
     def marks(self) -> dict[int, Marks]:
         marks = self._kit.plan.standing() | self._tails.mark_globals()
@@ -100,7 +104,7 @@ class Foreground(Opaque):
             self.stop()
             self._renew()
             self._may_guess &= served >= _WORTH_GUESSING
-        elif not self._kit.plan.is_current():
+        elif self._has_guessed or not self._kit.plan.is_current():
             self._renew()
         before = global_states() if self._may_guess else None
         with without_default_device():
@@ -108,7 +112,7 @@ class Foreground(Opaque):
         if before is not None:
             self._may_guess = False
             if before == global_states():
-                self._guess = Guess(self._kit, self._tasks, self._tails)
+                self._guess, self._has_guessed = Guess(self._kit, self._tasks, self._tails), True
         return batch, self._count - 1
 
     def _renew(self) -> None:
@@ -160,7 +164,7 @@ class Guess(Opaque):
         self._settings, self._tracks = plan.settings(self._with_tails), get_track_meta()
         self._copies = Copies(plan, self._settings)
         self._is_checked = not isinstance(plan.dataset, IterableDataset)  # whose items cannot be read again
-        self._lists = {id(one): _records(one) for one in plan.members if _records(one) is not None}
+        self._lists = {id(one): found for one in plan.members if (found := _records(one)) is not None}
         self._records: deque[list[Any]] = deque()
         self.taken, self.served = standing(plan.shared), 0
         reader.begin(self._copies, {})
@@ -177,7 +181,10 @@ class Guess(Opaque):
         """What tells whether one of these items was replaced or edited."""
         try:
             places = locate_all(self._plan.dataset, task) if self._lists and self._is_checked else ()
-            parts = [part for one, k in places if id(one) in self._lists for part in opened(self._lists[id(one)][k])]
+            found = [(self._lists[id(one)], k) for one, k in places if id(one) in self._lists]
+            parts = [
+                part for (records, is_cache), k in found for part in ([records[k]] if is_cache else opened(records[k]))
+            ]
         except (LookupError, TypeError):  # the dataset will say what is wrong
             return []
         with plain_torch():
@@ -231,14 +238,11 @@ class Guess(Opaque):
         restore(self.taken, Stateful(plan.shared.slots if is_ahead else {}, keepers))
 
 
-def _records(member: Any) -> Any:
-    """The list that a member makes its items from as they are read, if it has one."""
-    records = member if type(member) is list else getattr(member, "__dict__", {}).get("data")
-    return (
-        records
-        if type(records) is list and not (isinstance(member, CacheDataset) and holds_in_memory(member))
-        else None
-    )
+def _records(member: Any) -> tuple[list[Any], bool] | None:
+    """The list that a member makes its items from as they are read, if it has one, and whether that is its cache."""
+    is_cache = isinstance(member, CacheDataset) and holds_in_memory(member) and not member.hash_as_key
+    records = member if type(member) is list else getattr(member, "__dict__", {}).get("_cache" if is_cache else "data")
+    return (records, is_cache) if type(records) is list else None
 
 
 def _is_same(task: Task, guess: Task) -> bool:

@@ -144,6 +144,7 @@ class FromWorkers(Opaque):
         self._team, self._tasks, self._marks = team, tasks, team.marks
         self.left: Iterator[Task] | None = None
         self._has_failed = False
+        self._skips_failures = in_order and not isinstance(team.plan.dataset, IterableDataset)
         workers = team.begin()
         self._background = Background(
             workers, Dealer(workers, tasks, in_order, first, prepare), maker, team.tails, pace
@@ -154,6 +155,20 @@ class FromWorkers(Opaque):
         return self._marks
 
     def take(self) -> tuple[Any, int]:
+        first = next(iter(self._background.dealer.waiting), None)
+        try:
+            return self._take()
+        except Exception:
+            if first is not None and self._skips_failures:
+                self._background.dealer.waiting.pop(first, None)
+                self._note_what_is_left()
+            raise
+
+    @property
+    def can_go_on(self) -> bool:
+        return self._skips_failures and (self.left is not None or self.is_over)
+
+    def _take(self) -> tuple[Any, int]:
         background, team = self._background, self._team
         while True:
             response, rest = background.take()
@@ -194,7 +209,7 @@ class FromWorkers(Opaque):
             try:
                 with suppress(StopIteration):
                     while True:
-                        self.take()
+                        self._take()
             except Exception as error:  # torch drops those too
                 self.stop(error)
         return not self._has_failed

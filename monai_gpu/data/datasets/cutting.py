@@ -108,7 +108,7 @@ def _can_wait(chain: DatasetChain) -> bool:
 
 def _held_before_the_boundary(plan: Plan) -> set[int]:
     """The identities of what the dataset's code and the user's steps can get at, and of the generators in heads."""
-    held = {id(part) for part in plan.loose} | {id(slot.generator) for slot in plan.outer.slots.values()}
+    held = set(plan.beside)
     for chain in plan.chains:
         held.update(map(id, plan.users_parts(chain, chain.head)))
         held.update(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import monai.data as md
@@ -35,6 +36,7 @@ class Plan(Opaque):
     Args:
         dataset: any dataset.
         appended: the steps that every item goes through last, if there are to be such.
+        collate: the user's collate function, which may use the dataset's steps too.
 
     Attributes:
         members: the datasets that hold the items, each once.
@@ -43,12 +45,13 @@ class Plan(Opaque):
         chains: the outermost plain chains, and last the `appended` one.
         outer: what may change outside of those.
         held: the identities of all that the user's code can get at, other than through a chain's `transforms`.
+        beside: those of `held` that stay with the dataset whatever the cuts are.
         sharing: the identities of the chains that hold a random step of an earlier one.
     """
 
     trusts_datasets = False  # to return what their chains do, untouched; a state of version 1 may say so
 
-    def __init__(self, dataset: Any, appended: DeviceTransform = None) -> None:
+    def __init__(self, dataset: Any, appended: DeviceTransform = None, collate: Any = None) -> None:
         self.dataset, self._appended = dataset, appended
         self.members = list({id(member): member for member in members(dataset)}.values())
         self.outside = list(reach(dataset, enters=lambda part: not is_transform(part)))
@@ -66,9 +69,9 @@ class Plan(Opaque):
             for chain in filter(None, (self.by_compose.get(id(value)) for value in vars(dataset).values())):
                 chain.cached = max(chain.cached, cached_steps(dataset))
         self._name_state()
-        self.held = {id(part) for part in self.loose}
-        self.held |= {id(part) for chain in self.chains for part in self.users_parts(chain, chain.whole)}
-        self.held |= {id(slot.generator) for slot in self.outer.slots.values()}
+        self.beside = {id(part) for part in (*self.loose, *self._used_by(collate))}
+        self.beside |= {id(slot.generator) for slot in self.outer.slots.values()}
+        self.held = self.beside | {id(part) for chain in self.chains for part in self.users_parts(chain, chain.whole)}
         for chain in self.chains:
             chain.copied = [known and not self.holds(self.held, chain, k) for k, known in enumerate(chain.known)]
         self._links = _links(one for one in (*self.datasets, *composes) if not isinstance(one, IterableDataset))
@@ -81,6 +84,13 @@ class Plan(Opaque):
 
     def _parts(self, step: Any) -> list[Any]:
         return list(reach(step, enters=lambda part: id(part) not in self._closed))
+
+    def _used_by(self, collate: Any) -> list[Any]:
+        """What must run where `collate` does: what that reaches, and every step if it asks which worker it is in."""
+        parts = list(reach(collate))
+        functions = (part for part in parts if type(part) is FunctionType and not is_library(part))
+        asks = any("get_worker_info" in function.__code__.co_names for function in functions)
+        return parts + [step for chain in self.by_compose.values() for step in chain.steps if asks]
 
     def _survey(self, compose: mt.Compose, number: int) -> DatasetChain:
         steps = tuple(vars(compose)["transforms"])
@@ -154,6 +164,12 @@ class Plan(Opaque):
             and all(chain.known[k] for chain, k in running if chain is not self.appended)
             and all(is_known_step(one, parts) for one, parts in self._others)
         )
+
+    @cached_property
+    def reads_only_copies(self) -> bool:
+        """Whether all that draws, or could be changed, before the boundary can be a copy."""
+        running = ((chain, k) for chain in self.by_compose.values() for k in chain.head[chain.cached :])
+        return not self.shared.slots and all(chain.copied[k] for chain, k in running)
 
     @cached_property
     def has_several_random_chains(self) -> bool:

@@ -111,15 +111,22 @@ class Reading(Opaque):
     def run(self, chain: DatasetChain, data: Any, start: int, end: int | None, threading: bool, lazy: Any) -> Any:
         """`Compose.__call__`."""
         steps = self.steps_of(chain)
-        if type(data) is Unfinished and data.tail is not None:
-            self.settle(self.plan.chains[data.tail])
-        data = data.sample if type(data) is Unfinished else data
+        if isinstance(data, Lazy | Unfinished) or (self.by_hand and self.may_stop):
+            data = substituted(data, self._finished)
         is_plain_call = end is None and not threading and lazy is None and start <= chain.start
         if is_plain_call and self.stops(chain) and not (self.by_hand and is_guarded(sys._getframe(), _READER)):
             return self.stop(chain, self.head(chain, partial(steps, data, start, chain.start)))
         if (len(chain.steps) if end is None else end) > chain.start:
             self.settle(chain)
         return self.head(chain, partial(steps, data, start, end, threading, lazy), lends=False)
+
+    def _finished(self, given: Lazy | Unfinished) -> Any:
+        """What one chain returned, as the input of another."""
+        if isinstance(given, Lazy):
+            return given.plain()
+        if given.tail is not None:
+            self.settle(self.plan.chains[given.tail])
+        return given.sample
 
     def stops(self, chain: DatasetChain) -> bool:
         return chain.number in self.may_stop and chain.number not in self.settled

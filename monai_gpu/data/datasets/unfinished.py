@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dis
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -101,14 +102,19 @@ class LazyList(Lazy, list[Any]):
 
 
 def substituted(data: Any, function: Callable[[Any], Any]) -> Any:
-    """`data` with `function` applied to each `Lazy` and `Unfinished` in its plain containers. It touches none."""
+    """`data` with `function` applied to each `Lazy` and `Unfinished` in its plain containers. It touches none.
+
+    A container that holds none is returned as it is.
+    """
     if isinstance(data, Lazy | Unfinished):
         return function(data)
-    if type(data) is dict:
-        return {key: substituted(value, function) for key, value in data.items()}
-    if type(data) in (list, tuple) or (isinstance(data, tuple) and hasattr(data, "_make")):
-        return rebuilt(data, [substituted(part, function) for part in data])
-    return data
+    if not (type(data) in (dict, list, tuple) or (isinstance(data, tuple) and hasattr(data, "_make"))):
+        return data
+    before = list(data.values() if type(data) is dict else data)
+    after = [substituted(part, function) for part in before]
+    if all(map(operator.is_, before, after)):
+        return data
+    return dict(zip(data, after, strict=True)) if type(data) is dict else rebuilt(data, after)
 
 
 def detached(sample: Any) -> Any:
@@ -127,7 +133,7 @@ def detached(sample: Any) -> Any:
         vars(twin).update({name: copy.copy(value) for name, value in vars(leaf).items()})
         return twin
 
-    return map_leaves(own, sample)
+    return map_leaves(own, substituted(sample, lambda one: one.plain() if isinstance(one, Lazy) else one))
 
 
 def is_guarded(frame: FrameType | None, until: str) -> bool:

@@ -258,7 +258,9 @@ class Checkpoints(Opaque):
         if not moved_on:
             self._check_fit()
         self.loaded = None
-        if moved_on or epoch["complete"]:
+        # Without workers, the sampler has yet to be run to its end, for which it may draw.
+        is_run_out = workers["count"] or not own_rank or "version 1" in epoch
+        if moved_on or (epoch["complete"] and is_run_out):
             self.changes.go_on(state["changes"], own_rank)
             return Start() if moved_on else None
         self.changes.go_back(epoch["changes"], own_rank, steps=False)

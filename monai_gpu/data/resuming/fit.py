@@ -52,7 +52,7 @@ def describe(loader: Any, plan: Plan) -> dict[str, Any]:
     dataset, samplers = loader.dataset, samplers_of(loader)
     count = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else None
     indices = range(0, count, count // _NAMED_ITEMS + 1) if count else ()
-    places = locate_all(dataset, indices)
+    places = locate_all(dataset, indices) if indices else []
     items = [str(index) for _, index in places] + _relative([one for k in indices for one in files_of(dataset, k)])
     listed = _relative([file for member, index in places for file in _listed_files(member, index)])
     settings = {name: [getattr(sampler, name, None) for sampler in samplers] for name in _SETTINGS}

@@ -70,8 +70,7 @@ def test_error_arrives_after_the_good_batches_and_the_next_epoch_is_whole(mode, 
             next(epoch)
         assert "in hook" in "".join(traceback.format_exception(caught.value))
         assert running() == before
-        with pytest.raises(RuntimeError, match="cannot go on"):
-            next(epoch)
+        assert ids(epoch) == list(range(8, 16))  # as in MONAI, the loop may skip that batch
         flag.unlink()
         assert ids(loader) == list(range(16))
 
