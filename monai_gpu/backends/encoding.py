@@ -19,8 +19,9 @@ from monai_gpu.core.views import View
 
 _STATISTICS = len(Statistic)
 _INSTRUCTION = struct.Struct("q" + "8xdd" * 4 + f"q{8 * (table.FORM - table.KEY - 1)}xq")
+_VARYING = (list, np.ndarray)  # the types of operands that differ between channels or rows
 _SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
-_SPARE_WORDS = np.zeros(8, np.int64)  # they let a kernel read a whole vector at the end of the last taps
+_SPARE_WORDS = bytes(64)  # they let a kernel read a whole vector at the end of the last taps
 
 
 class Table(NamedTuple):
@@ -41,17 +42,18 @@ def encode_probes(probes: Sequence[Probe]) -> Table:
 
 
 def _encode(jobs: Sequence[Any], encode: Callable[..., None]) -> Table:
-    spans, stop = [], 0
+    stop = sum([len(job.source.layout) for job in jobs])
+    rows, heap, spans = np.zeros((stop, table.JOB_WORDS), np.int64), _Heap(stop * table.JOB_WORDS), []
+    start = 0
     for job in jobs:
-        spans.append((stop, stop := stop + len(job.source.layout)))
-    rows, heap = np.zeros((stop, table.JOB_WORDS), np.int64), _Heap(stop * table.JOB_WORDS)
-    for job, (start, stop) in zip(jobs, spans, strict=True):
-        encode(rows[start:stop], start, job, heap)
+        spans.append(span := slice(start, start + len(job.source.layout)))
+        encode(rows[span], start, job, heap)
+        start = span.stop
     words = rows.ravel()
     if heap.parts:
         words = np.frombuffer(bytearray().join([words, *heap.parts, _SPARE_WORDS]), np.int64)  # type: ignore[list-item]
-        rows = words[: rows.size].reshape(rows.shape)
-    return Table(words, [rows[start:stop] for start, stop in spans])
+        rows = np.ndarray(rows.shape, np.int64, words)
+    return Table(words, list(map(rows.__getitem__, spans)))
 
 
 class _Heap:
@@ -64,9 +66,9 @@ class _Heap:
 
     def add(self, data: np.ndarray) -> int:
         """Append a contiguous array, and say at which word it starts."""
-        start = self.end
-        self.parts += (data, bytes(4)) if data.nbytes % 8 else (data,)
-        self.end += (data.nbytes + 7) // 8
+        start, size = self.end, data.nbytes
+        self.parts += (data, bytes(4)) if size % 8 else (data,)
+        self.end += (size + 7) // 8
         return start
 
     def add_taps(self, axes: tuple[Taps, ...]) -> tuple[int, ...]:
@@ -93,20 +95,21 @@ def _put_layout(rows: np.ndarray, word: int, layout: np.ndarray) -> None:
 
 
 def _put_strides(words: np.ndarray, word: int, strides: Any) -> None:
-    """The strides c, z, y and x, in the last axis of `words`, whose first is the rows."""
+    """The strides c, z, y and x, in the last axis of `words`, whose last but one is the rows."""
     strides = np.asarray(strides)
-    if strides.ndim == 2:
-        strides = strides.reshape(len(strides), *[1] * (words.ndim - 2), -1)
-    words[..., word], words[..., word + 5 - strides.shape[-1] : word + 4] = strides[..., 0], strides[..., 1:]
+    if strides.shape[-1] == 4:
+        words[..., word : word + 4] = strides
+    else:
+        words[..., word], words[..., word + 2 : word + 4] = strides[..., 0], strides[..., 1:]
 
 
 def _put_source(rows: np.ndarray, source: Tensors, window: View, size: Any) -> None:
-    layout, rank = source.layout, window.rank
+    layout = source.layout
     _put_layout(rows, table.SOURCE, layout)
     if not window.is_identity:
-        walked = window.walk(layout[:, 2:])
-        rows[:, table.SOURCE] += walked[:, rank] * source.dtype.itemsize
-        rows[:, table.WINDOW - rank : table.WINDOW] = walked[:, :rank]
+        walked, addresses = window.walk(layout[:, 2:]), rows[:, table.SOURCE]
+        addresses += walked[:, -1] * source.dtype.itemsize
+        rows[:, table.WINDOW - window.rank : table.WINDOW] = walked[:, :-1]
     rows[:, table.WINDOW : table.TARGET] = each(_shape_words, window.shape, source.channels[0], size)
 
 
@@ -138,7 +141,7 @@ def _encode_job(rows: np.ndarray, start: int, job: Job, heap: _Heap) -> None:
 
 def _encode_warp(rows: np.ndarray, start: int, warp: Warp, rank: int, heap: _Heap) -> None:
     rows[:, table.MODE] = warp.padding
-    matrices = rows[:, table.MATRIX : table.DISPLACEMENT].view(np.float64).reshape(-1, 3, 4)
+    matrices = np.ndarray((len(rows), 3, 4), np.float64, rows, 8 * table.MATRIX, (8 * table.JOB_WORDS, 32, 8))
     matrices[:, 3 - rank :, 3 - rank :] = warp.matrix[..., :-1, :]
     if warp.displacement:
         words, numbers = _encode_displacement(warp.displacement, len(rows), rank), np.arange(len(rows))
@@ -158,7 +161,8 @@ def _encode_filter(rows: np.ndarray, job: Job, op: Filter, rank: int, heap: _Hea
     if type(op.taps) is Each:
         numbers: dict[tuple[Taps, ...], int] = {}
         picks = [numbers.setdefault(axes, len(numbers)) for axes in op.taps]
-        rows[:, table.TAPS : table.FILL] = np.array(list(map(heap.add_taps, numbers))).take(picks, 0)
+        words = list(map(heap.add_taps, numbers))
+        rows[:, table.TAPS : table.FILL] = words if len(words) == len(picks) else np.array(words).take(picks, 0)
     else:
         rows[:, table.TAPS : table.FILL] = heap.add_taps(op.taps)
     if job.stage.crop:
@@ -176,28 +180,32 @@ def _encode_program(rows: np.ndarray, job: Job, heap: _Heap) -> None:
     channels = job.source.channels[0]
     if channels > 1 and not any(_varies(operand) for op, _ in program for operand in op[1:5]):
         channels = 1
-    words = np.empty((count, channels, len(program), table.INSTRUCTION_WORDS), np.int64)
-    words[:] = np.frombuffer(b"".join([_constants(op) for op, _ in program]), np.int64).reshape(len(program), -1)
-    for place, (op, _) in enumerate(program):
-        _encode_instruction(words[:, :, place], op, job, heap)
+    constants = bytearray().join([_constants(op) for op, _ in program]) * (count * channels)
+    words = np.ndarray((count, channels, len(program), table.INSTRUCTION_WORDS), np.int64, constants)
+    instructions, has_regions, has_gates = words.transpose(2, 1, 0, 3), False, False
+    for place, (op, gate) in enumerate(program):
+        _encode_instruction(instructions[place], op, job, heap)
+        has_regions |= op.region is not None
+        has_gates |= gate is not None and place + 1 < len(program)
     lengths: Any = len(program)
     stride = lengths * table.INSTRUCTION_WORDS
-    starts = np.arange(0, words.size, words.size // count)
-    if any(gate is not None for _, gate in program[:-1]):
+    starts = np.arange(heap.end, heap.end + words.size, words.size // count)
+    if has_gates:
         kept = np.ones((count, channels, len(program)), bool)
         for place, (_, gate) in enumerate(program):
             if gate is not None:
                 kept[:, :, place] = gate[:, None]
         words, lengths = words[kept], kept[:, 0].sum(1)
-        starts = (lengths.cumsum() - lengths) * (channels * table.INSTRUCTION_WORDS)
+        starts = (lengths.cumsum() - lengths) * (channels * table.INSTRUCTION_WORDS) + heap.end
         stride = lengths * table.INSTRUCTION_WORDS
     elif program[-1].gate is not None:  # a shorter length leaves that one out
         lengths = program[-1].gate + (lengths - 1)
-    if any(op.region for op, _ in program):
+    if has_regions:
         regions = words.reshape(-1, table.INSTRUCTION_WORDS)[:, table.REGION]
         places = np.arange(heap.end, heap.end + words.size, table.INSTRUCTION_WORDS)
         np.subtract(places, regions, out=regions, where=regions > 0)
-    rows[:, table.PROGRAM], rows[:, table.PROGRAM_LENGTH] = starts + heap.add(words), lengths
+    heap.add(words)
+    rows[:, table.PROGRAM], rows[:, table.PROGRAM_LENGTH] = starts, lengths
     if channels > 1:
         rows[:, table.PROGRAM_STRIDE] = stride
 
@@ -214,37 +222,38 @@ def _constants(op: Pointwise) -> bytes:
     words: list[Any] = []
     for operand in op[1:5]:
         if type(operand) is Measured:
-            words += 0.0 if isinstance(operand.scale, list | np.ndarray) else operand.scale, operand.offset
+            words += 0.0 if type(operand.scale) in _VARYING else operand.scale, operand.offset
         else:
-            words += 0.0, 0.0 if type(operand) in (list, np.ndarray) else operand
+            words += 0.0, 0.0 if type(operand) in _VARYING else operand
     return _INSTRUCTION.pack(op.code, *words, -1, table.form_of(op))
 
 
 def _encode_instruction(words: np.ndarray, op: Pointwise, job: Job, heap: _Heap) -> None:
-    """Fill in what `_constants` left, in `words` of (row, channel, word). A region is given by its word offset."""
-    floats = words.view(np.float64)
-    for word, operand in zip(range(table.OPERANDS, table.KEY, table.OPERAND_WORDS), op[1:5], strict=True):
+    """Fill in what `_constants` left, in `words` of (channel, row, word). A region is given by its word offset."""
+    word = table.OPERANDS
+    for operand in op[1:5]:
         if type(operand) is Measured:
-            offsets: Any = 8 * operand.statistic
+            addresses = job.statistics[operand.measure].layout[:, 0] + 8 * operand.statistic
             if operand.measure.channel_wise:
-                offsets += 8 * _STATISTICS * np.arange(words.shape[1])
-            np.add(job.statistics[operand.measure].layout[:, :1], offsets, out=words[..., word])
-            if isinstance(operand.scale, list | np.ndarray):
-                floats[..., word + 1] = operand.scale
-        elif isinstance(operand, (list, np.ndarray)):
-            floats[..., word + 2] = operand
+                addresses = addresses + 8 * _STATISTICS * np.arange(len(words))[:, None]
+            words[..., word] = addresses
+            if type(operand.scale) in _VARYING:
+                words.view(np.float64).T[word + 1] = operand.scale
+        elif type(operand) in _VARYING:
+            words.view(np.float64).T[word + 2] = operand
+        word += table.OPERAND_WORDS
     if op.stream:
-        words.T[table.KEY], words.T[table.COUNTER] = op.stream.key, op.stream.counter
+        words[..., table.KEY], words[..., table.COUNTER] = op.stream.key, op.stream.counter
         _put_strides(words, table.COUNTER_STRIDES, op.stream.strides)
     elif op.field:
-        words.T[table.FIELD] = _address(op.field)
+        words[..., table.FIELD] = _address(op.field)
         _put_strides(words, table.COUNTER_STRIDES, op.field.strides)
         if op.factors:
-            words.T[table.FACTORS] = _address(op.factors)
+            words[..., table.FACTORS] = _address(op.factors)
             _put_strides(words, table.FACTOR_STRIDES, op.factors.strides)
     if op.region:
-        regions = _encode_region(op.region, len(words), job.stage.window.rank)
-        words.T[table.REGION] = heap.add(regions) + np.arange(0, regions.size, regions.shape[1])
+        regions = _encode_region(op.region, words.shape[1], job.stage.window.rank)
+        words[..., table.REGION] = heap.add(regions) + np.arange(0, regions.size, regions.shape[1])
 
 
 def _address(field: Field) -> Any:

@@ -94,8 +94,11 @@ class _Latest:
         self._parts: list[tuple[int, int, Tensors]] = []  # the rows that still count, and all that it has
 
     def put(self, mask: int, tensors: Tensors) -> None:
-        self._parts = [(live & ~mask, own, one) for live, own, one in self._parts if live & ~mask]
-        self._parts.append((mask, mask, tensors))
+        parts = [(mask, mask, tensors)]
+        for live, own, one in self._parts:
+            if live & ~mask:
+                parts.append((live & ~mask, own, one))
+        self._parts = parts
 
     def get(self, mask: int) -> Tensors:
         parts = []

@@ -74,10 +74,10 @@ def take(value: Any, rows: np.ndarray | int) -> Any:
     """What `value` is for some `rows`, or for one. Ops take part through their method `for_rows`."""
     kind = type(value)
     if kind is Each:
-        return value[rows] if isinstance(rows, int) else Each(map(value.__getitem__, rows.tolist()))
+        return value[rows] if isinstance(rows, int) else Each([value[row] for row in rows.tolist()])
     if kind is np.ndarray:
-        return value[rows].tolist() if isinstance(rows, int) else value[rows]
-    return value.for_rows(rows) if hasattr(kind, "for_rows") else value
+        return value[rows].tolist() if isinstance(rows, int) else value.take(rows, 0)
+    return value.for_rows(rows) if hasattr(value, "for_rows") else value
 
 
 def put(value: Any, count: int, rows: np.ndarray, new: Any) -> Any:
@@ -130,10 +130,10 @@ _few_rows_of = lru_cache(1024)(_rows_of)
 
 def take_mask(mask: int, count: int, rows: np.ndarray) -> int:
     """Which of `rows` are in `mask`."""
-    if mask == full_mask(count):
-        return full_mask(len(rows))
+    if mask in (0, full_mask(count)):
+        return mask and full_mask(len(rows))
     if len(rows) > _FEW_ROWS:
-        return mask and mask_of(flags_of(mask, count)[rows])
+        return mask_of(flags_of(mask, count)[rows])
     taken = 0
     for row in reversed(rows.tolist()):
         taken = taken << 1 | mask >> row & 1
@@ -166,15 +166,14 @@ class Subset:
 
     Attributes:
         rows: their numbers.
-        places: for each row of the group, its place among them. Other rows have that of a neighbour.
     """
 
-    __slots__ = ("_filled", "flags", "is_all", "mask", "places", "rows")
+    __slots__ = ("_filled", "_places", "flags", "is_all", "mask", "rows")
 
     def __init__(self, flags: np.ndarray) -> None:
         self.flags, self.rows, self.mask = flags, flags.nonzero()[0], mask_of(flags)
         self.is_all = len(self.rows) == len(flags)
-        self.places = flags.cumsum() - 1
+        self._places: np.ndarray | None = None
         self._filled: tuple[Any, Any] = None, None
 
     @staticmethod
@@ -183,6 +182,13 @@ class Subset:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def places(self) -> np.ndarray:
+        """For each row of the group, its place among these. Other rows have that of a neighbour."""
+        if self._places is None:
+            self._places = self.flags.cumsum() - 1
+        return self._places
 
     @property
     def nbytes(self) -> int:

@@ -54,14 +54,13 @@ class Pass:
 
     def needs(self) -> list[Dense]:
         """What the sampler and the program read beside the window."""
-        fields = [
-            op.field.dense if gate is None else take(op.field.dense, gate.nonzero()[0])
-            for op, gate in self.program
-            if op.field
-        ]
+        needed: list[Dense] = []
+        for op, gate in self.program:
+            if op.field:
+                needed += distinct(op.field.dense if gate is None else take(op.field.dense, gate.nonzero()[0]))
         if type(self.sampler) is Warp and self.sampler.displacement:
-            fields.append(self.sampler.displacement.field.dense)
-        return [dense for field in fields for dense in distinct(field)]
+            needed += distinct(self.sampler.displacement.field.dense)
+        return needed
 
 
 @dataclass(slots=True)

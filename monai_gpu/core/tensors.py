@@ -129,13 +129,14 @@ class Tensors:
 
     def is_transposed(self, window: Any) -> bool:
         """Whether a `window` of this size is large and strided on the host along its last axis, as in a scan's file."""
-        is_strided = self.layout[0, -1] > 1 and first(self.size)[-1:] > (1,) and self.device.type == "cpu"
-        return bool(is_strided) and math.prod(first(window)) >= LARGE_VOXELS
+        if math.prod(first(window)) < LARGE_VOXELS:
+            return False
+        return self.layout.item(0, -1) > 1 and first(self.size)[-1:] > (1,) and self.device.type == "cpu"
 
     def for_rows(self, rows: np.ndarray | int) -> Tensors:
         rows = np.array([rows]) if isinstance(rows, int) else rows
         kind = self.dtype, self.device, self.ordinary, self.converts
-        return Tensors(take(self.bases, rows), self.layout[rows], self.channels, shared(take(self.size, rows)), *kind)
+        return Tensors(take(self.bases, rows), self.layout.take(rows, 0), self.channels, shared(take(self.size, rows)), *kind)
 
     def cropped(self, starts: np.ndarray, sizes: np.ndarray) -> Tensors:
         """A box of each row, along all axes but the first."""

@@ -88,8 +88,8 @@ class View:
 
     def walk(self, strides: np.ndarray) -> np.ndarray:
         """The strides and then the offset of this view of arrays with spatial `strides`."""
-        walked: np.ndarray = (strides[..., None, :] @ self.matrix[..., :-1, :])[..., 0, :].astype(np.int64)
-        return walked
+        walked: np.ndarray = (strides[..., None, :].astype(np.float64) @ self.matrix[..., :-1, :]).astype(np.int64)
+        return walked[..., 0, :]
 
     def split(self) -> tuple[View, View]:
         """A plain crop and the flips and permutation after it, which together equal this view."""
@@ -138,7 +138,7 @@ def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def take_matrices(matrices: np.ndarray, rows: np.ndarray | int) -> np.ndarray:
-    return matrices if matrices.ndim == 2 else matrices[rows]
+    return matrices if matrices.ndim == 2 else matrices.take(rows, 0)
 
 
 @lru_cache(1024)

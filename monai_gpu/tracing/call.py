@@ -10,7 +10,7 @@ import torch
 from monai.apps.detection.transforms.dictionary import MaskToBoxd
 from monai.transforms import ApplyPendingd, DeleteItemsd, MapTransform
 
-from monai_gpu.core.rows import Each, distinct, first
+from monai_gpu.core.rows import Each, Shape, distinct, each, first
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
@@ -128,13 +128,16 @@ class Call:
         if type(column) is not Volumes:
             raise Decline(f"{_name(key)} is a {type(first(column)).__name__}, not an array")
         image = self.tensors(slot, key, column, self.context.follows)
-        is_empty = 0 in image.channels or any(0 in size for size in distinct(image.size))
-        if not 2 < image.ndim < 5 or is_empty or any(dtype.is_complex for dtype in distinct(image.dtype)):
+        if False in distinct(each(_is_image, image.channels, image.size, image.dtype)):
             raise Decline(f"{_name(key)} is no real 2D or 3D image with a channel axis: {first(image.shape)}")
         if image.metadata and image.metadata.rank < image.rank:
             raise Decline(f"the affine of {_name(key)} has fewer axes than its shape {first(image.shape)}")
         image.checked = True
         return image
+
+
+def _is_image(channels: Shape, size: Shape, dtype: torch.dtype) -> bool:
+    return 2 < len(channels + size) < 5 and 0 not in channels + size and not dtype.is_complex
 
 
 def require_even(volumes: Volumes) -> None:

@@ -54,7 +54,7 @@ def nest(header: Record | None, image: Volumes, inner: Record | None) -> Record 
     return header and {**header, "orig_size": size, "lazy": False, "extra_info": inner or {}}
 
 
-def push(image: Volumes, template: Record | None) -> None:
+def push(image: Volumes, template: Record | Later | None) -> None:
     if template and image.metadata:
         image.metadata.records.append(image.entry(template))
 

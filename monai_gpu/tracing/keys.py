@@ -16,11 +16,13 @@ def present_keys(transform: MapTransform, data: Any) -> list[tuple[int, Hashable
             f"{name} needs a dictionary with the keys {list(transform.keys)}, but the sample is no dictionary. "
             f"Use the array form, {name[:-1]}, on bare images."
         )
-    present = [pair for pair in enumerate(transform.keys) if pair[1] in data]
-    if len(present) < len(transform.keys) and not transform.allow_missing_keys:
-        missing = next(key for key in transform.keys if key not in data)
-        raise KeyError(
-            f"{type(transform).__name__} needs the key {missing!r}, but the sample has only {list(data)}. "
-            "Correct `keys`, or pass allow_missing_keys=True."
-        )
+    present = []
+    for slot, key in enumerate(transform.keys):
+        if key in data:
+            present.append((slot, key))
+        elif not transform.allow_missing_keys:
+            raise KeyError(
+                f"{type(transform).__name__} needs the key {key!r}, but the sample has only {list(data)}. "
+                "Correct `keys`, or pass allow_missing_keys=True."
+            )
     return present

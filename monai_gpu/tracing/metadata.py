@@ -55,6 +55,19 @@ def _moved(affines: np.ndarray, step: tuple[np.ndarray, Product]) -> np.ndarray:
     return affines
 
 
+_last_moves: list[tuple[Any, Any]] = [(None, None)]
+
+
+def _after_moves(affines: np.ndarray, moves: list[tuple[np.ndarray, Product]]) -> np.ndarray:
+    """Not to be written to. An image and its label mostly ask for the same, so the last result is kept."""
+    question = [(one.tobytes(), one.shape, one.dtype, by) for one, by in [(affines, None), *moves]]
+    asked, answer = _last_moves[0]
+    if asked != question:
+        answer = reduce(_moved, moves, affines)
+        _last_moves[0] = question, answer
+    return answer
+
+
 class Metadata:
     """What the MetaTensors of `count` rows arrived with, and what has happened to them since.
 
@@ -82,7 +95,7 @@ class Metadata:
 
     @staticmethod
     def of(states: Each, kind: type[MetaTensor]) -> Metadata:
-        affines = list(map(affine_of, states))
+        affines = [(state.get("_meta") or _NO_META).get("affine", _IDENTITY) for state in states]
         if set(map(type, affines)) != {torch.Tensor}:
             affines = [torch.as_tensor(affine) for affine in affines]
         with plain_torch():
@@ -143,11 +156,11 @@ class Metadata:
 
     def current_affines(self) -> np.ndarray:
         """In memory of their own. They move step by step as in MONAI, whose rounding settles later ties."""
-        return reduce(_moved, self.moves, self.affines) if self.moves else self.affines.copy()
+        return (_after_moves(self.affines, self.moves) if self.moves else self.affines).copy()
 
     def current_metas(self, affines: np.ndarray) -> list[dict[Any, Any]]:
         """Each row's `meta` for its current affine, but for the affine itself. They are not to be written to."""
-        metas = listed(each(meta_of, self.states), self.count)
+        metas = [state.get("_meta") or _NO_META for state in listed(self.states, self.count)]
         if not (self.moved and any(map(contains, metas, repeat("pixdim"))) and _monai_updates_pixdim()):
             return metas
         spacings = np.sqrt((affines[:, :3, :3] ** 2).sum(1))

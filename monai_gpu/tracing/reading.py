@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -71,10 +72,10 @@ def can_trace(item: Any) -> bool:
 def trace(items: Each) -> Volumes | Each:
     """`items` as volumes, or as they are if none is an array. Raises `Uneven` if they are not of one form."""
     kinds = set(map(type, items))
-    if not any(issubclass(kind, (torch.Tensor, np.ndarray, Stored)) for kind in kinds):
-        return items
     if len(kinds) == 1 and kinds < {MetaTensor, torch.Tensor} and (volumes := _trace_alike(items)):
         return volumes
+    if not any(issubclass(kind, (torch.Tensor, np.ndarray, Stored)) for kind in kinds):
+        return items
     if kinds != {Stored} and not all(traceable := list(map(can_trace, items))):
         if any(traceable):
             raise Uneven(traceable)
@@ -98,7 +99,7 @@ def _trace_alike(items: Each) -> Volumes | None:
             return None
         shapes = shared(Each([item.shape for item in items]))
     states = Each(map(vars, items)) if type(items[0]) is MetaTensor else None
-    if states and any(state.get("_pending_operations") for state in states):
+    if states and any(map(dict.get, states, repeat("_pending_operations"))):
         return None
     _check_shapes(shapes)
     volumes = Volumes(Tensors.of(items, shapes))

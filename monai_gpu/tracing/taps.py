@@ -132,10 +132,11 @@ def gaussian(size: int, sigma: float, approx: str = "erf", truncated: float = 4.
 
 def gaussians(size: Any, sigmas: np.ndarray, approx: str = "erf", truncated: float = 4.0) -> Each:
     """The axes of MONAI's `GaussianFilter` for each row's `size` and line of `sigmas`."""
-    lengths = itertools.chain.from_iterable(listed(size, len(sigmas)))
-    pairs = zip(lengths, sigmas.astype(np.float32).ravel().tolist(), strict=True)
-    axes = [Taps.sliding(length, _gaussian_kernel(sigma, approx, truncated)) for length, sigma in pairs]
-    return Each(zip(*[iter(axes)] * sigmas.shape[1], strict=True))
+    rows = Each()
+    for lengths, line in zip(listed(size, len(sigmas)), sigmas.astype(np.float32).tolist(), strict=True):
+        pairs = zip(lengths, line, strict=True)
+        rows.append(tuple([Taps.sliding(length, _gaussian_kernel(one, approx, truncated)) for length, one in pairs]))
+    return rows
 
 
 def _gaussian_kernel(sigma: float, approx: str, truncated: float) -> list[float]:

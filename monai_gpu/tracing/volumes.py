@@ -81,7 +81,7 @@ class Volumes:
 
     @property
     def shape(self) -> Any:
-        return each(self.channels.__add__, self.size)
+        return each(self.channels.__add__, self.size) if type(self.size) is Each else self.channels + self.size
 
     @property
     def ndim(self) -> int:
@@ -99,10 +99,13 @@ class Volumes:
         part = self._copy()
         part._whole, part._subset = self._whole or self, self._subset.within(subset) if self._subset else subset
         part.count, part.mask = len(subset), part._subset.mask
-        for name in ("size", "dtype", "device"):
-            if type(value := getattr(self, name)) is Each:
-                setattr(part, name, shared(take(value, subset.rows)))
+        part._take_forms(subset.rows)
         return part
+
+    def _take_forms(self, rows: np.ndarray) -> None:
+        if Each in (type(self.size), type(self.dtype), type(self.device)):
+            forms = self.size, self.dtype, self.device
+            self.size, self.dtype, self.device = (shared(take(one, rows)) for one in forms)
 
     def entry(self, op: Any) -> Entry:
         return Entry(op, self.mask, None if self._subset is None else self._subset.places, (self.step,))
@@ -123,13 +126,17 @@ class Volumes:
     def view(self, view: View, moves: bool = True, by: Product = np.matmul) -> None:
         """Add `view`, which usually `moves` the affine too. Views that follow each other become one."""
         self._resize(view.shape)
-        matrix, mask, steps, last = self._filled(view.matrix), self.mask, (self.step,), self.ops[-1]
+        self.view_rows(self._filled(view.matrix), self.mask, by if moves else None)
+
+    def view_rows(self, matrix: np.ndarray, mask: int, by: Product | None) -> None:
+        """Add a view that keeps the size. Its `matrix` is for the whole group, and the identity outside `mask`."""
+        steps, last = (self.step,), self.ops[-1]
         if type(last.op) is not View or last.places is not None or self.lazy:
             self.ops.append(Entry(View((self._whole or self).size, matrix), mask, None, steps))
         else:
             total = product(last.op.matrix, matrix)
             self.ops[-1] = Entry(View((self._whole or self).size, total), last.mask | mask, None, last.steps + steps)
-        if moves and self.metadata:
+        if by and self.metadata:
             self.metadata.move(matrix, mask, by)
 
     def resample(self, op: Warp | Filter) -> None:
@@ -152,7 +159,8 @@ class Volumes:
     def compute(self, *ops: Pointwise) -> None:
         """Add `ops`. As with torch and a Python float, floats keep their dtype and all else becomes float32."""
         before = self.dtype
-        self.ops += map(self.entry, ops)
+        for op in ops:
+            self.ops.append(self.entry(op))
         if before is not torch.float32:
             self._set("dtype", arithmetic_dtype(before))
             self.cast(before if before.is_floating_point else None)
@@ -198,7 +206,7 @@ class Volumes:
         self.cast_each(lambda own: supported_dtype(own, first(self.device)))
 
     def has_ops(self) -> bool:
-        return any(type(entry.op) not in (Tensors, RunEnd) for entry in self.ops)
+        return not {type(entry.op) for entry in self.ops} <= {Tensors, RunEnd}
 
     def resolved(self) -> list[Entry]:
         """The ops as they will run."""
@@ -239,7 +247,7 @@ class Volumes:
         """The volumes of a group that is made of some `rows`, which may repeat."""
         twin = self._copy()
         twin.count, twin.mask, twin.ops = len(rows), full_mask(len(rows)), take_entries(self.ops, self.count, rows)
-        twin.size, twin.dtype, twin.device = (shared(take(one, rows)) for one in (self.size, self.dtype, self.device))
+        twin._take_forms(rows)
         twin.arrays, twin.origins = take(self.arrays, rows), take(self.origins, rows)
         twin.metadata = self.metadata and self.metadata.for_rows(rows)
         return twin

@@ -54,7 +54,8 @@ def wrap_batch(tensor: torch.Tensor, parts: Sequence[Metadata], others: list[Any
         if "_spatial_ndim" in BLANK:
             ranks = [one.get("_spatial_ndim", 3) for part in parts for one in listed(part.states, 1)]
             state = {**state, "_spatial_ndim": min(*ranks, max(tensor.ndim - 1, 1))}
-    meta |= {name: collate_items(values, others) for name, values in notes.items()}
+    for name, values in notes.items():
+        meta[name] = collate_items(values, others)
     meta["affine"] = torch.from_numpy(affines[0] if len(affines) == 1 else np.concatenate(affines))
     return _wrap(tensor, parts[0].kind, state, meta, LazyList.of(partial(_collate_histories, histories)), is_batch=True)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,16 +35,20 @@ class Program(NamedTuple):
 
 def for_job(job: Job, rows: np.ndarray) -> bytes:
     """A recipe for each of the job's `rows` in the table."""
-    kernel, codes = table.kernel_of(job), frozenset([op.code for op, _ in job.stage.program])
-    program = Program(codes, any(op.region for op, _ in job.stage.program))
+    kernel, ops = table.kernel_of(job), job.stage.program
+    program = _program(*[(op.code, op.region is not None) for op, _ in ops])
     if kernel.sampler is not Sampler.COPY:
         return by_rows(kernel, program, bool(getattr(job.stage.sampler, "displacement", None))) * len(rows)
-    lines = list(map(tuple, rows.take(_LINE_WORDS, 1).tolist()))
-    choices = {
-        line: by_blocks(kernel, program) if crops.suits(*line) else by_rows(kernel, program, abs(line[0]) >= LANES)
-        for line in set(lines)
-    }
+    steps, widths, to_steps = rows.take(_LINE_WORDS, 1).T.tolist()
+    lines, choices = list(zip(map(abs, steps), widths, to_steps, strict=True)), {}
+    for line in set(lines):
+        choices[line] = by_blocks(kernel, program) if crops.suits(*line) else by_rows(kernel, program, line[0] >= LANES)
     return b"".join(map(choices.__getitem__, lines))
+
+
+@lru_cache(256)
+def _program(*steps: tuple[Code, bool]) -> Program:
+    return Program(frozenset(code for code, _ in steps), any(has_region for _, has_region in steps))
 
 
 def for_transposing(job: Job, rows: np.ndarray, transposed: list[bool]) -> tuple[bytes, int]:

@@ -6,6 +6,7 @@ target's. Its usual walker then fills a tile in the cache, which is transposed o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,7 @@ from monai_gpu.backends.numba_backend.vectors import I32, I64, LANES
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Filter, Warp
 from monai_gpu.core.rows import first
-from monai_gpu.core.tensors import LARGE_VOXELS, count_voxels
+from monai_gpu.core.tensors import LARGE_VOXELS
 from monai_gpu.core.views import View
 
 _DEPTH = 64
@@ -36,7 +37,7 @@ _JOB_WORDS, _TILE_WORDS = table.JOB_WORDS, tiles.TILE_WORDS
 def swap_axes(job: Job, rows: np.ndarray) -> list[bool] | None:
     """Put the axes of a job's `rows` in the order that suits their memory. Says which rows must be transposed."""
     stage = job.stage
-    voxels = max(count_voxels(1, stage.channels, first(size)) for size in (stage.size, stage.window.shape))
+    voxels = max(math.prod(first(job.target.size)), math.prod(first(stage.window.shape))) * stage.channels[0]
     if voxels < LARGE_VOXELS or type(stage.sampler) is Warp:
         return None
     if any(op.stream or op.field or op.region for op, _ in stage.program):

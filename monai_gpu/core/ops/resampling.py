@@ -57,7 +57,7 @@ class Warp(NamedTuple):
         return Warp(shape, matrix, self.linear, self.padding, take(self.displacement, rows))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Taps:
     """One axis of a `Filter`: output `i` is `sum(weights[k, i] * input[first[i] + k] for k < count[i]) / divisor[i]`.
 
@@ -96,7 +96,7 @@ class Taps:
         weights = packed[3:].view(np.float32)
         weights.T[:] = kernel
         taps = Taps(first, count, weights, slides=True)
-        vars(taps)["packed"] = packed
+        taps.packed = packed
         return taps
 
     def pick(self, rows: np.ndarray) -> Taps:

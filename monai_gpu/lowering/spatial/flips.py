@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import monai.transforms as mt
@@ -10,11 +10,11 @@ import numpy as np
 from monai.transforms.utils import create_rotate, create_translate
 from monai.utils import ensure_tuple
 
-from monai_gpu.core.rows import Each, Shape, each, shared, take
+from monai_gpu.core.rows import Each, Shape, Subset, each, listed, shared, take
 from monai_gpu.core.views import View
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks
-from monai_gpu.tracing.history import Record, nest, push, push_skipped, record, temporary
+from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.products import torch_product
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
@@ -62,13 +62,20 @@ def fixed_flip(t: Any, call: Call) -> None:
 
 @lowers(mt.RandFlip, mt.RandFlipd, needs="_do_transform")
 def rand_flip(t: Any, call: Call) -> None:
-    images, fired = _with_axes(call, t.flipper.spatial_axis), draws.gate(t, call.count)
+    given = t.flipper.spatial_axis
+    images, fired = _with_axes(call, given), draws.gate(t, call.count)
     header, inner = call.header(t), call.header(t.flipper)
+    write = header and partial(_flip_record, header, inner, given.copy() if type(given) is list else given)
     for image, axes in images:
-        push_skipped(image, fired, header)
-        if fired:
-            part = image.only(fired)
-            push(part, nest(header, part, flip_image(part, axes, inner, t.flipper.spatial_axis)))
+        push(image, write and Later(write, fired.flags, image.size))
+        if fired.mask:
+            flips = View.stack(each(View.flip, take(image.size, fired.rows), axes))
+            image.view_rows(fired.filled(flips.matrix), fired.mask, torch_product)
+
+
+def _flip_record(header: Record, inner: Record | None, given: Any, fired: bool, size: Shape) -> Record | None:
+    done = record(inner if fired else None, size, {"axes": given.copy() if type(given) is list else given})
+    return record({**header, "do_transforms": bool(fired)}, size, done or {})
 
 
 @lowers(mt.RandAxisFlip, needs="_do_transform _axis")
@@ -114,11 +121,21 @@ def _turn_by_sines(size: Shape, k: int, plane: Shape) -> np.ndarray:
     return np.asarray(create_translate(rank, [(side - 1) / 2 for side in size]) @ move)
 
 
+def _turns(size: Any, k: Any, plane: Shape) -> tuple[View, np.ndarray]:
+    """The view and the affine's move."""
+    return View.stack(each(View.rot90, size, k, plane)), np.array(each(_turn_by_sines, size, k, plane))
+
+
+@array_cache(256)
+def _shared_turns(size: Shape, ks: tuple[int, ...], plane: Shape) -> tuple[View, np.ndarray]:
+    return _turns(size, shared(Each(ks)), plane)
+
+
 def turn_image(image: Volumes, plane: Shape, k: Any, header: Record | None) -> Record | None:
     size = image.size
-    image.view(View.stack(each(View.rot90, size, k, plane)), moves=False)
-    if image.metadata:
-        image.move(np.array(each(_turn_by_sines, size, k, plane)))
+    view, move = _turns(size, k, plane) if type(size) is Each else _shared_turns(size, tuple(listed(k, 1)), plane)
+    image.view(view, moves=False)
+    image.move(move)
     return header and record(header, size, {"axes": list(plane), "k": k})
 
 
@@ -134,14 +151,14 @@ def rotate90(t: Any, call: Call) -> None:
 def rand_rotate90(t: Any, call: Call) -> None:
     images = _with_plane(call, t.spatial_axes)
 
-    def draw() -> int:
+    flags, turns, generator = [], Each(), t.R
+    for _ in range(call.count):  # the dictionary form draws its gate last
         if call.keys is not None or draws.open_gate(t):
-            t._rand_k = t.R.randint(t.max_k) + 1
-        if call.keys is not None:  # the dictionary form draws its gate last
-            draws.open_gate(t)
-        return int(t._rand_k % 4)
-
-    fired, turns = draws.fire_each(t, t, call.count, draw)
+            t._rand_k = generator.randint(t.max_k) + 1
+        flags.append(t._do_transform if call.keys is None else draws.open_gate(t))
+        if flags[-1]:
+            turns.append(int(t._rand_k % 4))
+    fired = Subset.of(np.array(flags, bool))
     header = call.header(t)
     for image, plane in images:
         push_skipped(image, fired, header)

@@ -14,34 +14,35 @@ from monai.transforms.utils import create_shear
 from monai_gpu.core.rows import Shape, as_array, distinct, each, identity
 from monai_gpu.core.views import translation
 from monai_gpu.tracing.products import torch_product
+from monai_gpu.utils.caching import array_cache
 
 
 def _turn_parts(rank: int, planes: Sequence[tuple[int, int]]) -> np.ndarray:
-    """For a turn in each plane: what stays, what goes with its cosine, and what goes with its sine."""
-    parts = np.zeros((3, len(planes), rank + 1, rank + 1))
+    """For a turn in each plane, flat: what goes with its cosine, what goes with its sine, and what stays."""
+    parts = np.zeros((len(planes), 3, rank + 1, rank + 1), np.float32)
     for place, (a, b) in enumerate(planes):
-        parts[1, place, [a, b], [a, b]] = 1
-        parts[2, place, [b, a], [a, b]] = 1, -1
-    parts[0] = identity(rank) - parts[1]
-    return parts
+        parts[place, 0, [a, b], [a, b]] = 1
+        parts[place, 1, [b, a], [a, b]] = 1, -1
+    parts[:, 2] = identity(rank) - parts[:, 0]
+    return parts.reshape(len(planes), 3, -1)
 
 
-_TURNS = {2: tuple(_turn_parts(2, [(0, 1)])), 3: tuple(_turn_parts(3, [(1, 2), (2, 0), (0, 1)]))}
+_TURNS = {2: _turn_parts(2, [(0, 1)]), 3: _turn_parts(3, [(1, 2), (2, 0), (0, 1)])}
 _COMPOSES_SHEARS = create_shear(2, (1, 1))[1, 1] == 2  # MONAI 1.5 puts them side by side in one matrix
+
+
+def _turns(rank: int, cosines: np.ndarray, sines: np.ndarray) -> list[np.ndarray]:
+    """The matrices of the turn in each plane, from a line of `cosines` and of `sines` for each."""
+    factors = np.empty((*cosines.shape, 3), cosines.dtype)
+    factors[..., 0], factors[..., 1], factors[..., 2] = cosines, sines, 1
+    return list((factors @ _TURNS[rank][: len(factors)]).reshape(*cosines.shape, rank + 1, rank + 1))
 
 
 def rotation(rank: int, angles: np.ndarray) -> np.ndarray:
     """MONAI's rotation for each row of `angles`: by the first in 2D, and about each axis in turn in 3D."""
-    stays, cosine, sine = _TURNS[rank]
-    used = min(len(stays), angles.shape[1])
-    if not used:
+    if not len(used := angles.T[: len(_TURNS[rank])]):
         return identity(rank)[None].repeat(len(angles), 0)
-    angles = angles[:, :used, None, None]
-    turns = np.cos(angles) * cosine[:used] + np.sin(angles) * sine[:used] + stays[:used]
-    matrix: np.ndarray = turns[:, 0]
-    for axis in range(1, used):
-        matrix = matrix @ turns[:, axis]
-    return matrix
+    return reduce(np.matmul, _turns(rank, np.cos(used), np.sin(used)))
 
 
 def affine(rank: int, angles: np.ndarray, shears: np.ndarray, shifts: np.ndarray, scales: np.ndarray) -> np.ndarray:
@@ -50,12 +51,10 @@ def affine(rank: int, angles: np.ndarray, shears: np.ndarray, shifts: np.ndarray
     They are rounded at each step as MONAI's are. Their errors stay in the affine when the step is undone, and settle
     the ties of a resampling that is undone next.
     """
-    stays, cosine, sine = _TURNS[rank]
-    eye, factors = identity(rank).astype(np.float32)[None].repeat(len(angles), 0), []
-    if used := min(len(stays), angles.shape[1]):
-        given = torch.from_numpy(angles.T[:used, :, None, None].astype(np.float32))
-        turns = given.cos().numpy() * cosine[:used, None] + given.sin().numpy() * sine[:used, None] + stays[:used, None]
-        factors += list(turns.astype(np.float32))
+    eye, factors = _identities(len(angles), rank), []
+    if angles.shape[1]:
+        given = torch.from_numpy(angles.T[: len(_TURNS[rank])].astype(np.float32))
+        factors = _turns(rank, given.cos().numpy(), given.sin().numpy())
     if shears.shape[1]:
         shear = eye
         for (a, b), amounts in zip(itertools.permutations(range(rank), 2), shears.T, strict=False):
@@ -66,10 +65,15 @@ def affine(rank: int, angles: np.ndarray, shears: np.ndarray, shifts: np.ndarray
     if used := min(shifts.shape[1], rank):
         factors.append(eye.copy())
         factors[-1][:, :used, -1] = shifts[:, :used]
-    matrix = reduce(torch_product, factors or [eye])
+    matrix = reduce(torch_product, factors or [eye.copy()])
     if used := min(scales.shape[1], rank):
         matrix[..., :used] *= scales[:, None, :used].astype(np.float32)
     return matrix
+
+
+@array_cache(64)
+def _identities(count: int, rank: int) -> np.ndarray:
+    return identity(rank).astype(np.float32)[None].repeat(count, 0)
 
 
 def about_centres(matrix: np.ndarray, size: Any, shape: Any) -> np.ndarray:
