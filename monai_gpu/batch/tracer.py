@@ -103,8 +103,10 @@ class Tracer:
                 groups = self._nested(step, groups, depth)
                 continue
             reach, done = depth if step.takes_lists else deepest, []
-            if groups and max([len(group.paths[0]) for group in groups]) > reach:
-                groups = pack(groups, reach, self.context, f"{name_step(step.transform)} takes a whole list")
+            for group in groups:
+                if len(group.paths[0]) > reach:
+                    groups = pack(groups, reach, self.context, f"{name_step(step.transform)} takes a whole list")
+                    break
             for group in groups:
                 if type(group.data) is not Each and not self.in_turn:
                     done += self._step(step, group, chain.unpack_items)

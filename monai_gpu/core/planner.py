@@ -115,8 +115,9 @@ class _Planner:
             self._move(mask, state, state._replace(dtype=entry.op.dtype))
 
     def _compute(self, entry: Entry, state: _State, mask: int) -> None:
-        state = self._close(state, mask) if state.rounds_beyond_arithmetic() else state
-        self._move(mask, state, state.computing())
+        if state.dtype is not torch.float32 or state.arithmetic is None:  # else it computes already
+            state = self._close(state, mask) if state.rounds_beyond_arithmetic() else state
+            self._move(mask, state, state.computing())
 
     def _resample(self, entry: Entry, state: _State, mask: int) -> None:
         op = entry.op
@@ -229,7 +230,7 @@ class _Planner:
                     stage.window = stage.window.then(view)
                 else:
                     after = view if after is None else after.then(view)
-                program = [Instruction(one.viewed(view), own) for one, own in program]
+                program = program and [Instruction(one.viewed(view), own) for one, own in program]
         stage.entries, stage.program = entries, program
         if after is not None:
             _follow_sampler(stage, after)

@@ -18,6 +18,8 @@ from monai_gpu.utils.caching import array_cache
 Shape = tuple[int, ...]
 _FEW_ROWS = 32  # among so few, the same subsets come again and again
 FAILED_ROW = "_monai_gpu_row"  # the attribute under which an error notes the row that raised it
+_DIGITS = b"0" + b"1" * 255  # for `bytes.translate`
+_FLAGS = bytes.maketrans(b"01", b"\0\1")
 _numbers = itertools.count()
 
 
@@ -106,14 +108,13 @@ def full_mask(count: int) -> int:
 
 
 def mask_of(flags: np.ndarray) -> int:
-    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+    return int(b"0" + flags.astype(bool, copy=False).tobytes()[::-1].translate(_DIGITS), 2)
 
 
-@array_cache(256)
+@lru_cache(256)
 def flags_of(mask: int, count: int) -> np.ndarray:
-    """Whether each row is in `mask`. Do not write to them."""
-    bits = np.frombuffer(mask.to_bytes((count + 7) // 8, "little"), np.uint8)
-    return np.unpackbits(bits, count=count, bitorder="little").view(bool)
+    """Whether each row is in `mask`. They cannot be written to."""
+    return np.frombuffer(f"{mask:0{count}b}".encode()[::-1].translate(_FLAGS), bool, count)
 
 
 def rows_of(mask: int) -> np.ndarray:

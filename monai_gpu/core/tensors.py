@@ -135,8 +135,8 @@ class Tensors:
 
     def for_rows(self, rows: np.ndarray | int) -> Tensors:
         rows = np.array([rows]) if isinstance(rows, int) else rows
-        kind = self.dtype, self.device, self.ordinary, self.converts
-        return Tensors(take(self.bases, rows), self.layout.take(rows, 0), self.channels, shared(take(self.size, rows)), *kind)
+        size, kind = shared(take(self.size, rows)), (self.dtype, self.device, self.ordinary, self.converts)
+        return Tensors(take(self.bases, rows), self.layout.take(rows, 0), self.channels, size, *kind)
 
     def cropped(self, starts: np.ndarray, sizes: np.ndarray) -> Tensors:
         """A box of each row, along all axes but the first."""

@@ -115,6 +115,17 @@ def open_gate(t: Any) -> bool:
     return bool(t._do_transform)
 
 
+def integer(generator: np.random.RandomState, stop: Any) -> int:
+    """`generator.randint(stop)`, several times as fast. NumPy has frozen how that masks and rejects 32-bit words."""
+    bits = getattr(generator, "_bit_generator", None) if type(generator) is np.random.RandomState else None
+    if type(bits) is not np.random.MT19937 or type(stop) is not int or not 1 < stop < 1 << 63:
+        return int(generator.randint(stop, dtype=np.int64))
+    word, mask, number = bits.random_raw, (1 << (stop - 1).bit_length()) - 1, stop
+    while number >= stop:
+        number = (word() << 32 | word() if mask >> 32 else word()) & mask
+    return number
+
+
 def keep_last(t: Any, names: str, numbers: np.ndarray) -> None:
     """Set an attribute of `t` to each of the last row's `numbers`."""
     if len(numbers):
@@ -123,10 +134,17 @@ def keep_last(t: Any, names: str, numbers: np.ndarray) -> None:
 
 def seed(generator: np.random.RandomState) -> int:
     """The 62 bits that one row's dense random field is made from."""
-    return int(generator.randint(1 << 62, dtype=np.int64))
+    return integer(generator, 1 << 62)
 
 
 def stream(seeds: Sequence[int] | int, shape: Shape | Each) -> Stream:
     """Random numbers for arrays of `shape`, from the `seed` of each row or of the only one."""
-    key, start = divmod(seeds if isinstance(seeds, int) else np.array(seeds, np.int64), 1 << 30)
-    return Stream(key, start << 32, as_array(each(contiguous_strides, shape)))
+    strides = as_array(each(contiguous_strides, shape))
+    if isinstance(seeds, int):
+        return Stream(*_key_and_counter(seeds), strides)
+    words = np.array(list(map(_key_and_counter, seeds)), np.int64)
+    return Stream(words[:, 0], words[:, 1], strides)
+
+
+def _key_and_counter(seed: int) -> tuple[int, int]:
+    return seed >> 30, seed % (1 << 30) << 32

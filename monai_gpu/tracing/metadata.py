@@ -35,6 +35,7 @@ State = dict[str, Any]
 
 BLANK = vars(MetaTensor(torch.empty(1, 1, 1, 1, device="cpu")))
 _IDENTITY = BLANK["_meta"]["affine"]
+_FEW_AFFINES = 4  # NumPy stacks so many sooner than torch
 _NO_META = {"space": SpaceKeys.RAS}
 
 
@@ -99,7 +100,10 @@ class Metadata:
         if set(map(type, affines)) != {torch.Tensor}:
             affines = [torch.as_tensor(affine) for affine in affines]
         with plain_torch():
-            stacked = torch.stack(affines).numpy(force=True).astype(np.float64, copy=False)
+            if len(affines) > _FEW_AFFINES:
+                stacked = torch.stack(affines).numpy(force=True).astype(np.float64, copy=False)
+            else:
+                stacked = np.array([affine.numpy(force=True) for affine in affines], np.float64)
         return Metadata(len(states), kind, states, stacked, min([state.get("_spatial_ndim", 3) for state in states]))
 
     @staticmethod

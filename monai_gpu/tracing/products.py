@@ -20,6 +20,11 @@ def torch_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return _product_for(left.dtype, left.shape[1])(left, right.astype(left.dtype, copy=False))
 
 
+def flip_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`torch_product` with flips of one axis. Only one term of each sum rounds, so a quicker product may serve."""
+    return _product_for(left.dtype, left.shape[1], True)(left, right.astype(left.dtype, copy=False))
+
+
 def _unfused(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     # With the rows last, NumPy's inner loops are long.
     terms = left.T.copy()[:, None] * right.reshape(-1, *right.shape[-2:]).transpose(1, 2, 0).copy()[:, :, None]
@@ -34,8 +39,13 @@ def _row_by_row(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _product_for(dtype: np.dtype, size: int) -> Product:
+def _product_for(dtype: np.dtype, size: int, flips: bool = False) -> Product:
     """The quickest that rounds as torch does on this CPU."""
     left, right = np.sin(np.arange(16 * size**2)).astype(dtype).reshape(2, -1, size, size)
+    if flips:
+        left = np.concatenate([left, right] * (size - 1))
+        right = np.eye(size, dtype=dtype)[None].repeat(len(left), 0)
+        for row, flip in enumerate(right):
+            flip[row // 16, [row // 16, -1]] = -1, 2 * row + 3
     wanted = _row_by_row(left, right)
     return next((one for one in (np.matmul, _unfused) if np.array_equal(one(left, right), wanted)), _row_by_row)

@@ -147,7 +147,7 @@ def _check_shapes(shapes: Any) -> None:
 def _metadata(states: Each, kind: Any) -> Metadata:
     try:
         return Metadata.of(states, kind)
-    except RuntimeError:  # their affines cannot be stacked
+    except (RuntimeError, ValueError):  # their affines cannot be stacked
         forms = [(np.shape(affine), getattr(affine, "device", None)) for affine in map(affine_of, states)]
         if len(set(forms)) == 1:
             raise

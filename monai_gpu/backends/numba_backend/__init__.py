@@ -28,6 +28,7 @@ __all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run
 always_packs = False
 
 _VOXELS_PER_THREAD = 1 << 16  # waking a thread costs about as much as this many voxels
+_BRIEF_VOXELS = 1 << 12  # these take no longer than `run_together` needs to time them
 _NO_VOXELS = np.array([0, 0, 0, math.inf, -math.inf])
 
 
@@ -74,7 +75,10 @@ def _launch(words: np.ndarray, packed: bytes, voxels: int, scratch_bytes: int, m
     count = len(packed) // (8 * tiles.RECIPE_WORDS)
     head = tiles.DEAL.pack(0, 0, _address(words), count, 0 if scratch is None else _address(scratch), scratch_bytes)
     schedule = bytearray(head + packed)
-    run_together(tiles.scheduler(), _address(schedule), threads, (memory, words, scratch, schedule))
+    if voxels < _BRIEF_VOXELS:
+        tiles.scheduler().ctypes(_address(schedule))
+    else:
+        run_together(tiles.scheduler(), _address(schedule), threads, (memory, words, scratch, schedule))
 
 
 def _address(memory: Any) -> int:

@@ -13,12 +13,15 @@ from monai.utils import ensure_tuple_rep
 
 from monai_gpu.core.rows import Each, Shape, as_shapes, distinct, each, first, join_values, listed, shared, take
 from monai_gpu.core.views import View
+from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, Record, nest, push, record
 from monai_gpu.tracing.patches import fan_out
 from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
+
+_FEW_BOXES = 8  # so many are drawn sooner one by one than by NumPy's loop
 
 
 def crop(image: Volumes, box: View, header: Record | None) -> Record | None:
@@ -95,7 +98,7 @@ def center_scale_crop(t: Any, call: Call) -> None:
 
 def random_starts(generator: np.random.RandomState, shape: Shape, size: Shape) -> list[int]:
     """Where MONAI's `get_random_patch` puts a box of `shape` in `size`."""
-    return [generator.randint(0, room + 1) if room else 0 for room in map(operator.sub, size, shape)]
+    return [draws.integer(generator, room + 1) if room else 0 for room in map(operator.sub, size, shape)]
 
 
 def _fitting(roi: Any, size: Shape) -> Shape:
@@ -106,8 +109,12 @@ def _draw_boxes(cropper: mt.RandSpatialCrop, size: Any, count: int) -> Callable[
     """Draw for `count` rows of `size`. The result gives the boxes in any images that are no smaller."""
     if type(cropper) is mt.RandSpatialCrop and cropper.random_center and not cropper.random_size:  # the usual case
         shape = shared(each(_fitting, cropper.roi_size, size))
-        rooms = np.subtract(size, shape)
-        box = View.crop(cropper.R.randint(0, rooms + 1, (count, rooms.shape[-1])), shape)
+        if count > _FEW_BOXES:
+            rooms = np.subtract(size, shape)
+            starts = cropper.R.randint(0, rooms + 1, (count, rooms.shape[-1]))
+        else:
+            starts = each(random_starts, cropper.R, shape, Each(listed(size, count)))
+        box = View.crop(starts, shape)
         return lambda _: box
 
     def draw(size: Shape) -> Any:

@@ -20,7 +20,7 @@ from monai_gpu.core.rows import Each, Shape, each, listed, shared, take
 from monai_gpu.core.searches import Search
 from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
-from monai_gpu.tracing import locations
+from monai_gpu.tracing import draws, locations
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.device_locations import DeviceMasks, device_of
@@ -241,10 +241,14 @@ def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, found: Sequence[A
     centres, voxels = [], math.prod(size)
     for _ in range(c.num_samples):
         indices = fg if c.R.random_sample() < c.pos_ratio else bg
-        index = int(indices[c.R.randint(len(indices))])
+        index = int(indices[draws.integer(c.R, len(indices))])
         if not 0 <= index < voxels:
             raise ValueError(f"The precomputed index {index} lies outside an image of size {size}. Compute it anew.")
-        centres.append(tuple([min(max(index // stride % whole, low), high) for stride, whole, low, high in axes]))
+        centre = []
+        for stride, whole, low, high in axes:
+            place = index // stride % whole
+            centre.append(low if place < low else min(place, high))
+        centres.append(tuple(centre))
     return tuple(centres)
 
 

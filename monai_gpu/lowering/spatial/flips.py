@@ -15,7 +15,7 @@ from monai_gpu.core.views import View
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
-from monai_gpu.tracing.products import torch_product
+from monai_gpu.tracing.products import flip_product, torch_product
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache
@@ -69,8 +69,8 @@ def rand_flip(t: Any, call: Call) -> None:
     for image, axes in images:
         push(image, write and Later(write, fired.flags, image.size))
         if fired.mask:
-            flips = View.stack(each(View.flip, take(image.size, fired.rows), axes))
-            image.view_rows(fired.filled(flips.matrix), fired.mask, torch_product)
+            flips = fired.filled(View.stack(each(View.flip, take(image.size, fired.rows), axes)).matrix)
+            image.view_rows(flips, fired.mask, flip_product if len(axes) == 1 else torch_product)
 
 
 def _flip_record(header: Record, inner: Record | None, given: Any, fired: bool, size: Shape) -> Record | None:
@@ -154,7 +154,7 @@ def rand_rotate90(t: Any, call: Call) -> None:
     flags, turns, generator = [], Each(), t.R
     for _ in range(call.count):  # the dictionary form draws its gate last
         if call.keys is not None or draws.open_gate(t):
-            t._rand_k = generator.randint(t.max_k) + 1
+            t._rand_k = draws.integer(generator, t.max_k) + 1
         flags.append(t._do_transform if call.keys is None else draws.open_gate(t))
         if flags[-1]:
             turns.append(int(t._rand_k % 4))

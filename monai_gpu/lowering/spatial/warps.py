@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
@@ -162,13 +163,13 @@ def _parameters(grid: mt.RandAffineGrid) -> _Parameters:
     return _Parameters(draws.ranges(*pairs), stops)
 
 
-def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: np.ndarray, fired: Subset, rank: int) -> Any:
+def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: list[int], fired: Subset, rank: int) -> Any:
     """Use up so many `calls` of `grid.randomize()` for each row. MONAI builds a matrix from the second."""
-    (lows, lengths), (a, b, c, _), ends = parameters.bounds, parameters.stops, calls.cumsum()
-    numbers = grid.R.random_sample((ends.item(-1), len(lows)))
+    (lows, lengths), (a, b, c, _), seconds = parameters.bounds, parameters.stops, list(accumulate(calls, initial=1))
+    numbers = grid.R.random_sample((seconds[-1] - 1, len(lows)))
     if not fired:
         return None
-    drawn = numbers[(ends - calls + 1)[fired.rows]] * lengths + lows
+    drawn = numbers.take([seconds[row] for row in fired.rows.tolist()], 0) * lengths + lows
     drawn[:, c:] += 1
     last = drawn[-1].tolist()
     grid.rotate_params, grid.shear_params = last[:a], last[a:b]
@@ -212,9 +213,9 @@ def _settle_ties(image: Volumes, centred: np.ndarray, shape: Any, padding: Paddi
     Where such an axis changes its length by an odd number, every point on it is a tie. With no other motion, this is
     all the resampling that there is.
     """
-    still = (centred == identity(image.rank)).all(-1)[..., :-1]
-    if not still.any():
+    if 1 not in centred[..., :-1, :-1].ravel().tolist():
         return
+    still = (centred == identity(image.rank)).all(-1)[..., :-1]
     gaps = np.broadcast_to(np.subtract(image.size, shape), (image.count, image.rank))
     tied = still.all(-1, keepdims=True) | (still & (gaps % 2 == 1))
     if rows := Subset.of(tied.any(1) & gaps.any(1)):
@@ -241,7 +242,7 @@ def rand_affine(t: Any, call: Call) -> None:
     sampling, parameters = _affine_modes(t, image, None, None), _parameters(t.rand_affine_grid)
     shape = shared(each(fit, t.spatial_size, image.size))
     fired, resized = draws.gate(t, call.count), _resized(shape, image.size, call.count)
-    drawn = _draw_affines(t.rand_affine_grid, parameters, 2 * fired.flags, fired, image.rank)
+    drawn = _draw_affines(t.rand_affine_grid, parameters, (2 * fired.flags).tolist(), fired, image.rank)
     skipped = header and {**header, "do_transforms": False}
     for part in only([image], Subset.of(~fired.flags & ~resized)):
         push(part, affine_record(skipped, part.size, None, sampling, False))
@@ -270,7 +271,8 @@ def rand_affine_d(t: Any, call: Call) -> None:
         t._do_transform = bool(done.flags[-1])
     inner.R.random_sample(call.count)  # a gate that always opens
     # MONAI draws that gate and the parameters once more for each key, and ignores them.
-    drawn = _draw_affines(grid, parameters, 1 + fired.flags + len(images) * done.flags, fired, rank)
+    flags = zip(fired.flags.tolist(), done.flags.tolist(), strict=True)
+    drawn = _draw_affines(grid, parameters, [1 + fires + len(images) * does for fires, does in flags], fired, rank)
     inner.R.random_sample(len(images) * len(done))
     cases = [(fired, drawn)] if done is fired else [(fired, drawn), (Subset.of(done.flags & ~fired.flags), None)]
     header, inner_header = call.header(t), call.header(inner)
