@@ -31,7 +31,7 @@ from monai_gpu.data.epoch import Epoch, ResumedEpoch
 from monai_gpu.data.explain import explain_loader
 from monai_gpu.data.foreground import Foreground, Kit
 from monai_gpu.data.loader import Lifetime, Loader, with_options
-from monai_gpu.data.placement import Placer, Trials, is_slight
+from monai_gpu.data.placement import Placer, is_slight
 from monai_gpu.data.resident.cache import CacheEpoch, DeviceCache
 from monai_gpu.data.resident.packing import PackingReader
 from monai_gpu.data.resuming.checkpoints import Checkpoints, Run, Start
@@ -59,7 +59,7 @@ class _Lifetime(Lifetime):
 
     def __init__(self) -> None:
         super().__init__()
-        self.checkpoints, self.trials = Checkpoints(), Trials()
+        self.checkpoints = Checkpoints()
         self.plan: tuple[Plan, list[Any]] | None = None
         self.seeded: list[Any] = []
 
@@ -261,7 +261,6 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
             return None
         is_asked_for = self._options() != type(self._options())(track_meta=self.track_meta) or is_version_1
         return Placer(
-            self._lifetime.trials,
             keeps_items=bool(self._budget()),
             skips_workers=self._may_skip_workers(),
             lazy=self.lazy,

@@ -2,40 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import warnings
-import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import monai.data as md
 import monai.transforms as mt
 import numpy as np
 import torch
 from monai.apps.detection.transforms import dictionary as dt
-from monai.utils import ensure_tuple
 
-from monai_gpu.batch.chain import Chain
-from monai_gpu.batch.engine import Engine, Options
-from monai_gpu.batch.inputs import Samples
 from monai_gpu.batch.order import holds_foreign_code
-from monai_gpu.batch.steps import Mixing, bind, is_plain
+from monai_gpu.batch.steps import Mixing, is_mixing, is_plain
 from monai_gpu.data.datasets.cuts import DatasetChain
 from monai_gpu.data.datasets.cutting import Bound, Use
 from monai_gpu.data.datasets.known import draws, leaves_of
 from monai_gpu.data.datasets.members import head_of, holds_in_memory
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.lowering.utility.lambdas import variables_of
-from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, is_transform, kind_of
+from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, kind_of, refusal
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
-from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
-from monai_gpu.utils.generators import generators_kept, is_generator
 from monai_gpu.utils.nested import leaves
-from monai_gpu.utils.objects import CACHES
 
 _READING = (mt.LoadImage, mt.LoadImaged, mt.EnsureChannelFirst, mt.EnsureChannelFirstd)
 CROPS = (
@@ -49,46 +37,10 @@ CROPS = (
     dt.RandCropBoxByPosNegLabeld,
 )
 _RESIZES = (mt.Resize, mt.Resized, mt.Spacing, mt.Spacingd, mt.SpatialResample, mt.ResampleToMatchd)
-_FITTED = (mt.SqueezeDim, mt.SqueezeDimd, mt.MaskIntensity, mt.MaskIntensityd, mt.ResampleToMatchd)
 _TAKE_ANY_CLASS = (mt.Lambda, mt.Lambdad, mt.RandLambda)  # RandLambdad hands its function a MetaTensor
 _GIVE_TENSORS = (*_READING, mt.LazyTransform, mt.EnsureType, mt.EnsureTyped, mt.ToTensor, mt.ToTensord)
-_POINTS = tuple(
-    getattr(mt, name + form)
-    for name in ("ApplyTransformToPoints", "ConvertBoxToPoints", "ConvertPointsToBoxes")
-    for form in ("", "d")
-)
-_TRIED_SIZE = 16
 _WORTH_A_BATCH = 16  # steps on small images, in a whole batch, that take MONAI as long as a batch takes us at least
 _SMALL = 1 << 15  # voxels for which a step costs MONAI about as much as its Python does
-
-
-class Trials:
-    """Remembers why steps would fall back. Many chains of equal steps cost a trial for each kind."""
-
-    def __init__(self) -> None:
-        self._by_settings: dict[Any, str | None] = {}
-        self._by_step: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
-
-    def __call__(self, step: Any) -> str | None:
-        if not is_transform(step) or not isinstance(step, Hashable):
-            return why_it_falls_back(step)
-        if step not in self._by_step:
-            if (key := _settings_of(step)) not in self._by_settings:
-                self._by_settings[key] = why_it_falls_back(step)
-            self._by_step[step] = self._by_settings[key]
-        return self._by_step[step]
-
-
-def _settings_of(value: Any, depth: int = 6) -> Any:
-    """What is equal only for steps that have equal settings."""
-    if depth and is_transform(value):
-        attributes = vars(value).items()
-        return type(value), *((name, _settings_of(one, depth - 1)) for name, one in attributes if name not in CACHES)
-    if depth and type(value) in (list, tuple):
-        return type(value), *(_settings_of(one, depth - 1) for one in value)
-    if isinstance(value, str | int | float | type | torch.dtype | None):
-        return type(value), value
-    return None if is_generator(value) else object()
 
 
 @dataclass
@@ -105,7 +57,6 @@ class Placer:
         moves_any_step: whether steps that use a global generator may come after the boundary.
     """
 
-    trials: Trials
     keeps_items: bool
     skips_workers: bool
     lazy: bool
@@ -153,7 +104,7 @@ class Placer:
             for leaf in leaves_of(step):
                 if isinstance(leaf, _READING):
                     yield end, "the steps before it read the files"
-                elif not isinstance(leaf, Mixing) and (why := self.trials(leaf)):
+                elif not isinstance(leaf, Mixing) and (why := why_it_falls_back(leaf, chain.known[end - 1])):
                     yield end, f"{name_step(leaf)} cannot be fused: {why}"
                 elif kind_of(leaf) in _TAKE_ANY_CLASS and not self._gets_tensors(leaf, _opened(chain.steps[:end])):
                     yield end, f"{name_step(leaf)} may get NumPy arrays, on which it may have to run on the host"
@@ -166,7 +117,7 @@ class Placer:
         keys = set(getattr(leaf, "keys", [None]))
         for step in reversed(steps[: places[-1] + 1]):
             leaves = [one for one in leaves_of(step) if one is not leaf and not isinstance(one, _READING)]
-            if any(_gives_arrays(one) or self.trials(one) for one in leaves):
+            if any(_gives_arrays(one) or why_it_falls_back(one) for one in leaves):
                 return False
             if isinstance(step, _GIVE_TENSORS) and not isinstance(step, mt.Compose):
                 keys -= set(getattr(step, "keys", [None]))
@@ -233,63 +184,15 @@ def _after_shrinking(steps: Sequence[Any], start: int, end: int) -> tuple[int, s
     return found + 1, f"the workers then send only what {name_step(steps[found])} leaves"
 
 
-class _FallsBack(BaseException):
-    """Leaves a trial before the stock step runs."""
+def why_it_falls_back(step: Any, is_known: bool = False) -> str | None:
+    """Why a step that is no container would not be fused after the boundary, as far as it shows without samples.
 
-
-@without_default_device()
-def why_it_falls_back(step: Any) -> str | None:
-    """Some steps fall back for their arguments, such as spline modes. A trial on tiny images tells."""
-    bound = bind(step)
-    if bound.mixes:
+    One that `is_known` holds none of the user's code, which saves the search for that.
+    """
+    if is_mixing(step):
         return "MONAI runs it on each sample"
-    if isinstance(bound.lowering, str):
-        return bound.lowering
-    if has_users_lowering(step):
-        return None
+    if (reason := refusal(step)) or is_known or has_users_lowering(step):
+        return reason
     if variables := variables_of(step):
         return f"its function reads `{variables[0]}`, which each worker may have its own value of"
-    if holds_foreign_code(step):
-        return "it calls your own code"
-    if isinstance(step, (*CROPS, *_FITTED, *_POINTS)):  # a tiny image would not suit them
-        return None
-    reasons = []
-    for dtype, channels, rank in itertools.product((torch.float32, torch.int32), (1, 3, 2, 4), (3, 2)):
-        try:
-            _try(step, (channels, *[_TRIED_SIZE] * rank), dtype)
-            return None
-        except _FallsBack as reason:
-            reasons += [str(reason)] * dtype.is_floating_point  # which most images are
-        except Exception:  # it is not made for such an image, which says nothing
-            continue
-    return reasons[0] if reasons else None
-
-
-def _keys(step: Any, name: str) -> tuple[Any, ...]:
-    return ensure_tuple(getattr(step, name, ()))
-
-
-def _try(step: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    def watch(transform: Any, reason: str | None) -> None:
-        if reason:
-            raise _FallsBack(reason)
-
-    def image() -> md.MetaTensor:
-        return md.MetaTensor(torch.arange(math.prod(shape)).remainder(2).to(dtype).view(shape))
-
-    chain, twin = mt.Compose(), clone_chain(step)
-    chain.transforms = (twin,)
-    if getattr(twin, "prob", 0):
-        twin.prob = 1.0
-    named = [value for name, value in vars(step).items() if name.endswith("_key") and isinstance(value, str)]
-    sample: Any = {key: image() for key in (*step.keys, *named)} if isinstance(step, mt.MapTransform) else image()
-    if type(step).__module__ == dt.__name__:
-        sample |= {key: image() for name in ("box_ref_image_keys", "box_mask_keys") for key in _keys(step, name)}
-        box = torch.tensor([[2.0, 8]]).repeat_interleave(len(shape) - 1, 1)
-        sample |= dict.fromkeys(_keys(step, "box_keys") or step.keys, box)
-        sample |= dict.fromkeys(_keys(step, "label_keys"), torch.ones(1))
-    engine = Engine(Options(backend="torch"))
-    engine.tracer.watch = watch
-    with warnings.catch_warnings(), generators_kept():
-        warnings.simplefilter("ignore")
-        engine.trace(Chain(chain), Samples.of([sample], True))
+    return "it calls your own code" if holds_foreign_code(step) else None
