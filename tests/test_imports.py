@@ -8,6 +8,8 @@ import monai_gpu
 
 ROOT = Path(monai_gpu.__file__).parent
 LAYERS = [
+    "integrations.private",
+    "integrations.worker_info",
     "utils",
     "core",
     "backends",

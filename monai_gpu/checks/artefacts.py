@@ -13,6 +13,7 @@ from torch.nn.functional import grid_sample
 from torch.overrides import TorchFunctionMode
 
 from monai_gpu.checks.chains import Step
+from monai_gpu.integrations import private
 from monai_gpu.tracing.chains import both_forms, steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.errors import name_step
@@ -38,6 +39,7 @@ def remove_artefacts(chain: mt.Compose, note: Callable[[str], object]) -> None:
                 "often gives 1 or -1, where monai_gpu gives 0."
             )
             inner, found = getattr(step, "normalizer", step), partial(note, text)
+            private.require(type(inner))
             inner._mean = partial(_statistic, inner._mean, lambda value: value, found)
             inner._std = partial(_statistic, inner._std, lambda _: 0.0, found)
         elif type(step) in _WARPS and (misled := next(filter(_tells_zeros_apart, steps[place:]), None)):

@@ -16,6 +16,7 @@ from monai.data import Dataset
 from torch import Tensor
 
 from monai_gpu.data.dataloader import ThreadDataLoader
+from monai_gpu.integrations import private
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.transforms.device import CopyToDeviced
 
@@ -28,7 +29,7 @@ _BATCH_SIZE = 2
 def _stall(image: Tensor) -> Tensor:
     if image.is_cuda:
         with torch.cuda.device(image.device):
-            torch.cuda._sleep(_STALL_CYCLES)
+            private.find("torch.cuda:_sleep")(_STALL_CYCLES)
     return image
 
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data._utils import fetch
 
 from monai_gpu.integrations.accelerate import lead_accelerate
+from monai_gpu.integrations.private import torch_fetch
 
 _UNUSED = {
     "device": None,
@@ -78,7 +78,7 @@ class _Collate(_Part):
         return _Collate, (self.__wrapped__, self._lost_options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(frame.f_globals is vars(fetch) for frame, _ in traceback.walk_stack(sys._getframe())):
+        if any(frame.f_globals is vars(torch_fetch) for frame, _ in traceback.walk_stack(sys._getframe())):
             raise RuntimeError(
                 f"A stock DataLoader was built from the parts of a monai_gpu loader, and would ignore its "
                 f"{', '.join(self._lost_options)}. Iterate over the monai_gpu loader, or build another of its class. "

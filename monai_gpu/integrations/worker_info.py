@@ -1,4 +1,4 @@
-"""Makes torch's `get_worker_info()` answer in thread workers, and only there."""
+"""Makes torch's `get_worker_info()` answer in our workers, whether they are processes or threads."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.utils.data._utils import worker as torch_worker
+import torch
+
+from monai_gpu.integrations.private import torch_worker
 
 
 class _Worker(threading.local):
-    info: torch_worker.WorkerInfo | None = None
+    info: Any = None
 
 
 _monai_gpu_worker = _Worker()
@@ -22,8 +24,18 @@ def _get_worker_info() -> Any:
     return _monai_gpu_worker.info or _worker_info  # runs with the globals of torch's module
 
 
+def become_worker(info: Any) -> None:
+    """Be the worker `info` in this whole process."""
+    torch_worker._worker_info = info
+
+
+def in_worker_process() -> bool:
+    """Thread workers have a worker info too, but live in the process that owns the device."""
+    return torch_worker._worker_info is not None and torch.multiprocessing.parent_process() is not None
+
+
 @contextmanager
-def thread_worker(info: torch_worker.WorkerInfo | None) -> Iterator[None]:
+def thread_worker(info: Any) -> Iterator[None]:
     """Be the worker `info` in this thread, or with None no thread worker."""
     if info is not None:
         # torch has one variable for the whole process, and modules import the function by name: so its code changes.

@@ -12,9 +12,9 @@ import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import EnsureType, MapTransform, RandomizableTrait, Transform
-from torch.utils.data._utils import worker as torch_worker
 
 from monai_gpu.core.rows import Each, each
+from monai_gpu.integrations.worker_info import in_worker_process
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.keys import present_keys
 from monai_gpu.tracing.reading import Uneven
@@ -66,7 +66,7 @@ def copy_to_device(obj: Any, device: DeviceLike = None) -> Any:
 
 def _target(device: DeviceLike, caller: str) -> torch.device:
     kind = (parse_device(device) or torch.device(default_device_type())).type
-    if kind not in ("cpu", "meta") and _in_worker_process():
+    if kind not in ("cpu", "meta") and in_worker_process():
         raise RuntimeError(
             f'{caller} cannot copy to "{kind}" inside a DataLoader worker process. Load with '
             "monai_gpu.DataLoader, which keeps the workers on the CPU and copies in the main process."
@@ -76,11 +76,6 @@ def _target(device: DeviceLike, caller: str) -> torch.device:
     except RuntimeError as error:
         add_context(error, f"in {caller}")
         raise
-
-
-def _in_worker_process() -> bool:
-    # Thread workers have a worker info too, but live in the process that owns the device.
-    return torch_worker._worker_info is not None and torch.multiprocessing.parent_process() is not None
 
 
 def _move(item: Any, device: torch.device, dtype: torch.dtype | None) -> Any:

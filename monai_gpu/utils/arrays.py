@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from monai.utils import get_equivalent_dtype
 
+from monai_gpu.integrations import private
 from monai_gpu.utils import mapped
 
 # Inside this, a MetaTensor acts as a plain tensor, at a plain tensor's speed.
-plain_torch = torch._C.DisableTorchFunctionSubclass
+plain_torch = private.DisableTorchFunctionSubclass
 
 
 def is_numeric(item: Any) -> bool:

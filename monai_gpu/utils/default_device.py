@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
-from torch.utils._device import DeviceContext
+
+from monai_gpu.integrations.private import DeviceContext, function_modes, pop_function_mode, push_function_mode
 
 
 class _Users(threading.local):
@@ -24,7 +24,7 @@ _users = _Users()
 
 @contextmanager
 def without_default_device() -> Iterator[None]:
-    modes, outer = _get_current_function_mode_stack(), _users.default
+    modes, outer = function_modes(), _users.default
     if not (defaults := [mode.device for mode in modes if isinstance(mode, DeviceContext)]):
         yield
         return
@@ -43,7 +43,7 @@ def users_default_device() -> AbstractContextManager[Any]:
 
 
 def _set_modes(modes: list[Any]) -> None:
-    for _ in _get_current_function_mode_stack():
-        _pop_mode()
+    for _ in function_modes():
+        pop_function_mode()
     for mode in modes:
-        _push_mode(mode)
+        push_function_mode(mode)

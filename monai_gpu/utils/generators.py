@@ -19,8 +19,8 @@ State = tuple[Any, ...]
 """The kind of generator, and then what that kind needs."""
 
 GLOBAL: dict[str, Any] = {
-    "random": random._inst,
-    "numpy.random": np.random.mtrand._rand,
+    "random": random.seed.__self__,  # type: ignore[attr-defined]
+    "numpy.random": np.random.random_sample.__self__,  # type: ignore[attr-defined]
     "torch": torch.default_generator,
 }
 _KINDS = frozenset({random.Random, np.random.RandomState, np.random.Generator, torch.Generator})
@@ -81,7 +81,7 @@ def set_state(generator: Any, state: State) -> None:
 
 
 def _twister_of(generator: Any) -> Any:
-    bits = generator._bit_generator if type(generator) is np.random.RandomState else None
+    bits = getattr(generator, "_bit_generator", None) if type(generator) is np.random.RandomState else None
     if type(bits) is not np.random.MT19937 or generator is GLOBAL["numpy.random"]:
         return None
     return _Twister.from_address(bits.ctypes.state_address)

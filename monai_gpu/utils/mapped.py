@@ -7,11 +7,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from monai_gpu.integrations import private
 
 HUGE = 64 << 20  # bytes; a smaller array is copied, so that a worker that slices a file also does the reading
 # Linux refuses a private mapping that is larger than memory, unless told that little of it will be written.
@@ -98,7 +99,7 @@ def private_copy(array: np.ndarray) -> np.ndarray:
 @contextmanager
 def spawning_by_name() -> Iterator[None]:
     """Have processes that are spawned meanwhile map huge arrays again, where NumPy would pickle their values."""
-    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    reducers = private.process_reducers
 
     def reduce(array: np.ndarray) -> Any:
         place = place_of(array)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_gpu.integrations import private
 from monai_gpu.utils.memory import allocate
 from monai_gpu.utils.profiling import Stopwatch, unlocked
 
@@ -80,7 +81,7 @@ class _PinnedPool:
             with torch.cuda.device(self._device):
                 while idle:
                     idle.pop()[1].synchronize()
-                torch._C._host_emptyCache()  # torch would keep them pinned for its next caller
+                private.free_pinned_memory()  # torch would keep them pinned for its next caller
 
 
 _pool = _PinnedPool()

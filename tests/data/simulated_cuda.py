@@ -19,6 +19,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from monai_gpu.integrations import private
 from monai_gpu.utils import devices, streams, transfer
 from tests.data.simulated_memory import DeviceMemory, PinnedMemory
 
@@ -323,10 +324,11 @@ def simulated_gpu(index=0):
         "is_initialized": lambda: True,
         "is_current_stream_capturing": lambda: gpu.capturer == threading.get_ident(),
     }
-    private = {"_cuda_hasPrimaryContext": gpu.contexts.__contains__, "_host_emptyCache": gpu.pinned.empty_cache}
     with (
         mock.patch.multiple(torch.cuda, **cuda),
-        mock.patch.multiple(torch._C, create=True, **private),
+        mock.patch.multiple(
+            private, has_cuda_context=gpu.contexts.__contains__, free_pinned_memory=gpu.pinned.empty_cache
+        ),
         mock.patch.object(torch.Tensor, "record_stream", record_stream),
         mock.patch.object(threading.Thread, "run", run),
         mock.patch.object(transfer, "_pool", transfer._PinnedPool()),

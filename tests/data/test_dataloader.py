@@ -83,10 +83,11 @@ def test_the_boundary_is_placed_by_the_rule_and_changes_no_batch(name, scans):
 
 
 def test_no_step_that_is_fused_is_taken_for_one_that_falls_back():
-    steps = [row.transform(form, rank) for row in ROWS for form in row.forms for rank in row.ranks]
+    rows = [row for row in ROWS if row.arguments.get("mode") != "median"]  # fused only where it pads nothing
+    steps = [row.transform(form, rank) for row in rows for form in row.forms for rank in row.ranks]
     falling = {type(step) for step in steps if why_it_falls_back(step)}
     pictures = {mt.TorchVision, mt.TorchVisiond, mt.RandTorchVision, mt.RandTorchVisiond}  # of which some fall back
-    assert falling <= {mt.LoadImage, mt.LoadImaged, mt.Invert, mt.Invertd, *pictures}
+    assert falling <= pictures
 
 
 def test_every_fused_step_is_known_unless_it_draws_globally_or_inverts():

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from monai_gpu.core.rows import Shape
+from monai_gpu.integrations import private
 
 
 class Draw(NamedTuple):
@@ -32,6 +33,7 @@ class Draw(NamedTuple):
 
 def draw(mixer: Any, count: int, shape: Shape | None) -> Draw:
     """Draw for `count` samples of `shape`, which MixUp does not look at, whatever `mixer.batch_size` says."""
+    private.require(type(mixer))
     twin = copy.copy(mixer)  # which shares the generator
     twin.batch_size = count
     twin.randomize(None if shape is None else torch.empty(count, *shape, device="meta"))

@@ -21,6 +21,7 @@ from monai_gpu.data.datasets.known import draws, is_known_dataset, is_known_step
 from monai_gpu.data.datasets.marks import Marks, standing
 from monai_gpu.data.datasets.members import cached_steps, datasets_in, holds_in_memory, members, reseeds_for_each_item
 from monai_gpu.data.datasets.seeding import Place, Seeder, Seeds, places_in
+from monai_gpu.integrations import private
 from monai_gpu.tracing.clone import pose_as
 from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.generators import Slot, slots_in
@@ -56,6 +57,8 @@ class Plan(Opaque):
         self.members = list({id(member): member for member in members(dataset)}.values())
         self.outside = list(reach(dataset, enters=lambda part: not is_transform(part)))
         self.datasets = [part for part in self.outside if issubclass(type(part), Dataset)]
+        for kind in set(map(type, self.datasets)):
+            private.require(kind)
         outermost = list(filter(is_transform, self.outside))
         nested = {id(step) for one in outermost for step in _nested(one)}
         composes = [one for one in outermost if is_plain(one) and id(one) not in nested]

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from monai.data import MetaTensor, list_data_collate
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from monai_gpu.batch.engine import Engine, Options
 from monai_gpu.batch.inputs import Samples
@@ -28,6 +27,7 @@ from monai_gpu.data.device.upload import upload_batch
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.collate import Collate, is_users
 from monai_gpu.data.workers.reader import Item, Response, add_batch_context
+from monai_gpu.integrations.private import pin_memory
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.nested import map_leaves

@@ -10,10 +10,10 @@ import torch
 from monai.data import MetaTensor, list_data_collate
 from torch import Tensor
 from torch.utils.data import default_convert
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from monai_gpu.data.datasets.known import is_known_collate
 from monai_gpu.data.workers.transport import CAN_SEND_FILES, SMALL, Stack, is_dense
+from monai_gpu.integrations import private
 
 Collate = Callable[[list[Any]], Any]
 
@@ -36,14 +36,14 @@ def is_users(collate: Collate) -> bool:
 
 def collating_to_send(collate: Collate | None) -> Collate | None:
     """Prepare a worker process, whose batches go straight to ``transport``, and return what it should collate with."""
-    stock = default_collate_fn_map[Tensor]
+    stock = private.collate_functions[Tensor]
 
     def stack(tensors: list[Tensor], **kwargs: Any) -> Any:
         # In a worker, torch would make a shared-memory file for each field of an image's header.
         small = is_dense(tensors[0]) and tensors[0].nbytes * len(tensors) <= SMALL
         return torch.stack(tensors) if small else stock(tensors, **kwargs)
 
-    default_collate_fn_map[Tensor] = stack
+    private.collate_functions[Tensor] = stack
     return _collate_without_voxels if collate is list_data_collate and CAN_SEND_FILES else collate
 
 

@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from monai_gpu.data.workers.reader import Cancelled
+from monai_gpu.integrations import private
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ class ThreadState:
         }
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         # Asking for the stream of a device that nobody uses, or setting it, would take half a gigabyte for a context.
-        in_use = self._device is not None and torch._C._cuda_hasPrimaryContext(self._device)  # type: ignore[attr-defined]
+        in_use = self._device is not None and private.has_cuda_context(self._device)
         self._stream = torch.cuda.current_stream() if in_use else None
 
     @contextlib.contextmanager

@@ -24,7 +24,6 @@ from typing import Any
 import torch
 from monai.data import get_track_meta, set_track_meta
 from torch.utils.data import IterableDataset
-from torch.utils.data._utils import worker as torch_worker
 
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
@@ -35,6 +34,8 @@ from monai_gpu.data.workers.dealing import Answer, Asking, Begin, InitFn
 from monai_gpu.data.workers.pausing import paused
 from monai_gpu.data.workers.reader import Cancelled, Reader, Response, Task
 from monai_gpu.data.workers.remote_error import RemoteError
+from monai_gpu.integrations.private import WorkerInfo
+from monai_gpu.integrations.worker_info import become_worker
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.generators import GLOBAL, set_state
 from monai_gpu.utils.mapped import spawning_by_name
@@ -251,9 +252,7 @@ class _Worker:
         if seeds is None:
             self._reader.restart()
             return
-        torch_worker._worker_info = torch_worker.WorkerInfo(  # what `get_worker_info()` returns
-            id=number, num_workers=self._size, seed=begin.seed + number, dataset=plan.dataset
-        )
+        become_worker(WorkerInfo(id=number, num_workers=self._size, seed=begin.seed + number, dataset=plan.dataset))
         if (seed := seeds.common if isinstance(plan.dataset, IterableDataset) else seeds.own) is not None:
             for name, state in worker_globals(seed, number).items():
                 set_state(GLOBAL[name], state)

@@ -10,13 +10,12 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
-from torch.utils.data._utils.worker import WorkerInfo
-
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.workers.dealing import Answer, Asking, Begin, InitFn
 from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
 from monai_gpu.data.workers.reader import Cancelled, Reader, Task
+from monai_gpu.integrations.private import WorkerInfo
 from monai_gpu.integrations.worker_info import thread_worker
 from monai_gpu.utils.profiling import interpreter_seconds
 

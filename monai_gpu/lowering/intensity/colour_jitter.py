@@ -89,7 +89,7 @@ def _jitter(image: Volumes, orders: np.ndarray, factors: np.ndarray) -> None:
 
 
 def _is_jitter(t: Any) -> bool:
-    kind = type(t.trans.trans if isinstance(t, mt.MapTransform) else t.trans)
+    kind = type(getattr(t.trans, "trans", t.trans))
     return (kind.__module__, kind.__name__) == ("torchvision.transforms.transforms", "ColorJitter")
 
 

@@ -57,8 +57,13 @@ def rand_std_shift_intensity(t: Any, call: Call) -> None:
         images[0].cast(dtypes[0])
 
 
+def _check_dtype_of_range(t: Any) -> None:
+    if values_of(t, "minv"):  # with a factor it may have any
+        check_dtype(t)
+
+
 @lowers(mt.ScaleIntensity, mt.ScaleIntensityd)
-@foresees(lambda t: values_of(t, "minv") and check_dtype(t))
+@foresees(_check_dtype_of_range)
 @takes_pictures
 def scale_intensity(t: Any, call: Call) -> None:
     s, images = getattr(t, "scaler", t), call.images()

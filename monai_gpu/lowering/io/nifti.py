@@ -13,6 +13,7 @@ import torch
 from isal import igzip, isal_zlib
 from nibabel.arrayproxy import ArrayProxy
 
+from monai_gpu.integrations import private
 from monai_gpu.utils.memory import allocate
 
 _MOST_INFLATION = 1032  # no stream of deflate grows by more
@@ -42,7 +43,7 @@ def read_voxels(image: Any) -> np.ndarray:
 def _inflate(name: str, offset: int, memory: np.ndarray) -> None:
     """Fill `memory` from `offset` on, and read on to the checksum, which nibabel does not reach."""
     with Path(name).open("rb", buffering=0) as file:
-        inflated = isal_zlib._GzipReader(file)  # `igzip.open` is this, behind a buffer that copies
+        inflated = private.open_gzip(file)
         try:
             inflated.seek(offset, os.SEEK_SET)
             if inflated.readinto(memory.data) < len(memory):

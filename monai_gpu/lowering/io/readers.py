@@ -23,6 +23,7 @@ from monai.data.utils import is_no_channel
 from monai.utils import ensure_tuple, get_equivalent_dtype
 from nibabel.volumeutils import apply_read_scaling
 
+from monai_gpu.integrations import private
 from monai_gpu.lowering.io.nifti import is_unread, read_voxels
 from monai_gpu.utils import mapped
 from monai_gpu.utils.arrays import plain_torch
@@ -157,6 +158,7 @@ def _read_niftis(images: tuple[Any, ...]) -> tuple[Any, Any]:
     are_alike = len(set(scalings)) == 1
     for image, scaling in zip(images, scalings, strict=True):
         if is_unread(image):
+            private.require(type(image))
             image._dataobj = _scaled(read_voxels(image), UNSCALED if are_alike else scaling)
     return scalings[0] if are_alike else UNSCALED
 
