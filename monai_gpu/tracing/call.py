@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,6 @@ from monai_gpu.core.rows import Each, Shape, distinct, each, first
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
-from monai_gpu.tracing.keys import present_keys
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline, NoKeys, kind_of
@@ -159,3 +158,23 @@ def _name(key: Hashable) -> str:
 def check_ranks(images: Sequence[Volumes]) -> None:
     if any(image.rank != images[0].rank for image in images):
         raise Decline("its keys differ in their number of axes")
+
+
+def present_keys(transform: MapTransform, data: Any) -> list[tuple[int, Hashable]]:
+    """Each of the transform's keys that `data` has, after its position. A missing one raises unless that is allowed."""
+    if type(data) is not dict and not isinstance(data, Mapping):
+        name = type(transform).__name__
+        raise TypeError(
+            f"{name} needs a dictionary with the keys {list(transform.keys)}, but the sample is no dictionary. "
+            f"Use the array form, {name[:-1]}, on bare images."
+        )
+    present = []
+    for slot, key in enumerate(transform.keys):
+        if key in data:
+            present.append((slot, key))
+        elif not transform.allow_missing_keys:
+            raise KeyError(
+                f"{type(transform).__name__} needs the key {key!r}, but the sample has only {list(data)}. "
+                "Correct `keys`, or pass allow_missing_keys=True."
+            )
+    return present

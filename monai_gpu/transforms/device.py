@@ -15,8 +15,7 @@ from monai.transforms import EnsureType, MapTransform, RandomizableTrait, Transf
 
 from monai_gpu.core.rows import Each, each
 from monai_gpu.integrations.worker_info import in_worker_process
-from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.keys import present_keys
+from monai_gpu.tracing.call import Call, present_keys
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.volumes import Volumes

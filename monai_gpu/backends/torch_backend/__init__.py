@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from monai_gpu.backends import codes, table
+from monai_gpu.backends import notice, table
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend.counting import count, pack
-from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, apply_warp
-from monai_gpu.backends.torch_backend.grid_sampling import sample
+from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, apply_warp, sample
 from monai_gpu.backends.torch_backend.pointwise import apply_pointwise
 from monai_gpu.backends.torch_backend.winners import argmax, compete
 from monai_gpu.core.backend import Job, Probe
@@ -58,7 +57,7 @@ def _compute(job: Job, row: int) -> torch.Tensor:
     elif isinstance(sampler, Filter):
         data = apply_filter(data.to(stage.arithmetic or stage.dtype), sampler, take(stage.crop, row))
     elif sampler is not None:
-        raise codes.unknown("sampler", type(sampler).__name__, "torch backend")
+        raise notice.unknown("sampler", type(sampler).__name__, "torch backend")
     for op, gate in stage.program:
         if gate is None or gate[row]:
             data = apply_pointwise(

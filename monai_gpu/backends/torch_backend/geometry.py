@@ -10,13 +10,16 @@ import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
-from monai_gpu.backends import codes
+from monai_gpu.backends import notice
 from monai_gpu.core.ops import Field, Filter, Padding, Taps, Warp
+from monai_gpu.core.ops.grids import Grid
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
+from monai_gpu.utils.precision import full_precision
 
 _SLAB_VOXELS = 1 << 19  # a warp's coordinates are made for this many voxels at a time
+_GRID_SLAB_ON_CPU, _GRID_SLAB_ON_DEVICE = 1 << 15, 1 << 23  # the same for a `Grid`; on the CPU they stay in the cache
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -112,7 +115,7 @@ def _reflect(point: torch.Tensor, size: int, padding: Padding) -> torch.Tensor:
     if padding in (Padding.ZEROS, Padding.BORDER):
         return point
     if padding not in (Padding.REFLECTION, Padding.MIRROR):
-        raise codes.unknown("padding", padding, "torch backend")
+        raise notice.unknown("padding", padding, "torch backend")
     edge = 0.5 if padding == Padding.REFLECTION else 0.0
     period, shifted = max(2 * (size - 1) + 4 * edge, 1), point + edge
     return (shifted - period * (shifted / period).round()).abs() - edge
@@ -157,3 +160,23 @@ def _filter_axis(data: torch.Tensor, taps: Taps, axis: int, along: tuple[int, ..
         total = term if total is None else total.add_(term)
     assert total is not None, "taps have at least one weight"
     return total
+
+
+@full_precision()
+def sample(source: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """Torch's `affine_grid` and `grid_sample`, without the coordinates of all voxels at once."""
+    theta, shape, sampling = grid
+    theta, *axes = transfer.upload([theta, *grid.axes()], source.device)
+    source, rank = source.to(theta.dtype), len(shape)
+    theta = theta.double() if theta.is_cuda else theta  # so that not even the last digit depends on TF32
+    result = source.new_empty((len(source), *shape), dtype=torch.float32)
+    height = max(1, (_GRID_SLAB_ON_CPU if source.is_cpu else _GRID_SLAB_ON_DEVICE) // math.prod(shape[1:]))
+    base = theta.new_ones((min(height, shape[0]), *shape[1:], rank + 1))
+    for axis in range(1, rank):
+        base[..., rank - 1 - axis] = axes[axis].view(-1, *[1] * (rank - 1 - axis))
+    for top in range(0, shape[0], height):
+        part = base[: shape[0] - top]
+        part[..., rank - 1] = axes[0][top : top + height].view(-1, *[1] * (rank - 1))
+        points = part.view(1, -1, rank + 1).bmm(theta.T[None]).to(source.dtype)
+        result[:, top : top + height] = sampling(source, points.view(*part.shape[:-1], rank))
+    return result

@@ -17,8 +17,8 @@ from monai_gpu.batch.mixing.edits import Blend, Paste
 from monai_gpu.batch.tuples import aligned
 from monai_gpu.core.rows import Each, Shape, first, runs
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.tracing.call import present_keys
 from monai_gpu.tracing.group import Group, evenly
-from monai_gpu.tracing.keys import present_keys
 from monai_gpu.tracing.reading import can_trace, trace_runs
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.memory import allocate_batch

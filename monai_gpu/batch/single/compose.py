@@ -16,8 +16,8 @@ from monai.transforms.traits import ThreadUnsafe
 from monai_gpu import backends
 from monai_gpu.batch import guards
 from monai_gpu.batch.limits import check_limits
-from monai_gpu.batch.single.inverse import can_undo, undo_samples
 from monai_gpu.batch.single.plans import Plan, Plans, Way, find_ways
+from monai_gpu.batch.single.runner import can_undo, undo_samples
 from monai_gpu.batch.single.stretch import can_fuse
 from monai_gpu.batch.steps import CONTAINERS, bind, is_plain, plain
 from monai_gpu.lowering.post.predictions import RUNNING
