@@ -17,11 +17,11 @@ import monai_gpu
 from monai_gpu import CopyToDeviced, check, extend
 from monai_gpu.backends import torch_backend
 from monai_gpu.checks import advice, timing, trials
-from monai_gpu.checks.artefacts import run_under
 from monai_gpu.checks.compare import MovedTies
 from monai_gpu.checks.errors import ChainError
 from monai_gpu.checks.parity import report_parity
 from monai_gpu.checks.report import Report
+from monai_gpu.checks.rounding import run_under
 from monai_gpu.checks.sampling import make_trial
 from monai_gpu.checks.timing import Timing
 from tests.checks.test_check import CONSTANT, add_call_count, items, said

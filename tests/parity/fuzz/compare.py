@@ -16,7 +16,7 @@ from monai.data import decollate_batch, get_track_meta, list_data_collate, set_t
 from monai.transforms.spatial.functional import zoom
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
-from monai_gpu.checks.artefacts import remove_artefacts
+from monai_gpu.checks.rounding import remove_artefacts
 from tests.parity import harness
 from tests.parity.fuzz import functions
 from tests.parity.fuzz.cases import candidates
