@@ -11,7 +11,7 @@ import monai.transforms as mt
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu.batch.single.runner import Stock
+from monai_gpu.batch.single.runner import SampleFallbacks
 from monai_gpu.batch.single.sharing import Sharing
 from monai_gpu.batch.steps import bind, is_plain
 from monai_gpu.batch.tracer import Tracer
@@ -94,7 +94,7 @@ class Streamed(NamedTuple):
         return wrap_rows([voxels], self.pred.metadata)[0] if self.pred.metadata else voxels
 
     def sample(self, voxels: torch.Tensor) -> dict[str, Any]:
-        image = Stock(Context(), Sharing([])).finished(Group([(0,)], self.columns[IMAGE]), "").data[0]
+        image = SampleFallbacks(Context(), Sharing([])).finished(Group([(0,)], self.columns[IMAGE]), "").data[0]
         return {IMAGE: image, PRED: self.wrap(voxels)}
 
 
@@ -135,7 +135,7 @@ def _stand_in(image: torch.Tensor, classes: int, device: torch.device) -> Volume
 
 def trace_steps(chain: mt.Compose, image: torch.Tensor, classes: int, device: torch.device) -> Streamed:
     """Lower as many steps as can be cut into boxes, for the scores of so many `classes` on `device`."""
-    tracer = Tracer(Stock(_WithoutVoxels(watch=_refuse)), lambda _: "the sample")
+    tracer = Tracer(SampleFallbacks(_WithoutVoxels(watch=_refuse)), lambda _: "the sample")
     tracer.watch = _refuse
     columns, count = {IMAGE: Each([image]), PRED: _stand_in(image, classes, device)}, streamable(chain.transforms)
     for number, step in enumerate(chain.transforms[:count]):

@@ -20,7 +20,7 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 _MAPS = Path("/proc/self/maps")
 
 
-class Place(NamedTuple):
+class FileRegion(NamedTuple):
     """Where an array lies in a file: its first element is `start` bytes into the `length` that begin at `offset`."""
 
     file: Path
@@ -55,8 +55,8 @@ class Place(NamedTuple):
         return self.file.open(mode)
 
 
-def place_of(array: np.ndarray) -> Place | None:
-    """The place of a huge array in the file that it is mapped from, if mapping that again gives the same values."""
+def region_of(array: np.ndarray) -> FileRegion | None:
+    """The region of a huge array in the file that it is mapped from, if mapping that again gives the same values."""
     if array.nbytes < HUGE or array.dtype.hasobject:
         return None
     first = array.ctypes.data
@@ -68,7 +68,7 @@ def place_of(array: np.ndarray) -> Place | None:
         return None
     file, offset, writeable = found
     layout = first - low, array.shape, array.strides, array.dtype
-    return Place(file, file.stat().st_ino, offset, high - low, *layout, writeable and array.flags.writeable)
+    return FileRegion(file, file.stat().st_ino, offset, high - low, *layout, writeable and array.flags.writeable)
 
 
 def _ask_linux(low: int, high: int) -> tuple[Path, int, bool] | None:
@@ -92,8 +92,8 @@ def _ask_numpy(array: np.ndarray, low: int) -> tuple[Path, int, bool] | None:
 
 def private_copy(array: np.ndarray) -> np.ndarray:
     """A copy of `array` to write to. That of a huge mapped array is made page by page, as it is written."""
-    place = place_of(array)
-    return array.copy() if place is None else place.open_private()
+    region = region_of(array)
+    return array.copy() if region is None else region.open_private()
 
 
 @contextmanager
@@ -102,8 +102,8 @@ def spawning_by_name() -> Iterator[None]:
     reducers = private.process_reducers
 
     def reduce(array: np.ndarray) -> Any:
-        place = place_of(array)
-        return array.__reduce__() if place is None else (Place.open, (place,))
+        region = region_of(array)
+        return array.__reduce__() if region is None else (FileRegion.open, (region,))
 
     reducers.setdefault(np.memmap, reduce)
     try:

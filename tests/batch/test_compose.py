@@ -14,7 +14,7 @@ from monai.bundle import ConfigParser
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, ThreadDataLoader
 from monai_gpu.batch.single import gain, stretch
-from monai_gpu.batch.single.runner import Stock
+from monai_gpu.batch.single.runner import SampleFallbacks
 from monai_gpu.bench import fusing
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.registry import draws_dense_field
@@ -96,7 +96,7 @@ def is_left_to_monai(step):
 
 @pytest.mark.parametrize("row", ROWS, ids=str)
 def test_every_lowering(row, fused, monkeypatch):
-    monkeypatch.setattr(Stock, "__call__", lambda _, step, group, reason, unpack: pytest.fail(reason))
+    monkeypatch.setattr(SampleFallbacks, "__call__", lambda _, step, group, reason, unpack: pytest.fail(reason))
     for step in compare_row(row):
         assert fused == ([] if is_left_to_monai(step) else [[type(step).__name__]])
         fused.clear()

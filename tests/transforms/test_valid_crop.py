@@ -266,14 +266,14 @@ def test_what_may_be_written_to_gets_a_private_mapping(tmp_path, linux, monkeypa
 @pytest.mark.usefixtures("small_is_huge")
 def test_only_a_file_that_holds_the_values_is_mapped_again(tmp_path):
     image = mapped_slide(tmp_path, "flipped")["image"][1:, 800:1300, 3::1]
-    place = mapped.place_of(image)
+    place = mapped.region_of(image)
     np.testing.assert_array_equal(place.open().view("i2"), image.view("i2"))
     assert not place.open().flags.writeable
-    assert mapped.place_of(np.memmap(tmp_path / "image", "f2", "c")) is None
-    assert mapped.place_of(np.array(image)) is None
+    assert mapped.region_of(np.memmap(tmp_path / "image", "f2", "c")) is None
+    assert mapped.region_of(np.array(image)) is None
     (tmp_path / "new").write_bytes(b"other")
     (tmp_path / "new").replace(tmp_path / "image")
-    assert mapped.place_of(image) is None or not mapped._MAPS.exists()
+    assert mapped.region_of(image) is None or not mapped._MAPS.exists()
     with pytest.raises(OSError, match="was replaced"):
         place.open()
 

@@ -36,7 +36,7 @@ def copies_of_volumes(key: Hashable, column: Column, context: Context) -> list[A
     return materialize_column(column, context) if isinstance(column, Volumes) else column
 
 
-class Stock(Fallbacks):
+class SampleFallbacks(Fallbacks):
     """Runs a step that its lowering declined as `Compose` runs one that is not fused."""
 
     def __init__(self, context: Context, finish: Finish = copies_of_volumes) -> None:
@@ -61,14 +61,16 @@ class Stock(Fallbacks):
         return Group(group.paths, rows, private=True)
 
 
-def run_samples(samples: list[Any], work: Callable[[Tracer, Group], list[Group]], stock: Stock) -> list[Any]:
+def run_samples(
+    samples: list[Any], work: Callable[[Tracer, Group], list[Group]], fallbacks: SampleFallbacks
+) -> list[Any]:
     """What `work` makes of each sample: another, or a list of patches."""
     refuse_capture()
     with without_default_device():
         try:
             group = Group([(number,) for number in range(len(samples))], Each(samples))
-            groups = work(Tracer(stock, "sample {}".format if samples[1:] else lambda _: "the sample"), group)
-            rows = [row for group in groups for row in stock.finished(group, "").data]
+            groups = work(Tracer(fallbacks, "sample {}".format if samples[1:] else lambda _: "the sample"), group)
+            rows = [row for group in groups for row in fallbacks.finished(group, "").data]
         except Exception as error:
             vars(error).pop(FAILED_ROW, None)
             raise
@@ -84,7 +86,7 @@ def run_alone(
         lowering(transform, Call(transform, group, tracer.context))
         return [group]
 
-    return run_samples([sample], work, Stock(Context(), partial(_finish_volumes, finish)))[0]
+    return run_samples([sample], work, SampleFallbacks(Context(), partial(_finish_volumes, finish)))[0]
 
 
 def _finish_volumes(finish: Callable[..., list[Any]], _: Hashable, column: Column, context: Context) -> list[Any]:
@@ -111,5 +113,5 @@ def undo_samples(chain: Any, data: Any, backend: str | None = None) -> Any:
         call = Call(None, group, tracer.context, tracer.fall_back)
         return [with_arrays(part, call) for part in undo(chain, group, call)]
 
-    done = run_samples(data if type(data) is list else [data], work, Stock(Context(backend)))
+    done = run_samples(data if type(data) is list else [data], work, SampleFallbacks(Context(backend)))
     return done if type(data) is list else done[0]

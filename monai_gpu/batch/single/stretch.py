@@ -14,7 +14,7 @@ from monai.transforms.traits import ThreadUnsafe
 from monai_gpu.batch.chain import members
 from monai_gpu.batch.order import Order
 from monai_gpu.batch.single.gain import Gain, only_rearranges
-from monai_gpu.batch.single.runner import Stock, run_samples
+from monai_gpu.batch.single.runner import SampleFallbacks, run_samples
 from monai_gpu.batch.single.sharing import Sharing
 from monai_gpu.batch.steps import Step, walk
 from monai_gpu.batch.tracer import Tracer
@@ -94,7 +94,9 @@ class Stretch:
         with without_default_device():
             data = apply_pending_transforms(data, None, chain.overrides)
         try:
-            return run_samples([data], work, Stock(Context(headers=self._headers, may_wait=True), self._sharing))[0]
+            return run_samples(
+                [data], work, SampleFallbacks(Context(headers=self._headers, may_wait=True), self._sharing)
+            )[0]
         except Exception as error:
             if transform is None:
                 raise

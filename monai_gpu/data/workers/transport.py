@@ -187,8 +187,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, np.ndarray) and type(obj) in (np.ndarray, np.memmap) and obj.dtype.kind in "biufc":
             if obj.nbytes <= SMALL:
                 return NotImplemented
-            if place := mapped.place_of(obj):
-                return mapped.Place.open, (place,)
+            if region := mapped.region_of(obj):
+                return mapped.FileRegion.open, (region,)
             flipped = obj.flags.f_contiguous and not obj.flags.c_contiguous
             raw = np.ascontiguousarray(obj.T if flipped else obj).reshape(-1).view(np.uint8)
             return _as_array, (self._store(raw), obj.dtype, obj.shape, "F" if flipped else "C")
@@ -202,8 +202,8 @@ class _Pickler(pickle.Pickler):
             return Tensor.requires_grad_, (tensor.detach(),)
         if tensor.nbytes > SMALL and tensor.is_shared():
             return _as_window, (tensor.untyped_storage(), dtype, tensor.storage_offset(), shape, tensor.stride())
-        if tensor.nbytes >= mapped.HUGE and (place := _place_of(tensor)):
-            return _as_mapped_tensor, (place, dtype)
+        if tensor.nbytes >= mapped.HUGE and (region := _region_of(tensor)):
+            return _as_mapped_tensor, (region, dtype)
         if tensor.numel() == 0:
             return _as_tensor, (bytearray(), dtype, shape, None)
         # NIfTI voxels are in Fortran order and a batch may be channels-last: write them as they lie in memory.
@@ -222,11 +222,11 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested)
 
 
-def _place_of(tensor: Tensor) -> mapped.Place | None:
+def _region_of(tensor: Tensor) -> mapped.FileRegion | None:
     if tensor.dtype.is_complex or tensor.is_neg():
         return None
     bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), torch.uint8)
-    return mapped.place_of(tensor.view(bits).numpy())
+    return mapped.region_of(tensor.view(bits).numpy())
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:
@@ -261,8 +261,8 @@ def _as_window(storage: Any, dtype: torch.dtype, offset: int, shape: tuple[int, 
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
 
 
-def _as_mapped_tensor(place: mapped.Place, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(place.open_private()).view(dtype)
+def _as_mapped_tensor(region: mapped.FileRegion, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(region.open_private()).view(dtype)
 
 
 def _as_array(raw: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:

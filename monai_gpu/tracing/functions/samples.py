@@ -25,14 +25,14 @@ class Array(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]  # one for all rows, or one for each
 
 
-class Item(NamedTuple):
+class Output(NamedTuple):
     """An item of the result: that under the key `source`, as it is or after `change`. A constant has no source."""
 
     source: Hashable
     change: Translation | None
 
 
-def translate_sample(pure: Pure, forms: dict[Hashable, Any]) -> dict[Hashable, Item]:
+def translate_sample(pure: Pure, forms: dict[Hashable, Any]) -> dict[Hashable, Output]:
     """`forms` has for each key an `Array`, or None or a bool as itself, or `...` for what can only be passed on."""
     result = _translate(pure, tuple(forms.items()), get_track_meta(), torch.get_default_dtype())
     if isinstance(result, str):
@@ -41,8 +41,8 @@ def translate_sample(pure: Pure, forms: dict[Hashable, Any]) -> dict[Hashable, I
 
 
 @lru_cache(64)
-def _translate(pure: Pure, forms: tuple[tuple[Hashable, Any], ...], *_settings: Any) -> dict[Hashable, Item] | str:
-    def items(function: Any) -> dict[Hashable, Item]:
+def _translate(pure: Pure, forms: tuple[tuple[Hashable, Any], ...], *_settings: Any) -> dict[Hashable, Output] | str:
+    def items(function: Any) -> dict[Hashable, Output]:
         sample = {key: _stand_in(form) for key, form in forms}
         starts = {one.node: key for key, one in sample.items() if type(one) is StandIn}
         opaque = {id(one): key for key, one in sample.items() if type(one) is Opaque}
@@ -53,12 +53,12 @@ def _translate(pure: Pure, forms: tuple[tuple[Hashable, Any], ...], *_settings: 
             raise Decline("its function returns one array under two keys")
         for key, one in result.items():
             if id(one) in opaque:
-                found[key] = Item(opaque[id(one)], None)
+                found[key] = Output(opaque[id(one)], None)
             elif type(one) is StandIn:
                 start = _only_start(one.node)
-                found[key] = Item(starts[start], None if one.node is start else translation_of(one))
+                found[key] = Output(starts[start], None if one.node is start else translation_of(one))
             elif is_plain(one):
-                found[key] = Item(None, Translation(None, [], value=copy.deepcopy(one)))
+                found[key] = Output(None, Translation(None, [], value=copy.deepcopy(one)))
             else:
                 raise Decline(f"its function returns a {type(one).__name__} of its own")
         return found
