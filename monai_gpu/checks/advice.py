@@ -14,7 +14,7 @@ from monai_gpu.checks.trials import Trial
 
 _TIMINGS = 40  # that should fit into the time for all changes
 _LEAST_SECONDS = 0.5  # of one timing, unless five whole epochs take less
-_FIRST_ROUND = 0.75  # of that time; the rest is for timing again
+_FIRST_ROUND = 0.75  # the share of the time for all changes; the rest is for timing again
 _PATIENCE = 4  # a change is given up once its timing takes so many times as long as that without it
 _LEAST_GAIN = 1.15  # less may be noise
 _AS_GOOD = 1.1  # an easier change wins if it is this near to the best

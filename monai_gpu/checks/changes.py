@@ -102,7 +102,7 @@ def _measure_items(trial: Trial) -> tuple[float, bool]:
     def size_of(item: Any) -> int:
         return sum(array.nbytes for array in nested.leaves(item) if is_numeric(array))
 
-    with trial.isolated(), suppress(Exception):  # an item need not bear copying
+    with trial.isolated(), suppress(Exception):  # some items cannot be copied
         item = read(trial.indices[0])
         is_repeatable = not any(one.problem for one in compare(read(trial.indices[0]), item))
         others = trial.indices[len(trial.indices) // 2], trial.indices[-1]

@@ -29,6 +29,6 @@ def stock_failure(names: Iterable[str], error: BaseException) -> ChainError:
     """For a failure of stock MONAI on these items, so that it is not put down to this package."""
     listed, cause = list(dict.fromkeys(names)), one_line(error)
     items = ", ".join(listed[:_MOST_NAMES]) + (", ..." if listed[_MOST_NAMES:] else "")
-    is_uneven = "equal size" in cause or "not resizable" in cause  # the second is how a worker puts it
+    is_uneven = "equal size" in cause or "not resizable" in cause  # a worker's error says the latter
     hint = "; crop or pad to one size, or use batch size 1" if is_uneven else ""
     return ChainError(f"{items}: stock MONAI cannot make a batch of these ({cause}){hint}")

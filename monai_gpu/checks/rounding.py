@@ -19,7 +19,7 @@ from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.errors import name_step
 
 _WHOLE = 1e-3  # voxels, well above the error of a float32 coordinate
-_NO_WEIGHT = 1e-10  # well above that of a float64 one
+_NO_WEIGHT = 1e-10  # well above the error of a float64 coordinate
 _NORMALIZERS = both_forms("NormalizeIntensity")
 _ELASTIC = both_forms("Rand2DElastic Rand3DElastic")
 _WARPS = (*_ELASTIC, *both_forms("Rotate RandRotate Affine RandAffine"))

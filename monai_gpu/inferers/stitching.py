@@ -22,7 +22,7 @@ from monai_gpu.utils.transfer import upload
 
 # How many scores go through the ops together: few enough for a CPU's cache, and enough to be worth a GPU's launches.
 _TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 22, 1 << 25
-_FEW_SCORES = 1 << 19  # so many are quicker at once than layer by layer
+_FEW_SCORES = 1 << 19  # up to so many scores are quicker in one round than layer by layer
 
 
 class _Round(NamedTuple):

@@ -23,9 +23,9 @@ from monai_gpu.tracing.chains import both_forms
 from monai_gpu.tracing.registry import kind_of
 from monai_gpu.utils.arrays import plain_torch
 
-VOXELS_PER_UNIT = 1 << 18  # of which one pass, a read and a write, costs as much
+VOXELS_PER_UNIT = 1 << 18  # one pass over so many voxels, a read and a write, costs one unit
 START, EACH_KEY, OWN_PASSES = 1.0, 1.5, 1.5  # what fusing costs: once, for each key, and for each of its voxels
-_WITHOUT_METADATA = 0.3  # the share of MONAI's fixed costs that is left then
+_WITHOUT_METADATA = 0.3  # the share of MONAI's fixed costs that is left when metadata is not tracked
 
 
 class Saving(NamedTuple):

@@ -34,7 +34,7 @@ def _paint(t: Any, boxes: Any, labels: Any, size: Shape) -> tuple[Any, Filter]:
         starts, stops = corners[:, :rank], corners[:, rank:]
         if not len(corners):
             high = low + 1
-        elif ((starts >= 0) & (starts < stops) & (stops <= size)).all():  # what is made of others depends on the size
+        elif ((starts >= 0) & (starts < stops) & (stops <= size)).all():  # other boxes depend on the mask's size
             low, high = starts.min(0) // 2 * 2, stops.max(0)
             boxes = torch.from_numpy(corners - np.tile(low, 2))
     window = tuple((high - low).tolist())

@@ -283,7 +283,7 @@ def rand_simulate_low_resolution(t: Any, call: Call) -> None:
         for image in only([whole], fired):
             image.cast(torch.float32)
             size, low = image.size, as_shapes(np.maximum(1, np.rint(drawn[~np.isnan(drawn), None] * image.size)))
-            # They have no `as_warp`: merged with each other, they would lose nothing.
+            # These filters have no `as_warp`, because merging them would undo the loss of resolution.
             image.resample(Filter(each(_resizing, size, low, *down)))
             image.resample(Filter(each(_resizing, low, size, *up)))
     if t is not inner:

@@ -17,7 +17,7 @@ from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
-_ROUNDS = (0, 1, 2, 3, 0, 1, 2, 0, 3, 1, 0, 2)  # the shortest sequence that holds every order of the four
+_ROUNDS = (0, 1, 2, 3, 0, 1, 2, 0, 3, 1, 0, 2)  # the shortest sequence that holds every order of the four adjustments
 
 
 def _blend(step: int, images: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:

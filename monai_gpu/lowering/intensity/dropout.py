@@ -30,7 +30,7 @@ def _draw_holes(t: mt.RandCoarseTransform, size: Shape) -> list[Box]:
     """The holes of `t.randomize`, which takes longer over each than the kernel does."""
     draw, least, boxes = t.R.randint, fit(t.spatial_size, size), []
     for _ in range(t.holes if t.max_holes is None else draw(t.holes, t.max_holes + 1)):
-        if t.max_spatial_size is not None:  # as in MONAI, each hole's size is the least of the next
+        if t.max_spatial_size is not None:  # as in MONAI, each hole's size is the minimum for the next hole
             least = tuple([draw(low, high + 1) for low, high in zip(least, fit(t.max_spatial_size, size), strict=True)])
         shape = tuple(map(min, least, size))
         starts = random_starts(t.R, shape, size)

@@ -53,7 +53,7 @@ def _reach(window: Shape, strides: Shape) -> int:
 
 def _by_selection(flat: torch.Tensor, window: Shape, strides: Shape, count: int) -> torch.Tensor:
     windows = flat.as_strided((count, *window), (1, *strides)).flatten(1)
-    if flat.is_cuda and torch.are_deterministic_algorithms_enabled():  # which refuses `median` for its indices
+    if flat.is_cuda and torch.are_deterministic_algorithms_enabled():  # torch then refuses `median`
         ranked = windows.sort(1).values
         return ranked[:, ranked.shape[1] // 2].masked_fill(ranked[:, -1].isnan(), math.nan)
     return windows.median(1).values

@@ -58,7 +58,7 @@ def rand_std_shift_intensity(t: Any, call: Call) -> None:
 
 
 def _check_dtype_of_range(t: Any) -> None:
-    if values_of(t, "minv"):  # with a factor it may have any
+    if values_of(t, "minv"):  # scaling by a factor is fused for any dtype
         check_dtype(t)
 
 

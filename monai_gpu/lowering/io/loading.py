@@ -72,7 +72,7 @@ def load_image(t: Any, call: Call) -> None:
         results = each(read, Each(range(call.count)))
         made = [key for key, item in results[0].items() if key in columns or item is not data.get(key)]
         columns = {key: Each(result[key] for result in results) for key in made}
-    traced = {key: _trace(column) for key, column in columns.items()}  # which may have the group split
+    traced = {key: _trace(column) for key, column in columns.items()}  # this may raise `Uneven`
     for key, column in traced.items():
         call.put(key, column)
     for slot, key, _ in items:

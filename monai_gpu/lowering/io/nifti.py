@@ -16,7 +16,7 @@ from nibabel.arrayproxy import ArrayProxy
 from monai_gpu.integrations import private
 from monai_gpu.utils.memory import allocate
 
-_MOST_INFLATION = 1032  # no stream of deflate grows by more
+_MOST_INFLATION = 1032  # the highest ratio that deflate can reach
 
 
 def is_unread(image: Any) -> bool:

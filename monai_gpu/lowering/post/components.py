@@ -28,8 +28,8 @@ from monai_gpu.utils.memory import allocate
 
 Box = tuple[slice, ...]
 _LARGEST_LABELS = {torch.uint8: 255, torch.int8: 127}
-_NEIGHBOURS: dict[int, Any] = {2: (4, 8), 3: (6, 18, 26)}  # for each rank, a voxel's at each connectivity
-_VOXELS_PER_SEARCH = 20_000  # what it costs to start one
+_NEIGHBOURS: dict[int, Any] = {2: (4, 8), 3: (6, 18, 26)}  # how many a voxel has, by rank and connectivity
+_VOXELS_PER_SEARCH = 20_000  # starting a search costs as much as searching so many
 
 
 def _number(image: np.ndarray, connectivity: int | None) -> np.ndarray:
@@ -84,7 +84,7 @@ def _labels(call: Call, connectivity: Any, wanted: Any = None) -> list[Volumes]:
         raise Decline("NumPy has no bfloat16")
     if connectivity is not None and any(connectivity not in range(1, label.rank + 1) for label in labels):
         raise Decline("its connectivity is not between 1 and the number of axes")
-    most = min(_LARGEST_LABELS.get(label.dtype, 2047) for label in labels)  # halves hold all up to there
+    most = min(_LARGEST_LABELS.get(label.dtype, 2047) for label in labels)  # float16 is exact up to 2047
     if not all(isinstance(one, int | np.integer) and 0 <= one <= most for one in wanted or ()):
         raise Decline("its applied_labels are no small whole numbers")
     return labels

@@ -28,7 +28,7 @@ from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 
-_LABELS = ("L", "R"), ("P", "A"), ("I", "S")  # any will do, to name axes and to find them again
+_LABELS = ("L", "R"), ("P", "A"), ("I", "S")  # any labels will do, as they only identify the axes
 _ON_TIES = "it turns or shears many points onto ties, which rounding errors settle"
 _TIE_WIDTH = 1e-3  # voxels, within which rounding errors may pick either neighbour
 _NO_SLOPE = 1e-6  # what the cosine of a right angle comes to in float32, with room to spare

@@ -68,7 +68,7 @@ def _is_whole(voxels: torch.Tensor) -> bool:
     with plain_torch():
         if not voxels.is_floating_point() or voxels.is_meta:
             return _is_integer(voxels)
-        middle = voxels[..., voxels.shape[-1] // 2]  # which settles it for nearly any image
+        middle = voxels[..., voxels.shape[-1] // 2]  # one slice is enough to tell for nearly any image
         return not (middle.frac().any() or voxels.frac().any())
 
 

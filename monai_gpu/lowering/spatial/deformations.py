@@ -247,7 +247,7 @@ def rand_3d_elastic(t: Any, call: Call) -> None:
     def draw(shape: Shape) -> tuple[Dense, Any] | None:
         if t is not inner:
             t.randomize(None)
-        inner.randomize((0, 0, 0))  # all that MONAI draws, but the field
+        inner.randomize((0, 0, 0))  # makes all of MONAI's draws except the field
         if not t._do_transform:
             return None
         return _smooth_noise(inner.R, shape, inner.sigma, inner.magnitude), _draw_affine(inner.rand_affine_grid)

@@ -31,7 +31,7 @@ class _Scaling(NamedTuple):
     """A resize, then a centre crop and a padding."""
 
     op: Filter | None  # None if it changes nothing
-    moves: np.ndarray  # of the affine, one for each of the three, as their product would round otherwise
+    moves: np.ndarray  # of the affine, kept as three matrices because their product would round differently
     box: View
     cropped: list[int]
     widths: Widths

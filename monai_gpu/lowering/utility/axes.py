@@ -108,7 +108,7 @@ def concat_items(t: Any, call: Call) -> None:
     if t.dim % like.ndim or not like.channels:
         _require_one_shape(parts)
     rows = [call.voxels(part, f"it is a part of {t.name!r}", like.device) for part in parts]
-    if like.arrays:  # NumPy widens otherwise than torch
+    if like.arrays:  # NumPy promotes dtypes differently from torch
         dtype = torch_dtype(np.result_type(*(str(part.dtype).removeprefix("torch.") for part in parts)))
         rows = [each(methodcaller("to", dtype), own) for own in rows]
     joined = Volumes(Tensors.of(each(lambda *row: torch.cat(row, t.dim), *rows)))

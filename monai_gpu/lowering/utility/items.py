@@ -213,7 +213,7 @@ def copy_items(t: Any, call: Call) -> None:
     for name in t.names:
         if type(copied := call.group.data.get(name)) is Volumes:
             copied.key = name
-        elif copied is not None:  # rows that are patches of one sample held one object
+        elif copied is not None:  # the patches of one sample share the object
             call.group.data[name] = Each(map(copy.deepcopy, copied))
 
 

@@ -21,7 +21,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 
-_SPARE = -float.fromhex("0x1.a5a5a4p126")  # no label, and exact in float32
+_SPARE = -float.fromhex("0x1.a5a5a4p126")  # a value that no label has, and that is exact in float32
 
 
 def _replacing(old: float, new: float) -> Pointwise:
@@ -106,7 +106,9 @@ def _pick_channels(channels: Sequence[int], merge: bool, label: torch.Tensor) ->
     picked = torch.stack([label[channel] for channel in channels])
     if not merge:
         return picked
-    return (picked if picked.dtype is torch.uint8 else picked.bool()).any(0, keepdim=True)  # CUDA's takes no uint16
+    return (picked if picked.dtype is torch.uint8 else picked.bool()).any(
+        0, keepdim=True
+    )  # `any` refuses uint16 on CUDA
 
 
 @lowers(mt.ConvertToMultiChannelBasedOnBratsClasses, mt.ConvertToMultiChannelBasedOnBratsClassesd)

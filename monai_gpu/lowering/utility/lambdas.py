@@ -134,7 +134,7 @@ def _form(column: Any) -> Any:
             _kind(column), column.dtype, tuple(column.shape) if type(column.shape) is Each else (column.shape,)
         )
     if type(form := shared(each(lambda one: one if one is None or type(one) is bool else ..., column))) is Each:
-        raise Uneven(form)  # `is` tells those apart, and asks no stand-in
+        raise Uneven(form)  # the function could tell these apart with `is`, which a stand-in cannot see
     return form
 
 

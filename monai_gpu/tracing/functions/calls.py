@@ -29,7 +29,7 @@ FILLS = _names("ones_like zeros_like full_like")
 # In these NumPy and torch agree, once the operands have one dtype.
 _SHARED = COMPARISONS | ARITHMETIC - {"floordiv", "mod"}
 _SHARED |= _names("neg abs invert clamp where maximum minimum logical_and logical_or logical_not isnan sqrt exp log")
-_UNARY = _names("ones_like zeros_like round nan_to_num")  # whose other arguments differ
+_UNARY = _names("ones_like zeros_like round nan_to_num")  # their other arguments differ between torch and NumPy
 _SHARED |= _UNARY | _names("log1p tanh floor ceil")
 ELEMENTWISE = _SHARED | ARITHMETIC | FILLS
 ELEMENTWISE |= _names("clamp_min clamp_max sigmoid relu sign square masked_fill softmax")

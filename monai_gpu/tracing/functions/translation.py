@@ -265,7 +265,7 @@ def _select(node: Node, source: Node, chain: _Chain, mask: Any, new: Any, old: A
     if name in ("lt", "gt") and fill != number:  # a range of voxels that are replaced includes its ends
         scalar = np.float32 if work is torch.float32 else np.float64
         number = float(np.nextafter(scalar(number), scalar(_INF if name == "gt" else -_INF)))
-        if abs(number) < 1e-37:  # which a processor may take for 0
+        if abs(number) < 1e-37:  # a processor may flush so small a number to 0
             return None
     low, high = -_INF if name in ("lt", "le") else number, _INF if name in ("gt", "ge") else number
     op = Pointwise(Code.REPLACE, low, high, float(keeps and name != "eq"), fill)
