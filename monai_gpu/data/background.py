@@ -63,12 +63,10 @@ class Background(Running):
     def _made(self, responses: Iterator[Response]) -> Iterator[tuple[Response, Rest]]:
         maker, spent = self._maker, 0.0  # the thread is as old as the epoch
         for response in responses:
-            rest = _no_batch({})
-            if not response.has_ended:
-                with defer_pauses(uses_device=True):
-                    rest = maker(response, self._tails(response.worker))
-                    if self._is_abandoned and not (maker.in_the_loop or maker.collates_in_the_loop):
-                        rest = _no_batch(rest()[1])
+            with defer_pauses(uses_device=True):
+                rest = maker(response, self._tails(response.worker))
+                if self._is_abandoned and not (maker.in_the_loop or maker.collates_in_the_loop):
+                    rest = _no_batch(rest()[1])
             before, spent = spent, interpreter_seconds()
             maker.stats.interpreter += spent - before
             yield replace(response, items=None, batch=None), rest

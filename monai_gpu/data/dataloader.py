@@ -31,7 +31,7 @@ from monai_gpu.data.epoch import Epoch, ResumedEpoch
 from monai_gpu.data.explain import explain_loader
 from monai_gpu.data.foreground import Foreground, Kit
 from monai_gpu.data.loader import Lifetime, Loader, with_options
-from monai_gpu.data.placement import Placer, is_slight
+from monai_gpu.data.placement import Placer
 from monai_gpu.data.resident.cache import CacheEpoch, DeviceCache
 from monai_gpu.data.resident.packing import PackingReader
 from monai_gpu.data.resuming.checkpoints import Checkpoints, Run, Start
@@ -213,7 +213,7 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
         plan = team.plan if team else self._plan(count, start.version_1)
         lifetime.checkpoints.follow(self, plan)
         in_order = not count or getattr(self, "in_order", True) or isinstance(self.dataset, IterableDataset)
-        run = lifetime.checkpoints.begin(start, in_order, self._skipped_repeats)
+        run = lifetime.checkpoints.begin(self, start, in_order, self._skipped_repeats)
         source: FromWorkers | Foreground
         if count:
             with run.drawing(self, count, team.seed if team else None):
@@ -242,7 +242,10 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
             self.dataset, self.device_transform, vars(self)["collate_fn"] if is_users(self._collate()) else None
         )
         any_dataset = self.device_transform is None and not budget and (version_1 is None or "tail" in version_1)
-        cut_chains(plan, self._placer(count, version_1 is not None), any_dataset, keeps_items=bool(budget))
+        cut_chains(plan, placer := self._placer(count, version_1 is not None), any_dataset, keeps_items=bool(budget))
+        plan.stops_only_small_samples = bool(
+            placer and placer.batch_size and not placer.always and plan.reads_users_code
+        )
         plan.trusts_datasets = version_1 is not None
         if budget:
             if not plan.cut_chains and self.device is None:
@@ -253,7 +256,9 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
                 )
             plan = plan if plan.cut_chains else Plan(self.dataset, [])  # items are kept one by one
             check_repeatable(plan)
-        lifetime.plan = None if count or version_1 is not None or plan.cut_chains else (plan, made_by)
+        is_lasting = not (count or version_1 is not None or self._reads_in_a_thread)
+        is_lasting &= plan.reads_users_code or not plan.cut_chains  # or a thread is sure to need a fresh one
+        lifetime.plan = (plan, made_by) if is_lasting else None
         return plan
 
     def _placer(self, count: int, is_version_1: bool) -> Placer | None:
@@ -317,10 +322,10 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
     def _foreground(self, plan: Plan, run: Run, stats: LoaderStats) -> Foreground:
         """The user's generators go on from epoch to epoch. On other ranks than 0, each epoch must stand alone."""
         lifetime = self._lifetime
-        kit = self._kit(stats, None, plan)
-        if kit.ahead is not None and lifetime.plan is not None:  # a thread needs to know every step as it is now
-            lifetime.plan, kit = None, self._kit(stats, None, self._plan(0))
-        with run.drawing(self, 0, None, guessing=kit.ahead is not None and can_guess(self)):
+        kit = self._kit(stats, None, plan)._replace(is_fresh=lifetime.plan is None)
+        with run.drawing(
+            self, 0, None, guessing=kit.ahead is not None and (not self._reads_in_a_thread or can_guess(self))
+        ):
             plan, marks = kit.plan, run.start.marks.get(0, {})
             is_as_left = rank() and list(map(id, lifetime.seeded)) == list(map(id, plan.lasting_generators()))
             if run.start.version_1 is not None:
@@ -350,15 +355,15 @@ class DataLoader(Loader[_Lifetime], monai.data.DataLoader):
         ahead = self._pace_ahead(plan, maker, cache)
         is_left = ahead is not None and is_users(collate) and not self._reads_in_a_thread
         reader = self._reader(cache, None if is_left else collate, plan)
-        return Kit(plan, reader, maker, cache.request if cache else None, ahead, own_globals)
+        reader.may_write_ahead = self._reads_in_a_thread
+        is_eager = self._reads_in_a_thread or bool(plan.cut_chains) or not self._stays_on_the_host()
+        return Kit(plan, reader, maker, cache.request if cache else None, ahead, is_eager, True, own_globals)
 
     def _pace_ahead(self, plan: Plan, maker: BatchMaker, cache: CacheEpoch | None) -> Pace | None:
-        """Given if a thread may read ahead without workers, and that gains anything."""
+        """Given if a thread may read ahead without workers."""
         if not self._reads_in_a_thread:
             is_known = plan.reads_only_copies and not plan.reads_users_code
             if not (is_known or (cache and cache.holds_everything())) or isinstance(self.dataset, IterableDataset):
-                return None
-            if not (plan.cut_chains or not self._stays_on_the_host() or not is_slight(plan, self._batch_size())):
                 return None
             if not can_guess(self):
                 return None

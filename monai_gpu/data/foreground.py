@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -29,6 +31,8 @@ from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.generators import State, global_states, own_state
 from monai_gpu.utils.objects import Opaque
 
+# Seconds. A thread costs about 0.3 ms a batch, so it needs a slow batch, or a loop with work of its own to overlap.
+_SLOW_BATCH, _WORTH_OVERLAPPING = 0.01, 0.001
 _WORTH_GUESSING = 4  # batches that a guess must have served for another to be made
 
 
@@ -37,7 +41,9 @@ class Kit(NamedTuple):
 
     Attributes:
         prepare: makes what the reader gets of a task.
-        ahead: set if a thread is to read ahead.
+        ahead: set if a thread may read ahead.
+        is_eager: whether it should, however quick the batches are.
+        is_fresh: whether the plan was made for this epoch, and so knows every step as it is now.
         own_globals: as for `Tails`.
     """
 
@@ -46,13 +52,15 @@ class Kit(NamedTuple):
     maker: BatchMaker
     prepare: Callable[[Task], Task] | None
     ahead: Pace | None
+    is_eager: bool
+    is_fresh: bool
     own_globals: dict[str, State] | None
 
 
 class Foreground(Opaque):
     """One epoch on the user's own objects. Its first batch is always made in the loop's thread.
 
-    If that moved no global generator and the kit allows it, a `Guess` makes the next ones.
+    If that moved no global generator and the kit allows it, a `Guess` makes the next ones, once that gains time.
 
     Args:
         equip: gives a kit by the objects as they are now. It is called again when a chain or dataset was replaced.
@@ -64,7 +72,7 @@ class Foreground(Opaque):
     def __init__(self, kit: Kit, equip: Callable[[], Kit], tasks: Tasks, marks: Marks) -> None:
         self._equip, self._tasks, self._count = equip, tasks, 0
         self._guess: Guess | None = None
-        self._tail_globals = marks
+        self._tail_globals, self._left_at = marks, math.inf
         join_overdue()  # a dataset need not bear two readers at once
         self._use(kit)
 
@@ -85,6 +93,8 @@ class Foreground(Opaque):
         )
         kit.reader.collate = None if self._in_turns else kit.reader.collate
         kit.reader.begin(copies)
+        self._is_direct = kit.maker.does_nothing and not (kit.prepare or plan.has_boundary)
+        self._is_direct &= kit.reader.reads_single_items and kit.reader.collate is not None
 
     @property
     def can_go_on(self) -> bool:
@@ -106,28 +116,39 @@ class Foreground(Opaque):
             self._may_guess &= served >= _WORTH_GUESSING
         elif self._has_guessed or not self._kit.plan.is_current():
             self._renew()
-        before = global_states() if self._may_guess else None
-        with without_default_device():
-            batch = self._make(task)
-        if before is not None:
-            self._may_guess = False
-            if before == global_states():
-                self._guess, self._has_guessed = Guess(self._kit, self._tasks, self._tails), True
+        kit, start = self._kit, time.perf_counter()
+        may_draw = self._may_guess and (kit.plan.reads_users_code or kit.maker.collates_in_the_loop)
+        before = global_states() if may_draw else None
+        batch = kit.reader.read_as_monai(task) if self._is_direct else self._make(task)
+        idle, self._left_at = start - self._left_at, time.perf_counter()
+        busy = self._left_at - start
+        kit.maker.stats.workers += busy * self._is_direct
+        if self._may_guess and (kit.is_eager or busy > _SLOW_BATCH or min(busy, idle) > _WORTH_OVERLAPPING):
+            self._start_guessing(before)
         return batch, self._count - 1
+
+    def _start_guessing(self, before: dict[str, State] | None) -> None:
+        if not self._kit.is_fresh:
+            self._renew()
+        if self._may_guess and (before is None or before == global_states()):
+            self._guess, self._has_guessed = Guess(self._kit, self._tasks, self._tails), True
+        self._may_guess = False
 
     def _renew(self) -> None:
         self._tail_globals = self._tails.mark_globals()
         if not self._is_stream:
             self._use(self._equip())
 
+    @without_default_device()
     def _make(self, task: Task) -> Any:
         _, reader, maker, prepare, *_ = self._kit
         if self._in_turns:
             return maker.in_loop(Response([]), self._tails, self._arriving(task))[0]
         response = reader.read(task if prepare is None else prepare(task), bool)
+        batch, _ = maker(response, self._tails)()
         if response.has_ended:
             raise StopIteration
-        return maker(response, self._tails)()[0]
+        return batch
 
     def _arriving(self, task: Task) -> Iterator[Item]:
         for index in task:
@@ -158,7 +179,7 @@ class Guess(Opaque):
     """
 
     def __init__(self, kit: Kit, tasks: Tasks, own_tails: Tails) -> None:
-        plan, reader, maker, self._prepare, pace, _ = kit
+        plan, reader, maker, self._prepare, pace, *_ = kit
         assert pace is not None
         self._plan, self._with_tails = plan, not maker.in_the_loop
         self._settings, self._tracks = plan.settings(self._with_tails), get_track_meta()
@@ -204,8 +225,6 @@ class Guess(Opaque):
             if self._plan.reads_users_code or not self._is_checked:
                 raise
             return None  # it may come from a setting that has changed since
-        if response.has_ended:
-            raise StopIteration
         if self._is_checked and not all(map(self._is_unchanged, response.used)):
             return None
         batch, marks = rest()
@@ -213,6 +232,8 @@ class Guess(Opaque):
         self.taken |= marks
         self.served += 1
         restore({name: marks[name] for name in marks.keys() & self._copies.origins.keys()}, self._plan.stateful)
+        if response.has_ended:
+            raise StopIteration
         background.refill()
         return (batch,)
 

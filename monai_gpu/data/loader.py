@@ -6,6 +6,7 @@ import inspect
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -76,6 +77,7 @@ class Loader(Generic[Kept], Opaque):
     _lifetime: Kept
 
     @classmethod
+    @cache
     def option_names(cls) -> list[str]:
         bases = [
             base

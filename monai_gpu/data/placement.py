@@ -17,8 +17,7 @@ from monai_gpu.batch.steps import Mixing, is_mixing, is_plain
 from monai_gpu.data.datasets.cuts import DatasetChain
 from monai_gpu.data.datasets.cutting import Bound, Use
 from monai_gpu.data.datasets.known import draws, leaves_of
-from monai_gpu.data.datasets.members import head_of, holds_in_memory
-from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.members import holds_in_memory
 from monai_gpu.lowering.utility.lambdas import variables_of
 from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, kind_of, refusal
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
@@ -126,23 +125,10 @@ class Placer:
         return False
 
 
-def is_slight(plan: Plan, batch_size: int) -> bool:
-    """Whether a batch of whole chains is made so quickly that handing it over from a thread would cost more."""
-    for member in plan.members:
-        chain = plan.by_compose.get(id(head_of(member)))
-        steps = () if chain is None else chain.steps[chain.cached :]
-        if chain is not None and not holds_in_memory(member):
-            return False
-        if not _is_slight(
-            (None, *steps), batch_size if steps else 1, _voxels(member) * (1 if steps else batch_size // 8)
-        ):
-            return False
-    return True
-
-
 def _is_slight(steps: Sequence[Any], batch_size: int, voxels: int) -> bool:
+    """Whether MONAI would be done with these steps before a batch of ours had paid its fixed cost."""
     own = [leaf for step in steps for leaf in leaves_of(step)]
-    if any(draws_dense_field(leaf) or isinstance(leaf, _READING) for leaf in own):
+    if any(map(draws_dense_field, own)):
         return False
     patches = math.prod(getattr(getattr(leaf, "cropper", leaf), "num_samples", 1) for leaf in own)
     return len(own) * batch_size * patches * (1 + voxels / _SMALL) < _WORTH_A_BATCH
@@ -150,7 +136,7 @@ def _is_slight(steps: Sequence[Any], batch_size: int, voxels: int) -> bool:
 
 def _voxels(member: Any) -> int:
     """Of the first item that a member has in memory."""
-    items = vars(member).get("_cache") or vars(member).get("data") if hasattr(member, "__dict__") else member
+    items = vars(member).get("_cache") or member.data
     first = items[0] if type(items) in (list, tuple) and items else None
     return sum(math.prod(leaf.shape) for leaf in leaves(first) if isinstance(leaf, torch.Tensor | np.ndarray))
 

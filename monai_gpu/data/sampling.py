@@ -11,11 +11,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset, Sampler
+from torch.utils.data import BatchSampler, IterableDataset, Sampler, SequentialSampler
 
 from monai_gpu.data.datasets.known import is_known_sampler
 from monai_gpu.data.workers.reader import Task
-from monai_gpu.utils.generators import State, from_state, global_states, globals_at, is_generator, state_of
+from monai_gpu.utils.generators import (
+    State,
+    from_state,
+    global_states,
+    globals_at,
+    holds_global_generator,
+    is_generator,
+    state_of,
+)
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -41,6 +49,8 @@ def _wrapped(sampler: Any) -> Iterator[Any]:
 
 def can_guess(loader: Any) -> bool:
     """Whether a copy of the loader's sampler tells what that will give."""
+    if is_sequential(loader):
+        return True
     outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     inner = [
         vars(one)[name] for one in samplers_of(loader) for name in ("sampler", "batch_sampler") if name in vars(one)
@@ -48,13 +58,22 @@ def can_guess(loader: Any) -> bool:
     return all(map(is_known_sampler, [outer, *inner, *samplers_of(loader)]))
 
 
-def _copied(sampler: Any, samplers: list[Any]) -> Any:
+def is_sequential(loader: Any) -> bool:
+    batches = loader.batch_sampler
+    return (
+        type(loader.sampler if batches is None else type(batches) is BatchSampler and batches.sampler)
+        is SequentialSampler
+    )
+
+
+def _copied(sampler: Any) -> Any:
+    """A known sampler that draws from generators of its own. Its lists and its dataset are shared."""
     if is_generator(sampler):
-        return from_state(state_of(sampler))
-    if not any(sampler is one for one in samplers):
+        return sampler if holds_global_generator(sampler) else from_state(state_of(sampler))
+    if not hasattr(sampler, "__dict__"):
         return sampler
-    twin = copy.copy(sampler)
-    vars(twin).update({name: _copied(value, samplers) for name, value in vars(sampler).items()})
+    twin, own = copy.copy(sampler), vars(sampler).items()
+    vars(twin).update({name: _copied(one) for name, one in own if "sampler" in name or is_generator(one)})
     return twin
 
 
@@ -75,11 +94,12 @@ class Tasks:
         self._sampler = loader.batch_sampler if self._is_batched else loader.sampler
         if isinstance(loader.dataset, IterableDataset):
             self._sampler, self._is_batched = itertools.repeat(range(loader.batch_size or 1)), True
-        self._samplers = samplers_of(loader) if guessing else None
+        self._is_guessing = guessing and not isinstance(loader.dataset, IterableDataset)
         self._waiting: deque[Task] = deque()
         self._error: Exception | None = None
-        self._guessed: Iterator[Task] = iter(())
-        self._guessed_count = self.drawn = self.checksum = 0
+        self._unused: Any = None  # a copy of the sampler from before its first draw
+        self.drawn = self.checksum = 0
+        self._is_random = not is_sequential(loader)
         self.first_globals: dict[str, State] = {}
         self.restart()
 
@@ -101,12 +121,8 @@ class Tasks:
 
     def _draw(self) -> Task:
         if not self.drawn:
-            self.first_globals = global_states()
-            if self._samplers is not None:
-                with globals_at(self.first_globals):
-                    self._guessed = self._tasks(_copied(self._sampler, self._samplers))
-                    next(self._guessed, None)
-                self._guessed_count = 1
+            self.first_globals = global_states() if self._is_random else {}
+            self._unused = _copied(self._sampler) if self._is_guessing and self._is_random else self._sampler
         task = next(self._source)
         self.drawn += 1
         if type(task) is list:
@@ -117,19 +133,20 @@ class Tasks:
 
     def guesses(self) -> Iterator[Task]:
         """The tasks that are to come."""
+        drawn = self.drawn
         yield from list(self._waiting)
-        if self._samplers is None:
+        if not self._is_guessing:
             try:
                 for task in iter(self._draw, None):
                     self._waiting.append(task)
                     yield task
             except Exception as error:  # it is raised in its turn
                 self._error = error
-        elif self._guessed_count <= self.drawn:
-            for task in self._guessed:
-                self._guessed_count += 1
-                if self._guessed_count > self.drawn:
-                    yield task
+        else:
+            with globals_at(self.first_globals):
+                guessed = self._tasks(_copied(self._unused))
+                first = list(itertools.islice(guessed, 1))
+            yield from itertools.islice(itertools.chain(first, guessed), drawn, None)
 
     def skip(self, stored: Mapping[str, Any]) -> None:
         """Draw what the `stored` epoch had, and drop what its loop consumed."""

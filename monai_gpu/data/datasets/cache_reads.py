@@ -16,7 +16,7 @@ import monai.transforms as mt
 import torch
 from monai.data import CacheDataset, CacheNTransDataset, PersistentDataset
 
-from monai_gpu.data.datasets.persistent import keeps_files, read_file
+from monai_gpu.data.datasets.persistent import file_of, keeps_files, read_file
 from monai_gpu.tracing.registry import LOWERINGS
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 
@@ -68,6 +68,15 @@ def read_cached(
         item, start = chain(item, start=start, end=stop), stop
         item = item if lend and stop == end else copy_windows(item)
     return chain(item, start=start, end=end)
+
+
+def is_cached(dataset: CacheDataset | PersistentDataset, index: int) -> bool:
+    """Whether reading an item adds nothing to the cache."""
+    if isinstance(dataset, CacheDataset):
+        return (
+            not dataset.runtime_cache or (slot := _slot_of(dataset, index)) is None or dataset._cache[slot] is not None
+        )
+    return not keeps_files(dataset) or file_of(dataset, dataset.data[index]).is_file()
 
 
 def _slot_of(dataset: CacheDataset, index: int) -> int | None:

@@ -117,6 +117,11 @@ class DatasetChain:
     def mixes(self) -> bool:
         return any(bind(self.steps[place]).mixes for place in self.tail)
 
+    def needs_a_batch(self) -> bool:
+        """Whether the tail is the user's own choice, mixes, or has a dense random field, which only a batch fuses."""
+        dense = any(draws_dense_field(leaf) for place in self.tail for leaf in leaves_of(self.steps[place]))
+        return dense or self.boundary is not None or self.mixes()
+
     def makes_patches(self) -> bool:
         """Whether the tail returns a list."""
         return any(makes_patches(self.steps[place]) for place in self.tail)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -174,9 +175,14 @@ def reads_as_stock(dataset: Any) -> bool:
     """Whether `dataset` is read by MONAI's or torch's code, with nothing overridden on its class or on itself."""
     if type(dataset) in (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, md.MetaTensor):
         return True
-    methods = [getattr(type(dataset), name) for name in _READING if hasattr(type(dataset), name)]
+    return _is_stock_class(type(dataset)) and vars(dataset).keys().isdisjoint(_READING)  # type: ignore[arg-type]
+
+
+@lru_cache(256)
+def _is_stock_class(kind: type) -> bool:
+    methods = [getattr(kind, name) for name in _READING if hasattr(kind, name)]
     is_stock = all(str(getattr(method, "__module__", "")).startswith(_STOCK) for method in methods)
-    return is_stock and _is_dataset(dataset) and vars(dataset).keys().isdisjoint(_READING)
+    return is_stock and issubclass(kind, torch.utils.data.Dataset)
 
 
 def selects(dataset: Any) -> bool:

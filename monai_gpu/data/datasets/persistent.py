@@ -29,13 +29,17 @@ def keeps_files(dataset: Any) -> bool:
     return getattr(type(dataset), "_cachecheck", None) is PersistentDataset._cachecheck and bool(dataset.cache_dir)
 
 
+def file_of(dataset: PersistentDataset, record: Any) -> Path:
+    assert dataset.cache_dir is not None
+    return dataset.cache_dir / f"{dataset.hash_func(record).decode()}{dataset.transform_hash}.pt"
+
+
 def read_file(dataset: PersistentDataset, record: Any, prepare: Callable[[Any], Any]) -> tuple[Any, bool]:
     """What ``dataset._cachecheck(record)`` gives, and whether its tensors are mapped from the file.
 
     Writing to those does not reach the file. `prepare` makes the item of a file that is missing or damaged.
     """
-    assert dataset.cache_dir is not None
-    file = dataset.cache_dir / f"{dataset.hash_func(record).decode()}{dataset.transform_hash}.pt"
+    file = file_of(dataset, record)
     load = partial(torch.load, file, weights_only=getattr(dataset, "weights_only", _WEIGHTS_ONLY))
     with suppress(Exception):  # also on a file system that cannot map
         if file.stat().st_size >= _WORTH_MAPPING and torch.serialization.get_default_mmap_options() == _PRIVATE:

@@ -24,6 +24,7 @@ from monai_gpu.data.datasets.seeding import Place, Seeder, Seeds, places_in
 from monai_gpu.integrations import private
 from monai_gpu.tracing.clone import pose_as
 from monai_gpu.tracing.registry import is_transform
+from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.generators import Slot, slots_in
 from monai_gpu.utils.objects import CACHES, Opaque, attributes_of, by_name, reach
 from monai_gpu.utils.settings import Settings
@@ -50,6 +51,7 @@ class Plan(Opaque):
         sharing: the identities of the chains that hold a random step of an earlier one.
     """
 
+    stops_only_small_samples = False  # as larger ones are fused as quickly alone, where no thread or device waits
     trusts_datasets = False  # to return what their chains do, untouched; a state of version 1 may say so
 
     def __init__(self, dataset: Any, appended: DeviceTransform = None, collate: Any = None) -> None:
@@ -77,6 +79,7 @@ class Plan(Opaque):
         self.held = self.beside | {id(part) for chain in self.chains for part in self.users_parts(chain, chain.whole)}
         for chain in self.chains:
             chain.copied = [known and not self.holds(self.held, chain, k) for k, known in enumerate(chain.known)]
+        self.ways: dict[int, Any] = {}  # for the readers, by the identity of a member
         self._links = _links(one for one in (*self.datasets, *composes) if not isinstance(one, IterableDataset))
         lists = [
             value for value in (*self._links[2], appended) if type(value) is list and any(map(callable, value[:1]))
@@ -89,11 +92,13 @@ class Plan(Opaque):
         return list(reach(step, enters=lambda part: id(part) not in self._closed))
 
     def _used_by(self, collate: Any) -> list[Any]:
-        """What must run where `collate` does: what that reaches, and every step if it asks which worker it is in."""
-        parts = list(reach(collate))
+        """All steps, if `collate` must run beside them: it uses one, or asks which worker it is in."""
+        parts, chains = list(reach(collate)), self.by_compose.values()
         functions = (part for part in parts if type(part) is FunctionType and not is_library(part))
         asks = any("get_worker_info" in function.__code__.co_names for function in functions)
-        return parts + [step for chain in self.by_compose.values() for step in chain.steps if asks]
+        reached = set(map(id, parts))
+        uses = any(self.holds(reached, chain, place) for chain in chains for place in chain.whole)
+        return [step for chain in chains for step in chain.steps if asks or uses]
 
     def _survey(self, compose: mt.Compose, number: int) -> DatasetChain:
         steps = tuple(vars(compose)["transforms"])
@@ -169,10 +174,18 @@ class Plan(Opaque):
         )
 
     @cached_property
+    def has_boundary(self) -> bool:
+        """Whether any step is one, be the chain cut there or not."""
+        parts = (*self.loose, *(part for chain in self.chains for part in chain.parts_of(chain.whole)))
+        return any(issubclass(type(part), Boundary) for part in parts)
+
+    @cached_property
     def reads_only_copies(self) -> bool:
-        """Whether all that draws, or could be changed, before the boundary can be a copy."""
+        """Whether reading can be taken back: all that draws or could be changed before the boundary can be a copy."""
         running = ((chain, k) for chain in self.by_compose.values() for k in chain.head[chain.cached :])
-        return not self.shared.slots and all(chain.copied[k] for chain, k in running)
+        outer = set(map(id, self.members))
+        fills = any(id(one) not in outer and _fills_a_cache(one) for one in self.datasets)
+        return not (self.shared.slots or fills) and all(chain.copied[k] for chain, k in running)
 
     @cached_property
     def has_several_random_chains(self) -> bool:
@@ -212,7 +225,7 @@ class Plan(Opaque):
         """Whether the datasets hold the same chains and members, and the chains the same steps."""
         holders, keys, values = self._links
         is_linked = all(map(operator.is_, map(dict.get, holders, keys), values))
-        return is_linked and all(list(map(id, steps)) == identities for steps, identities in self._lists)
+        return is_linked and not (self._lists and any(list(map(id, steps)) != ids for steps, ids in self._lists))
 
     def check_limits(self) -> None:
         """Raise if a step asks for absurdly much, on either side of the boundary."""
@@ -286,6 +299,10 @@ def may_keep_state(part: Any) -> bool:
     """MONAI's steps remember nothing from one sample to the next, but for the number in the name of a saved file."""
     is_users = callable(part) and hasattr(part, "__dict__") and not is_library(type(part))
     return is_users or issubclass(type(part), mt.SaveImage | IterableDataset)
+
+
+def _fills_a_cache(dataset: Any) -> bool:
+    return isinstance(dataset, md.PersistentDataset) or bool(vars(dataset).get("runtime_cache"))
 
 
 def _has_idle_generator(part: Any) -> bool:

@@ -20,12 +20,22 @@ from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
 from monai_gpu.data.datasets.marks import Marker, Marks, restore
 from monai_gpu.data.datasets.plan import Plan
-from monai_gpu.data.datasets.unfinished import Lazy, LazyDict, LazyList, Unfinished, detached, is_guarded, substituted
+from monai_gpu.data.datasets.unfinished import (
+    Lazy,
+    LazyDict,
+    LazyList,
+    Unfinished,
+    detached,
+    is_guarded,
+    size_of,
+    substituted,
+)
 from monai_gpu.transforms.valid_crop import lending_views
 from monai_gpu.utils.generators import own_state
 from monai_gpu.utils.objects import CACHES, Opaque, reach
 from monai_gpu.utils.settings import Settings
 
+_SMALL = 1 << 18  # bytes of a sample whose copy costs less than its Python
 _READER = "monai_gpu.data.workers.reader"
 
 
@@ -53,6 +63,7 @@ class Reading(Opaque):
     Attributes:
         may_stop: the numbers of the chains that may stop for the item at hand.
         by_hand: whether a hand-written dataset reads that.
+        item_seed: for the chains of the item at hand, if `count` has drawn one.
         settled: the numbers of the chains that no longer stop.
         starts: where the tails' generators stand, for the main process to start from.
     """
@@ -74,12 +85,12 @@ class Reading(Opaque):
         self._watched: dict[int, tuple[Settings, Marks]] = {}
         self._seeds: dict[int, int] = {}
         self._order = itertools.count()
-        self._item_seed: int | None = None
-        self._composes = [chain.compose for chain in plan.by_compose.values() if chain.steps or chain.cut]
+        self.item_seed: int | None = None
+        self.composes = [chain.compose for chain in plan.by_compose.values() if chain.steps or chain.cut]
 
     def __enter__(self) -> None:
         with _lock:
-            for compose in self._composes:
+            for compose in self.composes:
                 _readers[id(compose)] += 1
                 compose.__class__ = _stopping(type(compose))
         self._outer, _active.reading = _active.reading, self
@@ -87,7 +98,7 @@ class Reading(Opaque):
     def __exit__(self, *error: object) -> None:
         _active.reading = self._outer
         with _lock:
-            for compose in self._composes:
+            for compose in self.composes:
                 _readers[id(compose)] -= 1
                 if not _readers[id(compose)]:
                     del _readers[id(compose)]
@@ -161,6 +172,8 @@ class Reading(Opaque):
 
     def _form(self, chain: DatasetChain, sample: Any) -> Any:
         """What can stand for the finished `sample`: a class, `list` for one `Unfinished` a patch, or None."""
+        if self.plan.stops_only_small_samples and size_of(sample) > _SMALL and not chain.needs_a_batch():
+            return None
         is_list = isinstance(sample, list | tuple) and bool(chain.compose.map_items)
         if self.by_hand:
             if not all(type(one) is dict for one in (sample if is_list else [sample])):
@@ -264,9 +277,9 @@ class Reading(Opaque):
         slots = self.copies.stateful(chain, chain.head).slots or self.copies.stateful(chain, chain.tail).slots
         if slots and get_seed() is not None and self.is_reading and self.plan.has_several_random_chains:
             self.settle(chain)
-            if self._item_seed is None:
-                self._item_seed = _draw(slots)
-            steps.flatten().set_random_state(seed=self._item_seed)
+            if self.item_seed is None:
+                self.item_seed = _draw(slots)
+            steps.flatten().set_random_state(seed=self.item_seed)
         return len(steps)
 
     def claim(self, holder: list[Any], first: int) -> Any:
@@ -274,9 +287,9 @@ class Reading(Opaque):
 
         Samples wait from number `first` on. One that the dataset has kept, dropped or returned twice is finished.
         """
-        self._item_seed, returned = None, Counter[Unfinished]()
         if not (self.by_hand and self.may_stop):
             return holder.pop()
+        returned = Counter[Unfinished]()
 
         def unwrap(lazy: Any) -> Any:
             if lazy.unfinished is None:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gpu.utils.arrays import plain_torch
-from monai_gpu.utils.nested import map_leaves, rebuilt
+from monai_gpu.utils.arrays import is_numeric, plain_torch
+from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that the user's code looked up, not a buffer that it fills
 _SPARED = {
@@ -134,6 +134,12 @@ def detached(sample: Any) -> Any:
         return twin
 
     return map_leaves(own, substituted(sample, lambda one: one.plain() if isinstance(one, Lazy) else one))
+
+
+def size_of(sample: Any) -> int:
+    """The bytes of its arrays."""
+    with plain_torch():
+        return sum(leaf.nbytes for leaf in leaves(sample) if is_numeric(leaf))
 
 
 def is_guarded(frame: FrameType | None, until: str) -> bool:

@@ -6,6 +6,7 @@ import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -81,6 +82,12 @@ class BatchMaker(Opaque):
         self._only_collates = all(chain.cut and chain.cut.is_automatic and not chain.tail for chain in chains)
         self._take_turns = bool(self.plan.sharing) and not any(chain.mixes() for chain in chains)
 
+    @property
+    def does_nothing(self) -> bool:
+        """Whether a reader's batches are finished as they are."""
+        stays = self.target is None or (self.target.type == "cpu" and not torch.cuda.is_initialized())
+        return stays and not (self.plan.cut_chains or self.pin or self.options.track_meta is False)
+
     def note(self, response: Response) -> None:
         """Take in how a response was read."""
         self.stats.workers += response.seconds
@@ -93,6 +100,8 @@ class BatchMaker(Opaque):
         """Do what any thread may."""
         self.note(response)
         tails.start_from(response.starts)
+        if response.has_ended:
+            return self._dropped(response, tails)
         if response.items is None:
             return partial(_accepted, self._timed(self._copy, response.batch), {})
         if self.in_the_loop:
@@ -101,6 +110,18 @@ class BatchMaker(Opaque):
         if self.collates_in_the_loop:
             return partial(self._timed, self._collate_here, handoff, marks, response, tails)
         return partial(_accepted, handoff, marks)
+
+    def _dropped(self, response: Response, tails: Tails) -> Rest:
+        """The items that `drop_last` leaves out of an iterable dataset use up their draws, as in MONAI."""
+
+        def finish() -> Marks:
+            with tails.turn if self.in_the_loop else nullcontext():
+                marks = self._finish(response, tails, collate=list)[1]
+            return marks | tails.mark_globals() if self.in_the_loop else marks
+
+        if not response.items or any(chain.mixes() for chain in self.plan.cut_chains):
+            return partial(_accepted, Handoff(None), {})
+        return (lambda: (None, finish())) if self.in_the_loop else partial(_accepted, Handoff(None), finish())
 
     def in_loop(self, response: Response, tails: Tails, arriving: Iterable[Item] | None = None) -> tuple[Any, Marks]:
         """Make the whole batch in the loop's thread. Items that are still `arriving` are each finished as they do."""
@@ -139,14 +160,14 @@ class BatchMaker(Opaque):
             return upload_batch(batch, self.target)
 
     def _finish(
-        self, response: Response, tails: Tails, arriving: Iterable[Item] | None = None
+        self, response: Response, tails: Tails, arriving: Iterable[Item] | None = None, collate: Collate | None = None
     ) -> tuple[Handoff, Marks]:
         """The batch or, for the user's collate function, its samples."""
         items, device = response.items, self.target
         assert items is not None
         if device is None or not (self.plan.cut_chains or self.through):
             return Handoff([item.sample for item in items]), {}
-        collate = list if self.collates_in_the_loop else self.collate
+        collate = collate or (list if self.collates_in_the_loop else self.collate)
         run = partial(self._run_parts if response.in_parts else self._run_tails, tails, collate)
         running = self.streams.in_the_loop if self.in_the_loop else self.streams.running
         with running(device, [item.sample for item in items]), profiled("monai_gpu.device_transforms"):

@@ -68,6 +68,8 @@ class SideStreams:
 
         A dropped batch keeps its memory until the device has read it, so a loop that never waits would fill the device.
         """
+        if not self._streams:
+            return
         for device in list(self._streams):
             self._steps.append(
                 (device, torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True)))

@@ -19,7 +19,7 @@ from monai_gpu.data.resuming.changes import Changes
 from monai_gpu.data.resuming.fit import FORMAT, VERSION, check_format, describe, misfit, random_steps
 from monai_gpu.data.resuming.restarts import Restarts
 from monai_gpu.data.resuming.version_1 import upgraded
-from monai_gpu.data.sampling import Tasks
+from monai_gpu.data.sampling import Tasks, is_sequential
 from monai_gpu.utils.generators import State, global_states, globals_at
 from monai_gpu.utils.objects import Opaque
 
@@ -56,14 +56,14 @@ class Run(Progress, Opaque):
         marks_at_start: for an iterable dataset, which is read again from there.
     """
 
-    def __init__(self, owner: Checkpoints, start: Start, in_order: bool, repeats: int) -> None:
+    def __init__(self, owner: Checkpoints, start: Start, in_order: bool, repeats: int, may_draw: bool) -> None:
         self._stored = stored = None if start.state is None else start.state["epoch"]
         if stored is None or start.discard is not None:
             super().__init__(in_order, repeats=repeats if stored is None else 0)
         else:
             super().__init__(in_order, stored["batches"], stored["early"], stored["repeats"])
         self._owner, self.start, self.in_order = weakref.ref(owner), start, in_order
-        states = owner.restarts.look()
+        states = owner.restarts.look(may_draw)
         stand_ins = owner.restarts.stand_ins(states) if stored is None else stored["globals"]
         self._globals, self._changes = states | stand_ins, owner.changes.store(within_epoch=True)
         self._suspect, self.number = owner.restarts.suspect, owner.restarts.epochs
@@ -136,7 +136,7 @@ class Run(Progress, Opaque):
         marks = {worker: dict(own) for worker, own in self.marks().items()} if self._lasts or not self.finished else {}
         workers = {"count": self.workers, "seed": self.seed, "last": self._lasts, "marks": marks}
         epoch = {
-            "globals": self._globals,
+            "globals": self._globals or global_states(),
             "first globals": self.tasks.first_globals,
             "last globals": global_states() | self._turn.states,
             "changes": self._changes,
@@ -262,6 +262,7 @@ class Checkpoints(Opaque):
         is_run_out = workers["count"] or not own_rank or "version 1" in epoch
         if moved_on or (epoch["complete"] and is_run_out):
             self.changes.go_on(state["changes"], own_rank)
+            self.restarts.look(is_needed=False)
             return Start() if moved_on else None
         self.changes.go_back(epoch["changes"], own_rank, steps=False)
         self._next, is_stream = Start(), isinstance(loader.dataset, IterableDataset)
@@ -275,10 +276,16 @@ class Checkpoints(Opaque):
             )
         return start
 
-    def begin(self, start: Start, in_order: bool, repeats: int) -> Run:
+    def begin(self, loader: Any, start: Start, in_order: bool, repeats: int) -> Run:
         """A new epoch leaves out so many `repeats` of its first batch."""
         start, self._next = start if start.state is not None else self._next, Start()
-        return Run(self, start, in_order, repeats)
+        return Run(
+            self,
+            start,
+            in_order,
+            repeats,
+            not is_sequential(loader) or self._plan is None or self._plan.reads_users_code,
+        )
 
 
 def _length(loader: Any) -> int | None:

@@ -41,9 +41,9 @@ class Restarts:
         """Go on with a run that has had so many `epochs`, which this loader knows nothing of."""
         self.epochs, self.suspect, self._old_seeds = epochs, set(GLOBAL), None
 
-    def look(self) -> dict[str, State]:
-        """The global generators, as an epoch or the rest of one begins."""
-        states = global_states()
+    def look(self, is_needed: bool) -> dict[str, State]:
+        """The global generators, as an epoch or the rest of one begins. If nothing needs them, none."""
+        states = global_states() if is_needed or self.suspect or self._stored_at is not None else {}
         if self._stored_at is not None:
             self.suspect = self.suspect | {
                 name for name, state in states.items() if _checksum(state) != self._stored_at.get(name)

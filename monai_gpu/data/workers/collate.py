@@ -11,9 +11,13 @@ from monai.data import MetaTensor, list_data_collate
 from torch import Tensor
 from torch.utils.data import default_convert
 
+from monai_gpu.core.rows import Each
 from monai_gpu.data.datasets.known import is_known_collate
 from monai_gpu.data.workers.transport import CAN_SEND_FILES, SMALL, Stack, is_dense
 from monai_gpu.integrations import private
+from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.wrapping import wrap_batch
+from monai_gpu.utils.arrays import plain_torch
 
 Collate = Callable[[list[Any]], Any]
 
@@ -32,6 +36,29 @@ class Unbatched:
 
 def is_users(collate: Collate) -> bool:
     return not is_known_collate(collate.collate_fn if isinstance(collate, Unbatched) else collate)
+
+
+def quicker(collate: Collate | None) -> Collate | None:
+    """What a reader in the main process should collate with."""
+    return _collate_meta_tensors if collate is list_data_collate else collate
+
+
+def _collate_meta_tensors(items: list[Any]) -> Any:
+    """``list_data_collate``, which spends most of its time on the metadata of dictionaries of MetaTensors."""
+    if type(items[0]) is not dict or MetaTensor not in map(type, items[0].values()):
+        return list_data_collate(items)
+    try:
+        return {key: _collate_column([item[key] for item in items]) for key in items[0]}
+    except Exception:
+        return list_data_collate(items)  # for its error
+
+
+def _collate_column(values: list[Any]) -> Any:
+    if any(type(value) is not MetaTensor or value.is_batch or value.pending_operations for value in values):
+        return list_data_collate([{None: value} for value in values])[None]
+    with plain_torch():
+        voxels = torch.stack(values)
+    return wrap_batch(voxels, [Metadata.of(Each(map(vars, values)), MetaTensor)], [])
 
 
 def collating_to_send(collate: Collate | None) -> Collate | None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn
 
 import monai.data as md
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.datasets.cache_reads import read_cached
+from monai_gpu.data.datasets.cache_reads import is_cached, read_cached
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
 from monai_gpu.data.datasets.item_errors import add_item_context, name_item
@@ -22,7 +22,7 @@ from monai_gpu.data.datasets.members import head_of, holds_in_memory, locate_all
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.reading import Reading
 from monai_gpu.data.datasets.unfinished import Unfinished, detached, substituted
-from monai_gpu.data.workers.collate import Collate, is_users
+from monai_gpu.data.workers.collate import Collate, is_users, quicker
 from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.integrations.worker_info import thread_worker
 from monai_gpu.transforms.device import Boundary, defer_copies
@@ -123,14 +123,17 @@ class Reader(Opaque):
         batched: False for `batch_size=None`, where torch does not use a dataset's `__getitems__`.
     """
 
+    may_write_ahead = True  # whether a thread may fill a dataset's cache with items that the loop may never take
+
     def __init__(self, plan: Plan, collate: Collate | None, drop_last: bool = False, batched: bool = True) -> None:
         self.plan, self.collate, self._drop_last = plan, collate, drop_last
         self._collate_may_draw = collate is not None and is_users(collate)
+        self._batched = batched
         self._is_stream = isinstance(plan.dataset, IterableDataset)
         self._together = batched and not self._is_stream and _reads_whole_batches(plan.dataset)
         self.reads_single_items = not (self._is_stream or self._together)
         self._stream: Iterator[tuple[int, list[Any]]] | None = None
-        self._ways: dict[int, Way] = {}
+        self._ways: dict[int, Way] = plan.ways
         self._turn: AbstractContextManager[Any] = _NOTHING
 
     def begin(
@@ -152,9 +155,9 @@ class Reader(Opaque):
         """
         plan, self._marker = self.plan, None if marks is None else Marker()
         self.reading = reading = Reading(plan, copies, self._marker, ask)
-        self.owns_globals = owns_globals
+        self.owns_globals, self.collate = owns_globals, self.collate if owns_globals else quicker(self.collate)
         self._gate = _no_gate if copies.settings is None else defer_pauses
-        self._outer = Stateful(dict(GLOBAL_SLOTS) if owns_globals else {}).add(plan.outer)
+        self._outer = Stateful(dict(GLOBAL_SLOTS)).add(plan.outer) if owns_globals else plan.outer
         self._turn = Turn(plan.shared.slots) if copies.seeds and plan.shared.slots else _NOTHING
         self._stream = self._stream if ask is None else None
         with self._turn:
@@ -199,6 +202,28 @@ class Reader(Opaque):
         response.seconds = time.perf_counter() - start
         return response
 
+    def read_as_monai(self, task: Task) -> Any:
+        """The batch, by the shortest way. That is for the loop's thread, where no chain is cut."""
+        dataset, reading, samples = self.plan.dataset, self.reading, None
+        if (listed := self._listed) is not None:
+            with suppress(LookupError, TypeError):
+                samples = [listed[index] for index in task]
+        reading.is_reading = True
+        with reading if samples is None and reading.composes else _NOTHING:
+            samples = samples or list(map(self._fetch if reading.composes else self._fetch_plainly, task))
+            try:
+                return self.collate(samples)  # type: ignore[misc]
+            except Exception as error:
+                _fail_to_collate(error, dataset, list(map(Item, samples, task)))
+
+    @cached_property
+    def _listed(self) -> Sequence[Any] | None:
+        return (
+            self.way(self.plan.dataset).items
+            if self._batched and any(one is self.plan.dataset for one in self.plan.members)
+            else None
+        )
+
     def way(self, member: Any) -> Way:
         if id(member) not in self._ways:
             self._ways[id(member)] = way_of(self.plan, member)
@@ -206,9 +231,8 @@ class Reader(Opaque):
 
     def stand_in(self) -> Reader:
         """Keep the lists of items as they are now, as a worker process would."""
-        for member in self.plan.members:
-            way = self.way(member)
-            self._ways[id(member)] = way._replace(items=way.items and list(way.items))
+        ways = {id(member): self.way(member) for member in self.plan.members}
+        self._ways = {number: way._replace(items=way.items and list(way.items)) for number, way in ways.items()}
         return self
 
     def _look_up(self, task: Task) -> list[Item] | None:
@@ -270,10 +294,7 @@ class Reader(Opaque):
                 with self._gate(), thread_worker(None):  # in a worker, torch would stack into shared memory
                     response.batch, response.items = self.collate(samples), None
             except Exception as error:
-                add_batch_context(error, self.plan.dataset, items)
-                if isinstance(error, StopIteration):
-                    raise RuntimeError(f"collate_fn raised StopIteration: {error}") from error
-                raise
+                _fail_to_collate(error, self.plan.dataset, items)
         return response
 
     def _items(self, task: Task, cancelled: Callable[[], bool]) -> list[Item]:
@@ -318,10 +339,13 @@ class Reader(Opaque):
 
     def _fetch(self, index: Any) -> Any:
         dataset, reading = self.plan.dataset, self.reading
+        reading.item_seed = None
         try:
             member, place = _located(dataset, index)
             chain, reading.may_stop, reading.by_hand, _ = self.way(member) if member is not None else Way(None, ())
             if chain and type(place) in _INDICES and isinstance(member, md.CacheDataset | md.PersistentDataset):
+                if not (self.may_write_ahead or reading.copies.settings is None or is_cached(member, place)):
+                    raise LookupError("The item is left to the loop's thread, as reading it fills a cache.")
                 stops = reading.stops(chain) and chain.cached <= chain.start
                 read = partial(
                     read_cached, member, place, reading.steps_of(chain), chain.start if stops else None, stops
@@ -329,10 +353,13 @@ class Reader(Opaque):
                 return reading.stop(chain, reading.head(chain, read)) if stops else reading.head(chain, read, False)
             return dataset[index]
         except Exception as error:
-            add_item_context(error, dataset, index)
-            if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were whole
-                raise RuntimeError(f"The dataset raised StopIteration: {error}") from error
-            raise
+            _fail_to_read(error, dataset, index)
+
+    def _fetch_plainly(self, index: Any) -> Any:
+        try:
+            return self.plan.dataset[index]
+        except Exception as error:
+            _fail_to_read(error, self.plan.dataset, index)
 
     def _fetch_together(self, task: Task) -> Any:
         try:
@@ -350,6 +377,7 @@ class Reader(Opaque):
                 way, items = self.way(member), None
                 while True:
                     self.reading.may_stop, self.reading.by_hand = way.may_stop, way.by_hand
+                    self.reading.item_seed = None
                     items = iter(member) if items is None else items
                     if (holder := [next(items, _END)])[0] is _END:
                         break
@@ -369,6 +397,20 @@ def _located(dataset: Any, index: Any) -> tuple[Any, Any]:
         return locate_all(dataset, [index])[0]
     except (LookupError, TypeError):  # a list of indices, or one that the dataset will refuse
         return None, index
+
+
+def _fail_to_read(error: Exception, dataset: Any, index: Any) -> NoReturn:
+    add_item_context(error, dataset, index)
+    if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were whole
+        raise RuntimeError(f"The dataset raised StopIteration: {error}") from error
+    raise error
+
+
+def _fail_to_collate(error: Exception, dataset: Any, items: Sequence[Item]) -> NoReturn:
+    add_batch_context(error, dataset, items)
+    if isinstance(error, StopIteration):
+        raise RuntimeError(f"collate_fn raised StopIteration: {error}") from error
+    raise error
 
 
 def add_batch_context(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
