@@ -115,15 +115,20 @@ def open_gate(t: Any) -> bool:
     return bool(t._do_transform)
 
 
-def integer(generator: np.random.RandomState, stop: Any) -> int:
-    """`generator.randint(stop)`, several times as fast. NumPy has frozen how that masks and rejects 32-bit words."""
+def integers(generator: np.random.RandomState) -> Callable[[Any], int]:
+    """`generator.randint` of one bound, several times as fast. NumPy has frozen how it masks and rejects words."""
     bits = getattr(generator, "_bit_generator", None) if type(generator) is np.random.RandomState else None
-    if type(bits) is not np.random.MT19937 or type(stop) is not int or not 1 < stop < 1 << 63:
-        return int(generator.randint(stop, dtype=np.int64))
-    word, mask, number = bits.random_raw, (1 << (stop - 1).bit_length()) - 1, stop
-    while number >= stop:
-        number = (word() << 32 | word() if mask >> 32 else word()) & mask
-    return number
+    word = bits.random_raw if type(bits) is np.random.MT19937 else None
+
+    def draw(stop: Any) -> int:
+        if word is None or type(stop) is not int or not 1 < stop < 1 << 63:
+            return int(generator.randint(stop, dtype=np.int64))
+        mask, number = (1 << (stop - 1).bit_length()) - 1, stop
+        while number >= stop:
+            number = (word() << 32 | word() if mask >> 32 else word()) & mask
+        return number
+
+    return draw
 
 
 def keep_last(t: Any, names: str, numbers: np.ndarray) -> None:
@@ -134,7 +139,7 @@ def keep_last(t: Any, names: str, numbers: np.ndarray) -> None:
 
 def seed(generator: np.random.RandomState) -> int:
     """The 62 bits that one row's dense random field is made from."""
-    return integer(generator, 1 << 62)
+    return integers(generator)(1 << 62)
 
 
 def stream(seeds: Sequence[int] | int, shape: Shape | Each) -> Stream:

@@ -55,9 +55,11 @@ class Group:
         return self
 
     def for_rows(self, rows: np.ndarray) -> Group:
-        data, paths = self.data, [self.paths[row] for row in rows.tolist()]
-        data = {key: take(column, rows) for key, column in data.items()} if type(data) is dict else take(data, rows)
-        return Group(paths, data, self.private)
+        return Group([self.paths[row] for row in rows.tolist()], self.data_of(rows), self.private)
+
+    def data_of(self, rows: np.ndarray) -> Any:
+        data = self.data
+        return {key: take(column, rows) for key, column in data.items()} if type(data) is dict else take(data, rows)
 
     def split(self, kinds: Sequence[Any]) -> list[Group]:
         """A group for each run of rows of one kind."""

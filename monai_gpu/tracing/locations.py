@@ -154,9 +154,10 @@ def locate(
     backend: str | None,
 ) -> list[Locations] | list[np.ndarray]:
     """The `Locations` of each of `selections` in tensors on the host, or in a small label their indices."""
+    if label.numel() <= _LISTED:
+        masks = select(_in_numpy(label), None if image is None else _in_numpy(image), threshold, selections)
+        return [mask.ravel().nonzero()[0] for mask in masks]
     slabs = _Slabs(label, image, threshold, _HOST_SLAB)
-    if len(slabs.numbers) == 1 and label.numel() <= _LISTED:
-        return [mask.ravel().nonzero()[0] for mask in slabs.masks(0, selections)]
     counts: Any = None
     if label.numel() >= _HOST_SLAB:
         counts = backends.provider(backend)(label.device).count(Search(label, image, threshold), selections)
@@ -181,12 +182,15 @@ def pack(
     return packed
 
 
+def _in_numpy(voxels: torch.Tensor) -> np.ndarray:
+    return (voxels.float() if voxels.dtype is torch.bfloat16 else voxels).numpy(force=True)  # NumPy has no bfloat16
+
+
 class _Slabs:
     """A label and its image, cut along the first spatial axis. NumPy compares them, which is faster."""
 
     def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float, slab: int) -> None:
         tensors = [label] if image is None else [label, image]
-        self._in_torch = torch.bfloat16 in (label.dtype, tensors[-1].dtype)  # which NumPy lacks
         self._arrays: list[Any] = [one if one.dtype is torch.bfloat16 else one.numpy(force=True) for one in tensors]
         self._threshold = threshold
         plane = math.prod(label.shape[2:])
@@ -204,9 +208,7 @@ class _Slabs:
 
     def masks(self, slab: int, selections: Sequence[Selection]) -> Iterator[np.ndarray]:
         parts = [array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays]
-        if self._in_torch:
-            parts = [part if type(part) is np.ndarray else part.float().numpy(force=True) for part in parts]
-        label, *image = parts
+        label, *image = [part if type(part) is np.ndarray else _in_numpy(part) for part in parts]
         return select(label, image[0] if image else None, self._threshold, selections)
 
     def mask(self, selection: Selection, slab: int) -> np.ndarray:

@@ -27,7 +27,7 @@ def repeat_rows(call: Call, count: int) -> None:
         call.context.end_runs(group.volumes())
         for volumes in filter(_is_costly_to_repeat, group.volumes()):
             call.context.settle(volumes, "its patches share this work")
-    group.data = group.for_rows(np.arange(call.count).repeat(count)).data
+    group.data = group.data_of(np.arange(call.count).repeat(count))
     group.paths = [(*path, patch) for path in group.paths for patch in range(count)]
 
 

@@ -52,7 +52,7 @@ def wrap_batch(tensor: torch.Tensor, parts: Sequence[Metadata], others: list[Any
         metas = [meta for part, own in zip(parts, affines, strict=True) for meta in part.current_metas(own)]
         state, meta = first(parts[0].states), _collate_metas(metas, others)
         if "_spatial_ndim" in BLANK:
-            ranks = [one.get("_spatial_ndim", 3) for part in parts for one in listed(part.states, 1)]
+            ranks = {one.get("_spatial_ndim", 3) for part in parts for one in listed(part.states, 1)}
             state = {**state, "_spatial_ndim": min(*ranks, max(tensor.ndim - 1, 1))}
     for name, values in notes.items():
         meta[name] = collate_items(values, others)
@@ -116,8 +116,10 @@ def collate_items(values: Sequence[Any], others: list[Any]) -> Any:
         return list(values)
     if len(set(map(type, values))) == 1:
         if type(like) in (int, float):
-            if (numbers := np.array(values)).dtype == (np.int64 if type(like) is int else np.float64):
-                return torch.from_numpy(numbers)
+            try:
+                return torch.from_numpy(np.fromiter(values, np.int64 if type(like) is int else np.float64, len(values)))
+            except OverflowError:  # torch says so
+                pass
         elif type(like) is np.ndarray and like.dtype.kind in "iuf" and like.dtype.isnative:
             shape, dtype = like.shape, like.dtype
             if all(one.shape == shape and one.dtype == dtype for one in values):

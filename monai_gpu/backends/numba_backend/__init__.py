@@ -28,7 +28,7 @@ __all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run
 always_packs = False
 
 _VOXELS_PER_THREAD = 1 << 16  # waking a thread costs about as much as this many voxels
-_BRIEF_VOXELS = 1 << 12  # these take no longer than `run_together` needs to time them
+_BRIEF_VOXELS = 1 << 14  # these take microseconds, which are not worth the timing in `run_together`
 _NO_VOXELS = np.array([0, 0, 0, math.inf, -math.inf])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from monai_gpu.backends import statistics
@@ -49,6 +50,6 @@ def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
     moments = moments.contiguous()
     probes, channels, parts, _ = moments.shape
     rows = channels if channel_wise else 1
-    results = moments.new_empty((probes, rows, _COLUMNS))
+    results = torch.from_numpy(np.empty((probes, rows, _COLUMNS)))
     summariser().ctypes(moments.data_ptr(), results.data_ptr(), probes * rows, parts * channels // rows)
     return results

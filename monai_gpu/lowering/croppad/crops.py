@@ -98,7 +98,8 @@ def center_scale_crop(t: Any, call: Call) -> None:
 
 def random_starts(generator: np.random.RandomState, shape: Shape, size: Shape) -> list[int]:
     """Where MONAI's `get_random_patch` puts a box of `shape` in `size`."""
-    return [draws.integer(generator, room + 1) if room else 0 for room in map(operator.sub, size, shape)]
+    integer = draws.integers(generator)
+    return [integer(room + 1) if room else 0 for room in map(operator.sub, size, shape)]
 
 
 def _fitting(roi: Any, size: Shape) -> Shape:

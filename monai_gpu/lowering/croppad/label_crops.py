@@ -233,15 +233,14 @@ def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, found: Sequence[A
     fg, bg = found
     if not warn:  # MONAI draws the same numbers, and takes the side that has voxels
         fg, bg = fg if len(fg) else bg, bg if len(bg) else fg
-    axes = _centre_limits(fit(c.spatial_size, size), size)
-    if not (axes and len(fg) and len(bg)):
+    axes, counts = _centre_limits(fit(c.spatial_size, size), size), (len(fg), len(bg))
+    if not axes or 0 in counts:
         return generate_pos_neg_label_crop_centers(
             c.spatial_size, c.num_samples, c.pos_ratio, size, fg, bg, c.R, c.allow_smaller
         )
-    centres, voxels = [], math.prod(size)
+    centres, voxels, integer = [], math.prod(size), draws.integers(c.R)
     for _ in range(c.num_samples):
-        indices = fg if c.R.random_sample() < c.pos_ratio else bg
-        index = int(indices[draws.integer(c.R, len(indices))])
+        index = int(fg[integer(counts[0])] if c.R.random_sample() < c.pos_ratio else bg[integer(counts[1])])
         if not 0 <= index < voxels:
             raise ValueError(f"The precomputed index {index} lies outside an image of size {size}. Compute it anew.")
         centre = []

@@ -151,14 +151,16 @@ def rotate90(t: Any, call: Call) -> None:
 def rand_rotate90(t: Any, call: Call) -> None:
     images = _with_plane(call, t.spatial_axes)
 
-    flags, turns, generator = [], Each(), t.R
+    flags, turns, integer, uniform = [], Each(), draws.integers(t.R), t.R.random_sample
     for _ in range(call.count):  # the dictionary form draws its gate last
-        if call.keys is not None or draws.open_gate(t):
-            t._rand_k = draws.integer(generator, t.max_k) + 1
-        flags.append(t._do_transform if call.keys is None else draws.open_gate(t))
-        if flags[-1]:
-            turns.append(int(t._rand_k % 4))
-    fired = Subset.of(np.array(flags, bool))
+        if call.keys is not None or (fires := uniform() < t.prob):
+            t._rand_k = integer(t.max_k) + 1
+        if call.keys is not None:
+            fires = uniform() < t.prob
+        flags.append(fires)
+        if fires:
+            turns.append(t._rand_k % 4)
+    t._do_transform, fired = flags[-1], Subset.of(np.array(flags, bool))
     header = call.header(t)
     for image, plane in images:
         push_skipped(image, fired, header)
