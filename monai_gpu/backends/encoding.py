@@ -199,7 +199,7 @@ def _encode_program(rows: np.ndarray, job: Job, heap: _Heap) -> None:
         starts = (lengths.cumsum() - lengths) * (channels * table.INSTRUCTION_WORDS) + heap.end
         stride = lengths * table.INSTRUCTION_WORDS
     elif program[-1].gate is not None:  # a shorter length leaves that one out
-        lengths = program[-1].gate + (lengths - 1)
+        lengths = program[-1].gate.astype(np.int64) + (lengths - 1)
     if has_regions:
         regions = words.reshape(-1, table.INSTRUCTION_WORDS)[:, table.REGION]
         places = np.arange(heap.end, heap.end + words.size, table.INSTRUCTION_WORDS)
@@ -231,6 +231,7 @@ def _constants(op: Pointwise) -> bytes:
 def _encode_instruction(words: np.ndarray, op: Pointwise, job: Job, heap: _Heap) -> None:
     """Fill in what `_constants` left, in `words` of (channel, row, word). A region is given by its word offset."""
     word = table.OPERANDS
+    operand: Any
     for operand in op[1:5]:
         if type(operand) is Measured:
             addresses = job.statistics[operand.measure].layout[:, 0] + 8 * operand.statistic

@@ -91,8 +91,10 @@ class Collator:
         return [group.data[key] for group in self.groups]
 
     def _column(self, columns: Sequence[Column], key: Hashable) -> Any:
-        parts: list[Any] = [part for column in columns for part in trace_runs(made_now(column))]
-        if any(type(part) is Each for part in parts):
+        parts: list[Any] = []
+        for column in columns:
+            parts += trace_runs(made_now(column))
+        if Each in map(type, parts):
             return self._loose_column(parts, key)
         self.unify(parts, key)
         batch = self._take_stacked(parts) if self.stacked else None
@@ -140,7 +142,7 @@ class Collator:
         """Check that `parts` can be stacked, and give them one dtype."""
         like = parts[0]
         for part in parts:
-            if Each in (type(part.size), type(part.device)) or _FORM(part) != _FORM(like):
+            if Each in (type(part.size), type(part.device)) or (part is not like and _FORM(part) != _FORM(like)):
                 raise RuntimeError(self._mismatch(key, parts))
         if len(parts) > 1 or type(like.dtype) is Each:
             dtype = reduce(torch.promote_types, {dtype for part in parts for dtype in distinct(part.dtype)})

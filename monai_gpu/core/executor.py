@@ -175,18 +175,26 @@ class _Task:
 
 
 def _run(tasks: list[_Task], device: torch.device, backend_for: BackendFor) -> None:
-    if uploads := [(task, stage) for task in tasks for stage in task.stages if type(stage) is Upload]:
+    uploads, needed, rounds = [], [], 0
+    for task in tasks:
+        rounds = max(rounds, len(task.rounds))
+        for stage in task.stages:
+            if type(stage) is Pass:
+                needed += stage.needs()
+            elif type(stage) is Upload:
+                uploads.append((task, stage))
+    if uploads:
         arrived = upload([stage for _, stage in uploads], device, backend_for)
         for (task, stage), tensors in zip(uploads, arrived, strict=True):
             task.data.put(stage.mask, tensors)
-    if needed := [dense for task in tasks for stage in task.stages if type(stage) is Pass for dense in stage.needs()]:
+    if needed:
         try:
             _provide(needed, device, backend_for)
         except (MemoryError, RuntimeError) as error:
             _name_steps(error, *(one for task in tasks for one in task.stages if type(one) is Pass and one.needs()))
             raise
     backend = backend_for(device)
-    for left in reversed(range(max([len(task.rounds) for task in tasks]))):
+    for left in reversed(range(rounds)):
         stages = [(task, one) for task in tasks if left < len(task.rounds) for one in task.rounds[left]]
         _advance(stages, left, device, backend)
     for dense in needed:

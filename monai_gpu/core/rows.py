@@ -69,7 +69,9 @@ def as_array(value: Any) -> Any:
 def as_shapes(sizes: np.ndarray) -> Any:
     """The shape in an array of whole numbers, or the shapes in its rows."""
     values = sizes.astype(np.int64, copy=False).tolist()
-    return tuple(values) if sizes.ndim == 1 else shared(Each(map(tuple, values)))
+    if sizes.ndim == 1:
+        return tuple(values)
+    return tuple(values[0]) if values.count(values[0]) == len(values) else Each(map(tuple, values))
 
 
 def take(value: Any, rows: np.ndarray | int) -> Any:
@@ -175,7 +177,7 @@ class Subset:
         self.flags, self.rows, self.mask = flags, flags.nonzero()[0], mask_of(flags)
         self.is_all = len(self.rows) == len(flags)
         self._places: np.ndarray | None = None
-        self._filled: tuple[Any, Any] = None, None
+        self._filled: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
 
     @staticmethod
     def of(flags: np.ndarray) -> Subset:
@@ -188,7 +190,7 @@ class Subset:
     def places(self) -> np.ndarray:
         """For each row of the group, its place among these. Other rows have that of a neighbour."""
         if self._places is None:
-            self._places = self.flags.cumsum() - 1
+            self._places = np.add.accumulate(self.flags.astype(np.intp)) - 1
         return self._places
 
     @property
@@ -208,11 +210,12 @@ class Subset:
 
     def filled(self, matrices: np.ndarray) -> np.ndarray:
         """A matrix for each row of the group: `matrices` for these rows, and the identity for the others."""
-        given, result = self._filled  # every key of a step asks the same
-        if given is not matrices:
-            result = _identities(len(self.flags), matrices.shape[-1] - 1).copy()
-            result[self.rows] = matrices
-            self._filled = matrices, result
+        for given, result in self._filled:  # every key of a step asks the same, and flips do so in every batch
+            if given is matrices:
+                return result
+        result = _identities(len(self.flags), matrices.shape[-1] - 1).copy()
+        result[self.rows] = matrices
+        self._filled = (matrices, result), *self._filled[:2]
         return result
 
 

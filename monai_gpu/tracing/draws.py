@@ -50,11 +50,10 @@ def gate(t: Any, count: int) -> Subset:
 
 def uniforms(t: Any, count: int, bounds: Ranges) -> tuple[Subset, np.ndarray]:
     """The rows for which `t` fires, and for each of those the uniform numbers that it then draws."""
-    (lows, lengths), draw, prob = bounds, t.R.random_sample, t.prob
-    width = len(lows)
+    width, draw, prob = len(bounds[0]), t.R.random_sample, t.prob
     if prob >= 1:
         t._do_transform = True
-        return everyone(count), draw((count, 1 + width))[:, 1:] * lengths + lows
+        return everyone(count), _scaled(draw((count, 1 + width))[:, 1:], bounds)
     # Where a row's gate lies among the numbers depends on the earlier gates. No more are drawn than are surely needed.
     numbers: list[float] = []
     flags, starts, place = [], [], 0
@@ -69,7 +68,14 @@ def uniforms(t: Any, count: int, bounds: Ranges) -> tuple[Subset, np.ndarray]:
     numbers += draw(place - len(numbers)).tolist()
     t._do_transform = flags[-1]
     drawn = np.array([numbers[start : start + width] for start in starts]).reshape(len(starts), width)
-    return Subset.of(np.array(flags)), drawn * lengths + lows
+    return Subset.of(np.array(flags)), _scaled(drawn, bounds)
+
+
+def _scaled(numbers: np.ndarray, bounds: Ranges) -> np.ndarray:
+    lows, lengths = bounds
+    if len(lows) == 1:  # NumPy takes three times as long where it has to broadcast
+        return (numbers[:, 0] * lengths.item() + lows.item())[:, None]
+    return numbers * lengths + lows
 
 
 def fire(t: Any, inner: Any, count: int, bounds: Ranges) -> tuple[Subset, np.ndarray]:

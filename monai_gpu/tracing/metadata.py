@@ -36,7 +36,7 @@ State = dict[str, Any]
 BLANK = vars(MetaTensor(torch.empty(1, 1, 1, 1, device="cpu")))
 _IDENTITY = BLANK["_meta"]["affine"]
 _FEW_AFFINES = 4  # NumPy stacks so many sooner than torch
-_NO_META = {"space": SpaceKeys.RAS}
+_NO_META: dict[Any, Any] = {"space": SpaceKeys.RAS}
 
 
 def meta_of(state: State) -> dict[Any, Any]:
@@ -190,7 +190,7 @@ class Metadata:
 
     def for_rows(self, rows: np.ndarray) -> Metadata:
         self.apply_moves()  # once for all the parts that this is split into
-        twin = Metadata(len(rows), self.kind, take(self.states, rows), self.affines[rows], self.rank)
+        twin = Metadata(len(rows), self.kind, take(self.states, rows), self.affines.take(rows, 0), self.rank)
         twin.moved, twin.records = take_mask(self.moved, self.count, rows), take_entries(self.records, self.count, rows)
         return twin
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -43,13 +44,13 @@ def wrap_batch(tensor: torch.Tensor, parts: Sequence[Metadata], others: list[Any
     if len(parts) == 1 and parts[0].notes:  # they are columns already
         parts = [parts[0].copy()]
         notes, parts[0].notes = parts[0].notes, {}
-    histories, affines = list(map(later_histories, parts)), [part.current_affines() for part in parts]
+    histories, affines = list(map(later_histories, parts)), list(map(Metadata.current_affines, parts))
     state = parts[0].collated
     if state is not None and len(parts) == 1 and not (parts[0].moved and "pixdim" in meta_of(state)):
         meta = {name: map_leaves(copy_item, value) for name, value in meta_of(state).items() if name != "affine"}
         others.append(list(meta.values()))
     else:
-        metas = [meta for part, own in zip(parts, affines, strict=True) for meta in part.current_metas(own)]
+        metas = list(chain.from_iterable(map(Metadata.current_metas, parts, affines)))
         state, meta = first(parts[0].states), _collate_metas(metas, others)
         if "_spatial_ndim" in BLANK:
             ranks = {one.get("_spatial_ndim", 3) for part in parts for one in listed(part.states, 1)}

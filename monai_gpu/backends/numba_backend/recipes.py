@@ -39,11 +39,13 @@ def for_job(job: Job, rows: np.ndarray) -> bytes:
     program = _program(*[(op.code, op.region is not None) for op, _ in ops])
     if kernel.sampler is not Sampler.COPY:
         return by_rows(kernel, program, bool(getattr(job.stage.sampler, "displacement", None))) * len(rows)
-    steps, widths, to_steps = rows.take(_LINE_WORDS, 1).T.tolist()
-    lines, choices = list(zip(map(abs, steps), widths, to_steps, strict=True)), {}
-    for line in set(lines):
-        choices[line] = by_blocks(kernel, program) if crops.suits(*line) else by_rows(kernel, program, line[0] >= LANES)
-    return b"".join(map(choices.__getitem__, lines))
+    recipes, last, recipe = [], None, b""
+    for step, width, to_step in rows.take(_LINE_WORDS, 1).tolist():
+        if (line := (abs(step), width, to_step)) != last:
+            last = line
+            recipe = by_blocks(kernel, program) if crops.suits(*last) else by_rows(kernel, program, last[0] >= LANES)
+        recipes.append(recipe)
+    return b"".join(recipes)
 
 
 @lru_cache(256)

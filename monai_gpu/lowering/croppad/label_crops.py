@@ -61,7 +61,7 @@ class _Guide:
             found = [None if item is None else trace(Each([item] * call.count)) for item in (t.label, t.image)]
         else:
             found = [call.get(t.label_key), call.get(t.image_key)]
-        if not all(item is None or type(item) is Volumes for item in found):
+        if not set(map(type, found)) <= {Volumes, type(None)}:
             raise Decline("its label or image is no array")
         self.label: Volumes | None = found[0]
         self.image: Volumes | None = found[1]
@@ -78,6 +78,8 @@ class _Guide:
     def given(self, key: Hashable, default: Any) -> list[Any] | None:
         """Each row's precomputed indices: those under `key`, else `default`."""
         column = None if self.call.keys is None else self.call.group.data.get(key)
+        if column is None and default is None:
+            return None
         if type(column) is Volumes:
             return column.arrays or self._voxels(column, range(column.count))
         rows = [default if item is None else item for item in column or [None] * self.call.count]
@@ -101,11 +103,11 @@ class _Guide:
         context.end_runs(self.call.group.volumes())
         keys = [self.label, self.image] if self.image else [self.label]
         origins, thresholds = listed(self.label.origins, len(rows)), listed(threshold, len(rows))
-        questions = [origins[row] and _question(keys, row, (select.__name__, setting, thresholds[row])) for row in rows]
-        found: list[Any] = [
-            origin.answers.get(question) if question else None
-            for origin, question in zip(origins, questions, strict=True)
-        ]
+        questions: list[Any] = [None] * len(rows)
+        found: list[Any] = [None] * len(rows)
+        for row, origin in enumerate(origins):
+            if origin and (question := _question(keys, row, (select.__name__, setting, thresholds[row]))):
+                questions[row], found[row] = question, origin.answers.get(question)
         unknown = [row for row in rows if found[row] is None]
         searches = {
             row: Search(label, image[0], locations.rounded_down(thresholds[row], image[0].dtype))

@@ -65,9 +65,9 @@ def rand_flip(t: Any, call: Call) -> None:
     given = t.flipper.spatial_axis
     images, fired = _with_axes(call, given), draws.gate(t, call.count)
     header, inner = call.header(t), call.header(t.flipper)
-    write = header and partial(_flip_record, header, inner, given.copy() if type(given) is list else given)
+    write = partial(_flip_record, header, inner, given.copy() if type(given) is list else given) if header else None
     for image, axes in images:
-        push(image, write and Later(write, fired.flags, image.size))
+        push(image, Later(write, fired.flags, image.size) if write else None)
         if fired.mask:
             flips = fired.filled(View.stack(each(View.flip, take(image.size, fired.rows), axes)).matrix)
             image.view_rows(flips, fired.mask, flip_product if len(axes) == 1 else torch_product)
