@@ -17,7 +17,6 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
 autodoc_inherit_docstrings = False  # MONAI's and torch's are written for other builds
-autodoc_preserve_defaults = True
 
 html_theme = "furo"
 html_title = f"monai_gpu {release}"
