@@ -1,11 +1,11 @@
 """Batched, fused, on-device augmentation for ordinary MONAI chains."""
 
 from monai_gpu import extend
-from monai_gpu.batch.compose import BatchCompose
-from monai_gpu.batch.single.compose import Compose
 from monai_gpu.checks import check
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.dataloader import DataLoader, ThreadDataLoader
+from monai_gpu.engine.compose import BatchCompose
+from monai_gpu.engine.single.compose import Compose
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer
 from monai_gpu.inferers.splitting import split_postprocessing
 from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict

@@ -15,7 +15,7 @@ LAYERS = [
     "backends",
     "tracing",
     "lowering",
-    "batch",
+    "engine",
     "transforms",
     "inferers",
     "integrations",

@@ -11,9 +11,9 @@ import monai.transforms as mt
 import torch
 from monai.data import MetaTensor, list_data_collate
 
-from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.bench.outline import Contender
 from monai_gpu.bench.timing import CPU, Entry, milliseconds, take_turns
+from monai_gpu.engine.compose import BatchCompose
 
 KEYS = ("image", "label")
 _WARPS: dict[str, Any] = {"prob": 1.0, "mode": ("bilinear", "nearest")}

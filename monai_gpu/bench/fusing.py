@@ -1,4 +1,4 @@
-"""What fusing saves on one sample, which sets the rule in `batch/single/gain.py`, and what short chains cost."""
+"""What fusing saves on one sample, which sets the rule in `engine/single/gain.py`, and what short chains cost."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu.batch.single import gain
-from monai_gpu.batch.single.compose import Compose
-from monai_gpu.batch.single.stretch import Stretch
-from monai_gpu.batch.steps import bind
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import CPU, milliseconds, ratio, take_turns, using_threads
+from monai_gpu.engine.single import gain
+from monai_gpu.engine.single.compose import Compose
+from monai_gpu.engine.single.stretch import Stretch
+from monai_gpu.engine.steps import bind
 
 _TINY, _LARGE, _REPEATS = 8, 80, 3
 _KEYS = ("image", "label")

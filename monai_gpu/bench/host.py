@@ -22,8 +22,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from monai_gpu import backends
 from monai_gpu.backends import torch_backend
-from monai_gpu.batch.compose import BatchCompose
-from monai_gpu.batch.mixing import columns
 from monai_gpu.bench import workloads
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import CPU, take_turns
@@ -31,6 +29,8 @@ from monai_gpu.bench.workloads import KEYS, MODES, Workload, flips, pair
 from monai_gpu.core.searches import Masks
 from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.data.device import streams
+from monai_gpu.engine.compose import BatchCompose
+from monai_gpu.engine.mixing import columns
 from monai_gpu.tracing import device_locations
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd

@@ -17,13 +17,13 @@ import monai.transforms as mt
 import torch
 from monai.metrics import DiceMetric
 
-from monai_gpu.batch.single.compose import Compose
 from monai_gpu.bench.peak import megabytes, peak_bytes
 from monai_gpu.bench.scans import OURS, SHAPE, STOCK, Files, write_scan
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import ratio
 from monai_gpu.bench.workloads import KEYS, MODES
 from monai_gpu.data.dataloader import DataLoader
+from monai_gpu.engine.single.compose import Compose
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer
 from monai_gpu.utils.devices import synchronize
 

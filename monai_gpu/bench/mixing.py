@@ -11,8 +11,8 @@ from typing import Any
 import monai.transforms as mt
 import torch
 
-from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.bench.timing import milliseconds
+from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.transforms.erase import RandErased
 from monai_gpu.transforms.mixing import RandCutMix, RandCutMixd, RandMixUpd
 from monai_gpu.utils.devices import DeviceLike, resolve_device

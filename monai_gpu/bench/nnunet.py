@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from monai.data import list_data_collate
 
-from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.bench.outline import Contender
 from monai_gpu.bench.timing import CPU, Entry, take_turns
+from monai_gpu.engine.compose import BatchCompose
 
 KEYS = ("image", "label")
 LEVELS = 5  # of the label pyramid, the full size included

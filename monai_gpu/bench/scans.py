@@ -17,13 +17,13 @@ import nibabel
 import numpy as np
 import torch
 
-from monai_gpu.batch.single.compose import Compose
 from monai_gpu.bench import workloads
 from monai_gpu.bench.peak import megabytes, peak_bytes
 from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.bench.timing import CPU, milliseconds, ratio, take_turns, using_threads
 from monai_gpu.bench.workloads import KEYS, MODES
 from monai_gpu.data.dataloader import ThreadDataLoader
+from monai_gpu.engine.single.compose import Compose
 from monai_gpu.lowering.io.nifti import read_voxels
 from monai_gpu.transforms.device import CopyToDeviced
 

@@ -14,9 +14,9 @@ import torch
 from monai.data import MetaTensor
 from torch.nn.functional import interpolate
 
-from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.bench.outline import Chance, Outline
 from monai_gpu.checks.example_scan import example_series, synthetic_label
+from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd
 
 KEYS = ("image", "label")

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from monai.transforms import Compose, LoadImage, LoadImaged, RandomizableTrait
 
-from monai_gpu.batch.steps import is_plain
 from monai_gpu.checks.errors import ChainError, one_line
+from monai_gpu.engine.steps import is_plain
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary

@@ -16,7 +16,6 @@ import monai.data as md
 import monai.transforms as mt
 import torch
 
-from monai_gpu.batch.single.compose import fusing
 from monai_gpu.checks.chains import READERS, first_random, map_steps, with_steps
 from monai_gpu.checks.compare import compare
 from monai_gpu.checks.copies import empty_cache
@@ -33,6 +32,7 @@ from monai_gpu.data.datasets.members import (
     selects,
 )
 from monai_gpu.data.placement import CROPS, why_it_falls_back
+from monai_gpu.engine.single.compose import fusing
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils import nested

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.checks.advice import report_speed
 from monai_gpu.checks.chains import flat_copy, map_steps
 from monai_gpu.checks.copies import empty_cache
@@ -20,6 +19,7 @@ from monai_gpu.checks.parity import report_parity, without_mixing
 from monai_gpu.checks.report import Report
 from monai_gpu.checks.sampling import make_trial
 from monai_gpu.checks.trials import Trial
+from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.utils.devices import DeviceLike
 
 

@@ -19,7 +19,6 @@ import monai.data as md
 from monai.transforms import Compose, RandomizableTrait, RandomizableTransform, Transform
 from torch.utils.data import get_worker_info
 
-from monai_gpu.batch.steps import is_mixing, is_plain
 from monai_gpu.checks.chains import Step, map_steps, with_steps
 from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, compare
 from monai_gpu.checks.errors import ChainError
@@ -32,6 +31,7 @@ from monai_gpu.checks.rounding import (
     skips_resampled_zeros,
 )
 from monai_gpu.checks.trials import Trial
+from monai_gpu.engine.steps import is_mixing, is_plain
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering

@@ -13,14 +13,14 @@ import torch
 from monai.transforms import Compose
 from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
-from monai_gpu.batch.limits import check_limits
-from monai_gpu.batch.steps import is_plain
 from monai_gpu.checks.chains import place_boundaries, with_steps
 from monai_gpu.checks.copies import Copier
 from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.checks.trials import OF_WORKERS, OPTIONS, Trial, copy_budget, seeded
 from monai_gpu.data.dataloader import DataLoader, ThreadDataLoader
 from monai_gpu.data.datasets.members import datasets_in
+from monai_gpu.engine.limits import check_limits
+from monai_gpu.engine.steps import is_plain
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.sizes import parse_size

@@ -21,13 +21,13 @@ import torch
 from monai.transforms import Compose, apply_transform
 from torch.utils.data import IterableDataset
 
-from monai_gpu.batch.single.compose import fusing
-from monai_gpu.batch.steps import is_plain
 from monai_gpu.checks.chains import as_monais, describe_item, map_steps, run_steps
 from monai_gpu.checks.copies import Copier, Edit, unchanged
 from monai_gpu.checks.errors import OutOfTimeError, stock_failure
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.datasets.members import datasets_in, head_of, locate_all, record_of
+from monai_gpu.engine.single.compose import fusing
+from monai_gpu.engine.steps import is_plain
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary, defer_copies

@@ -12,7 +12,6 @@ from typing import Any
 import monai.transforms as mt
 import torch
 
-from monai_gpu.batch.compose import BatchCompose
 from monai_gpu.checks.chains import (
     describe_item,
     first_random,
@@ -27,6 +26,7 @@ from monai_gpu.cli.example import EXAMPLE
 from monai_gpu.cli.inputs import open_cases, prepare
 from monai_gpu.cli.options import add_config_options, add_scan_options, make_folder, path, save_picture, whole_number
 from monai_gpu.cli.picture import render
+from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.utils.errors import InputError
 

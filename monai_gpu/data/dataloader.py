@@ -17,7 +17,6 @@ from monai.data import get_track_meta, list_data_collate
 from monai.transforms import Compose
 from torch.utils.data import BatchSampler, IterableDataset, IterDataPipe, default_collate, default_convert
 
-from monai_gpu.batch.order import draws_as_stock
 from monai_gpu.data.background import Pace
 from monai_gpu.data.datasets.cutting import cut_chains
 from monai_gpu.data.datasets.marks import Marks, restore
@@ -42,6 +41,7 @@ from monai_gpu.data.team import FromWorkers, Team
 from monai_gpu.data.workers.collate import Collate, Unbatched, is_users
 from monai_gpu.data.workers.dealing import InitFn
 from monai_gpu.data.workers.reader import Reader, Task, way_of
+from monai_gpu.engine.order import draws_as_stock
 from monai_gpu.integrations.lightning import Fit, resumed_fit
 from monai_gpu.integrations.rebuilding import PartAttribute, collate_part, worker_init_part
 from monai_gpu.utils.bundles import without_short_name

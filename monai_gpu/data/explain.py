@@ -8,8 +8,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from monai_gpu.batch.explain import explain_chain
-from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.cuts import DatasetChain
 from monai_gpu.data.datasets.members import head_of, part_chains, reads_as_stock
@@ -18,6 +16,8 @@ from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.parts import rows_by_tail
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.workers.reader import Item, Reader, Response
+from monai_gpu.engine.explain import explain_chain
+from monai_gpu.engine.inputs import Samples
 from monai_gpu.utils.default_device import without_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.generators import GLOBAL_SLOTS, Turn

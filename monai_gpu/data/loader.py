@@ -11,12 +11,12 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from monai_gpu.batch.engine import Options
 from monai_gpu.data.datasets.plan import DeviceTransform
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.epoch import Epoch
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.pausing import paused
+from monai_gpu.engine.engine import Options
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike, parse_device
 from monai_gpu.utils.objects import Opaque

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from monai.apps.detection.transforms import dictionary as dt
 
-from monai_gpu.batch.order import holds_foreign_code
-from monai_gpu.batch.steps import Mixing, is_mixing, is_plain
 from monai_gpu.data.datasets.cuts import DatasetChain
 from monai_gpu.data.datasets.cutting import Bound, Use
 from monai_gpu.data.datasets.known import draws, leaves_of
 from monai_gpu.data.datasets.members import holds_in_memory
+from monai_gpu.engine.order import holds_foreign_code
+from monai_gpu.engine.steps import Mixing, is_mixing, is_plain
 from monai_gpu.lowering.utility.lambdas import variables_of
 from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, kind_of, refusal
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd

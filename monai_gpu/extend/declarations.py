@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import monai.transforms as mt
 
-from monai_gpu.batch.order import is_monais
-from monai_gpu.batch.steps import CONTAINERS, plain
+from monai_gpu.engine.order import is_monais
+from monai_gpu.engine.steps import CONTAINERS, plain
 from monai_gpu.extend.images import Images
 from monai_gpu.extend.whole_batch import call_with_batch
 from monai_gpu.tracing.call import Call

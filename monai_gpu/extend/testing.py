@@ -11,10 +11,10 @@ from typing import Any
 import monai.transforms as mt
 import torch
 
-from monai_gpu.batch.chain import Chain
-from monai_gpu.batch.engine import Engine, Options
-from monai_gpu.batch.inputs import Samples
 from monai_gpu.checks.compare import compare, with_ties_moved
+from monai_gpu.engine.chain import Chain
+from monai_gpu.engine.engine import Engine, Options
+from monai_gpu.engine.inputs import Samples
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import draws_dense_field, kind_of
 from monai_gpu.transforms.device import copy_to_device

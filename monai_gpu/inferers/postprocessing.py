@@ -11,13 +11,13 @@ import monai.transforms as mt
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu.batch.single.runner import SampleFallbacks
-from monai_gpu.batch.single.sharing import Sharing
-from monai_gpu.batch.steps import bind, is_plain
-from monai_gpu.batch.tracer import Tracer
 from monai_gpu.core.ops import Apply, Warp
 from monai_gpu.core.rows import Each
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.engine.single.runner import SampleFallbacks
+from monai_gpu.engine.single.sharing import Sharing
+from monai_gpu.engine.steps import bind, is_plain
+from monai_gpu.engine.tracer import Tracer
 from monai_gpu.inferers.boxes import can_cut
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group

@@ -14,9 +14,9 @@ from monai.data.utils import compute_importance_map
 from monai.utils import BlendMode, PytorchPadMode
 from tqdm import tqdm
 
-from monai_gpu.batch.single.compose import Compose, fusing
-from monai_gpu.batch.steps import is_plain
 from monai_gpu.core.rows import Each
+from monai_gpu.engine.single.compose import Compose, fusing
+from monai_gpu.engine.steps import is_plain
 from monai_gpu.inferers.postprocessing import IMAGE, KEYS_ADVICE, PRED, check_keys, streamable, trace_steps
 from monai_gpu.inferers.stitching import Stitcher, without_autocast
 from monai_gpu.inferers.windows import Scores, Windows

@@ -10,8 +10,8 @@ import monai.transforms as mt
 from monai import config
 from monai.data import get_track_meta
 
-from monai_gpu.batch.single.compose import fusing
-from monai_gpu.batch.steps import is_plain
+from monai_gpu.engine.single.compose import fusing
+from monai_gpu.engine.steps import is_plain
 from monai_gpu.inferers.postprocessing import IMAGE, PRED, streamable
 from monai_gpu.tracing.chains import steps_in
 

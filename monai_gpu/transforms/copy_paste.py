@@ -12,11 +12,11 @@ from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
 from monai_gpu import backends
-from monai_gpu.batch.mixing.columns import MixedKey, Rows
-from monai_gpu.batch.mixing.edits import Blend, select
 from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.ops import Code, Filter, Pointwise
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.engine.mixing.columns import MixedKey, Rows
+from monai_gpu.engine.mixing.edits import Blend, select
 from monai_gpu.tracing.taps import gaussian
 from monai_gpu.transforms.mixing import PairMixing
 from monai_gpu.utils.memory import allocate

@@ -12,10 +12,10 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.batch.mixing.columns import MixedKey, Rows
-from monai_gpu.batch.mixing.edits import Blend, Paste
-from monai_gpu.batch.steps import Mixing
 from monai_gpu.core.ops import Cast
+from monai_gpu.engine.mixing.columns import MixedKey, Rows
+from monai_gpu.engine.mixing.edits import Blend, Paste
+from monai_gpu.engine.steps import Mixing
 from monai_gpu.transforms.arguments import probability
 
 _SIDES = np.array([-1.0, 1.0])[:, None, None]

@@ -16,12 +16,12 @@ import numpy as np
 from monai.config import KeysCollection
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
-from monai_gpu.batch.limits import check_limits
-from monai_gpu.batch.materialize import materialize_column
-from monai_gpu.batch.single.runner import run_alone
 from monai_gpu.core.rows import Each, Shape, as_shapes, each, first, shared, take
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
+from monai_gpu.engine.limits import check_limits
+from monai_gpu.engine.materialize import materialize_column
+from monai_gpu.engine.single.runner import run_alone
 from monai_gpu.lowering.croppad.crops import crop
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call

@@ -8,7 +8,7 @@ import torch
 from monai.bundle import ConfigParser
 
 from monai_gpu import Compose, DataLoader
-from monai_gpu.batch.single import stretch
+from monai_gpu.engine.single import stretch
 from tests.data.support import KEYS, assert_same, seeded, stock_epoch
 from tests.parity import harness
 

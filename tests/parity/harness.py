@@ -10,11 +10,11 @@ import torch
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
-from monai_gpu.batch.chain import Chain
-from monai_gpu.batch.engine import Engine
-from monai_gpu.batch.inputs import Samples
 from monai_gpu.checks import compare
 from monai_gpu.checks.compare import TIE_SHARE, VALUE_TOLERANCE, finite_range  # noqa: F401
+from monai_gpu.engine.chain import Chain
+from monai_gpu.engine.engine import Engine
+from monai_gpu.engine.inputs import Samples
 
 KEYS = ("image", "label")
 SIZES = {2: (23, 18), 3: (13, 18, 11)}

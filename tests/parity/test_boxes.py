@@ -14,7 +14,7 @@ from monai.data.utils import no_collation
 
 import monai_gpu
 from monai_gpu import CopyToDeviced
-from monai_gpu.batch.engine import Options
+from monai_gpu.engine.engine import Options
 from tests.parity.harness import assert_same, assert_untouched, assert_values, independent, plain, run_chain, scan
 from tests.parity.table.detection import boxes_in
 

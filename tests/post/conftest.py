@@ -1,6 +1,6 @@
 import pytest
 
-from monai_gpu.batch.single import gain
+from monai_gpu.engine.single import gain
 
 
 @pytest.fixture(autouse=True)

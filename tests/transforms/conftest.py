@@ -1,6 +1,6 @@
 import pytest
 
-from monai_gpu.batch.mixing import columns
+from monai_gpu.engine.mixing import columns
 
 
 @pytest.fixture(params=["as on the CPU", "as on a GPU"])

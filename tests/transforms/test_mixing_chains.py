@@ -22,9 +22,9 @@ from monai_gpu import (
     backends,
     check,
 )
-from monai_gpu.batch import collate
-from monai_gpu.batch.engine import Options
-from monai_gpu.batch.mixing import columns
+from monai_gpu.engine import collate
+from monai_gpu.engine.engine import Options
+from monai_gpu.engine.mixing import columns
 from tests.parity.harness import assert_same, assert_untouched, independent, plain, run_chain, scan
 from tests.transforms.test_mixing import (
     KEYS,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from monai_gpu.batch.single.compose import Compose
 from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
 from monai_gpu.data.datasets.plan import Plan, stand_in_for
 from monai_gpu.data.datasets.seeding import Seeds
+from monai_gpu.engine.single.compose import Compose
 from monai_gpu.tracing.clone import Cloner
 from monai_gpu.utils.generators import State, own_state
 from monai_gpu.utils.objects import CACHES, Opaque

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import monai.data as md
 
-from monai_gpu.batch.steps import bind
 from monai_gpu.data.datasets.cuts import Cut, DatasetChain, can_finish_a_part, has_one_form
 from monai_gpu.data.datasets.members import head_of, part_chains, reads_as_stock
 from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.engine.steps import bind
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import name_step
 

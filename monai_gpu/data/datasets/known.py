@@ -10,9 +10,9 @@ import monai.data as md
 import monai.transforms as mt
 import torch.utils.data as tu
 
-from monai_gpu.batch.order import draws_as_stock, is_library, is_monais, is_pure, module_of
-from monai_gpu.batch.steps import CONTAINERS, bind, is_plain, walk
 from monai_gpu.data.datasets.members import reads_as_stock
+from monai_gpu.engine.order import draws_as_stock, is_library, is_monais, is_pure, module_of
+from monai_gpu.engine.steps import CONTAINERS, bind, is_plain, walk
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, variables_of
 from monai_gpu.tracing.registry import LOWERINGS, is_transform, kind_of
 from monai_gpu.utils.generators import holds_global_generator

@@ -15,8 +15,8 @@ import torch
 from monai.transforms import Compose
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
-from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets import cache_reads
+from monai_gpu.engine.steps import is_plain
 
 ANNOTATIONS = ("labels", "seg_files", "targets")  # lists that go with a dataset's files, entry for entry
 _READING = (

@@ -13,14 +13,14 @@ import monai.transforms as mt
 from torch.utils.data import Dataset, IterableDataset
 
 from monai_gpu import backends
-from monai_gpu.batch.limits import check_limits
-from monai_gpu.batch.order import is_library, is_monais
-from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.cuts import Cut, DatasetChain, Stateful
 from monai_gpu.data.datasets.known import draws, is_known_dataset, is_known_step
 from monai_gpu.data.datasets.marks import Marks, standing
 from monai_gpu.data.datasets.members import cached_steps, datasets_in, holds_in_memory, members, reseeds_for_each_item
 from monai_gpu.data.datasets.seeding import Place, Seeder, Seeds, places_in
+from monai_gpu.engine.limits import check_limits
+from monai_gpu.engine.order import is_library, is_monais
+from monai_gpu.engine.steps import is_plain
 from monai_gpu.integrations import private
 from monai_gpu.tracing.clone import pose_as
 from monai_gpu.tracing.registry import is_transform

@@ -15,7 +15,6 @@ import monai.transforms as mt
 import numpy as np
 from monai.utils import MAX_SEED, get_seed
 
-from monai_gpu.batch.steps import bind, plain
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
 from monai_gpu.data.datasets.marks import Marker, Marks, restore
@@ -30,6 +29,7 @@ from monai_gpu.data.datasets.unfinished import (
     size_of,
     substituted,
 )
+from monai_gpu.engine.steps import bind, plain
 from monai_gpu.transforms.valid_crop import lending_views
 from monai_gpu.utils.generators import own_state
 from monai_gpu.utils.objects import CACHES, Opaque, reach

@@ -7,8 +7,8 @@ from typing import Any
 from monai.transforms import Compose, Randomizable, RandomizableTrait, Transform
 from torch.utils.data import IterableDataset
 
-from monai_gpu.batch.steps import is_plain
 from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.engine.steps import is_plain
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import name_step
 

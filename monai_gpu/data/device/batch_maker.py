@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from monai.data import MetaTensor, list_data_collate
 
-from monai_gpu.batch.engine import Engine, Options
-from monai_gpu.batch.inputs import Samples
 from monai_gpu.data.datasets.cache_reads import copy_windows
 from monai_gpu.data.datasets.item_errors import name_item
 from monai_gpu.data.datasets.marks import Marks
@@ -28,6 +26,8 @@ from monai_gpu.data.device.upload import upload_batch
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.collate import Collate, is_users
 from monai_gpu.data.workers.reader import Item, Response, add_batch_context
+from monai_gpu.engine.engine import Engine, Options
+from monai_gpu.engine.inputs import Samples
 from monai_gpu.integrations.private import pin_memory
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike

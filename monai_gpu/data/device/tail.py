@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from monai_gpu.batch.chain import Chain
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
 from monai_gpu.data.datasets.known import leaves_of
 from monai_gpu.data.datasets.marks import Marker, Marks, restore
 from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.engine.chain import Chain
 from monai_gpu.tracing.reading import can_trace
 from monai_gpu.tracing.registry import LOWERINGS
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced

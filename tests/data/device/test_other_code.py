@@ -11,7 +11,7 @@ from monai.data import Dataset
 from monai.transforms import Compose, Flip, Flipd, Lambdad, ShiftIntensityd
 
 from monai_gpu import BatchCompose, ContinuousDataLoader, CopyToDevice, RandRotateFlip, ThreadDataLoader
-from monai_gpu.batch.engine import Engine
+from monai_gpu.engine.engine import Engine
 from tests.data.device.support import BATCH_TYPES, Collects, Numbered, collating, numbered
 from tests.data.simulated_cuda import CAPTURING, Block, simulated_gpu
 from tests.unfused import Unfused
@@ -61,7 +61,7 @@ def null_stream_library(gpu):
 @pytest.mark.parametrize("as_monais", [False, True])
 def test_a_library_on_the_default_stream_gets_finished_input_and_is_waited_for(as_monais, monkeypatch):
     if as_monais:  # whose results are not copied
-        monkeypatch.setattr("monai_gpu.batch.fallback._runs_user_code", lambda transform: False)
+        monkeypatch.setattr("monai_gpu.engine.fallback._runs_user_code", lambda transform: False)
     with simulated_gpu() as gpu:
         steps = Lambdad("x", null_stream_library(gpu), track_meta=False), ShiftIntensityd("x", 0.0)
         assert_numbered([batch["x"] + 0 for batch in numbered(6, *steps, backend="torch")], 6)

@@ -10,12 +10,12 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose, InvertibleTransform, Randomizable
 
-from monai_gpu.batch.chain import Chain
-from monai_gpu.batch.engine import Engine, Options
-from monai_gpu.batch.explain import explain_chain
-from monai_gpu.batch.inputs import Samples, read_batch
-from monai_gpu.batch.materialize import unnest
-from monai_gpu.batch.single.runner import can_undo, is_sound, undo_samples
+from monai_gpu.engine.chain import Chain
+from monai_gpu.engine.engine import Engine, Options
+from monai_gpu.engine.explain import explain_chain
+from monai_gpu.engine.inputs import Samples, read_batch
+from monai_gpu.engine.materialize import unnest
+from monai_gpu.engine.single.runner import can_undo, is_sound, undo_samples
 from monai_gpu.tracing.group import Group, evenly
 from monai_gpu.utils.default_device import without_default_device
 

@@ -9,7 +9,7 @@ from monai.data import MetaTensor, decollate_batch, list_data_collate, pad_list_
 from monai.data.utils import no_collation
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced, RandRotateFlipd, backends
-from monai_gpu.batch.engine import Options
+from monai_gpu.engine.engine import Options
 from monai_gpu.tracing.registry import LOWERINGS
 from monai_gpu.utils import memory
 from tests.parity.harness import (

@@ -15,7 +15,7 @@ from monai_gpu.tracing.chains import CONTAINERS, is_plain, plain
 from monai_gpu.utils.errors import name_step
 
 if TYPE_CHECKING:
-    from monai_gpu.batch.mixing.columns import Rows
+    from monai_gpu.engine.mixing.columns import Rows
 
 __all__ = ["CONTAINERS", "Mixing", "Step", "bind", "is_mixing", "is_plain", "plain", "walk"]
 

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from monai.data import get_track_meta
 
-from monai_gpu.batch.single.sharing import PLUMBING
-from monai_gpu.batch.steps import Step, is_plain
+from monai_gpu.engine.single.sharing import PLUMBING
+from monai_gpu.engine.steps import Step, is_plain
 from monai_gpu.lowering.io.readers import Loaded
 from monai_gpu.tracing.chains import both_forms
 from monai_gpu.tracing.registry import kind_of

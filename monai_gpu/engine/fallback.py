@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from monai.transforms.lazy.functional import apply_pending_transforms
 
-from monai_gpu.batch.guards import mended
-from monai_gpu.batch.host_code import HostWhenRefused, accelerator_of
-from monai_gpu.batch.materialize import materialize, materialize_column
-from monai_gpu.batch.order import is_monais
 from monai_gpu.core.rows import FAILED_ROW, Each
+from monai_gpu.engine.guards import mended
+from monai_gpu.engine.host_code import HostWhenRefused, accelerator_of
+from monai_gpu.engine.materialize import materialize, materialize_column
+from monai_gpu.engine.order import is_monais
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, evenly
 from monai_gpu.tracing.reading import can_trace, trace

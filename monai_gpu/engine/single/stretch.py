@@ -11,13 +11,13 @@ from monai.transforms import apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.transforms.traits import ThreadUnsafe
 
-from monai_gpu.batch.chain import members
-from monai_gpu.batch.order import Order
-from monai_gpu.batch.single.gain import Gain, only_rearranges
-from monai_gpu.batch.single.runner import SampleFallbacks, run_samples
-from monai_gpu.batch.single.sharing import Sharing
-from monai_gpu.batch.steps import Step, walk
-from monai_gpu.batch.tracer import Tracer
+from monai_gpu.engine.chain import members
+from monai_gpu.engine.order import Order
+from monai_gpu.engine.single.gain import Gain, only_rearranges
+from monai_gpu.engine.single.runner import SampleFallbacks, run_samples
+from monai_gpu.engine.single.sharing import Sharing
+from monai_gpu.engine.steps import Step, walk
+from monai_gpu.engine.tracer import Tracer
 from monai_gpu.lowering.io.loading import LOADERS, can_read, finish_sample, is_unfinished, read_sample
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.context import Context

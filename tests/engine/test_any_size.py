@@ -12,7 +12,7 @@ from monai.data import MetaTensor
 from monai.utils import set_determinism
 
 from monai_gpu import BatchCompose, Compose, DataLoader
-from monai_gpu.batch.single import gain
+from monai_gpu.engine.single import gain
 from tests.parity.harness import KEYS, assert_same, assert_untouched, independent, plain, scan
 
 SIZE = 9, 8, 7

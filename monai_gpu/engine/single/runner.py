@@ -13,11 +13,11 @@ from monai.data import MetaTensor, get_track_meta
 from monai.transforms.utils import has_status_keys
 from monai.utils import TraceStatusKeys
 
-from monai_gpu.batch import guards
-from monai_gpu.batch.fallback import Fallbacks
-from monai_gpu.batch.materialize import as_lists, materialize_column
-from monai_gpu.batch.tracer import Tracer
 from monai_gpu.core.rows import FAILED_ROW, Each
+from monai_gpu.engine import guards
+from monai_gpu.engine.fallback import Fallbacks
+from monai_gpu.engine.materialize import as_lists, materialize_column
+from monai_gpu.engine.tracer import Tracer
 from monai_gpu.lowering.post.walk import undo, with_arrays
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context

@@ -11,7 +11,7 @@ from monai.data import Dataset, list_data_collate
 from scipy import ndimage
 
 from monai_gpu import BatchCompose, CopyToDeviced, ThreadDataLoader
-from monai_gpu.batch import host_code
+from monai_gpu.engine import host_code
 from tests.data.simulated_cuda import simulated_gpu
 from tests.parity.harness import KEYS, scan, stock_batch
 

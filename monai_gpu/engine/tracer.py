@@ -10,12 +10,12 @@ import monai.transforms as mt
 import numpy as np
 from monai.data import MetaTensor
 
-from monai_gpu.batch.fallback import Fallbacks
-from monai_gpu.batch.materialize import is_empty, pack, unnest
-from monai_gpu.batch.steps import Step, is_plain
 from monai_gpu.core.merging import RunEnd, is_mergeable
 from monai_gpu.core.rows import FAILED_ROW, Each, Entry, each, full_mask
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.engine.fallback import Fallbacks
+from monai_gpu.engine.materialize import is_empty, pack, unnest
+from monai_gpu.engine.steps import Step, is_plain
 from monai_gpu.lowering.post.predictions import RUNNING
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.group import Group, Path, evenly, in_order

@@ -14,12 +14,12 @@ from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.transforms.traits import ThreadUnsafe
 
 from monai_gpu import backends
-from monai_gpu.batch import guards
-from monai_gpu.batch.limits import check_limits
-from monai_gpu.batch.single.plans import Plan, Plans, Way, find_ways
-from monai_gpu.batch.single.runner import can_undo, undo_samples
-from monai_gpu.batch.single.stretch import can_fuse
-from monai_gpu.batch.steps import CONTAINERS, bind, is_plain, plain
+from monai_gpu.engine import guards
+from monai_gpu.engine.limits import check_limits
+from monai_gpu.engine.single.plans import Plan, Plans, Way, find_ways
+from monai_gpu.engine.single.runner import can_undo, undo_samples
+from monai_gpu.engine.single.stretch import can_fuse
+from monai_gpu.engine.steps import CONTAINERS, bind, is_plain, plain
 from monai_gpu.lowering.post.predictions import RUNNING
 from monai_gpu.tracing.chains import dictionary_steps, leaves_of, steps_in
 from monai_gpu.tracing.patches import makes_patches

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.batch.chain import Chain
-from monai_gpu.batch.engine import Engine, Options
-from monai_gpu.batch.inputs import Samples
-from monai_gpu.batch.materialize import unnest
-from monai_gpu.batch.mixing.columns import MixedKey
-from monai_gpu.batch.steps import Step, walk
 from monai_gpu.core.ops import Apply, Argmax, Filter, Warp
 from monai_gpu.core.planner import plan
 from monai_gpu.core.stages import Pass, Reduction, Upload
+from monai_gpu.engine.chain import Chain
+from monai_gpu.engine.engine import Engine, Options
+from monai_gpu.engine.inputs import Samples
+from monai_gpu.engine.materialize import unnest
+from monai_gpu.engine.mixing.columns import MixedKey
+from monai_gpu.engine.steps import Step, walk
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.volumes import Volumes

@@ -9,13 +9,13 @@ from typing import Any
 
 import monai.transforms as mt
 
-from monai_gpu.batch.collate import Collator
-from monai_gpu.batch.inputs import Samples
-from monai_gpu.batch.materialize import is_empty, unnest
-from monai_gpu.batch.mixing.columns import MixedKey, Rows
-from monai_gpu.batch.mixing.stock import mix_as_stock, run_subclass
-from monai_gpu.batch.steps import Mixing, Step, is_plain, walk
-from monai_gpu.batch.tracer import Tracer, draw_choice
+from monai_gpu.engine.collate import Collator
+from monai_gpu.engine.inputs import Samples
+from monai_gpu.engine.materialize import is_empty, unnest
+from monai_gpu.engine.mixing.columns import MixedKey, Rows
+from monai_gpu.engine.mixing.stock import mix_as_stock, run_subclass
+from monai_gpu.engine.steps import Mixing, Step, is_plain, walk
+from monai_gpu.engine.tracer import Tracer, draw_choice
 from monai_gpu.tracing.group import in_order
 from monai_gpu.utils.errors import add_context, name_step
 

@@ -9,10 +9,10 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.batch.fallback import Fallbacks
-from monai_gpu.batch.mixing.columns import MixedKey, Rows
-from monai_gpu.batch.mixing.edits import Blend, Paste
-from monai_gpu.batch.mixing.stock_draws import Draw, draw
+from monai_gpu.engine.fallback import Fallbacks
+from monai_gpu.engine.mixing.columns import MixedKey, Rows
+from monai_gpu.engine.mixing.edits import Blend, Paste
+from monai_gpu.engine.mixing.stock_draws import Draw, draw
 from monai_gpu.utils.errors import name_step
 
 

@@ -9,10 +9,10 @@ import monai.transforms as mt
 import torch
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
-from monai_gpu.batch.materialize import materialize_column
 from monai_gpu.core.rows import Each, take
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
+from monai_gpu.engine.materialize import materialize_column
 from monai_gpu.tracing.chains import both_forms, keys_of
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column

@@ -13,7 +13,7 @@ from typing import Any
 import monai.transforms as mt
 import numpy as np
 
-from monai_gpu.batch.order import is_monais
+from monai_gpu.engine.order import is_monais
 from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.utils.errors import name_step
 

@@ -8,9 +8,9 @@ from typing import Any
 import monai.transforms as mt
 from monai import config
 
-from monai_gpu.batch.limits import check_limits
-from monai_gpu.batch.order import Order
-from monai_gpu.batch.steps import CONTAINERS, Step, bind, is_plain, walk
+from monai_gpu.engine.limits import check_limits
+from monai_gpu.engine.order import Order
+from monai_gpu.engine.steps import CONTAINERS, Step, bind, is_plain, walk
 from monai_gpu.tracing.history import Record
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from monai.data import MetaObj
 from monai.transforms import LazyTrait, apply_transform
 
-from monai_gpu.batch import guards
-from monai_gpu.batch.single.stretch import Stretch, raise_as_monai
-from monai_gpu.batch.steps import Step, is_plain
+from monai_gpu.engine import guards
+from monai_gpu.engine.single.stretch import Stretch, raise_as_monai
+from monai_gpu.engine.steps import Step, is_plain
 from monai_gpu.lowering.io.loading import LOADERS
 from monai_gpu.tracing.chains import keys_of, steps_in
 from monai_gpu.tracing.patches import makes_patches

@@ -14,12 +14,12 @@ import torch
 from monai.data import list_data_collate
 
 from monai_gpu import backends
-from monai_gpu.batch.materialize import materialize, materialize_column
-from monai_gpu.batch.uncollatable import describe_uncollatable
 from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.ops import Cast
 from monai_gpu.core.rows import Each, distinct, listed
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.engine.materialize import materialize, materialize_column
+from monai_gpu.engine.uncollatable import describe_uncollatable
 from monai_gpu.tracing.arrays import made_now
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group, Path, evenly
