@@ -14,6 +14,7 @@ LAYERS = [
     "core",
     "backends",
     "tracing",
+    "lambdas",
     "lowering",
     "engine",
     "transforms",

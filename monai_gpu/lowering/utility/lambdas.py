@@ -15,12 +15,12 @@ from monai.data import MetaTensor, get_track_meta
 from monai_gpu.core.ops import Apply, Cast, Pointwise
 from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.core.tensors import Tensors, split_shape
+from monai_gpu.lambdas.purity import Pure, is_plain, prove
+from monai_gpu.lambdas.samples import Array, translate_sample
+from monai_gpu.lambdas.translation import Translation, translate
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.functions.purity import Pure, is_plain, prove
-from monai_gpu.tracing.functions.samples import Array, translate_sample
-from monai_gpu.tracing.functions.translation import Translation, translate
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import Uneven, trace

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from tests.functions.examples import merge_classes
+from tests.lambdas.examples import merge_classes
 from tests.parity.table.row import PerKey, Row, intensity
 
 

@@ -20,7 +20,7 @@ import torch
 from monai.data import MetaTensor
 from torch.nn import functional
 
-from monai_gpu.tracing.functions.calls import NAMES
+from monai_gpu.lambdas.calls import NAMES
 from monai_gpu.tracing.registry import Decline
 
 # None of these has a side effect on an array, a plain value or one of the modules.

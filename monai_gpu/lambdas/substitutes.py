@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gpu.tracing.functions.purity import is_known, is_plain, reached_by
-from monai_gpu.tracing.functions.recording import OWN_DEVICE, Opaque, StandIn, convert
+from monai_gpu.lambdas.purity import is_known, is_plain, reached_by
+from monai_gpu.lambdas.recording import OWN_DEVICE, Opaque, StandIn, convert
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.nested import map_leaves
 

@@ -14,11 +14,11 @@ from monai.data import get_track_meta
 
 from monai_gpu.core.ops import Apply, Cast, Code, Pointwise
 from monai_gpu.core.rows import Each, first
-from monai_gpu.tracing.functions import calls
-from monai_gpu.tracing.functions.nodes import Node, parents, start_node
-from monai_gpu.tracing.functions.purity import Pure, is_plain
-from monai_gpu.tracing.functions.recording import StandIn
-from monai_gpu.tracing.functions.substitutes import with_substitutes
+from monai_gpu.lambdas import calls
+from monai_gpu.lambdas.nodes import Node, parents, start_node
+from monai_gpu.lambdas.purity import Pure, is_plain
+from monai_gpu.lambdas.recording import StandIn
+from monai_gpu.lambdas.substitutes import with_substitutes
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 

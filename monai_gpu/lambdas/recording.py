@@ -19,9 +19,9 @@ from monai.data import MetaTensor
 from monai.utils import get_equivalent_dtype
 
 from monai_gpu.core.rows import Each, each, first, shared
-from monai_gpu.tracing.functions import calls
-from monai_gpu.tracing.functions.nodes import Node
-from monai_gpu.tracing.functions.purity import is_plain
+from monai_gpu.lambdas import calls
+from monai_gpu.lambdas.nodes import Node
+from monai_gpu.lambdas.purity import is_plain
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.nested import leaves, map_leaves

@@ -9,7 +9,7 @@ import torch
 from monai.data import MetaTensor, set_track_meta
 
 from monai_gpu import BatchCompose, CopyToDeviced
-from tests.functions.examples import OTHERS, POINTWISE, function_of, merge_classes
+from tests.lambdas.examples import OTHERS, POINTWISE, function_of, merge_classes
 from tests.parity.harness import (
     AFFINE,
     KEYS,

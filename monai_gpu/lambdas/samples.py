@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from monai.data import get_track_meta
 
-from monai_gpu.tracing.functions.nodes import Node, parents, start_node
-from monai_gpu.tracing.functions.purity import Pure, is_plain
-from monai_gpu.tracing.functions.recording import Opaque, StandIn
-from monai_gpu.tracing.functions.translation import Translation, follow, translation_of
+from monai_gpu.lambdas.nodes import Node, parents, start_node
+from monai_gpu.lambdas.purity import Pure, is_plain
+from monai_gpu.lambdas.recording import Opaque, StandIn
+from monai_gpu.lambdas.translation import Translation, follow, translation_of
 from monai_gpu.tracing.registry import Decline
 
 
