@@ -5,6 +5,7 @@ python examples/huge_image.py --layers 2           # the same in 1.4 GB
 python examples/huge_image.py --folder scroll      # mapped from files instead of held in memory
 python examples/huge_image.py --layers 3 --size 1500 2000 --tile 64 --batch-size 8    # seconds on a CPU
 
+Here the chain names its boundary, with `CopyToDeviced`, and `ThreadDataLoader` cuts it there.
 The scan is synthetic: strokes of ink, which are the label, show faintly in every noisy layer.
 """
 

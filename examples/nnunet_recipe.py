@@ -17,7 +17,7 @@ import torch
 from monai import transforms as mt
 from monai.data import CacheDataset, create_test_image_3d
 
-from monai_gpu import CopyToDeviced, ThreadDataLoader
+from monai_gpu import DataLoader
 
 KEYS = ("image", "label")
 
@@ -58,12 +58,12 @@ def main(side):
             mt.CastToTyped("label", torch.uint8),
             mt.SpatialPadd(KEYS, oversized),
             mt.RandCropByPosNegLabeld(KEYS, "label", oversized, pos=1, neg=2),  # a third are centred on foreground
-            CopyToDeviced(KEYS),
             *augmentation((side,) * 3),
         ]
     )
     dataset = CacheDataset([dict(zip(KEYS, pair, strict=True)) for pair in pairs], chain, progress=False)
-    for batch in ThreadDataLoader(dataset, batch_size=2, strict=True):  # strict: a step that fell back would raise
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for batch in DataLoader(dataset, batch_size=2, device=device, strict=True):  # a step that fell back would raise
         targets = [batch["label"], *(batch[f"label_{level}"] for level in range(1, 5))]
         print("image", tuple(batch["image"].shape), "targets", [target.shape[-1] for target in targets])
 

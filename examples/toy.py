@@ -5,8 +5,6 @@ from monai.data import CacheDataset, create_test_image_2d
 from monai.networks.nets import UNet
 from monai.transforms import Compose, EnsureChannelFirstd, RandFlipd, RandGaussianNoised, RandSpatialCropd
 
-from monai_gpu import CopyToDeviced
-
 KEYS = ("image", "label")
 
 
@@ -18,7 +16,6 @@ def make_dataset(size=16):
         [
             EnsureChannelFirstd(KEYS, channel_dim="no_channel"),
             RandSpatialCropd(KEYS, 32),
-            CopyToDeviced(KEYS),  # no device named: each process gets the one that is current when its epoch starts
             RandFlipd(KEYS, prob=0.5),
             RandGaussianNoised("image", prob=0.5),
         ]

@@ -13,7 +13,7 @@ from monai.utils import set_determinism
 from torch.nn.parallel import DistributedDataParallel
 from toy import make_dataset, make_network
 
-from monai_gpu import ThreadDataLoader
+from monai_gpu import DataLoader
 
 
 def train(device):
@@ -24,7 +24,7 @@ def train(device):
     sampler = DistributedSampler(dataset)
     network = DistributedDataParallel(make_network().to(device))
     criterion, optimizer = DiceLoss(sigmoid=True), torch.optim.Adam(network.parameters(), 0.02)
-    loader = ThreadDataLoader(dataset, batch_size=2, sampler=sampler, num_workers=1, device=device)
+    loader = DataLoader(dataset, batch_size=2, sampler=sampler, num_workers=1, device=device)
     for epoch in range(3):
         sampler.set_epoch(epoch)
         items, losses = [], []

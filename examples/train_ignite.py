@@ -10,7 +10,7 @@ from monai.losses import DiceLoss
 from monai.utils import set_determinism
 from toy import make_dataset, make_network
 
-from monai_gpu import ThreadDataLoader
+from monai_gpu import DataLoader
 
 
 def main():
@@ -19,7 +19,7 @@ def main():
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     network = make_network().to(device)
     items, losses = [], []
-    with ThreadDataLoader(make_dataset(), batch_size=2, shuffle=True, num_workers=1, device=device) as loader:
+    with DataLoader(make_dataset(), batch_size=2, shuffle=True, num_workers=1, device=device) as loader:
         trainer = SupervisedTrainer(
             device=device,
             max_epochs=3,

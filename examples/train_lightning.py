@@ -10,7 +10,7 @@ import torch
 from monai.losses import DiceLoss
 from toy import make_dataset, make_network
 
-from monai_gpu import ThreadDataLoader
+from monai_gpu import DataLoader
 
 
 class Segmenter(lightning.LightningModule):
@@ -41,13 +41,12 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--devices", type=int, default=1)
     devices = parser.parse_args().devices
-    on_gpus = torch.cuda.device_count() >= devices
+    # With no index, "cuda" is the GPU that is current when an epoch starts, and so each rank's own.
+    device = "cuda" if torch.cuda.device_count() >= devices else "cpu"
 
     lightning.seed_everything(0)
-    loader = ThreadDataLoader(
-        make_dataset(), batch_size=2, shuffle=True, num_workers=1, device=None if on_gpus else "cpu"
-    )
-    trainer = lightning.Trainer(accelerator="cuda" if on_gpus else "cpu", devices=devices, max_epochs=3, barebones=True)
+    loader = DataLoader(make_dataset(), batch_size=2, shuffle=True, num_workers=1, device=device)
+    trainer = lightning.Trainer(accelerator=device, devices=devices, max_epochs=3, barebones=True)
     trainer.fit(Segmenter(), loader)
 
 

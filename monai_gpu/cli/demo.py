@@ -17,12 +17,11 @@ import monai.data
 import torch
 from monai.losses import DiceCELoss
 from monai.networks.nets import UNet
-from monai.transforms import Compose
 from monai.utils import set_determinism
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import RandomSampler
 from tqdm import tqdm
 
-from monai_gpu.checks.chains import describe_item, first_random, run_steps, with_steps
+from monai_gpu.checks.chains import describe_item, first_random, run_steps
 from monai_gpu.checks.machine import describe_device
 from monai_gpu.cli.columns import column, samples_of
 from monai_gpu.cli.example import EXAMPLE
@@ -30,7 +29,7 @@ from monai_gpu.cli.inputs import open_cases
 from monai_gpu.cli.options import add_scan_options, make_folder, path, save_picture, whole_number
 from monai_gpu.cli.picture import render
 from monai_gpu.cli.recipe import Recipe
-from monai_gpu.data.dataloader import ThreadDataLoader
+from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.utils.devices import resolve_device, synchronize
 from monai_gpu.utils.errors import InputError
 
@@ -57,27 +56,26 @@ def run(args: argparse.Namespace) -> int:
         if max(recipe.patch) < 8:
             raise InputError(f"{args.images}: the scans share only {recipe.patch} voxels, too few to train on")
         make_folder(args.out)
-        chain = recipe.chain(device)
+        chain = recipe.chain()
         start = first_random(chain)
         volumes = [run_steps(chain, item, describe_item(item, 0), end=start)[0] for item in recipe.items]
     labels = "synthetic labels, made by thresholding" if recipe.synthetic or not args.images else "your labels"
     print(f"Batches: {_BATCH_SIZE} patches of {recipe.patch}; {len(recipe.label_values)} classes in {labels}")
     print(f"Device: {describe_device(device)}", flush=True)
 
-    def loader(kind: type[DataLoader[Any]], chain: Compose, batches: int) -> DataLoader[Any]:
-        dataset = monai.data.Dataset(volumes, with_steps(chain, chain.transforms[start:]))
+    def loader(kind: type[monai.data.DataLoader], batches: int, **options: Any) -> monai.data.DataLoader:
+        dataset = monai.data.Dataset(volumes, chain.transforms[start:])
         sampler = RandomSampler(dataset, num_samples=batches * _BATCH_SIZE)
-        return kind(dataset, batch_size=_BATCH_SIZE, sampler=sampler, num_workers=args.workers)
+        return kind(dataset, batch_size=_BATCH_SIZE, sampler=sampler, num_workers=args.workers, **options)
 
-    losses, batch = _train(loader(ThreadDataLoader, chain, args.steps), recipe, device)
+    losses, batch = _train(loader(DataLoader, args.steps, device=device), recipe, device)
     print(f"Loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")
 
-    ours = loader(ThreadDataLoader, chain, _TIMED_BATCHES)
-    stock = loader(monai.data.DataLoader, recipe.chain(device, stock=True), _TIMED_BATCHES)
+    ours, stock = loader(DataLoader, _TIMED_BATCHES, device=device), loader(monai.data.DataLoader, _TIMED_BATCHES)
     rounds = [(_throughput(ours, device), _throughput(stock, device)) for _ in range(3)]
     fast, slow = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"Loading alone, with {args.workers} workers: {fast:.0f} patches/s from monai_gpu.ThreadDataLoader, "
+        f"Loading alone, with {args.workers} workers: {fast:.0f} patches/s from monai_gpu.DataLoader, "
         f"{slow:.0f} from MONAI's DataLoader ({fast / slow:.1f}x)"
     )
 

@@ -67,7 +67,7 @@ def prepare(args: argparse.Namespace, cases: Sequence[Case]) -> Inputs:
             raise InputError("--id and --set need a CONFIG")
         recipe = Recipe.fit(cases, make_labels=False)
         print("Chain: the demo's, in MONAI's own transforms; name a CONFIG to use your own", flush=True)
-        return Inputs(recipe.chain(args.device, stock=True), recipe.items, "image", "label" if cases[0].label else None)
+        return Inputs(recipe.chain(), recipe.items, "image", "label" if cases[0].label else None)
     print(f"Chain: from {', '.join(map(str, args.configs))} (a config is code: use only those you trust)", flush=True)
     chain = read_chain(args.configs, args.id, args.set)
     steps = list(steps_in(chain))

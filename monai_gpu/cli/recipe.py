@@ -15,10 +15,7 @@ import torch
 from monai_gpu.cli.example import synthetic_label
 from monai_gpu.cli.pairing import Case
 from monai_gpu.cli.scans import describe, read_image
-from monai_gpu.transforms.device import CopyToDeviced
 from monai_gpu.transforms.input_size import rotation_input_size
-from monai_gpu.transforms.rotate_flip import RandRotateFlipd
-from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.errors import InputError
 
 _LARGEST_PATCH = {2: (128, 128), 3: (64, 64, 24)}
@@ -54,35 +51,25 @@ class Recipe:
         synthetic = make_labels and cases[0].label is None
         return cls(items, channels, patch, (0, 1, 2) if synthetic else _label_values(cases), synthetic)
 
-    def chain(self, device: DeviceLike, stock: bool = False) -> mt.Compose:
-        """The chain with a boundary or, for ``stock``, the same one in MONAI's own transforms."""
+    def chain(self) -> mt.Compose:
+        """In MONAI's own transforms."""
         keys = ("image", "label") if self.label_values else ("image",)
-        modes = ("bilinear", "nearest")[: len(keys)]
         angles = (_ANGLE, 0.0, 0.0) if len(self.patch) == 2 else (0.0, 0.0, _ANGLE)
-        # Cropping wider than the patch keeps padding out of its corners, where the scan is large enough.
-        crop = rotation_input_size(self.patch, *angles)
-        geometry: list[Any]
-        if stock:
-            geometry = [
-                mt.RandRotated(keys, *angles, prob=1.0, mode=modes),
-                mt.CenterSpatialCropd(keys, self.patch),
-                *(mt.RandFlipd(keys, 0.5, axis) for axis in (0, 1)),
-            ]
-        else:
-            geometry = [RandRotateFlipd(keys, *angles, flip_axes=(0, 1), spatial_size=self.patch, mode=modes)]
         return mt.Compose(
             [
-                *self._preparation(keys),
-                *([] if stock else [CopyToDeviced(keys, device)]),
-                mt.RandSpatialCropd(keys, crop),
-                *geometry,
+                *self._preparation(),
+                # Cropping wider than the patch keeps padding out of its corners, where the scan is large enough.
+                mt.RandSpatialCropd(keys, rotation_input_size(self.patch, *angles)),
+                mt.RandRotated(keys, *angles, prob=1.0, mode=("bilinear", "nearest")[: len(keys)]),
+                mt.CenterSpatialCropd(keys, self.patch),
+                *(mt.RandFlipd(keys, 0.5, axis) for axis in (0, 1)),
                 mt.RandAdjustContrastd("image", 0.5, (0.7, 1.5)),
                 mt.RandScaleIntensityd("image", 0.1, prob=0.5),
                 mt.RandShiftIntensityd("image", 0.05, prob=0.5),
             ]
         )
 
-    def _preparation(self, keys: Sequence[str]) -> list[Any]:
+    def _preparation(self) -> list[Any]:
         steps: list[Any] = [mt.LoadImaged(list(self.items[0]), ensure_channel_first=True)]
         if len(self.patch) == 3:
             steps.append(mt.Orientationd(list(self.items[0]), "RAS", labels=(("L", "R"), ("P", "A"), ("I", "S"))))

@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
+from monai_gpu import check
 from monai_gpu.cli.main import main
 from monai_gpu.cli.pairing import pair_files
 from monai_gpu.cli.picture import TILE, label_colour
@@ -79,20 +79,16 @@ def test_preview_takes_draws_of_different_sizes(scans, config):
 def test_sparse_label_values_become_consecutive_classes(scans, tmp_path):
     recipe = Recipe.fit(pair_files(tmp_path / "my images", tmp_path / "my labels"), make_labels=True)
     assert (recipe.label_values, recipe.patch, recipe.synthetic) == ((0, 7, 300), (20, 16, 8), False)
-    chain = recipe.chain("cpu")
+    chain = recipe.chain()
     label = chain(recipe.items[0], end=4)["label"]
     assert label[0, :, 5, 5].tolist() == [0] * 4 + [1] * 3 + [2] * 3 + [0] * 10
 
 
-def test_the_demo_times_the_same_work_on_both_sides(scans, tmp_path):
+def test_the_demos_chain_gives_monais_patches(scans, tmp_path):
     recipe = Recipe.fit(pair_files(tmp_path / "my images"), make_labels=True)
-    ours, stock = (recipe.chain("cpu", stock=stock) for stock in (False, True))
-    samples = [chain(recipe.items[0]) for chain in (ours, stock)]
-    assert samples[0]["image"].shape == samples[1]["image"].shape == (1, *recipe.patch)
-    rotate, twin = ours.transforms[6], stock.transforms[5:9]
-    volume = ours(recipe.items[0], end=4)
-    got, want = rotate.set_random_state(3)(volume), type(stock)(twin).set_random_state(3)(volume)
-    assert torch.allclose(got["image"], want["image"], atol=1e-3)
+    assert recipe.chain()(recipe.items[0])["image"].shape == (1, *recipe.patch)
+    report = check(recipe.chain(), recipe.items, batches=1)
+    assert report, report
 
 
 @pytest.mark.parametrize(
@@ -140,6 +136,7 @@ def test_the_demo_learns_its_synthetic_labels():
     first, last = map(float, re.search(r"Loss: (\S+) at the first step, (\S+) at the last", out).groups())
     assert last < first / 2
     assert "synthetic labels" in out
+    assert "from monai_gpu.DataLoader" in out
     assert len(columns_with(1, "monai_gpu_demo/batch.png")) == 4
 
 

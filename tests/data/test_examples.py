@@ -52,6 +52,13 @@ def test_bundle(tmp_path):
     assert "8 batches in" in output
 
 
+def test_classifier(tmp_path):
+    output = run(tmp_path, EXAMPLES / "train_classifier.py")
+    assert "classes [0, 1, 2]" in output
+    accuracies = re.findall(r"epoch \d+ loss \S+ accuracy (\S+)", output)
+    assert float(accuracies[-1]) > 0.8  # guessing gets a third
+
+
 def test_particles(tmp_path):
     output = run(tmp_path, EXAMPLES / "train_particles.py")
     errors, reuse = zip(*re.findall(r"epoch \d error (\S+) pixels, reuse (\S+)", output), strict=True)
