@@ -26,9 +26,9 @@ from monai_gpu.core.ops import (
     Op,
     Padding,
     Pointwise,
+    RandomStream,
     Region,
     Statistic,
-    Stream,
     Taps,
     Warp,
 )
@@ -158,7 +158,7 @@ def _program(shape: Shape) -> tuple[Measure, list[Op]]:
         Pointwise(Code.SCALE_NONZERO, Measured(measure, Statistic.MEAN), Measured(measure, Statistic.STD), 0.5, 1.0),
         Pointwise(Code.CLAMP, 0.25, [1.5, 1.75]),
         Pointwise(Code.POWER, 1.5),
-        Pointwise(Code.NOISE, 0.1, 0.5, stream=Stream(0x89ABCDEF, (1 << 40) - 99, strides)),
+        Pointwise(Code.NOISE, 0.1, 0.5, stream=RandomStream(0x89ABCDEF, (1 << 40) - 99, strides)),
     ]
 
 
@@ -169,8 +169,8 @@ def _artefacts(shape: Shape) -> list[Op]:
         Pointwise(Code.CURVE, 0.0, 100.0, 6.0, field=Field(field.dense, 0, (0,) * 4)),
         Pointwise(Code.GAIN, c=2.0, field=field, factors=Field(field.dense, 0, (7, 0, 0, 1))),
         Pointwise(Code.MIX, 0.5, 2.0, d=1.0, field=field, region=Region(holes)),
-        Pointwise(Code.MIX, 1.0, 3.0, stream=Stream(7, 99, strides), region=Region(holes, outside=True)),
-        Pointwise(Code.QUADRATURE, 0.1, 2.0, stream=Stream(8, 99, strides)),
+        Pointwise(Code.MIX, 1.0, 3.0, stream=RandomStream(7, 99, strides), region=Region(holes, outside=True)),
+        Pointwise(Code.QUADRATURE, 0.1, 2.0, stream=RandomStream(8, 99, strides)),
     ]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from monai_gpu.core.ops import Measure, Selection
-from monai_gpu.core.ops.grids import Grid
+from monai_gpu.core.ops.resampling import Grid
 from monai_gpu.core.searches import Masks, Search
 from monai_gpu.core.stages import Contest, Pass, Reduction, Ties
 from monai_gpu.core.tensors import Tensors

@@ -13,7 +13,7 @@ import torch
 
 from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
 from monai_gpu.core.ops import Apply, Dense, Measure, Measured, Op, Statistic, Warp, class_dtype
-from monai_gpu.core.ops.grids import Grid
+from monai_gpu.core.ops.resampling import Grid
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Each, Entry, full_mask, listed, rows_of
 from monai_gpu.core.slabs import join_passes, run_in_slabs

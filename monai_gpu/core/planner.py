@@ -16,10 +16,9 @@ import torch
 from monai_gpu.core.argmax import place_argmaxes
 from monai_gpu.core.ops import Apply, Argmax, Cast, Filter, Measure, Pointwise, Warp, arithmetic_dtype, is_lossless
 from monai_gpu.core.rows import Each, Entry, Shape, each, first, flags_of, full_mask, put, rows_of, shared, take
-from monai_gpu.core.stages import Application, Instruction, Pass, Reduction, Stage, Upload
+from monai_gpu.core.stages import Application, Instruction, Pass, Reduction, Stage, Upload, narrow
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View
-from monai_gpu.core.windows import narrow
 from monai_gpu.utils.devices import supported_dtype
 
 

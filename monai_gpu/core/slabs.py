@@ -12,10 +12,9 @@ import numpy as np
 
 from monai_gpu.core.backend import Backend, Job
 from monai_gpu.core.ops import Filter
-from monai_gpu.core.stages import Pass, Stage
+from monai_gpu.core.stages import Pass, Stage, narrow
 from monai_gpu.core.tensors import LARGE_VOXELS, Tensors
 from monai_gpu.core.views import View
-from monai_gpu.core.windows import narrow
 from monai_gpu.utils.memory import allocate
 
 SLAB_VOXELS = 1 << 22

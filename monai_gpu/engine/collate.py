@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -11,7 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.data import list_data_collate
+from monai.data import MetaTensor, list_data_collate
+from torch.utils.data import default_collate
 
 from monai_gpu import backends
 from monai_gpu.core.executor import Work, execute
@@ -19,9 +21,7 @@ from monai_gpu.core.ops import Cast
 from monai_gpu.core.rows import Each, distinct, listed
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.materialize import materialize, materialize_column
-from monai_gpu.engine.uncollatable import describe_uncollatable
-from monai_gpu.tracing.arrays import made_now
-from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.context import Context, made_now
 from monai_gpu.tracing.group import Column, Group, Path, evenly
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import trace_runs
@@ -34,6 +34,7 @@ from monai_gpu.utils.memory import allocate_batch
 
 _SCALARS = {int, float, bool, str}
 _FORM = attrgetter("channels", "size", "device")
+_ABSENT = object()
 
 
 @dataclass(slots=True)
@@ -129,7 +130,7 @@ class Collator:
             raise
 
     def _add_cause(self, error: Exception, key: Hashable, items: list[Any], place: str) -> None:
-        add_context(error, f"{_subject(key)} cannot be batched: {describe_uncollatable(items, self.label, place)}")
+        add_context(error, f"{_subject(key)} cannot be batched: {_describe_uncollatable(items, self.label, place)}")
 
     def _take_stacked(self, parts: list[Volumes]) -> torch.Tensor | None:
         source = stacked_source(parts)
@@ -233,3 +234,47 @@ def _only_cast(volumes: Volumes) -> torch.Tensor | None:
     voxels, device = read.at(None).stacked(), volumes.device
     voxels = transfer.upload([voxels.to(supported_dtype(voxels.dtype, device))], device)[0]
     return reduce(torch.Tensor.to, [entry.op.dtype for entry in casts], voxels)
+
+
+def _describe_uncollatable(items: Sequence[Any], label: Callable[[int], str], place: str) -> str:
+    """Say which entry of which of `items` is at fault, and what to do. `place` is what the message calls an item."""
+    row = next((row for row, item in enumerate(items) if not _collates(items[0], item)), None)
+    if row is None:
+        return f"{place} differs between the samples. Give it one type and shape in all samples."
+    first, other, trail = items[0], items[row], ""
+    while (name := _entry_at_fault(first, other)) is not _ABSENT:
+        trail += f"{'.meta' * isinstance(first, MetaTensor)}[{name!r}]"
+        first, other = _entries(first)[name], _entries(other).get(name, _ABSENT)
+    found = f"{place}{trail} is {_show(first)} in {label(0)}"
+    if row:
+        return f"{found}, but {_show(other)} in {label(row)}. Give it one type and shape in all samples, or delete it."
+    return f"{found}, which cannot be collated. Make it a number, a string or an array, or delete it."
+
+
+def _entries(item: Any) -> Mapping[Any, Any]:
+    return item.meta if isinstance(item, MetaTensor) else item if isinstance(item, Mapping) else {}
+
+
+def _entry_at_fault(first: Any, other: Any) -> Any:
+    ours, theirs = _entries(first), _entries(other)
+    if not theirs:
+        return _ABSENT
+    names = [name for name in ours if name in theirs or not isinstance(first, MetaTensor)]  # MONAI drops the others
+    return next((name for name in names if not _collates(ours[name], theirs.get(name, _ABSENT))), _ABSENT)
+
+
+def _collates(first: Any, other: Any) -> bool:
+    try:
+        default_collate([first, other])
+    except Exception:
+        return False
+    return other is not _ABSENT
+
+
+def _show(value: Any) -> str:
+    if value is _ABSENT:
+        return "absent"
+    if isinstance(value, np.ndarray | torch.Tensor):
+        kind = "an array" if isinstance(value, np.ndarray) else "a tensor"
+        return f"{kind} of shape {tuple(value.shape)} and {value.dtype}"
+    return reprlib.repr(value)

@@ -14,12 +14,11 @@ from monai_gpu.core.rows import Each
 from monai_gpu.engine.chain import Chain
 from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.fallback import Fallbacks
-from monai_gpu.engine.inputs import Samples
+from monai_gpu.engine.inputs import Samples, aligned, beside_images, is_image
 from monai_gpu.engine.materialize import as_lists, is_empty, materialize, pack, unnest
 from monai_gpu.engine.mixing.mixer import Mixer, stages
 from monai_gpu.engine.steps import Step
 from monai_gpu.engine.tracer import Tracer
-from monai_gpu.engine.tuples import aligned, beside_images, is_image
 from monai_gpu.lowering.post.walk import undo, with_arrays
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context

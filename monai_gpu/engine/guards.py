@@ -19,10 +19,9 @@ from monai_gpu.lowering.croppad.foreground import is_unsafe_selection
 from monai_gpu.lowering.io.saving import save
 from monai_gpu.lowering.post.invert import stock_invert
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, may_write, only_computes
-from monai_gpu.tracing.chains import both_forms, keys_of
-from monai_gpu.tracing.erased import stock_to_tensor
+from monai_gpu.tracing.chains import both_forms, keys_of, makes_patches
+from monai_gpu.tracing.history import stock_to_tensor
 from monai_gpu.tracing.metadata import copy_item
-from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import LOWERINGS, has_users_lowering, kind_of
 from monai_gpu.utils.arrays import from_numpy, plain_torch
 from monai_gpu.utils.nested import rebuilt

@@ -14,7 +14,7 @@ import monai.transforms as mt
 import numpy as np
 
 from monai_gpu.engine.order import is_monais
-from monai_gpu.tracing.patches import makes_patches
+from monai_gpu.tracing.chains import makes_patches
 from monai_gpu.utils.errors import name_step
 
 _MOST_PATCHES = 100_000

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeGuard, TypeVar
 
 import monai.transforms as mt
+from monai.apps.detection.transforms.dictionary import RandCropBoxByPosNegLabeld
 
 Kind = TypeVar("Kind", bound=type)
 CONTAINERS: set[type] = {mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder}
@@ -64,3 +65,8 @@ def missing_keys_allowed(steps: list[mt.MapTransform]) -> Iterator[None]:
     finally:
         for step, allowed in zip(steps, before, strict=True):
             step.allow_missing_keys = allowed
+
+
+def makes_patches(transform: Any) -> bool:
+    """Whether `transform` makes a list of a sample. MONAI's crop of boxes lacks the trait that says so."""
+    return isinstance(transform, mt.MultiSampleTrait | RandCropBoxByPosNegLabeld)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data import get_track_meta
 
@@ -13,7 +16,7 @@ from monai_gpu import backends
 from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.merging import RunEnd
 from monai_gpu.core.ops import Apply, Argmax, Warp
-from monai_gpu.core.rows import Entry, rows_of, shared, take
+from monai_gpu.core.rows import Each, Entry, rows_of, shared, take
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.tracing.arguments import warp_overrides
 from monai_gpu.tracing.history import Record
@@ -114,3 +117,40 @@ def _keeps_order(volumes: Volumes) -> bool:
     """Whether the first row starts from a transposed array, and reads that along its axes."""
     (source, _), *ops = volumes.row_ops(0)
     return source.is_transposed(volumes.size) and not any(type(op) in (Warp, Apply, Argmax) for op, _ in ops)
+
+
+class LaterArrays(Sequence[Any]):
+    """The rows of `volumes` as arrays, which are made when one is first read."""
+
+    def __init__(self, volumes: Volumes, context: Context) -> None:
+        self._volumes, self._context = volumes, context
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        if self._context.watch:
+            self._context.watch(self._volumes, "it becomes a NumPy array")
+        return [tensor.numpy(force=True) for tensor in self._context.tensors(self._volumes)]
+
+    def __len__(self) -> int:
+        return self._volumes.count
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._arrays[row]
+
+    def for_rows(self, rows: np.ndarray | int) -> Any:
+        return self[rows] if isinstance(rows, int) else LaterArrays(self._volumes.for_rows(rows), self._context)
+
+
+def made_now(column: Volumes | Each) -> Volumes | Each:
+    """`column`, or its arrays if it has `LaterArrays`. A batch of those is on the host."""
+    return Each(column.arrays) if type(column) is Volumes and type(column.arrays) is LaterArrays else column
+
+
+def as_arrays(volumes: Volumes, context: Context) -> None:
+    """Have `volumes` count as NumPy arrays from here on."""
+    volumes.metadata = volumes.arrays = None
+    if not all(entry.op.ordinary for entry in volumes.ops if type(entry.op) is Tensors):  # arrays have no gradient
+        volumes.restart(
+            (mask, Tensors.of([row.detach() for row in rows.tensors()])) for mask, rows in context.compute(volumes)
+        )
+    volumes.arrays = LaterArrays(copy.deepcopy(volumes), context)

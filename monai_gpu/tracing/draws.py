@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from monai_gpu.core.ops import Stream
+from monai_gpu.core.ops import RandomStream
 from monai_gpu.core.rows import Each, Shape, Subset, as_array, each, listed
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.tracing.registry import Decline
@@ -148,13 +148,13 @@ def seed(generator: np.random.RandomState) -> int:
     return integers(generator)(1 << 62)
 
 
-def stream(seeds: Sequence[int] | int, shape: Shape | Each) -> Stream:
+def stream(seeds: Sequence[int] | int, shape: Shape | Each) -> RandomStream:
     """Random numbers for arrays of `shape`, from the `seed` of each row or of the only one."""
     strides = as_array(each(contiguous_strides, shape))
     if isinstance(seeds, int):
-        return Stream(*_key_and_counter(seeds), strides)
+        return RandomStream(*_key_and_counter(seeds), strides)
     words = np.array(list(map(_key_and_counter, seeds)), np.int64)
-    return Stream(words[:, 0], words[:, 1], strides)
+    return RandomStream(words[:, 0], words[:, 1], strides)
 
 
 def _key_and_counter(seed: int) -> tuple[int, int]:

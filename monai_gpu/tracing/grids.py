@@ -14,7 +14,7 @@ from monai.networks.layers import AffineTransform
 from monai.networks.utils import to_norm_affine
 
 from monai_gpu.core.ops import Taps
-from monai_gpu.core.ops.grids import Sampling, grid_line
+from monai_gpu.core.ops.resampling import Sampling, grid_line
 from monai_gpu.core.rows import Shape
 from monai_gpu.tracing.taps import check_length
 from monai_gpu.utils.caching import array_cache

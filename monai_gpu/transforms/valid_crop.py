@@ -24,10 +24,9 @@ from monai_gpu.engine.materialize import materialize_column
 from monai_gpu.engine.single.runner import run_alone
 from monai_gpu.lowering.croppad.crops import crop
 from monai_gpu.tracing.arguments import fit
-from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.call import Call, fan_out
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.history import push
-from monai_gpu.tracing.patches import fan_out
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.valid_centres import ValidVoxels, is_read_in_place

@@ -8,7 +8,19 @@ import torch
 from monai_gpu import backends
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.core.backend import Job, Probe
-from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Measure, Pointwise, Region, Stream, Taps, Warp
+from monai_gpu.core.ops import (
+    Code,
+    Dense,
+    Displacement,
+    Field,
+    Filter,
+    Measure,
+    Pointwise,
+    RandomStream,
+    Region,
+    Taps,
+    Warp,
+)
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Entry
 from monai_gpu.core.stages import Application, Pass, Reduction
@@ -68,7 +80,7 @@ def smoothing(shape, width, seed=0):
 
 def noise(full_shape, key=0x9234ABCD, counter=2**32 - 50):
     strides = tuple(math.prod(full_shape[axis + 1 :]) for axis in range(len(full_shape)))
-    return Pointwise(Code.NOISE, 1.0, 5.0, stream=Stream(key, counter, strides))
+    return Pointwise(Code.NOISE, 1.0, 5.0, stream=RandomStream(key, counter, strides))
 
 
 def field(full_shape, seed=0):

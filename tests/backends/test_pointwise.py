@@ -7,7 +7,7 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends.statistics import summarise
-from monai_gpu.core.ops import Cast, Code, Measure, Measured, Pointwise, Statistic, Stream
+from monai_gpu.core.ops import Cast, Code, Measure, Measured, Pointwise, RandomStream, Statistic
 from monai_gpu.core.views import View
 from tests.backends import oracle
 from tests.backends.harness import (
@@ -98,7 +98,7 @@ def test_noise_starts_from_philox_s_known_answers(engine):
     for (low, high), key, answer in PHILOX:
         counter = int.from_bytes((high << 32 | low).to_bytes(8, "little"), "little", signed=True)
         assert oracle.philox(counter, key) == answer
-        samples.append((torch.zeros(1, 1, 1), [Pointwise(Code.NOISE, stream=Stream(key, counter, (0, 0, 0)))]))
+        samples.append((torch.zeros(1, 1, 1), [Pointwise(Code.NOISE, stream=RandomStream(key, counter, (0, 0, 0)))]))
     expected = [oracle.box_muller(*answer) for _, _, answer in PHILOX]
     assert [found.item() for found in run(engine, samples)] == pytest.approx(expected, abs=3e-6)
 

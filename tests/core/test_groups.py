@@ -7,7 +7,19 @@ import pytest
 import torch
 
 from monai_gpu.core import executor
-from monai_gpu.core.ops import Apply, Cast, Code, Filter, Measured, Padding, Pointwise, Region, Statistic, Stream, Warp
+from monai_gpu.core.ops import (
+    Apply,
+    Cast,
+    Code,
+    Filter,
+    Measured,
+    Padding,
+    Pointwise,
+    RandomStream,
+    Region,
+    Statistic,
+    Warp,
+)
 from monai_gpu.core.rows import Each, Subset, listed, shared
 from monai_gpu.core.views import View
 from monai_gpu.tracing.context import Context
@@ -61,7 +73,7 @@ def add_noise_in_a_box(rng, part, sizes):
     for size in sizes:
         box = np.sort(rng.integers(0, np.add(size, 1), (2, len(size))), 0).tolist()
         ops.append(noise((2, *size), key=int(rng.integers(1 << 31)))._replace(region=Region([box])))
-    stream = Stream(*map(np.array, zip(*(op.stream for op in ops), strict=True)))
+    stream = RandomStream(*map(np.array, zip(*(op.stream for op in ops), strict=True)))
     part.compute(ops[0]._replace(stream=stream, region=Region(np.array([op.region.boxes for op in ops]))))
     return [[op] for op in ops]
 

@@ -17,7 +17,7 @@ from monai_gpu.backends.numba_backend.threads import threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, floor, greatest, least, multiply_add, rint, where
 from monai_gpu.core.ops import Padding
-from monai_gpu.core.ops.grids import Grid, Sampling
+from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.core.tensors import is_ordinary
 from monai_gpu.utils.memory import allocate
 

@@ -12,7 +12,7 @@ from torch.nn.functional import grid_sample
 
 from monai_gpu.backends import notice
 from monai_gpu.core.ops import Field, Filter, Padding, Taps, Warp
-from monai_gpu.core.ops.grids import Grid
+from monai_gpu.core.ops.resampling import Grid
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.views import View
 from monai_gpu.utils import transfer

@@ -11,7 +11,7 @@ import torch
 
 from monai_gpu.backends import notice
 from monai_gpu.backends.torch_backend.geometry import read_field
-from monai_gpu.core.ops import Code, Measure, Measured, Pointwise, Stream
+from monai_gpu.core.ops import Code, Measure, Measured, Pointwise, RandomStream
 from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
 
@@ -112,19 +112,19 @@ def philox(counter: torch.Tensor, key: int) -> tuple[torch.Tensor, torch.Tensor]
     return left, right
 
 
-def _random_words(stream: Stream, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _random_words(stream: RandomStream, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     counter = torch.full((), stream.counter, dtype=torch.int64, device=like.device)
     for size, stride in zip(like.shape, stream.strides, strict=True):
         counter = counter[..., None] + torch.arange(size, device=like.device) * stride
     return philox(counter, stream.key)
 
 
-def uniform(stream: Stream, like: torch.Tensor) -> torch.Tensor:
+def uniform(stream: RandomStream, like: torch.Tensor) -> torch.Tensor:
     """A float32 number in [0, 1) for each voxel of `like`: the top 24 bits of the first word."""
     return (_random_words(stream, like)[0] >> 8).float().mul_(2.0**-24)
 
 
-def normal(stream: Stream, like: torch.Tensor) -> torch.Tensor:
+def normal(stream: RandomStream, like: torch.Tensor) -> torch.Tensor:
     """A float32 standard normal number for each voxel of `like`: Box-Muller on the top 24 bits of the two words."""
     left, right = _random_words(stream, like)
     radius = ((left >> 8) + 1).float().mul_(2.0**-24).log_().mul_(-2).sqrt_()

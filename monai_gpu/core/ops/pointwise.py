@@ -96,7 +96,7 @@ class Code(IntEnum):
     REPLACE = 11  # d where a <= x <= b, and unless c is 0 also where x is NaN; else x
 
 
-class Stream(NamedTuple):
+class RandomStream(NamedTuple):
     """Counter-based random numbers: voxel `(c, *i)` gets Philox2x32-10 of `counter + dot(strides, (c, *i))`.
 
     So a voxel's number depends neither on the backend nor on the views that are fused with the op.
@@ -106,11 +106,11 @@ class Stream(NamedTuple):
     counter: Any
     strides: Any  # the channel's first
 
-    def viewed(self, view: View) -> Stream:
-        return Stream(self.key, *viewed_layout(self.counter, self.strides, view))
+    def viewed(self, view: View) -> RandomStream:
+        return RandomStream(self.key, *viewed_layout(self.counter, self.strides, view))
 
-    def for_rows(self, rows: Index) -> Stream:
-        return Stream(*(take(value, rows) for value in self))
+    def for_rows(self, rows: Index) -> RandomStream:
+        return RandomStream(*(take(value, rows) for value in self))
 
 
 class Region(NamedTuple):
@@ -147,7 +147,7 @@ class Pointwise(NamedTuple):
     b: Operand = 1.0
     c: Operand = 1.0
     d: Operand = 0.0
-    stream: Stream | None = None
+    stream: RandomStream | None = None
     field: Field | None = None
     region: Region | None = None
     factors: Field | None = None  # in the array of `field`. Two flat fields can so stand for a full one.

@@ -11,7 +11,7 @@ import monai.transforms as mt
 
 from monai_gpu.data.datasets.known import draws, leaves_of
 from monai_gpu.engine.steps import bind
-from monai_gpu.tracing.patches import makes_patches
+from monai_gpu.tracing.chains import makes_patches
 from monai_gpu.tracing.registry import draws_dense_field, is_transform
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.generators import Slot

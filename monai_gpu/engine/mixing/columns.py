@@ -13,10 +13,9 @@ from monai_gpu import backends
 from monai_gpu.core.rows import Each, Shape, first, runs
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.collate import Collator
-from monai_gpu.engine.inputs import Samples
+from monai_gpu.engine.inputs import Samples, aligned
 from monai_gpu.engine.mixing import edits
 from monai_gpu.engine.mixing.edits import Blend, Paste
-from monai_gpu.engine.tuples import aligned
 from monai_gpu.tracing.call import present_keys
 from monai_gpu.tracing.group import Group, evenly
 from monai_gpu.tracing.reading import can_trace, trace_runs

@@ -21,8 +21,7 @@ from monai_gpu.engine.single.runner import can_undo, undo_samples
 from monai_gpu.engine.single.stretch import can_fuse
 from monai_gpu.engine.steps import CONTAINERS, bind, is_plain, plain
 from monai_gpu.lowering.post.predictions import RUNNING
-from monai_gpu.tracing.chains import dictionary_steps, leaves_of, steps_in
-from monai_gpu.tracing.patches import makes_patches
+from monai_gpu.tracing.chains import dictionary_steps, leaves_of, makes_patches, steps_in
 from monai_gpu.tracing.registry import LOWERINGS, kind_of
 from monai_gpu.utils.bundles import without_short_name
 from monai_gpu.utils.precision import full_precision, is_lowered

@@ -13,8 +13,7 @@ from monai_gpu.engine import guards
 from monai_gpu.engine.single.stretch import Stretch, raise_as_monai
 from monai_gpu.engine.steps import Step, is_plain
 from monai_gpu.lowering.io.loading import LOADERS
-from monai_gpu.tracing.chains import keys_of, steps_in
-from monai_gpu.tracing.patches import makes_patches
+from monai_gpu.tracing.chains import keys_of, makes_patches, steps_in
 from monai_gpu.tracing.registry import kind_of
 from monai_gpu.utils.precision import full_precision, is_lowered
 

@@ -13,10 +13,9 @@ from monai_gpu.core.rows import Each, take
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.engine.materialize import materialize_column
-from monai_gpu.tracing.chains import both_forms, keys_of
+from monai_gpu.tracing.chains import both_forms, keys_of, makes_patches
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column
-from monai_gpu.tracing.patches import makes_patches
 from monai_gpu.tracing.registry import kind_of
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows

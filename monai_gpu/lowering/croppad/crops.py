@@ -15,9 +15,8 @@ from monai_gpu.core.rows import Each, Shape, as_shapes, distinct, each, first, j
 from monai_gpu.core.views import View
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import fit
-from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.call import Call, fan_out
 from monai_gpu.tracing.history import Later, Record, nest, push, record
-from monai_gpu.tracing.patches import fan_out
 from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 

@@ -1,4 +1,7 @@
-"""Crops around voxels that a label picks. The centres are chosen on the host, so only the windows reach the device."""
+"""Crops around voxels that a label or a map of weights picks.
+
+The centres are chosen on the host, where MONAI's sums round as it expects, so only the windows reach the device.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +25,10 @@ from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.tracing import draws, locations
 from monai_gpu.tracing.arguments import fit
-from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.call import Call, fan_out
 from monai_gpu.tracing.device_locations import DeviceMasks, device_of
 from monai_gpu.tracing.history import nest, push, temporary
 from monai_gpu.tracing.origins import question_about
-from monai_gpu.tracing.patches import fan_out
 from monai_gpu.tracing.reading import Stored, Uneven, trace
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
@@ -186,10 +188,10 @@ class _Guide:
         call = self.call
         for key in used_keys if call.keys is not None else ():
             call.group.data.pop(key, None)
-        cut_around(drawn, self.cropper, call)
+        _cut_around(drawn, self.cropper, call)
 
 
-def cut_around(drawn: Each, cropper: Any, call: Call) -> None:
+def _cut_around(drawn: Each, cropper: Any, call: Call) -> None:
     """Cut a patch around each of the centres that were `drawn` for each row."""
     cropper.centers, header = drawn[-1], call.header(cropper)
     centres, size = Each(itertools.chain(*drawn)), None
@@ -283,3 +285,24 @@ def _thinned_class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Seq
 def _class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any], warn: bool) -> Any:
     options = c.ratios, c.R, c.allow_smaller, warn and c.warn
     return generate_label_classes_crop_centers(c.spatial_size, c.num_samples, size, found, *options)
+
+
+def _weighted_centres(cropper: mt.RandWeightedCrop, weights: Any) -> list[Any]:
+    # MONAI shifts negative weights in place, where its window of them is one piece of memory.
+    first = weights[:1].detach().to("cpu", copy=True) if isinstance(weights, torch.Tensor) else weights[:1].copy()
+    cropper.randomize(first)
+    return cropper.centers
+
+
+@lowers(mt.RandWeightedCrop, mt.RandWeightedCropd)
+def rand_weighted_crop(t: Any, call: Call) -> None:
+    cropper = getattr(t, "cropper", t)
+    weights = trace(Each([t.weight_map] * call.count)) if call.keys is None else call.get(t.w_key)
+    if type(weights) is not Volumes or not weights.channels or cropper.num_samples < 1:
+        raise Decline("it has no map of weights, or cuts no patch")
+    arrays, images = weights.arrays, call.images(any_dtypes=True)
+    check_fits(images, weights.size)
+    if call.keys is None and images[0].size != weights.size:
+        raise Decline("its weights are of another size than the image")
+    rows = Each(arrays or call.voxels(weights, "a crop reads it, which waits for the device"))
+    _cut_around(each(_weighted_centres, cropper, rows), cropper, call)

@@ -19,9 +19,8 @@ from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.lowering.detection import host
 from monai_gpu.tracing import locations
 from monai_gpu.tracing.arguments import fit
-from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.call import Call, repeat_rows
 from monai_gpu.tracing.history import push
-from monai_gpu.tracing.patches import repeat_rows
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 

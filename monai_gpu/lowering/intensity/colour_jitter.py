@@ -11,8 +11,8 @@ import torch
 
 from monai_gpu.core.ops import Apply, Code, Pointwise, arithmetic_dtype
 from monai_gpu.core.rows import Subset, distinct
-from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 

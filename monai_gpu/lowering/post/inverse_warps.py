@@ -12,7 +12,7 @@ from monai import config
 from monai.utils import TraceKeys
 
 from monai_gpu.core.ops import Filter, Padding, Taps
-from monai_gpu.core.ops.grids import Sampling
+from monai_gpu.core.ops.resampling import Sampling
 from monai_gpu.core.rows import Each, Shape, each, identity, shared
 from monai_gpu.core.views import View
 from monai_gpu.lowering.post.records import Recorded, delegates, undoes

@@ -22,7 +22,7 @@ from monai_gpu.lowering.post.records import Recorded, delegates, undoes
 from monai_gpu.lowering.spatial.flips import flip, spatial_axes
 from monai_gpu.lowering.spatial.resizes import scale, scaling
 from monai_gpu.tracing.arguments import resize_mode, working_dtype
-from monai_gpu.tracing.erased import RESTORED
+from monai_gpu.tracing.history import RESTORED
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
 

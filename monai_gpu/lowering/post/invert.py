@@ -22,8 +22,8 @@ from monai_gpu.lowering.post.records import histories
 from monai_gpu.lowering.post.walk import as_arrays, is_numpy, undo
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.chains import dictionary_steps, keys_of, missing_keys_allowed
-from monai_gpu.tracing.erased import whole_history
 from monai_gpu.tracing.group import Column, Group, in_order
+from monai_gpu.tracing.history import whole_history
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, lowers

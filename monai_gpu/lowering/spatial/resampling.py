@@ -12,7 +12,7 @@ from monai.data.utils import AFFINE_TOL
 from monai.utils import TraceKeys
 
 from monai_gpu.core.ops import Apply, Filter, Padding, Warp
-from monai_gpu.core.ops.grids import Grid, Sampling
+from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.core.rows import Each, Shape, Subset, each, identity, listed, shared, take
 from monai_gpu.core.views import View
 from monai_gpu.tracing import grids

@@ -18,10 +18,9 @@ from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.lowering.utility.items import array_items, tensor_items
-from monai_gpu.tracing.arrays import as_arrays
-from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.call import Call, repeat_rows, require_even
+from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import push, record
-from monai_gpu.tracing.patches import repeat_rows
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes

@@ -17,10 +17,9 @@ from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.lambdas.purity import is_plain
 from monai_gpu.tracing.arguments import dtype_or_none
-from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.erased import name_with
-from monai_gpu.tracing.history import Later, fill, push, record
+from monai_gpu.tracing.context import as_arrays
+from monai_gpu.tracing.history import Later, fill, name_with, push, record
 from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes

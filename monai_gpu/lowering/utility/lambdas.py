@@ -19,8 +19,8 @@ from monai_gpu.lambdas.purity import Pure, is_plain, prove
 from monai_gpu.lambdas.samples import Array, translate_sample
 from monai_gpu.lambdas.translation import Translation, translate
 from monai_gpu.tracing import draws
-from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call, require_even
+from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import Uneven, trace

@@ -14,8 +14,8 @@ from monai.utils.enums import PostFix
 
 from monai_gpu.core.ops import Measure
 from monai_gpu.core.rows import Each, each, first, listed, shared
-from monai_gpu.tracing.arrays import as_arrays
 from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import Record, push, record
 from monai_gpu.tracing.metadata import BLANK, Metadata
 from monai_gpu.tracing.reading import Uneven
