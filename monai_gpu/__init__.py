@@ -11,7 +11,6 @@ from monai_gpu.inferers.splitting import split_postprocessing
 from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviceD, CopyToDeviced, CopyToDeviceDict, copy_to_device
 from monai_gpu.transforms.erase import RandErase, RandEraseD, RandErased, RandEraseDict
-from monai_gpu.transforms.input_size import rotation_input_size
 from monai_gpu.transforms.mixing import (
     RandCutMix,
     RandCutMixD,
@@ -22,7 +21,13 @@ from monai_gpu.transforms.mixing import (
     RandMixUpd,
     RandMixUpDict,
 )
-from monai_gpu.transforms.rotate_flip import RandRotateFlip, RandRotateFlipD, RandRotateFlipd, RandRotateFlipDict
+from monai_gpu.transforms.rotate_flip import (
+    RandRotateFlip,
+    RandRotateFlipD,
+    RandRotateFlipd,
+    RandRotateFlipDict,
+    rotation_input_size,
+)
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropD, RandValidCropd, RandValidCropDict
 
 __version__ = "0.2.0"

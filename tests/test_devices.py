@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 import monai_gpu
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
 from monai_gpu.tracing import grids
-from monai_gpu.utils.late_errors import raise_late_errors
+from monai_gpu.utils.errors import raise_late_errors
 from monai_gpu.utils.nested import map_leaves
 from tests.data.simulated_cuda import simulated_gpu
 from tests.parity.harness import KEYS, assert_same, plain, scan

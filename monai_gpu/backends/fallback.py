@@ -1,11 +1,15 @@
-"""A kernel that cannot be compiled or launched gives way to a slower one, so that it does not end a training run."""
+"""What the user is told of kernels that compile, are lacking or fail. One that fails gives way to a slower one."""
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+
+from torch.utils.data import get_worker_info
 
 TORCH, GENERAL = "torch backend", "general kernel"
 
@@ -57,3 +61,17 @@ def describe(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
+
+
+@cache
+def say_compiling() -> None:
+    """Once in a process, and in only the first of a loader's workers."""
+    if (worker := get_worker_info()) is None or worker.id == 0:
+        logging.getLogger("monai_gpu").warning(
+            "monai_gpu is compiling kernels, which are kept for later runs. `monai-gpu compile` does that beforehand."
+        )
+
+
+def unknown(kind: str, value: object, backend: str) -> NotImplementedError:
+    """The error for an opcode, padding or sampler that a backend lacks. Guessing would give a wrong sample."""
+    return NotImplementedError(f"monai_gpu's {backend} cannot run the unknown {kind} {value!r}.")

@@ -12,7 +12,7 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends import fallback, torch_backend
-from monai_gpu.backends.notice import say_compiling
+from monai_gpu.backends.fallback import say_compiling
 from monai_gpu.core.backend import Backend, Job, Probe
 from monai_gpu.core.ops import (
     Cast,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from monai_gpu.backends import notice
+from monai_gpu.backends import fallback
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Filter, Measured, Padding, Pointwise, Warp, is_lossless
 from monai_gpu.core.tensors import Tensors
@@ -120,9 +120,9 @@ def kernel_of(job: Job) -> Kernel:
     elif type(sampler) is Filter:
         kind = Sampler.FILTER if sampler.linear else Sampler.TAKE
     elif type(sampler) is not Warp:
-        raise notice.unknown("sampler", type(sampler).__name__, "job table")
+        raise fallback.unknown("sampler", type(sampler).__name__, "job table")
     elif sampler.padding not in _PADDINGS:
-        raise notice.unknown("padding", sampler.padding, "job table")
+        raise fallback.unknown("padding", sampler.padding, "job table")
     elif sampler.linear:
         kind = Sampler.LINEAR_2D if stage.window.rank == 2 else Sampler.LINEAR_3D
     else:

@@ -23,8 +23,7 @@ from monai_gpu.bench.timing import take_turns, using_threads
 from monai_gpu.bench.workloads import KEYS, MODES, pair
 from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
-from monai_gpu.transforms.input_size import rotation_input_size
-from monai_gpu.transforms.rotate_flip import RandRotateFlipd
+from monai_gpu.transforms.rotate_flip import RandRotateFlipd, rotation_input_size
 from monai_gpu.transforms.valid_crop import RandValidCropd
 from monai_gpu.utils.devices import synchronize
 from monai_gpu.utils.memory import free_host_bytes, release_spares

@@ -24,7 +24,7 @@ from monai_gpu.bench.timing import CPU, milliseconds, ratio, take_turns, using_t
 from monai_gpu.bench.workloads import KEYS, MODES
 from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.engine.single.compose import Compose
-from monai_gpu.lowering.io.nifti import read_voxels
+from monai_gpu.lowering.io.readers import read_voxels
 from monai_gpu.transforms.device import CopyToDeviced
 
 Files = dict[str, str]

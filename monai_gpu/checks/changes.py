@@ -38,8 +38,7 @@ from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced
 from monai_gpu.utils import nested
 from monai_gpu.utils.arrays import is_numeric
 from monai_gpu.utils.errors import name_step
-from monai_gpu.utils.memory import free_host_bytes
-from monai_gpu.utils.sizes import format_size
+from monai_gpu.utils.memory import format_size, free_host_bytes
 
 _MOST_WORKERS = 16
 _ITEMS_IN_A_WORKER = 8  # what its steps and its queue may hold, for each item of a batch

@@ -23,7 +23,7 @@ from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.steps import is_plain
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.devices import DeviceLike
-from monai_gpu.utils.sizes import parse_size
+from monai_gpu.utils.memory import parse_size
 
 _MOST_DRAWN = 20_000  # batches of a sampler, which may have no end
 

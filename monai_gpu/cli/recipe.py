@@ -15,7 +15,7 @@ import torch
 from monai_gpu.cli.example import synthetic_label
 from monai_gpu.cli.pairing import Case
 from monai_gpu.cli.scans import describe, read_image
-from monai_gpu.transforms.input_size import rotation_input_size
+from monai_gpu.transforms.rotate_flip import rotation_input_size
 from monai_gpu.utils.errors import InputError
 
 _LARGEST_PATCH = {2: (128, 128), 3: (64, 64, 24)}

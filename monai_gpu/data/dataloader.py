@@ -46,7 +46,7 @@ from monai_gpu.integrations.lightning import Fit, resumed_fit
 from monai_gpu.integrations.rebuilding import PartAttribute, collate_part, worker_init_part
 from monai_gpu.utils.bundles import without_short_name
 from monai_gpu.utils.devices import parse_device
-from monai_gpu.utils.sizes import parse_size
+from monai_gpu.utils.memory import parse_size
 
 
 class _Lifetime(Lifetime):

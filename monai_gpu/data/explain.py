@@ -18,11 +18,11 @@ from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.workers.reader import Item, Reader, Response
 from monai_gpu.engine.explain import explain_chain
 from monai_gpu.engine.inputs import Samples
-from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.devices import without_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.generators import GLOBAL_SLOTS, Turn
+from monai_gpu.utils.memory import format_size
 from monai_gpu.utils.settings import Settings
-from monai_gpu.utils.sizes import format_size
 
 _THREADS = {False: "the loop's thread", True: "the loader thread"}
 

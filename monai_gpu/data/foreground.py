@@ -27,7 +27,7 @@ from monai_gpu.data.workers.prefetch import join_overdue
 from monai_gpu.data.workers.reader import Item, Reader, Response, Task
 from monai_gpu.data.workers.threads import InlineWorkers
 from monai_gpu.utils.arrays import plain_torch
-from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.devices import without_default_device
 from monai_gpu.utils.generators import State, global_states, own_state
 from monai_gpu.utils.objects import Opaque
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from monai_gpu.utils.sizes import format_size
+from monai_gpu.utils.memory import format_size
 
 _NEGLIGIBLE = 0.05  # of an epoch
 

@@ -17,7 +17,7 @@ from monai_gpu.engine.inputs import Samples, read_batch
 from monai_gpu.engine.materialize import unnest
 from monai_gpu.engine.single.runner import can_undo, is_sound, undo_samples
 from monai_gpu.tracing.group import Group, evenly
-from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.devices import without_default_device
 
 
 class BatchCompose(Randomizable, InvertibleTransform):

@@ -24,7 +24,7 @@ from monai_gpu.engine.steps import Step, walk
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.devices import without_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.generators import generators_kept
 

@@ -24,7 +24,7 @@ from monai_gpu.tracing.group import Group, evenly
 from monai_gpu.tracing.reading import can_trace, trace
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import plain_torch
-from monai_gpu.utils.default_device import users_default_device
+from monai_gpu.utils.devices import users_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.nested import leaves, map_leaves
 from monai_gpu.utils.precision import full_precision

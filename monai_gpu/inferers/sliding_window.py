@@ -23,8 +23,7 @@ from monai_gpu.inferers.windows import Scores, Windows
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.wrapping import wrap_batch
 from monai_gpu.utils.bundles import without_short_name
-from monai_gpu.utils.default_device import users_default_device, without_default_device
-from monai_gpu.utils.devices import resolve_device
+from monai_gpu.utils.devices import resolve_device, users_default_device, without_default_device
 from monai_gpu.utils.errors import add_context, name_step
 from monai_gpu.utils.transfer import upload
 

@@ -45,9 +45,5 @@ class Node:
             raise Uneven(forms)
 
 
-def start_node(dtype: torch.dtype, shapes: Any) -> Node:
-    return Node("", Each(shapes) if len(shapes) > 1 else shapes[0], dtype)
-
-
 def parents(node: Node) -> list[Node]:
     return list(dict.fromkeys(one for one in leaves((node.arguments, node.keywords)) if type(one) is Node))

@@ -26,6 +26,7 @@ from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.nested import leaves, map_leaves
 
+NEEDS_VALUES = "its function needs the values of the voxels"
 _NUMPY = (np.ndarray, np.generic)
 _PROMOTES_BY_VALUE = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
@@ -100,7 +101,7 @@ class StandIn:
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise Decline("its function needs the values of the voxels")
+    raise Decline(NEEDS_VALUES)
 
 
 class Opaque:

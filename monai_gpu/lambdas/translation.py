@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,11 +13,11 @@ import torch
 from monai.data import get_track_meta
 
 from monai_gpu.core.ops import Apply, Cast, Code, Pointwise
-from monai_gpu.core.rows import Each, first
+from monai_gpu.core.rows import Each, first, shared
 from monai_gpu.lambdas import calls
-from monai_gpu.lambdas.nodes import Node, parents, start_node
+from monai_gpu.lambdas.nodes import Node, parents
 from monai_gpu.lambdas.purity import Pure, is_plain
-from monai_gpu.lambdas.recording import StandIn
+from monai_gpu.lambdas.recording import Opaque, StandIn
 from monai_gpu.lambdas.substitutes import with_substitutes
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
@@ -36,39 +36,48 @@ class Translation(NamedTuple):
 
     kind: type | None
     ops: Ops
-    shape: Any = None
     value: Any = None
     touches_argument: bool = False  # whether it writes to its argument, or returns it
 
 
-def translate(pure: Pure, kind: type, dtype: torch.dtype, shape: Any) -> Translation:
-    """What a function does to arrays of this class and dtype, and of a `shape` for all rows or for each."""
-    shapes = tuple(shape) if type(shape) is Each else (shape,)
-    result = _translate(pure, kind, dtype, shapes, get_track_meta(), torch.get_default_dtype())
+class Array(NamedTuple):
+    """What a stand-in is made from."""
+
+    kind: type
+    dtype: torch.dtype
+    shapes: tuple[tuple[int, ...], ...]  # one for all rows, or one for each
+
+
+class Output(NamedTuple):
+    """An item of the result: that under the key `source`, as it is or after `change`. A constant has no source."""
+
+    source: Hashable
+    change: Translation | None
+
+
+def translate(pure: Pure, array: Array) -> Translation:
+    """What a function does to an array."""
+    return _follow(_on_array, pure, array)
+
+
+def translate_sample(pure: Pure, forms: dict[Hashable, Any]) -> dict[Hashable, Output]:
+    """`forms` has for each key an `Array`, or None or a bool as itself, or `...` for what can only be passed on."""
+    return _follow(_on_sample, pure, tuple(forms.items()))
+
+
+def _follow(run: Callable[..., T], pure: Pure, form: Hashable) -> T:
+    result = _result_or_reason(run, pure, form, get_track_meta(), torch.get_default_dtype())
     if isinstance(result, str):
         raise Decline(result)
     return result
 
 
 @lru_cache(256)
-def _translate(pure: Pure, kind: type, dtype: torch.dtype, shapes: Any, *_settings: Any) -> Translation | str:
-    def run(function: Any) -> Translation:
-        result = function(argument := StandIn(start := start_node(dtype, shapes), kind))
-        touches = result is argument or argument.node is not start
-        if type(result) is StandIn:
-            return translation_of(result)._replace(touches_argument=touches)
-        if not is_plain(result):
-            raise Decline(f"its function returns a {type(result).__name__} of its own")
-        return Translation(None, [], None, copy.deepcopy(result), touches)
-
-    return follow(pure, run)
-
-
-def follow(pure: Pure, run: Callable[[Any], T]) -> T | str:
+def _result_or_reason(run: Callable[..., Any], pure: Pure, form: Hashable, *_settings: Hashable) -> Any:
     """What `run` finds by calling the function on stand-ins, or the reason why it cannot."""
     try:
         with np.errstate(all="ignore"):
-            return run(with_substitutes(pure.function))
+            return run(with_substitutes(pure.function), form)
     except Uneven:
         raise
     except Decline as declined:
@@ -77,10 +86,52 @@ def follow(pure: Pure, run: Callable[[Any], T]) -> T | str:
         return f"its function cannot be followed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
 
 
-def translation_of(result: StandIn) -> Translation:
+def _on_array(function: Callable[[Any], Any], array: Array) -> Translation:
+    argument = _stand_in(array)
+    start, result = argument.node, function(argument)
+    return _translation_of(result)._replace(touches_argument=result is argument or argument.node is not start)
+
+
+def _on_sample(function: Callable[[Any], Any], forms: tuple[tuple[Hashable, Any], ...]) -> dict[Hashable, Output]:
+    sample = {key: _stand_in(form) for key, form in forms}
+    starts = {one.node: key for key, one in sample.items() if type(one) is StandIn}
+    opaque = {id(one): key for key, one in sample.items() if type(one) is Opaque}
+    if type(result := function(dict(sample))) is not dict or not is_plain(list(result)):
+        raise Decline("its function takes the whole sample, and returns no dictionary")
+    found, arrays = {}, [one for one in result.values() if type(one) is StandIn]
+    if len(set(map(id, arrays))) < len(arrays):
+        raise Decline("its function returns one array under two keys")
+    for key, one in result.items():
+        if id(one) in opaque:
+            found[key] = Output(opaque[id(one)], None)
+        elif type(one) is StandIn:
+            start = _only_start(one.node)
+            found[key] = Output(starts[start], None if one.node is start else _translation_of(one))
+        else:
+            found[key] = Output(None, _translation_of(one))
+    return found
+
+
+def _stand_in(form: Any) -> Any:
+    if type(form) is Array:
+        return StandIn(Node("", shared(Each(form.shapes)), form.dtype), form.kind)
+    return Opaque("an item that is no array") if form is ... else form
+
+
+def _only_start(node: Node) -> Node:
+    while node.name:
+        node = _since_one_array(node)[0]
+    return node
+
+
+def _translation_of(result: object) -> Translation:
+    if is_plain(result):
+        return Translation(None, [], value=copy.deepcopy(result))
+    if type(result) is not StandIn:
+        raise Decline(f"its function returns a {type(result).__name__} of its own")
     if result.kind is np.generic:
         raise Decline("its function returns a NumPy scalar")
-    return Translation(result.kind, _finish(_lower(result.node), result.node), result.node.shape)
+    return Translation(result.kind, _finish(_lower(result.node), result.node))
 
 
 class _Chain(NamedTuple):
@@ -132,6 +183,8 @@ def _since_one_array(node: Node) -> list[Node]:
     done, waiting = [node], set(parents(node))
     while len(waiting) > 1:
         done.append(latest := max(waiting, key=lambda one: one.number))
+        if not latest.name:
+            raise Decline("its function computes with two items of the sample")
         waiting = waiting - {latest} | set(parents(latest))
     return [*waiting, *done[::-1]]
 

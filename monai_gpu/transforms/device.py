@@ -19,7 +19,7 @@ from monai_gpu.tracing.call import Call, present_keys
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.transforms.arguments import per_key
+from monai_gpu.transforms.checks import per_key
 from monai_gpu.utils.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
 from monai_gpu.utils.devices import DeviceLike, default_device_type, parse_device, resolve_device, supported_dtype
 from monai_gpu.utils.errors import add_context

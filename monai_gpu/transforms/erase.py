@@ -21,8 +21,7 @@ from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.volumes import Volumes, only
-from monai_gpu.transforms.arguments import probability
-from monai_gpu.transforms.images import images_of
+from monai_gpu.transforms.checks import images_of, probability
 
 Fill = Sequence[float] | float | str
 Box = tuple[Shape, Shape]

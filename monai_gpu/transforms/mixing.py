@@ -16,7 +16,7 @@ from monai_gpu.core.ops import Cast
 from monai_gpu.engine.mixing.columns import MixedKey, Rows
 from monai_gpu.engine.mixing.edits import Blend, Paste
 from monai_gpu.engine.steps import Mixing
-from monai_gpu.transforms.arguments import probability
+from monai_gpu.transforms.checks import probability
 
 _SIDES = np.array([-1.0, 1.0])[:, None, None]
 _ONE_HOT = (

@@ -32,8 +32,7 @@ from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.valid_centres import ValidVoxels, is_read_in_place
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
-from monai_gpu.transforms.arguments import sizes
-from monai_gpu.transforms.images import image_of, images_of
+from monai_gpu.transforms.checks import image_of, images_of, sizes
 from monai_gpu.utils.arrays import HostArray
 
 

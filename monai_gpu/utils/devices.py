@@ -1,8 +1,15 @@
-"""From what users write for a device to a device that exists."""
+"""From what users write for a device to a device that exists, and torch's default device."""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
 import torch
+
+from monai_gpu.integrations.private import DeviceContext, function_modes, pop_function_mode, push_function_mode
 
 DeviceLike = torch.device | str | int | None
 
@@ -72,3 +79,37 @@ def supported_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(*([] if device.type == "mps" else [device]))
+
+
+class _Users(threading.local):
+    default: torch.device | None = None
+
+
+_users = _Users()
+
+
+@contextmanager
+def without_default_device() -> Iterator[None]:
+    modes, outer = function_modes(), _users.default
+    if not (defaults := [mode.device for mode in modes if isinstance(mode, DeviceContext)]):
+        yield
+        return
+    _users.default = defaults[-1]
+    _set_modes([mode for mode in modes if not isinstance(mode, DeviceContext)])
+    try:
+        yield
+    finally:
+        _users.default = outer
+        _set_modes(modes)
+
+
+def users_default_device() -> AbstractContextManager[Any]:
+    """Brings the default back, for code that is not ours."""
+    return _users.default or nullcontext()
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in function_modes():
+        pop_function_mode()
+    for mode in modes:
+        push_function_mode(mode)

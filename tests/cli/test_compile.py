@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import monai_gpu
-from monai_gpu.backends import notice
+from monai_gpu.backends import fallback
 from monai_gpu.backends.numba_backend import compiling
 from monai_gpu.bench import workloads
 from monai_gpu.cli.main import main
@@ -21,7 +21,7 @@ from tests.parity.harness import KEYS
 
 def test_compiling_is_said_once_and_loading_never(folder, caplog):  # noqa: F811
     def said(*factories):
-        notice.say_compiling.cache_clear(), caplog.clear()
+        fallback.say_compiling.cache_clear(), caplog.clear()
         for factory in factories:
             run_anew(factory)
         return [record.levelno for record in caplog.records if "monai-gpu compile" in record.message]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from monai_gpu.backends import notice, table
+from monai_gpu.backends import fallback, table
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.fields import read_lanes
 from monai_gpu.backends.numba_backend.functions import exp, normal, power, random_bits, uniform
@@ -41,7 +41,7 @@ def formula(code: Code, work: str) -> Any:
     others = {Code.CLAMP: _clamper, Code.POWER: _raiser, Code.MIX: _mixer, Code.GAIN: _gainer, Code.CURVE: _curver}
     others[Code.REPLACE] = _replacer
     if code not in others:
-        raise notice.unknown("opcode", code, "numba backend")
+        raise fallback.unknown("opcode", code, "numba backend")
     return others[code](work)
 
 

@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.extending import lower_builtin
 
-from monai_gpu.backends.notice import say_compiling
+from monai_gpu.backends.fallback import say_compiling
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _HELPER_OPTIONS = dict.fromkeys(("nopython", "forceinline", "no_cpython_wrapper", "no_cfunc_wrapper"), True)

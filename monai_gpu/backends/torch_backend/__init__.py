@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from monai_gpu.backends import notice, table
+from monai_gpu.backends import fallback, table
 from monai_gpu.backends.statistics import summarise
 from monai_gpu.backends.torch_backend.counting import count, pack
 from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, apply_warp, sample
@@ -57,7 +57,7 @@ def _compute(job: Job, row: int) -> torch.Tensor:
     elif isinstance(sampler, Filter):
         data = apply_filter(data.to(stage.arithmetic or stage.dtype), sampler, take(stage.crop, row))
     elif sampler is not None:
-        raise notice.unknown("sampler", type(sampler).__name__, "torch backend")
+        raise fallback.unknown("sampler", type(sampler).__name__, "torch backend")
     for op, gate in stage.program:
         if gate is None or gate[row]:
             data = apply_pointwise(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
-from monai_gpu.backends import notice
+from monai_gpu.backends import fallback
 from monai_gpu.core.ops import Field, Filter, Padding, Taps, Warp
 from monai_gpu.core.ops.resampling import Grid
 from monai_gpu.core.rows import Shape
@@ -115,7 +115,7 @@ def _reflect(point: torch.Tensor, size: int, padding: Padding) -> torch.Tensor:
     if padding in (Padding.ZEROS, Padding.BORDER):
         return point
     if padding not in (Padding.REFLECTION, Padding.MIRROR):
-        raise notice.unknown("padding", padding, "torch backend")
+        raise fallback.unknown("padding", padding, "torch backend")
     edge = 0.5 if padding == Padding.REFLECTION else 0.0
     period, shifted = max(2 * (size - 1) + 4 * edge, 1), point + edge
     return (shifted - period * (shifted / period).round()).abs() - edge

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gpu.backends import notice
+from monai_gpu.backends import fallback
 from monai_gpu.backends.torch_backend.geometry import read_field
 from monai_gpu.core.ops import Code, Measure, Measured, Pointwise, RandomStream
 from monai_gpu.core.views import View
@@ -78,7 +78,7 @@ def _apply_everywhere(x: torch.Tensor, op: Pointwise, statistics: Statistics) ->
             segment = place.detach().floor().nan_to_num(0).clamp(min=0).minimum(c - 1).long()
             lower = knots[segment]
             return lower + (knots[segment + 1] - lower) * (place - segment)
-    raise notice.unknown("opcode", op.code, "torch backend")
+    raise fallback.unknown("opcode", op.code, "torch backend")
 
 
 def _supply(op: Pointwise, x: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from monai_gpu.backends import encoding, fallback, notice, table, torch_backend
+from monai_gpu.backends import encoding, fallback, table, torch_backend
 from monai_gpu.backends.table import Sampler
 from monai_gpu.backends.torch_backend import argmax, compete, count, sample
 from monai_gpu.backends.triton_backend import launch, lean, pointwise, sweeps
@@ -102,7 +102,7 @@ def moments(probes: Sequence[Probe]) -> torch.Tensor:
 def _forms(job: Job) -> Forms:
     for op, _ in job.stage.program:
         if op.code not in pointwise.CODES:
-            raise notice.unknown("opcode", op.code, "Triton backend")
+            raise fallback.unknown("opcode", op.code, "Triton backend")
     return tuple([table.form_of(op) for op, _ in job.stage.program])
 
 

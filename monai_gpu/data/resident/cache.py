@@ -23,9 +23,9 @@ from monai_gpu.data.resident.arena import Arena, Claim
 from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
 from monai_gpu.data.resident.packing import CacheHit, PackedItem, Placement, Request
 from monai_gpu.data.workers.reader import Item, Task
+from monai_gpu.utils.memory import format_size
 from monai_gpu.utils.objects import Opaque, attributes_of
 from monai_gpu.utils.settings import Settings
-from monai_gpu.utils.sizes import format_size
 
 _FEW = 64  # entries of a list whose own entries the walk over objects yields
 _KEPT_AFTER_OOM = 0.8  # a device that the cache has filled to the brim has no room for a batch

@@ -24,7 +24,7 @@ from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.history import Record
 from monai_gpu.tracing.registry import draws_dense_field, kind_of
-from monai_gpu.utils.default_device import without_default_device
+from monai_gpu.utils.devices import without_default_device
 from monai_gpu.utils.errors import name_step
 
 

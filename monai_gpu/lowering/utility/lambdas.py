@@ -16,20 +16,21 @@ from monai_gpu.core.ops import Apply, Cast, Pointwise
 from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.lambdas.purity import Pure, is_plain, prove
-from monai_gpu.lambdas.samples import Array, translate_sample
-from monai_gpu.lambdas.translation import Translation, translate
+from monai_gpu.lambdas.recording import NEEDS_VALUES
+from monai_gpu.lambdas.translation import Array, Translation, translate, translate_sample
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import Uneven, trace
-from monai_gpu.tracing.registry import Decline, kind_of, lowers
+from monai_gpu.tracing.registry import Decline, foresees, kind_of, lowers
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.utils.default_device import users_default_device
+from monai_gpu.utils.devices import users_default_device
 from monai_gpu.utils.nested import leaves
 
 LAMBDAS = (mt.Lambda, mt.Lambdad, mt.RandLambda, mt.RandLambdad)
+_ANY_IMAGE = Array(MetaTensor, torch.float32, ((1, 2, 2, 2),))
 
 
 def _functions(t: Any) -> list[Pure]:
@@ -65,21 +66,32 @@ def may_write(function: Any, if_impure: bool = False) -> bool:
 def only_computes(t: Any) -> bool:
     """Whether a step replaces float images by pointwise formulas of them."""
     try:
-        results = [translate(pure, MetaTensor, torch.float32, (1, 2, 2, 2)) for pure in _functions(t)]
+        results = [translate(pure, _ANY_IMAGE) for pure in _functions(t)]
     except Decline:
         return False
     kinds = [set(map(type, result.ops)) - {Cast} for result in results]
     return all(one == {Pointwise} for one in kinds) and all(one is True for one in getattr(t, "overwrite", ()))
 
 
-def _kind(item: Volumes) -> type:
-    """The class of the arrays. Declines unless a stand-in can take their place."""
+def _check_needs_no_values(t: Any) -> None:
+    """Any other reason to decline may be due to the class, dtype or shape of an array."""
+    for pure in _functions(t):
+        try:
+            translate(pure, _ANY_IMAGE)
+        except Decline as declined:
+            if str(declined) == NEEDS_VALUES:
+                raise
+
+
+def _array(item: Volumes) -> Array:
+    """Declines unless a stand-in can take the place of `item`."""
     require_even(item)
     if item.metadata and (item.metadata.kind is not MetaTensor or not item.metadata.rank):
         raise Decline("an item is a batch, or of a subclass of MetaTensor")
     if not all(entry.op.ordinary for entry in item.ops if type(entry.op) is Tensors):
         raise Decline("an item needs a gradient")
-    return MetaTensor if item.metadata else np.ndarray if item.arrays else torch.Tensor
+    kind = MetaTensor if item.metadata else np.ndarray if item.arrays else torch.Tensor
+    return Array(kind, item.dtype, tuple(listed(item.shape, 1)))
 
 
 def _check_batch(item: Volumes, result: Translation) -> None:
@@ -91,8 +103,8 @@ def _check_batch(item: Volumes, result: Translation) -> None:
 
 
 def _translate(pure: Pure, item: Volumes, tracks: bool, overwrites: bool, kind: type | None = None) -> Translation:
-    own = _kind(item)
-    result = translate(pure, kind or own, item.dtype, item.shape)
+    array = _array(item)
+    result = translate(pure, array._replace(kind=kind or array.kind))
     _check_batch(item, result)
     if result.kind is np.ndarray and not tracks:
         raise Decline("its result would stay a NumPy array")
@@ -130,9 +142,7 @@ def _on_plain_values(inner: mt.Lambda, pure: Pure, column: Each, overwrites: boo
 
 def _form(column: Any) -> Any:
     if type(column) is Volumes:
-        return Array(
-            _kind(column), column.dtype, tuple(column.shape) if type(column.shape) is Each else (column.shape,)
-        )
+        return _array(column)
     if type(form := shared(each(lambda one: one if one is None or type(one) is bool else ..., column))) is Each:
         raise Uneven(form)  # the function could tell these apart with `is`, which a stand-in cannot see
     return form
@@ -161,6 +171,7 @@ def _on_sample(pure: Pure, call: Call) -> None:
 
 @lowers(mt.Lambda, needs="track_meta", requires=_functions)
 @lowers(mt.Lambdad, needs="_lambd.track_meta", requires=_functions)
+@foresees(_check_needs_no_values)
 def lambda_step(t: Any, call: Call) -> None:
     inner, functions, cases = getattr(t, "_lambd", t), _functions(t), []
     is_plain_sample = type(call.group.data) is Each and all(map(is_plain, call.group.data))
@@ -199,6 +210,7 @@ def _as_array(item: Any) -> Volumes:
 
 @lowers(mt.RandLambda, needs="track_meta", requires=_functions)
 @lowers(mt.RandLambdad, needs="_lambd.track_meta", requires=_functions)
+@foresees(_check_needs_no_values)
 def rand_lambda(t: Any, call: Call) -> None:
     inner, functions, cases = getattr(t, "_lambd", t), _functions(t), []
     if not (get_track_meta() and t.tracing and inner.tracing):

@@ -19,7 +19,7 @@ from monai_gpu import CopyToDevice, CopyToDeviced, ThreadDataLoader
 from monai_gpu.data.device import batch_maker
 from monai_gpu.data.resident import item as resident
 from monai_gpu.data.resident.narrowing import narrowed
-from monai_gpu.utils.sizes import parse_size
+from monai_gpu.utils.memory import parse_size
 from tests.data.simulated_cuda import simulated_gpu
 from tests.data.support import (
     KEYS,
