@@ -37,6 +37,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def monai_finds_background():
+    """MONAI takes all of a uint8 tensor for background, a listed difference. Tests of that `undo()` this."""
+    from monai.transforms import utils  # not before the interpreter is selected, as it imports Triton
+
+    stock = utils.any_np_pt
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(utils, "any_np_pt", lambda x, axis: _as_booleans(stock(x, axis)))
+        yield patch
+
+
+def _as_booleans(found):
+    return found.bool() if isinstance(found, torch.Tensor) else found
+
+
 @pytest.fixture
 def forked():
     """Starts workers by a fork whatever the default is, for a test whose dataset cannot be pickled."""

@@ -25,6 +25,7 @@ _ELASTIC = both_forms("Rand2DElastic Rand3DElastic")
 _WARPS = (*_ELASTIC, *both_forms("Rotate RandRotate Affine RandAffine"))
 _RESAMPLINGS = (*_WARPS, *both_forms("Spacing Resize Zoom RandZoom"))
 _THRESHOLDS = both_forms("AsDiscrete CastToType ThresholdIntensity")
+_FIND_BACKGROUND = both_forms("RandCropByPosNegLabel FgBgToIndices")
 _LABEL_CROPS = both_forms("RandCropByPosNegLabel RandCropByLabelClasses")
 
 
@@ -42,6 +43,9 @@ def remove_artefacts(chain: mt.Compose, note: Callable[[str], object]) -> None:
             private.require(type(inner))
             inner._mean = partial(_statistic, inner._mean, lambda value: value, found)
             inner._std = partial(_statistic, inner._std, lambda _: 0.0, found)
+        elif type(step) in _FIND_BACKGROUND and not getattr(step, "image_key", None):
+            text = f"{name} meets a uint8 tensor. MONAI takes all of it for background, and monai_gpu only its zeros."
+            run_under(step, _BooleanAny(partial(note, text)))
         elif type(step) in _WARPS and (misled := next(filter(_tells_zeros_apart, steps[place:]), None)):
             when = "even when it does not fire" if type(step) in _ELASTIC else "axes that it leaves in place"
             text = (
@@ -84,12 +88,16 @@ def run_under(step: Any, mode: TorchFunctionMode) -> None:
     step.__class__ = type(stock.__name__, (stock,), {"__call__": call})
 
 
-class _WithoutResidue(TorchFunctionMode):
-    """Makes `grid_sample` give 0 where it would if the coordinates that should be whole numbers were."""
+class _Correction(TorchFunctionMode):
+    """Changes what a torch function gives, and calls `found` where that makes a difference."""
 
     def __init__(self, found: Callable[[], object]) -> None:
         super().__init__()
         self._found = found
+
+
+class _WithoutResidue(_Correction):
+    """Makes `grid_sample` give 0 where it would if the coordinates that should be whole numbers were."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -101,6 +109,16 @@ class _WithoutResidue(TorchFunctionMode):
                 self._found()
                 result.masked_fill_(residue, 0)
         return result
+
+
+class _BooleanAny(_Correction):
+    """`torch.any` gives bytes for bytes, and MONAI's `~` of those is never 0."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.any and result.dtype is torch.uint8:
+            self._found()
+        return result.bool() if func is torch.any else result
 
 
 def _with_whole_axes(grid: torch.Tensor, sides: Sequence[int], align_corners: bool) -> torch.Tensor:

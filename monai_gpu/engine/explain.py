@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,14 +20,13 @@ from monai_gpu.engine.inputs import Samples
 from monai_gpu.engine.materialize import unnest
 from monai_gpu.engine.mixing.columns import MixedKey
 from monai_gpu.engine.steps import Step, walk
+from monai_gpu.tracing.chains import is_named_like_a_label
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.devices import without_default_device
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.generators import generators_kept
-
-_LABEL_NAME = re.compile(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 
 
 @without_default_device()
@@ -108,7 +106,7 @@ class _Report:
     def mixed(self, column: MixedKey, transform: Any) -> None:
         key = column.key
         self.passes.setdefault(key, []).append(f"{type(transform).__name__} mixes the whole batch, in place")
-        if column.blended and len(column.shape) > 2 and column.shape[0] == 1 and _LABEL_NAME.search(str(key)):
+        if column.blended and len(column.shape) > 2 and column.shape[0] == 1 and is_named_like_a_label(key):
             self.warnings[
                 f"Warning: {key!r} looks like a label, but {type(transform).__name__} blends its one channel. Unless "
                 "it is binary, put AsDiscreted(to_onehot=...) first."
@@ -154,7 +152,7 @@ class _Report:
 
     def check_label(self, volumes: Volumes) -> None:
         (source, _), *ops = volumes.row_ops(0)
-        if not (_LABEL_NAME.search(str(volumes.key)) or source.dtype in (torch.bool, torch.int64)):
+        if not (is_named_like_a_label(volumes.key) or source.dtype in (torch.bool, torch.int64)):
             return
         argmaxes = [place for place, (op, _) in enumerate(ops) if type(op) is Argmax]  # before these lie scores
         for op, steps in ops[max(argmaxes, default=0) :]:

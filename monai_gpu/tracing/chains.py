@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeGuard, TypeVar
@@ -53,6 +54,10 @@ def dictionary_steps(transform: Any) -> list[mt.MapTransform]:
 def keys_of(step: Any) -> tuple[Any, ...]:
     """The keys that `step` acts on. A bare image has the key None."""
     return step.keys if isinstance(step, mt.MapTransform) else (None,)
+
+
+def is_named_like_a_label(key: object) -> bool:
+    return bool(re.search(r"label|lbl|seg|mask|(?<![a-z])gt(?![a-z])", str(key), re.IGNORECASE))
 
 
 @contextmanager

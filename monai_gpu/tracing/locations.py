@@ -22,15 +22,9 @@ _LISTED = 4096
 _EXACT_IN_FLOAT32 = 1 << 24
 
 
-def foreground_and_background(channels: int, has_image: bool, bytewise: bool) -> tuple[Selection, ...]:
-    """The voxels that MONAI's `map_binary_to_indices` lists for a label with `channels`.
-
-    For a uint8 tensor (`bytewise`) and no image, MONAI negates bytes instead of booleans, so every voxel is background
-    and only the foreground has to be found.
-    """
+def foreground_and_background(channels: int, has_image: bool) -> tuple[Selection, ...]:
+    """The voxels that MONAI's `map_binary_to_indices` lists for a label with `channels`."""
     foreground = Selection(int(channels > 1), channels, 0, equal=False, masked=False)
-    if bytewise and not has_image:
-        return (foreground,)
     return foreground, foreground._replace(equal=True, masked=has_image)
 
 
@@ -94,19 +88,6 @@ class Locations:
                 (mask[:half], start, rank) if rank < count else (mask[half:], start + half, rank - count)
             )
         return np.int64(start + mask.nonzero()[0][rank])
-
-
-class Everywhere:
-    """Stands in for the flat indices of all `voxels`. MONAI would make a list of a `range`."""
-
-    def __init__(self, voxels: int) -> None:
-        self._voxels = voxels
-
-    def __len__(self) -> int:
-        return self._voxels
-
-    def __getitem__(self, rank: int) -> np.int64:
-        return np.int64(rank)
 
 
 class Thinned:

@@ -16,7 +16,9 @@ from monai_gpu.core.ops import Cast
 from monai_gpu.engine.mixing.columns import MixedKey, Rows
 from monai_gpu.engine.mixing.edits import Blend, Paste
 from monai_gpu.engine.steps import Mixing
+from monai_gpu.tracing.chains import is_named_like_a_label
 from monai_gpu.transforms.checks import probability
+from monai_gpu.utils.errors import require
 
 _SIDES = np.array([-1.0, 1.0])[:, None, None]
 _ONE_HOT = (
@@ -72,13 +74,18 @@ class _BetaMixing(PairMixing):
         name = type(self).__name__
         if column.dtype.is_complex:
             raise TypeError(f"{name} cannot blend {column}, which is complex. Give it as two real channels.")
-        if not column.dtype.is_floating_point and _holds_classes(column):
-            dtype, is_image = str(column.dtype).removeprefix("torch."), len(column.shape) > 2
-            raise TypeError(
-                f"{name} cannot blend {column}, whose {dtype} values look like class numbers: halfway between "
-                f"classes 1 and 3 is not class 2. {_ONE_HOT}"
-                + (" If it is an image, make it float32, with CopyToDeviced(dtype=...) or CastToTyped." * is_image)
-            )
+        is_image, dtype = len(column.shape) > 2, str(column.dtype).removeprefix("torch.")
+        problem = (
+            f"{name} cannot blend {column}, whose {dtype} values look like class numbers: halfway between classes 1 "
+            f"and 3 is not class 2. {_ONE_HOT}"
+        )
+        if not column.dtype.is_floating_point:
+            if _holds_classes(column):
+                advice = " If it is an image, make it float32, with CopyToDeviced(dtype=...) or CastToTyped."
+                raise TypeError(problem + advice * is_image)
+        elif is_image and column.shape[0] == 1 and is_named_like_a_label(column.key):
+            values = column.unmixed()
+            require((values.amax() <= 1) | values.frac().any(), f"{problem} If it is an image, scale it first.")
         column.make_float()
         column.blended = True
         if len(blend.rows):

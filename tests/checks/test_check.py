@@ -140,6 +140,14 @@ def test_the_stock_side_of_our_compose_is_monais(tmp_path):
     assert type(chain) is type(chain.transforms[1].transforms[0]) is mt.Compose
 
 
+def test_names_monais_background_of_a_uint8_label_and_passes(monai_finds_background):
+    monai_finds_background.undo()
+    label = torch.ones(9, 9, dtype=torch.uint8).tril()[None]
+    report = check([mt.RandCropByPosNegLabeld("label", "label", 3, num_samples=8)], [{"label": label}], batches=2)
+    assert report, report
+    assert "takes all of it for background" in said(report, "artefact")
+
+
 def test_an_artefact_hides_no_other_difference():
     report = check([*ARTEFACTS[0][0], mt.Lambdad("image", add_call_count())], CONSTANT)
     assert not report

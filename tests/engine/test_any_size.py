@@ -212,3 +212,18 @@ def test_looking_at_a_chain_or_undoing_it_draws_nothing(look):
         assert torch.equal(torch.get_rng_state(), states[1])
     finally:
         set_determinism(None)
+
+
+@pytest.mark.parametrize("form", ["dictionary", "array", "indices"])
+def test_negative_crops_of_a_uint8_tensor_lie_on_its_background(form, either_way, monai_finds_background):
+    monai_finds_background.undo()
+    label = torch.ones(1, 16, 16, dtype=torch.uint8)
+    label[0, 8, 8] = 0
+    how = {"pos": 0, "neg": 1, "num_samples": 16}
+    if form == "array":
+        patches = Compose([mt.RandCropByPosNegLabel(1, label, **how)])(label)
+    else:
+        keys = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
+        steps = [mt.FgBgToIndicesd("label"), mt.RandCropByPosNegLabeld("label", "label", 1, **how, **keys)]
+        patches = [one["label"] for one in Compose(steps[form == "dictionary" :])({"label": label})]
+    assert [patch.item() for patch in patches] == [0] * 16

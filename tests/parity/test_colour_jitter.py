@@ -5,6 +5,7 @@ import monai.transforms as mt
 import numpy as np
 import pytest
 import torch
+from monai.data import DataLoader as StockLoader
 from monai.data import Dataset
 
 from monai_gpu import BatchCompose, CopyToDeviced, DataLoader
@@ -102,19 +103,18 @@ def test_other_images_are_left_to_torchvision(image):
         BatchCompose([jitter(mt.TorchVision, **RANGES)], strict=True)([image])
 
 
-def test_the_loader_fuses_and_seeds_it():
-    def epoch(seed, batch_size=4, draws=0, step=None):
+def test_the_loader_fuses_it_and_draws_as_monais():
+    def epoch(loader, seed, **options):
         torch.manual_seed(seed)
-        chain = mt.Compose([step or jitter(mt.RandTorchVisiond, "image", **RANGES)])
-        loader = DataLoader(Dataset([{"image": photo(0)}] * 8, chain), batch_size=batch_size, device="cpu", strict=True)
-        pairs = [(batch["image"].sum((1, 2, 3)).tolist(), torch.rand(draws).tolist()) for batch in loader]
-        assert "every step is fused" in loader.explain()
+        chain = mt.Compose([CopyToDeviced("image", "cpu"), jitter(mt.RandTorchVisiond, "image", **RANGES)])
+        batches = loader(Dataset([{"image": photo(0)}] * 8, chain), batch_size=4, **options)
+        pairs = [(batch["image"].sum((1, 2, 3)).tolist(), torch.rand(3).tolist()) for batch in batches]
         return [list(itertools.chain(*column)) for column in zip(*pairs, strict=True)]
 
-    sums, own = epoch(0, draws=3)
+    (sums, own), (stock_sums, stock_own) = epoch(DataLoader, 0, strict=True), epoch(StockLoader, 0)
     assert len(set(sums)) == 8
-    assert sums == epoch(0, batch_size=2)[0] != epoch(1)[0]
-    assert own == epoch(0, draws=3, step=mt.Identityd("image"))[1]
+    assert (sums, own) == (pytest.approx(stock_sums), stock_own)
+    assert sums != epoch(DataLoader, 1, strict=True)[0]
 
 
 def test_statistics_reach_a_history_under_a_key_of_its_own():

@@ -92,7 +92,7 @@ def test_tiles_are_a_batch_for_later_code():
 def test_tiles_are_chosen_by_the_workers(tmp_path):
     np.save(tmp_path / "slide.npy", np.ones((3, 9, 9), np.float32))
     chain = mt.Compose([mt.LoadImaged("image"), *tiles(mt.ShiftIntensityd("image", 1))])
-    loader = DataLoader(Dataset([{"image": tmp_path / "slide.npy"}], chain), device="cpu")
+    loader = DataLoader(Dataset([{"image": tmp_path / "slide.npy"}], chain), num_workers=1, device="cpu")
     assert "only what RandGridPatchd(image) leaves" in loader.explain()
 
 

@@ -57,7 +57,7 @@ def check(engine, pairs, threshold=0.0, classes=4):
     ]
     facts = len(label), image is not None
     for selections, stock in [
-        (locations.foreground_and_background(*facts, False), map_binary_to_indices),
+        (locations.foreground_and_background(*facts), map_binary_to_indices),
         (locations.classes(*facts, classes), lambda label, *rest: map_classes_to_indices(label, classes, *rest)),
     ]:
         masks = DeviceMasks(searches, selections, engine.device, engine.name, whole=False)
@@ -255,7 +255,7 @@ def test_launches_do_not_grow_with_the_batch_the_patches_or_the_classes(engine, 
 @each_engine
 def test_torchs_default_device_does_not_matter(engine):
     label = volume(1, torch.int32, [0, 1, 2], (9, 8)).to(engine.device)
-    for selections in (locations.classes(1, True, 3), locations.foreground_and_background(1, True, False)):
+    for selections in (locations.classes(1, True, 3), locations.foreground_and_background(1, True)):
         with torch.device("meta"):
             found = DeviceMasks([Search(label, label, 0.0)], selections, engine.device, engine.name, False).locate(0)
         assert sum(map(len, found)) == label.count_nonzero()
@@ -319,7 +319,7 @@ def test_the_kernel_compiles_once_for_a_pair_of_dtypes_without_spills():
 def test_the_bytes_for_a_whole_ct(classes, megabytes, monkeypatch):
     monkeypatch.undo()
     ct = torch.empty(1, 512, 512, 300, device="meta")
-    selections = locations.classes(1, True, classes) or locations.foreground_and_background(1, True, False)
+    selections = locations.classes(1, True, classes) or locations.foreground_and_background(1, True)
     masks = Masks([Search(ct, ct, 0.0)], selections)
     assert np.round(masks.memory.nbytes / 1e6, 1) == megabytes
     assert masks.counts.nbytes < 1e6

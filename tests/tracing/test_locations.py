@@ -31,9 +31,9 @@ def assert_lists(found, expected):
 def check(label, image, threshold, backend="numba"):
     facts = len(label), image is not None
     exact = threshold if image is None else locations.exact_threshold(threshold, image.dtype, False)
-    binary = locations.foreground_and_background(*facts, label.dtype is torch.uint8)
+    binary = locations.foreground_and_background(*facts)
     for selections, expected in [
-        (binary, map_binary_to_indices(label, image, threshold)[: len(binary)]),
+        (binary, map_binary_to_indices(label, image, threshold)),
         (locations.classes(*facts, 4), map_classes_to_indices(label, 4, image, threshold)),
     ]:
         assert_lists(locations.locate(label, image, exact, selections, backend), expected)

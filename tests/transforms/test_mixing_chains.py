@@ -123,9 +123,19 @@ class TestChains:
         assert text.index("1. RandFlipd") < text.index("2. RandMixUpd mixes") < text.index("3. ShiftIntensityd")
         assert torch.equal(batch["image"], chain.set_random_state(0)(cases())["image"])
 
-    def test_explain_warns_of_blending_class_numbers_that_are_floats(self):
+    def test_class_numbers_that_are_floats_are_refused(self):
         samples = [one | {"mask": one["mask"].float()} for one in cases()]
-        assert "'mask' looks like a label" in BatchCompose(RandMixUpd(KEYS)).explain(samples)
+        with pytest.raises(RuntimeError, match="key 'mask', whose float32 values look like class numbers"):
+            BatchCompose(RandMixUpd(KEYS))(samples)
+        for change in (lambda mask: mask.clamp(max=1), lambda mask: mask + 0.5):  # a binary mask; a distance map
+            masks = [change(one["mask"]) for one in samples]
+            batch = BatchCompose(RandMixUpd(["mask", "image"]))([{"mask": one, "image": one} for one in masks])
+            assert torch.allclose(batch["mask"], batch["image"])
+            assert not torch.equal(batch["mask"], torch.stack(masks))
+
+    def test_explain_warns_that_monais_mixer_blends_a_label(self):
+        samples = [one | {"mask": one["mask"].float()} for one in cases()]
+        assert "'mask' looks like a label" in BatchCompose(mt.MixUpd("mask", 4)).explain(samples)
         assert "Warning" not in BatchCompose(cut_mix()).explain(samples)
 
 

@@ -67,7 +67,7 @@ class _Guide:
             raise Decline("its label or image is no array")
         self.label: Volumes | None = found[0]
         self.image: Volumes | None = found[1]
-        self.label_is_array, self._image_is_array = (bool(item and item.arrays) for item in found)
+        self._image_is_array = bool(self.image and self.image.arrays)
         images, present = call.images(any_dtypes=True), [volumes for volumes in found if volumes]
         if not present or present[0].size != present[-1].size or not present[0].channels:
             raise Decline("it has no label, or one of another size than its image")
@@ -89,7 +89,7 @@ class _Guide:
             raise Uneven(missing)
         return None if missing else [item.voxels if type(item) is Stored else item for item in rows]
 
-    def locate(self, select: Callable[..., tuple[Selection, ...]], setting: Any) -> list[Any]:
+    def locate(self, select: Callable[..., tuple[Selection, ...]], *settings: int) -> list[Any]:
         """Each row's locations of the voxels that `select` names. In data that a loader keeps, they are found once."""
         if self.label is None:
             raise Decline("it has no label")
@@ -101,14 +101,14 @@ class _Guide:
             if not isinstance(given := self.cropper.image_threshold, int | float | np.integer | np.floating):
                 raise Decline("its image_threshold is no number")
             threshold = each(locations.exact_threshold, given, self.image.dtype, self._image_is_array)
-        selections = select(self.label.channels[0], self.image is not None, setting)
+        selections = select(self.label.channels[0], self.image is not None, *settings)
         context.end_runs(self.call.group.volumes())
         keys = [self.label, self.image] if self.image else [self.label]
         origins, thresholds = listed(self.label.origins, len(rows)), listed(threshold, len(rows))
         questions: list[Any] = [None] * len(rows)
         found: list[Any] = [None] * len(rows)
         for row, origin in enumerate(origins):
-            if origin and (question := _question(keys, row, (select.__name__, setting, thresholds[row]))):
+            if origin and (question := _question(keys, row, (select.__name__, settings, thresholds[row]))):
                 questions[row], found[row] = question, origin.answers.get(question)
         unknown = [row for row in rows if found[row] is None]
         searches = {
@@ -219,17 +219,11 @@ def rand_crop_by_pos_neg_label(t: Any, call: Call) -> None:
     guide = _Guide(t, call)
     c, keys = guide.cropper, [getattr(t, name, None) for name in ("fg_indices_key", "bg_indices_key")]
     fg, bg = guide.given(keys[0], c.fg_indices), guide.given(keys[1], c.bg_indices)
-    found = _sides(guide) if fg is None or bg is None else list(zip(fg, bg, strict=True))
+    if fg is None or bg is None:
+        found = guide.locate(locations.foreground_and_background)
+    else:
+        found = list(zip(fg, bg, strict=True))
     guide.cut(guide.centres(_pos_neg_centres, found), *keys)
-
-
-def _sides(guide: _Guide) -> list[Any]:
-    """Each row's foreground and background."""
-    dtypes = listed(guide.label and guide.label.dtype, guide.call.count)
-    bytewise = [dtype is torch.uint8 and not (guide.label_is_array or guide.image) for dtype in dtypes]
-    found = guide.locate(locations.foreground_and_background, all(bytewise))
-    rows = zip(found, listed(guide.size, len(found)), bytewise, strict=True)
-    return [(own[0], locations.Everywhere(math.prod(size))) if everywhere else own for own, size, everywhere in rows]
 
 
 def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, found: Sequence[Any], warn: bool) -> Any:

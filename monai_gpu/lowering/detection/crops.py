@@ -82,10 +82,7 @@ def rand_crop_box_by_pos_neg_label(t: Any, call: Call) -> None:
         if fg is None or bg is None:
             around = t.generate_fg_center_boxes_np(boxes, size)
             if bright:
-                mask, sides = (
-                    torch.from_numpy(_union(around, size)),
-                    locations.foreground_and_background(1, True, False),
-                )
+                mask, sides = torch.from_numpy(_union(around, size)), locations.foreground_and_background(1, True)
                 fg, bg = locations.locate(mask[None], bright[0], bright[1], sides, call.context.backend)
             else:
                 fg, bg = _sides(around, size)

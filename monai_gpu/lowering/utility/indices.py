@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from monai_gpu.core.ops import Selection
-from monai_gpu.core.rows import Each, listed
+from monai_gpu.core.rows import Each
 from monai_gpu.core.searches import select
 from monai_gpu.lowering.intensity.masking import as_compared_with
 from monai_gpu.tracing import locations
@@ -75,18 +74,16 @@ def _with_metadata(source: Volumes, rows: Sequence[np.ndarray]) -> Each:
     return Each(wrap_rows(_like(source, rows), source.metadata)) if source.metadata else _like(source, rows)
 
 
+_gives_flat_indices = declines("output_shape is not fused", lambda s: s.output_shape is not None, of="converter")
+
+
 @lowers(mt.FgBgToIndices, mt.FgBgToIndicesd)
-@declines("output_shape is not fused", lambda s: s.output_shape is not None, of="converter")
+@_gives_flat_indices
 def fg_bg_to_indices(t: Any, call: Call) -> None:
     search = _Search(t, call)
     for key, label in search.labels:
-        bytewise = label.dtype is torch.uint8 and not label.arrays
-        rows = search.indices(
-            label, locations.foreground_and_background(label.channels[0], bool(search.image), bytewise)
-        )
-        sizes = listed(label.size, call.count)
-        others = [row[1] if row[1:] else np.arange(math.prod(size)) for row, size in zip(rows, sizes, strict=True)]
-        fg, bg = _with_metadata(label, [row[0] for row in rows]), _with_metadata(search.image or label, others)
+        rows = search.indices(label, locations.foreground_and_background(label.channels[0], bool(search.image)))
+        fg, bg = map(_with_metadata, (label, search.image or label), zip(*rows, strict=True))
         if call.keys is None:
             call.put(None, Each(zip(fg, bg, strict=True)))
         else:
@@ -95,7 +92,7 @@ def fg_bg_to_indices(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ClassesToIndices, mt.ClassesToIndicesd)
-@declines("output_shape is not fused", lambda s: s.output_shape is not None, of="converter")
+@_gives_flat_indices
 def classes_to_indices(t: Any, call: Call) -> None:
     search = _Search(t, call)
     count, limit = search.converter.num_classes, search.converter.max_samples_per_class
