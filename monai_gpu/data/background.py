@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import queue
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.device.batch_maker import BatchMaker, Rest
 from monai_gpu.data.device.tail import Tails
-from monai_gpu.data.workers.dealing import Dealer, Workers
+from monai_gpu.data.workers.dealing import Dealer
 from monai_gpu.data.workers.pausing import defer_pauses
-from monai_gpu.data.workers.prefetch import Prefetcher
 from monai_gpu.data.workers.processes import ProcessWorkers
-from monai_gpu.data.workers.reader import Response
 from monai_gpu.data.workers.running import GRACE, Running
+from monai_gpu.data.workers.tasks import Response
+from monai_gpu.utils.errors import stop_iteration_is_an_error
 from monai_gpu.utils.profiling import interpreter_seconds
 
 _DROPPED_GRACE = 1.0  # seconds for a thread whose iterator was dropped, as Ctrl-C in the training step does too
@@ -38,39 +39,49 @@ class Pace(NamedTuple):
 
 
 class Background(Running):
-    """It refers to no iterator and no loader, so dropping those can stop it.
+    """Batches and an error travel through one queue, so they arrive in the order in which they happened.
+
+    It refers to no iterator and no loader, so dropping those can stop it.
 
     Args:
         tails: gives those of a worker.
     """
 
-    def __init__(
-        self, workers: Workers, dealer: Dealer, maker: BatchMaker, tails: Callable[[int], Tails], pace: Pace
-    ) -> None:
-        super().__init__(workers)
-        self.dealer, self._maker, self._tails = dealer, maker, tails
-        self._prefetcher: Prefetcher[tuple[Response, Rest]] | None = None
+    def __init__(self, dealer: Dealer, maker: BatchMaker, tails: Callable[[int], Tails], pace: Pace) -> None:
+        super().__init__(dealer)
+        self._maker, self._tails, self._pace = maker, tails, pace
+        # Simple queues, because the garbage collector may call `stop` in the middle of anything.
+        self._slots: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[tuple[Response, Rest] | BaseException] = queue.SimpleQueue()
         self._is_abandoned = False
         try:
             for _ in range(pace.tasks):
                 dealer.deal()
-            responses = dealer.responses(pace.timeout, pace.poll, self.stopping.is_set, lambda k: tails(k).reached)
-            self._prefetcher = Prefetcher(self._made(responses), pace.batches, pace.poll)
+            self.start("monai_gpu-producer")
+            self.refill(pace.batches)
         except BaseException as error:
             self.stop(error)
             raise
 
-    def _made(self, responses: Iterator[Response]) -> Iterator[tuple[Response, Rest]]:
-        maker, spent = self._maker, 0.0  # the thread is as old as the epoch
-        for response in responses:
+    @stop_iteration_is_an_error
+    def _run(self) -> None:
+        maker, pace, tails, spent = self._maker, self._pace, self._tails, 0.0  # the thread is as old as the epoch
+        self._slots.get()
+        for response in self.dealer.responses(
+            pace.timeout, pace.poll, self.stopping.is_set, lambda k: tails(k).reached
+        ):
             with defer_pauses(uses_device=True):
-                rest = maker(response, self._tails(response.worker))
+                rest = maker(response, tails(response.worker))
                 if self._is_abandoned and not (maker.in_the_loop or maker.collates_in_the_loop):
                     rest = _no_batch(rest()[1])
             before, spent = spent, interpreter_seconds()
             maker.stats.interpreter += spent - before
-            yield replace(response, items=None, batch=None), rest
+            self._results.put((replace(response, items=None, batch=None), rest))
             del response, rest
+            self._slots.get()
+
+    def _fail(self, error: BaseException) -> None:
+        self._results.put(error)
 
     @property
     def is_over(self) -> bool:
@@ -81,35 +92,47 @@ class Background(Running):
         """The next response, without its items, and what gives its batch. Call `refill` when that is done."""
         if self.is_over:
             raise StopIteration
-        if self.stopping.is_set() or self._prefetcher is None:
-            raise RuntimeError(CLOSED)
-        if not self.dealer.waiting and self.dealer.error is not None:
+        if not (self.dealer.waiting or self.stopping.is_set()) and self.dealer.error is not None:
             raise self.dealer.error
-        response, rest = self._prefetcher.take()
+        if isinstance(result := self._next_result(), BaseException):
+            try:
+                raise result
+            finally:
+                del result  # or the traceback and this frame would keep each other, and the batches, alive
+        response, rest = result
         self.dealer.done(response.worker, response.number, response.has_ended)
         return response, rest
 
-    def refill(self) -> None:
-        if self._prefetcher is not None:
-            self._prefetcher.refill()
+    def _next_result(self) -> tuple[Response, Rest] | BaseException:
+        while not self.stopping.is_set():
+            was_alive = self.is_alive()
+            try:
+                return self._results.get(timeout=self._pace.poll)
+            except queue.Empty:
+                if not was_alive:
+                    break
+        raise RuntimeError(CLOSED)
+
+    def refill(self, count: int = 1) -> None:
+        """Let the thread make so many more batches. Do this last, as it competes for the interpreter."""
+        for _ in range(count):
+            self._slots.put(None)
 
     def abandon(self) -> None:
         """Deal no more, and let the thread finish what was dealt. It keeps only the marks."""
         self._is_abandoned = True
         self.dealer.close()
-        if self._prefetcher is not None:
-            self._prefetcher.refill(len(self.dealer.waiting) + 1)
+        self.refill(len(self.dealer.waiting) + 1)
 
     def drop(self) -> None:
         """Stop, as the iterator was dropped."""
         self.stop(grace=GRACE if isinstance(self.workers, ProcessWorkers) else _DROPPED_GRACE)
 
-    def _end_thread(self, grace: float) -> bool:
-        self.dealer.close()
-        if self._prefetcher is None:
-            return True
-        self._prefetcher.stop()
-        return self._prefetcher.join(grace)
+    def _join(self, grace: float) -> bool:
+        self.refill()
+        has_ended = super()._join(grace)
+        self._results = queue.SimpleQueue()
+        return has_ended
 
 
 def _no_batch(marks: Marks) -> Rest:

@@ -19,7 +19,7 @@ from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.repeatable import check_cut
 from monai_gpu.data.datasets.seeding import Seeds, draw_seed
 from monai_gpu.data.datasets.snapshot import Snapshot
-from monai_gpu.data.datasets.sources import Calls, Stream, as_dataset, indices_of
+from monai_gpu.data.datasets.sources import Calls, Iterated, as_dataset, indices_of
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.epoch import Epoch, Progress
 from monai_gpu.data.loader import Lifetime, Loader, with_options
@@ -29,7 +29,7 @@ from monai_gpu.data.resident.refill import POLL, Draws, Refill
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.team import Team
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.dealing import Begin, Dealer, InitFn
+from monai_gpu.data.workers.dealing import Dealer, InitFn
 
 
 class _Lifetime(Lifetime):
@@ -190,15 +190,12 @@ class ContinuousDataLoader(Loader[_Lifetime]):
         pool: Pool = lifetime.closing.setdefault("pool", Pool(*sizes))
         refill = lifetime.closing.get("refill")
         if not (pool.ended or pool.error) and (refill is None or refill.stopping.is_set()):
-            assert maker.target is not None
-            lifetime.keep(
-                "refill", refill := Refill(pool, self._hired(plan, seed).begin(), lifetime.streams, maker.target)
-            )
-            refill.start(indices_of(plan.dataset, self.shuffle, Seeds.of(seed).own, pool.produced), self.timeout)
+            indices = indices_of(plan.dataset, self.shuffle, Seeds.of(seed).own, pool.produced)
+            lifetime.keep("refill", Refill(pool, self._hired(plan, seed).begin(), indices, maker, self.timeout))
         return pool
 
     def _hired(self, plan: Plan, seed: int) -> Team:
-        count, in_threads = self.num_workers, self.use_thread_workers or isinstance(plan.dataset, Stream)
+        count, in_threads = self.num_workers, self.use_thread_workers or isinstance(plan.dataset, Iterated)
         is_one = not count or (in_threads and isinstance(plan.dataset, IterableDataset))  # threads cannot shard it
         team = _team(plan, 1 if is_one else count, seed)
         kind, init_fn = "thread" if in_threads or not count else "process", self.worker_init_fn if count else None
@@ -219,11 +216,10 @@ class _FromPool:
 
     def __init__(self, kept: dict[str, Any], maker: BatchMaker, team: Team, loader: ContinuousDataLoader) -> None:
         self._pool, self._plan, stats = kept["pool"], maker.plan, loader.stats
-        draws = Draws(self._pool, stats, loader.progress, partial(_pause, kept))
-        draws.begin(Begin(Seeds.of(team.seed).own, None, {}))
+        draws = Draws(self._pool, Seeds.of(team.seed).own, stats, loader.progress, partial(_pause, kept))
         tasks = itertools.repeat(range(loader.batch_size), loader.steps_per_epoch)
         pace = Pace(loader.buffer_size + 1, loader.buffer_size + 1, POLL)
-        self._background = Background(draws, Dealer(draws, tasks), maker, team.tails, pace)
+        self._background = Background(Dealer(draws, tasks), maker, team.tails, pace)
 
     @property
     def is_over(self) -> bool:

@@ -82,7 +82,6 @@ class Epoch(Opaque):
 
     Args:
         owner: the loader, which this keeps alive, and with it any persistent workers.
-        revive: is given the source before each batch, and returns the one to go on with.
     """
 
     def __init__(
@@ -94,10 +93,9 @@ class Epoch(Opaque):
         streams: SideStreams,
         started: float,
         owner: Any,
-        revive: Callable[[Any], Source] | None = None,
     ) -> None:
         self._source, self._progress, self._repeats, self._stats = source, progress, repeats, stats
-        self._streams, self._started, self._owner, self._revive = streams, started, owner, revive
+        self._streams, self._started, self._owner = streams, started, owner
         self._repeated: list[Any] = []
         self._ended = self._has_failed = False
         stats.waiting = time.perf_counter() - started
@@ -146,8 +144,6 @@ class Epoch(Opaque):
         if self._has_failed:  # as in MONAI, the loop may skip a batch that failed
             self._has_failed = False
             progress.consume(progress.batches)
-        if self._revive is not None:
-            self._source = self._revive(self._source)
         if self._repeats > 1:
             progress.before_batch()
         with profiled("monai_gpu.wait"), progress.around:

@@ -15,7 +15,9 @@ from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.parts import rows_by_tail
 from monai_gpu.data.device.tail import Tails
-from monai_gpu.data.workers.reader import Item, Reader, Response
+from monai_gpu.data.wiring import Wiring
+from monai_gpu.data.workers.reader import Reader
+from monai_gpu.data.workers.tasks import Item, Response
 from monai_gpu.engine.explain import explain_chain
 from monai_gpu.engine.inputs import Samples
 from monai_gpu.utils.devices import without_default_device
@@ -28,17 +30,12 @@ _THREADS = {False: "the loop's thread", True: "the loader thread"}
 
 
 @without_default_device()
-def explain_loader(
-    maker: BatchMaker,
-    samples: Sequence[Any] | None,
-    batch_size: int,
-    workers: int,
-    kind: str,
-    is_ahead: bool,
-    budget: int,
-) -> str:
+def explain_loader(wiring: Wiring, samples: Sequence[Any] | None) -> str:
     """Describe each distinct chain of the dataset, on ``samples`` or on the first items of a member that has it."""
-    plan, sections = maker.plan, []
+    workers, batch_size = wiring.count_workers(wiring.loader.num_workers), wiring.loader.batch_size or 1
+    maker, sections = wiring.maker(plan := wiring.plan(workers)), []
+    kind = wiring.kind_of_workers(plan, None) if workers else "none"
+    is_ahead = bool(workers) or wiring.may_read_ahead(plan, None)
     place = _THREADS[is_ahead]
     if kind != "none":
         place = f"{workers} worker {kind}{'' if workers == 1 else 'es' if kind == 'process' else 's'}"
@@ -52,7 +49,7 @@ def explain_loader(
             with Turn({**GLOBAL_SLOTS, **plan.stateful.slots}):
                 response, settled = _peek(plan, member, chains, batch_size, samples)
                 lines += _head_lines(member, chains, settled)
-                if budget:
+                if budget := wiring.budget:
                     lines.append(
                         f"Up to {format_size(budget)} of these items stay on the device, and skip all this next time"
                     )

@@ -14,7 +14,7 @@ import numpy as np
 from torch.utils.data import BatchSampler, IterableDataset, Sampler, SequentialSampler
 
 from monai_gpu.data.datasets.known import is_known_sampler
-from monai_gpu.data.workers.reader import Task
+from monai_gpu.data.workers.tasks import Task
 from monai_gpu.utils.generators import (
     State,
     from_state,

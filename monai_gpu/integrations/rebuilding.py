@@ -1,6 +1,6 @@
 """What other code gets when it takes a loader apart, to build a stock one from its attributes.
 
-The parts make that loader give right batches, or say why it cannot. accelerate is led to build one of ours.
+The wrappers make that loader give right batches, or say why it cannot. accelerate is led to build one of ours.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _UNUSED = {
 }
 
 
-class _Part:
+class _Wrapper:
     """Stands for the user's function, with its class, attributes and docstring, by which MONAI knows its padding."""
 
     def __init__(self, function: Any, **own: Any) -> None:
@@ -49,10 +49,10 @@ class _Part:
 
 
 def _unwrapped(function: Any) -> Any:
-    return function.__wrapped__ if isinstance(function, _Part) else function
+    return function.__wrapped__ if isinstance(function, _Wrapper) else function
 
 
-class _WorkerInit(_Part):
+class _WorkerInit(_Wrapper):
     """Seeds a stock loader's worker as ours would be. `monai_gpu_loader` is where it was taken from."""
 
     def __init__(self, function: Any, seed: Callable[[Any, int, int], None], loader: Any = None) -> None:
@@ -68,7 +68,7 @@ class _WorkerInit(_Part):
             self.__wrapped__(worker)
 
 
-class _Collate(_Part):
+class _Collate(_Wrapper):
     """Refuses to serve a stock loader, which would ignore the `options`."""
 
     def __init__(self, function: Any, options: list[str]) -> None:
@@ -80,24 +80,24 @@ class _Collate(_Part):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(frame.f_globals is vars(torch_fetch) for frame, _ in traceback.walk_stack(sys._getframe())):
             raise RuntimeError(
-                f"A stock DataLoader was built from the parts of a monai_gpu loader, and would ignore its "
+                f"A stock DataLoader was built from the attributes of a monai_gpu loader, and would ignore its "
                 f"{', '.join(self._lost_options)}. Iterate over the monai_gpu loader, or build another of its class. "
                 "If only the collation is wanted, pass your collate_fn itself."
             )
         return self.__wrapped__(*args, **kwargs)
 
 
-def worker_init_part(loader: Any, function: Any) -> Any:
+def wrap_worker_init(loader: Any, function: Any) -> Any:
     lead_accelerate()
     return _WorkerInit(function, loader._seed_stock_worker, loader)
 
 
-def collate_part(loader: Any, function: Any) -> Any:
+def wrap_collate(loader: Any, function: Any) -> Any:
     options = [name for name, unused in _UNUSED.items() if getattr(loader, name, unused) != unused]
     return _Collate(function, options) if options else function
 
 
-class PartAttribute:
+class WrappedAttribute:
     """An attribute that reads as `wrap(loader, function)`. The loader's `vars` hold the function itself."""
 
     def __init__(self, wrap: Callable[[Any, Any], Any]) -> None:

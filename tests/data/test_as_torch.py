@@ -166,12 +166,11 @@ def test_sys_exit_in_a_dataset_is_an_error(options):
 @pytest.mark.parametrize("step", ["pass", "time.sleep(600)"], ids=["while waiting", "in the step"])
 def test_ctrl_c_gives_up_on_a_slow_item(item, step):
     script = f"""
-import time, torch
+import threading, time, torch
 from monai_gpu import ThreadDataLoader
-from monai_gpu.data.workers import prefetch
 from tests.data.support import Hooked
-join = prefetch.threading.Thread.join
-prefetch.threading.Thread.join = lambda self, seconds=None: print(seconds, flush=True) or join(self, seconds)
+join = threading.Thread.join
+threading.Thread.join = lambda self, seconds=None: print(seconds, flush=True) or join(self, seconds)
 for batch in ThreadDataLoader(Hooked(4, lambda i: i and (print(flush=True) or {item}))):
     {step}
 """

@@ -20,7 +20,7 @@ import torch
 
 from monai_gpu import ContinuousDataLoader, CopyToDeviced
 from monai_gpu.data.resident import refill
-from monai_gpu.data.resident.pool import Member, Pool
+from monai_gpu.data.resident.pool import Pool, Pooled
 from tests.data.support import Hooked, draws, ids, running, shift, stored_bytes, zeros
 
 
@@ -124,7 +124,7 @@ def test_it_refills_between_epochs_and_never_holds_more_than_the_maximum(monkeyp
 
     def noted(*args):
         alive.add(resident := real(*args))
-        sizes.append(len(loader._lifetime.closing["pool"]._members) + 1)
+        sizes.append(len(loader._lifetime.closing["pool"]._samples) + 1)
         return resident
 
     monkeypatch.setattr(refill, "Resident", noted)
@@ -139,11 +139,11 @@ def test_it_refills_between_epochs_and_never_holds_more_than_the_maximum(monkeyp
 def test_the_most_used_sample_is_replaced_first_and_an_unused_one_never():
     pool, rng = Pool(3, 3, None), np.random.default_rng(0)
     for index in range(3):
-        pool.add(Member(SimpleNamespace(nbytes=1), index, None), 0)
+        pool.add(Pooled(SimpleNamespace(nbytes=1), index, None), 0)
     assert not pool.wait_for_room(0)
     pool.draw(3, rng, 0)
     ((twice,), _) = pool.draw(1, rng, 0)
-    pool.add(Member(SimpleNamespace(nbytes=1), 3, None), 0)
+    pool.add(Pooled(SimpleNamespace(nbytes=1), 3, None), 0)
     assert {member.index for member in pool.draw(3, rng, 0)[0]} == {0, 1, 2, 3} - {twice.index}
 
 

@@ -61,7 +61,7 @@ class DatasetChain:
 
     Attributes:
         number: its place among the plan's chains.
-        parts, known, stateful: for each step, what it reaches, whether it is known, and what may change in it.
+        reached, known, stateful: for each step, what it reaches, whether it is known, and what may change in it.
         copied: for each step, whether a copy may run in its place. None of the user's code can get at such a one.
         cached: how many steps a dataset keeps the result of.
     """
@@ -69,7 +69,7 @@ class DatasetChain:
     compose: mt.Compose
     number: int
     steps: tuple[Any, ...]
-    parts: list[list[Any]]
+    reached: list[list[Any]]
     known: list[bool]
     stateful: list[Stateful] = field(default_factory=list)
     copied: list[bool] = field(default_factory=list)
@@ -105,8 +105,8 @@ class DatasetChain:
     def is_random(self) -> bool:
         return any(map(draws, self.steps))
 
-    def parts_of(self, span: range) -> Iterator[Any]:
-        return (part for place in span for part in self.parts[place])
+    def reached_by(self, span: range) -> Iterator[Any]:
+        return (part for place in span for part in self.reached[place])
 
     def stateful_of(self, span: range) -> Stateful:
         found = Stateful()
@@ -116,6 +116,10 @@ class DatasetChain:
 
     def mixes(self) -> bool:
         return any(bind(self.steps[place]).mixes for place in self.tail)
+
+    def can_take_turns(self) -> bool:
+        """Whether each item can go through the tail as soon as it is read."""
+        return self.cut is not None and not (self.cut.is_part or self.cut.is_lazy or self.mixes())
 
     def needs_a_batch(self) -> bool:
         """Whether the tail is the user's own choice, mixes, or has a dense random field, which only a batch fuses."""

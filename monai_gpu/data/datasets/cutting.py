@@ -85,7 +85,7 @@ def _needs_class(chain: DatasetChain, keeps_items: bool) -> bool:
 def _cut(chain: DatasetChain, use: Use, placing: Placing | None, bound: Bound, keeps_items: bool) -> Cut | None:
     with_class = not use.is_part and any(map(_adds_class, use.members))
     for place in chain.whole[bound[0] :] if use.is_part else ():
-        if not can_finish_a_part(chain.steps[place], chain.parts[place]):
+        if not can_finish_a_part(chain.steps[place], chain.reached[place]):
             bound = place + 1, f"{name_step(chain.steps[place])} stays before it, to keep the parts of an item in line"
     start = next((place for place, step in enumerate(chain.steps) if isinstance(step, Boundary)), None)
     if start is not None:
@@ -95,7 +95,7 @@ def _cut(chain: DatasetChain, use: Use, placing: Placing | None, bound: Bound, k
                 f"Use cache_n_trans={start} or less, or move the copy further down the chain."
             )
         return Cut(start, False, "", use.is_part, with_class) if start >= bound[0] else None
-    if placing is None or any(isinstance(part, Boundary) for part in chain.parts_of(chain.whole)):
+    if placing is None or any(isinstance(part, Boundary) for part in chain.reached_by(chain.whole)):
         return None
     placed = placing(chain, use, bound)
     return placed and Cut(placed[0], True, placed[1], use.is_part, with_class)
@@ -110,7 +110,7 @@ def _held_before_the_boundary(plan: Plan) -> set[int]:
     """The identities of what the dataset's code and the user's steps can get at, and of the generators in heads."""
     held = set(plan.beside)
     for chain in plan.chains:
-        held.update(map(id, plan.users_parts(chain, chain.head)))
+        held.update(map(id, plan.users_reach(chain, chain.head)))
         held.update(
             id(one) for slot in chain.stateful_of(chain.head).slots.values() for one in (slot.holder, slot.generator)
         )
@@ -121,6 +121,6 @@ def _last_held(plan: Plan, chain: DatasetChain, held: set[int]) -> Bound | None:
     """The last step of the tail that must run beside the head: the two share it, or it looks at the head's draws."""
     drawing = {id(slot.holder) for slot in chain.stateful_of(chain.head).slots.values()}
     for place in reversed(chain.tail):
-        if plan.holds(held, chain, place) or not drawing.isdisjoint(map(id, chain.parts[place])):
+        if plan.holds(held, chain, place) or not drawing.isdisjoint(map(id, chain.reached[place])):
             return place + 1, f"{name_step(chain.steps[place])} is used before it too"
     return None

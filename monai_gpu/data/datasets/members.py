@@ -145,11 +145,6 @@ def cached_steps(member: Any) -> int:
     return cache_reads.cached_steps(member, member.transform) if caches and is_plain(member.transform) else 0
 
 
-def is_resident(member: Any) -> bool:
-    """Whether reading an item is a mere look-up in memory, which a worker could only add a copy to."""
-    return holds_in_memory(member) and cached_steps(member) == len(head_of(member).transforms)  # type: ignore[union-attr]
-
-
 def holds_in_memory(member: Any) -> bool:
     """Whether a member has all its items at hand, as they are after its cached steps."""
     if not runs(member, md.Dataset, "__getitem__") or head_of(member) is None:
@@ -157,13 +152,6 @@ def holds_in_memory(member: Any) -> bool:
     if not isinstance(member, md.CacheDataset):
         return type(member.data) in (list, tuple) and runs(member, md.Dataset, "_transform")
     return not member.runtime_cache and member.cache_num >= len(member)
-
-
-def items_in_memory(member: Any) -> Sequence[Any] | None:
-    """The list from which a member returns its items as they are, if it has one."""
-    if not is_resident(member) or getattr(member, "hash_as_key", False):
-        return None
-    return member._cache if isinstance(member, md.CacheDataset) else member.data
 
 
 def runs(dataset: Any, cls: type, method: str) -> bool:

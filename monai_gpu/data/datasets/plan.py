@@ -76,7 +76,7 @@ class Plan(Opaque):
         self._name_state()
         self.beside = {id(part) for part in (*self.loose, *self._used_by(collate))}
         self.beside |= {id(slot.generator) for slot in self.outer.slots.values()}
-        self.held = self.beside | {id(part) for chain in self.chains for part in self.users_parts(chain, chain.whole)}
+        self.held = self.beside | {id(part) for chain in self.chains for part in self.users_reach(chain, chain.whole)}
         for chain in self.chains:
             chain.copied = [known and not self.holds(self.held, chain, k) for k, known in enumerate(chain.known)]
         self.ways: dict[int, Any] = {}  # for the readers, by the identity of a member
@@ -137,7 +137,7 @@ class Plan(Opaque):
         self.stateful = Stateful()
         generators: set[int] = set()
         for chain in self.chains:
-            chain.stateful = [stateful(f"{chain.number}.{k}.", parts) for k, parts in enumerate(chain.parts)]
+            chain.stateful = [stateful(f"{chain.number}.{k}.", parts) for k, parts in enumerate(chain.reached)]
             own = chain.stateful_of(chain.whole)
             ids = {id(slot.generator) for slot in own.slots.values() if slot.generator is not mt.Randomizable.R}
             if ids & generators or own.slots.keys() & self.stateful.slots.keys():
@@ -148,14 +148,14 @@ class Plan(Opaque):
         self.stateful.add(self.outer)
 
     @staticmethod
-    def users_parts(chain: DatasetChain, span: range) -> Iterable[Any]:
+    def users_reach(chain: DatasetChain, span: range) -> Iterable[Any]:
         """All that the user's code among these steps reaches."""
-        return (part for place in span if not chain.known[place] for part in chain.parts[place])
+        return (part for place in span if not chain.known[place] for part in chain.reached[place])
 
     @staticmethod
     def holds(held: set[int], chain: DatasetChain, place: int) -> bool:
         """Whether a step, or a transform or generator in it, is among the objects with the identities `held`."""
-        own = [*filter(is_transform, chain.parts[place]), *map(_own_generator, chain.stateful[place].slots.values())]
+        own = [*filter(is_transform, chain.reached[place]), *map(_own_generator, chain.stateful[place].slots.values())]
         return not held.isdisjoint(map(id, own))
 
     @property
@@ -176,7 +176,7 @@ class Plan(Opaque):
     @cached_property
     def has_boundary(self) -> bool:
         """Whether any step is one, be the chain cut there or not."""
-        parts = (*self.loose, *(part for chain in self.chains for part in chain.parts_of(chain.whole)))
+        parts = (*self.loose, *(part for chain in self.chains for part in chain.reached_by(chain.whole)))
         return any(issubclass(type(part), Boundary) for part in parts)
 
     @cached_property
@@ -207,7 +207,7 @@ class Plan(Opaque):
         found = {}
         for chain in self.chains:
             places = [k for k in (chain.whole if with_tails else chain.head) if chain.copied[k]]
-            found[chain.number] = Settings([chain.compose, *(part for k in places for part in chain.parts[k])])
+            found[chain.number] = Settings([chain.compose, *(part for k in places for part in chain.reached[k])])
         return found
 
     def standing(self) -> Marks:

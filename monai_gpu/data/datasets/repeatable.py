@@ -46,7 +46,7 @@ def check_cut(plan: Plan, keeper: str) -> None:
 
 
 def _before_the_boundary(plan: Plan) -> list[Any]:
-    heads = [part for chain in plan.by_compose.values() for part in chain.parts_of(chain.head)]
+    heads = [part for chain in plan.by_compose.values() for part in chain.reached_by(chain.head)]
     return [part for part in (*heads, *plan.outside, *plan.loose) if not isinstance(part, type)]
 
 

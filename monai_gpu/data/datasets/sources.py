@@ -22,7 +22,7 @@ class Calls(Dataset[Any]):
         return self.function()
 
 
-class Stream(IterableDataset[Any]):
+class Iterated(IterableDataset[Any]):
     """A plain iterable. It cannot be shared out among workers, and goes on where it was when its reader restarts."""
 
     def __init__(self, iterable: Iterable[Any]) -> None:
@@ -47,7 +47,7 @@ def as_dataset(source: Any) -> Any:
     if isinstance(source, IterableDataset) or (hasattr(source, "__getitem__") and hasattr(source, "__len__")):
         return source
     if isinstance(source, Iterable):
-        return Stream(source)
+        return Iterated(source)
     if inspect.isgeneratorfunction(source):
         raise TypeError("The source is a generator function, whose calls return no sample. Pass its result: `f()`.")
     if callable(source):

@@ -25,7 +25,8 @@ from monai_gpu.data.device.tail import Tails, choose_device, runs_in_the_loop
 from monai_gpu.data.device.upload import upload_batch
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.collate import Collate, is_users
-from monai_gpu.data.workers.reader import Item, Response, add_batch_context
+from monai_gpu.data.workers.reader import add_batch_context
+from monai_gpu.data.workers.tasks import Item, Response
 from monai_gpu.engine.engine import Engine, Options
 from monai_gpu.engine.inputs import Samples
 from monai_gpu.integrations.private import pin_memory

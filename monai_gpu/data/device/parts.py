@@ -10,7 +10,7 @@ from monai.data import list_data_collate
 
 from monai_gpu.data.datasets.unfinished import Unfinished, substituted
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.reader import Item
+from monai_gpu.data.workers.tasks import Item
 from monai_gpu.transforms.device import copy_to_device
 from monai_gpu.utils.nested import map_leaves, rebuilt
 

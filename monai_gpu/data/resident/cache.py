@@ -22,8 +22,7 @@ from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.resident.arena import Arena, Claim
 from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
 from monai_gpu.data.resident.packing import CacheHit, PackedItem, Placement, Request
-from monai_gpu.data.workers.reader import Item, Task
-from monai_gpu.utils.memory import format_size
+from monai_gpu.data.workers.tasks import Item, Task
 from monai_gpu.utils.objects import Opaque, attributes_of
 from monai_gpu.utils.settings import Settings
 
@@ -146,7 +145,7 @@ def _deciding(plan: Plan) -> list[Any]:
     selections = {id(part) for one in plan.datasets if isinstance(one, Subset) for part in (one, one.indices)}
     left_out = columns | rows | selections | {id(one) for one in plan.datasets if reseeds_for_each_item(one)}
     own = [part for part in plan.outside if not callable(part) and id(part) not in left_out]
-    steps = [*plan.loose, *(part for chain in plan.by_compose.values() for part in chain.parts_of(chain.head))]
+    steps = [*plan.loose, *(part for chain in plan.by_compose.values() for part in chain.reached_by(chain.head))]
     return [*own, *(part for part in steps if not isinstance(part, ImageReader))]  # a reader notes its last file
 
 

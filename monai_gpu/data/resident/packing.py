@@ -16,7 +16,8 @@ from monai_gpu.data.datasets.cuts import DatasetChain
 from monai_gpu.data.datasets.members import locate_all, reseeds_for_each_item, skip_item
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.resident.narrowing import narrowed
-from monai_gpu.data.workers.reader import Item, Reader, Response, Task
+from monai_gpu.data.workers.reader import Reader
+from monai_gpu.data.workers.tasks import Item, Response, Task
 from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import from_numpy

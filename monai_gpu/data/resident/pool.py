@@ -13,7 +13,7 @@ from monai_gpu.data.stats import PoolStats
 
 
 @dataclass
-class Member:
+class Pooled:
     """A sample in the pool, with its index in the source and the number of its tail."""
 
     resident: Resident
@@ -36,7 +36,7 @@ class Pool:
         self.error: BaseException | None = None
         self.ended = False
         self._changed = threading.Condition()
-        self._members: list[Member] = []  # oldest first
+        self._samples: list[Pooled] = []  # oldest first
         self._uses = np.zeros(0, np.int64)
         self._due = np.zeros(0, bool)  # not yet dealt in this round
         self._totals = PoolStats()
@@ -49,22 +49,22 @@ class Pool:
     def wait_for_room(self, timeout: float) -> bool:
         """Whether a sample can be added without throwing away one that was never used."""
         with self._changed:
-            return bool(self._changed.wait_for(lambda: len(self._members) < self.maximum or self._uses.any(), timeout))
+            return bool(self._changed.wait_for(lambda: len(self._samples) < self.maximum or self._uses.any(), timeout))
 
     def make_room(self) -> None:
         """If the pool is full, drop the most-used sample, and of several the oldest."""
         with self._changed:
-            if len(self._members) >= self.maximum:
+            if len(self._samples) >= self.maximum:
                 self._remove([int(self._uses.argmax())])
 
-    def add(self, member: Member, seconds: float, interpreter: float = 0.0) -> None:
+    def add(self, sample: Pooled, seconds: float, interpreter: float = 0.0) -> None:
         """Add a sample that took ``seconds`` to produce, and this process's interpreter for some time."""
         with self._changed:
             self.make_room()
-            self._members.append(member)
+            self._samples.append(sample)
             self._uses, self._due = np.append(self._uses, 0), np.append(self._due, True)
             self._totals.produced += 1
-            self._totals.pool_bytes += member.resident.nbytes
+            self._totals.pool_bytes += sample.resident.nbytes
             self._seconds += seconds, interpreter
             self._changed.notify_all()
 
@@ -74,7 +74,7 @@ class Pool:
             self.error, self.ended = error, error is None
             self._changed.notify_all()
 
-    def draw(self, count: int, rng: np.random.Generator, timeout: float) -> tuple[list[Member], list[float]] | None:
+    def draw(self, count: int, rng: np.random.Generator, timeout: float) -> tuple[list[Pooled], list[float]] | None:
         """``count`` samples and the two times of `add` since the last draw, or None if there are too few yet."""
         with self._changed:
             self._changed.wait_for(lambda: self._has(count) or self.ended or self.error, timeout)
@@ -85,7 +85,7 @@ class Pool:
                     raise RuntimeError(self._shortage(count))
                 return None
             picks = self._deal(count, rng)
-            members = [self._members[pick] for pick in picks]
+            samples = [self._samples[pick] for pick in picks]
             self._uses[picks] += 1
             uses = self._uses[picks]
             self._totals.uses += count
@@ -95,20 +95,20 @@ class Pool:
                 self._remove(picks[uses >= self.max_uses].tolist())
             seconds, self._seconds = self._seconds.tolist(), np.zeros(2)
             self._changed.notify_all()
-            return members, seconds
+            return samples, seconds
 
     def report(self, stats: PoolStats) -> None:
         with self._changed:
             for name in ("pool_bytes", "produced", "used", "uses", "most_uses"):
                 setattr(stats, name, getattr(self._totals, name))
-            stats.pool_items, stats.source_ended = len(self._members), self.ended
+            stats.pool_items, stats.source_ended = len(self._samples), self.ended
 
     def close(self) -> None:
         with self._changed:
-            self._remove(list(range(len(self._members))))
+            self._remove(list(range(len(self._samples))))
 
     def _has(self, count: int) -> bool:
-        return self.produced >= self.minimum and len(self._members) >= count
+        return self.produced >= self.minimum and len(self._samples) >= count
 
     def _deal(self, count: int, rng: np.random.Generator) -> np.ndarray:
         due = np.flatnonzero(self._due)
@@ -123,7 +123,7 @@ class Pool:
     def _remove(self, places: list[int]) -> None:
         if places:
             for place in sorted(places, reverse=True):
-                self._totals.pool_bytes -= self._members.pop(place).resident.nbytes
+                self._totals.pool_bytes -= self._samples.pop(place).resident.nbytes
             self._uses, self._due = np.delete(self._uses, places), np.delete(self._due, places)
 
     def _shortage(self, count: int) -> str:
@@ -134,6 +134,6 @@ class Pool:
             )
         return (
             f"The source ended after {self.produced} samples, and with max_uses={self.max_uses} only "
-            f"{len(self._members)} of them may be used again: too few for a batch of {count}. Raise max_uses, train "
+            f"{len(self._samples)} of them may be used again: too few for a batch of {count}. Raise max_uses, train "
             "for fewer steps, or use a longer source."
         )

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
-from monai_gpu.data.datasets.marks import Marks
-from monai_gpu.data.device.streams import SideStreams
+from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.resident.item import Resident, is_out_of_memory
 from monai_gpu.data.resident.packing import Request
-from monai_gpu.data.resident.pool import Member, Pool
+from monai_gpu.data.resident.pool import Pool, Pooled
 from monai_gpu.data.stats import PoolStats
-from monai_gpu.data.workers.dealing import Begin, Dealer, Workers
+from monai_gpu.data.workers.dealing import Dealer, Workers
 from monai_gpu.data.workers.pausing import defer_pauses
-from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
-from monai_gpu.data.workers.reader import Cancelled, Item, Response, Task
 from monai_gpu.data.workers.running import Running
+from monai_gpu.data.workers.tasks import Item, Response, Task
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import interpreter_seconds
 
@@ -35,43 +30,35 @@ class Refill(Running):
     The copies are queued on the stream that makes the batches, so neither needs to wait for the other.
     """
 
-    def __init__(self, pool: Pool, workers: Workers, streams: SideStreams, device: torch.device) -> None:
-        super().__init__(workers)
-        self._pool, self._streams, self._device = pool, streams, device
-        self._threads: list[threading.Thread] = []
+    def __init__(self, pool: Pool, workers: Workers, indices: Iterator[int], maker: BatchMaker, timeout: float) -> None:
+        super().__init__(Dealer(workers, map(_request, indices), in_order=False))
+        assert maker.target is not None
+        self._pool, self._streams, self._device, self._timeout = pool, maker.streams, maker.target, timeout
         self._gaps = 0
-
-    def start(self, indices: Iterator[int], timeout: float) -> None:
-        dealer = Dealer(self.workers, map(_request, indices), in_order=False)
-        self._threads.append(start_thread("monai_gpu-producer-pool", self._fill, dealer, timeout, ThreadState()))
+        self.start("monai_gpu-producer-pool")
 
     def close(self) -> None:
         """The pool stays."""
         self.stop()
 
-    def _end_thread(self, grace: float) -> bool:
-        return join_threads(self._threads, grace)
+    def _run(self) -> None:
+        dealer = self.dealer
+        for _ in range(_DEPTH * self.workers.size):
+            dealer.deal()
+        responses = dealer.responses(self._timeout, POLL, self.stopping.is_set)
+        while not self.stopping.is_set():
+            if self._pool.wait_for_room(POLL):
+                if (response := next(responses, None)) is None:
+                    self._pool.end(dealer.error)
+                    break
+                dealer.done(response.worker, response.number, response.has_ended)
+                self._add(response)
+        self.workers.cancel()
 
-    def _fill(self, dealer: Dealer, timeout: float, state: ThreadState) -> None:
-        try:
-            with state.applied():
-                for _ in range(_DEPTH * self.workers.size):
-                    dealer.deal()
-                responses = dealer.responses(timeout, POLL, self.stopping.is_set)
-                while not self.stopping.is_set():
-                    if self._pool.wait_for_room(POLL):
-                        if (response := next(responses, None)) is None:
-                            self._pool.end(dealer.error)
-                            break
-                        dealer.done(response.worker, response.number, response.has_ended)
-                        self._add(response)
-        except Cancelled:
-            pass
-        except BaseException as error:
-            if not self.stopping.is_set():  # stopping closes the workers' pipes, which is no news
-                self._pool.end(error)
-        finally:
-            self.workers.cancel()
+    def _fail(self, error: BaseException) -> None:
+        if not self.stopping.is_set():  # stopping closes the workers' pipes, which is no news
+            self._pool.end(error)
+        self.workers.cancel()
 
     def _add(self, response: Response) -> None:
         if not response.items:
@@ -97,7 +84,7 @@ class Refill(Running):
                 add_context(error, "The pool of ContinuousDataLoader does not fit: lower max_data_size.")
             raise
         self._pool.add(
-            Member(resident, item.index, item.tail),
+            Pooled(resident, item.index, item.tail),
             response.seconds,
             response.interpreter + interpreter_seconds() - start,
         )
@@ -109,22 +96,20 @@ def _request(index: int) -> Request:
     return request
 
 
-class Draws:
+class Draws(Workers):
     """The pool in the role of an epoch's only worker: it answers each task with that many samples.
 
     Args:
         on_close: called with the grace left if the epoch does not hand this back in good order.
     """
 
-    size = 1
-
-    def __init__(self, pool: Pool, stats: PoolStats, progress: bool, on_close: Callable[[float], Any]) -> None:
+    def __init__(
+        self, pool: Pool, seed: int, stats: PoolStats, progress: bool, on_close: Callable[[float], None]
+    ) -> None:
         self._pool, self._stats, self._on_close = pool, stats, on_close
-        self._bar = tqdm(desc="Filling the pool", total=pool.minimum) if progress and not stats.uses else None
+        self._rng = np.random.default_rng([seed, 1])  # the source's order comes from the seed alone
+        self._bar = tqdm(desc="Filling the pool", total=pool.minimum, disable=not progress or bool(stats.uses))
         self._counts: list[int] = []
-
-    def begin(self, begin: Begin) -> None:
-        self._rng = np.random.default_rng([begin.seed, 1])  # the source's order comes from the seed alone
 
     def send(self, worker: int, task: Task) -> None:
         self._counts.append(len(task))
@@ -134,28 +119,15 @@ class Draws:
             drawn = self._pool.draw(self._counts[0], self._rng, timeout)
         finally:
             self._pool.report(self._stats)
-            self._show_progress()
+            self._bar.update(min(self._pool.produced, self._pool.minimum) - self._bar.n)
         if drawn is None:
             return None
+        self._bar.close()
         del self._counts[0]
-        members, (seconds, interpreter) = drawn
-        items = [Item(one.resident.sample(), one.index, one.tail) for one in members]
+        samples, (seconds, interpreter) = drawn
+        items = [Item(one.resident.sample(), one.index, one.tail) for one in samples]
         return 0, Response(items, seconds=seconds, interpreter=interpreter)
 
-    def reply(self, worker: int, marks: Marks) -> None:
-        """It never asks."""
-
-    def cancel(self) -> None:
-        """Nothing runs here."""
-
     def close(self, grace: float) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()
         self._on_close(grace)
-
-    def _show_progress(self) -> None:
-        if self._bar is not None:
-            self._bar.update(min(self._pool.produced, self._pool.minimum) - self._bar.n)
-            if self._bar.n == self._pool.minimum:
-                self._bar.close()
-                self._bar = None

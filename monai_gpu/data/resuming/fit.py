@@ -42,7 +42,7 @@ _NAMED_ITEMS = 256  # spread over the dataset
 
 def random_steps(plan: Plan) -> list[str]:
     """The names of the classes of the random transforms."""
-    chains = [*(chain.parts_of(chain.whole) for chain in plan.chains), plan.loose]
+    chains = [*(chain.reached_by(chain.whole) for chain in plan.chains), plan.loose]
     steps = {id(part): part for parts in chains for part in parts if is_transform(part) and draws(part)}.values()
     return sorted(type(one).__name__ for one in steps if not hasattr(one, "transforms") and not is_stand_in(one))
 

@@ -49,7 +49,7 @@ def marks_of_version_1(plan: Plan, stored: Mapping[str, Any], seed: int, count: 
     ]
     stride, place_of = max(offsets) - min(offsets) + 1, {id(one): place for one, place in places}
     place_of |= {id(one): place for one, place in plan.seeder.places.values()}
-    tails = [part for chain in plan.cut_chains for part in chain.parts_of(chain.tail)]
+    tails = [part for chain in plan.cut_chains for part in chain.reached_by(chain.tail)]
     in_tails = set(map(id, tails))
     heads = [part for part in reach([one for one, _ in places if callable(one)], is_step) if id(part) not in in_tails]
     marks: dict[int, Marks] = {}

@@ -7,12 +7,12 @@ import math
 import queue
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.seeding import Seeds
 from monai_gpu.data.workers.pausing import pausing_threads
-from monai_gpu.data.workers.reader import Cancelled, Response, Task
+from monai_gpu.data.workers.tasks import Cancelled, Response, Task
 
 InitFn = Callable[[int], Any] | None
 
@@ -42,22 +42,27 @@ class Begin(NamedTuple):
     marks: Mapping[int, Marks]
 
 
-class Workers(Protocol):
+class Workers:
     """Readers that each answer their tasks in order."""
 
-    size: int
+    size = 1
 
     def begin(self, begin: Begin) -> None:
         """Start an epoch."""
 
     def send(self, worker: int, task: Task) -> None:
         """Queue a task."""
+        raise NotImplementedError
 
     def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
         """The next answer from one of ``workers``, or None after ``timeout`` seconds. Raises what the reader raised."""
+        raise NotImplementedError
 
     def reply(self, worker: int, marks: Marks) -> None:
         """Answer a worker that is `Asking`."""
+
+    def is_alive(self) -> bool:
+        return True
 
     def cancel(self) -> None:
         """End the epoch and drop its remaining tasks, without waiting."""
@@ -88,7 +93,7 @@ class Dealer:
         first: int = 0,
         prepare: Callable[[Task], Task] | None = None,
     ) -> None:
-        self._workers, self._in_order, self._prepare = workers, in_order, prepare
+        self.workers, self._in_order, self._prepare = workers, in_order, prepare
         self._tasks: Iterator[Task] | None = tasks
         self._turns = itertools.count(first)
         self._numbers = itertools.count()
@@ -101,16 +106,16 @@ class Dealer:
         if self._tasks is None:
             return
         try:
-            task = next(self._tasks, None) if len(self._ended) < self._workers.size else None
+            task = next(self._tasks, None) if len(self._ended) < self.workers.size else None
         except Exception as error:
             task, self.error = None, error
         if task is None:
             self.close()
             return
         while worker is None or worker in self._ended:
-            worker = next(self._turns) % self._workers.size
+            worker = next(self._turns) % self.workers.size
         self.waiting[number := next(self._numbers)] = task
-        self._workers.send(worker, task if self._prepare is None else self._prepare(task))
+        self.workers.send(worker, task if self._prepare is None else self._prepare(task))
         self._dealt.put((worker, task, number))
 
     def done(self, worker: int, number: int, has_ended: bool) -> None:
@@ -146,12 +151,12 @@ class Dealer:
                 items = "" if isinstance(task, range) else f" to load items {list(task)}"
                 raise WorkerTimeout(f"DataLoader timed out after {timeout} seconds waiting for worker {worker}{items}")
             wanted = [pending[0][0]] if self._in_order else list(dict.fromkeys(worker for worker, _, _ in pending))
-            worker, answer = self._workers.receive(wanted, poll) or (0, None)
+            worker, answer = self.workers.receive(wanted, poll) or (0, None)
             if isinstance(answer, Asking):
-                self._workers.reply(worker, tell(worker))
+                self.workers.reply(worker, tell(worker))
             elif answer is not None:
                 place = next(k for k, (owner, _, _) in enumerate(pending) if owner == worker)
                 answer.worker, answer.number, deadline = worker, pending.pop(place)[2], math.inf
                 if not (is_open or pending):
-                    self._workers.cancel()  # they wind down while the last batch is finished and trained on
+                    self.workers.cancel()  # they wind down while the last batch is finished and trained on
                 yield answer

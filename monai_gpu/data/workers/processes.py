@@ -15,7 +15,7 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Sequence
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import ForkingPickler
@@ -30,10 +30,11 @@ from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.seeding import worker_globals
 from monai_gpu.data.workers import transport
 from monai_gpu.data.workers.collate import collating_to_send
-from monai_gpu.data.workers.dealing import Answer, Asking, Begin, InitFn
+from monai_gpu.data.workers.dealing import Answer, Asking, Begin, InitFn, Workers
 from monai_gpu.data.workers.pausing import paused
-from monai_gpu.data.workers.reader import Cancelled, Reader, Response, Task
+from monai_gpu.data.workers.reader import Reader
 from monai_gpu.data.workers.remote_error import RemoteError
+from monai_gpu.data.workers.tasks import Cancelled, Response, Task
 from monai_gpu.integrations.private import WorkerInfo
 from monai_gpu.integrations.worker_info import become_worker
 from monai_gpu.utils.errors import add_context
@@ -46,7 +47,7 @@ _SIGNAL_HINTS = {
 }
 
 
-class ProcessWorkers:
+class ProcessWorkers(Workers):
     """One process per worker, each with a copy of ``reader``. ``persistent`` ones serve epoch after epoch."""
 
     def __init__(self, reader: Reader, size: int, init_fn: InitFn, context: Any, persistent: bool) -> None:
@@ -82,8 +83,8 @@ class ProcessWorkers:
             process.start()
         self._processes.append(process)
 
-    def alive(self) -> bool:
-        return os.getpid() == self._owner and all(process.is_alive() for process in self._processes)
+    def is_alive(self) -> bool:
+        return os.getpid() == self._owner and sum(process.is_alive() for process in self._processes) == self.size
 
     def begin(self, begin: Begin) -> None:
         self._epoch += 1
@@ -93,7 +94,7 @@ class ProcessWorkers:
     def send(self, worker: int, task: Task) -> None:
         self._tell(worker, ("read", self._epoch, task))
 
-    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Answer] | None:
+    def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
         ready = wait([self._pipes[worker] for worker in workers], timeout)
         for worker in workers:
             if self._pipes[worker] in ready:

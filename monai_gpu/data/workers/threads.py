@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
-from monai_gpu.data.workers.dealing import Answer, Asking, Begin, InitFn
-from monai_gpu.data.workers.prefetch import ThreadState, join_threads, start_thread
-from monai_gpu.data.workers.reader import Cancelled, Reader, Task
+from monai_gpu.data.workers.dealing import Answer, Asking, Begin, InitFn, Workers
+from monai_gpu.data.workers.reader import Reader
+from monai_gpu.data.workers.running import join_threads, start_thread
+from monai_gpu.data.workers.tasks import Cancelled, Task
 from monai_gpu.integrations.private import WorkerInfo
 from monai_gpu.integrations.worker_info import thread_worker
 from monai_gpu.utils.profiling import interpreter_seconds
 
 
-class InlineWorkers:
+class InlineWorkers(Workers):
     """One `reader` that answers for `size` workers. It stands in for them where all items are at hand."""
 
     def __init__(self, reader: Reader, size: int = 1) -> None:
@@ -37,17 +36,11 @@ class InlineWorkers:
     def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer]:
         return workers[0], self._reader.read(self._tasks[workers[0]].popleft(), lambda: self._cancelled)
 
-    def reply(self, worker: int, marks: Marks) -> None:
-        """Its reader never asks."""
-
     def cancel(self) -> None:
         self._cancelled = True
 
-    def close(self, grace: float) -> None:
-        """Nothing runs here."""
 
-
-class ThreadWorkers:
+class ThreadWorkers(Workers):
     """A thread for each reader, for one epoch. They leave the global generators alone.
 
     Each has its own copies of the known steps. If the user's own objects have generators, one thread takes the readers
@@ -68,14 +61,15 @@ class ThreadWorkers:
         self._cancelled = False
 
     def begin(self, begin: Begin) -> None:
-        state = ThreadState()
-        for number in range(len(self._tasks)):
-            self._threads.append(start_thread(f"monai_gpu-worker-{number}", self._work, number, begin, state))
+        for number in range(count := len(self._tasks)):
+            own = range(number, self.size, count)
+            work, fail = partial(self._work, own, begin), partial(self._fail, own)
+            self._threads.append(start_thread(f"monai_gpu-worker-{number}", work, fail))
 
     def send(self, worker: int, task: Task) -> None:
         self._tasks[worker % len(self._tasks)].put((worker, task))
 
-    def receive(self, workers: Collection[int], timeout: float) -> tuple[int, Answer] | None:
+    def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
         with self._answered:
             ready = self._answered.wait_for(lambda: [worker for worker in workers if self._answers[worker]], timeout)
         if not ready:
@@ -99,28 +93,23 @@ class ThreadWorkers:
         self.cancel()
         join_threads(self._threads, grace)
 
-    def _work(self, number: int, begin: Begin, state: ThreadState) -> None:
-        dataset, worker = self._readers[0].plan.dataset, number
-        infos = [
-            WorkerInfo(id=k, num_workers=self.size, seed=begin.seed + k, dataset=dataset) for k in range(self.size)
-        ]
-        try:
-            with state.applied(), contextlib.suppress(Cancelled):
-                for worker in range(number, self.size, len(self._tasks)):
-                    init = self._init_fn and partial(self._init_fn, worker)
-                    with thread_worker(infos[worker]):
-                        self._readers[worker].begin(
-                            self._copies(worker), begin.marks.get(worker, {}), partial(self._ask, worker), init
-                        )
-                while (order := self._tasks[number].get()) is not None:
-                    (worker, task), start = order, interpreter_seconds()
-                    with thread_worker(infos[worker]):
-                        response = self._readers[worker].read(task, lambda: self._cancelled)
-                    response.interpreter = interpreter_seconds() - start
-                    self._answer(worker, response)
-        except BaseException as error:
-            for waiting in range(number, self.size, len(self._tasks)):
-                self._answer(waiting, error)
+    def _work(self, workers: range, begin: Begin) -> None:
+        dataset = self._readers[0].plan.dataset
+        infos = {k: WorkerInfo(id=k, num_workers=self.size, seed=begin.seed + k, dataset=dataset) for k in workers}
+        for worker in workers:
+            init, ask = self._init_fn and partial(self._init_fn, worker), partial(self._ask, worker)
+            with thread_worker(infos[worker]):
+                self._readers[worker].begin(self._copies(worker), begin.marks.get(worker, {}), ask, init)
+        for worker, task in iter(self._tasks[workers[0]].get, None):
+            start = interpreter_seconds()
+            with thread_worker(infos[worker]):
+                response = self._readers[worker].read(task, lambda: self._cancelled)
+            response.interpreter = interpreter_seconds() - start
+            self._answer(worker, response)
+
+    def _fail(self, workers: range, error: BaseException) -> None:
+        for worker in workers:
+            self._answer(worker, error)
 
     def _ask(self, worker: int) -> Marks:
         self._answer(worker, Asking())
@@ -128,7 +117,7 @@ class ThreadWorkers:
             raise Cancelled
         return marks
 
-    def _answer(self, worker: int, answer: Any) -> None:
+    def _answer(self, worker: int, answer: Answer | BaseException) -> None:
         with self._answered:
             self._answers[worker].append(answer)
             self._answered.notify()

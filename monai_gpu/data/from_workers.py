@@ -1,0 +1,192 @@
+"""An epoch with workers."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from monai.data import get_track_meta
+
+from monai_gpu.data.background import Background, Pace
+from monai_gpu.data.datasets.marks import Marks
+from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.seeding import APART, Seeds, derive
+from monai_gpu.data.datasets.snapshot import Snapshot
+from monai_gpu.data.device.slow_steps import SlowSteps
+from monai_gpu.data.resuming.checkpoints import Run
+from monai_gpu.data.resuming.version_1 import marks_of_version_1
+from monai_gpu.data.team import Team
+from monai_gpu.data.wiring import Wiring
+from monai_gpu.data.workers.collate import is_users
+from monai_gpu.data.workers.dealing import Dealer
+from monai_gpu.data.workers.tasks import Task
+from monai_gpu.utils.objects import Opaque
+
+
+class FromWorkers(Opaque):
+    """One epoch of a team. If that is persistent, the loader keeps this until the next epoch takes the team over.
+
+    Persistent workers finish what was dealt to them when an epoch is left early, as torch's do, and the next epoch's
+    draws follow from that. An epoch that has lost its workers, to an error or a later epoch, goes on with new ones.
+
+    Args:
+        team: that of the last epoch, or None for `size` new workers.
+    """
+
+    def __init__(self, wiring: Wiring, plan: Plan, run: Run, size: int, team: Team | None) -> None:
+        self._wiring, self._kept = wiring, wiring.kept.closing
+        self._run: Run = weakref.proxy(run)
+        self._skips_failures = run.in_order and not wiring.is_stream
+        with run.drawing(wiring.loader, size, team.seed if team else None):
+            if team is None:
+                team = _new_team(wiring, plan, run, size)
+            elif run.seeding:
+                team.reseed(Seeds.of(team.seed, run.seeding), {})
+            self._marks = team.marks
+            run.marks_at_start = {worker: dict(marks) for worker, marks in team.marks.items() if wiring.is_stream}
+            self._deal(team, run.tasks, run.apply_changes)
+        if team.is_persistent:
+            self._made_from, self._kept["workers"] = _snapshot(wiring), self
+
+    def _deal(self, team: Team, tasks: Iterator[Task], when_hired: Callable[[], None]) -> None:
+        wiring, loader, plan = self._wiring, self._wiring.loader, team.plan
+        self._team, self._tasks, self._has_failed = team, tasks, False
+        self._left: Iterator[Task] | None = None
+        cache = wiring.cache(maker := wiring.maker(plan))
+        maker.slow_steps = None if wiring.in_a_thread else SlowSteps(team.size, wiring.stats, wiring.kept.reported)
+        if team.kind != (kind := wiring.kind_of_workers(plan, cache)):
+            reader = partial(wiring.reader, cache=cache, collates=kind != "none")
+            team.hire(reader, kind, wiring.init_fn, loader.multiprocessing_context)
+        wiring.stats.starts_workers = kind == "process" and not loader.persistent_workers
+        when_hired()
+        # As many tasks as torch deals, and as MONAI's `ThreadDataLoader` holds besides.
+        ahead = (loader.prefetch_factor or 2) * team.size + loader.buffer_size + (1 if wiring.in_a_thread else -1)
+        pace = Pace(ahead, loader.buffer_size + 1, wiring.poll, loader.timeout)
+        dealer = Dealer(team.begin(), tasks, self._run.in_order, self._run.batches, cache.request if cache else None)
+        self._background = Background(dealer, maker, team.tails, pace)
+
+    def marks(self) -> dict[int, Marks]:
+        return self._marks
+
+    @property
+    def is_over(self) -> bool:
+        return self._background.is_over
+
+    @property
+    def can_go_on(self) -> bool:
+        return self._skips_failures and (self._left is not None or self.is_over)
+
+    @property
+    def _is_kept(self) -> bool:
+        return self._kept.get("workers") is self
+
+    def take(self) -> tuple[Any, int]:
+        if self._left is not None:
+            self._go_on_with_others(self._left)
+        first = next(iter(self._background.dealer.waiting), None)
+        try:
+            return self._take()
+        except Exception:
+            if first is not None and self._skips_failures:
+                self._background.dealer.waiting.pop(first, None)
+                self._note_what_is_left()
+            raise
+
+    def _take(self) -> tuple[Any, int]:
+        background, team = self._background, self._team
+        while True:
+            response, rest = background.take()
+            team.note(response)
+            batch, marks = rest()
+            team.marks[0 if team.shares_tails else response.worker] |= marks
+            if background.is_over:  # Lightning and ignite count batches, and never ask for the end
+                background.stop(keeps_workers=self._is_kept)
+            background.refill()
+            if not response.has_ended:
+                return batch, response.number
+
+    def _go_on_with_others(self, tasks: Iterator[Task]) -> None:
+        wiring, run, size = self._wiring, self._run, self._team.size
+        if wiring.is_stream:
+            _refuse_to_go_on()
+        if self._is_kept:
+            wiring.kept.keep("workers", None)
+        team = Team(wiring.plan(size), size, derive(run.seed, APART, run.number, run.batches), owns_globals=True)
+        team.reseed(Seeds.of(team.seed), {})
+        self._deal(team, tasks, lambda: None)
+
+    def _note_what_is_left(self) -> None:
+        if self._left is None and not (self._has_failed or self.is_over):
+            self._marks = {worker: dict(marks) for worker, marks in self._marks.items()}
+            self._left = itertools.chain(list(self._background.dealer.waiting.values()), self._tasks)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        self._has_failed |= error is not None or not self.is_over
+        self._background.stop(error)
+
+    def drop(self) -> None:
+        if self._is_kept:
+            self._background.abandon()
+        else:
+            self._background.drop()
+
+    def close(self) -> None:
+        """End the persistent workers."""
+        self._note_what_is_left()
+        self.stop()
+        self._team.close()
+
+    def pass_on(self, wiring: Wiring, size: int) -> Team | None:
+        """The persistent workers, once they have finished all that was dealt, if they can serve another epoch."""
+        team = self._team
+        if size != team.size or team.shares_tails or not self._made_from.matches(_snapshot(wiring)):
+            return None
+        if not (self._has_failed or self.is_over):
+            self._note_what_is_left()
+            self._background.abandon()
+            self._background.dealer.error = None
+            try:
+                with suppress(StopIteration):
+                    while True:
+                        self._take()
+            except Exception as error:  # torch drops those too
+                self.stop(error)
+        return team if not self._has_failed and self._background.workers.is_alive() else None
+
+
+def idle_team(wiring: Wiring, size: int) -> Team | None:
+    """The loader's persistent workers, if it has any that fit. Others are ended."""
+    last: FromWorkers | None = wiring.kept.closing.get("workers")
+    if (team := last.pass_on(wiring, size) if last else None) is None:
+        wiring.kept.keep("workers", None)
+    return team
+
+
+def _new_team(wiring: Wiring, plan: Plan, run: Run, size: int) -> Team:
+    loader, start, marks = wiring.loader, run.start, run.start.marks
+    runs_users_code = is_users(wiring.collate) or not all(chain.has_copied_tail for chain in plan.cut_chains)
+    owns_globals = runs_users_code and (not loader.use_thread_workers or wiring.has_drawing_tails(plan))
+    is_persistent = loader.persistent_workers and not loader.use_thread_workers and size == loader.num_workers
+    team = Team(plan, size, run.seed, owns_globals, is_persistent, start.shares_tails)
+    if start.version_1 is not None:
+        marks = marks_of_version_1(plan, start.version_1, run.seed, size, start.discard is None)
+    team.reseed(Seeds.of(run.seed, run.seeding)._replace(common=run.seed), marks)
+    return team
+
+
+def _snapshot(wiring: Wiring) -> Snapshot:
+    loader, steps = wiring.loader, wiring.loader.device_transform
+    own = [wiring.collate_fn, *(steps if type(steps) is list else [steps])]
+    settings = loader.device, wiring.options, wiring.budget, get_track_meta()
+    return Snapshot(loader.dataset, indices=True, records=True, settings=settings, objects=own)
+
+
+def _refuse_to_go_on() -> NoReturn:
+    raise RuntimeError(
+        "A later epoch has taken over this one's persistent workers, and an iterable dataset cannot go on with others. "
+        "Use one iterator at a time, or persistent_workers=False."
+    )
