@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ class Placer:
         always: whether an option needs a boundary, even if that gains no time.
         collates: whether it gains to collate such items after the boundary, if no step is left.
         batch_size: given where the batch would be made on the host and without workers, which few steps do not repay.
-        moves_any_step: whether steps that use a global generator may come after the boundary.
+        movable: the identities of the steps that may come after the boundary although they are not known.
     """
 
     keeps_items: bool
@@ -62,7 +62,7 @@ class Placer:
     always: bool
     collates: bool
     batch_size: int | None
-    moves_any_step: bool = False
+    movable: Container[int]
 
     def __call__(self, chain: DatasetChain, use: Use, least: Bound) -> Bound | None:
         steps, cached, compose = chain.steps, chain.cached, chain.compose
@@ -107,7 +107,7 @@ class Placer:
                     yield end, f"{name_step(leaf)} cannot be fused: {why}"
                 elif kind_of(leaf) in _TAKE_ANY_CLASS and not self._gets_tensors(leaf, _opened(chain.steps[:end])):
                     yield end, f"{name_step(leaf)} may get NumPy arrays, on which it may have to run on the host"
-            if not (chain.known[end - 1] or self.moves_any_step):
+            if not (chain.known[end - 1] or id(step) in self.movable):
                 yield end, f"{name_step(step)} may use a global generator or have other effects"
 
     def _gets_tensors(self, leaf: Any, steps: list[Any]) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from monai_gpu.data.datasets.cutting import cut_chains
+from monai_gpu.data.datasets.known import is_known_dataset
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.repeatable import check_repeatable
 from monai_gpu.data.datasets.seeding import Seeds
@@ -90,10 +91,15 @@ class Wiring(Opaque):
         return plan
 
     def _cut(self, workers: int, version_1: Mapping[str, Any] | None) -> Plan:
-        loader, placer = self.loader, self._placer(workers, version_1 is not None)
+        loader = self.loader
         plan = Plan(loader.dataset, loader.device_transform, self.collate_fn if is_users(self.collate) else None)
         any_dataset = loader.device_transform is None and not self.budget and (version_1 is None or "tail" in version_1)
-        cut_chains(plan, placer, any_dataset, keeps_items=bool(self.budget))
+        cut_chains(
+            plan,
+            placer := self._placer(plan, workers, version_1 is not None),
+            any_dataset,
+            keeps_items=bool(self.budget),
+        )
         may_gain_nothing = placer is not None and placer.batch_size is not None and not placer.always
         plan.stops_only_small_samples = may_gain_nothing and plan.reads_users_code
         plan.trusts_datasets = version_1 is not None
@@ -107,21 +113,32 @@ class Wiring(Opaque):
             return plan if plan.cut_chains else Plan(loader.dataset, [])  # items are kept one by one
         return plan
 
-    def _placer(self, workers: int, is_version_1: bool) -> Placer | None:
+    def _placer(self, plan: Plan, workers: int, is_version_1: bool) -> Placer | None:
         loader = self.loader
         if loader.device is None or loader.device_transform is not None or self.in_a_thread:
             return None
         is_alone = self.on_the_host and not workers
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
+        always = self.options != Options(track_meta=loader.track_meta) or is_version_1 or bool(self.budget)
+        unknown = [(chain, k) for chain in plan.chains for k in chain.whole if not chain.known[k]]
+        # The only step that uses the global generators gets the same numbers anywhere, but costs the loop's thread.
+        may_move = len(unknown) == 1 and (always or not (self.on_the_host and workers)) and self._draws_alone(plan)
         return Placer(
             keeps_items=bool(self.budget),
             skips_workers=self._may_skip_workers(),
             lazy=loader.lazy,
-            always=self.options != Options(track_meta=loader.track_meta) or is_version_1 or bool(self.budget),
+            always=always,
             collates=not (is_users(self.collate) or is_alone),
             batch_size=batch_size if is_alone else None,
-            moves_any_step=is_version_1,
+            movable={
+                id(chain.steps[k])
+                for chain, k in unknown
+                if is_version_1 or (may_move and draws_as_stock(chain.reached[k]))
+            },
         )
+
+    def _draws_alone(self, plan: Plan) -> bool:
+        return is_known_dataset(plan.dataset) and not (plan.loose or plan.sharing or is_users(self.collate))
 
     def maker(self, plan: Plan) -> BatchMaker:
         loader, kept = self.loader, self.kept

@@ -19,6 +19,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from monai_gpu import backends
 from monai_gpu.integrations import private
 from monai_gpu.utils import devices, streams, transfer
 from tests.data.simulated_memory import DeviceMemory, PinnedMemory
@@ -304,7 +305,7 @@ class Disguise(TorchFunctionMode):
 def simulated_gpu(index=0):
     """Give this thread, and those started inside the block, CUDA devices up to number `index`."""
     gpu = SimulatedGpu(index)
-    real_run = threading.Thread.run
+    real_run, choose = threading.Thread.run, backends.choose
 
     def run(thread):
         with Disguise(gpu):
@@ -333,6 +334,9 @@ def simulated_gpu(index=0):
         mock.patch.object(threading.Thread, "run", run),
         mock.patch.object(transfer, "_pool", transfer._PinnedPool()),
         mock.patch.object(streams, "_streams", {}),
+        mock.patch.object(
+            backends, "choose", lambda name, device: choose("torch" if device.type == "cuda" else name, device)
+        ),
         mock.patch.object(devices, "_usable", {gpu.device}),
         Disguise(gpu),
     ):

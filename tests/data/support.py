@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+import time
 
 import monai.data
 import nibabel as nib
@@ -116,6 +117,13 @@ def stored_bytes(device, *sizes):
     """What arrays of these sizes in bytes take on `device`. CUDA's allocator rounds each up."""
     granule = 512 if device == "cuda" else 1
     return sum(-(-size // granule) * granule for size in sizes)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def running():

@@ -21,7 +21,7 @@ import torch
 from monai_gpu import ContinuousDataLoader, CopyToDeviced
 from monai_gpu.data.resident import refill
 from monai_gpu.data.resident.pool import Pool, Pooled
-from tests.data.support import Hooked, draws, ids, running, shift, stored_bytes, zeros
+from tests.data.support import Hooked, draws, ids, running, shift, stored_bytes, until, zeros
 
 
 @pytest.fixture(autouse=True)
@@ -43,13 +43,6 @@ def counting(hook=None):
 
 def simulate():
     return torch.rand(1, 2, 2), np.random.rand(2)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 SOURCES = {

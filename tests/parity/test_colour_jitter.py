@@ -11,6 +11,7 @@ from monai.data import Dataset
 from monai_gpu import BatchCompose, CopyToDeviced, DataLoader
 from tests.parity.harness import assert_same, check_parity, scan, stock_batch
 from tests.parity.table.colour import RANGES, jitter, photo
+from tests.unfused import Unfused
 
 
 def both(make, samples, strict=True):
@@ -115,6 +116,26 @@ def test_the_loader_fuses_it_and_draws_as_monais():
     assert len(set(sums)) == 8
     assert (sums, own) == (pytest.approx(stock_sums), stock_own)
     assert sums != epoch(DataLoader, 1, strict=True)[0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_automatic_boundary_comes_before_it_where_no_other_code_draws(workers):
+    def run(make, **options):
+        torch.manual_seed(0)
+        steps = [mt.RandFlipd("image", 0.5, 0), jitter(mt.RandTorchVisiond, "image", **RANGES)]
+        dataset = Dataset([{"image": photo(0)}] * 8, mt.Compose(steps))
+        loader = make(dataset, batch_size=2, num_workers=workers, shuffle=True, **options)
+        return loader, [(batch["image"], torch.rand(3)) for _ in range(2) for batch in loader]
+
+    loader, got = run(DataLoader, device="cpu", strict=True)
+    assert "every step is fused" in loader.explain()
+    torch.testing.assert_close(got, run(StockLoader)[1], atol=1e-5, rtol=0)
+
+
+def test_beside_other_code_that_may_draw_it_stays_in_the_workers():
+    chain = mt.Compose([Unfused(lambda image: image), jitter(mt.RandTorchVision, **RANGES), mt.RandFlip()])
+    loader = DataLoader(Dataset([photo(0)], chain), device="cpu", strict=True)
+    assert [start for _, start in loader.boundaries()] == [2]
 
 
 def test_statistics_reach_a_history_under_a_key_of_its_own():

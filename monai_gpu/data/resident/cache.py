@@ -23,6 +23,7 @@ from monai_gpu.data.resident.arena import Arena, Claim
 from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
 from monai_gpu.data.resident.packing import CacheHit, PackedItem, Placement, Request
 from monai_gpu.data.workers.tasks import Item, Task
+from monai_gpu.utils.memory import format_size
 from monai_gpu.utils.objects import Opaque, attributes_of
 from monai_gpu.utils.settings import Settings
 

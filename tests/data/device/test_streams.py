@@ -2,7 +2,6 @@
 
 import inspect
 import textwrap
-import threading
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from monai_gpu import CopyToDeviced, ThreadDataLoader
 from monai_gpu.data.device.streams import Handoff, SideStreams
 from monai_gpu.utils import transfer
 from tests.data.simulated_cuda import CUDA, FREED, OVERWRITTEN, UNORDERED, simulated_gpu
+from tests.data.support import until
 
 BATCHES = 36  # more than there are pinned buffers
 
@@ -35,16 +35,12 @@ def copy_alone():
 def from_device():
     """Each item is made on the loop's stream, read on the loader's, and then dropped."""
 
-    made = threading.Semaphore(0)
-
     def make(i):
-        made.release()
         return {"x": torch.zeros(1, 2, 2, device="cuda") + i}
 
     steps = Compose([make, CopyToDeviced("x", "cuda"), ShiftIntensityd("x", 1.0)])
     epoch = iter(ThreadDataLoader(Dataset(range(4), steps), 4, 0.01, 1, True, num_workers=1, backend="torch"))
-    for _ in range(4):  # by now the first items are dropped, and the loop has waited for none of them
-        assert made.acquire(timeout=60)
+    until(lambda: epoch._source._background._results.qsize() == 4)  # the items are dropped, and none was waited for
     return epoch, [torch.full((1, 2, 2), i + 1.0) for i in range(4)]
 
 

@@ -118,7 +118,7 @@ class Run:
         self._names.clear()
 
 
-def _stock_loader(dataset, device=None, **options):
+def _stock_loader(dataset, device=None, backend=None, **options):
     return md.DataLoader(dataset, **options)
 
 

@@ -19,6 +19,8 @@ def write_program(seed, resumable=False):
     options |= _collating(draft, options.get("batch_size", 1)) | _working(draft)
     if not dice.chance(0.5 if explicit_boundary else 0.06):
         options["device"] = "'cpu'"
+        if not workers and dice.chance(0.7):  # an option has even a short chain cut, as it would be for a GPU
+            options["backend"] = "'numba'"
     arguments = ", ".join(f"{name}={value}" for name, value in options.items())
     glances = [] if resumable or persistent else ["note(next(iter(loader), None))"]
     if not resumable and dice.chance(0.12):  # a second loader, which shares all objects with the first
