@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
-from monai_gpu.core.ops import Apply, Dense, Measure, Measured, Op, Statistic, Warp, class_dtype
+from monai_gpu.core.ops import Apply, Dense, Measure, Op, Statistic, Warp, class_dtype
 from monai_gpu.core.ops.resampling import Grid
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Each, Entry, full_mask, listed, rows_of
 from monai_gpu.core.slabs import join_passes, run_in_slabs
 from monai_gpu.core.stages import Application, Contest, Pass, Reduction, Stage, Upload
-from monai_gpu.core.tensors import Tensors, count_voxels
+from monai_gpu.core.tensors import Tensors, are_ordinary, count_voxels
 from monai_gpu.core.uploads import upload
 from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
@@ -52,16 +52,16 @@ class Work:
 
 def execute(works: Sequence[Work], device: torch.device, backend_for: BackendFor) -> None:
     """Fill the targets of `works`, which are on `device`."""
-    tasks = [_Task(work, work.mask, plan(work.entries, work.count, device, work.mask)) for work in works]
     together = []
-    for task in tasks:
-        if device.type != "cpu" or (voxels := task.voxels_between()) < _CHUNK_VOXELS:
+    for work in works:
+        task = _Task(work, work.mask, plan(work.entries, work.count, device, work.mask))
+        if task.voxels < _CHUNK_VOXELS or device.type != "cpu":
             together.append(task)
             continue
-        for mask in _chunks(task.work.mask, voxels):
-            stages = task.stages if mask == task.work.mask else plan(task.work.entries, task.work.count, device, mask)
-            stages = join_passes(stages) if mask.bit_count() == 1 and _is_ordinary(task.work) else stages
-            _run([_Task(task.work, mask, stages)], device, backend_for)
+        for mask in _chunks(work.mask, task.voxels):
+            stages = task.stages if mask == work.mask else plan(work.entries, work.count, device, mask)
+            stages = join_passes(stages) if mask.bit_count() == 1 and are_ordinary(work.entries) else stages
+            _run([_Task(work, mask, stages)], device, backend_for)
     if together:
         _run(together, device, backend_for)
 
@@ -69,10 +69,6 @@ def execute(works: Sequence[Work], device: torch.device, backend_for: BackendFor
 def copy(source: Tensors, target: Tensors, backend: Backend) -> None:
     """Copy each row of `source` to that of `target`, on one device."""
     backend.run([Job(source, Pass(0, source.channels, View.whole(source.size), target.dtype), target)])
-
-
-def _is_ordinary(work: Work) -> bool:
-    return all(entry.op.ordinary for entry in work.entries if type(entry.op) is Tensors)
 
 
 def _chunks(mask: int, voxels: int) -> Iterator[int]:
@@ -88,101 +84,101 @@ def _part(tensors: Tensors, own: int, mask: int) -> Tensors:
 
 
 class _Latest:
-    """The latest arrays of a group's rows, which several stages may have made."""
+    """The latest arrays of a group's rows, which several stages may have made. Those of `mask` have some."""
+
+    __slots__ = ("_parts", "mask")
 
     def __init__(self) -> None:
         self._parts: list[tuple[int, int, Tensors]] = []  # the rows that still count, and all that it has
+        self.mask = 0
 
     def put(self, mask: int, tensors: Tensors) -> None:
         parts = [(mask, mask, tensors)]
-        for live, own, one in self._parts:
-            if live & ~mask:
-                parts.append((live & ~mask, own, one))
-        self._parts = parts
+        if self.mask & ~mask:
+            parts += [(live & ~mask, own, one) for live, own, one in self._parts if live & ~mask]
+        self._parts, self.mask = parts, self.mask | mask
 
     def get(self, mask: int) -> Tensors:
         parts = []
         for live, own, tensors in self._parts:
             if live & mask == mask:
-                return _part(tensors, own, mask)
+                return tensors if mask == own else _part(tensors, own, mask)
             if live & mask:
                 parts.append((rows_of(mask).searchsorted(rows_of(live & mask)), _part(tensors, own, live & mask)))
         return Tensors.scattered(mask.bit_count(), parts)
 
 
 class _Task:
-    """The stages of the rows of `mask` of a `Work`, and what they have made so far."""
+    """The stages of the rows of `mask` of a `Work`, and what they have made so far.
+
+    Attributes:
+        needed: what its passes read beside their windows.
+        voxels: how many its stages make or read for later ones.
+    """
+
+    __slots__ = ("data", "needed", "stages", "statistics", "voxels", "work")
 
     def __init__(self, work: Work, mask: int, stages: list[Stage]) -> None:
-        self.work, self.stages, self.data = work, stages, _Latest()
+        self.work, self.stages, self.data, self.voxels = work, stages, _Latest(), 0
         self.statistics: dict[Measure, _Latest] = {}
+        self.needed: list[Dense] = []
         for entry in work.entries:
             if type(entry.op) is Tensors and (own := entry.mask & mask):
                 self.data.put(own, entry.at(None if own == full_mask(work.count) else rows_of(own)))
-        # Rounds are counted from the end, so that all last passes are one call.
-        self.rounds: list[list[Pass | Reduction | Application]] = []
-        busy: list[int] = []
-        for stage in reversed(stages):
-            if not isinstance(stage, Upload):
-                left = len(busy)
-                while left and not busy[left - 1] & stage.mask:
-                    left -= 1
-                if left == len(busy):
-                    busy.append(0)
-                    self.rounds.append([])
-                busy[left] |= stage.mask
-                self.rounds[left].append(stage)
+                if self.data.mask == mask:
+                    break
+        for stage in stages:
+            if type(stage) is Pass:
+                self.needed += (needs := stage.needs())
+                if stage.left or (needs and any(dense.ops for dense in needs)):
+                    self.voxels += count_voxels(stage.mask.bit_count(), stage.channels, stage.size)
+            elif type(stage) is Reduction:
+                self.voxels += count_voxels(stage.mask.bit_count(), (), stage.window.shape)
+            elif type(stage) is Application:
+                self.voxels += count_voxels(stage.mask.bit_count(), (), stage.op.full_shape)
 
-    def voxels_between(self) -> int:
-        """How many voxels its stages make or read for later ones."""
-        total = 0
-        for left, stages in enumerate(self.rounds):
-            for stage in stages:
-                if isinstance(stage, Reduction):
-                    total += count_voxels(stage.mask.bit_count(), (), stage.window.shape)
-                elif isinstance(stage, Application):
-                    total += count_voxels(stage.mask.bit_count(), (), stage.op.full_shape)
-                elif left or any(dense.ops for dense in stage.needs()):
-                    total += count_voxels(stage.mask.bit_count(), stage.channels, stage.size)
-        return total
-
-    def job(self, stage: Pass, is_last: bool, device: torch.device) -> Job:
-        source, mask = self.data.get(stage.mask), stage.mask
-        if is_last:
+    def job(self, stage: Pass, device: torch.device) -> Job:
+        source, mask, size = self.data.get(stage.mask), stage.mask, stage.size
+        if stage.left:
+            target = _between(source, stage, size, device)
+        else:
             target = _part(self.work.target, self.work.mask, mask)
-            if (target.dtype, target.channels, target.size) != (stage.dtype, stage.channels, stage.size):
+            if (target.dtype, target.channels, target.size) != (stage.dtype, stage.channels, size):
                 raise AssertionError(f"monai_gpu planned {stage} for {target}")  # kernels check nothing
-        elif source.is_transposed(stage.size) and source.ordinary and type(stage.sampler) is not Warp:
-            strides = source.layout[0, -stage.window.rank :]
-            for view in filter(None, (stage.window, stage.turn)):
-                strides = view.for_rows(0).walk(strides)[:-1]
-            target = Tensors.empty_like(strides, len(source), stage.channels, stage.size, stage.dtype)
-        else:  # autograd would take a write to one row of a tensor for a change to all of them
-            try:
-                target = Tensors.empty(
-                    len(source), stage.channels, stage.size, stage.dtype, device, not source.ordinary
-                )
-            except (MemoryError, RuntimeError) as error:
-                _name_steps(error, stage)
-                raise
-            target.ordinary = source.ordinary
         self.data.put(mask, target)
-        if not self.statistics:
-            return Job(source, stage, target)
-        program = *stage.program, *(stage.prologue.program if stage.prologue else ())
-        read = {one.measure for op, _ in program for one in op[1:5] if type(one) is Measured}
-        return Job(source, stage, target, {measure: self.statistics[measure].get(mask) for measure in read})
+        statistics = {}
+        for measure, made in self.statistics.items():
+            if made.mask & mask:
+                statistics[measure] = made.get(mask)
+        return Job(source, stage, target, statistics)
+
+
+def _between(source: Tensors, stage: Pass, size: Any, device: torch.device) -> Tensors:
+    """Memory for the result of a pass that others follow."""
+    if type(stage.sampler) is not Warp and source.is_transposed(size) and source.ordinary:
+        strides = source.layout[0, -stage.window.rank :]
+        for view in filter(None, (stage.window, stage.turn)):
+            strides = view.for_rows(0).walk(strides)[:-1]
+        return Tensors.empty_like(strides, len(source), stage.channels, size, stage.dtype)
+    try:  # autograd would take a write to one row of a tensor for a change to all of them
+        target = Tensors.empty(len(source.layout), stage.channels, size, stage.dtype, device, not source.ordinary)
+    except (MemoryError, RuntimeError) as error:
+        _name_steps(error, stage)
+        raise
+    target.ordinary = source.ordinary
+    return target
 
 
 def _run(tasks: list[_Task], device: torch.device, backend_for: BackendFor) -> None:
-    uploads, needed, rounds = [], [], 0
+    uploads, needed = [], []
+    rounds: defaultdict[int, list[tuple[_Task, Any]]] = defaultdict(list)
     for task in tasks:
-        rounds = max(rounds, len(task.rounds))
+        needed += task.needed
         for stage in task.stages:
-            if type(stage) is Pass:
-                needed += stage.needs()
-            elif type(stage) is Upload:
+            if isinstance(stage, Upload):
                 uploads.append((task, stage))
+            else:
+                rounds[stage.left].append((task, stage))
     if uploads:
         arrived = upload([stage for _, stage in uploads], device, backend_for)
         for (task, stage), tensors in zip(uploads, arrived, strict=True):
@@ -194,9 +190,8 @@ def _run(tasks: list[_Task], device: torch.device, backend_for: BackendFor) -> N
             _name_steps(error, *(one for task in tasks for one in task.stages if type(one) is Pass and one.needs()))
             raise
     backend = backend_for(device)
-    for left in reversed(range(rounds)):
-        stages = [(task, one) for task in tasks if left < len(task.rounds) for one in task.rounds[left]]
-        _advance(stages, left, device, backend)
+    for left in sorted(rounds, reverse=True):
+        _advance(rounds[left], device, backend)
     for dense in needed:
         if not dense.shared:
             dense.result = None
@@ -227,31 +222,32 @@ def _provide(needed: list[Dense], device: torch.device, backend_for: BackendFor)
 
 
 def _advance(
-    stages: list[tuple[_Task, Pass | Reduction | Application]], left: int, device: torch.device, backend: Backend
+    stages: list[tuple[_Task, Pass | Reduction | Application]], device: torch.device, backend: Backend
 ) -> None:
+    """Run one round."""
     jobs = []
     probes: dict[tuple[object, ...], list[tuple[_Task, Probe]]] = {}
     for task, stage in stages:
-        if isinstance(stage, Pass) and stage.prologue:
-            run_in_slabs(task.job(stage, not left, device), backend)
-            continue
         if isinstance(stage, Pass):
-            jobs.append(task.job(stage, not left, device))
+            if stage.prologue:
+                run_in_slabs(task.job(stage, device), backend)
+            else:
+                jobs.append(task.job(stage, device))
             continue
         source = task.data.get(stage.mask)
-        if isinstance(stage, Reduction) and stage.measure.function:
-            task.statistics.setdefault(stage.measure, _Latest()).put(stage.mask, _measure_by_function(source, stage))
-        elif isinstance(stage, Reduction):
-            kind = stage.measure.channel_wise, source.channels, source.ordinary
-            probes.setdefault(kind, []).append((task, Probe(source, stage)))
-        else:
+        if isinstance(stage, Application):
             results = _apply(stage.op, source, backend)
             results.ordinary = source.ordinary
             task.data.put(stage.mask, results)
+        elif stage.measure.function:
+            task.statistics.setdefault(stage.measure, _Latest()).put(stage.mask, _measure_by_function(source, stage))
+        else:
+            kind = stage.measure.channel_wise, source.channels, source.ordinary
+            probes.setdefault(kind, []).append((task, Probe(source, stage)))
     if jobs:
         backend.run(jobs)
-    for (channel_wise, *_), measured in probes.items():
-        _measure(measured, bool(channel_wise), backend)
+    for measured in probes.values():
+        _measure(measured, backend)
 
 
 def _apply(op: Apply, source: Tensors, backend: Backend) -> Tensors:
@@ -309,11 +305,11 @@ def _measure_by_function(source: Tensors, stage: Reduction) -> Tensors:
     return Tensors.of_batch(results.unflatten(0, (len(source), -1)))
 
 
-def _measure(probes: list[tuple[_Task, Probe]], channel_wise: bool, backend: Backend) -> None:
-    results = backend.summarise(backend.moments([probe for _, probe in probes]), channel_wise)
-    stops = itertools.accumulate(len(probe.source) for _, probe in probes)
-    for (task, (source, stage)), stop in zip(probes, stops, strict=True):
-        own = results if len(probes) == 1 else results[stop - len(source) : stop]
+def _measure(measured: list[tuple[_Task, Probe]], backend: Backend) -> None:
+    probes, start = [probe for _, probe in measured], 0
+    results = backend.summarise(backend.moments(probes), probes[0].stage.measure.channel_wise)
+    for task, (source, stage) in measured:
+        own = results if len(probes) == 1 else results[start : (start := start + len(source))]
         task.statistics.setdefault(stage.measure, _Latest()).put(stage.mask, Tensors.of_batch(own))
         if stage.measure.report:
             rows, places = rows_of(stage.mask), stage.entries[0].places

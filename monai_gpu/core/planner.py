@@ -1,5 +1,8 @@
 """Which ops share one pass over memory. Pure rules: nothing here touches a voxel.
 
+The rules see only a group's *outline*: the kinds of its ops, and the rows that they are for. So they *draft* the stages
+once for each outline, and a batch only fills in its sizes and drawn numbers.
+
 The rows of a group need not agree. Views and pointwise ops that only some rows have are data of one pass. Rows part
 only where they need another kernel, and they share a pass again as soon as they need the same one.
 """
@@ -7,7 +10,9 @@ only where they need another kernel, and they share a pass again as soon as they
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,22 +26,47 @@ from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View
 from monai_gpu.utils.devices import supported_dtype
 
+_Outline = Sequence[tuple[type, int, Any]]  # for each entry: the class of its op, its mask, and the op's traits
+
 
 def plan(entries: Sequence[Entry], count: int, device: torch.device, mask: int | None = None) -> list[Stage]:
     """The stages that carry out `entries` on `device`, for the rows of `mask` in a group of `count`.
 
     A row's first entry holds the `Tensors` that it starts from. Its last stage is always a `Pass`.
     """
-    planner = _Planner(count, device)
-    mask = planner.everyone if mask is None else mask
-    if Argmax in [type(entry.op) for entry in entries]:
-        entries = place_argmaxes(entries, count, mask)
-    for entry in entries:
-        if entry.mask & mask:
-            planner.add(entry, entry.mask & mask)
-    for state, rows in list(planner.open.items()):
-        planner.emit(state, rows)
-    return planner.stages
+    mask = full_mask(count) if mask is None else mask
+    outline = [(kind := type(one.op), one.mask, kind in _TRAITS and _TRAITS[kind](one.op)) for one in entries]
+    if (drafts := _draft(tuple(outline), count, device, mask)) is None:
+        return plan(place_argmaxes(entries, count, mask), count, device, mask)
+    stages: list[Stage] = []
+    entries, sizes = list(entries), None  # of what each row's next stage reads
+    for draft in drafts:
+        rows = draft.rows
+        if draft.kind is Tensors:
+            entry = entries[draft.entry]
+            size = entry.at(rows).size if type(entry.op.size) is Each else entry.op.size
+        else:
+            size = _fill(draft, entries, count, sizes if rows is None else shared(take(sizes, rows)), stages)
+        if rows is None:
+            sizes = size
+        elif draft.left or draft.kind:
+            sizes = put(first(size) if sizes is None else sizes, count, rows, size)
+    return stages
+
+
+def _thins(op: Filter) -> bool:
+    """Whether `op` keeps evenly spaced voxels, as in a label pyramid. After a warp, only those are made."""
+    return type(op.taps) is tuple and op.taps[0].weights is None and all(taps.step for taps in op.taps)
+
+
+# All that the rules know of an op.
+_TRAITS: dict[type, Callable[[Any], Any]] = {
+    Tensors: lambda op: (op.channels, len(first(op.size)), op.dtype, op.ordinary, op.converts, op.device),
+    Cast: lambda op: op.dtype,
+    Warp: lambda op: (op.linear, op.displacement is not None),
+    Filter: lambda op: (op.linear, bool(op.fill), _thins(op)),
+    Apply: lambda op: (op.operands is not None, first(op.full_shape)[:1], len(first(op.full_shape)), op.dtype),
+}
 
 
 class _State(NamedTuple):
@@ -46,13 +76,13 @@ class _State(NamedTuple):
     rank: int
     source: torch.dtype
     ordinary: bool
-    remote: Entry | None  # the input, if it has yet to be brought to the device
+    remote: int | None  # the entry of the input, if that has yet to be brought to the device
     dtype: torch.dtype
     arithmetic: torch.dtype | None
-    sampler: Entry | None = None
+    sampler: int | None = None
 
     @staticmethod
-    def reading(channels: Shape, rank: int, dtype: torch.dtype, ordinary: bool, remote: Entry | None = None) -> _State:
+    def reading(channels: Shape, rank: int, dtype: torch.dtype, ordinary: bool, remote: int | None = None) -> _State:
         # Moving float32 is the same kernel as computing in it, so a gated pointwise op parts no rows.
         return _State(channels, rank, dtype, ordinary, remote, dtype, dtype if dtype is torch.float32 else None)
 
@@ -69,100 +99,132 @@ class _State(NamedTuple):
         return self.dtype is not torch.float32 and self.rounds()  # kernels round to float32 as they load
 
 
-class _Planner:
+@dataclass(slots=True)
+class _Draft:
+    """A stage without its numbers, or the reading of a source. Entries are given by their places in the outline.
+
+    Attributes:
+        kind: `Tensors`, `Measure` or `Apply`, if it is for an `entry` with such an op. None for a pass.
+        rows: the numbers of those in `mask`, or None for the whole group.
+        waiting: the entries of its pass, each with the rows that have yet to carry it out, and those as a gate.
+        left: as in a stage.
+    """
+
+    kind: type | None
+    entry: int
+    mask: int
+    rows: np.ndarray | None
+    state: _State
+    waiting: list[tuple[int, int, np.ndarray | None]]
+    left: int = 0
+
+
+@lru_cache(256)
+def _draft(outline: _Outline, count: int, device: torch.device, mask: int) -> list[_Draft] | None:
+    """None if an argmax has to be placed first, which depends on sizes."""
+    drafter = _Drafter(outline, count, device)
+    for entry, (kind, rows, traits) in enumerate(outline):
+        if kind is Argmax:
+            return None
+        if rows & mask:
+            drafter.add(entry, kind, traits, rows & mask)
+    for state, rows in drafter.open.items():
+        drafter.emit(state, rows)
+    busy: list[int] = []  # the rows that each round has a stage for, from the last round back
+    for draft in reversed(drafter.drafts):
+        if draft.kind is not Tensors:
+            left = len(busy)
+            while left and not busy[left - 1] & draft.mask:
+                left -= 1
+            if left == len(busy):
+                busy.append(0)
+            busy[left] |= draft.mask
+            draft.left = left
+    return drafter.drafts
+
+
+class _Drafter:
     """Follows each row's open pass through the ops.
 
     Attributes:
         open: the rows in each state.
         waiting: the entries of the open passes, each with the rows that have yet to carry it out.
         programmed: the rows whose open pass has a pointwise op.
-        size: the spatial shape of what each row's open pass reads.
     """
 
-    def __init__(self, count: int, device: torch.device) -> None:
-        self.count, self.everyone, self.device = count, full_mask(count), device
-        self.stages: list[Stage] = []
+    def __init__(self, outline: _Outline, count: int, device: torch.device) -> None:
+        self.outline, self.count, self.everyone, self.device = list(outline), count, full_mask(count), device
+        self.drafts: list[_Draft] = []
         self.open: dict[_State, int] = {}
-        self.waiting: list[tuple[Entry, int]] = []
+        self.waiting: list[tuple[int, int]] = []
         self.programmed = 0
-        self.size: Any = None
 
-    def add(self, entry: Entry, mask: int) -> None:
-        kind = type(entry.op)
+    def add(self, entry: int, kind: type, traits: Any, mask: int) -> None:
         if kind is Tensors:
-            self._read(entry, mask)
+            self._read(entry, traits, mask)
             return
         if kind is not View:
             for state, rows in list(self.open.items()):
                 if rows & mask:
-                    _RULES[kind](self, entry, state, rows & mask)
+                    _RULES[kind](self, entry, traits, state, rows & mask)
         if kind is Pointwise:
             self.programmed |= mask
         if kind is not Measure and kind is not Apply:
             self.waiting.append((entry, mask))
 
-    def _read(self, entry: Entry, mask: int) -> None:
-        source: Tensors = entry.op
-        dtype, rank = supported_dtype(source.dtype, self.device), len(first(source.size))
-        remote = entry if source.converts or source.device != self.device else None
-        self._move(mask, None, _State.reading(source.channels, rank, dtype, source.ordinary, remote))
-        self._resize(mask, entry.at(self._rows(mask)).size if type(source.size) is Each else source.size)
+    def _read(self, entry: int, traits: Any, mask: int) -> None:
+        channels, rank, dtype, ordinary, converts, device = traits
+        remote = entry if converts or device != self.device else None
+        state = _State.reading(channels, rank, supported_dtype(dtype, self.device), ordinary, remote)
+        self._move(mask, None, state)
+        self.emit(state, mask, Tensors, entry)
 
-    def _cast(self, entry: Entry, state: _State, mask: int) -> None:
-        if entry.op.dtype is not state.dtype:
+    def _cast(self, entry: int, dtype: torch.dtype, state: _State, mask: int) -> None:
+        if dtype is not state.dtype:
             state = self._close(state, mask) if state.rounds() else state
-            self._move(mask, state, state._replace(dtype=entry.op.dtype))
+            self._move(mask, state, state._replace(dtype=dtype))
 
-    def _compute(self, entry: Entry, state: _State, mask: int) -> None:
+    def _compute(self, entry: int, traits: Any, state: _State, mask: int) -> None:
         if state.dtype is not torch.float32 or state.arithmetic is None:  # else it computes already
             state = self._close(state, mask) if state.rounds_beyond_arithmetic() else state
             self._move(mask, state, state.computing())
 
-    def _resample(self, entry: Entry, state: _State, mask: int) -> None:
-        op = entry.op
-        if state.sampler and _thins(op, state.sampler.op):
-            mask &= self.programmed  # for the others it joins the warp
+    def _warp(self, entry: int, traits: Any, state: _State, mask: int) -> None:
+        self._resample(entry, traits[0], False, state, mask)
+
+    def _filter(self, entry: int, traits: Any, state: _State, mask: int) -> None:
+        linear, fills, thins = traits
+        if thins and state.sampler is not None:
+            kind, _, earlier = self.outline[state.sampler]
+            if kind is Warp and not earlier[1]:
+                mask &= self.programmed  # for the others it joins the warp, which has no displacement
+        self._resample(entry, linear, fills and state.dtype is not state.source, state, mask)
+
+    def _resample(self, entry: int, linear: bool, fills_after_cast: bool, state: _State, mask: int) -> None:
         # Pointwise ops and casts that round must not see padding, nor values between voxels.
-        fills_after_cast = type(op) is Filter and op.fill and state.dtype is not state.source
-        closes = state.sampler or fills_after_cast or state.rounds_beyond_arithmetic()
+        closes = state.sampler is not None or fills_after_cast or state.rounds_beyond_arithmetic()
         for now, rows in self._close_some(state, mask, mask if closes else self.programmed):
-            self._move(rows, now, (now.computing() if op.linear else now)._replace(sampler=entry))
+            self._move(rows, now, (now.computing() if linear else now)._replace(sampler=entry))
 
-    def _measure(self, entry: Entry, state: _State, mask: int) -> None:
-        for now, rows in self._close_some(state, mask, mask if state.sampler or state.rounds() else self.programmed):
-            window = self._fold(now, rows).window
-            if now.remote:  # later windows lie inside this one
-                box, window = window.split()
-                self._upload(now, rows, box)
+    def _measure(self, entry: int, traits: Any, state: _State, mask: int) -> None:
+        closes = state.sampler is not None or state.rounds()
+        for now, rows in self._close_some(state, mask, mask if closes else self.programmed):
+            self.emit(now, rows, Measure, entry)
+            if now.remote is not None:  # only its box is uploaded, and `_fill` adds an entry for the view within that
                 self._move(rows, now, now._replace(remote=None))
-                views = [one for one, waits in self.waiting if type(one.op) is View and waits & rows]
+                views = [one for one, _ in self.waiting if self.outline[one][0] is View]
                 self.waiting = [(one, waits & ~rows if one in views else waits) for one, waits in self.waiting]
-                steps = tuple(step for one in views for step in one.steps)
-                self.waiting.append((Entry.on(window, rows, self.count, steps), rows))
-                self._resize(rows, box.shape)
-            self.stages.append(Reduction(rows, window, entry.op, (entry,)))
+                self.waiting.append((len(self.outline), rows))
+                self.outline.append((View, rows, False))
 
-    def _apply(self, entry: Entry, state: _State, mask: int) -> None:
-        busy = 0 if entry.op.operands is None else mask  # a pass stacks the rows
+    def _apply(self, entry: int, traits: Any, state: _State, mask: int) -> None:
+        stacks, channels, ndim, dtype = traits
+        channels, busy = channels if ndim > 2 else (), mask if stacks else 0  # a pass stacks the rows
         for _, waits in self.waiting:
             busy |= waits
         for now, rows in self._close_some(state, mask, busy):
-            if now.remote:
-                self._upload(now, rows, self._fold(now, rows).window)
-            op = entry.at(self._rows(rows))
-            self.stages.append(Application(rows, op, (entry,)))
-            channels, size = split_shape(first(op.full_shape))
-            self._move(rows, now, _State.reading(channels, len(size), op.dtype, now.ordinary))
-            self._resize(rows, shared(each(lambda shape: split_shape(shape)[1], op.full_shape)))
-
-    def _rows(self, mask: int) -> np.ndarray | None:
-        return None if mask == self.everyone else rows_of(mask)
-
-    def _resize(self, mask: int, size: Any) -> None:
-        if mask == self.everyone:
-            self.size = size
-        else:
-            self.size = put(first(size) if self.size is None else self.size, self.count, rows_of(mask), size)
+            self.emit(now, rows, Apply, entry)
+            self._move(rows, now, _State.reading(channels, ndim - len(channels), dtype, now.ordinary))
 
     def _move(self, mask: int, old: _State | None, new: _State) -> None:
         if new is old:
@@ -178,72 +240,90 @@ class _Planner:
 
     def _close(self, state: _State, mask: int) -> _State:
         """End the pass of some rows, and open the next on its result."""
-        self._resize(mask, self.emit(state, mask).size)
+        self.emit(state, mask)
         self.waiting = [(entry, rows & ~mask) for entry, rows in self.waiting if rows & ~mask]
         self.programmed &= ~mask
         fresh = _State.reading(state.channels, state.rank, state.dtype, state.ordinary)
         self._move(mask, state, fresh)
         return fresh
 
-    def emit(self, state: _State, mask: int) -> Pass:
-        stage = self._fold(state, mask)
-        if state.remote:
-            self._upload(state, mask, narrow(stage))
-        self.stages.append(stage)
-        return stage
-
-    def _upload(self, state: _State, mask: int, box: View) -> None:
-        assert state.remote is not None
-        self.stages.append(Upload(mask, state.remote.at(self._rows(mask)), box, state.source))
-
-    def _fold(self, state: _State, mask: int) -> Pass:
-        """The pass that the waiting ops of some rows make."""
-        rows = self._rows(mask)
-        size = self.size if rows is None else shared(take(self.size, rows))
-        stage = Pass(mask, state.channels, View.whole(size), state.dtype, state.arithmetic)
-        entries, program = [], []
-        after: View | None = None
-        for entry, waits in self.waiting:
-            if not waits & mask:
-                continue
-            entries.append(entry)
-            if type(entry.op) is Cast:
-                continue
-            op, gate = entry.at(rows), None
-            if waits & mask != mask:
-                gate = flags_of(waits, self.count)[slice(None) if rows is None else rows]
-            if type(op) is Pointwise:
-                program.append(Instruction(op, gate))
-            elif entry is state.sampler:
-                stage.sampler, size = op, op.shape
-            else:
-                view = op if type(op) is View else _as_spacing(op)
-                if gate is not None:
-                    # A view with a row for the whole group leaves those alone that it is not for.
-                    is_filled = entry.places is None and type(op) is View and not entry.mask & mask & ~waits
-                    chosen = gate.nonzero()[0]
-                    shape = put(size, len(gate), chosen, take(view.shape, chosen))
-                    view = View(shape, (view if is_filled else view.where(gate)).matrix)
-                size = view.shape
-                if stage.sampler is None:
-                    stage.window = stage.window.then(view)
-                else:
-                    after = view if after is None else after.then(view)
-                program = program and [Instruction(one.viewed(view), own) for one, own in program]
-        stage.entries, stage.program = entries, program
-        if after is not None:
-            _follow_sampler(stage, after)
-        return stage
+    def emit(self, state: _State, mask: int, kind: type | None = None, entry: int = -1) -> None:
+        rows = None if mask == self.everyone else rows_of(mask)
+        waiting = [
+            (one, waits, None if waits & mask == mask else flags_of(waits, self.count)[rows_of(mask)])
+            for one, waits in self.waiting
+            if waits & mask
+        ]
+        self.drafts.append(_Draft(kind, entry, mask, rows, state, waiting))
 
 
-_RULES = {
-    Cast: _Planner._cast,
-    Pointwise: _Planner._compute,
-    Warp: _Planner._resample,
-    Filter: _Planner._resample,
-    Measure: _Planner._measure,
-    Apply: _Planner._apply,
+_RULES: dict[type, Callable[..., None]] = {
+    Cast: _Drafter._cast,
+    Pointwise: _Drafter._compute,
+    Warp: _Drafter._warp,
+    Filter: _Drafter._filter,
+    Measure: _Drafter._measure,
+    Apply: _Drafter._apply,
 }
+
+
+def _fill(draft: _Draft, entries: list[Entry], count: int, size: Any, stages: list[Stage]) -> Any:
+    """Add the stage of `draft`, which reads arrays of `size`, after its upload if any. Returns the size it leaves."""
+    stage, state, mask = _fold(draft, entries, size), draft.state, draft.mask
+    if state.remote is not None:
+        box = narrow(stage)
+        stages.append(Upload(mask, entries[state.remote].at(draft.rows), box, state.source))
+        size = box.shape
+        if draft.kind is Measure:  # later windows lie inside this one
+            steps = tuple(step for one in stage.entries if type(one.op) is View for step in one.steps)
+            entries.append(Entry.on(stage.window, mask, count, steps))
+    if draft.kind is None:
+        stages.append(stage)
+        return stage.size
+    entry = entries[draft.entry]
+    if draft.kind is Measure:
+        stages.append(Reduction(mask, stage.window, entry.op, (entry,), draft.left))
+        return size
+    stages.append(Application(mask, op := entry.at(draft.rows), (entry,), draft.left))
+    return shared(each(lambda shape: split_shape(shape)[1], op.full_shape))
+
+
+def _fold(draft: _Draft, entries: list[Entry], size: Any) -> Pass:
+    """The pass that the waiting ops of `draft` make of arrays of `size`."""
+    rows, state, whole = draft.rows, draft.state, size
+    used: list[Entry] = []
+    program: list[Instruction] = []
+    before = sampler = after = None
+    for place, waits, gate in draft.waiting:
+        used.append(entry := entries[place])
+        if (kind := type(op := entry.op)) is Cast:
+            continue
+        if rows is not None or entry.places is not None:
+            op = entry.at(rows)
+        if kind is Pointwise:
+            program.append(Instruction(op, gate))
+        elif place == state.sampler:
+            sampler, size = op, op.shape
+        else:
+            view = op if kind is View else _as_spacing(op)
+            if gate is not None:
+                # A view with a row for the whole group leaves those alone that it is not for.
+                is_filled = entry.places is None and kind is View and not entry.mask & draft.mask & ~waits
+                view = view if is_filled else view.where(gate)
+                if view.shape != size:
+                    chosen = gate.nonzero()[0]
+                    view = View(put(size, len(gate), chosen, take(view.shape, chosen)), view.matrix)
+            size = view.shape
+            if sampler is None:
+                before = view if before is None else before.then(view)
+            else:
+                after = view if after is None else after.then(view)
+            program = program and [Instruction(one.viewed(view), own) for one, own in program]
+    window = before or View.whole(whole)
+    stage = Pass(draft.mask, state.channels, window, state.dtype, state.arithmetic, sampler, program, used, draft.left)
+    if after is not None:
+        _follow_sampler(stage, after)
+    return stage
 
 
 def _follow_sampler(stage: Pass, view: View) -> None:
@@ -260,12 +340,6 @@ def _follow_sampler(stage: Pass, view: View) -> None:
     if any(op.stream or op.field or op.region for op, _ in stage.program):
         back = stage.turn.inverse(stage.visited)
         stage.program = [Instruction(op.viewed(back), gate) for op, gate in stage.program]
-
-
-def _thins(op: Warp | Filter, earlier: Warp | Filter) -> bool:
-    """Whether `op` keeps evenly spaced voxels of a warp's result, as in a label pyramid, so only those are made."""
-    plain_warp = type(earlier) is Warp and not earlier.displacement
-    return plain_warp and type(op) is Filter and type(op.taps) is tuple and all(taps.step for taps in op.taps)
 
 
 def _as_spacing(op: Filter) -> View:

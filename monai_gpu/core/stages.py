@@ -1,4 +1,7 @@
-"""What the planner makes of ops. Each stage is for the rows of its `mask`, and has values for those alone."""
+"""What the planner makes of ops. Each stage is for the rows of its `mask`, and has values for those alone.
+
+Stages run in *rounds*, of which `left` follow a stage's own. Counted from the end, all last passes are one round.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +41,11 @@ class Pass:
     dtype: torch.dtype
     arithmetic: torch.dtype | None = None  # None where voxels are only moved and cast
     sampler: Warp | Filter | None = None  # pads at the window's edge
-    crop: View | None = None  # like `turn`, only after a Filter: a Warp takes later views into its matrix
     program: Sequence[Instruction] = ()
-    turn: View | None = None
     entries: Sequence[Entry] = ()  # the ops that it carries out
+    left: int = 0
+    crop: View | None = None  # like `turn`, only after a Filter: a Warp takes later views into its matrix
+    turn: View | None = None
     prologue: Pass | None = None  # whose program and cast come before the sampler; backends never meet one
 
     @property
@@ -73,6 +77,7 @@ class Reduction:
     window: View
     measure: Measure
     entries: Sequence[Entry] = ()
+    left: int = 0
 
 
 @dataclass(slots=True)
@@ -82,6 +87,7 @@ class Application:
     mask: int
     op: Apply
     entries: Sequence[Entry] = ()
+    left: int = 0
 
 
 @dataclass(slots=True, frozen=True)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from monai_gpu.core.rows import Each, Shape, as_shapes, each, first, listed, shared, take
+from monai_gpu.core.rows import Each, Entry, Shape, as_shapes, each, first, listed, shared, take
+from monai_gpu.core.views import contiguous_strides
 from monai_gpu.utils.arrays import HostArray, plain_torch
 from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.memory import allocate
@@ -65,8 +66,9 @@ class Tensors:
     @staticmethod
     def of_batch(batch: torch.Tensor) -> Tensors:
         """The rows of one plain tensor."""
-        layout, channels, size = _batch_layout(batch.data_ptr(), batch.shape, batch.stride(), batch.itemsize)
-        return Tensors(batch, layout, channels, size, batch.dtype, batch.device, is_ordinary(batch), is_batch=True)
+        dtype, ordinary = batch.dtype, not (batch.requires_grad or batch.is_neg())
+        layout, channels, size = _batch_layout(batch.data_ptr(), batch.shape, batch.stride(), dtype.itemsize)
+        return Tensors(batch, layout, channels, size, dtype, batch.device, ordinary, False, True)
 
     @staticmethod
     def packed(memory: torch.Tensor, count: int, channels: Shape, size: Any) -> Tensors:
@@ -86,7 +88,9 @@ class Tensors:
         if apart:
             return Tensors.of([allocate(channels + one, dtype, device) for one in listed(size, count)])
         if type(size) is not Each:
-            return Tensors.of_batch(allocate((count, *channels, *size), dtype, device))
+            batch = allocate(shape := (count, *channels, *size), dtype, device)
+            layout, channels, size = _batch_layout(batch.data_ptr(), shape, contiguous_strides(shape), dtype.itemsize)
+            return Tensors(batch, layout, channels, size, dtype, batch.device, True, False, True)
         return Tensors.packed(allocate((count_voxels(count, channels, size),), dtype, device), count, channels, size)
 
     @staticmethod
@@ -181,6 +185,11 @@ def _batch_layout(address: int, shape: Shape, strides: Shape, itemsize: int) -> 
 def is_ordinary(item: torch.Tensor | HostArray) -> bool:
     """Whether kernels can read `item` by its address. Call it under `plain_torch`."""
     return isinstance(item, HostArray) or not (item.requires_grad or item.is_neg())
+
+
+def are_ordinary(entries: Iterable[Entry]) -> bool:
+    """Whether kernels can read all the sources among `entries`."""
+    return all(entry.op.ordinary for entry in entries if type(entry.op) is Tensors)
 
 
 def count_voxels(count: int, channels: Shape, size: Any) -> int:

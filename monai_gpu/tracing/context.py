@@ -17,7 +17,7 @@ from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.merging import RunEnd
 from monai_gpu.core.ops import Apply, Argmax, Warp
 from monai_gpu.core.rows import Each, Entry, rows_of, shared, take
-from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.tensors import Tensors, are_ordinary
 from monai_gpu.tracing.arguments import warp_overrides
 from monai_gpu.tracing.history import Record
 from monai_gpu.tracing.volumes import Volumes
@@ -80,7 +80,7 @@ class Context:
         """
         strides = volumes.source_strides() if any_order and _keeps_order(volumes) else None
         entries, results = volumes.resolved(), []
-        ordinary = all(entry.op.ordinary for entry in entries if type(entry.op) is Tensors)
+        ordinary = are_ordinary(entries)
         for (dtype, device), mask in volumes.kinds().items():
             size = shared(take(volumes.size, rows_of(mask)))
             try:
@@ -149,7 +149,7 @@ def made_now(column: Volumes | Each) -> Volumes | Each:
 def as_arrays(volumes: Volumes, context: Context) -> None:
     """Have `volumes` count as NumPy arrays from here on."""
     volumes.metadata = volumes.arrays = None
-    if not all(entry.op.ordinary for entry in volumes.ops if type(entry.op) is Tensors):  # arrays have no gradient
+    if not are_ordinary(volumes.ops):  # arrays have no gradient
         volumes.restart(
             (mask, Tensors.of([row.detach() for row in rows.tensors()])) for mask, rows in context.compute(volumes)
         )

@@ -11,7 +11,7 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.core.rows import Each, Shape, first, runs
-from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.tensors import Tensors, are_ordinary
 from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.inputs import Samples, aligned
 from monai_gpu.engine.mixing import edits
@@ -77,7 +77,7 @@ class MixedKey:
         if not (always or self.blends or self.pastes or self._batch is not None):
             return None
         source, in_place = self._source(), self._batch is not None
-        ordinary = all(entry.op.ordinary for part in self.parts for entry in part.ops if type(entry.op) is Tensors)
+        ordinary = all(are_ordinary(part.ops) for part in self.parts)
         if works_by_row(self) and ordinary:
             sources = None if source is None or in_place else source.tensors()
             batch = self._empty() if sources else self.unmixed()
