@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,10 +58,9 @@ class _Case(NamedTuple):
 
 def difference(name: str, device: torch.device) -> str | None:
     """How backend `name` on `device` differs from torch on the CPU, over every sampler, op and moment. None if not."""
-    problem = _general_difference(name, device, [*_essential_cases(), *_further_cases()])
-    if problem or name != "triton":
-        return problem
-    return next(iter(_lean_problems(device, [*_essential_lean_cases(), *_further_lean_cases()]).values()), None)
+    cases = [*_essential_cases(), *_further_cases()]
+    cases += [*_essential_lean_cases(), *_further_lean_cases()] if name == "triton" else []
+    return next(filter(None, (_problem(name, device, case) for case in cases)), None)
 
 
 def first_use(name: str, device: torch.device) -> str | None:
@@ -67,18 +68,38 @@ def first_use(name: str, device: torch.device) -> str | None:
 
     A lean kernel that fails is no such reason: it gives way to the general one, with a warning.
     """
+    for case in _essential_cases():
+        if problem := _problem(name, device, case):
+            return problem
+    lean_cases = _essential_lean_cases() if name == "triton" else ()
+    problems = {case.name: problem for case in lean_cases if (problem := _problem(name, device, case))}
+    fallback.give_up(list(problems), "; ".join(problems.values()), fallback.GENERAL)
+    return None
+
+
+def _problem(name: str, device: torch.device, case: _Case) -> str | None:
     try:
-        if name == "triton" and device.type == "cuda":
-            _say_if_cold(device)
-        problem = _general_difference(name, device, list(_essential_cases()))
-    except Exception as error:  # whatever went wrong, torch can still do the work
-        return f"its self-test failed ({fallback.describe(error)})"
-    if not problem and name == "triton":
-        problems = _lean_problems(device, list(_essential_lean_cases()))
-        fallback.give_up(list(problems), "; ".join(problems.values()), fallback.GENERAL)
-    return problem
+        with fallback.forbidden(), _triton_kernel_for(case, device) if name == "triton" else nullcontext():
+            found = [one.cpu() for one in _run(backends.load(name), device, case)]
+    except Exception as error:  # whatever went wrong, a slower kernel can still do the work
+        return f"its {case.name} failed the self-test ({fallback.describe(error)})"
+    for mine, reference in zip(found, _run(torch_backend, _CPU, case), strict=True):
+        gaps = (mine.double() - reference.double()).abs()
+        tolerance = 1e-4 * reference.abs().max().item() if reference.is_floating_point() else 0
+        if not (gaps <= tolerance).all():
+            return f"its {case.name} differs from torch's by up to {gaps.max().item():.3g}"
+    return None
 
 
+def _triton_kernel_for(case: _Case, device: torch.device) -> AbstractContextManager[object]:
+    from monai_gpu.backends.triton_backend import variants
+
+    if device.type == "cuda":
+        _say_if_cold(device)
+    return variants.using(variants.Selector(least_fill=0) if case.name.startswith("lean") else variants.Selector(0))
+
+
+@cache
 def _say_if_cold(device: torch.device) -> None:
     """Triton does not tell when it compiles, so a file in its cache notes that our kernels have been there."""
     import triton
@@ -90,44 +111,6 @@ def _say_if_cold(device: torch.device) -> None:
     if not folder.get_file("monai_gpu"):
         say_compiling()
         folder.put(b"", "monai_gpu")
-
-
-def _general_difference(name: str, device: torch.device, cases: list[_Case]) -> str | None:
-    if name != "triton":
-        return _first_difference(name, device, cases)
-    from monai_gpu.backends.triton_backend import variants
-
-    with variants.using(variants.Selector(most=0)):
-        return _first_difference(name, device, cases)
-
-
-def _lean_problems(device: torch.device, cases: list[_Case]) -> dict[str, str]:
-    """What is wrong with each lean kernel that fails a case, by the kernel's name for `fallback`."""
-    from monai_gpu.backends.triton_backend import variants
-
-    problems: dict[str, str] = {}
-    for case in cases:
-        try:
-            with variants.using(variants.Selector(least_fill=0)):
-                problem = _first_difference("triton", device, [case])
-        except Exception as error:  # the general kernel can still do the work
-            problem = f"its {case.name} failed the self-test ({fallback.describe(error)})"
-        if problem:
-            problems.setdefault(case.name, problem)
-    return problems
-
-
-def _first_difference(name: str, device: torch.device, cases: list[_Case]) -> str | None:
-    backend = backends.load(name)
-    for case in cases:
-        with fallback.forbidden():
-            found = _run(backend, device, case)
-        for mine, reference in zip(found, _run(torch_backend, _CPU, case), strict=True):
-            gaps = (mine.cpu().double() - reference.double()).abs()
-            tolerance = 1e-4 * reference.abs().max().item() if reference.is_floating_point() else 0
-            if not (gaps <= tolerance).all():
-                return f"its {case.name} differs from torch's by up to {gaps.max().item():.3g}"
-    return None
 
 
 def _run(backend: Backend, device: torch.device, case: _Case) -> list[torch.Tensor]:
@@ -162,7 +145,7 @@ def _program(shape: Shape) -> tuple[Measure, list[Op]]:
     ]
 
 
-def _artefacts(shape: Shape) -> list[Op]:
+def _steps_with_fields(shape: Shape) -> list[Op]:
     field, holes = _field(_CHANNELS, shape), (((1, 2, 3), (4, 7, 18)), ((0, 5, -2), (2, 12, 6)))
     strides = contiguous_strides((_CHANNELS, *shape))
     return [
@@ -175,8 +158,8 @@ def _artefacts(shape: Shape) -> list[Op]:
 
 
 def _essential_cases() -> Iterator[_Case]:
-    (measure, program), artefacts, warps = _program(_VOLUME), _artefacts(_VOLUME), _warps(_VOLUME, linear=True)
-    chains: list[list[Op]] = [[measure, *warps[Padding.BORDER], *program], [*warps[Padding.BORDER], *artefacts]]
+    (measure, program), others, warps = _program(_VOLUME), _steps_with_fields(_VOLUME), _warps(_VOLUME, linear=True)
+    chains: list[list[Op]] = [[measure, *warps[Padding.BORDER], *program], [*warps[Padding.BORDER], *others]]
     yield _Case("linear 3D warp", torch.float32, _VOLUME, chains + warps)
     yield _Case("nearest 3D warp", torch.uint8, _VOLUME, _warps(_VOLUME, linear=False))
 
@@ -211,7 +194,9 @@ def _essential_lean_cases() -> Iterator[_Case]:
 
 def _further_lean_cases() -> Iterator[_Case]:
     yield _Case("lean copy", torch.int16, _VOLUME, [[View.flip(_VOLUME, (1,))]])
-    yield _Case("lean copy", torch.float32, _VOLUME, [[View.rot90(_VOLUME, 1, (1, 2)), *_artefacts((5, 19, 9))]])
+    yield _Case(
+        "lean copy", torch.float32, _VOLUME, [[View.rot90(_VOLUME, 1, (1, 2)), *_steps_with_fields((5, 19, 9))]]
+    )
     for method, dtype in (("linear", torch.float32), ("nearest", torch.int64)):
         for shape, padding in ((_VOLUME, Padding.ZEROS), (_PLANE, Padding.REFLECTION)):
             yield _Case(f"lean {method}", dtype, shape, [_warps(shape, method == "linear")[padding]])

@@ -55,7 +55,7 @@ def test_programs_take_several_tiles_where_the_grid_would_grow_too_large(monkeyp
 
 
 def test_an_axis_too_long_for_the_kernels_goes_to_torch(monkeypatch, launches, triton_engine):
-    monkeypatch.setattr(backends.load("triton"), "_LONGEST_AXIS", 8)
+    monkeypatch.setattr("monai_gpu.backends.triton_backend.launch.LONGEST_AXIS", 8)
     check(triton_engine, [(voxels((1, 2, 9)), [Measure(), View.flip((2, 9), (1,))])])
     assert not launches
 

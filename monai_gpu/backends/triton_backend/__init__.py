@@ -25,14 +25,12 @@ from monai_gpu.backends.triton_backend.summary import summarise
 from monai_gpu.backends.triton_backend.variants import Forms
 from monai_gpu.core.backend import MOMENTS, Job, Probe
 from monai_gpu.core.ops import Warp
-from monai_gpu.core.tensors import count_voxels
+from monai_gpu.core.tensors import Tensors, count_voxels
 from monai_gpu.utils import transfer
 
 __all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run", "sample", "summarise"]
 
 always_packs = True  # Triton's interpreter runs on the host what a device would
-
-_LONGEST_AXIS = 1 << 30  # kernels hold a position along one axis in 32 bits
 
 
 def run(jobs: Sequence[Job]) -> None:
@@ -53,7 +51,7 @@ def run(jobs: Sequence[Job]) -> None:
         count = sum([len(job.source) for job in group])
         rows = words[start : start + count * table.JOB_WORDS].reshape(count, -1)
         largest = rows[:, : table.TARGET].max(0).tolist()
-        if max(largest[table.WINDOW :]) > _LONGEST_AXIS:
+        if max(largest[table.WINDOW :]) > launch.LONGEST_AXIS:
             torch_backend.run(group)
         elif variant.method == "sweep":
             planned = sweeps.plan(group, rows, variant, programs, sum(len(part) for part in parts))
@@ -78,7 +76,7 @@ def moments(probes: Sequence[Probe]) -> torch.Tensor:
     words, _ = encoding.encode_probes(probes)
     rows = words.reshape(-1, table.JOB_WORDS)
     channels, *size = rows[:, table.CHANNELS : table.TARGET].max(0).tolist()
-    if max(size) > _LONGEST_AXIS:
+    if max(size) > launch.LONGEST_AXIS:
         return torch_backend.moments(probes)
 
     variants = [Variant("reduction", *table.reduction_kernel(probe)[1:]) for probe in probes]
@@ -86,9 +84,7 @@ def moments(probes: Sequence[Probe]) -> torch.Tensor:
     parts = max(1, -(-tiles // launch.TILES_PER_PART))
     device = probes[0].source.device
     result = torch.empty((len(rows), channels, parts, MOMENTS), dtype=torch.float64, device=device)
-    rows[:, table.TARGET] = result.data_ptr() + np.arange(len(rows), dtype=np.int64) * (
-        result.stride(0) * result.itemsize
-    )
+    rows[:, table.TARGET] = Tensors.of_batch(result).layout[:, 0]
     uploaded, start = transfer.upload_array(words, device), 0
     for variant, group in itertools.groupby(zip(variants, probes, strict=True), operator.itemgetter(0)):
         count = sum(len(probe.source) for _, probe in group)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -25,7 +24,6 @@ from monai_gpu.core.ops import Selection
 from monai_gpu.core.searches import TILE_VOXELS, Masks, Search
 from monai_gpu.utils import transfer
 
-_LONGEST_AXIS = 1 << 30  # the kernel holds a position along one axis in 32 bits
 Dtypes = tuple[torch.dtype, torch.dtype]  # of a label and its image
 
 
@@ -74,11 +72,8 @@ def count(
             valid |= read(image + channel * tl.load(row + 6), live, IMAGE).to(IMAGE_WORK) > threshold
             channel += 1
 
-        label, block, pitch = (
-            _pointers(row, z, y, x, LABEL),
-            (tile // block_tiles).to(tl.int64),
-            block_tiles * TILE // 8,
-        )
+        label = _pointers(row, z, y, x, LABEL)
+        block, pitch = (tile // block_tiles).to(tl.int64), block_tiles * TILE // 8
         bits = pointer_at(row + 14, tl.uint8) + (block * planes * pitch + tile % block_tiles * (TILE // 8))
         counts, plane = pointer_at(row + 15, tl.int32) + block * selections, tile * 0
         if numbered != 0:
@@ -117,7 +112,7 @@ def _groups(masks: Masks) -> dict[Dtypes, list[int]]:
     groups = defaultdict(list)
     for number, (label, image, _) in enumerate(masks.searches):
         other = label if image is None else image
-        if label.is_neg() or other.is_neg() or not 2 < label.ndim < 5 or max(label.shape) > _LONGEST_AXIS:
+        if label.is_neg() or other.is_neg() or not 2 < label.ndim < 5 or max(label.shape) > launch.LONGEST_AXIS:
             return {}
         groups[label.dtype, torch.float32 if image is None else image.dtype].append(number)
     return groups if table.DTYPES.issuperset(itertools.chain(*groups)) else {}
@@ -142,7 +137,7 @@ def _enqueue(masks: Masks, groups: dict[Dtypes, list[int]]) -> None:
     words, done = transfer.upload_array(np.concatenate([head, rows.ravel()]), device), 0
     facts = len(masks.selections), masks.planes, int(masks.numbered), block_tiles, 0 if image is None else len(image)
     masks.counts.zero_()
-    with launch.lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with launch.launching_on(device):
         for dtypes, group in groups.items():
             start, programs = len(head) + done * rows.shape[1], int(rows[done : done + len(group), 13].max())
             count[(len(group) * programs,)](words, start, programs, *facts, **_constants(dtypes))
@@ -160,8 +155,7 @@ def _row(search: Search) -> list[int]:
 
 @cache
 def _constants(dtypes: Dtypes) -> dict[str, Any]:
-    names = [str(dtype).removeprefix("torch.") for dtype in (*dtypes, *map(table.exact_work_dtype, dtypes))]
-    types = [tl.int1 if name == "bool" else getattr(tl, name) for name in names]
+    types = [launch.TYPES[dtype] for dtype in (*dtypes, *map(table.exact_work_dtype, dtypes))]
     constants = dict(zip(("LABEL", "IMAGE", "LABEL_WORK", "IMAGE_WORK"), types, strict=True))
     return constants | {"TILE": TILE_VOXELS, "num_warps": 4, "enable_fp_fusion": False}
 

@@ -18,11 +18,11 @@ from monai_gpu.backends.triton_backend.pointwise import run_program
 from monai_gpu.backends.triton_backend.samplers import (
     divide_sums,
     filter_axis,
-    interpolate_plane,
+    in_window,
+    interpolate,
     sum_box,
     sum_line,
     warp_axis,
-    within,
 )
 from monai_gpu.core import backend
 
@@ -85,15 +85,13 @@ def resample(
     tiles, down, across = _count_tiles(job, Z_BITS, Y_BITS, X_BITS)
     while tile < tiles:
         z, y, x, live = _voxels(job, tile, down, across, Z_BITS, Y_BITS, X_BITS, BLOCK)
-        depth, height, width = three(job + table.WINDOW, tl.int32)
 
         # (k, j, i) is the first voxel of the window that (z, y, x) reads.
         k, j, i = z, y, x
         if METHOD == "nearest" or METHOD == "linear":
-            if not PLANAR:
-                k, k_past = warp_axis(job, 0, depth, z, y, x, POINT, PLANAR, METHOD == "linear", DISPLACED)
-            j, j_past = warp_axis(job, 1, height, z, y, x, POINT, PLANAR, METHOD == "linear", DISPLACED)
-            i, i_past = warp_axis(job, 2, width, z, y, x, POINT, PLANAR, METHOD == "linear", DISPLACED)
+            k, k_past = warp_axis(job, 0, z, y, x, METHOD, -1, PLANAR, DISPLACED, POINT)
+            j, j_past = warp_axis(job, 1, z, y, x, METHOD, -1, PLANAR, DISPLACED, POINT)
+            i, i_past = warp_axis(job, 2, z, y, x, METHOD, -1, PLANAR, DISPLACED, POINT)
         elif METHOD == "take" or METHOD == "filter":
             k, k_count = filter_axis(words, job, 0, z)
             j, j_count = filter_axis(words, job, 1, y)
@@ -116,22 +114,15 @@ def resample(
             slots = tl.arange(0, BUNDLE)[None, :]
             bundle = tl.full((BLOCK, BUNDLE), 0, target.dtype.element_ty)
         while channel < channels:
-            pointers = source + channel * tl.load(job + table.SOURCE_STRIDES) + source_offsets
+            origin = source + channel * tl.load(job + table.SOURCE_STRIDES)
+            pointers = origin + source_offsets
             if METHOD == "copy":
                 value = read(pointers, live, SOURCE)
             elif METHOD == "nearest" or METHOD == "take":
-                inside = within(k, depth) & within(j, height) & within(i, width)
+                inside = in_window(job, k, j, i)
                 value = read(pointers, inside, SOURCE)
             elif METHOD == "linear":
-                value = interpolate_plane(
-                    pointers, within(k, depth), j, i, j_past, i_past, height, width, j_stride, i_stride, SOURCE
-                )
-                if not PLANAR:
-                    pointers, inside = pointers + k_stride, within(k + 1, depth)
-                    behind = interpolate_plane(
-                        pointers, inside, j, i, j_past, i_past, height, width, j_stride, i_stride, SOURCE
-                    )
-                    value = tl.fma(behind, k_past, value * (1 - k_past))
+                value = interpolate(job, origin, source_offsets, k, j, i, k_past, j_past, i_past, -1, PLANAR, SOURCE)
             elif METHOD == "filter":
                 value = sum_box(words, job, pointers, z, y, x, k, j, i, k_count, j_count, i_count, SOURCE, WORK)
                 value = divide_sums(value, words, job, z, y, x)

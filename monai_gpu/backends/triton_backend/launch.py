@@ -6,8 +6,8 @@ import math
 import os
 import threading
 import zlib
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from monai_gpu.core.rows import Shape
 # Voxels to a tile. The interpreter's time goes by tiles rather than by voxels.
 BLOCK = 8192 if os.environ.get("TRITON_INTERPRET") == "1" else 512
 MOST_PROGRAMS = 1 << 18  # beyond this programs take several tiles each, so one large job wastes few on small ones
+LONGEST_AXIS = 1 << 30  # kernels hold a position along one axis in 32 bits
 TILES_PER_PART = 16  # of a reduction: few enough for float32 sums
 
 # Triton's disk cache does not see constants that kernels read from other modules, so their digest is an argument.
@@ -33,7 +34,7 @@ OPTIONS: dict[str, Any] = {"LAYOUT": _LAYOUT, "num_warps": 4, "enable_fp_fusion"
 TYPES = {
     dtype: tl.int1 if dtype is torch.bool else getattr(tl, str(dtype).removeprefix("torch.")) for dtype in table.DTYPES
 }
-lock = threading.Lock()  # neither Triton's first compilation nor its interpreter is safe across threads
+_lock = threading.Lock()  # neither Triton's first compilation nor its interpreter is safe across threads
 
 
 class Variant(NamedTuple):
@@ -114,9 +115,15 @@ def specialise(variant: Variant, bits: Shape) -> tuple[Any, dict[str, Any]]:
     return kernels.resample, constants | {"DISPLACED": variant.displaced}
 
 
+@contextmanager
+def launching_on(device: torch.device) -> Iterator[None]:
+    with _lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield
+
+
 def enqueue(words: torch.Tensor, launches: Sequence[Launch]) -> None:
     """Queue `launches` on the current stream of the device that holds the table `words`."""
-    with lock, torch.cuda.device(words.device) if words.is_cuda else nullcontext():
+    with launching_on(words.device):
         for variant, start, jobs, programs, bits, channels, lean in launches:
             if lean:
                 run = partial(lean_kernel.lean_resample[lean.grid], words, start, *lean.arguments, **lean.constants)

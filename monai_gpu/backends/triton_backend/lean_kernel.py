@@ -9,9 +9,18 @@ import triton
 import triton.language as tl
 
 from monai_gpu.backends import table
-from monai_gpu.backends.triton_backend.lean_samplers import slide, sum_taps, take, warp
 from monai_gpu.backends.triton_backend.numerics import pointer_at, read, stored, three
 from monai_gpu.backends.triton_backend.pointwise import run_steps
+from monai_gpu.backends.triton_backend.samplers import (
+    divide_sums,
+    filter_axis,
+    in_window,
+    interpolate,
+    slide,
+    sum_taps,
+    warp_axis,
+)
+from monai_gpu.core import ops
 
 
 @triton.jit(do_not_specialize=["start", "x_factor", "x_shift", "y_factor", "y_shift"])
@@ -68,15 +77,27 @@ def lean_resample(
 
     if channel < channels:
         source = _channel(job + table.SOURCE, channel, SOURCE, WIDE if METHOD == "sweep" else 1)
-        if WARP:
-            value = warp(job, source, z, y, x, METHOD == "linear", MODE, PLANAR, SOURCE)
-        elif METHOD == "filter":
+        k_stride, j_stride, i_stride = three(job + table.SOURCE_STRIDES + 1, tl.int32)
+        if METHOD == "filter":
             value = sum_taps(words, job, source, z, y, x, 1 if PLANAR else REACH, REACH, SOURCE)
-        elif METHOD == "take":
-            value, inside = take(words, job, source, z, y, x, SOURCE)
-            fill = tl.load((job + table.FILL).to(tl.pointer_type(WORK)))
+            value = divide_sums(value, words, job, z, y, x)
+        elif WARP or METHOD == "take":
+            if WARP:
+                k, k_past = warp_axis(job, 0, z, y, x, METHOD, MODE, PLANAR, False, tl.float32)
+                j, j_past = warp_axis(job, 1, z, y, x, METHOD, MODE, PLANAR, False, tl.float32)
+                i, i_past = warp_axis(job, 2, z, y, x, METHOD, MODE, PLANAR, False, tl.float32)
+            else:
+                k, _ = filter_axis(words, job, 0, z)
+                j, _ = filter_axis(words, job, 1, y)
+                i, _ = filter_axis(words, job, 2, x)
+                fill = tl.load((job + table.FILL).to(tl.pointer_type(WORK)))
+            offsets = j * j_stride + i * i_stride + k * k_stride
+            if METHOD == "linear":
+                value = interpolate(job, source, offsets, k, j, i, k_past, j_past, i_past, MODE, PLANAR, SOURCE)
+            else:
+                inside = in_window(job, k, j, i) | (MODE != ops.Padding.ZEROS)
+                value = read(source + offsets, inside, SOURCE)
         else:
-            k_stride, j_stride, i_stride = three(job + table.SOURCE_STRIDES + 1, tl.int32)
             if METHOD == "sweep" and (WIDE > 1 or MODE == 2):  # the source is dense too
                 pointers = source + (tile * X + lane % X)
                 k_stride, j_stride, i_stride = down * across * X, across * X, tl.full((), 1, tl.int32)

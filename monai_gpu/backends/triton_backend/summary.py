@@ -1,7 +1,6 @@
 """`statistics.summarise` as one launch."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 import triton
@@ -69,7 +68,7 @@ def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
     results = moments.new_empty((probes, rows, len(Statistic)))
 
     def enqueue() -> None:
-        with launch.lock, torch.cuda.device(moments.device) if moments.is_cuda else nullcontext():
+        with launch.launching_on(moments.device):
             summary[(probes * rows,)](
                 moments.contiguous(), results, parts * channels // rows, COLUMNS=len(Statistic), BLOCK=_PARTS
             )
