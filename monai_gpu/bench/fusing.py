@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,15 +11,14 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import CPU, milliseconds, ratio, take_turns, using_threads
+from monai_gpu.bench.comparing import OURS, STOCK, Bench, Contender, Table, using_threads
+from monai_gpu.checks.synthetic import KEYS
 from monai_gpu.engine.single import gain
 from monai_gpu.engine.single.compose import Compose
 from monai_gpu.engine.single.stretch import Stretch
 from monai_gpu.engine.steps import bind
 
 _TINY, _LARGE, _REPEATS = 8, 80, 3
-_KEYS = ("image", "label")
 _UNIT = partial(mt.RandShiftIntensityd, offsets=0.1, prob=1.0)
 # For each class of cost, steps that can follow themselves.
 STEPS: list[Callable[..., Any]] = [
@@ -37,12 +35,12 @@ STEPS: list[Callable[..., Any]] = [
 ]
 _SMALL_CHAINS: dict[str, Callable[[], list[Any]]] = {
     "two functions": lambda: [dict, dict],
-    "type": lambda: [mt.EnsureTyped(_KEYS)],
+    "type": lambda: [mt.EnsureTyped(KEYS)],
     "window, shift": lambda: [mt.ScaleIntensityRanged("image", 0, 1, 0, 1), mt.RandShiftIntensityd("image", 0.1)],
     "normalise": lambda: [mt.NormalizeIntensityd("image")],
     "normalise channels": lambda: [mt.NormalizeIntensityd("image", nonzero=True, channel_wise=True)],
     "lambda": lambda: [mt.Lambdad("image", lambda x: x + 1)],
-    "rare flip": lambda: [mt.RandFlipd(_KEYS, 0.1)],
+    "rare flip": lambda: [mt.RandFlipd(KEYS, 0.1)],
     "rare rotation": lambda: [mt.RandRotated("image", 0.3, prob=0.1)],
     "rare affine": lambda: [mt.RandAffined("image", prob=0.1, rotate_range=0.3)],
     "crop, flip": lambda: [mt.RandSpatialCropd("image", 6), mt.RandFlipd("image", 0.5)],
@@ -50,46 +48,45 @@ _SMALL_CHAINS: dict[str, Callable[[], list[Any]]] = {
 }
 
 
-def _timer(run: Callable[[Any], Any], side: int, calls: int) -> Callable[[], float]:
-    """Of one call, on new MetaTensors each time, since MONAI writes its history into them."""
+def _on_a_sample(run: Callable[[Any], Any], side: int, calls: int = 20) -> Contender:
+    """Each call gets new MetaTensors, since MONAI writes its history into them."""
     voxels = torch.rand(1, side, side, side)
 
-    def time() -> float:
-        samples = [{key: MetaTensor(voxels, meta={"pixdim": np.ones(8)}) for key in _KEYS} for _ in range(calls)]
-        return milliseconds(CPU, lambda: list(map(run, samples))) / calls
+    def sample(_: None) -> dict[str, MetaTensor]:
+        return {key: MetaTensor(voxels, meta={"pixdim": np.ones(8)}) for key in KEYS}
 
-    return time
+    return Contender(run, sample, calls=calls if side == _TINY else 1)
 
 
-def _saved(steps: Sequence[Any], side: int, rounds: int) -> float:
+def _saved(bench: Bench, steps: Sequence[Any], side: int) -> float:
     """The milliseconds that fusing `steps` saves."""
-    chain, calls = mt.Compose(steps), 20 if side == _TINY else 1
+    chain = mt.Compose(steps)
     fused = partial(Stretch(list(map(bind, steps)), 0).fuse, chain=chain)
-    times = take_turns({"stock": _timer(chain, side, calls), "fused": _timer(fused, side, calls)}, rounds)
-    return statistics.median(stock - ours for stock, ours in zip(times["stock"], times["fused"], strict=True))
+    ours, stock = bench.compare({OURS: _on_a_sample(fused, side), STOCK: _on_a_sample(chain, side)}, 5, warm_up=1)
+    return float(ours["ms"] * (stock["vs_ours"] - 1))
 
 
-def _alone(run: Callable[[Any], Any], side: int, rounds: int) -> float:
-    return statistics.median(take_turns({"": _timer(run, side, 20 if side == _TINY else 1)}, rounds)[""])
+def _alone(bench: Bench, run: Callable[[Any], Any], side: int) -> float:
+    return float(bench.compare({STOCK: _on_a_sample(run, side)}, 5)[0]["ms"])
 
 
 @using_threads(1)
-def fusing(settings: Settings) -> Table:
+def fusing(bench: Bench) -> Table:
     """A step's saving is what it adds to that of a chain. What is left of a lone step's is the cost of fusing."""
-    rounds, large = settings.rounds or 5, 16 if settings.small else _LARGE
-    unit = _alone(mt.Compose(_UNIT("image")), _TINY, rounds)
-    one_pass = _alone(lambda sample: sample["image"].as_tensor() + 1, large, rounds)
+    large = 16 if bench.small else _LARGE
+    unit = _alone(bench, mt.Compose(_UNIT("image")), _TINY)
+    one_pass = _alone(bench, lambda sample: sample["image"].as_tensor() + 1, large)
     table = Table("what fusing one step saves on one sample, beside what the rule assumes")
     for make in STEPS:
         row: dict[str, Any] = {"step": type(make("image")).__name__, "class": gain.cost_class(make("image"))}
         assumed = gain.SAVINGS[row["class"]]
         (tiny, tiny_chain), (big, big_chain) = (
-            [_saved([make("image") for _ in range(count)], side, rounds) for count in (1, _REPEATS)]
+            [_saved(bench, [make("image") for _ in range(count)], side) for count in (1, _REPEATS)]
             for side in (_TINY, large)
         )
         fixed = (tiny_chain - tiny) / (_REPEATS - 1)
         voxels = (big_chain - big) / (_REPEATS - 1) - fixed
-        two_keys = _saved([make(_KEYS)], _TINY, rounds)
+        two_keys = _saved(bench, [make(KEYS)], _TINY)
         row |= {"fixed": fixed / unit, "assumed fixed": assumed.fixed}
         row |= {"passes": voxels / one_pass, "assumed passes": assumed.passes}
         row |= {"start": (two_keys - 2 * tiny) / unit, "each key": (fixed + tiny - two_keys) / unit}
@@ -103,12 +100,11 @@ def fusing(settings: Settings) -> Table:
 
 
 @using_threads(1)
-def small_chains(settings: Settings) -> Table:
+def small(bench: Bench) -> Table:
     table = Table(f"short chains on one sample of {_TINY} voxels a side: MONAI's Compose and ours")
     for name, make in _SMALL_CHAINS.items():
-        chains = {"stock": mt.Compose(make()).set_random_state(0), "ours": Compose(make()).set_random_state(0)}
-        timers = {who: _timer(chain, _TINY, 5 if settings.small else 100) for who, chain in chains.items()}
-        times = take_turns(timers, settings.rounds or 15)
-        row = {f"{who}_us": 1e3 * statistics.median(own) for who, own in times.items()}
-        table.rows.append({"chain": name, **row, "speed-up": ratio(times["stock"], times["ours"])})
+        kinds = {OURS: Compose, STOCK: mt.Compose}
+        chains = {way: kind(make()).set_random_state(0) for way, kind in kinds.items()}
+        contenders = {way: _on_a_sample(chain, _TINY, 5 if bench.small else 100) for way, chain in chains.items()}
+        table.rows += bench.compare(contenders, 15, warm_up=1, chain=name)
     return table

@@ -1,4 +1,4 @@
-"""The host's work for a CUDA batch, which is the limit on a fast GPU, and how many kernels it launches.
+"""The host's work for a CUDA batch, which is the limit on a fast GPU: its Python, its launches and its copies.
 
 Without a GPU, torch's "meta" device stands in for one: its tensors have shapes and no voxels.
 """
@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -23,13 +21,17 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from monai_gpu import backends
 from monai_gpu.backends import torch_backend
 from monai_gpu.bench import workloads
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import CPU, take_turns
-from monai_gpu.bench.workloads import KEYS, MODES, Workload, flips, pair
+from monai_gpu.bench.comparing import CPU, OURS, Bench, Contender, Row, Table, timed
+from monai_gpu.bench.outline import plain
+from monai_gpu.bench.workloads import flips, fused
+from monai_gpu.checks.synthetic import KEYS, MODES, pair
 from monai_gpu.core.searches import Masks
+from monai_gpu.core.stages import Upload
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.uploads import upload
+from monai_gpu.core.views import View
 from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.data.device import streams
-from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.engine.mixing import columns
 from monai_gpu.tracing import device_locations
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
@@ -37,86 +39,67 @@ from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd
 from monai_gpu.utils import streams as cuda_streams
 
 _META = torch.device("meta")
-_NO_TRITON = "Not measured: Triton is not installed."
+NO_TRITON = "Not measured: Triton is not installed."
 _BATCHES = 20  # an epoch
 _MIXED = 16  # samples
 _COUNTED_BATCHES = 10
 
 
-def host_work(settings: Settings) -> Table:
+def host(bench: Bench) -> Table:
     table = Table("all that the host does for one CUDA batch with metadata, less the launches of the kernels")
     if importlib.util.find_spec("triton") is None:
-        table.notes.append(_NO_TRITON)
-        return table
-    device, rounds = settings.device if settings.device.type == "cuda" else _META, settings.rounds or 7
-    with _as_on_cuda(device, launch=False):
+        return Table(table.title, notes=[NO_TRITON])
+    on_cuda = bench.device.type == "cuda"
+    with _as_on_cuda(device := bench.device if on_cuda else _META, launch=False):
         for name in workloads.NAMES:
-            table.rows.append({"workload": name, **_loading(workloads.load(name, settings.small), device, rounds)})
-    small = CPU if device is _META else device  # torch's own calls are slow on "meta"
-    with _as_on_cuda(small, launch=False):
-        for name, ms in _mixing(small, 50 * rounds).items():
-            table.rows.append({"workload": name, "on_device_ms": ms})
+            table.rows += _loading(bench, name, device)
+    with _as_on_cuda(device := bench.device if on_cuda else CPU, launch=False):  # torch's own calls are slow on "meta"
+        classes = torch.eye(_MIXED, device=device)
+        batch = list_data_collate([{"image": MetaTensor(one.new_ones(3, 8, 8)), "label": one} for one in classes])
+        for name, step in {"mixup": RandMixUpd(KEYS), "cutmix": RandCutMixd("image", label_keys="label")}.items():
+            contender = Contender(fused(step), lambda _: batch, calls=50)
+            table.rows += bench.compare({OURS: contender}, 7, workload=name)
     table.notes += [
-        "A workload goes through ThreadDataLoader, from the sampler to the hand-over. Its items are on the device "
+        "A workload goes through the loader, from the sampler to the hand-over. Its items are on the device "
         "(device_cache), or in host memory, where their windows are packed for the copy.",
-        "`interpreter` is the part of `from_host` that a training loop cannot overlap with.",
+        "`interpreter_ms` is the part that a training loop cannot overlap with.",
         f"Mixing is BatchCompose on a collated batch of {_MIXED} tiny pictures with one-hot classes.",
+        *([] if on_cuda else ["With no GPU, calls into CUDA itself (copies, events, its allocator) are not seen."]),
     ]
-    if device is _META:
-        table.notes.append("With no GPU, calls into CUDA itself (copies, events, its allocator) are not seen.")
     return table
 
 
-def _loading(workload: Workload, device: torch.device, rounds: int) -> dict[str, float]:
-    samples = workload.samples(CPU)
-    copy = CopyToDeviced(KEYS, device) if workload.labelled else CopyToDevice(device)
+def _loading(bench: Bench, name: str, device: torch.device) -> list[Row]:
+    workload = workloads.load(name, bench.small)
+    samples, copy = workload.samples(CPU), CopyToDeviced(KEYS, device) if workload.labelled else CopyToDevice(device)
     dataset = Dataset(samples, mt.Compose([copy, *workload.ours().transforms]))
     make = partial(ThreadDataLoader, dataset, batch_sampler=[range(len(samples))] * _BATCHES, strict=True)
     with make(device_cache="8GB") as on_device, make() as from_host:
-        timers: dict[str, Callable[[], float]] = {
-            "on_device_ms": partial(_epoch, on_device),
-            "from_host_ms": partial(_epoch, from_host),
-            "interpreter_ms": lambda: 1e3 * from_host.stats.interpreter / _BATCHES,
-        }
-        return {name: statistics.median(times) for name, times in take_turns(timers, rounds).items()}
+        ways = {"items on the device": partial(_epoch, on_device), "items on the host": partial(_epoch, from_host)}
+        return bench.compare(ways, 7, warm_up=1, workload=name)
 
 
-def _epoch(loader: ThreadDataLoader) -> float:
-    """Milliseconds for each batch after the first, which also starts the epoch."""
+def _epoch(loader: ThreadDataLoader) -> Row:
+    """For each batch after the first, which also starts the epoch."""
     for _ in loader:
         pass
-    return 1e3 * (loader.stats.elapsed - loader.stats.startup) / (_BATCHES - 1)
+    stats = loader.stats
+    ms = 1e3 * (stats.elapsed - stats.startup) / (_BATCHES - 1)
+    return {"ms": ms, "interpreter_ms": 1e3 * stats.interpreter / _BATCHES}
 
 
-def _mixing(device: torch.device, rounds: int) -> dict[str, float]:
-    classes = torch.eye(_MIXED, device=device)
-    batch = list_data_collate(
-        [{"image": MetaTensor(torch.rand(3, 8, 8, device=device)), "label": one} for one in classes]
-    )
-    steps = {"mixup": RandMixUpd(KEYS), "cutmix": RandCutMixd("image", label_keys="label")}
-    timers = {name: partial(_until_return, BatchCompose(step, strict=True), batch) for name, step in steps.items()}
-    return {name: statistics.median(times) for name, times in take_turns(timers, rounds, warm_up=20).items()}
-
-
-def _until_return(function: Callable[[Any], Any], argument: Any) -> float:
-    started = time.perf_counter()
-    function(argument)
-    return 1e3 * (time.perf_counter() - started)
-
-
-def launches(settings: Settings) -> Table:
+def launches(bench: Bench) -> Table:
     table = Table(
         f"the CUDA backend's launches for image and label on the device, the most in {_COUNTED_BATCHES} batches"
     )
     if importlib.util.find_spec("triton") is None:
-        table.notes.append(_NO_TRITON)
-        return table
-    on_cuda = settings.device.type == "cuda"
-    device = settings.device if on_cuda else CPU
+        return Table(table.title, notes=[NO_TRITON])
+    on_cuda = bench.device.type == "cuda"
+    device = bench.device if on_cuda else CPU
     chains = {"ten steps": (_ten_steps, 10), "btcv": (workloads.shrunk("btcv", 12).stock, 12)}
     for (name, (chain, side)), count in itertools.product(chains.items(), (1, 4, 16, 64)):
         samples = [{key: item.to(device) for key, item in pair((side,) * 3).items()} for _ in range(count)]
-        batcher, figures = BatchCompose(chain(), strict=True, backend="triton").set_random_state(0), []
+        batcher, figures = fused(chain(), backend="triton"), []
         for _ in range(1 + _COUNTED_BATCHES):  # the first also has the backend check itself
             waits = mock.patch.object(device_locations, "download", wraps=device_locations.download)
             with _as_on_cuda(device, launch=on_cuda) as launched, _TorchOperations() as seen, waits as download:
@@ -195,3 +178,35 @@ class _TorchOperations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.count += func.namespace == "aten" and not (func.is_view or "empty" in func.name())
         return func(*args, **(kwargs or {}))
+
+
+def _pinned(parts: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    staged = torch.empty((len(parts), *parts[0].shape), dtype=parts[0].dtype, device=CPU, pin_memory=True)
+    return torch.stack(list(parts), out=staged).to(device, non_blocking=True)
+
+
+def _packed(parts: Sequence[torch.Tensor], device: torch.device) -> object:
+    source = Tensors.of(parts)
+    (arrived,) = upload([Upload(0, source, View.whole(source.size), source.dtype)], device, backends.provider(None))
+    return arrived.stacked()
+
+
+# Each starts from pageable samples and ends with them on the device.
+COPIES: dict[str, Callable[[Sequence[torch.Tensor], torch.device], object]] = {
+    "per batch, packed (monai_gpu)": _packed,
+    "per batch, pinned": _pinned,
+    "per batch, pageable": lambda parts, device: torch.stack(list(parts)).to(device),
+    "per sample, pinned": lambda parts, device: [_pinned([part], device) for part in parts],
+    "per sample, pageable": lambda parts, device: [part.to(device) for part in parts],
+}
+
+
+def copies(bench: Bench) -> Table:
+    table, device = Table("copying a batch of images from ordinary host memory to the device"), bench.device
+    if device.type != "cuda":
+        return Table(table.title, notes=["Not measured: it needs an NVIDIA GPU."])
+    for name in ("mednist", "tiles2d", "rotate3d"):
+        images = [plain(sample)["image"] for sample in workloads.load(name, bench.small).samples(CPU)]
+        ways = {way: timed(device, copy, images, device) for way, copy in COPIES.items()}
+        table.rows += bench.compare(ways, 30, warm_up=3, inputs=name)
+    return table

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import multiprocessing
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -16,17 +15,16 @@ from monai.data import Dataset
 from monai.transforms import Compose
 from torch.utils.data import DataLoader
 
-from monai_gpu.bench.peak import MB, megabytes, proportional_bytes, unshared_bytes
+from monai_gpu.bench.comparing import Bench, Row, Table, using_threads
+from monai_gpu.bench.memory import MB, SEES_HOST_MEMORY, free_unused, proportional_mb, unshared_mb
 from monai_gpu.bench.peers import is_usable
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import take_turns, using_threads
-from monai_gpu.bench.workloads import KEYS, MODES, pair
+from monai_gpu.checks.synthetic import KEYS, MODES, pair
 from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd, rotation_input_size
 from monai_gpu.transforms.valid_crop import RandValidCropd
 from monai_gpu.utils.devices import synchronize
-from monai_gpu.utils.memory import free_host_bytes, release_spares
+from monai_gpu.utils.memory import free_host_bytes
 
 _AFTER, _BEFORE, _PEER = "monai_gpu, crop after the boundary", "monai_gpu, crop in the workers", "torchvision"
 _OUR_BATCHES, _PEER_BATCHES = 8, 2  # for each worker, so that each epoch is long beside its start
@@ -40,14 +38,14 @@ class Sizes(NamedTuple):
     batch: int = 96
 
 
-def huge(settings: Settings) -> Table:
-    sizes = Sizes((1850, 2300), (64, 64), 8) if settings.small else Sizes()
-    layers, workers, device = settings.layers, max(settings.workers, 1), settings.device
+def huge(bench: Bench) -> Table:
+    sizes = Sizes((1850, 2300), (64, 64), 8) if bench.small else Sizes()
+    layers, workers, device = bench.layers, max(bench.workers, 1), bench.device
     table = Table(
         f"{layers} float16 layers of {sizes.source[0]} x {sizes.source[1]} with one label, in batches of {sizes.batch} "
         f"rotated {sizes.tile[0]}^2 tiles, channels last; {workers} workers, and as many threads"
     )
-    release_spares()
+    free_unused()
     source_bytes, batch_bytes = (
         math.prod(shape) * (2 * layers + 1) for shape in (sizes.source, (sizes.batch, *sizes.tile))
     )
@@ -63,17 +61,10 @@ def huge(settings: Settings) -> Table:
     if is_usable(_PEER):
         loaders[_PEER] = partial(torchvision_loader, source, sizes, workers, device)
     with using_threads(workers):
-        _epoch(partial(our_loader, source, sizes._replace(batch=1), 1, device, False), device)  # compiles
-        timers: Any = {name: partial(_epoch, make, device) for name, make in loaders.items()}
-        results: dict[str, list[Any]] = take_turns(timers, settings.rounds or 1, warm_up=0)
-    rates = {name: statistics.median(one.rate for one in epochs) for name, epochs in results.items()}
-    for name, (*_, last) in results.items():
-        speedup = rates[name] / rates[_PEER] if _PEER in rates else None
-        memory = {"worker_uss_mb": megabytes(last.worker_uss), "total_pss_mb": megabytes(last.total_pss)}
-        table.rows.append({"loader": name, "batches/s": rates[name], "vs_torchvision": speedup, **memory})
+        table.rows = bench.compare({name: partial(_epoch, make, device) for name, make in loaders.items()}, 1)
     table.notes += [
         f"The source has {source_bytes / MB:.0f} MB, in shared memory, and a batch {batch_bytes / MB:.0f} MB.",
-        f"Rates are over a whole epoch: {_OUR_BATCHES * workers} batches of ours, "
+        f"Times are for a batch, over a whole epoch: {_OUR_BATCHES * workers} batches of ours, "
         f"and {_PEER_BATCHES * workers} of torchvision's.",
         "USS is the most that one worker holds alone; PSS sums all processes, and counts shared memory once.",
         "With the crop after the boundary, workers would have nothing to do, so none is started.",
@@ -143,21 +134,16 @@ def torchvision_loader(
         yield {key: item.to(device, non_blocking=True).permute(0, 3, 1, 2) for key, item in batch.items()}
 
 
-class _Epoch(NamedTuple):
-    rate: float
-    worker_uss: int | None
-    total_pss: int | None
-
-
-def _epoch(make_loader: Callable[[], Iterable[Any]], device: torch.device) -> _Epoch:
+def _epoch(make_loader: Callable[[], Iterable[Any]], device: torch.device) -> Row:
     """Time a whole epoch, from starting the workers, and look at the memory once they have made a batch."""
-    release_spares()
+    free_unused()
     others, started = set(multiprocessing.active_children()), time.perf_counter()
-    batches = iter(make_loader())
+    batches, memory = iter(make_loader()), {}
     next(batches)
-    workers = [process.pid for process in set(multiprocessing.active_children()) - others if process.pid]
-    unshared = max(filter(None, map(unshared_bytes, workers)), default=None)
-    total = sum(filter(None, map(proportional_bytes, [os.getpid(), *workers]))) or None
+    if SEES_HOST_MEMORY:
+        workers = [process.pid for process in set(multiprocessing.active_children()) - others if process.pid]
+        memory["worker_uss_mb"] = max(map(unshared_mb, workers), default=None)
+        memory["total_pss_mb"] = sum(map(proportional_mb, [os.getpid(), *workers]))
     count = 1 + sum(1 for _ in batches)
     synchronize(device)
-    return _Epoch(count / (time.perf_counter() - started), unshared, total)
+    return {"ms": 1e3 * (time.perf_counter() - started) / count, **memory}

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,10 @@ import monai.transforms as mt
 import torch
 from monai.metrics import DiceMetric
 
-from monai_gpu.bench.peak import megabytes, peak_bytes
-from monai_gpu.bench.scans import OURS, SHAPE, STOCK, Files, write_scan
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import ratio
-from monai_gpu.bench.workloads import KEYS, MODES
+from monai_gpu.bench.comparing import OURS, STOCK, Bench, Row, Table, milliseconds
+from monai_gpu.bench.memory import peak_mb
+from monai_gpu.bench.scans import SHAPE, in_ras
+from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, write_scan
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.engine.single.compose import Compose
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer
@@ -91,10 +90,6 @@ class Run:
         return predict
 
 
-def _in_ras(keys: Any) -> Any:
-    return mt.Orientationd(keys, "RAS", labels=(("L", "R"), ("P", "A"), ("I", "S")))
-
-
 def _to_classes() -> list[Any]:
     return [mt.Activationsd("pred", softmax=True), mt.AsDiscreted("pred", argmax=True)]
 
@@ -106,7 +101,7 @@ def train(run: Run) -> list[float]:
         head = [
             mt.LoadImaged(KEYS),
             mt.EnsureChannelFirstd(KEYS),
-            _in_ras(KEYS),
+            in_ras(KEYS),
             mt.Spacingd(KEYS, (1.5, 1.5, 2.0), mode=MODES),
             mt.ScaleIntensityRanged("image", -57, 164, 0, 1, clip=True),
             mt.EnsureTyped(KEYS),
@@ -147,7 +142,7 @@ def infer(run: Run) -> Path:
             mt.LoadImaged("image"),
             mt.EnsureTyped("image"),
             mt.EnsureChannelFirstd("image"),
-            _in_ras("image"),
+            in_ras("image"),
             mt.Spacingd("image", (3.0, 3.0, 3.0), mode="bilinear"),
             mt.NormalizeIntensityd("image", nonzero=True),
             mt.ScaleIntensityd("image", -1.0, 1.0),
@@ -159,50 +154,29 @@ def infer(run: Run) -> Path:
     predict = run.predictor(network, after, overlap=0.25, mode="gaussian", padding_mode="replicate")
     for batch in run.loader(md.Dataset([{"image": run.files["image"]}], before)):
         predict(batch)
-    return run.folder / "image_trans.nii.gz"
+    return run.folder / "scan_trans.nii.gz"
 
 
 def write_inputs(job: Callable[[Run], Any], folder: Path, shrink: int) -> Files:
     """A trunk with one organ to train on, or a scan as long as a body."""
-    folder.mkdir()
-    if job is train:
-        return write_scan(folder, tuple(side // shrink for side in SHAPE), organs=1)
-    return write_scan(folder, tuple(side // shrink for side in BODY_SHAPE), BODY_MILLIMETRES)
+    shape = [side // shrink for side in (SHAPE if job is train else BODY_SHAPE)]
+    return write_scan(folder, "scan.nii.gz", ct(shape, organs=1) if job is train else ct(shape, BODY_MILLIMETRES))
 
 
-def _measure(job: Callable[[Run], Any], run: Run) -> tuple[float, float, int | None]:
-    """The seconds outside the network and in it, and the peak memory."""
-    seconds = []
-
-    def timed() -> None:
-        started = time.perf_counter()
-        job(run)
-        synchronize(run.device)
-        seconds.append(time.perf_counter() - started)
-
-    peak = peak_bytes(run.device, timed)
-    return seconds[0] - run.in_network, run.in_network, peak
+def _measure(job: Callable[[Run], Any], fresh: Run) -> Row:
+    run, times = replace(fresh), []
+    peak = peak_mb(run.device, lambda: times.append(milliseconds(run.device, job, run) / 1e3))
+    return {"outside_s": times[0] - run.in_network, "network_s": run.in_network, "peak_mb": peak}
 
 
-def jobs(settings: Settings) -> Table:
-    shrink, device = _SHRINK if settings.small else 1, settings.device
+def jobs(bench: Bench) -> Table:
+    shrink, device = _SHRINK if bench.small else 1, bench.device
     table = Table(f"whole jobs from .nii.gz files on {device}, without workers: seconds outside the network and in it")
-    with tempfile.TemporaryDirectory() as name, torch.random.fork_rng(devices=[]):
-        for title, job in ("training", train), ("inference", infer):
-            folder = Path(name, title)
-            files = write_inputs(job, folder, shrink)
-            job(Run(True, files, folder / "first", device, WINDOW // shrink))  # compiles
-            figures: dict[str, list[Any]] = {STOCK: [], OURS: []}
-            for _ in range(settings.rounds or 1):
-                for way, own in figures.items():
-                    own.append(_measure(job, Run(way == OURS, files, folder / way, device, WINDOW // shrink)))
-            stock_seconds, _, stock_peaks = zip(*figures[STOCK], strict=True)
-            for way, own in figures.items():
-                outside, inside, peaks = zip(*own, strict=True)
-                row = {"job": title, "way": way, "outside_s": statistics.median(outside)}
-                row |= {"speedup": ratio(stock_seconds, outside), "network_s": statistics.median(inside)}
-                share = peaks[-1] / stock_peaks[-1] if stock_peaks[-1] else None
-                table.rows.append(row | {"peak_mb": megabytes(peaks[-1]), "peak_share": share})
+    for title, job in ("training", train), ("inference", infer):
+        with tempfile.TemporaryDirectory() as name:
+            files = write_inputs(job, folder := Path(name), shrink)
+            runs = {way: Run(way == OURS, files, folder / way, device, WINDOW // shrink) for way in (OURS, STOCK)}
+            table.rows += bench.compare({way: partial(_measure, job, run) for way, run in runs.items()}, 1, job=title)
     shapes = (" x ".join(str(side // shrink) for side in shape) for shape in (SHAPE, BODY_SHAPE))
     table.notes += [
         f"training: caches {TRAINING_SCANS + 1} scans of {next(shapes)}, trains on {TRAINING_SCANS} for {EPOCHS} "

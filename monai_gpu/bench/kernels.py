@@ -13,9 +13,8 @@ import monai.transforms as mt
 
 from monai_gpu.backends import fallback, table, torch_backend
 from monai_gpu.bench import workloads
+from monai_gpu.bench.comparing import CPU, Bench, Table
 from monai_gpu.bench.outline import Outline
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import CPU
 from monai_gpu.core.ops import Code
 
 CAPABILITY = 90
@@ -28,11 +27,11 @@ _BLUR = workloads.Workload(
 )
 
 
-def kernels(settings: Settings) -> Table:
+def kernels(bench: Bench) -> Table:
     title = f"machine instructions a voxel, registers and spilled bytes of each workload's kernels on sm_{CAPABILITY}"
     if importlib.util.find_spec("triton") is None:
         return Table(title, notes=["Not measured: Triton is not installed."])
-    names = ["rotate3d"] if settings.small else [*workloads.NAMES, "blur"]
+    names = ["rotate3d"] if bench.small else [*workloads.NAMES, "blur"]
     notes = [
         "The kernels were compiled and not run. Each branch counts as taken, so gated steps count as firing.",
         "`general` is the kernel that a lean one gives way to, for one channel. One that loops has no such count.",

@@ -1,12 +1,14 @@
-"""A workload in words that belong to no library, from which each peer builds its own chain."""
+"""A workload in words that belong to no library, from which each peer builds its own chain, and what peers share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import random
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import default_collate
 
 Sample = dict[str, torch.Tensor]  # "image", and "label" where the workload has one
 
@@ -62,8 +64,18 @@ class Outline:
         return {one.name for one in fields(self) if getattr(self, one.name)} - {"size", "flip_prob"}
 
 
-class Contender(NamedTuple):
-    """One way to make a batch. `prepare` gives it the samples in the form that it likes best, and is not timed."""
+def amount(chance: Chance | None) -> float | None:
+    """The amount of a step, or None if it does not fire."""
+    return random.uniform(chance.low, chance.high) if chance and random.random() < chance.prob else None
 
-    run: Callable[[Any], Any]
-    prepare: Callable[[Any], Any] = lambda samples: samples
+
+def stack(samples: Sequence[Sample]) -> Sample:
+    batch: Sample = default_collate(list(samples))
+    return batch
+
+
+def centre(data: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """A view of the middle of the last axes."""
+    for axis, length in enumerate(size, -len(size)):
+        data = data.narrow(axis, data.shape[axis] // 2 - length // 2, length)
+    return data

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,50 +14,45 @@ import monai.transforms as mt
 import torch
 from torch.utils.data import DistributedSampler
 
-from monai_gpu.bench.peak import MB, proportional_bytes
-from monai_gpu.bench.scans import write_scan
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.workloads import KEYS
+from monai_gpu.bench.comparing import Bench, Table
+from monai_gpu.bench.memory import MB, SEES_HOST_MEMORY, free_unused, proportional_mb
+from monai_gpu.checks.synthetic import KEYS, ct, write_scan
 from monai_gpu.data.dataloader import DataLoader
 
 RANKS, EPOCHS = 2, 3
 _IN_MEMORY, _MAPPED = "MONAI, CacheDataset", "monai_gpu, PersistentDataset"
 
 
-def ranks(settings: Settings) -> Table:
-    count, shape, patch = (4, (48, 48, 32), 16) if settings.small else (24, (256, 256, 96), 64)
+def ranks(bench: Bench) -> Table:
+    count, shape, patch = (4, (48, 48, 32), 16) if bench.small else (24, (256, 256, 96), 64)
     table = Table(f"host memory of {RANKS} ranks after {EPOCHS} epochs over {count} scans of {shape}")
-    table.notes = [
-        "ranks_mb is the rise of the processes' PSS, summed. files_mb is the size of the cache's files, of which the",
-        "system keeps at most one copy in memory for all ranks.",
-    ]
-    if proportional_bytes(os.getpid()) is None:
-        return Table(table.title, notes=["Only Linux tells the PSS."])
+    if not SEES_HOST_MEMORY:
+        return Table(table.title, notes=["Not measured: only Linux tells the PSS."])
+    table.notes.append("ranks_mb is the rise of their PSS. Of the cache's files, the system holds one copy at most.")
     with tempfile.TemporaryDirectory() as folder:
-        files, cache = write_scan(Path(folder), shape), Path(folder, "cache")
+        files, cache = write_scan(folder, "scan.nii.gz", ct(shape)), Path(folder, "cache")
         records = [files | {"case": number} for number in range(count)]
         for way in _IN_MEMORY, _MAPPED:
-            own = sum(_run_ranks(way, records, cache, patch)) / MB
+            own = sum(_run_ranks(way, records, cache, patch))
             shared = sum(file.stat().st_size for file in cache.glob("*.pt")) / MB
-            table.rows.append({"way": way, "ranks_mb": own, "files_mb": shared, "machine_mb": own + shared})
+            table.rows.append({"contender": way, "ranks_mb": own, "files_mb": shared, "machine_mb": own + shared})
     return table
 
 
-def _run_ranks(*arguments: Any) -> list[int]:
+def _run_ranks(*arguments: Any) -> list[float]:
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(RANKS, context) as pool:
         barrier = manager.Barrier(RANKS)
         return [one.result() for one in [pool.submit(_rank, rank, barrier, *arguments) for rank in range(RANKS)]]
 
 
-def _rank(rank: int, barrier: Any, way: str, records: list[Any], cache: Path, patch: int) -> int:
+def _rank(rank: int, barrier: Any, way: str, records: list[Any], cache: Path, patch: int) -> float:
     """How far this rank's PSS rises. Ranks measure together, as each shared page is divided among them."""
 
-    def measure() -> int:
-        with suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
+    def measure() -> float:
+        free_unused()
         barrier.wait()
-        size = proportional_bytes(os.getpid()) or 0
+        size = proportional_mb(os.getpid())
         barrier.wait()
         return size
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,44 +13,26 @@ from typing import Any
 import monai.data as md
 import monai.transforms as mt
 import nibabel
-import numpy as np
 import torch
 
 from monai_gpu.bench import workloads
-from monai_gpu.bench.peak import megabytes, peak_bytes
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import CPU, milliseconds, ratio, take_turns, using_threads
-from monai_gpu.bench.workloads import KEYS, MODES
-from monai_gpu.data.dataloader import ThreadDataLoader
+from monai_gpu.bench.comparing import CPU, OURS, STOCK, Bench, Table, timed, using_threads
+from monai_gpu.bench.loaders import epoch
+from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, write_scan
+from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.engine.single.compose import Compose
 from monai_gpu.lowering.io.readers import read_voxels
-from monai_gpu.transforms.device import CopyToDeviced
 
-Files = dict[str, str]
 Ways = dict[str, Callable[[], Any]]
 
-SHAPE, MILLIMETRES = (512, 512, 150), (1.0, 0.8, 2.5)
-WINDOW, SPACING = (-175, 250), (1.5, 1.5, 2.0)
-STOCK, OURS = "MONAI", "monai_gpu"
+SHAPE, WINDOW, SPACING = (512, 512, 150), (-175, 250), (1.5, 1.5, 2.0)
 _PEERS = {"SimpleITK": ("SimpleITK", "with_simpleitk"), "TorchIO": ("torchio", "with_torchio")}
 _LEVELS = (0.05, 0.3, 0.5, 0.7, 0.9)  # the intensity that each class of a prediction stands for
 _FROM_FILES, _FROM_CACHE = 2, 12  # batches in an epoch
 
 
-def write_scan(folder: Path, shape: tuple[int, ...], mm: tuple[float, ...] = MILLIMETRES, organs: int = 4) -> Files:
-    """An int16 trunk with up to four organs and their uint8 label, as .nii.gz in LPS. Noise makes it hard to pack."""
-    x, y, z = np.meshgrid(*(np.linspace(-1, 1, side, dtype=np.float32) for side in shape), indexing="ij", sparse=True)
-    label = np.zeros(shape, np.uint8)
-    centres = (-0.4, 0, 0.3), (0.4, 0.1, 0.2), (0, -0.4, -0.4), (0.1, 0.5, -0.5)
-    for number, (a, b, c) in enumerate(centres[:organs], 1):
-        label[(x - a) ** 2 + (y - b) ** 2 + (z - c) ** 2 < 0.08] = number
-    image = np.where((x / 0.98) ** 2 + (y / 0.94) ** 2 < 1, label * np.float32(45), np.float32(-1000))
-    image += 12 * np.random.default_rng(0).standard_normal(shape, np.float32)
-    affine = np.diag([-mm[0], -mm[1], mm[2], 1])
-    files = {key: str(folder / f"{key}.nii.gz") for key in KEYS}
-    for file, voxels in zip(files.values(), (image.astype(np.int16), label), strict=True):
-        nibabel.save(nibabel.Nifti1Image(voxels, affine), file)
-    return files
+def in_ras(keys: str | Sequence[str]) -> mt.Orientationd:
+    return mt.Orientationd(keys, "RAS", labels=(("L", "R"), ("P", "A"), ("I", "S")))
 
 
 def head() -> list[Any]:
@@ -60,7 +41,7 @@ def head() -> list[Any]:
         mt.LoadImaged(KEYS, ensure_channel_first=True),
         mt.ScaleIntensityRanged("image", *WINDOW, 0.0, 1.0, clip=True),
         mt.CropForegroundd(KEYS, "image", allow_smaller=True),
-        mt.Orientationd(KEYS, "RAS", labels=(("L", "R"), ("P", "A"), ("I", "S"))),
+        in_ras(KEYS),
         mt.Spacingd(KEYS, SPACING, mode=MODES),
     ]
 
@@ -70,13 +51,13 @@ def _peers() -> dict[str, Any]:
     return {name: import_module(f"monai_gpu.bench.peers.{module}") for name, module in installed.items()}
 
 
-def to_a_sample(files: Files, _: Settings) -> Ways:
-    ways: Ways = {STOCK: partial(mt.Compose(head()), files), OURS: partial(Compose(head()), files)}
+def to_a_sample(files: Files, _: Bench) -> Ways:
+    ways: Ways = {OURS: partial(Compose(head()), files), STOCK: partial(mt.Compose(head()), files)}
     ways |= {name: partial(peer.prepare_scan, files, WINDOW, SPACING) for name, peer in _peers().items()}
     return ways | {"inflating alone": lambda: [read_voxels(nibabel.load(file)) for file in files.values()]}
 
 
-def back_to_the_scan(files: Files, _: Settings) -> Ways:
+def back_to_the_scan(files: Files, _: Bench) -> Ways:
     """Scores for each class, resampled linearly to the scan's own grid, and their argmax."""
 
     def way(compose: type[mt.Compose]) -> Callable[[], Any]:
@@ -88,29 +69,28 @@ def back_to_the_scan(files: Files, _: Settings) -> Ways:
     image, scan = sample["image"], nibabel.nifti1.load(files["image"])
     sample["pred"] = torch.cat([-(image - level).abs() for level in _LEVELS])
     given = sample["pred"].as_tensor(), image.affine.numpy(), scan.shape, scan.affine
-    ways: Ways = {STOCK: way(mt.Compose), OURS: way(Compose)}
+    ways: Ways = {OURS: way(Compose), STOCK: way(mt.Compose)}
     return ways | {name: partial(peer.restore_scan, *given) for name, peer in _peers().items()}
 
 
-def _epochs(dataset: Callable[[list[Any]], Any], settings: Settings) -> Ways:
-    crop, *others = workloads.load("btcv", settings.small).stock()
-    stock = md.DataLoader(dataset([*head(), crop, *others]), num_workers=1)
-    ours = ThreadDataLoader(dataset([*head(), crop, CopyToDeviced(KEYS, "cpu"), *others]), num_workers=1)
-    return {STOCK: lambda: sum(1 for _ in stock), OURS: lambda: sum(1 for _ in ours)}
+def _epochs(dataset: Callable[[list[Any]], Any], bench: Bench) -> Ways:
+    whole = dataset([*head(), *workloads.load("btcv", bench.small).stock()])
+    ours, stock = DataLoader(whole, num_workers=1, device=CPU), md.DataLoader(whole, num_workers=1)
+    return {OURS: partial(epoch, ours, CPU), STOCK: partial(epoch, stock, CPU)}
 
 
-def batches_from_files(files: Files, settings: Settings) -> Ways:
-    return _epochs(partial(md.Dataset, [files] * _FROM_FILES), settings)
+def batches_from_files(files: Files, bench: Bench) -> Ways:
+    return _epochs(partial(md.Dataset, [files] * _FROM_FILES), bench)
 
 
-def batches_from_a_cache(files: Files, settings: Settings) -> Ways:
+def batches_from_a_cache(files: Files, bench: Bench) -> Ways:
     folder = Path(files["image"]).parent / "cache"
     md.PersistentDataset([files], Compose(head()), folder)[0]
-    return _epochs(partial(md.PersistentDataset, [files] * _FROM_CACHE, cache_dir=folder), settings)
+    return _epochs(partial(md.PersistentDataset, [files] * _FROM_CACHE, cache_dir=folder), bench)
 
 
 # Each case with its ways, and whether they run in this process, where their memory can be measured.
-CASES: dict[str, tuple[Callable[[Files, Settings], Ways], bool]] = {
+CASES: dict[str, tuple[Callable[[Files, Bench], Ways], bool]] = {
     "files to a cached sample": (to_a_sample, True),
     f"inverse and argmax of {len(_LEVELS)} classes": (back_to_the_scan, True),
     f"{_FROM_FILES} training batches from files": (batches_from_files, False),
@@ -118,19 +98,14 @@ CASES: dict[str, tuple[Callable[[Files, Settings], Ways], bool]] = {
 }
 
 
-def scans(settings: Settings) -> Table:
-    shape = tuple(side // 4 for side in SHAPE) if settings.small else SHAPE
+def scans(bench: Bench) -> Table:
+    shape = tuple(side // 4 for side in SHAPE) if bench.small else SHAPE
     table = Table(f"an int16 CT of {' x '.join(map(str, shape))} and its label as .nii.gz, on one thread or one worker")
-    with tempfile.TemporaryDirectory() as folder, using_threads(1), torch.random.fork_rng(devices=[]):
-        files = write_scan(Path(folder), shape)
+    with tempfile.TemporaryDirectory() as folder, using_threads(1):
+        files = write_scan(folder, "scan.nii.gz", ct(shape))
         for case, (make, in_this_process) in CASES.items():
-            ways = make(files, settings)
-            ways[OURS]()  # compiles
-            timers = {name: partial(milliseconds, CPU, way) for name, way in ways.items()}
-            times = take_turns(timers, settings.rounds or 2, warm_up=0)
-            for name, way in ways.items():
-                row = {"case": case, "way": name, "seconds": statistics.median(times[name]) / 1e3}
-                peak = megabytes(peak_bytes(CPU, way)) if in_this_process else None
-                table.rows.append(row | {"speedup": ratio(times[STOCK], times[name]), "peak_mb": peak})
+            contenders = {name: timed(CPU, way) for name, way in make(files, bench).items()}
+            for row, contender in zip(bench.compare(contenders, 2, case=case), contenders.values(), strict=True):
+                table.rows.append(row | {"peak_mb": contender.peak_mb() if in_this_process else None})
     table.notes += [f"{name} is not installed." for name, (package, _) in _PEERS.items() if not find_spec(package)]
     return table

@@ -7,7 +7,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,12 +17,11 @@ import monai.transforms as mt
 import torch
 from monai.networks import nets
 
-from monai_gpu.bench import machine, workloads
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import CPU, tracking
-from monai_gpu.bench.workloads import KEYS
-from monai_gpu.data.dataloader import ThreadDataLoader
-from monai_gpu.transforms.device import CopyToDeviced
+from monai_gpu.bench import workloads
+from monai_gpu.bench.comparing import CPU, Bench, Row, Table, tracking
+from monai_gpu.checks.changes import usable_cores
+from monai_gpu.checks.synthetic import KEYS, pair
+from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.utils.devices import synchronize
 
 _SECONDS = 3.0  # of one timing
@@ -44,13 +43,13 @@ class _Job:
     batches: int
 
 
-def training(settings: Settings) -> Table:
-    device, workers = settings.device, settings.training_workers or max(1, (machine.cores() or 1) - _SPARE_CORES)
-    small = settings.small or device.type == "cpu"
+def training(bench: Bench) -> Table:
+    device, workers = bench.device, bench.training_workers or max(1, usable_cores() - _SPARE_CORES)
+    small = bench.small or device.type == "cpu"
     table = Table(f"ms for each training step, with AdamW in {'bfloat16' if device.type == 'cuda' else 'float32'}")
-    with _tuning_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for job in _jobs(small):
-            table.rows += _rows(job, device, workers, partial(_milliseconds, device, settings.rounds or 1, small))
+            table.rows += _rows(job, device, workers, partial(_milliseconds, device, bench.rounds or 1, small))
     table.notes.append("`waiting_percent` is what our loader's `stats` say of its last epoch.")
     if small:
         table.notes.append("Inputs and timings are shrunk, as they always are on a CPU: do not quote these figures.")
@@ -69,8 +68,8 @@ def _jobs(small: bool) -> Iterator[_Job]:
     yield job(
         "SegResNet, segresnet", partial(nets.SegResNet, 3, 16, 1, 2), segresnet.stock, segresnet.samples(CPU), 2, 32
     )
-    yield job("2D UNet, tiles2d", partial(_unet, 2), tiles.stock, [workloads.pair(tiles.sizes[0])], 16, 32)
-    picture = {"image": workloads.pair((32, 32) if small else (64, 64))["image"], "label": 1}
+    yield job("2D UNet, tiles2d", partial(_unet, 2), tiles.stock, [pair(tiles.sizes[0])], 16, 32)
+    picture = {"image": pair((32, 32) if small else (64, 64))["image"], "label": 1}
     yield job("DenseNet, mednist", partial(nets.DenseNet121, 2, 1, 2), _mednist_chain, [picture], 300, 20)
 
 
@@ -86,27 +85,20 @@ def _mednist_chain() -> list[Any]:
     ]
 
 
-def _rows(job: _Job, device: torch.device, workers: int, measure: Callable[..., float]) -> Iterator[dict[str, Any]]:
+def _rows(job: _Job, device: torch.device, workers: int, measure: Callable[..., float]) -> Iterator[Row]:
     step, loaders = _step(job.network().to(device), device), _loaders(job, device, workers)
-    alone = measure(step, itertools.repeat(_first_batch(loaders[_CACHED](), device)), 8)
+    with loaders[_CACHED]() as loader:
+        first = {key: item.to(device) for key, item in next(iter(loader)).items() if key in KEYS}
+    alone = measure(step, itertools.repeat(first), 8)
     yield {"job": job.name, "loader": "no loading", "ms": alone, "vs_no_loading": 1.0}
     for name, make in loaders.items():
+        del loader
         gc.collect()  # frees the last loader's cache, and its batches, which a forked worker would die of collecting
-        ms, waiting = _feed(make(), name != _GPU_CACHE, job.batches, partial(measure, step))
+        is_ours = isinstance(loader := make(), DataLoader)
+        with tracking(name != _GPU_CACHE), loader if is_ours else nullcontext(), closing(_forever(loader)) as batches:
+            ms = measure(step, batches, job.batches + 2 if is_ours else 3)  # ours fill a cache, and compile rare steps
+            waiting = 100 * loader.stats.waiting_fraction if is_ours else None
         yield {"job": job.name, "loader": name, "ms": ms, "vs_no_loading": ms / alone, "waiting_percent": waiting}
-
-
-def _first_batch(loader: ThreadDataLoader, device: torch.device) -> dict[str, Any]:
-    with loader:
-        return {key: item.to(device) for key, item in next(iter(loader)).items() if key in KEYS}
-
-
-def _feed(loader: Any, metadata: bool, epoch: int, measure: Callable[..., float]) -> tuple[float, float | None]:
-    """A step's time, and for our loaders the percentage that they say the loop waited."""
-    is_ours = isinstance(loader, ThreadDataLoader)
-    with tracking(metadata), loader if is_ours else nullcontext(), closing(_forever(loader)) as batches:
-        ms = measure(batches, epoch + 2 if is_ours else 3)  # ours fill their cache, and compile rare steps' kernels
-        return ms, 100 * loader.stats.waiting_fraction if is_ours else None
 
 
 def _step(model: torch.nn.Module, device: torch.device) -> Step:
@@ -130,18 +122,18 @@ def _loaders(job: _Job, device: torch.device, workers: int) -> dict[str, Callabl
     keys = [key for key in KEYS if isinstance(data[0][key], torch.Tensor)]
     options: dict[str, Any] = {"batch_size": job.batch_size, "shuffle": True}
 
-    def cached(*boundary: Any) -> md.Dataset:
-        chain = mt.Compose([mt.Identityd(keys), *boundary, *job.chain()])
+    def cached(*to_device: Any) -> md.Dataset:
+        chain = mt.Compose([mt.Identityd(keys), *to_device, *job.chain()])
         return md.CacheDataset(data, chain, progress=False, copy_cache=False)
 
-    def resident(**more: Any) -> ThreadDataLoader:
-        dataset = md.Dataset(data, mt.Compose([CopyToDeviced(keys, device), *job.chain()]))
-        return ThreadDataLoader(dataset, device_cache="20GB", **options, **more)
+    def ours(**more: Any) -> DataLoader:
+        dataset = md.Dataset(data, job.chain()) if more else cached()
+        return DataLoader(dataset, device=device, **options, **more)
 
     return {
-        _CACHED: lambda: ThreadDataLoader(cached(CopyToDeviced(keys, device)), **options),
-        "ours, device_cache": resident,
-        "ours, device_cache, no metadata": partial(resident, track_meta=False),
+        _CACHED: ours,
+        "ours, device_cache": partial(ours, device_cache="20GB"),
+        "ours, device_cache, no metadata": partial(ours, device_cache="20GB", track_meta=False),
         _GPU_CACHE: lambda: md.ThreadDataLoader(
             cached(mt.EnsureTyped(keys, device=device, track_meta=False)), **options
         ),
@@ -172,12 +164,3 @@ def _milliseconds(
         synchronize(device)
         times.append(1e3 * (time.perf_counter() - started) / steps)
     return statistics.median(times)
-
-
-@contextmanager
-def _tuning_convolutions() -> Iterator[None]:
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before

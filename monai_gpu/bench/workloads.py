@@ -5,22 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import monai.transforms as mt
-import numpy as np
 import torch
-from monai.data import MetaTensor
-from torch.nn.functional import interpolate
+from monai.data import list_data_collate
 
 from monai_gpu.bench.outline import Chance, Outline
-from monai_gpu.checks.example_scan import example_series, synthetic_label
+from monai_gpu.checks.synthetic import KEYS, MODES, pair
 from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd
 
-KEYS = ("image", "label")
-MODES = ("bilinear", "nearest")
 AXES = (0, 1, 2)
 _SHRINK = 4
 
@@ -55,25 +50,17 @@ class Workload:
         return samples if self.labelled else [sample["image"] for sample in samples]
 
     def ours(self, **options: Any) -> BatchCompose:
-        return BatchCompose((self.own or self.stock)(), strict=True, **options).set_random_state(0)
+        return fused((self.own or self.stock)(), **options)
 
 
-@cache
-def _scan() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    series = example_series()
-    image = torch.tensor(np.asarray(series.dataobj[..., 0], np.float32))[None]
-    return image / image.max(), synthetic_label(image).as_subclass(torch.Tensor).float(), torch.tensor(series.affine)
+def fused(steps: Any, **options: Any) -> BatchCompose:
+    return BatchCompose(steps, strict=True, **options).set_random_state(0)
 
 
-def pair(size: Size, channels: int = 1) -> dict[str, MetaTensor]:
-    """The MRI, from 0 to 1, and its synthetic uint8 label, resized to `size` (a middle slice for 2D)."""
-    image, label, affine = _scan()
-    if len(size) == 2:
-        image, label = (one[..., one.shape[-1] // 2] for one in (image, label))
-    image = interpolate(image[None], size, mode="bilinear" if len(size) == 2 else "trilinear")[0]
-    image = torch.cat([image * (1 + channel) for channel in range(channels)]).contiguous()
-    label = interpolate(label[None], size, mode="nearest-exact")[0].to(torch.uint8).contiguous()
-    return {"image": MetaTensor(image, affine=affine.clone()), "label": MetaTensor(label, affine=affine.clone())}
+def per_sample(steps: list[Any], lazy: bool = False) -> Callable[[Any], Any]:
+    """MONAI's way to a batch."""
+    chain = mt.Compose(steps, lazy=lazy).set_random_state(0)
+    return lambda samples: list_data_collate([chain(sample) for sample in samples])
 
 
 def flips(prob: float, axes: Size = AXES) -> list[Any]:
@@ -205,15 +192,7 @@ def _segresnet(fit: Fit) -> Workload:
     )
 
 
-_BUILDERS = {
-    "rotate3d": _rotate3d,
-    "tiles2d": _tiles2d,
-    "mednist": _mednist,
-    "btcv": _btcv,
-    "brats": _brats,
-    "dynunet": _dynunet,
-    "segresnet": _segresnet,
-}
+_BUILDERS = {one.__name__[1:]: one for one in (_rotate3d, _tiles2d, _mednist, _btcv, _brats, _dynunet, _segresnet)}
 NAMES = tuple(_BUILDERS)
 
 

@@ -65,6 +65,10 @@ def changes_to(trial: Trial, timing: Timing) -> Iterator[Change]:
     yield from _without_slow_steps(trial)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _more_workers(trial: Trial, size: float) -> Iterator[Change]:
     # Persistent workers would miss a call of `set_epoch`, and each worker may repeat the whole of a stream.
     persist = not any(hasattr(one, "set_epoch") for one in datasets_in(trial.dataset))
@@ -73,9 +77,8 @@ def _more_workers(trial: Trial, size: float) -> Iterator[Change]:
         yield Change("Pass persistent_workers=True", trial.having(persistent_workers=True).copied)
     if trial.is_stream and trial.workers < 2:
         return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     fitting = free_host_bytes() / max(_ITEMS_IN_A_WORKER * size * (trial.batch_size or 1), 1)
-    most = int(min(cores, _MOST_WORKERS, fitting))
+    most = int(min(usable_cores(), _MOST_WORKERS, fitting))
     for count in (most // 2, most) if most >= 8 else (most,):
         if count and count != trial.workers:
             keep = {"persistent_workers": True} if is_new else {}

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
-import monai
 import monai.transforms as mt
 import torch
 from monai.data import MetaTensor
@@ -23,7 +22,7 @@ _KEYS = ("image", "label")
 
 def check_machine(device: torch.device, seed: int) -> Report:
     report = Report()
-    report.add("versions", versions())
+    report.add("versions", f"Python {platform.python_version()}, {versions()}")
     report.add("device", describe_device(device))
     for place in dict.fromkeys([torch.device("cpu"), device]):
         names = [name for name in backends.available(place) if name != "torch"]
@@ -51,14 +50,11 @@ def describe_device(device: torch.device) -> str:
     return f"{device} ({gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
 
 
-def versions() -> str:
-    found = [f"Python {platform.python_version()}", f"torch {torch.__version__}", f"MONAI {monai.__version__}"]
-    for name in ("numpy", "numba", "triton"):
-        try:
-            found.append(f"{name} {metadata.version(name)}")
-        except metadata.PackageNotFoundError:
-            found.append(f"no {name}")
-    return ", ".join(found)
+def versions(libraries: Sequence[str] = ("torch", "monai", "numpy", "numba", "triton")) -> str:
+    """By the names that they are imported under."""
+    installed = metadata.packages_distributions()
+    found = {name: metadata.version(installed[name][0]) for name in libraries if name in installed}
+    return ", ".join(f"{name} {found[name]}" if name in found else f"no {name}" for name in libraries)
 
 
 def _attempt(topic: str, run: Callable[..., tuple[str, bool]], *args: object) -> Line:

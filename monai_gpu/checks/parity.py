@@ -23,13 +23,7 @@ from monai_gpu.checks.chains import Step, map_steps, with_steps
 from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, compare
 from monai_gpu.checks.errors import ChainError
 from monai_gpu.checks.report import Line, Report
-from monai_gpu.checks.rounding import (
-    known_cause,
-    normalising_zeros,
-    remove_artefacts,
-    run_under,
-    skips_resampled_zeros,
-)
+from monai_gpu.checks.rounding import known_cause, normalising_zeros, remove_artefacts, run_under, skips_resampled_zeros
 from monai_gpu.checks.trials import Trial
 from monai_gpu.engine.steps import is_mixing, is_plain
 from monai_gpu.tracing.chains import steps_in

@@ -9,25 +9,55 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import platform
 import random
+import re
 import traceback
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from monai_gpu.bench import machine, workloads
-from monai_gpu.bench.sections import SECTIONS
-from monai_gpu.bench.tables import Settings, Table
-from monai_gpu.bench.timing import using_threads
+import monai_gpu
+from monai_gpu.bench import (
+    batches,
+    fusing,
+    host,
+    huge,
+    jobs,
+    kernels,
+    loaders,
+    ranks,
+    scans,
+    steps,
+    training,
+    workloads,
+)
+from monai_gpu.bench.comparing import Bench, Table, using_threads
+from monai_gpu.bench.peers import PEERS
+from monai_gpu.checks.changes import usable_cores
 from monai_gpu.checks.errors import one_line
+from monai_gpu.checks.machine import describe_device, versions
 from monai_gpu.cli.options import device, path, whole_number
 from monai_gpu.utils.devices import resolve_device
 from monai_gpu.utils.errors import InputError
+from monai_gpu.utils.memory import free_host_bytes
 
-_GROUPS = {"workloads": workloads.NAMES}
+_OTHERS = (
+    *(jobs.jobs, scans.scans, training.training, ranks.ranks, huge.huge),
+    *(loaders.epochs, loaders.placement, loaders.transport, loaders.overlap, loaders.continuous),
+    *(steps.artefacts, steps.mixing, steps.nnunet, batches.scaling, batches.startup),
+    *(fusing.fusing, fusing.small, host.host, host.launches, host.copies, kernels.kernels),
+)
+SECTIONS: dict[str, Callable[[Bench], Table]] = {
+    **{name: partial(batches.race, name) for name in workloads.NAMES},
+    **{section.__name__: section for section in _OTHERS},
+}
+_GROUPS = {"workloads": workloads.NAMES, "threads": ["rotate3d"], "device_cache": ["epochs"]}
 _MOST_WORKERS = 8
 
 
@@ -44,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of the loaders (default: as many as threads, up to {_MOST_WORKERS}; in `training`, all cores but 2)",
     )
     add("--rounds", type=count, metavar="N", help="timings of each contender (default: each section's own)")
-    add("--layers", type=count, default=Settings.layers, metavar="N", help="of `huge` (default: %(default)s)")
+    add("--layers", type=count, default=Bench.layers, metavar="N", help="of `huge` (default: %(default)s)")
     add("--small", action="store_true", help="shrink the inputs, to try the command; the figures mean little")
 
 
@@ -54,24 +84,22 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(*(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}" for name in unknown))
     threads = tuple(sorted(set(args.threads or [1, torch.get_num_threads()])))
     workers = args.workers or min(threads[-1], _MOST_WORKERS)
-    settings = Settings(
-        resolve_device(args.device), threads, workers, args.rounds, args.layers, args.small, args.workers
-    )
+    bench = Bench(resolve_device(args.device), threads, workers, args.rounds, args.layers, args.small, args.workers)
     with warnings.catch_warnings():
         # The peers have much to say, but ours tell that a slower backend is being timed.
         warnings.simplefilter("ignore")
         warnings.filterwarnings("default", module="monai_gpu")
-        report: dict[str, Any] = {"machine": machine.describe(settings.device), "sections": {}, "failed": []}
-        report["settings"] = dataclasses.asdict(settings) | {"device": str(settings.device)}
+        report: dict[str, Any] = {"machine": describe_machine(bench.device), "sections": {}, "failed": []}
+        report["settings"] = dataclasses.asdict(bench) | {"device": str(bench.device)}
         _save(report, args.json)  # finds a bad path before the long part
         for topic, text in report["machine"].items():
             print(f"{topic:9} {text}")
-        print("ms@N: median ms per batch with N threads. vs_ours: that time over monai_gpu's; above 1 is slower.")
-        if settings.small:
+        print("ms@N: median ms with N threads. vs_ours: a contender's time over monai_gpu's; above 1 is slower.")
+        if bench.small:
             print("The inputs are shrunk (--small): do not quote these figures.")
         for name in names:
             try:
-                table = _measure(name, settings)
+                table = _measure(name, bench)
             except Exception as error:  # the sections after it are still worth having
                 traceback.print_exc()
                 table = Table(f"failed: {type(error).__name__}: {one_line(error)}")
@@ -82,12 +110,12 @@ def run(args: argparse.Namespace) -> int:
     return 1 if report["failed"] else 0
 
 
-def _measure(name: str, settings: Settings) -> Table:
+def _measure(name: str, bench: Bench) -> Table:
     random.seed(0)
     np.random.seed(0)  # noqa: NPY002  # the peers draw from the global generators
     torch.manual_seed(0)
-    with using_threads(settings.threads[-1]):
-        return SECTIONS[name](settings)
+    with using_threads(bench.threads[-1]):
+        return SECTIONS[name](bench)
 
 
 def _save(report: dict[str, Any], file: Path | None) -> None:
@@ -96,3 +124,20 @@ def _save(report: dict[str, Any], file: Path | None) -> None:
             file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
     except OSError as error:
         raise InputError(f"{file}: cannot be written ({error.strerror}); choose another --json") from error
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    """The hardware and the versions that figures were measured with."""
+    listing = file.read_text() if (file := Path("/proc/cpuinfo")).exists() else ""
+    processor = match[1] if (match := re.search(r"model name\s*: (.*)", listing)) else platform.processor()
+    found = {
+        "cpu": f"{processor}, {usable_cores()} cores, {free_host_bytes() / 2**30:.0f} GiB free, {platform.system()}",
+        "device": describe_device(device),
+        "versions": f"monai_gpu {monai_gpu.__version__}, Python {platform.python_version()}, {versions()}",
+    }
+    problems = {peer: peer.problem() for peer in PEERS if peer.library != "torch"}
+    if usable := [peer.library for peer in problems if not problems[peer]]:
+        found["peers"] = versions(usable)
+    if missing := [f"{peer.name} ({problem})" for peer, problem in problems.items() if problem]:
+        found["left out"] = f"{', '.join(missing)}; pip install 'monai_gpu[bench]' adds them"
+    return found

@@ -23,8 +23,8 @@ from tqdm import tqdm
 
 from monai_gpu.checks.chains import describe_item, first_random, run_steps
 from monai_gpu.checks.machine import describe_device
+from monai_gpu.checks.synthetic import EXAMPLE
 from monai_gpu.cli.columns import column, samples_of
-from monai_gpu.cli.example import EXAMPLE
 from monai_gpu.cli.inputs import open_cases
 from monai_gpu.cli.options import add_scan_options, make_folder, path, save_picture, whole_number
 from monai_gpu.cli.picture import render

@@ -13,8 +13,8 @@ from typing import Any
 import monai.transforms as mt
 
 from monai_gpu.checks.chains import flat_copy, with_steps
+from monai_gpu.checks.synthetic import EXAMPLE, mri, write_scan
 from monai_gpu.cli.config import read_chain
-from monai_gpu.cli.example import EXAMPLE, write_example
 from monai_gpu.cli.pairing import Case, UnpairedError, folded, pair_files
 from monai_gpu.cli.recipe import Recipe
 from monai_gpu.cli.scans import vet_cases
@@ -41,7 +41,7 @@ def open_cases(args: argparse.Namespace, limit: int, name: str | None = None) ->
         raise InputError("--labels needs --images")
     with tempfile.TemporaryDirectory(prefix="monai_gpu_") as scratch:
         try:
-            cases = pair_files(args.images, args.labels) if args.images else write_example(Path(scratch))
+            cases = pair_files(args.images, args.labels) if args.images else _write_example(Path(scratch))
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}") from error
         except UnpairedError as error:
@@ -58,6 +58,12 @@ def open_cases(args: argparse.Namespace, limit: int, name: str | None = None) ->
         source = f"{len(cases)} of {total} in {args.images}" if args.images else EXAMPLE
         print(f"Scans: {source}", flush=True)
         yield cases
+
+
+def _write_example(folder: Path) -> list[Case]:
+    for time_point in 0, 1:
+        write_scan(folder, f"brain{time_point}.nii", mri(time_point))
+    return pair_files(folder, folder)
 
 
 def prepare(args: argparse.Namespace, cases: Sequence[Case]) -> Inputs:

@@ -12,17 +12,10 @@ from typing import Any
 import monai.transforms as mt
 import torch
 
-from monai_gpu.checks.chains import (
-    describe_item,
-    first_random,
-    flat_copy,
-    place_boundaries,
-    run_steps,
-    with_steps,
-)
+from monai_gpu.checks.chains import describe_item, first_random, flat_copy, place_boundaries, run_steps, with_steps
 from monai_gpu.checks.errors import ChainError, one_line
+from monai_gpu.checks.synthetic import EXAMPLE
 from monai_gpu.cli.columns import affine_of, column, image_of, samples_of
-from monai_gpu.cli.example import EXAMPLE
 from monai_gpu.cli.inputs import open_cases, prepare
 from monai_gpu.cli.options import add_config_options, add_scan_options, make_folder, path, save_picture, whole_number
 from monai_gpu.cli.picture import render

@@ -12,7 +12,7 @@ import nibabel
 import numpy as np
 import torch
 
-from monai_gpu.cli.example import synthetic_label
+from monai_gpu.checks.synthetic import synthetic_label
 from monai_gpu.cli.pairing import Case
 from monai_gpu.cli.scans import describe, read_image
 from monai_gpu.transforms.rotate_flip import rotation_input_size

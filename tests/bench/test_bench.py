@@ -11,11 +11,12 @@ import torch
 from monai.data import get_track_meta
 
 from monai_gpu import BatchCompose, backends
-from monai_gpu.bench import copies, epochs, host, huge, machine, peak, race, timing, training, workloads
-from monai_gpu.bench.outline import Chance, Contender, Outline, plain
+from monai_gpu.bench import batches, comparing, host, huge, loaders, memory, training, workloads
+from monai_gpu.bench.comparing import OURS, Bench, Contender, Table
+from monai_gpu.bench.outline import Chance, Outline, plain
 from monai_gpu.bench.peers import PEERS, is_usable
-from monai_gpu.bench.tables import Settings, Table
 from monai_gpu.checks.compare import compare, with_ties_moved
+from monai_gpu.checks.synthetic import KEYS, pair
 from monai_gpu.cli import bench as command
 from monai_gpu.cli.main import main
 from monai_gpu.tracing.registry import draws_dense_field
@@ -24,20 +25,29 @@ from tests.data.simulated_cuda import CUDA, simulated_gpu
 from tests.parity.harness import stock_batch
 
 CPU = torch.device("cpu")
-TINY = Settings(CPU, threads=(1,), workers=1, rounds=1, layers=2, small=True)
+TINY = Bench(CPU, threads=(1,), workers=1, rounds=1, layers=2, small=True)
 each_peer = pytest.mark.parametrize("peer", PEERS, ids=lambda peer: peer.name)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
 
 
 def test_contenders_take_turns_and_the_warm_up_does_not_count():
-    clock = iter(range(100))
-    assert timing.take_turns({"a": clock.__next__, "b": clock.__next__}, rounds=2) == {"a": [2, 4], "b": [3, 5]}
-    assert timing.ratio([10, 40, 90], [5, 10, 9]) == 4
+    clock = iter([99, 99, 99, 5, 10, 10, 40, 9, 90])
+    contenders = dict.fromkeys("ab", lambda: {"ms": next(clock), "mb": None})
+    assert dataclasses.replace(TINY, rounds=None).compare(contenders, 3, warm_up=1, case="x") == [
+        {"case": "x", "contender": "a", "ms": 9, "vs_ours": 1, "mb": None},
+        {"case": "x", "contender": "b", "ms": 40, "vs_ours": 4, "mb": None},
+    ]
+
+
+def test_each_number_of_threads_gets_its_columns():
+    contenders = {"a": lambda: {"ms": 6 / torch.get_num_threads()}, "b": lambda: {"ms": 6}}
+    rows = dataclasses.replace(TINY, threads=(1, 3)).compare_at_threads(contenders, 1)
+    assert rows[1] == {"contender": "b", "ms@1": 6, "vs_ours@1": 1, "ms@3": 6, "vs_ours@3": 3}
 
 
 def test_threads_are_restored():
     before = torch.get_num_threads()
-    with timing.using_threads(before + 1):
+    with comparing.using_threads(before + 1):
         assert torch.get_num_threads() == before + 1
     assert torch.get_num_threads() == before
 
@@ -54,17 +64,20 @@ def test_threads_are_restored():
 )
 def test_the_peak_sees_a_temporary_of_any_library(make):
     make(20_000_000)
-    assert peak.peak_bytes(CPU, lambda: float(make(20_000_000)[0])) == pytest.approx(20e6, abs=3e6)
+    assert memory.peak_mb(CPU, lambda: float(make(20_000_000)[0])) == pytest.approx(20, abs=3)
 
 
 def test_a_table_lines_up_and_shows_gaps():
     table = Table("title", [{"name": "a", "ms": 1234.5, "mb": None}, {"name": "bb", "ms": 0.01234}], ["note"])
     assert str(table).splitlines() == [
         "title",
-        "  name      ms  mb",
-        "  a       1234   -",
-        "  bb    0.0123   -",
-        "  note",
+        "",
+        "| name |     ms |  mb |",
+        "| ---  |    --- | --- |",
+        "| a    |   1234 |   - |",
+        "| bb   | 0.0123 |   - |",
+        "",
+        "note",
     ]
 
 
@@ -73,12 +86,14 @@ def test_missing_peers_are_named_in_one_line(monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
     for module in ("with_kornia", "with_opencv"):
         monkeypatch.delitem(sys.modules, f"monai_gpu.bench.peers.{module}", raising=False)
-    monkeypatch.setattr(machine, "PEERS", [peer for peer in PEERS if peer.name in ("kornia", "OpenCV")])
-    assert machine.describe(CPU)["left out"].startswith("kornia (not installed), OpenCV (not installed); pip install")
+    monkeypatch.setattr(command, "PEERS", [peer for peer in PEERS if peer.name in ("kornia", "OpenCV")])
+    assert command.describe_machine(CPU)["left out"].startswith(
+        "kornia (not installed), OpenCV (not installed); pip install"
+    )
 
 
 def test_bad_input_is_refused_before_anything_runs(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(machine, "PEERS", [])
+    monkeypatch.setattr(command, "PEERS", [])
     assert main(["bench", "host", "rotate"]) == main(["bench", "--json", str(tmp_path / "no" / "out.json")]) == 2
     out, errors = capsys.readouterr()
     assert not out
@@ -87,11 +102,19 @@ def test_bad_input_is_refused_before_anything_runs(tmp_path, capsys, monkeypatch
 
 
 def test_a_failing_section_does_not_stop_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "PEERS", [])
-    monkeypatch.setattr(command, "SECTIONS", {"bad": lambda _: 1 / 0, "good": lambda _: Table.of("title", {"ms": 2.0})})
+    monkeypatch.setattr(command, "PEERS", [])
+    monkeypatch.setattr(command, "SECTIONS", {"bad": lambda _: 1 / 0, "good": lambda _: Table("title", [{"ms": 2.0}])})
     assert main(["bench", "--json", str(tmp_path / "out.json")]) == 1
     report = json.loads((tmp_path / "out.json").read_text())
-    assert (report["failed"], report["sections"]["good"]["rows"]) == (["bad"], [{"figure": "ms", "value": 2.0}])
+    assert (report["failed"], report["sections"]["good"]["rows"]) == (["bad"], [{"ms": 2.0}])
+
+
+@pytest.mark.parametrize(("name", "section"), [("threads", "rotate3d"), ("device_cache", "epochs")])
+def test_a_name_that_stands_for_another_section_runs_that(name, section, monkeypatch, capsys):
+    monkeypatch.setattr(command, "PEERS", [])
+    monkeypatch.setitem(command.SECTIONS, section, lambda _: Table("title"))
+    assert main(["bench", name]) == 0
+    assert f"{section}: title" in capsys.readouterr().out
 
 
 def test_the_manual_lists_every_section():
@@ -103,9 +126,9 @@ def test_the_manual_lists_every_section():
 def test_a_peer_that_does_less_work_is_left_out(monkeypatch):
     lazy = mock.Mock(cpu_only=True, problem=lambda: None, build=lambda _: Contender(lambda samples: samples[0]))
     lazy.name = "idle"
-    monkeypatch.setattr(race, "PEERS", [lazy])
-    entries, notes = race.enter(workloads.load("rotate3d", small=True), CPU)
-    assert "idle" not in entries
+    monkeypatch.setattr(batches, "PEERS", [lazy])
+    contenders, notes = batches.enter(workloads.load("rotate3d", small=True), CPU)
+    assert "idle" not in contenders
     assert any(note.startswith("idle failed: it gave {'image': (1, 32, 32, 32)") for note in notes)
 
 
@@ -131,6 +154,10 @@ def test_we_are_timed_on_monais_result(name):
     assert [str(one) for one in differences if one.problem] == []
 
 
+def run(contender, samples):
+    return plain(dataclasses.replace(contender, samples=samples).result())
+
+
 def need(peer):
     if peer.problem():
         pytest.skip(f"{peer.name} is {peer.problem()}")
@@ -148,7 +175,7 @@ def test_a_peer_moves_image_and_label_together_and_each_sample_its_own_way(peer,
         pytest.skip(f"{peer.name} has no {len(size)}D transforms")
     label = torch.zeros(1, *size, dtype=torch.uint8)
     label[:, 6:16, 8:20] = 4
-    batch = timing.Entry(contender, [{"image": label.float(), "label": label.clone()} for _ in range(16)], CPU).batch()
+    batch = run(contender, [{"image": label.float(), "label": label.clone()} for _ in range(16)])
     assert batch["label"].dtype == torch.uint8
     assert batch["label"].unique().tolist() == [0, 4]
     assert (batch["image"] != batch["image"].round()).any() == (step != "flips")
@@ -164,8 +191,8 @@ def test_a_peer_applies_an_intensity_step_to_the_image_alone(peer, step):
     contender = peer.build(Outline((12, 12, 12), **{step: Chance(1, 0.6, 0.8)}))
     if contender is None:
         pytest.skip(f"{peer.name} has no {step}")
-    sample = plain(workloads.pair((12, 12, 12)))
-    batch = timing.Entry(contender, [sample], CPU).batch()
+    sample = plain(pair((12, 12, 12)))
+    batch = run(contender, [sample])
     assert torch.equal(batch["label"][0], sample["label"])
     assert not torch.allclose(batch["image"][0], sample["image"])
 
@@ -174,12 +201,12 @@ def test_a_peer_applies_an_intensity_step_to_the_image_alone(peer, step):
 def test_both_sides_of_huge_give_the_same_kind_of_batch():
     sizes = huge.Sizes((500, 600), (32, 32), 8)
     source = huge.make_source(3, sizes.source)
-    loaders = [huge.our_loader(source, sizes, 1, CPU, crop_in_workers) for crop_in_workers in (False, True)]
+    sides = [huge.our_loader(source, sizes, 1, CPU, crop_in_workers) for crop_in_workers in (False, True)]
     if is_usable("torchvision"):
-        loaders.append(huge.torchvision_loader(source, sizes, 1, CPU))
-    for loader in loaders:
-        batches = list(loader)
-        image, label = (batches[0][key] for key in workloads.KEYS)
+        sides.append(huge.torchvision_loader(source, sizes, 1, CPU))
+    for loader in sides:
+        first, *_ = loader
+        image, label = (first[key] for key in KEYS)
         assert (image.shape, label.shape) == ((8, 3, 32, 32), (8, 1, 32, 32))
         assert (image.dtype, label.dtype) == (torch.float16, torch.uint8)
         assert image.is_contiguous(memory_format=torch.channels_last)
@@ -213,7 +240,7 @@ def one_tiny_job(monkeypatch):
 
 @pytest.mark.slow
 def test_training_feeds_one_network_alike_from_every_loader(one_tiny_job, monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 4)
+    monkeypatch.setattr(training, "usable_cores", lambda: 4)
     rows = training.training(dataclasses.replace(TINY, small=False)).rows  # a CPU shrinks it regardless
     assert (rows[0]["loader"], rows[-1]["loader"], len(rows)) == ("no loading", "MONAI, 2 workers", 6)
     assert [row["vs_no_loading"] for row in rows] == [row["ms"] / rows[0]["ms"] for row in rows]
@@ -236,47 +263,31 @@ def test_training_times_the_steps_that_start_in_three_seconds_after_the_warm_up(
     assert training._milliseconds(CPU, 1, False, taken.append, iter([9, 9, 1, 1, 2.5, 7]), warm_up=2) == 1500
 
 
-class FakeEvent:
-    """Its clock is the number of operations on the simulated device, and it must be waited for as a real one must."""
-
-    def __init__(self, enable_timing):
-        assert enable_timing
-        self.done = False
-
-    def record(self, stream):
-        self.tick = stream.clock.get(stream, 0)
-
-    def synchronize(self):
-        self.done = True
-
-    def elapsed_time(self, end):
-        assert end.done
-        return 1 + end.tick - self.tick
-
-
 @pytest.fixture
 def fake_cuda(monkeypatch):
     monkeypatch.setattr(backends, "choose", lambda name, device: "torch")
-    memory = {"memory_allocated": lambda _: 100, "max_memory_allocated": lambda _: 2_000_100}
+    counters = {"memory_allocated": lambda _: 100, "max_memory_allocated": lambda _: 2_000_100}
     with simulated_gpu() as gpu:
-        untimed = torch.cuda.Event
-        fakes = {"synchronize": lambda _: gpu.synchronize(), "reset_peak_memory_stats": mock.Mock()}
-        fakes["Event"] = lambda **options: (FakeEvent if "enable_timing" in options else untimed)(**options)
-        with mock.patch.multiple(torch.cuda, **fakes, **memory):
+        fakes = {
+            "synchronize": mock.Mock(side_effect=lambda _: gpu.synchronize()),
+            "reset_peak_memory_stats": mock.Mock(),
+        }
+        with mock.patch.multiple(torch.cuda, **fakes, **counters):
             yield dataclasses.replace(TINY, device=CUDA)
 
 
-def test_on_cuda_events_and_the_allocator_are_asked(fake_cuda):
-    data = torch.ones(4).to(fake_cuda.device)
-    assert timing.milliseconds(CUDA, lambda: data.add_(1).add_(1)) == 1 + 2
-    assert peak.peak_bytes(CUDA, data.clone) == 2_000_000
+def test_on_cuda_the_device_is_waited_for_and_the_allocator_is_asked(fake_cuda):
+    work = mock.Mock(side_effect=torch.cuda.synchronize.assert_called_once)
+    comparing.milliseconds(CUDA, work)
+    assert (work.call_count, torch.cuda.synchronize.call_count) == (1, 2)
+    assert memory.peak_mb(CUDA, work.reset_mock) == 2
     torch.cuda.reset_peak_memory_stats.assert_called_once_with(CUDA)
 
 
-@pytest.mark.parametrize("way", copies.WAYS)
+@pytest.mark.parametrize("way", host.COPIES)
 def test_every_way_to_copy_delivers_the_samples(way, fake_cuda):
     samples = [torch.rand(1, 3, 4) for _ in range(3)]
-    arrived = copies.WAYS[way](samples, fake_cuda.device)
+    arrived = host.COPIES[way](samples, fake_cuda.device)
     assert all(
         one.is_cuda and torch.equal(one.cpu().view(1, 3, 4), sent) for one, sent in zip(arrived, samples, strict=True)
     )
@@ -284,13 +295,14 @@ def test_every_way_to_copy_delivers_the_samples(way, fake_cuda):
 
 @pytest.mark.slow
 def test_the_cuda_sections_run_on_a_simulated_device(fake_cuda):
-    assert len(copies.copies(fake_cuda).rows) == 3 * len(copies.WAYS)
-    rows = {row["contender"]: row for row in race.race("rotate3d", fake_cuda).rows}
-    assert {race.OURS, "MONAI", "torch by hand", race.FLOOR} <= set(rows)
+    assert len(host.copies(fake_cuda).rows) == 3 * len(host.COPIES)
+    rows = {row["contender"]: row for row in batches.race("rotate3d", fake_cuda).rows}
+    assert {OURS, "MONAI", "torch by hand", batches.FLOOR} <= set(rows)
     assert rows["MONAI"]["peak_mb"] == 2
-    assert rows["MONAI"]["ms@1"] > rows[race.FLOOR]["ms@1"] == 1 + 2  # they did work on the device
+    contenders, _ = batches.enter(workloads.load("rotate3d", small=True), CUDA)
+    assert all(plain(contenders[name].result())["image"].is_cuda for name in (OURS, "MONAI", batches.FLOOR))
     assert ("TorchIO (on the CPU)" in rows) == is_usable("TorchIO")
-    assert len(epochs.epochs(dataclasses.replace(fake_cuda, workers=0)).rows) == 10
+    assert len(loaders.epochs(dataclasses.replace(fake_cuda, workers=0)).rows) == 12
 
 
 @pytest.mark.slow
@@ -307,8 +319,13 @@ def test_a_tiny_run_of_every_section(device, tmp_path, capsys):
     }
     for name in workloads.NAMES:
         rows = sections[name]["rows"]
-        assert (rows[0]["contender"], rows[0]["vs_ours@1"], rows[1]["contender"]) == (race.OURS, 1, "MONAI")
+        assert (rows[0]["contender"], rows[0]["vs_ours@1"], rows[1]["contender"]) == (OURS, 1, "MONAI")
         assert all(row["vs_ours@1"] == pytest.approx(row["ms@1"] / rows[0]["ms@1"]) for row in rows)
         assert [note for note in sections[name]["notes"] if "failed" in note and "MONAI lazy" not in note] == []
     assert len({(row["job"], row["loader"]) for row in sections["training"]["rows"] if row["ms"] > 0}) == 4 * 6
+    for name in ("jobs", "scans", "artefacts", "nnunet", "epochs", "placement"):
+        assert [row["contender"] for row in sections[name]["rows"][:2]] == [OURS, "MONAI"]
+    ours, stock = sections["jobs"]["rows"][2:]
+    assert stock["vs_ours"] == pytest.approx(stock["outside_s"] / ours["outside_s"])
+    assert ours["network_s"] > 0
     assert "do not quote" in capsys.readouterr().out

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from monai_gpu.bench import jobs
-from monai_gpu.bench.tables import Settings
 
 CPU = torch.device("cpu")
 
 
 def both_ways(job, folder):
-    files = jobs.write_inputs(job, folder / "scans", 8)
+    files = jobs.write_inputs(job, folder, 8)
     return [job(jobs.Run(ours, files, folder / str(ours), CPU, 12)) for ours in (False, True)]
 
 
@@ -30,13 +29,3 @@ def test_both_ways_save_the_same_segmentation(tmp_path):
     assert set(classes) <= set(range(jobs.BODY_CLASSES))
     # MONAI 1.6 undoes the image's normalisation on the classes, which gives them other numbers in the same order.
     assert np.array_equal(*(np.unique(one.dataobj, return_inverse=True)[1] for one in (got, want)))
-
-
-@pytest.mark.slow
-def test_the_table_compares_each_job_with_monai():
-    rows = jobs.jobs(Settings(CPU, (1,), 0, small=True)).rows
-    assert [(row["job"], row["way"]) for row in rows] == [
-        (job, way) for job in ("training", "inference") for way in ("MONAI", "monai_gpu")
-    ]
-    assert all(row["outside_s"] > 0 and row["network_s"] > 0 for row in rows)
-    assert rows[3]["speedup"] == pytest.approx(rows[2]["outside_s"] / rows[3]["outside_s"])

@@ -1,4 +1,4 @@
-"""The nnU-Net-style example and the benchmarks that go with the artefacts."""
+"""The nnU-Net-style example, and the benchmark's copy of its chain."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ import monai.transforms as mt
 import pytest
 
 from monai_gpu import BatchCompose
-from monai_gpu.bench import artefacts, nnunet
+from monai_gpu.bench.steps import nnunet_steps
 from tests.parity.harness import assert_same, check_parity, scan
 
 pytestmark = pytest.mark.slow
@@ -32,13 +32,5 @@ def test_its_chain_equals_monai_but_for_the_noise():
 
 
 def test_the_benchmark_times_the_chain_of_the_example():
-    makers = run_path(str(EXAMPLE))["augmentation"], nnunet.steps
+    makers = run_path(str(EXAMPLE))["augmentation"], nnunet_steps
     assert_same(*(BatchCompose(make(PATCH), strict=True).set_random_state(0)(SAMPLES * 8) for make in makers))
-
-
-def test_the_benchmarks_run():
-    figures = nnunet.nnunet(size=16, batches=2)
-    assert figures["monai_speedup"] == figures["monai_ms"] / figures["ours_ms"]
-    for name in artefacts.STEPS:
-        figures = artefacts.artefact(name, size=16, rounds=1)
-        assert figures["speedup"] == figures["monai_ms"] / figures["ours_ms"]

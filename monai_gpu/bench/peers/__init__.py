@@ -9,16 +9,17 @@ from __future__ import annotations
 import importlib
 from typing import NamedTuple
 
-from monai_gpu.bench.outline import Contender, Outline
+from monai_gpu.bench.comparing import Contender
+from monai_gpu.bench.outline import Outline
 from monai_gpu.checks.errors import one_line
 
 
 class Peer(NamedTuple):
-    """A module of this package, the distribution that it needs, and what it can run on."""
+    """A module of this package, the library that it needs, and what it can run on."""
 
     name: str
     module: str
-    distribution: str
+    library: str
     ranks: tuple[int, ...]
     cpu_only: bool
 
@@ -50,6 +51,6 @@ PEERS = (
     Peer("TorchIO", "with_torchio", "torchio", (2, 3), cpu_only=True),
     Peer("kornia", "with_kornia", "kornia", (2, 3), cpu_only=False),
     Peer("torchvision", "with_torchvision", "torchvision", (2,), cpu_only=False),
-    Peer("OpenCV", "with_opencv", "opencv-python-headless", (2,), cpu_only=True),
+    Peer("OpenCV", "with_opencv", "cv2", (2,), cpu_only=True),
     Peer("torch by hand", "by_hand", "torch", (2, 3), cpu_only=False),
 )

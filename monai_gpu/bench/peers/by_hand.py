@@ -10,28 +10,16 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 
 import numpy as np
 import torch
 from torch.nn.functional import affine_grid, grid_sample, pad
 
-from monai_gpu.bench.outline import Contender, Outline, Sample
-from monai_gpu.bench.peers.common import amount, centre, stack
+from monai_gpu.bench.comparing import Contender
+from monai_gpu.bench.outline import Outline, Sample, amount, centre, stack
 
-STEPS = {
-    "crop",
-    "label_crops",
-    "rotate",
-    "zoom",
-    "blur",
-    "normalise",
-    "scale",
-    "shift",
-    "noise",
-    "gamma",
-    "flips",
-    "turn",
-}
+STEPS = {field.name for field in fields(Outline)}
 _MODES = {"image": "bilinear", "label": "nearest"}
 
 

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from batchgeneratorsv2.transforms.intensity.brightness import (
     BrightnessAdditiveTransform,
     MultiplicativeBrightnessTransform,
 )
+from batchgeneratorsv2.transforms.intensity.contrast import BGContrast, ContrastTransform
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
 from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
 from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
+from batchgeneratorsv2.transforms.spatial.low_resolution import SimulateLowResolutionTransform
 from batchgeneratorsv2.transforms.spatial.mirroring import MirrorTransform
 from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
+from batchgeneratorsv2.transforms.utils.deep_supervision_downsampling import DownsampleSegForDSTransform
 from batchgeneratorsv2.transforms.utils.random import RandomTransform
 
-from monai_gpu.bench.outline import Chance, Contender, Outline, Sample
-from monai_gpu.bench.peers.common import stack
+from monai_gpu.bench.comparing import Contender
+from monai_gpu.bench.outline import Chance, Outline, Sample, stack
 
 STEPS = {"rotate", "zoom", "blur", "scale", "shift", "noise", "gamma", "flips"}
 _NEVER = Chance(0, 1, 1)
@@ -54,3 +59,31 @@ def build(outline: Outline) -> Contender:
         return {key: result[_NAMES[key]] for key in sample}
 
     return Contender(lambda samples: stack([augment(sample) for sample in samples]))
+
+
+def nnunet_chain(patch: Sequence[int], angle: float, levels: int, label_mode: str) -> Callable[[Any], Any]:
+    """nnU-Net's own chain and arguments, less the mask and the -1 label, which ours has no use for."""
+    turn = {"p_rotation": 0.2, "rotation": (-angle, angle)}
+    zoom = {"p_scaling": 0.2, "scaling": (0.7, 1.4), "p_synchronize_scaling_across_axes": 1}
+    factor, gamma = BGContrast((0.75, 1.25)), BGContrast((0.7, 1.5))
+    chain = ComposeTransforms(
+        [
+            SpatialTransform(patch, 0, random_crop=False, mode_seg=label_mode, **turn, **zoom),
+            RandomTransform(GaussianNoiseTransform((0, 0.1), synchronize_channels=True), 0.1),
+            RandomTransform(GaussianBlurTransform((0.5, 1.0), p_per_channel=0.5, benchmark=True), 0.2),
+            RandomTransform(MultiplicativeBrightnessTransform(factor, False), 0.15),
+            RandomTransform(ContrastTransform(factor, True, False), 0.15),
+            RandomTransform(SimulateLowResolutionTransform((0.5, 1), False, True, None, p_per_channel=0.5), 0.25),
+            RandomTransform(GammaTransform(gamma, 1, False, 1, 1), 0.1),
+            RandomTransform(GammaTransform(gamma, 0, False, 1, 1), 0.3),
+            MirrorTransform((0, 1, 2)),
+            DownsampleSegForDSTransform([0.5**level for level in range(levels)]),
+        ]
+    )
+
+    def batch(samples: Sequence[Sample]) -> Any:
+        results = [chain(image=sample["image"], segmentation=sample["label"]) for sample in samples]
+        pyramid = zip(*(result["segmentation"] for result in results), strict=True)
+        return torch.stack([result["image"] for result in results]), [torch.stack(level) for level in pyramid]
+
+    return batch

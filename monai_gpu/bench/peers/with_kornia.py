@@ -9,8 +9,8 @@ import kornia.augmentation as ka
 import torch
 from kornia.constants import Resample
 
-from monai_gpu.bench.outline import Contender, Outline, Sample
-from monai_gpu.bench.peers.common import centre, stack
+from monai_gpu.bench.comparing import Contender
+from monai_gpu.bench.outline import Outline, Sample, centre, stack
 
 STEPS = {"rotate", "zoom", "flips"}
 

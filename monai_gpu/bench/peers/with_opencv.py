@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 import torch
 
-from monai_gpu.bench.outline import Contender, Outline, Sample
-from monai_gpu.bench.peers.common import amount
+from monai_gpu.bench.comparing import Contender
+from monai_gpu.bench.outline import Outline, Sample, amount
 
 STEPS = {"rotate", "zoom", "flips"}
 _MODES = {"image": cv2.INTER_LINEAR, "label": cv2.INTER_NEAREST}

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torchio as tio
 
-from monai_gpu.bench.outline import Chance, Contender, Outline, Sample
-from monai_gpu.bench.peers.common import amount, centre, stack
+from monai_gpu.bench.comparing import Contender
+from monai_gpu.bench.outline import Chance, Outline, Sample, amount, centre, stack
 
 STEPS = {"rotate", "zoom", "blur", "scale", "shift", "noise", "gamma", "flips"}
 _KINDS = {"image": tio.ScalarImage, "label": tio.LabelMap}

@@ -7,8 +7,8 @@ import math
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from monai_gpu.bench.outline import Contender, Outline, Sample
-from monai_gpu.bench.peers.common import stack
+from monai_gpu.bench.comparing import Contender
+from monai_gpu.bench.outline import Outline, Sample, stack
 
 STEPS = {"rotate", "zoom", "flips"}
 
