@@ -1,5 +1,6 @@
 """Settings shared by every test."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -30,6 +31,11 @@ def pytest_configure(config):
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     if workers > 1:  # parallel runs would otherwise each claim every core
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each full collection, also in a forked worker, walks through every library that was imported
 
 
 def pytest_runtest_setup(item):

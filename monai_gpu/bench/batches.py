@@ -22,7 +22,7 @@ from monai_gpu.bench.memory import MB
 from monai_gpu.bench.outline import Sample, plain
 from monai_gpu.bench.peers import PEERS
 from monai_gpu.bench.workloads import Workload, per_sample
-from monai_gpu.checks.errors import one_line
+from monai_gpu.utils.errors import one_line
 
 FLOOR = "floor: one copy"
 _TIMES = 10

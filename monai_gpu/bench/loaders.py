@@ -17,11 +17,11 @@ import numpy as np
 import torch
 
 from monai_gpu.bench import workloads
-from monai_gpu.bench.comparing import OURS, STOCK, Bench, Contender, Row, Table, timed, tracking
+from monai_gpu.bench.comparing import CPU, OURS, STOCK, Bench, Contender, Row, Table, timed, tracking
 from monai_gpu.bench.memory import MB
 from monai_gpu.checks.synthetic import KEYS, MODES, Files, pair, write_scan
 from monai_gpu.data.continuous import ContinuousDataLoader
-from monai_gpu.data.dataloader import DataLoader, ThreadDataLoader
+from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.transforms.device import CopyToDeviced
 
 _CASES, _ITEMS, _BATCH_SIZE = 12, 24, 2
@@ -118,41 +118,25 @@ def placement(bench: Bench) -> Table:
     return table
 
 
-def _waiting(batches: Iterable[Any], step: float = 0.0) -> Row:
-    """The wait for each batch after the first, between steps that sleep, as a loop does that waits for its GPU."""
+def _waiting(batches: Iterable[Any], step: float = 0.0) -> float:
+    """The ms of waiting for each batch after the first, between steps that sleep, as if they waited for a GPU."""
     waits, asked = [], time.perf_counter()
     for _ in batches:
         waits.append(time.perf_counter() - asked)
         time.sleep(step)
         asked = time.perf_counter()
-    return {"waiting_ms": 1e3 * statistics.mean(waits[1:])}
-
-
-def _crops(kind: type[md.ThreadDataLoader | ThreadDataLoader], batches: int, *tail: Any) -> Iterable[Any]:
-    """A loader whose workers crop cached scans."""
-    chain = [mt.LoadImaged(KEYS, ensure_channel_first=True), mt.RandSpatialCropd(KEYS, _CROP), *tail]
-    with tempfile.TemporaryDirectory() as folder:
-        dataset = md.CacheDataset([_write_mri(folder, _VOLUME)] * 8, chain, progress=False)
-    order = [index % len(dataset) for index in range(batches * _CROPS)]
-    return kind(dataset, batch_size=_CROPS, num_workers=_WORKERS, sampler=order)
-
-
-def transport(bench: Bench) -> Table:
-    batches = 6 if bench.small else 60
-    loaders = {
-        OURS: _crops(ThreadDataLoader, batches),
-        "monai_gpu, with a boundary": _crops(ThreadDataLoader, batches, CopyToDeviced(KEYS, "cpu")),
-        STOCK: _crops(md.ThreadDataLoader, batches),
-    }
-    rows = bench.compare({name: partial(_waiting, loader) for name, loader in loaders.items()}, 3)
-    return Table(f"{_CROPS} crops of {_CROP} from {_WORKERS} workers of a ThreadDataLoader, on the CPU", rows)
+    return 1e3 * statistics.mean(waits[1:])
 
 
 def overlap(bench: Bench) -> Table:
-    table = Table("the share of the loading that hides behind a training step that takes as long, on the CPU")
+    table = Table(f"the share of {_WORKERS} workers' loading that hides behind an equally long step, on the CPU")
+    load, crop = mt.LoadImaged(KEYS, ensure_channel_first=True), mt.RandSpatialCropd(KEYS, _CROP)
+    order = [0] * _CROPS * (6 if bench.small else 100)
     for latency in 0, 20:
-        steps = partial(_delay, latency / 1e3), CopyToDeviced(KEYS, "cpu"), mt.RandFlipd(KEYS, prob=0.5)
-        loader = _crops(ThreadDataLoader, 6 if bench.small else 100, *steps)
+        chain: list[Any] = [load, crop, partial(_delay, latency / 1e3), mt.RandFlipd(KEYS, prob=0.5)]
+        with tempfile.TemporaryDirectory() as folder:
+            dataset = md.CacheDataset([_write_mri(folder, _VOLUME)], chain, progress=False)
+        loader = DataLoader(dataset, _WORKERS, batch_size=_CROPS, sampler=order, device=CPU)
         table.rows += bench.compare({OURS: partial(_hidden, loader)}, 3, read_latency_ms=latency)
     return table
 
@@ -163,8 +147,8 @@ def _delay(seconds: float, item: Any) -> Any:
 
 
 def _hidden(loader: Iterable[Any]) -> Row:
-    loading = _waiting(loader)["waiting_ms"]
-    waiting = _waiting(loader, loading / 1e3)["waiting_ms"]
+    loading = _waiting(loader)
+    waiting = _waiting(loader, loading / 1e3)
     return {"loading_ms": loading, "waiting_ms": waiting, "hidden_percent": 100 * (1 - waiting / loading)}
 
 
@@ -174,7 +158,7 @@ def continuous(bench: Bench) -> Table:
     options: dict[str, Any] = {"num_workers": 1, "device": bench.device, "device_transform": augment, "progress": False}
     source = partial(_simulate, slowdown * step / batch_size)
     with ContinuousDataLoader(source, batch_size, 16, 64, 10 if bench.small else 100, **options) as loader:
-        wait = _waiting(itertools.chain.from_iterable([loader] * (bench.rounds or 3)), step)["waiting_ms"]
+        wait = _waiting(itertools.chain.from_iterable([loader] * (bench.rounds or 3)), step)
     row = {"waiting_percent": 100 * wait / (wait + 1e3 * step), "reuse": loader.stats.reuse}
     return Table(f"ContinuousDataLoader on a source that is {slowdown} times slower than the training step", [row])
 

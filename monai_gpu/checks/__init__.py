@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import tempfile
+import warnings
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from monai_gpu.checks.loaders import check_chain, check_loader
-from monai_gpu.checks.machine import check_machine
+from monai_gpu.checks.advice import report_speed
+from monai_gpu.checks.chains import flat_copy, map_steps
+from monai_gpu.checks.copies import empty_cache
+from monai_gpu.checks.machine import example_chain, report_machine
+from monai_gpu.checks.parity import report_parity, without_mixing
 from monai_gpu.checks.report import Report
+from monai_gpu.checks.trials import Trial, make_trial
 from monai_gpu.data.continuous import ContinuousDataLoader
+from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.utils.devices import DeviceLike, resolve_device
+from monai_gpu.utils.errors import InputError, one_line
 
 
 def check(
@@ -28,8 +38,8 @@ def check(
     """See whether `monai_gpu.DataLoader` gives MONAI's batches, how much faster, and which change would gain most.
 
     Given a chain and items, it caches them and compares the remaining steps. Given nothing, it checks this machine:
-    each backend against the reference, and the loader's ordering under stress. Nothing that it is given is changed or
-    reseeded.
+    each backend against the reference, the loader's ordering under stress, and a typical chain. Nothing that it is
+    given is changed or reseeded.
 
     Args:
         transforms: a loader (MONAI's, torch's or ours) or a dataset; or, with `data`, a `Compose` or a list of steps.
@@ -57,25 +67,68 @@ def check(
         raise ValueError(f"num_workers and seconds must be finite and at least 0, not {num_workers} and {seconds}.")
     if device is not None and resolve_device(device).type == "meta":
         raise ValueError('The "meta" device holds no values to compare. Name a real one.')
-    if transforms is None and data is None:
-        return check_machine(resolve_device(device), seed)
-    if isinstance(transforms, ContinuousDataLoader):
+    report, is_machine = Report(), transforms is None and data is None
+    if is_machine:
+        report_machine(report, device := resolve_device(device))
+        (transforms, data), batches = example_chain(device), 2
+    source = _source(transforms, data, batch_size or 2, batches, num_workers)
+    with tempfile.TemporaryDirectory(prefix="monai_gpu_") as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trial = make_trial(source, device, batch_size, num_workers, batches, seed, Path(scratch))
+        if data is not None:  # with an option for the device's steps, even a short chain on small images is fused
+            trial, seconds = trial.having(memory_format=torch.contiguous_format), 0
+        _describe(report, trial)
+        try:
+            _compare_and_time(report, trial, seconds)
+        except InputError:
+            raise
+        except Exception as error:
+            report.add("values", f"monai_gpu fails where stock MONAI does not: {one_line(error)}", False)
+    if data is not None and report.plan and not is_machine:
+        report.add("plan", report.plan)
+    return report
+
+
+def _source(given: Any, data: Sequence[Any] | None, batch_size: int, batches: int, workers: int | None) -> Any:
+    """A dataset or a loader. For a chain that is one without workers, on a cache of the first items."""
+    if isinstance(given, ContinuousDataLoader):
         raise ValueError("The batches of a ContinuousDataLoader depend on timing. Check its dataset instead.")
-    if _is_source(transforms):
+    is_other = callable(given) or isinstance(given, list | tuple | dict | str)
+    is_indexed = not is_other and hasattr(given, "__getitem__") and hasattr(given, "__len__")
+    if is_indexed or isinstance(given, torch.utils.data.Dataset | torch.utils.data.DataLoader):
         if data is not None:
             raise ValueError("A dataset or loader has its items already, so leave `data` out.")
-        return check_loader(transforms, device, batch_size, num_workers, batches, seed, seconds)
-    if transforms is None or data is None or isinstance(data, (dict, str)) or not len(data):
+        return given
+    if given is None or data is None or isinstance(data, (dict, str)) or not len(data):
         raise ValueError(
             'Give a loader, a dataset, or a chain and a list of items: check(transforms, [{"image": "ct.nii.gz"}]).'
         )
-    if num_workers is not None:
+    if workers is not None:
         raise ValueError("num_workers needs a loader or a dataset: check(Dataset(data, transforms), num_workers=4).")
-    return check_chain(transforms, data, device, batch_size or 2, batches, seed)
+    chain = flat_copy(given.transforms if isinstance(given, BatchCompose) else given)
+    chain.lazy = getattr(given, "lazy", False)
+    items = [data[index] for index in range(min(len(data), batch_size * batches))]
+    order = [index % len(items) for index in range(batch_size * batches)]
+    return torch.utils.data.DataLoader(empty_cache(items, chain), batch_size, sampler=order)
 
 
-def _is_source(item: Any) -> bool:
-    if isinstance(item, torch.utils.data.Dataset | torch.utils.data.DataLoader):
-        return True
-    is_other = callable(item) or isinstance(item, list | tuple | dict | str)
-    return not is_other and hasattr(item, "__getitem__") and hasattr(item, "__len__")
+def _compare_and_time(report: Report, trial: Trial, seconds: float) -> None:
+    are_equal = report_parity(report, trial)
+    report.add("batches", f"{'equal to' if are_equal else 'differ from'} MONAI's", are_equal)
+    if are_equal:
+        with trial.copied(partial(map_steps, change=without_mixing)) as unmixed:
+            report_speed(report, unmixed, seconds)
+        with trial.copied(arrays=True) as ours, ours.isolated(), ours.ours([]) as loader:
+            report.plan = loader.explain([] if trial.least_workers else None)  # None reads in this process
+
+
+def _describe(report: Report, trial: Trial) -> None:
+    whole = f" of {trial.length:,}" if trial.length else ""
+    settings = f"batch_size={trial.batch_size}, num_workers={trial.workers}, device={trial.device}"
+    report.add("data", f"{len(trial.batches)}{whole} batches of a {type(trial.dataset).__name__}; {settings}")
+    if trial.workers > trial.arguments["num_workers"]:
+        report.add(
+            "note", "The dataset's arrays are too large to copy, and steps may write to them: a worker reads it."
+        )
+    if trial.options.get("lazy") or any(getattr(chain, "lazy", False) is not False for chain in trial.chains):
+        report.add("note", "The chain is lazy. It is compared eagerly, since lazy results differ by design.")

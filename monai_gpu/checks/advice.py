@@ -7,10 +7,9 @@ from contextlib import suppress
 from time import perf_counter
 
 from monai_gpu.checks.changes import Change, changes_to
-from monai_gpu.checks.errors import OutOfTimeError
 from monai_gpu.checks.report import Report
 from monai_gpu.checks.timing import format_time, time_loader
-from monai_gpu.checks.trials import Trial
+from monai_gpu.checks.trials import OutOfTimeError, Trial
 
 _TIMINGS = 40  # that should fit into the time for all changes
 _LEAST_SECONDS = 0.5  # of one timing, unless five whole epochs take less

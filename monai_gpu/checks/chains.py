@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from monai.transforms import Compose, LoadImage, LoadImaged, RandomizableTrait
 
-from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.engine.steps import is_plain
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.devices import DeviceLike, resolve_device
-from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.errors import InputError, name_step, one_line
 
 Step = Callable[..., Any]
 READERS = (LoadImage, LoadImaged)
@@ -76,7 +75,7 @@ def place_boundaries(chain: Compose, device: DeviceLike) -> torch.device:
     try:
         device = resolve_device(boundaries[0].device if device is None and boundaries else device)
     except RuntimeError as error:
-        raise ChainError(
+        raise InputError(
             f"{name_step(boundaries[0], with_keys=False)}: {one_line(error)} The device option overrides it."
         ) from error
     for boundary in boundaries:
@@ -93,7 +92,7 @@ def run_steps(chain: Compose, data: Any, where: str, start: int = 0, end: int | 
             step = name_step(chain.transforms[index], with_keys=False)
             is_unread = _file_of(data) and not any(isinstance(one, READERS) for one in steps_in(chain))
             hint = "; if that is an image, start with LoadImaged" if is_unread else ""
-            raise ChainError(f"{where}: step {index}, {step}, fails on it: {one_line(error)}{hint}") from error
+            raise InputError(f"{where}: step {index}, {step}, fails on it: {one_line(error)}{hint}") from error
     return data if isinstance(data, list) else [data]
 
 

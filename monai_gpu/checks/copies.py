@@ -72,11 +72,11 @@ class Copier:
         if type(member) in (list, tuple):
             self._used[id(member)] |= indices
         elif isinstance(member, md.Dataset) and head_of(member) is not None:
-            self._used[id(member.data)] |= indices
+            self._used[id(member.data)] |= indices | {0}
             if isinstance(member, md.CacheDataset) and member.copy_cache is True:
                 self._used[id(member._cache)] = set()  # MONAI copies what it takes from there
             elif isinstance(member, md.CacheDataset) and not member.hash_as_key:
-                self._used[id(member._cache)] |= indices
+                self._used[id(member._cache)] |= indices | {0}
 
     def whole(self, item: Any) -> Any:
         """A copy of `item`, also if it is of a class that would be shared."""

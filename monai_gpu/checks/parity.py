@@ -21,16 +21,15 @@ from torch.utils.data import get_worker_info
 
 from monai_gpu.checks.chains import Step, map_steps, with_steps
 from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, compare
-from monai_gpu.checks.errors import ChainError
+from monai_gpu.checks.quirks import known_cause, normalising_zeros, remove_quirks, run_under, skips_resampled_zeros
 from monai_gpu.checks.report import Line, Report
-from monai_gpu.checks.rounding import known_cause, normalising_zeros, remove_artefacts, run_under, skips_resampled_zeros
 from monai_gpu.checks.trials import Trial
 from monai_gpu.engine.steps import is_mixing, is_plain
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
 from monai_gpu.transforms.device import Boundary
-from monai_gpu.utils.errors import name_step
+from monai_gpu.utils.errors import InputError, name_step
 from monai_gpu.utils.generators import reseed, slots_in
 from monai_gpu.utils.objects import reach
 
@@ -49,21 +48,23 @@ _ZEROS = (
 )
 
 
-def report_parity(report: Report, trial: Trial) -> None:
-    """Compare what can be compared, and say what cannot."""
+def report_parity(report: Report, trial: Trial) -> bool:
+    """Whether all that can be compared is equal. The report says what cannot."""
     for note in dict.fromkeys(filter(None, map(_note_on, trial.all_steps))):
         report.add("note", note)
     trial = trial.having(in_order=True, lazy=False, track_meta=None)
-    if trial.options["use_thread_workers"]:  # MONAI's threads share one stream, in any order
+    if trial.options["use_thread_workers"] and trial.workers:
+        report.add("note", "Compared without workers, as MONAI's threads draw from one generator in any order.")
         trial = trial.having(num_workers=0)
     # MONAI has no `device_transform`, and so no seeds for one.
     exact = _Comparison(trial, same_seeds=trial.device_transform is not None).changed(without_mixing, _without_field)
-    _report_values(report, "values", exact)
-    if report.passed and any(_is_gated(_without_field(step)) for step in trial.all_steps):
+    are_equal = _report_values(report, "values", exact)
+    if are_equal and any(_is_gated(_without_field(step)) for step in trial.all_steps):
         try:  # a few batches may never meet a step with prob=0.1
-            _report_values(report, "prob=1", exact.changed(_always_firing))
-        except ChainError as error:
+            are_equal = _report_values(report, "prob=1", exact.changed(_always_firing))
+        except InputError as error:
             report.add("prob=1", f"not compared, as stock MONAI fails when every step fires: {error}")
+    return are_equal
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,14 @@ class _Comparison:
         changes: each is applied to every step, however deeply nested.
         length: how many of `steps` are kept.
         same_seeds: whether we seed the steps, in place of the loaders.
-        artefacts: if set, MONAI's known ones are taken out of its side, and each that it meets leaves a file here.
+        quirks: if set, MONAI's known ones are taken out of its side, and each that it meets leaves a file here.
     """
 
     trial: Trial
     changes: tuple[Callable[[Step], Step], ...] = ()
     length: int | None = None
     same_seeds: bool = False
-    artefacts: Path | None = None
+    quirks: Path | None = None
 
     @property
     def steps(self) -> list[Step]:
@@ -91,10 +92,11 @@ class _Comparison:
         return replace(self, changes=(*self.changes, *changes))
 
     def differences(self) -> list[Difference]:
-        """The worst difference for each entry of a batch. Raises `ChainError` if stock MONAI fails."""
+        """The worst difference for each entry of a batch. Raises `InputError` if stock MONAI fails."""
         if not (want := self._stock_batches()):
-            raise ChainError("there is no batch to check: the dataset is empty")
+            raise InputError("there is no batch to check: the dataset is empty")
         with self.trial.copied(self._edit, arrays=True) as ours, ours.isolated():
+            ours.fill(on_disk=False)  # a change to the steps may have emptied a cache
             ours = self._starting_with(ours, [])
             with ours.ours(ours.tasks(len(ours.batches))) as loader:
                 got = self._read(ours, loader, [])
@@ -120,9 +122,9 @@ class _Comparison:
         """With the ties moved in the steps of the class `tied`."""
         with self.trial.as_stock(self._edit, arrays=True) as stock, stock.isolated(), stock.naming_failures():
             setup: list[Callable[[], None]] = []
-            if self.artefacts is not None:
-                note = partial(_leave_note, self.artefacts)
-                setup += [partial(remove_artefacts, chain, note) for chain in stock.all_chains]
+            if self.quirks is not None:
+                note = partial(_leave_note, self.quirks)
+                setup += [partial(remove_quirks, chain, note) for chain in stock.all_chains]
             if tied is not None:
                 steps = [step for step in stock.all_steps if isinstance(step, tied) and isinstance(step, Transform)]
                 setup.append(partial(_move_ties, steps, signs))
@@ -221,24 +223,24 @@ def _attempts(comparison: _Comparison) -> Iterator[tuple[_Comparison, list[str]]
     if has_boundary and trial.workers and not trial.least_workers:
         seedings.append((replace(seeded, trial=trial.having(num_workers=0)), [_NO_WORKERS]))
     for attempt, notes in seedings:
-        yield replace(attempt, artefacts=Path(tempfile.mkdtemp(dir=trial.scratch))), notes
+        yield replace(attempt, quirks=Path(tempfile.mkdtemp(dir=trial.scratch))), notes
         if skips_resampled_zeros(trial.all_steps):
             counting = attempt.changed(normalising_zeros)
-            yield replace(counting, artefacts=Path(tempfile.mkdtemp(dir=trial.scratch))), [*notes, _ZEROS]
+            yield replace(counting, quirks=Path(tempfile.mkdtemp(dir=trial.scratch))), [*notes, _ZEROS]
 
 
-def _report_values(report: Report, topic: str, comparison: _Comparison) -> None:
+def _report_values(report: Report, topic: str, comparison: _Comparison) -> bool:
     for attempt, notes in _attempts(comparison):
         if not _has_problem(differences := attempt.differences()):
             report.lines += [line for note in notes if (line := Line("note", note)) not in report.lines]
             break
-    for file in sorted(attempt.artefacts.iterdir()) if attempt.artefacts else ():
-        report.add("artefact", f"{file.read_text('utf-8')}\nThis known artefact is taken out of MONAI's side below.")
+    for file in sorted(attempt.quirks.iterdir()) if attempt.quirks else ():
+        report.add("quirk", f"{file.read_text('utf-8')}\nThis known quirk is taken out of MONAI's side below.")
     if not differences:
-        raise ChainError("the chain gives no tensor or array, so there is nothing to compare; start with LoadImaged")
+        raise InputError("the chain gives no tensor or array, so there is nothing to compare; start with LoadImaged")
     if topic != "values" and not _has_problem(differences):
         report.add(topic, "also equal when every random step fires", True)
-        return
+        return True
     # A chain that keeps its metadata under keys of its own has dozens of tiny entries.
     shown = [one for one in differences if one.problem or one.largest or len(differences) <= _MOST_ENTRIES]
     for difference in shown:
@@ -247,6 +249,7 @@ def _report_values(report: Report, topic: str, comparison: _Comparison) -> None:
         report.add(topic, f"identical entries: {len(differences) - len(shown)}", True)
     if _has_problem(differences):
         report.add("cause", _first_to_differ(attempt))
+    return not _has_problem(differences)
 
 
 def _collate_apart(samples: Any) -> list[Any]:
@@ -257,7 +260,7 @@ def _differs(prefix: _Comparison) -> bool:
     """Sizes may differ until a later crop. MONAI then fails to collate, and would log the voxels."""
     with mock.patch.object(logging.getLogger("dev_collate"), "disabled", True):
         for trial in prefix.trial, prefix.trial.having(collate_fn=_collate_apart):
-            with suppress(ChainError):
+            with suppress(InputError):
                 return _has_problem(replace(prefix, trial=trial).differences())
     return False
 

@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 
-from monai_gpu.checks.errors import OutOfTimeError
-from monai_gpu.checks.trials import Trial
+from monai_gpu.checks.trials import OutOfTimeError, Trial
 from monai_gpu.transforms.device import copy_to_device
 from monai_gpu.utils.devices import synchronize
 from monai_gpu.utils.nested import leaves

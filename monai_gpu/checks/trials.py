@@ -7,7 +7,8 @@ import itertools
 import random
 import sys
 import tempfile
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,24 +20,33 @@ import monai.data as md
 import numpy as np
 import torch
 from monai.transforms import Compose, apply_transform
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader as TorchLoader
 
-from monai_gpu.checks.chains import as_monais, describe_item, map_steps, run_steps
+from monai_gpu.checks.chains import as_monais, describe_item, map_steps, place_boundaries, run_steps, with_steps
 from monai_gpu.checks.copies import Copier, Edit, unchanged
-from monai_gpu.checks.errors import OutOfTimeError, stock_failure
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.datasets.members import datasets_in, head_of, locate_all, record_of
+from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.single.compose import fusing
 from monai_gpu.engine.steps import is_plain
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary, defer_copies
+from monai_gpu.utils.devices import DeviceLike
+from monai_gpu.utils.errors import InputError, one_line
 from monai_gpu.utils.generators import generators_kept
-from monai_gpu.utils.memory import free_host_bytes
+from monai_gpu.utils.memory import free_host_bytes, parse_size
 
 OF_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers", "in_order")
-OPTIONS = ("device_cache", "buffer_size", "lazy", "strict", "backend", "track_meta", "memory_format")
+OPTIONS = set(DataLoader.option_names()) - {"device", "device_transform", "repeats"}
 _MOST_COPIED = 2**31  # bytes
+_MOST_DRAWN = 20_000  # batches of a sampler, which may have no end
+_MOST_NAMES = 4
+
+
+class OutOfTimeError(Exception):
+    """The deadline passed before a timing had a figure."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +99,7 @@ class Trial:
 
     def having(self, **values: Any) -> Trial:
         """With other arguments or options."""
-        options = {name: values.pop(name) for name in list(values) if name in (*OPTIONS, "use_thread_workers")}
+        options = {name: values.pop(name) for name in list(values) if name in OPTIONS}
         return replace(self, arguments=self.arguments | values, options=self.options | options)
 
     @contextmanager
@@ -117,6 +127,7 @@ class Trial:
         except OutOfTimeError:
             raise
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # stops its workers, which the collector would wait 5 s for
             names = []
             for member, index in locate_all(self.dataset, self.indices):
                 record, chain = record_of(member, index), head_of(member)
@@ -124,21 +135,26 @@ class Trial:
                 if isinstance(member, md.Dataset) and record is not None and chain is not None:
                     with self.isolated():
                         run_steps(chain, copy.deepcopy(record), names[-1])
-            raise stock_failure(names or [type(self.dataset).__name__], error) from error
+            names, cause = list(dict.fromkeys(names)) or [type(self.dataset).__name__], one_line(error)
+            items = ", ".join(names[:_MOST_NAMES]) + (", ..." if names[_MOST_NAMES:] else "")
+            is_uneven = "equal size" in cause or "not resizable" in cause  # a worker's error says the latter
+            hint = "; crop or pad to one size, or use batch size 1" if is_uneven else ""
+            raise InputError(f"{items}: stock MONAI cannot make a batch of these ({cause}){hint}") from error
 
     def fill(self, on_disk: bool = True) -> None:
         """Put the items into the dataset's caches, as an earlier epoch would have."""
         caches = [one for one in datasets_in(self.dataset) if isinstance(one, md.CacheDataset | md.PersistentDataset)]
-        if any(
-            any(item is None for item in one._cache) if isinstance(one, md.CacheDataset) else on_disk for one in caches
-        ):
+        in_memory = [one for one in caches if isinstance(one, md.CacheDataset)]
+        is_short = any(item is None for one in in_memory for item in one._cache)
+        if is_short or (on_disk and len(in_memory) < len(caches)):
             with self.isolated(), defer_copies(), ExitStack() as stack:
                 for one in caches:
                     if is_plain(one.transform):
                         stack.enter_context(mock.patch.object(one, "transform", fusing(one.transform)))
-                for index in self.indices:
+                # The loader places its boundary by the size of a cache's first item.
+                for dataset, index in [*((one, 0) for one in in_memory), *((self.dataset, at) for at in self.indices)]:
                     with suppress(Exception):  # the comparison reports what fails
-                        self.dataset[index]
+                        dataset[index]
 
     def ours(self, tasks: list[Any]) -> DataLoader:
         arguments = self._arguments(tasks) | self.options
@@ -197,3 +213,93 @@ def _finish(chain: Compose, is_batch: bool, collate: Any, items: Any) -> Any:
 
 def copy_budget() -> float:
     return min(_MOST_COPIED, free_host_bytes() / 8)
+
+
+def make_trial(
+    source: Any, device: DeviceLike, batch_size: int | None, workers: int | None, count: int, seed: int, scratch: Path
+) -> Trial:
+    """Of a dataset or a loader. `batch_size` and `workers` override the loader's."""
+    loader: Any = source if isinstance(source, TorchLoader) else TorchLoader(source, batch_size or 2)
+    dataset, batch_size = loader.dataset, batch_size or loader.batch_size
+    is_stream = isinstance(dataset, IterableDataset)
+    _refuse_iterators(loader)
+    if is_stream:
+        batches, length = [[None] * (batch_size or 1)] * count, None
+    else:
+        batches, length = _draw_batches(loader, batch_size, count, seed, scratch)
+        batch_size = batch_size or (len(batches[0]) if loader.batch_sampler is not None else None)
+
+    copier = Copier(scratch, copy_budget())
+    private = copier.dataset(dataset, () if is_stream else itertools.chain(*batches))
+    is_ours = isinstance(source, DataLoader)
+    options = {name: getattr(loader, name) for name in OPTIONS if is_ours}
+    if options.get("device_cache") and length:  # the same share of the items is to fit
+        share = min(len(batches) / length, 1)
+        options["device_cache"] = round(parse_size(options["device_cache"], "device_cache") * share)
+    arguments = _arguments_of(loader, batch_size, workers)
+    has_threads = type(arguments["multiprocessing_context"]).__module__ == md.ThreadDataLoader.__module__
+    if has_threads:
+        arguments["multiprocessing_context"] = None
+    options["use_thread_workers"] = (has_threads or options.get("use_thread_workers")) and not copier.shares_arrays
+    steps = _as_chain(clone_chain(loader.device_transform)) if is_ours else None
+    whole = with_steps(Compose(), [*copier.chains, *([] if steps is None else [steps])])
+    device = place_boundaries(whole, loader.device if device is None and is_ours else device)
+    trial = Trial(
+        private, copier.chains, batches, length, batch_size, arguments, options, steps, device, seed, scratch,
+        int(copier.shares_arrays),
+    )  # fmt: skip
+    try:
+        for chain in trial.all_chains:
+            check_limits(chain)
+        with trial.copied() as twin, twin.isolated():
+            twin.ours([]).close()
+    except (ValueError, TypeError) as error:
+        raise InputError(one_line(error)) from error
+    trial.fill(on_disk=False)
+    return trial
+
+
+def _refuse_iterators(loader: Any) -> None:
+    held = [value for one in datasets_in(loader.dataset) for value in vars(one).values()]
+    sources = [loader.dataset, *held] if isinstance(loader.dataset, IterableDataset) else []
+    if any(isinstance(one, Iterator) for one in (*sources, loader.sampler, loader.batch_sampler)):
+        raise InputError("the loader reads from an iterator, which a check would use up; give it a list of some items")
+
+
+def _draw_batches(
+    loader: Any, batch_size: int | None, count: int, seed: int, scratch: Path
+) -> tuple[list[Any], int | None]:
+    """Batches from all over one epoch, as a partial cache holds only the first items, and the epoch's length."""
+    copier = Copier(scratch, 0)
+    sampler = copier.whole(loader.sampler)
+    if loader.batch_sampler is not None and batch_size == loader.batch_size:
+        sampler = copier.whole(loader.batch_sampler)
+    else:
+        sampler = BatchSampler(sampler, batch_size or 1, loader.drop_last)
+    with seeded(seed, sampler):
+        epoch = [list(batch) for batch in itertools.islice(sampler, _MOST_DRAWN)]
+    if not epoch:
+        raise InputError("there is no batch to check: the dataset is empty, or drop_last leaves nothing of it")
+    length = len(epoch)
+    if length == _MOST_DRAWN and isinstance(sampler, Sized):
+        with suppress(TypeError):
+            length = len(sampler)
+    count = min(count, len(epoch))
+    return [epoch[place * len(epoch) // count] for place in range(count)], length
+
+
+def _arguments_of(loader: Any, batch_size: int | None, workers: int | None) -> dict[str, Any]:
+    arguments = {name: getattr(loader, name) for name in (*OF_WORKERS, "pin_memory")}
+    arguments["num_workers"] = loader.num_workers if workers is None else workers
+    if isinstance(loader.dataset, IterableDataset):
+        arguments["drop_last"] = loader.drop_last
+    collate, init = (vars(loader).get(name) for name in ("collate_fn", "worker_init_fn"))  # not our wrappers
+    is_default = collate is default_collate or (batch_size and loader.batch_sampler is None)
+    arguments["collate_fn"] = md.list_data_collate if is_default else collate
+    return arguments if init is None else arguments | {"worker_init_fn": init}
+
+
+def _as_chain(steps: Any) -> Compose | None:
+    if steps is None or is_plain(steps):
+        return steps
+    return with_steps(Compose(), steps if isinstance(steps, list | tuple) else [steps])

@@ -40,16 +40,15 @@ from monai_gpu.bench import (
 from monai_gpu.bench.comparing import Bench, Table, using_threads
 from monai_gpu.bench.peers import PEERS
 from monai_gpu.checks.changes import usable_cores
-from monai_gpu.checks.errors import one_line
 from monai_gpu.checks.machine import describe_device, versions
 from monai_gpu.cli.options import device, path, whole_number
 from monai_gpu.utils.devices import resolve_device
-from monai_gpu.utils.errors import InputError
+from monai_gpu.utils.errors import InputError, one_line
 from monai_gpu.utils.memory import free_host_bytes
 
 _OTHERS = (
     *(jobs.jobs, scans.scans, training.training, ranks.ranks, huge.huge),
-    *(loaders.epochs, loaders.placement, loaders.transport, loaders.overlap, loaders.continuous),
+    *(loaders.epochs, loaders.placement, loaders.overlap, loaders.continuous),
     *(steps.artefacts, steps.mixing, steps.nnunet, batches.scaling, batches.startup),
     *(fusing.fusing, fusing.small, host.host, host.launches, host.copies, kernels.kernels),
 )
@@ -57,7 +56,7 @@ SECTIONS: dict[str, Callable[[Bench], Table]] = {
     **{name: partial(batches.race, name) for name in workloads.NAMES},
     **{section.__name__: section for section in _OTHERS},
 }
-_GROUPS = {"workloads": workloads.NAMES, "threads": ["rotate3d"], "device_cache": ["epochs"]}
+_GROUPS = {"workloads": workloads.NAMES, "threads": ["rotate3d"], "transport": ["epochs"], "device_cache": ["epochs"]}
 _MOST_WORKERS = 8
 
 

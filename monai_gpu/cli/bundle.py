@@ -1,10 +1,14 @@
-"""Build a bundle's own loader or dataset, without filling its cache."""
+"""What `check` is given: a bundle's own loader or dataset with its cache unfilled, or a chain on some scans."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,23 +17,42 @@ import monai.data as md
 import torch
 from monai.bundle import ConfigParser
 
-from monai_gpu.checks.errors import one_line
 from monai_gpu.cli.config import TextNumberError, build, read_chain, read_configs
 from monai_gpu.cli.entries import Entries
-from monai_gpu.utils.errors import InputError
+from monai_gpu.cli.inputs import open_cases, prepare
+from monai_gpu.cli.pairing import pair_files
+from monai_gpu.utils.errors import InputError, one_line
 
 _USUAL_IDS = ("train::dataloader", "train_dataloader", "train_loader", "dataloader", "train::dataset", "train_dataset")
 
 
-class NoDataError(InputError):
+class _NoDataError(InputError):
     """The dataset of the configs cannot be built, or is empty."""
 
 
-def open_source(args: argparse.Namespace, scratch: Path) -> Any:
-    """The loader or dataset that the arguments name, with the items of ``--datalist`` if that is given.
+@contextmanager
+def open_source(args: argparse.Namespace) -> Iterator[Any]:
+    """The configs' own loader or dataset. Else a dataset of their chain, on ``--images`` or the example scan."""
+    with ExitStack() as stack:
+        source = None
+        if args.configs and not (args.images or args.labels):
+            try:
+                source = _own_source(args, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="monai_gpu_"))))
+            except _NoDataError as error:
+                if args.id or _data_options(args) or any(config.is_dir() for config in args.configs):
+                    raise
+                print(f"Warning: your own data is NOT checked. {error}", flush=True)
+        if source is None:
+            cases = stack.enter_context(open_cases(args, (args.batch_size or 2) * args.batches))
+            inputs = prepare(args, cases)
+            # The cases that were opened stand for all, as the advice depends on how many there are.
+            total = len(pair_files(args.images, args.labels)) if args.images else len(cases)
+            source = md.Dataset(list(itertools.islice(itertools.cycle(inputs.items), total)), inputs.chain)
+        yield source
 
-    None if they name only a chain.
-    """
+
+def _own_source(args: argparse.Namespace, scratch: Path) -> Any:
+    """What the arguments name, with the items of ``--datalist`` if that is given. None if that is only a chain."""
     where, parser = ", ".join(map(str, args.configs)), read_configs(args.configs, args.set)
     items = read_datalist(args.datalist, args.section, args.data_dir, scratch) if args.datalist else None
     name = _source_id(parser, args.id, where)
@@ -37,7 +60,7 @@ def open_source(args: argparse.Namespace, scratch: Path) -> Any:
         return None if items is None else md.Dataset(items, read_chain(args.configs, args.id, args.set))
     if items is not None:
         _set_items(parser, name, items, where)
-    given = data_options(args)
+    given = _data_options(args)
     advice = (
         f"check {' and '.join(given)}" if given else "say where the data is with --set dataset_dir=DIR or --datalist"
     )
@@ -48,18 +71,18 @@ def open_source(args: argparse.Namespace, scratch: Path) -> Any:
         raise
     except InputError as error:
         if "num_samples=0" in str(error):  # from the sampler of a loader that shuffles
-            raise NoDataError(empty) from error
-        raise NoDataError(f"{str(error).rstrip('.,')}; if the data was not found, {advice}") from error
+            raise _NoDataError(empty) from error
+        raise _NoDataError(f"{str(error).rstrip('.,')}; if the data was not found, {advice}") from error
     if not isinstance(source, torch.utils.data.Dataset | torch.utils.data.DataLoader):
         raise InputError(f"{where}: '{name}' is a {type(source).__name__}, not a loader or a dataset")
     dataset = source.dataset if isinstance(source, torch.utils.data.DataLoader) else source
     if not isinstance(dataset, torch.utils.data.IterableDataset) and not len(dataset):  # type: ignore[arg-type]
-        raise NoDataError(empty)
+        raise _NoDataError(empty)
     print(f"Data: '{name}' of {where} (a config is code: use only those you trust)", flush=True)
     return source
 
 
-def data_options(args: argparse.Namespace) -> list[str]:
+def _data_options(args: argparse.Namespace) -> list[str]:
     """The options with which the user has said where the data is."""
     pairs = [pair for pair in args.set if re.search("data|dir|root|path", pair.partition("=")[0])]
     return [f"--set {pair}" for pair in pairs] + ([f"--datalist {args.datalist}"] if args.datalist else [])

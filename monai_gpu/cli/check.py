@@ -8,20 +8,10 @@ under stress, and the result and speed of a typical chain. The exit status is 1 
 from __future__ import annotations
 
 import argparse
-import itertools
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
-
-from monai.data import Dataset
 
 from monai_gpu.checks import check
-from monai_gpu.cli.bundle import NoDataError, data_options, open_source
-from monai_gpu.cli.inputs import open_cases, prepare
+from monai_gpu.cli.bundle import open_source
 from monai_gpu.cli.options import add_config_options, add_scan_options, path, whole_number
-from monai_gpu.cli.pairing import pair_files
 from monai_gpu.utils.errors import InputError
 
 
@@ -46,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     if args.data_dir and not args.datalist:
         raise InputError("--data-dir needs --datalist; to change a bundle's own folder, use --set dataset_dir=DIR")
     if any((args.configs, args.id, args.set, args.images, args.labels)):
-        with _source(args) as source:
+        with open_source(args) as source:
             sizes = {"batch_size": args.batch_size, "num_workers": args.workers, "batches": args.batches}
             report = check(source, device=args.device, seed=args.seed, seconds=args.seconds, **sizes)
     else:
@@ -56,30 +46,3 @@ def run(args: argparse.Namespace) -> int:
         report.add("plan", report.plan)
     print(report)
     return 0 if report.passed else 1
-
-
-@contextmanager
-def _source(args: argparse.Namespace) -> Iterator[Any]:
-    """The configs' own loader or dataset. Else a dataset of their chain, on ``--images`` or the example scan."""
-    with tempfile.TemporaryDirectory(prefix="monai_gpu_") as scratch:
-        source = _own_source(args, Path(scratch)) if args.configs and not (args.images or args.labels) else None
-        if source is not None:
-            yield source
-            return
-    with open_cases(args, (args.batch_size or 2) * args.batches) as cases:
-        inputs = prepare(args, cases)
-        # The cases that were opened stand for all, as the advice depends on how many there are.
-        total = len(pair_files(args.images, args.labels)) if args.images else len(cases)
-        items = list(itertools.islice(itertools.cycle(inputs.items), total))
-        yield Dataset(items, inputs.chain)
-
-
-def _own_source(args: argparse.Namespace, scratch: Path) -> Any:
-    """None if the chain of a bare config is to be tried without its data."""
-    try:
-        return open_source(args, scratch)
-    except NoDataError as error:
-        if args.id or data_options(args) or any(config.is_dir() for config in args.configs):
-            raise
-        print(f"Warning: your own data is NOT checked. {error}", flush=True)
-        return None

@@ -22,9 +22,8 @@ from monai.transforms import Compose
 from monai.utils.misc import check_key_duplicates
 from torch.utils.data import Dataset
 
-from monai_gpu.checks.errors import one_line
 from monai_gpu.engine.limits import check_limits
-from monai_gpu.utils.errors import InputError
+from monai_gpu.utils.errors import InputError, one_line
 from monai_gpu.utils.nested import leaves
 
 _USUAL_ID = "train::preprocessing"  # where the model zoo's bundles keep the training chain

@@ -7,30 +7,30 @@ synthetic ones, made by thresholding.
 from __future__ import annotations
 
 import argparse
-import statistics
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import monai.data
 import torch
+from monai.data import decollate_batch
 from monai.losses import DiceCELoss
 from monai.networks.nets import UNet
 from monai.utils import set_determinism
 from torch.utils.data import RandomSampler
 from tqdm import tqdm
 
+from monai_gpu.bench.comparing import OURS, STOCK, Bench, timed
+from monai_gpu.bench.loaders import epoch
 from monai_gpu.checks.chains import describe_item, first_random, run_steps
 from monai_gpu.checks.machine import describe_device
 from monai_gpu.checks.synthetic import EXAMPLE
-from monai_gpu.cli.columns import column, samples_of
 from monai_gpu.cli.inputs import open_cases
 from monai_gpu.cli.options import add_scan_options, make_folder, path, save_picture, whole_number
-from monai_gpu.cli.picture import render
+from monai_gpu.cli.picture import column, render
 from monai_gpu.cli.recipe import Recipe
 from monai_gpu.data.dataloader import DataLoader
-from monai_gpu.utils.devices import resolve_device, synchronize
+from monai_gpu.utils.devices import resolve_device
 from monai_gpu.utils.errors import InputError
 
 _BATCH_SIZE = 4
@@ -72,14 +72,15 @@ def run(args: argparse.Namespace) -> int:
     print(f"Loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")
 
     ours, stock = loader(DataLoader, _TIMED_BATCHES, device=device), loader(monai.data.DataLoader, _TIMED_BATCHES)
-    rounds = [(_throughput(ours, device), _throughput(stock, device)) for _ in range(3)]
-    fast, slow = map(statistics.median, zip(*rounds, strict=True))
+    contenders = {OURS: timed(device, epoch, ours, device), STOCK: timed(device, epoch, stock, device)}
+    rows = Bench(device, (), args.workers).compare(contenders, 3)
+    fast, slow = (1e3 * _TIMED_BATCHES * _BATCH_SIZE / row["ms"] for row in rows)
     print(
         f"Loading alone, with {args.workers} workers: {fast:.0f} patches/s from monai_gpu.DataLoader, "
         f"{slow:.0f} from MONAI's DataLoader ({fast / slow:.1f}x)"
     )
 
-    columns = [column(f"patch {n}", sample, "image", "label") for n, sample in enumerate(samples_of(batch), 1)]
+    columns = [column(f"patch {n}", sample, "image", "label") for n, sample in enumerate(decollate_batch(batch), 1)]
     caption = f"One augmented batch of {f'your scans, with {labels}' if args.images else EXAMPLE}"
     save_picture(render([columns], caption), args.out / "batch.png")
     return 0
@@ -103,13 +104,3 @@ def _train(loader: Iterable[Any], recipe: Recipe, device: torch.device) -> tuple
             losses.append(loss.item())
             progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     return losses, batch
-
-
-def _throughput(loader: Iterable[Any], device: torch.device) -> float:
-    """Patches a second that reach the device over one epoch."""
-    count, started = 0, time.perf_counter()
-    for batch in loader:
-        image, _ = (batch[key].to(device) for key in ("image", "label"))
-        count += len(image)
-    synchronize(device)
-    return count / (time.perf_counter() - started)

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 
 import monai_gpu
-from monai_gpu.checks.errors import ChainError
 from monai_gpu.cli import bench, check, compile, demo, overrides, preview
 from monai_gpu.utils.errors import InputError
 
@@ -49,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a file name need not fit the terminal's encoding
     try:
         status: int = COMMANDS[args.command].run(args)
-    except (InputError, ChainError) as error:
+    except InputError as error:
         problems = str(error).splitlines()
         if len(problems) > _MOST_PROBLEMS:
             problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS} more"]

@@ -11,17 +11,16 @@ from typing import Any
 
 import monai.transforms as mt
 import torch
+from monai.data import decollate_batch
 
 from monai_gpu.checks.chains import describe_item, first_random, flat_copy, place_boundaries, run_steps, with_steps
-from monai_gpu.checks.errors import ChainError, one_line
 from monai_gpu.checks.synthetic import EXAMPLE
-from monai_gpu.cli.columns import affine_of, column, image_of, samples_of
 from monai_gpu.cli.inputs import open_cases, prepare
 from monai_gpu.cli.options import add_config_options, add_scan_options, make_folder, path, save_picture, whole_number
-from monai_gpu.cli.picture import render
+from monai_gpu.cli.picture import affine_of, column, image_of, render
 from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.tracing.chains import steps_in
-from monai_gpu.utils.errors import InputError
+from monai_gpu.utils.errors import InputError, one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,9 +69,9 @@ def _draw(tail: mt.Compose, original: Any, count: int, name: str) -> list[Any]:
     run = BatchCompose(tail)
     try:
         try:
-            samples = samples_of(run([original] * count))  # as one batch, for the steps that mix samples
+            samples = decollate_batch(run([original] * count))  # as one batch, for the steps that mix samples
         except (ValueError, RuntimeError):  # draws may differ in size
-            samples = [sample for _ in range(count) for sample in samples_of(run([original]))]
+            samples = [sample for _ in range(count) for sample in decollate_batch(run([original]))]
     except Exception as error:  # a user's step can raise anything
-        raise ChainError(f"{name}: the random steps fail on it: {one_line(error)}") from error
-    return samples[:count]
+        raise InputError(f"{name}: the random steps fail on it: {one_line(error)}") from error
+    return list(samples[:count])

@@ -23,10 +23,9 @@ from monai.transforms import LoadImage
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
-from monai_gpu.checks.errors import one_line
 from monai_gpu.cli.pairing import NIFTI_SUFFIX, Case
 from monai_gpu.engine.single.compose import Compose
-from monai_gpu.utils.errors import InputError
+from monai_gpu.utils.errors import InputError, one_line
 
 _GRID_TOLERANCE = 0.5  # voxels; tools round the same affine in different ways
 _BAD_DEFLATE: Any = isal_zlib.error

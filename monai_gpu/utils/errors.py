@@ -126,3 +126,13 @@ def _forget_after_fork() -> None:
 atexit.register(raise_late_errors, wait=True)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def one_line(error: BaseException) -> str:
+    """The message of the error at the root of ``error``: MONAI wraps that in layers that say little."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
+    if "\nOriginal Traceback" in text:  # torch's wrapper for an error in a worker
+        text = next((line for line in text.splitlines()[2:] if line and not line.startswith(" ")), text)
+    return " ".join(text.split()) or type(error).__name__

@@ -109,7 +109,9 @@ def test_a_failing_section_does_not_stop_the_others(tmp_path, monkeypatch):
     assert (report["failed"], report["sections"]["good"]["rows"]) == (["bad"], [{"ms": 2.0}])
 
 
-@pytest.mark.parametrize(("name", "section"), [("threads", "rotate3d"), ("device_cache", "epochs")])
+@pytest.mark.parametrize(
+    ("name", "section"), [("threads", "rotate3d"), ("transport", "epochs"), ("device_cache", "epochs")]
+)
 def test_a_name_that_stands_for_another_section_runs_that(name, section, monkeypatch, capsys):
     monkeypatch.setattr(command, "PEERS", [])
     monkeypatch.setitem(command.SECTIONS, section, lambda _: Table("title"))

@@ -10,8 +10,7 @@ import torch
 
 from monai_gpu import CopyToDeviced, check, extend
 from monai_gpu.checks import advice, changes, timing
-from monai_gpu.checks.errors import OutOfTimeError
-from monai_gpu.checks.sampling import make_trial
+from monai_gpu.checks.trials import OutOfTimeError, make_trial
 from monai_gpu.data.datasets.members import members
 from tests.checks.test_check import items, said
 

@@ -11,8 +11,8 @@ from monai.data import Dataset, MetaTensor
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, check, extend
 from monai_gpu.backends import selftest, torch_backend
 from monai_gpu.checks import advice, ordering
-from monai_gpu.checks.errors import ChainError
-from monai_gpu.checks.sampling import make_trial
+from monai_gpu.checks.trials import make_trial
+from monai_gpu.utils.errors import InputError
 from tests.data.simulated_cuda import simulated_gpu
 
 CPU = torch.device("cpu")
@@ -78,7 +78,7 @@ def elastic_then_crop(rank, mode="bilinear"):
 
 
 def with_residue(rank):
-    """Which sizes and values meet an artefact depends on the CPU's rounding."""
+    """Which sizes and values meet a quirk depends on the CPU's rounding."""
     bend = mt.Rand2DElastic((4, 4), (1, 2), prob=0) if rank == 2 else mt.Rand3DElastic((3, 4), (1, 2), prob=0)
     cases = (blobs((side, 12, 11)[:rank]) for side in range(11, 60))
     return next(data for data in cases if bend(data[0]["label"]).count_nonzero() > 3**rank)
@@ -101,7 +101,7 @@ def skull_stripped(warp):
 
 
 CONSTANT, BY_CHANNEL = [{"image": magnified()}], {"nonzero": True, "channel_wise": True}
-ARTEFACTS = [
+QUIRKS = [
     ([mt.RandFlipd("image"), mt.NormalizeIntensityd("image")], CONSTANT, "NormalizeIntensityd meets a constant image"),
     ([mt.RandFlip(), mt.NormalizeIntensity(**BY_CHANNEL)], [magnified(**BY_CHANNEL)], "constant"),
     (elastic_then_crop(2), with_residue(2), "RandCropByPosNegLabeld takes that for foreground"),
@@ -115,11 +115,11 @@ ARTEFACTS = [
 ]
 
 
-@pytest.mark.parametrize(("steps", "data", "text"), ARTEFACTS)
-def test_names_monais_artefacts_and_passes(steps, data, text):
+@pytest.mark.parametrize(("steps", "data", "text"), QUIRKS)
+def test_names_monais_quirks_and_passes(steps, data, text):
     report = check(steps, data, batches=2)
     assert report, report
-    assert text in said(report, "artefact")
+    assert text in said(report, "quirk")
 
 
 @pytest.mark.parametrize("more", [[], [mt.Lambdad("image", add_call_count())]])
@@ -145,21 +145,21 @@ def test_names_monais_background_of_a_uint8_label_and_passes(monai_finds_backgro
     label = torch.ones(9, 9, dtype=torch.uint8).tril()[None]
     report = check([mt.RandCropByPosNegLabeld("label", "label", 3, num_samples=8)], [{"label": label}], batches=2)
     assert report, report
-    assert "takes all of it for background" in said(report, "artefact")
+    assert "takes all of it for background" in said(report, "quirk")
 
 
-def test_an_artefact_hides_no_other_difference():
-    report = check([*ARTEFACTS[0][0], mt.Lambdad("image", add_call_count())], CONSTANT)
+def test_a_quirk_hides_no_other_difference():
+    report = check([*QUIRKS[0][0], mt.Lambdad("image", add_call_count())], CONSTANT)
     assert not report
-    assert "constant image" in said(report, "artefact")
+    assert "constant image" in said(report, "quirk")
     assert "step 2, Lambdad" in said(report, "cause")
 
 
-def test_names_no_artefact_where_there_is_none():
+def test_names_no_quirk_where_there_is_none():
     steps = [*elastic_then_crop(2, "nearest"), mt.NormalizeIntensityd("image"), mt.Lambdad("image", add_call_count())]
     report = check(steps, blobs((21, 19)), batches=1)
     assert not report
-    assert not said(report, "artefact")
+    assert not said(report, "quirk")
 
 
 def test_a_crash_on_our_side_is_a_failure():
@@ -242,7 +242,7 @@ def test_several_crops_before_the_boundary():
     ],
 )
 def test_a_chain_that_stock_monai_cannot_run_is_an_error(chain, data, message):
-    with pytest.raises(ChainError, match=message):
+    with pytest.raises(InputError, match=message):
         check(chain, data)
 
 
@@ -250,7 +250,7 @@ def test_a_stock_failure_that_only_the_timing_meets_is_not_put_down_to_us(monkey
     timed, time_loader = [], advice.time_loader
     monkeypatch.setattr(advice, "time_loader", lambda *args, **more: timed.append(1) or time_loader(*args, **more))
     tiring = mt.Lambdad("image", lambda image: 1 / 0 if timed else image)
-    with pytest.raises(ChainError, match=r"step 1, Lambdad, fails on it: division by zero"):
+    with pytest.raises(InputError, match=r"step 1, Lambdad, fails on it: division by zero"):
         check([CopyToDeviced("image"), tiring], items(), batches=1)
 
 

@@ -18,12 +18,12 @@ from monai_gpu import CopyToDeviced, check, extend
 from monai_gpu.backends import torch_backend
 from monai_gpu.checks import advice, timing, trials
 from monai_gpu.checks.compare import MovedTies
-from monai_gpu.checks.errors import ChainError
 from monai_gpu.checks.parity import report_parity
+from monai_gpu.checks.quirks import run_under
 from monai_gpu.checks.report import Report
-from monai_gpu.checks.rounding import run_under
-from monai_gpu.checks.sampling import make_trial
 from monai_gpu.checks.timing import Timing
+from monai_gpu.checks.trials import make_trial
+from monai_gpu.utils.errors import InputError
 from tests.checks.test_check import CONSTANT, add_call_count, items, said
 from tests.data.simulated_cuda import simulated_gpu
 from tests.unfused import Unfused
@@ -170,12 +170,12 @@ def test_says_where_monai_would_repeat_its_draws(make, workers):
 
 
 @pytest.mark.usefixtures("untimed")
-def test_leaves_out_noise_and_takes_out_artefacts():
+def test_leaves_out_noise_and_takes_out_quirks():
     steps = [mt.RandGaussianNoised("image", 1.0), mt.NormalizeIntensityd("image")]
     report = check(md.Dataset(CONSTANT, steps), seconds=0)
     assert report, report
     assert "RandGaussianNoised is left out" in said(report, "note")
-    assert "constant image" in said(report, "artefact")
+    assert "constant image" in said(report, "quirk")
 
 
 @extend.as_parent
@@ -298,7 +298,7 @@ def test_reads_a_few_items_from_all_over_a_large_dataset():
     ],
 )
 def test_what_monai_cannot_load_is_an_error(source, message):
-    with pytest.raises(ChainError, match=message):
+    with pytest.raises(InputError, match=message):
         check(source)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from monai_gpu.bench.comparing import Contender
 from monai_gpu.bench.outline import Outline
-from monai_gpu.checks.errors import one_line
+from monai_gpu.utils.errors import one_line
 
 
 class Peer(NamedTuple):

@@ -16,7 +16,7 @@ from monai.data import decollate_batch, get_track_meta, list_data_collate, set_t
 from monai.transforms.spatial.functional import zoom
 
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
-from monai_gpu.checks.rounding import remove_artefacts
+from monai_gpu.checks.quirks import remove_quirks
 from tests.parity import harness
 from tests.parity.fuzz import functions
 from tests.parity.fuzz.cases import candidates
@@ -124,7 +124,7 @@ class Comparison:
             steps, sharing = _build(self.case, after)
             chain = mt.Compose(harness.with_patches_apart(steps))
             _forget_affines(chain)
-            remove_artefacts(chain, lambda _: None)
+            remove_quirks(chain, lambda _: None)
             tensors = bool(self.device) or self.case.collated
             with _seeded(self.case.seed, chain, sharing):
                 inputs = [make_samples(self.case, True, tensors)[rows] for rows in BATCHES]

@@ -1,4 +1,4 @@
-"""Rounding errors that stock MONAI magnifies and we do not make. They are taken out of its side of a comparison."""
+"""MONAI's known quirks, mostly rounding errors that it magnifies. They are taken out of its side of a comparison."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ _FIND_BACKGROUND = both_forms("RandCropByPosNegLabel FgBgToIndices")
 _LABEL_CROPS = both_forms("RandCropByPosNegLabel RandCropByLabelClasses")
 
 
-def remove_artefacts(chain: mt.Compose, note: Callable[[str], object]) -> None:
-    """Change the steps of `chain`, a private copy. `note` is told of each artefact that it would have made."""
+def remove_quirks(chain: mt.Compose, note: Callable[[str], object]) -> None:
+    """Change the steps of `chain`, a private copy. `note` is told of each quirk that it would have made."""
     steps: list[Any] = list(steps_in(chain))
     for place, step in enumerate(steps):
         name = name_step(step, with_keys=False)
