@@ -25,7 +25,7 @@ from monai_gpu.data.workers.tasks import Task
 from monai_gpu.data.workers.threads import InlineWorkers
 from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.generators import own_state
-from monai_gpu.utils.objects import Opaque
+from monai_gpu.utils.objects import Opaque, attributes_of
 
 
 class Guess(Opaque):
@@ -56,7 +56,8 @@ class Guess(Opaque):
         self._settings, self._tracks = plan.settings(self._with_tails), get_track_meta()
         self._copies = Copies(plan, self._settings)
         self._is_checked = not isinstance(plan.dataset, IterableDataset)  # whose items cannot be read again
-        self._lists = {id(one): found for one in plan.members if (found := _records(one)) is not None}
+        self._lists = {id(one): found for one in plan.members if self._is_checked and (found := _records(one))}
+        self._opens = not all(map(_is_cache, plan.members))  # a cache's items are not the user's to edit
         self._records: deque[list[Any]] = deque()
         self.taken, self.served = standing(plan.shared), 0
         reader.begin(self._copies, {})
@@ -71,13 +72,13 @@ class Guess(Opaque):
     def _records_of(self, task: Task) -> list[Any]:
         """What tells whether one of these items was replaced or edited."""
         try:
-            places = locate_all(self._plan.dataset, task) if self._lists and self._is_checked else ()
-            found = [(self._lists[id(one)], k) for one, k in places if id(one) in self._lists]
-            parts = [
-                part for (records, is_cache), k in found for part in ([records[k]] if is_cache else opened(records[k]))
-            ]
+            places = locate_all(self._plan.dataset, task) if (lists := self._lists) else ()
+            records = [lists[id(one)][k] for one, k in places if id(one) in lists]
         except (LookupError, TypeError):  # the dataset will say what is wrong
             return []
+        if not self._opens:
+            return [None, *records]
+        parts = [part for record in records for part in opened(record)]
         with plain_torch():
             versions = [part._version for part in parts if isinstance(part, torch.Tensor) and not part.is_inference()]
         return [versions, *parts]
@@ -129,11 +130,14 @@ class Guess(Opaque):
         restore(self.taken, Stateful(plan.shared.slots if is_ahead else {}, keepers))
 
 
-def _records(member: Any) -> tuple[list[Any], bool] | None:
-    """The list that a member makes its items from as they are read, if it has one, and whether that is its cache."""
-    is_cache = isinstance(member, CacheDataset) and holds_in_memory(member) and not member.hash_as_key
-    records = member if type(member) is list else getattr(member, "__dict__", {}).get("_cache" if is_cache else "data")
-    return (records, is_cache) if type(records) is list else None
+def _is_cache(member: Any) -> bool:
+    return isinstance(member, CacheDataset) and holds_in_memory(member) and not member.hash_as_key
+
+
+def _records(member: Any) -> list[Any] | None:
+    """The list that a member makes its items from as they are read, if it has one."""
+    records = member if type(member) is list else attributes_of(member).get("_cache" if _is_cache(member) else "data")
+    return records if type(records) is list else None
 
 
 def _is_same(task: Task, guess: Task) -> bool:

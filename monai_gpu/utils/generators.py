@@ -52,14 +52,24 @@ def state_of(generator: Any) -> State:
 def own_state(generator: Any) -> State:
     """`state_of` a generator that no other thread uses, in a tenth of the time that NumPy's `get_state` takes.
 
-    The twister is read through NumPy's ctypes interface. A normal deviate that leaves it unmoved was a spare one.
+    The twister is read through NumPy's ctypes interface.
     """
     if (twister := _twister_of(generator)) is None:
         return state_of(generator)
-    key, deviate = twister.raw, generator.standard_normal()
-    state = "MT19937", key, _SPARE.pack(1, deviate) if twister.raw == key else _NO_SPARE
-    set_state(generator, state)
+    if (spare := _take_spare(generator, twister)) is None:
+        return "MT19937", twister.raw, _NO_SPARE
+    set_state(generator, state := ("MT19937", twister.raw, _SPARE.pack(1, spare)))
     return state
+
+
+def _take_spare(generator: np.random.RandomState, twister: Any) -> float | None:
+    """Normal deviates are made in pairs. One that leaves the twister unmoved was left over."""
+    key, deviate = twister.raw, generator.standard_normal()
+    if twister.raw == key:
+        return deviate
+    generator.standard_normal()
+    twister.raw = key
+    return None
 
 
 def set_state(generator: Any, state: State) -> None:
@@ -73,7 +83,7 @@ def set_state(generator: Any, state: State) -> None:
     elif kind == "RandomState":
         generator.set_state(data)
     elif rest[0] == _NO_SPARE and (twister := _twister_of(generator)) is not None:
-        generator.seed(0)  # drops a spare deviate
+        _take_spare(generator, twister)
         twister.raw = data
     else:
         *key, position = _TWISTER.unpack(data)

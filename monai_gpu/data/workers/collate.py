@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from monai.data import MetaTensor, list_data_collate
 from torch import Tensor
-from torch.utils.data import default_convert
+from torch.utils.data import default_collate, default_convert
 
 from monai_gpu.core.rows import Each
 from monai_gpu.data.datasets.known import is_known_collate
@@ -40,24 +40,33 @@ def is_users(collate: Collate) -> bool:
 
 def quicker(collate: Collate | None) -> Collate | None:
     """What a reader in the main process should collate with."""
-    return _collate_meta_tensors if collate is list_data_collate else collate
+    return _collate_quickly if collate is list_data_collate else collate
 
 
-def _collate_meta_tensors(items: list[Any]) -> Any:
-    """``list_data_collate``, which spends most of its time on the metadata of dictionaries of MetaTensors."""
-    if type(items[0]) is not dict or MetaTensor not in map(type, items[0].values()):
+def _collate_quickly(items: list[Any]) -> Any:
+    """``list_data_collate``, which spends most of its time on the metadata of MetaTensors."""
+    if isinstance(items[0], Mapping) and type(items[0]) is not dict:  # of which only MONAI's makes a plain dictionary
         return list_data_collate(items)
     try:
-        return {key: _collate_column([item[key] for item in items]) for key in items[0]}
+        return _collated([one for item in items for one in item] if isinstance(items[0], list) else items)
     except Exception:
         return list_data_collate(items)  # for its error
 
 
-def _collate_column(values: list[Any]) -> Any:
-    if any(type(value) is not MetaTensor or value.is_batch or value.pending_operations for value in values):
+def _collated(values: Sequence[Any]) -> Any:
+    kind = type(values[0]) if len(set(map(type, values))) == 1 else None
+    if kind is dict:
+        return {key: _collated([value[key] for value in values]) for key in values[0]}
+    if kind is tuple:
+        return list(map(_collated, zip(*values, strict=True)))
+    if kind is Tensor:
+        return torch.stack(list(values))
+    if kind in (int, float, str):
+        return default_collate(values)  # type: ignore[arg-type]
+    if kind is not MetaTensor or any(value.is_batch or value.pending_operations for value in values):
         return list_data_collate([{None: value} for value in values])[None]
     with plain_torch():
-        voxels = torch.stack(values)
+        voxels = torch.stack(list(values))
     return wrap_batch(voxels, [Metadata.of(Each(map(vars, values)), MetaTensor)], [])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import monai.data as md
@@ -80,12 +80,13 @@ class Reader(Opaque):
     def __init__(self, plan: Plan, collate: Collate | None, drop_last: bool = False, batched: bool = True) -> None:
         self.plan, self.collate, self._drop_last = plan, collate, drop_last
         self._collate_may_draw = collate is not None and is_users(collate)
-        self._batched = batched
+        self._is_one_member = any(one is plan.dataset for one in plan.members)
         self._is_stream = isinstance(plan.dataset, IterableDataset)
         self._together = batched and not self._is_stream and _reads_whole_batches(plan.dataset)
         self.reads_single_items = not (self._is_stream or self._together)
         self._stream: Iterator[tuple[int, list[Any]]] | None = None
         self._ways: dict[int, Way] = plan.ways
+        self._listed = self.way(plan.dataset).items if batched and self._is_one_member else None
         self._turn: AbstractContextManager[Any] = _NOTHING
 
     def begin(
@@ -167,14 +168,6 @@ class Reader(Opaque):
                 return self.collate(samples)  # type: ignore[misc]
             except Exception as error:
                 _fail_to_collate(error, dataset, list(map(Item, samples, task)))
-
-    @cached_property
-    def _listed(self) -> Sequence[Any] | None:
-        return (
-            self.way(self.plan.dataset).items
-            if self._batched and any(one is self.plan.dataset for one in self.plan.members)
-            else None
-        )
 
     def way(self, member: Any) -> Way:
         if id(member) not in self._ways:
@@ -293,7 +286,7 @@ class Reader(Opaque):
         dataset, reading = self.plan.dataset, self.reading
         reading.item_seed = None
         try:
-            member, place = _located(dataset, index)
+            member, place = (dataset, index) if self._is_one_member else _located(dataset, index)
             chain, reading.may_stop, reading.by_hand, _ = self.way(member) if member is not None else Way(None, ())
             if chain and type(place) in _INDICES and isinstance(member, md.CacheDataset | md.PersistentDataset):
                 if not (self.may_write_ahead or reading.copies.settings is None or is_cached(member, place)):
