@@ -340,10 +340,8 @@ def _outline(chain: DatasetChain) -> list[str]:
 
 
 def _traceable(chain: DatasetChain) -> list[Any]:
-    steps = [chain.compose, *_nested(chain.compose)]
-    inner = [one for step in steps for one in (step, *attributes_of(step).values())]
-    inner += [deeper for one in inner if is_transform(one) for deeper in vars(one).values()]
-    return list({id(one): one for one in inner if isinstance(one, mt.TraceableTransform)}.values())
+    held = reach(chain.compose, enters=lambda part: is_transform(part) or type(part) in (list, tuple, dict))
+    return [one for one in held if isinstance(one, mt.TraceableTransform)]
 
 
 def _survey_again(

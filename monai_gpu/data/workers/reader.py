@@ -80,13 +80,13 @@ class Reader(Opaque):
     def __init__(self, plan: Plan, collate: Collate | None, drop_last: bool = False, batched: bool = True) -> None:
         self.plan, self.collate, self._drop_last = plan, collate, drop_last
         self._collate_may_draw = collate is not None and is_users(collate)
+        self._batched = batched
         self._is_one_member = any(one is plan.dataset for one in plan.members)
         self._is_stream = isinstance(plan.dataset, IterableDataset)
         self._together = batched and not self._is_stream and _reads_whole_batches(plan.dataset)
         self.reads_single_items = not (self._is_stream or self._together)
         self._stream: Iterator[tuple[int, list[Any]]] | None = None
         self._ways: dict[int, Way] = plan.ways
-        self._listed = self.way(plan.dataset).items if batched and self._is_one_member else None
         self._turn: AbstractContextManager[Any] = _NOTHING
 
     def begin(
@@ -158,7 +158,7 @@ class Reader(Opaque):
     def read_as_monai(self, task: Task) -> Any:
         """The batch, by the shortest way. That is for the loop's thread, where no chain is cut."""
         dataset, reading, samples = self.plan.dataset, self.reading, None
-        if (listed := self._listed) is not None:
+        if self._batched and self._is_one_member and (listed := self.way(dataset).items) is not None:
             with suppress(LookupError, TypeError):
                 samples = [listed[index] for index in task]
         reading.is_reading = True

@@ -1,0 +1,223 @@
+"""The user's code runs where MONAI would run it, on their own objects."""
+
+import gc
+import importlib
+import random
+import sqlite3
+import subprocess
+import sys
+import time
+import weakref
+
+import monai.data as md
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+import torch.utils.data as tu
+
+import monai_gpu
+from tests.data.support import draws, ids, shift, zeros
+
+
+def loader(dataset, **options):
+    """The option has even a short chain cut, as it would be for a GPU."""
+    return monai_gpu.DataLoader(dataset, device="cpu", backend="numba", **options)
+
+
+class Items(tu.Dataset):
+    def __init__(self, read, count=4):
+        self.read, self.count = read, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+def test_a_step_may_reuse_its_buffer():
+    buffer = np.zeros((1, 4, 4), np.float32)
+
+    def read(number):
+        buffer[:] = number
+        return {"x": buffer}
+
+    dataset = md.Dataset([0, 1, 2, 3], mt.Compose([read, mt.Flipd("x", 0)]))
+    assert draws(loader(dataset, batch_size=4)) == [0, 1, 2, 3]
+
+
+def test_a_stream_may_reuse_its_dictionary():
+    def stream(sample):
+        for number in range(4):
+            sample["x"] = torch.full((1, 4, 4), float(number))
+            yield sample
+
+    dataset = md.IterableDataset(stream({}), mt.Compose([mt.Flipd("x", 0)]))
+    assert draws(loader(dataset, batch_size=4)) == [0, 1, 2, 3]
+
+
+def test_a_step_may_set_a_later_one():
+    later = mt.ShiftIntensityd("x", 0.0)
+
+    def tune(sample):
+        later.shifter.offset = float(sample["i"])
+        return sample
+
+    assert draws(loader(md.Dataset(zeros(4), mt.Compose([tune, later])), batch_size=2)) == [0, 1, 2, 3]
+
+
+def test_the_loop_may_set_a_step_for_the_very_next_batch():
+    step, seen = mt.ShiftIntensityd("x", 0.0), []
+    for batch in loader(md.Dataset(zeros(24), mt.Compose([step]))):
+        seen += draws([batch])
+        step.shifter.offset = len(seen) // 8
+    assert seen == [0] * 8 + [1] * 8 + [2] * 8
+
+
+def test_a_dataset_may_hold_what_only_its_thread_can_use():
+    database = sqlite3.connect(":memory:")
+    assert list(map(int, loader(Items(lambda i: database.execute("select ?", (i,)).fetchone()[0])))) == [0, 1, 2, 3]
+    database.close()
+
+
+def test_a_dataset_may_seed_torch_for_a_pair_while_the_loop_draws():
+    def seeded(seed):
+        torch.manual_seed(seed)
+        time.sleep(0.001)
+        return torch.rand(())
+
+    for image, mask in loader(Items(lambda i: (seeded(i), seeded(i)), 16)):
+        assert image == mask
+        for _ in range(4):
+            torch.rand(())
+            time.sleep(0.0005)
+
+
+@pytest.mark.usefixtures("forked")
+def test_the_chain_of_many_inner_datasets_draws_anew():
+    chain = mt.Compose([shift()])
+    patients = [md.Dataset(zeros(1), chain) for _ in range(1100)]
+    batches = loader(Items(lambda i: patients[i][0]), num_workers=2)
+    assert len(set(draws(batches) + draws(batches))) == 8
+
+
+def test_building_another_loader_repeats_no_epoch(determinism):
+    determinism(0)
+    train, seen = loader(md.Dataset(zeros(4), mt.Compose([shift()]))), []
+    for _ in range(3):
+        seen += draws(train)
+        list(md.DataLoader(zeros(2)))  # which rewinds torch's generator
+    assert len(set(seen)) == 12
+
+
+class Shards(tu.IterableDataset):
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __iter__(self):
+        worker, order = tu.get_worker_info(), zeros(12)
+        random.Random(worker.seed - worker.id).shuffle(order)
+        return iter(order[self.rank :: 2][worker.id :: worker.num_workers])
+
+
+@pytest.mark.usefixtures("forked")
+def test_ranks_may_share_out_items_by_their_common_seed(determinism, monkeypatch):
+    seen = []
+    for rank in 0, 1:
+        monkeypatch.setenv("RANK", str(rank))
+        determinism(0)
+        seen += ids(loader(Shards(rank), num_workers=2))
+    assert sorted(seen) == list(range(12))
+
+
+_MODULE = """
+import monai.transforms as mt, torch
+
+class Scans(torch.utils.data.Dataset):
+    def __init__(self):
+        self.transform = mt.Compose([mt.ShiftIntensityd("x", 1)])
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return {"x": self.transform({"x": torch.zeros(1, 2, 2)})["x"] * 255}
+"""
+
+
+def test_a_source_file_may_be_edited_during_the_run(tmp_path, monkeypatch):
+    (file := tmp_path / "edited_scans.py").write_text(_MODULE)
+    monkeypatch.syspath_prepend(tmp_path)
+    dataset = importlib.import_module("edited_scans").Scans()
+    file.write_text(_MODULE.replace(" * 255", ""))
+    assert draws(loader(dataset)) == [255]
+
+
+def test_replaced_steps_are_freed():
+    batches, steps = loader(dataset := md.Dataset(zeros(2))), []
+    for _ in range(5):
+        dataset.transform = mt.Compose([shift()])
+        steps.append(weakref.ref(dataset.transform.transforms[0]))
+        list(batches)
+    gc.collect()
+    assert [step() is None for step in steps] == [True] * 4 + [False]
+
+
+def test_dropping_a_loader_frees_what_it_kept_at_once():
+    batches = loader(md.Dataset(zeros(4), mt.Compose([shift()])), device_cache="1MB")
+    list(batches)
+    cache = batches._lifetime.closing["cache"]
+    assert len(cache.entries) == 4
+    gc.disable()
+    try:
+        del batches
+        assert not cache.entries
+    finally:
+        gc.enable()
+
+
+def test_the_device_cache_freezes_no_draw_of_the_users():
+    chain = mt.Compose([mt.Lambdad("x", lambda x: x + np.random.rand())])
+    batches = loader(md.Dataset(zeros(2), chain), device_cache="1MB")
+    with pytest.warns(UserWarning, match="drew from the global generator of `numpy.random`"):
+        assert len(set(draws(batches) + draws(batches))) == 4
+
+
+class Files(tu.Dataset):
+    def __init__(self, files):
+        self.files = files
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return self.files[index]
+
+
+def test_a_state_is_refused_for_files_in_another_order():
+    names = [f"{number}.nii" for number in range(8)]
+    next(epoch := iter(first := loader(Files(names))))
+    with pytest.raises(ValueError, match="in another order"):
+        loader(Files(names[::-1])).load_state_dict(first.state_dict())
+    epoch.close()
+
+
+_NOTEBOOK = """
+import monai.data as md, monai.transforms as mt, numpy as np, monai_gpu
+
+class DefinedInACell(mt.MapTransform):
+    def __call__(self, sample):
+        return sample
+
+steps = [DefinedInACell("x"), *(mt.RandAffined("x") for _ in range(40))]  # more than a pipe holds
+dataset = md.Dataset([{"x": np.zeros((1, 8, 8), np.float32)}] * 2, mt.Compose(steps))
+list(monai_gpu.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+"""
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_that_cannot_import_a_step_names_it():
+    result = subprocess.run([sys.executable, "-c", _NOTEBOOK], capture_output=True, text=True, timeout=200, check=False)
+    assert "Can't get attribute 'DefinedInACell'" in result.stderr or "no attribute 'DefinedInACell'" in result.stderr
+    assert "not in a notebook" in result.stderr
