@@ -24,7 +24,9 @@ from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, write_scan
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.engine.single.compose import Compose
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer
+from monai_gpu.inferers.splitting import split_postprocessing
 from monai_gpu.utils.devices import synchronize
+from monai_gpu.utils.memory import allocate
 
 TRAINING_SCANS, EPOCHS, VALIDATION_INTERVAL = 4, 10, 5
 BODY_SHAPE, BODY_MILLIMETRES, BODY_CLASSES = (512, 512, 320), (0.8, 0.8, 5.0), 105
@@ -42,7 +44,11 @@ class Network(torch.nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         means = torch.nn.functional.interpolate(torch.nn.functional.avg_pool3d(images, 2), scale_factor=2)
-        return torch.addcmul(self.offset, self.slope, means)
+        if torch.is_grad_enabled():
+            return torch.addcmul(self.offset, self.slope, means)
+        # Into memory that is reused, as on a GPU. Unmapping each window's scores would count as outside the network.
+        scores = allocate((len(means), self.slope.numel(), *means.shape[2:]), means.dtype, means.device)
+        return torch.addcmul(self.offset, self.slope, means.as_subclass(torch.Tensor), out=scores)
 
 
 @dataclass
@@ -78,14 +84,15 @@ class Run:
     def predictor(self, network: Network, after: list[Any], **options: Any) -> Callable[[Any], Any]:
         """What gives the "pred" of each sample of a batch, from sliding windows and the steps `after` them."""
         timed, chain = torch.no_grad()(self.network_time()(network.forward)), self.compose(after)
-        if self.ours:
-            ours = SlidingWindowInferer(self.window, **options, postprocessing=chain)
-            return lambda batch: ours(batch["image"], timed)
+        inferer = monai.inferers.SlidingWindowInferer(self.window, **options)
+        if self.ours:  # as `monai-gpu overrides` switches a bundle
+            streamed, chain = split_postprocessing(chain)
+            inferer = SlidingWindowInferer(self.window, **options, postprocessing=streamed)
 
         def predict(batch: Any) -> list[Any]:
             images = batch["image"].to(self.device)
-            scores = monai.inferers.SlidingWindowInferer(self.window, **options)(images, timed)
-            return [chain(sample)["pred"] for sample in md.decollate_batch({"image": images, "pred": scores})]
+            samples = md.decollate_batch({"image": images, "pred": inferer(images, timed)})
+            return [chain(sample)["pred"] for sample in samples]
 
         return predict
 
@@ -130,7 +137,7 @@ def train(run: Run) -> list[float]:
         if epoch % VALIDATION_INTERVAL == 0:
             dice = DiceMetric(include_background=False, num_classes=2)
             for batch in validation:
-                dice(list(predict(batch)), list(batch["label"].to(run.device)))
+                dice(predict(batch), list(batch["label"].to(run.device)))
             scores.append(float(dice.aggregate()))  # type: ignore[arg-type]
     return scores
 
