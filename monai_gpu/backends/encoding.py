@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,13 +12,10 @@ import torch
 from monai_gpu.backends import table
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Dense, Displacement, Field, Filter, Measured, Pointwise, Region, Statistic, Taps, Warp
-from monai_gpu.core.rows import Each, Shape, each
+from monai_gpu.core.rows import Each, Shape, each, identity
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 
-_STATISTICS = len(Statistic)
-_INSTRUCTION = struct.Struct("q" + "8xdd" * 4 + f"q{8 * (table.FORM - table.KEY - 1)}xq")
-_VARYING = (list, np.ndarray)  # the types of operands that differ between channels or rows
 _SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first axis of a 2D filter
 _SPARE_WORDS = bytes(64)  # they let a kernel read a whole vector at the end of the last taps
 
@@ -42,9 +38,11 @@ def encode_probes(probes: Sequence[Probe]) -> Table:
 
 
 def _encode(jobs: Sequence[Any], encode: Callable[..., None]) -> Table:
-    stop = sum([len(job.source.layout) for job in jobs])
-    rows, heap, spans = np.zeros((stop, table.JOB_WORDS), np.int64), _Heap(stop * table.JOB_WORDS), []
-    start = 0
+    count = 0
+    for job in jobs:
+        count += len(job.source.layout)
+    rows, heap, start = np.zeros((count, table.JOB_WORDS), np.int64), _Heap(count * table.JOB_WORDS), 0
+    spans = []
     for job in jobs:
         spans.append(span := slice(start, start + len(job.source.layout)))
         encode(rows[span], start, job, heap)
@@ -53,7 +51,7 @@ def _encode(jobs: Sequence[Any], encode: Callable[..., None]) -> Table:
     if heap.parts:
         words = np.frombuffer(bytearray().join([words, *heap.parts, _SPARE_WORDS]), np.int64)  # type: ignore[list-item]
         rows = np.ndarray(rows.shape, np.int64, words)
-    return Table(words, list(map(rows.__getitem__, spans)))
+    return Table(words, [rows] if len(spans) == 1 else list(map(rows.__getitem__, spans)))
 
 
 class _Heap:
@@ -104,13 +102,13 @@ def _put_strides(words: np.ndarray, word: int, strides: Any) -> None:
 
 
 def _put_source(rows: np.ndarray, source: Tensors, window: View, size: Any) -> None:
-    layout = source.layout
+    layout, shape = source.layout, window.shape
     _put_layout(rows, table.SOURCE, layout)
-    if not window.is_identity:
+    if window.matrix is not identity(rank := layout.shape[1] - 2):
         walked, addresses = window.walk(layout[:, 2:]), rows[:, table.SOURCE]
         addresses += walked[:, -1] * source.dtype.itemsize
-        rows[:, table.WINDOW - window.rank : table.WINDOW] = walked[:, :-1]
-    rows[:, table.WINDOW : table.TARGET] = each(_shape_words, window.shape, source.channels[0], size)
+        rows[:, table.WINDOW - rank : table.WINDOW] = walked[:, :-1]
+    rows[:, table.WINDOW : table.TARGET] = each(_shape_words, shape, source.channels[0], size)
 
 
 def _encode_probe(rows: np.ndarray, start: int, probe: Probe, heap: _Heap) -> None:
@@ -121,7 +119,7 @@ def _encode_probe(rows: np.ndarray, start: int, probe: Probe, heap: _Heap) -> No
 
 def _encode_job(rows: np.ndarray, start: int, job: Job, heap: _Heap) -> None:
     source, stage, target, _ = job
-    sampler, rank = stage.sampler, stage.window.rank
+    sampler, rank = stage.sampler, source.layout.shape[1] - 2
     _put_source(rows, source, stage.window, stage.visited)
     if table.reads_low_half(source.dtype, stage.arithmetic, stage.dtype):
         rows[:, table.SOURCE_STRIDES : table.WINDOW] *= 2
@@ -140,7 +138,7 @@ def _encode_job(rows: np.ndarray, start: int, job: Job, heap: _Heap) -> None:
 
 
 def _encode_warp(rows: np.ndarray, start: int, warp: Warp, rank: int, heap: _Heap) -> None:
-    rows[:, table.MODE] = warp.padding
+    rows[:, table.MODE] = int(warp.padding)
     matrices = np.ndarray((len(rows), 3, 4), np.float64, rows, 8 * table.MATRIX, (8 * table.JOB_WORDS, 32, 8))
     matrices[:, 3 - rank :, 3 - rank :] = warp.matrix[..., :-1, :]
     if warp.displacement:
@@ -176,20 +174,30 @@ def _encode_filter(rows: np.ndarray, job: Job, op: Filter, rank: int, heap: _Hea
 
 def _encode_program(rows: np.ndarray, job: Job, heap: _Heap) -> None:
     """Every row gets instructions of its own, and has those left out whose gate is shut."""
-    program, count = job.stage.program, len(rows)
-    channels = job.source.channels[0]
+    program, count, channels = job.stage.program, len(rows), job.source.channels[0]
     if channels > 1 and not any(_varies(operand) for op, _ in program for operand in op[1:5]):
         channels = 1
-    constants = bytearray().join([_constants(op) for op, _ in program]) * (count * channels)
-    words = np.ndarray((count, channels, len(program), table.INSTRUCTION_WORDS), np.int64, constants)
-    instructions, has_regions, has_gates = words.transpose(2, 1, 0, 3), False, False
+    blank, given = _blank_program(channels, *[table.form_of(op) for op, _ in program])
+    words = blank.repeat(count, 0)
+    floats, has_regions, has_gates = words.view(np.float64), False, False
     for place, (op, gate) in enumerate(program):
-        _encode_instruction(instructions[place], op, job, heap)
-        has_regions |= op.region is not None
+        for index, word in given[place]:
+            operand: Any = op[index]
+            if type(operand) is not Measured:
+                floats[:, :, place, word + 2] = operand
+                continue
+            measure, statistic, scale, offset = operand
+            offsets = _statistic_offsets(channels if measure.channel_wise else 1, statistic)
+            np.add(job.statistics[measure].layout[:, :1], offsets, words[:, :, place, word])
+            if type(scale) is not float or scale != 1 or offset:
+                floats[:, :, place, word + 1], floats[:, :, place, word + 2] = scale, offset
+        if op.stream or op.field or op.region:
+            _put_places(words[:, :, place].swapaxes(0, 1), op, job, heap)
+            has_regions |= op.region is not None
         has_gates |= gate is not None and place + 1 < len(program)
     lengths: Any = len(program)
     stride = lengths * table.INSTRUCTION_WORDS
-    starts = np.arange(heap.end, heap.end + words.size, words.size // count)
+    starts = np.arange(heap.end, heap.end + words.size, blank.size)
     if has_gates:
         kept = np.ones((count, channels, len(program)), bool)
         for place, (_, gate) in enumerate(program):
@@ -217,32 +225,30 @@ def _varies(operand: object) -> bool:
     return type(operand) is list or (type(operand) is np.ndarray and operand.shape[1] > 1)
 
 
-def _constants(op: Pointwise) -> bytes:
-    """The words of an instruction that are the same for every row and channel, and zeros for the others."""
-    words: list[Any] = []
-    for operand in op[1:5]:
-        if type(operand) is Measured:
-            words += 0.0 if type(operand.scale) in _VARYING else operand.scale, operand.offset
-        else:
-            words += 0.0, 0.0 if type(operand) in _VARYING else operand
-    return _INSTRUCTION.pack(op.code, *words, -1, table.form_of(op))
+@lru_cache(256)
+def _blank_program(channels: int, *forms: int) -> tuple[np.ndarray, list[list[tuple[int, int]]]]:
+    """One row's instructions with default operands, and for each the field and the word of those that are given."""
+    words, given = np.zeros((1, channels, len(forms), table.INSTRUCTION_WORDS), np.int64), []
+    for place, form in enumerate(forms):
+        instruction, fields = words[0, :, place], []
+        instruction[:, [table.CODE, table.KEY, table.FORM]] = form & table.CODE_BITS, -1, form
+        for number in range(4):
+            word, is_measured = table.OPERANDS + number * table.OPERAND_WORDS, form & table.MEASURED << number
+            scale, offset = (1, 0) if is_measured else (0, table.DEFAULT_OPERANDS >> number & 1)
+            instruction.view(np.float64)[:, word + 1 : word + 3] = scale, offset
+            fields += [(1 + number, word)] if form & table.GIVEN << number else []
+        given.append(fields)
+    return words, given
 
 
-def _encode_instruction(words: np.ndarray, op: Pointwise, job: Job, heap: _Heap) -> None:
-    """Fill in what `_constants` left, in `words` of (channel, row, word). A region is given by its word offset."""
-    word = table.OPERANDS
-    operand: Any
-    for operand in op[1:5]:
-        if type(operand) is Measured:
-            addresses = job.statistics[operand.measure].layout[:, 0] + 8 * operand.statistic
-            if operand.measure.channel_wise:
-                addresses = addresses + 8 * _STATISTICS * np.arange(len(words))[:, None]
-            words[..., word] = addresses
-            if type(operand.scale) in _VARYING:
-                words.view(np.float64).T[word + 1] = operand.scale
-        elif type(operand) in _VARYING:
-            words.view(np.float64).T[word + 2] = operand
-        word += table.OPERAND_WORDS
+@lru_cache(256)
+def _statistic_offsets(channels: int, statistic: int) -> np.ndarray:
+    """In bytes, within a row's results of a `Measure`."""
+    return 8 * (len(Statistic) * np.arange(channels, dtype=np.int64) + int(statistic))
+
+
+def _put_places(words: np.ndarray, op: Pointwise, job: Job, heap: _Heap) -> None:
+    """What depends on a voxel's place, in `words` of (channel, row, word). A region is given by its word offset."""
     if op.stream:
         words[..., table.KEY], words[..., table.COUNTER] = op.stream.key, op.stream.counter
         _put_strides(words, table.COUNTER_STRIDES, op.stream.strides)

@@ -78,7 +78,7 @@ DTYPES = frozenset(
 )
 
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
-_DEFAULTS = [(1 + place, GIVEN << place, float(DEFAULT_OPERANDS >> place & 1)) for place in range(4)]
+_DEFAULTS = [(1 + place, GIVEN << place, Pointwise._field_defaults[name]) for place, name in enumerate("abcd")]
 _PADDINGS = (Padding.ZEROS, Padding.BORDER, Padding.REFLECTION, Padding.MIRROR)  # that kernels have code for
 _CARRIERS = {1: torch.uint8, 2: torch.uint16, 4: torch.float32, 8: torch.float64}
 
@@ -133,7 +133,9 @@ def kernel_of(job: Job) -> Kernel:
 def form_of(op: Pointwise) -> int:
     form = op.code | (HAS_REGION if op.region else 0)
     for place, given, default in _DEFAULTS:
-        if type(operand := op[place]) is Measured:
+        if (operand := op[place]) is default:
+            continue
+        if type(operand) is Measured:
             form |= given | given * (MEASURED // GIVEN)
         elif type(operand) in (list, np.ndarray) or operand != default:
             form |= given

@@ -26,7 +26,7 @@ from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View
 from monai_gpu.utils.devices import supported_dtype
 
-_Outline = Sequence[tuple[type, int, Any]]  # for each entry: the class of its op, its mask, and the op's traits
+_Outline = tuple[Any, ...]  # for each entry: the class of its op, its mask, and the op's traits
 
 
 def plan(entries: Sequence[Entry], count: int, device: torch.device, mask: int | None = None) -> list[Stage]:
@@ -35,7 +35,9 @@ def plan(entries: Sequence[Entry], count: int, device: torch.device, mask: int |
     A row's first entry holds the `Tensors` that it starts from. Its last stage is always a `Pass`.
     """
     mask = full_mask(count) if mask is None else mask
-    outline = [(kind := type(one.op), one.mask, kind in _TRAITS and _TRAITS[kind](one.op)) for one in entries]
+    outline: list[Any] = [
+        (kind := type(one.op), one.mask, kind in _TRAITS and _TRAITS[kind](one.op)) for one in entries
+    ]
     if (drafts := _draft(tuple(outline), count, device, mask)) is None:
         return plan(place_argmaxes(entries, count, mask), count, device, mask)
     stages: list[Stage] = []

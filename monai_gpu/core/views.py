@@ -88,8 +88,8 @@ class View:
 
     def walk(self, strides: np.ndarray) -> np.ndarray:
         """The strides and then the offset of this view of arrays with spatial `strides`."""
-        walked: np.ndarray = (strides[..., None, :].astype(np.float64) @ self.matrix[..., :-1, :]).astype(np.int64)
-        return walked[..., 0, :]
+        walked: np.ndarray = strides[..., None, :].astype(np.float64) @ self.matrix[..., :-1, :]
+        return walked[..., 0, :].astype(np.int64)
 
     def split(self) -> tuple[View, View]:
         """A plain crop and the flips and permutation after it, which together equal this view."""

@@ -22,7 +22,7 @@ from monai_gpu.core.rows import Each, distinct, listed
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.materialize import materialize, materialize_column
 from monai_gpu.tracing.context import Context, made_now
-from monai_gpu.tracing.group import Column, Group, Path, evenly
+from monai_gpu.tracing.group import Column, Group, Path, opened
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import trace_runs
 from monai_gpu.tracing.volumes import Volumes
@@ -58,7 +58,7 @@ class Collator:
     _works: dict[torch.device, list[Work]] = field(default_factory=dict)
 
     def __call__(self, groups: Sequence[Group]) -> Any:
-        self.groups = groups = [part for group in groups for part in evenly(Group.open, group)]
+        self.groups = groups = opened(groups)
         if all(type(group.data) is dict for group in groups):
             return {key: self._column(self.parts(key), key) for key in groups[0].data}
         columns = [

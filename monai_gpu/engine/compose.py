@@ -14,9 +14,9 @@ from monai_gpu.engine.chain import Chain
 from monai_gpu.engine.engine import Engine, Options
 from monai_gpu.engine.explain import explain_chain
 from monai_gpu.engine.inputs import Samples, read_batch
-from monai_gpu.engine.materialize import unnest
-from monai_gpu.engine.single.runner import can_undo, is_sound, undo_samples
-from monai_gpu.tracing.group import Group, evenly
+from monai_gpu.engine.materialize import as_patches
+from monai_gpu.engine.single.samples import can_undo, is_sound, undo_samples
+from monai_gpu.tracing.group import opened
 from monai_gpu.utils.devices import without_default_device
 
 
@@ -109,9 +109,7 @@ class BatchCompose(Randomizable, InvertibleTransform):
 
 def _take_shared(traced: Samples, shared: dict[Hashable, Any]) -> set[Hashable]:
     """Take a collated batch's items that belong to no one sample out of the rows, and name those that were there."""
-    traced.groups = [
-        part for group in traced.groups for one in unnest(group, 2, (list,)) for part in evenly(Group.open, one)
-    ]
+    traced.groups = opened(as_patches(traced.groups))
     kept = {key for key in shared if all(type(group.data) is dict and key in group.data for group in traced.groups)}
     numbers = [path[0] for group in traced.groups for path in group.paths]
     for key in kept:

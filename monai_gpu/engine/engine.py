@@ -15,17 +15,14 @@ from monai_gpu.engine.chain import Chain
 from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.inputs import Samples, aligned, beside_images, is_image
-from monai_gpu.engine.materialize import as_lists, is_empty, materialize, pack, unnest
+from monai_gpu.engine.materialize import as_lists, as_patches, is_empty, materialize, pack
 from monai_gpu.engine.mixing.mixer import Mixer, stages
+from monai_gpu.engine.runner import Runner
 from monai_gpu.engine.steps import Step
-from monai_gpu.engine.tracer import Tracer
-from monai_gpu.lowering.post.walk import undo, with_arrays
-from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, in_order
 from monai_gpu.utils.errors import stop_iteration_is_an_error
 from monai_gpu.utils.nested import rebuilt
-from monai_gpu.utils.streams import refuse_capture
 
 _MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -64,14 +61,13 @@ class Engine:
     def __init__(
         self, options: Options, describe: Callable[[int], str] = "sample {}".format, reported: set[str] | None = None
     ) -> None:
-        refuse_capture()
         follows = get_track_meta()
         self.options, self.tracks = options, follows if options.track_meta is None else bool(options.track_meta)
         self.context = Context(options.backend, self.tracks or follows, self.tracks)
         fallbacks = Fallbacks(self.context, options.strict, set() if reported is None else reported)
-        self.tracer = Tracer(fallbacks, describe)
+        self.runner = Runner(fallbacks, describe)
         self.collator = Collator(self.context, self.tracks, options.memory_format, describe, fallbacks.resized_by)
-        self.mixer = Mixer(self.tracer, self.collator)
+        self.mixer = Mixer(self.runner, self.collator)
         self.traced = Samples([])
 
     @stop_iteration_is_an_error
@@ -82,14 +78,14 @@ class Engine:
         """
         context, lazy = self.context, self.options.lazy or chain.compose.lazy
         context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
-        self.tracer.fallbacks.lazy = lazy
+        self.runner.fallbacks.lazy = lazy
         first, later = stages(chain.steps) if chain.mixes else (chain.steps, ())
         self._trace_each(chain, first, samples, before)
         for stage in later:
             if isinstance(stage, list):
                 self._trace_each(chain, stage, samples, before)
             else:
-                self.tracer.in_turn = bool(chain.order.turns([stage]).stop)
+                self.runner.in_turn = bool(chain.order.turns([stage]).stop)
                 self.mixer(stage, samples)
         traced = self.traced
         traced.groups = in_order(traced.groups + samples.groups) if traced.groups else samples.groups
@@ -99,14 +95,9 @@ class Engine:
 
     def trace_inverse(self, chain: Chain, samples: Samples) -> None:
         """Make `traced` what the chain's inverse makes of `samples`. Of tuples, the items with a history are undone."""
-
-        def undone(groups: list[Group]) -> list[Group]:
-            call = Call(chain.compose, groups[0], self.context, self.tracer.fall_back)
-            return [with_arrays(done, call) for group in groups for done in undo(chain.compose, group, call)]
-
         tracked = {place: own for place, own in samples.beside.items() if getattr(own[0].data, "metadata", None)}
-        samples.groups = undone(samples.groups)
-        samples.beside |= {place: undone(groups) for place, groups in tracked.items()}
+        samples.groups = self.runner.undo(chain.compose, samples.groups)
+        samples.beside |= {place: self.runner.undo(chain.compose, groups) for place, groups in tracked.items()}
         self.traced = samples
 
     def _trace_each(
@@ -123,30 +114,24 @@ class Engine:
                 places[place] = images
         if len(places) > 1 and chain.is_random:
             raise ValueError(
-                f"{self.tracer.describe(list(places.values())[1][0].paths[0][0])} is a tuple of several images, and a "
+                f"{self.runner.describe(list(places.values())[1][0].paths[0][0])} is a tuple of several images, and a "
                 "random chain would draw anew for each, so they would no longer line up. Use dictionaries and "
                 "dictionary transforms."
             )
         turns = slice(0, len(steps)) if before else chain.order.turns(steps, len(places))
-        done = self.tracer(steps, chain.compose, places, turns, before)
-        samples.groups = done[0]
-        for place in places.keys() - {0}:
-            groups = [part for group in samples.beside[place] + done[place] for part in unnest(group, 2, (list,))]
-            samples.beside[place] = sorted(groups, key=lambda group: group.paths[0])
+        done = self.runner(steps, chain.compose, places, turns, before)
+        samples.groups = done.pop(0)
+        for place, groups in done.items():
+            samples.beside[place] = sorted(as_patches(samples.beside[place] + groups), key=lambda group: group.paths[0])
 
     @stop_iteration_is_an_error
     def collate(self, collate_fn: Callable[..., Any] | None = None) -> Any:
         """The batch of what was traced, in memory of its own. `list_data_collate` is fused with the chain."""
-        traced, fallbacks = self.traced, self.tracer.fallbacks
-        traced.groups = fallbacks.on_device([part for group in traced.groups for part in unnest(group, 2, (list,))])
+        traced, fallbacks = self.traced, self.runner.fallbacks
+        traced.groups = fallbacks.on_device(as_patches(traced.groups))
         if collate_fn not in (None, list_data_collate):
             return self.on_batch(collate_fn, self._samples())
-        _check_lists(traced.groups, self.tracer.describe)
-        groups = [group for group in traced.groups if not (is_empty(group) and len(group.paths[0]) == 1)]
-        if not groups:
-            raise ValueError("The chain left no sample in this batch: it returned an empty list for each.")
-        if any(len(group.paths[0]) > 2 for group in groups):
-            groups = pack(groups, 2, self.context)
+        groups = self._rows_of_batch()
         like = traced.tuples.get(groups[0].paths[0][0])
         if traced.tuples and len({len(traced.tuples.get(path[0], ())) for one in groups for path in one.paths}) > 1:
             raise ValueError(
@@ -160,10 +145,27 @@ class Engine:
         is_tuple = like is not None or (type(groups[0].data) is Each and isinstance(groups[0].data[0], tuple))
         return beside_images(batch) if is_tuple else batch
 
+    def _rows_of_batch(self) -> list[Group]:
+        """Like MONAI, take the first sample's word for whether samples are lists of patches."""
+        groups, describe, kept, deepest = self.traced.groups, self.runner.describe, [], 0
+        for group in groups:
+            depth = len(group.paths[0])
+            if (depth > 1 or is_empty(group)) and not (len(groups[0].paths[0]) > 1 or is_empty(groups[0])):
+                raise TypeError(
+                    f"The samples cannot be batched: the chain made a list of {describe(group.paths[0][0])}, but not "
+                    f"of {describe(groups[0].paths[0][0])}. Return a list of patches for every sample, or for none."
+                )
+            if depth > 1 or not is_empty(group):
+                kept.append(group)
+                deepest = max(deepest, depth)
+        if not kept:
+            raise ValueError("The chain left no sample in this batch: it returned an empty list for each.")
+        return pack(kept, 2, self.context) if deepest > 2 else kept
+
     @stop_iteration_is_an_error
     def on_batch(self, collate_fn: Callable[..., Any], samples: list[Any]) -> Any:
         """`collate_fn(samples)`, which may have been written for samples on the host."""
-        return self.tracer.fallbacks.on_batch("collate_fn", collate_fn, samples)
+        return self.runner.fallbacks.on_batch("collate_fn", collate_fn, samples)
 
     def _samples(self) -> list[Any]:
         """The finished samples, or where a step made patches of one, their list."""
@@ -184,14 +186,4 @@ class Engine:
 
     def device_data(self) -> list[Any] | None:
         """All that the collated batch's metadata may hold on a device, or None if code not ours had a hand in it."""
-        return None if self.tracer.fallbacks.ran else self.context.in_metadata
-
-
-def _check_lists(groups: Sequence[Group], describe: Callable[[int], str]) -> None:
-    """Like MONAI, take the first sample's word for whether samples are lists of patches."""
-    lists = [group for group in groups if len(group.paths[0]) > 1 or is_empty(group)]
-    if lists and lists[0] is not groups[0]:
-        raise TypeError(
-            f"The samples cannot be batched: the chain made a list of {describe(lists[0].paths[0][0])}, but not of "
-            f"{describe(groups[0].paths[0][0])}. Return a list of patches for every sample, or for none."
-        )
+        return None if self.runner.fallbacks.ran else self.context.in_metadata

@@ -17,7 +17,7 @@ from monai_gpu.core.stages import Pass, Reduction, Upload
 from monai_gpu.engine.chain import Chain
 from monai_gpu.engine.engine import Engine, Options
 from monai_gpu.engine.inputs import Samples
-from monai_gpu.engine.materialize import unnest
+from monai_gpu.engine.materialize import as_patches
 from monai_gpu.engine.mixing.columns import MixedKey
 from monai_gpu.engine.steps import Step, walk
 from monai_gpu.tracing.chains import is_named_like_a_label
@@ -60,16 +60,16 @@ def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Optio
 
 def _run(chain: Chain, samples: Samples, options: Options, report: _Report) -> None:
     engine = Engine(options)
-    engine.tracer.watch, engine.context.watch, engine.mixer.watch = report.step, report.volumes, report.mixed
+    engine.context.watch_step, engine.context.watch, engine.mixer.watch = report.step, report.volumes, report.mixed
     engine.trace(chain, _first_row(samples))
-    engine.traced.groups = unnest(engine.traced.groups[0], 2, (list,))
+    engine.traced.groups = as_patches(engine.traced.groups[:1])
     engine.traced = _first_row(engine.traced)
     engine.collate()
 
 
 def _look_for_blended_labels(chain: Chain, samples: Samples, options: Options, report: _Report) -> None:
     engine = Engine(options)
-    engine.tracer.watch, engine.context.watch = report.step, lambda volumes, _: report.check_label(volumes)
+    engine.context.watch_step, engine.context.watch = report.step, lambda volumes, _: report.check_label(volumes)
     engine.trace(chain, _first_row(samples))
     for volumes in engine.traced.groups[0].volumes():
         report.check_label(volumes)

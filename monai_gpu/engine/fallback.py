@@ -63,6 +63,12 @@ class Fallbacks:
             )
         return self.run(partial(self._call, transform, unpack), group, f"{name_step(transform)} needs it")
 
+    def part_of(self, transform: Any, function: Callable[[Any], Any], group: Group, reason: str) -> Group:
+        """Run the part of `transform` that `function` does one sample at a time."""
+        if self.context.watch_step:
+            self.context.watch_step(transform, reason)
+        return self(function, group, reason, False)
+
     def on_batch(self, name: str, call: Callable[[Any], Any], batch: Any) -> Any:
         """`call` the user's code, which has this `name`, with a whole batch."""
         self.ran = True
@@ -85,7 +91,7 @@ class Fallbacks:
         """The samples of `group` with all ops applied, in memory that a step may write to."""
         if group.private:
             return group
-        self.context.end_runs(group.volumes())
+        self.context.end_runs(group)
         return Group(group.paths, Each(materialize(group, self.context, reason)), private=True)
 
     def run(self, function: Callable[[Any], Any], group: Group, reason: str) -> Group:

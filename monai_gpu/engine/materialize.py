@@ -93,6 +93,11 @@ def unnest(group: Group, depth: int, kinds: tuple[type, ...] = (list, tuple)) ->
     return groups
 
 
+def as_patches(groups: Sequence[Group], depth: int = 2) -> list[Group]:
+    """`groups` with a row for each item of the samples that are lists. Tuples stay whole."""
+    return [part for group in groups for part in unnest(group, depth, (list,))]
+
+
 def is_empty(group: Group) -> bool:
     return type(group.data) is Each and isinstance(group.data[0], list | tuple) and not group.data[0]
 
@@ -105,7 +110,7 @@ def pack(groups: Sequence[Group], depth: int, context: Context, reason: str = ""
             packed += run
             continue
         deep = list(run)
-        context.end_runs(volumes for group in deep for volumes in group.volumes())
+        context.end_runs(*deep)
         samples = [sample for group in deep for sample in materialize(group, context, reason)]
         packed.append(Group(*as_lists([path for group in deep for path in group.paths], samples, depth), private=True))
     return packed

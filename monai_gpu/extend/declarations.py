@@ -127,12 +127,12 @@ def call_with_batch(function: Callable[..., Any], transform: Any, call: Call) ->
     for volumes in columns.values():
         if type(volumes.size) is Each:
             raise Uneven(volumes.size)
-    call.context.end_runs(call.group.volumes())
+    call.context.end_runs(call.group)
     given = {key: _stacked(volumes, call) for key, volumes in columns.items()}
     own = {tensor.untyped_storage().data_ptr() for tensor in given.values()}
     with users_default_device():
         batch = given[None] if call.keys is None else given.copy()
-        result = call.on_batch(name_step(transform), partial(function, transform), batch)
+        result = call.fallbacks.on_batch(name_step(transform), partial(function, transform), batch)
     if call.keys is not None and not isinstance(result, Mapping):
         raise TypeError(
             f"The function of extend.on_batch must return a dictionary of tensors, not {_describe(result)}."

@@ -74,7 +74,7 @@ def _problems(own: mt.Compose, samples: list[Any], device: str | torch.device) -
             got = _run(fused, samples)
         else:
             engine = Engine(Options())
-            engine.tracer.watch = lambda _, reason: reasons.append(reason)
+            engine.context.watch_step = lambda _, reason: reasons.append(reason)
             engine.trace(Chain(fused), Samples.of(copy_to_device(samples, device), True))
             got = engine.collate(list)
         yield from (f"does not run, because {reason}" for reason in reasons if reason)

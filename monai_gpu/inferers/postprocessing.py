@@ -14,10 +14,10 @@ from monai.data import MetaTensor
 from monai_gpu.core.ops import Apply, Warp
 from monai_gpu.core.rows import Each
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.engine.single.runner import SampleFallbacks
+from monai_gpu.engine.runner import Runner
+from monai_gpu.engine.single.samples import SampleFallbacks
 from monai_gpu.engine.single.sharing import Sharing
 from monai_gpu.engine.steps import bind, is_plain
-from monai_gpu.engine.tracer import Tracer
 from monai_gpu.inferers.boxes import can_cut
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
@@ -135,13 +135,12 @@ def _stand_in(image: torch.Tensor, classes: int, device: torch.device) -> Volume
 
 def trace_steps(chain: mt.Compose, image: torch.Tensor, classes: int, device: torch.device) -> Streamed:
     """Lower as many steps as can be cut into boxes, for the scores of so many `classes` on `device`."""
-    tracer = Tracer(SampleFallbacks(_WithoutVoxels(watch=_refuse)), lambda _: "the sample")
-    tracer.watch = _refuse
+    runner = Runner(SampleFallbacks(_WithoutVoxels(watch=_refuse, watch_step=_refuse)))
     columns, count = {IMAGE: Each([image]), PRED: _stand_in(image, classes, device)}, streamable(chain.transforms)
     for number, step in enumerate(chain.transforms[:count]):
         own = {key: copy.deepcopy(one) if type(one) is Volumes else one for key, one in columns.items()}
         try:
-            (group,) = tracer.sequence([bind(step)], chain, [Group([(0,)], own)], 1)
+            (group,) = runner.sequence([bind(step)], chain, [Group([(0,)], own)], 1)
         except _NeedsAll as error:
             return Streamed(number, columns, error.reason)
         if type(result := group.data[PRED]) is not Volumes or result.arrays:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -34,23 +34,18 @@ class Call:
     Attributes:
         count: of rows.
         keys: the transform's keys that the rows have, each after its place in `transform.keys`. None for bare images.
-        fall_back: for a transform that hands part of its work to other code. It takes the transform, that code, a
-            group for whose samples to call it and the reason, and gives the group of the results.
-        on_batch: `Fallbacks.on_batch`, for a user's function that takes a whole batch.
+        fallbacks: the engine's `Fallbacks`, for a transform that hands part of its work to other code.
     """
 
-    __slots__ = ("context", "count", "fall_back", "group", "header", "keys", "on_batch", "transform")
+    __slots__ = ("context", "count", "fallbacks", "group", "header", "keys", "transform")
 
-    def __init__(
-        self, transform: Any, group: Group, context: Context, fall_back: Any = None, on_batch: Any = None
-    ) -> None:
-        self.transform, self.group, self.context, self.header = transform, group, context, context.header
-        self.count, self.fall_back, self.on_batch = len(group.paths), fall_back, on_batch
-        self.keys: list[tuple[int, Hashable]] | None = None
-        kind = kind_of(transform)
-        if _takes_dictionaries(kind):
+    def __init__(self, transform: Any, group: Group, context: Context, fallbacks: Any = None) -> None:
+        self.transform, self.group, self.context = transform, group, context
+        self.count, self.header, self.fallbacks = len(group.paths), context.header, fallbacks
+        self.keys: Sequence[tuple[int, Hashable]] | None = None
+        if (reads_keys := _reads_keys(kind_of(transform))) is not None:
             data = group.data if type(group.data) is dict else group.open().data
-            self.keys = [] if kind in _READ_NO_KEYS else present_keys(transform, data)
+            self.keys = present_keys(transform, data) if reads_keys else []
 
     def take_all_keys(self) -> bool:
         """Have an array transform act on each item, if its samples are dictionaries. Says whether they are."""
@@ -102,14 +97,14 @@ class Call:
 
         The rows of each have one dtype and one device, unless the lowering can take `any_dtypes`.
         """
-        images, data = [], self.group.data
-        for slot, key in _BARE if self.keys is None else self.keys:
-            image = data if self.keys is None else data[key]
+        images, data, keys = [], self.group.data, self.keys
+        for slot, key in _BARE if keys is None else keys:
+            image = data if keys is None else data[key]
             if type(image) is Volumes and image.checked:
                 image.step, image.key, image.slot = self.transform, key, slot
             else:
                 image = self.image(slot, key, self.get(key))
-            if not any_dtypes and Each in (type(image.dtype), type(image.device)):
+            if not any_dtypes and (type(image.dtype) is Each or type(image.device) is Each):
                 require_even(image)
             images.append(image)
         if not images:
@@ -118,7 +113,7 @@ class Call:
 
     def voxels(self, volumes: Volumes, reason: str, device: torch.device | None = None) -> Each:
         """Each row's result so far, not to be written to. Unless a `device` is given, it may not be on its own yet."""
-        self.context.end_runs(self.group.volumes())
+        self.context.end_runs(self.group)
         sources = [entry.op for entry in volumes.ops if type(entry.op) is Tensors]
         if device is not None and not volumes.has_ops() and any(one.device != device for one in sources):
             volumes.restart(self.context.compute(volumes))
@@ -138,6 +133,7 @@ class Call:
         return image
 
 
+@lru_cache(1024)
 def _is_image(channels: Shape, size: Shape, dtype: torch.dtype) -> bool:
     return 2 < len(channels + size) < 5 and 0 not in channels + size and not dtype.is_complex
 
@@ -150,8 +146,9 @@ def require_even(volumes: Volumes) -> None:
 
 
 @cache
-def _takes_dictionaries(kind: type) -> bool:
-    return MapTransform in kind.__mro__  # our `Compose` is only registered as one
+def _reads_keys(kind: type) -> bool | None:
+    """None for a transform of bare images. Our `Compose` is only registered as a `MapTransform`."""
+    return kind not in _READ_NO_KEYS if MapTransform in kind.__mro__ else None
 
 
 def _name(key: Hashable) -> str:
@@ -171,23 +168,22 @@ def present_keys(transform: MapTransform, data: Any) -> list[tuple[int, Hashable
             f"{name} needs a dictionary with the keys {list(transform.keys)}, but the sample is no dictionary. "
             f"Use the array form, {name[:-1]}, on bare images."
         )
-    present = []
-    for slot, key in enumerate(transform.keys):
-        if key in data:
-            present.append((slot, key))
-        elif not transform.allow_missing_keys:
+    for key in transform.keys:
+        if key not in data:
+            if transform.allow_missing_keys:
+                return [(slot, key) for slot, key in enumerate(transform.keys) if key in data]
             raise KeyError(
                 f"{type(transform).__name__} needs the key {key!r}, but the sample has only {list(data)}. "
                 "Correct `keys`, or pass allow_missing_keys=True."
             )
-    return present
+    return [*enumerate(transform.keys)]
 
 
 def repeat_rows(call: Call, count: int) -> None:
     """Repeat each row of the call's group `count` times."""
     group = call.group
     if count > 1 and any(map(_is_costly_to_repeat, group.volumes())):
-        call.context.end_runs(group.volumes())
+        call.context.end_runs(group)
         for volumes in filter(_is_costly_to_repeat, group.volumes()):
             call.context.settle(volumes, "its patches share this work")
     group.data = group.data_of(np.arange(call.count).repeat(count))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from monai_gpu.core.ops import Apply, Argmax, Warp
 from monai_gpu.core.rows import Each, Entry, rows_of, shared, take
 from monai_gpu.core.tensors import Tensors, are_ordinary
 from monai_gpu.tracing.arguments import warp_overrides
+from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.history import Record
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.devices import DeviceLike, resolve_device
@@ -34,6 +35,7 @@ class Context:
         records: whether steps write history.
         overrides: for each key, the `mode` and `padding_mode` of merged geometry, as in `Compose(overrides=...)`.
         watch: told of the volumes whose ops are about to run, and why that is before the end of the chain.
+        watch_step: told of each step that ran, and if it fell back, why.
         headers: for the `id` of a transform, itself and what it starts its records with. They may outlast the batch.
         in_metadata: all that the batch's metadata and history may hold on a device.
         may_wait: whether a check may wait for the device, which a single sample can afford and a batch cannot.
@@ -45,6 +47,7 @@ class Context:
     lazy: bool = False
     overrides: Mapping[Any, Any] | None = None
     watch: Callable[[Volumes, str], None] | None = None
+    watch_step: Callable[[Any, str | None], None] | None = None
     devices: dict[DeviceLike, torch.device] = field(default_factory=dict)
     headers: dict[int, tuple[Any, Record]] = field(default_factory=dict)
     in_metadata: list[Any] = field(default_factory=list)
@@ -59,19 +62,20 @@ class Context:
         """What `transform` starts its history records with when it fires, or None if it writes none."""
         if not (self.records and transform.tracing):
             return None
-        if id(transform) not in self.headers:
-            self.headers[id(transform)] = transform, transform.get_transform_info() | {"do_transforms": True}
-        return self.headers[id(transform)][1]
+        if (known := self.headers.get(id(transform))) is None:
+            known = self.headers[id(transform)] = transform, transform.get_transform_info() | {"do_transforms": True}
+        return known[1]
 
     def run_end(self, volumes: Volumes) -> RunEnd:
         """What ends a run of lazy geometry for `volumes`, and merges it."""
         given, volumes.lazy = self.overrides or {}, True
         return RunEnd(warp_overrides(given if volumes.key is None else given.get(volumes.key, {})))
 
-    def end_runs(self, columns: Iterable[Volumes]) -> None:
+    def end_runs(self, *groups: Group) -> None:
         """End the runs of lazy geometry. They end for all keys at once, or those would no longer line up."""
-        for volumes in columns if self.lazy else ():
-            volumes.ops.append(Entry(self.run_end(volumes), volumes.mask))
+        for group in groups if self.lazy else ():
+            for volumes in group.volumes():
+                volumes.ops.append(Entry(self.run_end(volumes), volumes.mask))
 
     def compute(self, volumes: Volumes, apart: bool = False, any_order: bool = False) -> list[tuple[int, Tensors]]:
         """The result so far in memory of its own, for the rows of each mask.

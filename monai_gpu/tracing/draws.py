@@ -43,9 +43,9 @@ def everyone(count: int) -> Subset:
 
 def gate(t: Any, count: int) -> Subset:
     """The rows for which `t` fires, if that is all that it draws."""
-    numbers = t.R.random_sample(count)
-    t._do_transform = numbers.item(-1) < t.prob
-    return everyone(count) if t.prob >= 1 else Subset.of(numbers < t.prob)
+    numbers, prob = t.R.random_sample(count), t.prob
+    t._do_transform = numbers.item(-1) < prob
+    return everyone(count) if prob >= 1 else Subset.of(numbers < prob)
 
 
 def uniforms(t: Any, count: int, bounds: Ranges) -> tuple[Subset, np.ndarray]:
@@ -83,9 +83,9 @@ def fire(t: Any, inner: Any, count: int, bounds: Ranges) -> tuple[Subset, np.nda
     if t is inner:
         return uniforms(t, count, bounds)
     outer = gate(t, count)
-    if not outer:
+    if not outer.mask:
         return outer, np.empty((0, len(bounds[0])))
-    fired, numbers = uniforms(inner, len(outer), bounds)
+    fired, numbers = uniforms(inner, len(outer.rows), bounds)
     return outer.within(fired), numbers
 
 

@@ -84,6 +84,11 @@ def evenly(function: Callable[[Group], T], group: Group) -> list[T]:
     return [result for part in group.split(kinds) for result in evenly(function, part)]
 
 
+def opened(groups: Sequence[Group]) -> list[Group]:
+    """`groups` with columns for samples that are dictionaries, split where their keys differ."""
+    return [part for group in groups for part in (evenly(Group.open, group) if type(group.data) is Each else [group])]
+
+
 def in_order(groups: Sequence[Group]) -> list[Group]:
     """The rows of `groups` in the order of their paths, joined wherever neighbours are of one form."""
     alike: dict[Hashable, list[Group]] = {}

@@ -56,16 +56,16 @@ def _moved(affines: np.ndarray, step: tuple[np.ndarray, Product]) -> np.ndarray:
     return affines
 
 
-_last_moves: list[tuple[Any, Any]] = [(None, None)]
+_last_moves: list[tuple[Any, Any, Any]] = [(None, None, None)]
 
 
 def _after_moves(affines: np.ndarray, moves: list[tuple[np.ndarray, Product]]) -> np.ndarray:
     """Not to be written to. An image and its label mostly ask for the same, so the last result is kept."""
-    question = [(one.tobytes(), one.shape, one.dtype, by) for one, by in [(affines, None), *moves]]
-    asked, answer = _last_moves[0]
+    question = affines.tobytes(), affines.shape, [(id(move), by) for move, by in moves]
+    asked, _, answer = _last_moves[0]
     if asked != question:
         answer = reduce(_moved, moves, affines)
-        _last_moves[0] = question, answer
+        _last_moves[0] = question, moves.copy(), answer  # which keeps their identities from being used again
     return answer
 
 
@@ -103,7 +103,7 @@ class Metadata:
             if len(affines) > _FEW_AFFINES:
                 stacked = torch.stack(affines).numpy(force=True).astype(np.float64, copy=False)
             else:
-                stacked = np.array([affine.numpy(force=True) for affine in affines], np.float64)
+                stacked = np.array(list(map(torch.Tensor.tolist, affines)), np.float64)
         return Metadata(len(states), kind, states, stacked, min([state.get("_spatial_ndim", 3) for state in states]))
 
     @staticmethod

@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 import torch
 
+_FEW_ROWS = 4
 Product = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -26,6 +27,8 @@ def flip_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _unfused(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    if len(left) <= _FEW_ROWS:
+        return np.add.reduce(left[..., None] * right[..., None, :, :], 2)
     # With the rows last, NumPy's inner loops are long.
     terms = left.T.copy()[:, None] * right.reshape(-1, *right.shape[-2:]).transpose(1, 2, 0).copy()[:, :, None]
     product: np.ndarray = np.add.reduce(terms).T.copy()

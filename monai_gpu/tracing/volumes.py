@@ -60,24 +60,22 @@ class Volumes:
         resized_by: the last transform that changed a shape.
     """
 
-    metadata: Metadata | None = None
-    arrays: Any = None
-    origins: Any = None
-    step: Any = None
-    key: Hashable = None
-    slot = 0
-    checked = lazy = False
-    resized_by: Any = None
-    _whole: Volumes | None = None  # what `only` made this of,
-    _subset: Subset | None = None  # and of which rows
-
     def __init__(self, source: Tensors) -> None:
-        self.count, self.channels, self.size = len(source), source.channels, source.size
+        self.count, self.channels, self.size = len(source.layout), source.channels, source.size
         self.rank = len(first(source.size))
         self.dtype: Any = source.dtype
         self.device: Any = source.device
         self.mask = full_mask(self.count)
         self.ops = [Entry(source, self.mask)]
+        self.metadata: Metadata | None = None
+        self.arrays: Any = None
+        self.origins: Any = None
+        self.step: Any = None
+        self.key: Hashable = None
+        self.slot, self.checked, self.lazy = 0, False, False
+        self.resized_by: Any = None
+        self._whole: Volumes | None = None  # what `only` made this of,
+        self._subset: Subset | None = None  # and of which rows
 
     @property
     def shape(self) -> Any:

@@ -16,7 +16,7 @@ from monai.utils import ensure_tuple
 
 from monai_gpu.core.ops import Code, Pointwise, Region, is_lossless
 from monai_gpu.core.rows import Each, Shape, Subset, each, listed
-from monai_gpu.engine.single.runner import run_alone
+from monai_gpu.engine.single.samples import run_alone
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import lowers

@@ -14,7 +14,7 @@ from monai.utils import ensure_tuple
 
 from monai_gpu.core.rows import Subset, first, identity, shared, take
 from monai_gpu.core.views import View, translation
-from monai_gpu.engine.single.runner import run_alone
+from monai_gpu.engine.single.samples import run_alone
 from monai_gpu.lowering.croppad.crops import centre_boxes, later_margins
 from monai_gpu.lowering.croppad.pads import padding
 from monai_gpu.lowering.spatial.matrices import about_centres, rotation

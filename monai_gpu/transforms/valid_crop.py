@@ -21,11 +21,12 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.materialize import materialize_column
-from monai_gpu.engine.single.runner import run_alone
+from monai_gpu.engine.single.samples import run_alone
 from monai_gpu.lowering.croppad.crops import crop
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call, fan_out
 from monai_gpu.tracing.context import Context
+from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.history import push
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import lowers
@@ -60,7 +61,7 @@ class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
         name, size = type(self).__name__, source.size
         roi = shared(each(self._fit, size, images[0].size if images else size, subject))
         if not is_read_in_place(source):
-            call.context.end_runs([source, *call.group.volumes()])  # the sample may have lost `source`
+            call.context.end_runs(Group(call.group.paths, source), call.group)  # the sample may have lost `source`
             call.context.settle(source, "a crop reads it, which waits for the device")
         if any(type(entry.op) is Tensors and entry.op.device.type == "meta" for entry in source.ops):
             raise ValueError(f'{name} reads {subject}, but "meta" holds no values. Leave it on the CPU.')

@@ -15,7 +15,7 @@ from monai.bundle import ConfigParser
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, ThreadDataLoader
 from monai_gpu.bench import fusing
 from monai_gpu.engine.single import gain, stretch
-from monai_gpu.engine.single.runner import SampleFallbacks
+from monai_gpu.engine.single.samples import SampleFallbacks
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.registry import draws_dense_field
 from tests.parity.harness import KEYS, assert_same, assert_same_but_for_ties, assert_untouched, independent, scan

@@ -252,7 +252,7 @@ class BatchMaker(Opaque):
 
     def _collated(self, engine: Engine, collate: Collate) -> Any:
         if self.slow_steps is not None:
-            self.slow_steps.add(engine.tracer.fallbacks.seconds)
+            self.slow_steps.add(engine.runner.fallbacks.seconds)
         return engine.collate(collate)
 
     def _by_tail(self, items: list[Item], numbers: list[int]) -> list[tuple[int | None, list[int]]]:

@@ -17,7 +17,7 @@ from monai_gpu.engine.inputs import Samples, aligned
 from monai_gpu.engine.mixing import edits
 from monai_gpu.engine.mixing.edits import Blend, Paste
 from monai_gpu.tracing.call import present_keys
-from monai_gpu.tracing.group import Group, evenly
+from monai_gpu.tracing.group import Group, opened
 from monai_gpu.tracing.reading import can_trace, trace_runs
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.memory import allocate_batch
@@ -112,7 +112,7 @@ class Rows:
 
     def __init__(self, samples: Samples, collator: Collator) -> None:
         self._samples, self._collator = samples, collator
-        samples.groups = collator.groups = [part for group in samples.groups for part in evenly(Group.open, group)]
+        samples.groups = collator.groups = opened(samples.groups)
         self._count = sum(map(len, samples.groups))
         self.columns: dict[Hashable, MixedKey] = {}
         self.backend = collator.context.backend

@@ -11,11 +11,11 @@ import monai.transforms as mt
 
 from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.inputs import Samples
-from monai_gpu.engine.materialize import is_empty, unnest
+from monai_gpu.engine.materialize import as_patches, is_empty
 from monai_gpu.engine.mixing.columns import MixedKey, Rows
 from monai_gpu.engine.mixing.stock import mix_as_stock, run_subclass
+from monai_gpu.engine.runner import Runner, draw_choice
 from monai_gpu.engine.steps import Mixing, Step, is_plain, walk
-from monai_gpu.engine.tracer import Tracer, draw_choice
 from monai_gpu.tracing.group import in_order
 from monai_gpu.utils.errors import add_context, name_step
 
@@ -68,13 +68,13 @@ class Mixer:
         watch: told of each key that a step mixed.
     """
 
-    tracer: Tracer
+    runner: Runner
     collator: Collator
     watch: Callable[[MixedKey, Any], None] | None = None
 
     def __call__(self, step: Step, samples: Samples) -> None:
         """Mix `samples`, of which each patch counts as one."""
-        groups = [part for group in samples.groups for part in unnest(group, sys.maxsize, (list,))]
+        groups = as_patches(samples.groups, sys.maxsize)
         samples.groups = [group for group in groups if not is_empty(group)]
         if samples.groups:
             self._mix(step, samples)
@@ -100,8 +100,8 @@ class Mixer:
             done, left = [], iter(choices)
             for group in samples.groups:
                 own = dict(zip(group.paths, left, strict=False))
-                done += self.tracer.choose(step, [group], own, len(group.paths[0]))
-            self.tracer.context.end_runs(volumes for group in done for volumes in group.volumes())
+                done += self.runner.choose(step, [group], own, len(group.paths[0]))
+            self.runner.context.end_runs(*done)
             samples.groups = done
 
     def _edit(self, step: Step, rows: Rows, chosen: Sequence[int]) -> None:
@@ -110,7 +110,7 @@ class Mixer:
             if isinstance(transform, Mixing):
                 transform.mix(rows, chosen)
             elif not mix_as_stock(transform, rows):
-                run_subclass(transform, rows, self.tracer.fallbacks)
+                run_subclass(transform, rows, self.runner.fallbacks)
         except Exception as error:
             add_context(error, f"in {name_step(transform)}, which mixes the batch as it is at that step")
             raise

@@ -17,7 +17,7 @@ from monai_gpu import backends
 from monai_gpu.engine import guards
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.single.plans import Plan, Plans, Way, find_ways
-from monai_gpu.engine.single.runner import can_undo, undo_samples
+from monai_gpu.engine.single.samples import can_undo, undo_samples
 from monai_gpu.engine.single.stretch import can_fuse
 from monai_gpu.engine.steps import CONTAINERS, bind, is_plain, plain
 from monai_gpu.lowering.post.predictions import RUNNING

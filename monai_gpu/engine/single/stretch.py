@@ -13,11 +13,11 @@ from monai.transforms.traits import ThreadUnsafe
 
 from monai_gpu.engine.chain import members
 from monai_gpu.engine.order import Order
+from monai_gpu.engine.runner import Runner
 from monai_gpu.engine.single.gain import Gain, only_rearranges
-from monai_gpu.engine.single.runner import SampleFallbacks, run_samples
+from monai_gpu.engine.single.samples import SampleFallbacks, run_samples
 from monai_gpu.engine.single.sharing import Sharing
 from monai_gpu.engine.steps import Step, walk
-from monai_gpu.engine.tracer import Tracer
 from monai_gpu.lowering.io.loading import LOADERS, can_read, finish_sample, is_unfinished, read_sample
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.context import Context
@@ -83,12 +83,12 @@ class Stretch:
         """What the steps make of `data`, whether or not that gains."""
         transform = None
 
-        def work(tracer: Tracer, group: Group) -> list[Group]:
+        def work(runner: Runner, group: Group) -> list[Group]:
             nonlocal transform
-            tracer.in_turn, groups = bool(self.order.turns(self.steps).stop), [group]
+            runner.in_turn, groups = bool(self.order.turns(self.steps).stop), [group]
             for step in self.steps:
                 transform = step.transform
-                groups = tracer.sequence([step], chain, groups, 1)
+                groups = runner.sequence([step], chain, groups, 1)
             return groups
 
         with without_default_device():

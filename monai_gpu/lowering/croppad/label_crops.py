@@ -102,7 +102,7 @@ class _Guide:
                 raise Decline("its image_threshold is no number")
             threshold = each(locations.exact_threshold, given, self.image.dtype, self._image_is_array)
         selections = select(self.label.channels[0], self.image is not None, *settings)
-        context.end_runs(self.call.group.volumes())
+        context.end_runs(self.call.group)
         keys = [self.label, self.image] if self.image else [self.label]
         origins, thresholds = listed(self.label.origins, len(rows)), listed(threshold, len(rows))
         questions: list[Any] = [None] * len(rows)
@@ -179,7 +179,7 @@ class _Guide:
                 alone.to(_CPU)
                 tensors += context.tensors(alone)
             else:
-                context.end_runs(self.call.group.volumes())
+                context.end_runs(self.call.group)
                 context.settle(volumes, "a crop reads it, which waits for the device")
                 return self._voxels(volumes, rows)
         return tensors

@@ -135,7 +135,7 @@ def _extents(mask: torch.Tensor, bg_label: int) -> torch.Tensor:
 
 def _find_boxes(t: Any, call: Call, mask: Volumes) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each row's boxes and labels. The host works them out itself where the part of a mask that counts is known."""
-    call.context.end_runs(call.group.volumes())
+    call.context.end_runs(call.group)
     parts = [part for row in range(mask.count) if (part := _filled_part(mask, row))]
     if len(parts) < mask.count:
         voxels = call.voxels(mask, "boxes are found in it, which waits for the device")

@@ -76,7 +76,7 @@ def _undo_step(transform: Any, group: Group, call: Call, in_chain: bool) -> list
     reason = f"{stock.__name__} is MONAI's own, as {reason}"
     is_erased = any(map(is_numpy, group.columns()))
     try:
-        return [call.fall_back(call.transform, stock, with_arrays(group, call), reason)]
+        return [call.fallbacks.part_of(call.transform, stock, with_arrays(group, call), reason)]
     except (RuntimeError, ValueError) as error:
         if is_erased:
             add_context(error, _ERASED)

@@ -64,13 +64,23 @@ def fixed_flip(t: Any, call: Call) -> None:
 def rand_flip(t: Any, call: Call) -> None:
     given = t.flipper.spatial_axis
     images, fired = _with_axes(call, given), draws.gate(t, call.count)
-    header, inner = call.header(t), call.header(t.flipper)
-    write = partial(_flip_record, header, inner, given.copy() if type(given) is list else given) if header else None
+    header, inner, size = call.header(t), call.header(t.flipper), None
+    given = given.copy() if type(given) is list else given
     for image, axes in images:
-        push(image, Later(write, fired.flags, image.size) if write else None)
+        if image.size != size:
+            size = image.size
+            template = header and Later(partial(_flip_record, header, inner, given), fired.flags, size)
+            flips = _flips(size, axes, fired)
+        push(image, template)
         if fired.mask:
-            flips = fired.filled(View.stack(each(View.flip, take(image.size, fired.rows), axes)).matrix)
             image.view_rows(flips, fired.mask, flip_product if len(axes) == 1 else torch_product)
+
+
+def _flips(size: Any, axes: Shape, fired: Subset) -> np.ndarray:
+    """A matrix for each row of a group."""
+    if type(size) is not Each:
+        return fired.filled(View.flip(size, axes).matrix)
+    return View.stack(each(View.flip, size, axes)).where(fired.flags).matrix
 
 
 def _flip_record(header: Record, inner: Record | None, given: Any, fired: bool, size: Shape) -> Record | None:

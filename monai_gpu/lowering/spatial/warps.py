@@ -152,7 +152,7 @@ def _parameters(grid: mt.RandAffineGrid) -> _Parameters:
     stops = []
     for given in (grid.rotate_range, grid.shear_range, grid.translate_range, grid.scale_range):
         for one in given:
-            one = one.tolist() if hasattr(one, "tolist") else one
+            one = one.tolist() if type(one) is not float and hasattr(one, "tolist") else one
             if isinstance(one, (float, int)):
                 pairs.append((-one, one))
             elif isinstance(one, tuple | list) and len(one) == 2:
@@ -195,16 +195,19 @@ def _identity_tensor(size: Shape) -> torch.Tensor:
     return torch.eye(len(size) + 1, dtype=torch.float32, device="cpu")
 
 
-def _resample_affine(image: Volumes, drawn: np.ndarray | None, shape: Any, sampling: Sampling) -> None:
+def _resample_affine(images: list[tuple[Volumes, Sampling]], drawn: np.ndarray | None, shape: Any) -> None:
     """Resample to `shape` along the `drawn` matrices, or without them about the centre."""
-    size, centred = image.size, identity(image.rank) if drawn is None else drawn
-    sampled = matrix = about_centres(centred, size, shape)
-    if sampling.mode == "nearest" and size != shape:
-        _settle_ties(image, centred, shape, sampling.padding)
-        sampled = matrix if image.size == size else about_centres(centred, image.size, shape)
-    if drawn is not None or sampling.mode != "nearest":
-        warp(image, shape, as_sampled(sampled, image.size), sampling.mode, sampling.padding)
-    image.move(matrix)
+    size, centred = None, identity(images[0][0].rank) if drawn is None else drawn
+    for image, (_, mode, padding, _) in images:
+        if image.size != size:
+            size = image.size
+            matrix = about_centres(centred, size, shape)
+        if mode == "nearest" and size != shape:
+            _settle_ties(image, centred, shape, padding)
+        if drawn is not None or mode != "nearest":
+            sampled = matrix if image.size == size else about_centres(centred, image.size, shape)
+            warp(image, shape, as_sampled(sampled, image.size), mode, padding)
+        image.move(matrix)
 
 
 def _settle_ties(image: Volumes, centred: np.ndarray, shape: Any, padding: Padding) -> None:
@@ -251,7 +254,7 @@ def rand_affine(t: Any, call: Call) -> None:
     for rows, matrices, own in (fired, drawn, header), (Subset.of(~fired.flags & resized), None, skipped):
         for part in only([image], rows):
             push(part, affine_record(own, part.size, matrices, sampling, True))
-            _resample_affine(part, matrices, shared(take(shape, rows.rows)), sampling)
+            _resample_affine([(part, sampling)], matrices, shared(take(shape, rows.rows)))
     image.cast(torch.float32)
 
 
@@ -276,11 +279,12 @@ def rand_affine_d(t: Any, call: Call) -> None:
     inner.R.random_sample(len(images) * len(done))
     cases = [(fired, drawn)] if done is fired else [(fired, drawn), (Subset.of(done.flags & ~fired.flags), None)]
     header, inner_header = call.header(t), call.header(inner)
-    for image, sampling in zip(images, samplings, strict=True):
-        push_skipped(image, done, header)
-        for rows, matrices in cases:
-            if rows:
-                part = image.only(rows)
+    for rows, matrices in cases:
+        if rows.mask:
+            parts = [(image.only(rows), sampling) for image, sampling in zip(images, samplings, strict=True)]
+            for part, sampling in parts:
                 push(part, nest(header, part, affine_record(inner_header, part.size, matrices, sampling, True)))
-                _resample_affine(part, matrices, shared(take(shape, rows.rows)), sampling)
+            _resample_affine(parts, matrices, shared(take(shape, rows.rows)))
+    for image in images:
+        push_skipped(image, done, header)
         image.cast(torch.float32)

@@ -51,7 +51,7 @@ def _convert_sample(t: Any, call: Call) -> None:
 
 
 def _to_numpy(call: Call, dtype_of: Callable[[int], Any]) -> None:
-    call.context.end_runs(call.group.volumes())
+    call.context.end_runs(call.group)
     _cast(call, dtype_of, to_arrays=True)
 
 
@@ -202,7 +202,7 @@ def identity_step(t: Any, call: Call) -> None:
 
 @lowers(mt.ApplyPending, mt.ApplyPendingd)
 def apply_pending(t: Any, call: Call) -> None:
-    call.context.end_runs(call.group.volumes())
+    call.context.end_runs(call.group)
 
 
 @lowers(mt.CopyItemsd)

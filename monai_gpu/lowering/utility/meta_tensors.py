@@ -37,7 +37,7 @@ def from_meta_tensor(t: Any, call: Call) -> None:
     items = call.items()
     if not all(type(item) is Volumes and item.metadata for _, _, item in items):
         raise Decline("an item is no MetaTensor")
-    call.context.end_runs(call.group.volumes())
+    call.context.end_runs(call.group)
     for slot, key, item in items:
         if any(type(entry.op) is Measure and entry.op.report for entry in item.ops):
             call.context.settle(item, "its history holds statistics")

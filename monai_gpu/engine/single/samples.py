@@ -17,15 +17,13 @@ from monai_gpu.core.rows import FAILED_ROW, Each
 from monai_gpu.engine import guards
 from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.materialize import as_lists, materialize_column
-from monai_gpu.engine.tracer import Tracer
-from monai_gpu.lowering.post.walk import undo, with_arrays
+from monai_gpu.engine.runner import Runner
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.devices import without_default_device
 from monai_gpu.utils.precision import full_precision
-from monai_gpu.utils.streams import refuse_capture
 
 Finish = Callable[[Hashable, Column, Context], list[Any]]
 """Gives the rows of a key's column. A bare image has the key None."""
@@ -62,14 +60,13 @@ class SampleFallbacks(Fallbacks):
 
 
 def run_samples(
-    samples: list[Any], work: Callable[[Tracer, Group], list[Group]], fallbacks: SampleFallbacks
+    samples: list[Any], work: Callable[[Runner, Group], list[Group]], fallbacks: SampleFallbacks
 ) -> list[Any]:
     """What `work` makes of each sample: another, or a list of patches."""
-    refuse_capture()
     with without_default_device():
         try:
             group = Group([(number,) for number in range(len(samples))], Each(samples))
-            groups = work(Tracer(fallbacks, "sample {}".format if samples[1:] else lambda _: "the sample"), group)
+            groups = work(Runner(fallbacks, "sample {}".format) if samples[1:] else Runner(fallbacks), group)
             rows = [row for group in groups for row in fallbacks.finished(group, "").data]
         except Exception as error:
             vars(error).pop(FAILED_ROW, None)
@@ -82,8 +79,8 @@ def run_alone(
 ) -> Any:
     """Apply one of our own transforms. `finish` gives the rows of its keys."""
 
-    def work(tracer: Tracer, group: Group) -> list[Group]:
-        lowering(transform, Call(transform, group, tracer.context))
+    def work(runner: Runner, group: Group) -> list[Group]:
+        lowering(transform, Call(transform, group, runner.context))
         return [group]
 
     return run_samples([sample], work, SampleFallbacks(Context(), partial(_finish_volumes, finish)))[0]
@@ -108,10 +105,6 @@ def is_sound(data: Any) -> bool:
 
 def undo_samples(chain: Any, data: Any, backend: str | None = None) -> Any:
     """What the inverse of `chain` makes of `data`, for which `can_undo` holds."""
-
-    def work(tracer: Tracer, group: Group) -> list[Group]:
-        call = Call(None, group, tracer.context, tracer.fall_back)
-        return [with_arrays(part, call) for part in undo(chain, group, call)]
-
-    done = run_samples(data if type(data) is list else [data], work, SampleFallbacks(Context(backend)))
+    samples = data if type(data) is list else [data]
+    done = run_samples(samples, lambda runner, group: runner.undo(chain, [group]), SampleFallbacks(Context(backend)))
     return done if type(data) is list else done[0]

@@ -1,4 +1,8 @@
-"""Takes groups through a chain as `Compose` would take each sample, piling up ops wherever a step has a lowering."""
+"""Takes groups through a chain as `Compose` would take each sample, piling up ops wherever a step has a lowering.
+
+`BatchCompose`, the loaders, `Compose`, inverses and the inferer all go through here. They differ in their `Fallbacks`,
+and in what they make of the resulting groups.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.materialize import is_empty, pack, unnest
 from monai_gpu.engine.steps import Step, is_plain
 from monai_gpu.lowering.post.predictions import RUNNING
+from monai_gpu.lowering.post.walk import undo, with_arrays
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.group import Group, Path, evenly, in_order
 from monai_gpu.tracing.history import Later, push, record
@@ -24,24 +29,26 @@ from monai_gpu.tracing.reading import Stored, Uneven, trace
 from monai_gpu.tracing.registry import Decline, NoKeys
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import add_context, name_step
+from monai_gpu.utils.streams import refuse_capture
 
 _MOST_JOINED = 16  # parts that went their own ways: each one's ops take room in the table of all
 Choice = tuple[int, ...]  # which of a container's steps a sample takes, in their order
 
 
-class Tracer:
-    """Runs the steps of one batch. Every step meets its rows in their order, so each draw falls where MONAI's would.
+class Runner:
+    """Runs the steps of one batch or one sample, or undoes them.
+
+    Every step meets its rows in their order, so each draw falls where MONAI's would.
 
     Attributes:
         describe: names a sample in errors, given its number.
         in_turn: whether steps share a generator or other state, so that each must meet one row at a time.
-        watch: told of each step that ran, and if it fell back, why.
     """
 
-    def __init__(self, fallbacks: Fallbacks, describe: Callable[[int], str]) -> None:
+    def __init__(self, fallbacks: Fallbacks, describe: Callable[[int], str] = lambda _: "the sample") -> None:
+        refuse_capture()
         self.context, self.describe, self.fallbacks = fallbacks.context, describe, fallbacks
         self.in_turn = False
-        self.watch: Callable[[Any, str | None], None] | None = None
 
     def __call__(
         self,
@@ -59,9 +66,15 @@ class Tracer:
         if turns.stop:
             places = {place: self.sequence(steps[: turns.start], chain, own, 1) for place, own in places.items()}
             places = self._take_turns(steps[turns], chain, places, before)
-        places = {place: self.sequence(steps[turns.stop :], chain, own, 1) for place, own in places.items()}
-        self.context.end_runs(volumes for own in places.values() for group in own for volumes in group.volumes())
+        for place, groups in places.items():
+            places[place] = self.sequence(steps[turns.stop :], chain, groups, 1)
+            self.context.end_runs(*places[place])
         return places
+
+    def undo(self, chain: mt.Compose, groups: list[Group]) -> list[Group]:
+        """What `chain.inverse` makes of the samples of `groups`."""
+        call = Call(chain, groups[0], self.context, self.fallbacks)
+        return [with_arrays(done, call) for group in groups for done in undo(chain, group, call)]
 
     def _take_turns(
         self,
@@ -97,26 +110,26 @@ class Tracer:
             RUNNING.reset(token)
 
     def _sequence(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int) -> list[Group]:
-        deepest = depth + int(chain.map_items)
+        deepest, unpack = depth + int(chain.map_items), chain.unpack_items
         for step in steps:
+            reach, done = depth if step.takes_lists else deepest, []
             if step.children is not None and step.takes_lists:
                 groups = self._nested(step, groups, depth)
                 continue
-            reach, done = depth if step.takes_lists else deepest, []
             for group in groups:
                 if len(group.paths[0]) > reach:
                     groups = pack(groups, reach, self.context, f"{name_step(step.transform)} takes a whole list")
                     break
             for group in groups:
                 if type(group.data) is not Each and not self.in_turn:
-                    done += self._step(step, group, chain.unpack_items)
+                    done += self._step(step, group, unpack)
                     continue
                 for part in unnest(group, reach):
                     if len(part.paths[0]) < reach and is_empty(part):
                         done.append(part)
                         continue
                     for one in part.split(part.paths) if self.in_turn else [part]:
-                        done += self._step(step, one, chain.unpack_items)
+                        done += self._step(step, one, unpack)
             groups = done
         return groups
 
@@ -130,7 +143,7 @@ class Tracer:
             units = dict.fromkeys(path[:depth] for group in groups for path in group.paths)
             groups = self.choose(step, groups, {unit: draw_choice(chain) for unit in units}, depth)
         if own_overrides:
-            context.end_runs(volumes for group in groups for volumes in group.volumes())
+            context.end_runs(*groups)
             context.overrides = outer
         return groups
 
@@ -187,47 +200,44 @@ class Tracer:
         return [done for group in groups for done in evenly(note, group)]
 
     def _step(self, step: Step, group: Group, unpack: bool) -> list[Group]:
-        if step.children is not None:  # it meets each row on its own
+        transform, lowering, children, _, _ = step
+        if children is not None:  # it meets each row on its own
             return self._nested(step, [group], len(group.paths[0]))
         try:
-            if self.fallbacks.left_device and callable(step.lowering):
-                self.fallbacks.send_back(group)
-            return [self._run(step, group, unpack)]
+            reason = lowering if isinstance(lowering, str) else self._lower(lowering, transform, group)
+            if reason is None:
+                return [group]
+            if self.context.watch_step:
+                self.context.watch_step(transform, reason)
+            return [self.fallbacks(transform, group, reason, unpack)]
         except Uneven as uneven:
             kinds = uneven.kinds
         except Exception as error:
             row = vars(error).pop(FAILED_ROW, 0)
             sample = group.paths[row if row < len(group) else 0][0]
-            add_context(error, f"in {name_step(step.transform)} on {self.describe(sample)}")
+            add_context(error, f"in {name_step(transform)} on {self.describe(sample)}")
             raise
         return [done for part in group.split(kinds) for done in self._step(step, part, unpack)]
 
-    def _run(self, step: Step, group: Group, unpack: bool) -> Group:
-        transform, reason = step.transform, step.lowering
-        if callable(reason):
-            start = Entry(None, 0).number if self.context.lazy else 0
-            try:
-                reason(transform, Call(transform, group, self.context, self.fall_back, self.fallbacks.on_batch))
-            except Decline as declined:
-                if isinstance(declined, NoKeys) and not isinstance(transform, mt.MultiSampleTrait):
-                    return _draw_only(transform, group)
-                _split_by_size(group)
-                reason = str(declined)
-            else:
-                if self.context.lazy:
-                    self._extend_runs(transform, group, start)
-                if self.watch:
-                    self.watch(transform, None)
-                return group
-        if self.watch:
-            self.watch(transform, reason)
-        return self.fallbacks(transform, group, reason, unpack)
-
-    def fall_back(self, transform: Any, function: Callable[[Any], Any], group: Group, reason: str) -> Group:
-        """Run the part of `transform` that `function` does one sample at a time."""
-        if self.watch:
-            self.watch(transform, reason)
-        return self.fallbacks(function, group, reason, False)
+    def _lower(self, lowering: Callable[..., None], transform: Any, group: Group) -> str | None:
+        """Add the ops of `transform` to `group`, or say why it has to fall back."""
+        context = self.context
+        if self.fallbacks.left_device:
+            self.fallbacks.send_back(group)
+        start = Entry(None, 0).number if context.lazy else 0
+        try:
+            lowering(transform, Call(transform, group, context, self.fallbacks))
+        except Decline as declined:
+            if isinstance(declined, NoKeys) and not isinstance(transform, mt.MultiSampleTrait):
+                _draw_only(transform, group)
+                return None
+            _split_by_size(group)
+            return str(declined)
+        if context.lazy:
+            self._extend_runs(transform, group, start)
+        if context.watch_step:
+            context.watch_step(transform, None)
+        return None
 
     def _extend_runs(self, transform: Any, group: Group, start: int) -> None:
         """End the lazy runs before a step, for the rows to which it has added anything that a run cannot hold."""
@@ -280,9 +290,8 @@ def _split_by_size(group: Group) -> None:
         raise Uneven(list(zip(*sizes, strict=True)))
 
 
-def _draw_only(transform: Any, group: Group) -> Group:
+def _draw_only(transform: Any, group: Group) -> None:
     """Call a transform that has none of its keys in the rows, and so touches no image, for its draws."""
     loose = {key: column for key, column in group.data.items() if not isinstance(column, Volumes)}
     results = [transform({key: column[row] for key, column in loose.items()}) for row in range(len(group))]
     group.data |= {key: Each(result[key] for result in results) for key in loose}
-    return group
