@@ -18,13 +18,14 @@ from monai_gpu.core.rows import Each
 from monai_gpu.engine.single.compose import Compose, fusing
 from monai_gpu.engine.steps import is_plain
 from monai_gpu.inferers.postprocessing import IMAGE, KEYS_ADVICE, PRED, check_keys, streamable, trace_steps
-from monai_gpu.inferers.stitching import Stitcher, without_autocast
+from monai_gpu.inferers.stitching import Stitcher
 from monai_gpu.inferers.windows import Scores, Windows
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.wrapping import wrap_batch
 from monai_gpu.utils.bundles import without_short_name
 from monai_gpu.utils.devices import resolve_device, users_default_device, without_default_device
 from monai_gpu.utils.errors import add_context, name_step
+from monai_gpu.utils.precision import without_autocast
 from monai_gpu.utils.transfer import upload
 
 

@@ -13,7 +13,7 @@ from monai.data import get_track_meta
 from monai_gpu.engine.single.compose import fusing
 from monai_gpu.engine.steps import is_plain
 from monai_gpu.inferers.postprocessing import IMAGE, PRED, streamable
-from monai_gpu.tracing.chains import steps_in
+from monai_gpu.tracing.chains import on_keys, steps_in
 
 # They cannot be streamed, but need only the prediction, and may stand before `Invertd`.
 _CLEANING = (mt.KeepLargestConnectedComponentd, mt.FillHolesd, mt.RemoveSmallObjectsd, mt.LabelFilterd)
@@ -39,8 +39,8 @@ def split_postprocessing(postprocessing: Any) -> tuple[Any, Any]:
     moved, kept = [], []
     while steps and _can_move(steps[0]):
         step = steps.pop(0)
-        moved += [_on_keys(step, {PRED})] if PRED in step.keys else []
-        kept += [_on_keys(step, others)] if (others := set(step.keys) - {PRED}) else []
+        moved += [on_keys(step, {PRED})] if PRED in step.keys else []
+        kept += [on_keys(step, others)] if (others := set(step.keys) - {PRED}) else []
     kept += steps
     if not streamable(moved) or _misleads_inverse(moved, kept) or _misleads_inverse(kept, moved):
         return None, postprocessing
@@ -62,22 +62,13 @@ def _can_move(step: Any) -> bool:
         return False
     if type(step) is mt.Invertd and (PRED in step.orig_keys or not _keeps_history_in_image(step.transform)):
         return False
-    return IMAGE not in step.keys and (type(step) in _CLEANING or streamable([_on_keys(step, {PRED})]) > 0)
+    return IMAGE not in step.keys and (type(step) in _CLEANING or streamable([on_keys(step, {PRED})]) > 0)
 
 
 def _keeps_history_in_image(chain: Any) -> bool:
     """Otherwise it is under a key of its own, which the inferer does not get."""
     drops_it = any(isinstance(step, mt.FromMetaTensord) for step in steps_in(chain))
     return get_track_meta() and not config.USE_META_DICT and not drops_it
-
-
-def _on_keys(step: Any, keys: set[Any]) -> Any:
-    """A copy for some of its keys. In the classes that can move, each tuple has an entry for each key."""
-    twin = copy.copy(step)
-    for name, value in vars(step).items():
-        if type(value) is tuple and len(value) == len(step.keys):
-            setattr(twin, name, tuple(one for key, one in zip(step.keys, value, strict=True) if key in keys))
-    return twin
 
 
 def _misleads_inverse(part: Sequence[Any], other: Sequence[Any]) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from monai_gpu.inferers.boxes import Box, as_index, box_at, cut, with_axis
 from monai_gpu.inferers.windows import Scores, Windows
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.memory import allocate
+from monai_gpu.utils.precision import without_autocast
 from monai_gpu.utils.transfer import upload
 
 # How many scores go through the ops together: few enough for a CPU's cache, and enough to be worth a GPU's launches.
@@ -118,15 +118,6 @@ class Stitcher:
             return
         for indices in box[axis][:half], box[axis][half:]:
             yield from self._tiles(with_axis(box, axis, indices), most)
-
-
-@contextmanager
-def without_autocast() -> Iterator[None]:
-    """Around post-processing, as the caller's autocast is meant for the network."""
-    with ExitStack() as stack:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
 
 
 def _add(sums: torch.Tensor, scores: torch.Tensor, weights: torch.Tensor | None) -> None:

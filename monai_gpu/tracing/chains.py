@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeGuard, TypeVar
 
@@ -54,6 +55,15 @@ def dictionary_steps(transform: Any) -> list[mt.MapTransform]:
 def keys_of(step: Any) -> tuple[Any, ...]:
     """The keys that `step` acts on. A bare image has the key None."""
     return step.keys if isinstance(step, mt.MapTransform) else (None,)
+
+
+def on_keys(step: Any, keys: Container[Hashable]) -> Any:
+    """A copy of a dictionary transform for some of its keys. Each of its tuples must have an entry for each key."""
+    twin = copy.copy(step)
+    for name, value in vars(step).items():
+        if type(value) is tuple and len(value) == len(step.keys):
+            setattr(twin, name, tuple(one for key, one in zip(step.keys, value, strict=True) if key in keys))
+    return twin
 
 
 def is_named_like_a_label(key: object) -> bool:

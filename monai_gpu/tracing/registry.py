@@ -1,4 +1,4 @@
-"""Which function lowers which transform."""
+"""Which function lowers which transform, and which its inverse."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class Lowering(NamedTuple):
 
 LOWERINGS: dict[type, Lowering] = {}
 PARENTS: dict[type, type] = {}  # the subclasses that are declared to behave as a transform of MONAI's or ours
+INVERSES: dict[object, Callable[..., None]] = {}  # by the `inverse` method whose work each does
 _getter = cache(attrgetter)
 
 
@@ -54,6 +55,19 @@ def lowers(
             if kind in LOWERINGS:
                 raise ValueError(f"{kind.__name__} has a lowering already.")
             LOWERINGS[kind] = Lowering(function, tuple(needs.split()), dense, requires=requires)
+        return function
+
+    return register
+
+
+def undoes(*kinds: type) -> Callable[[Function], Function]:
+    """Register a function that adds the ops of the `inverse` of these classes, and of those of MONAI that inherit it.
+
+    It takes the transform and its `Recorded` rows. Those are a copy, so it may decline at any point.
+    """
+
+    def register(function: Function) -> Function:
+        INVERSES.update({vars(kind)["inverse"]: function for kind in kinds if "inverse" in vars(kind)})
         return function
 
     return register
@@ -120,6 +134,14 @@ def find(transform: Any) -> Callable[..., None] | str:
     except Decline as declined:
         return str(declined)
     return lowering.function
+
+
+def find_inverse(transform: Any) -> Callable[..., None]:
+    """The function that lowers the inverse of `transform`. Declines if there is none."""
+    function = INVERSES.get(getattr(type(transform), "inverse", None))
+    if function is None or not kind_of(transform).__module__.startswith("monai."):
+        raise Decline("it has no fused form")
+    return function
 
 
 def is_transform(part: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,13 +22,17 @@ def is_lowered() -> bool:
 
 
 @contextmanager
-def full_precision() -> Iterator[None]:
-    """Have this thread's float32 products keep all their digits."""
+def without_autocast() -> Iterator[None]:
     with ExitStack() as stack:
         for kind in filter(torch.is_autocast_enabled, _DEVICE_TYPES):
             stack.enter_context(torch.autocast(kind, enabled=False))
-        if _allows_coarse_products():
-            stack.enter_context(_WideProducts())
+        yield
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Have this thread's float32 products keep all their digits."""
+    with without_autocast(), _WideProducts() if _allows_coarse_products() else nullcontext():
         yield
 
 

@@ -15,7 +15,7 @@ from monai_gpu.core.ops import Filter, Padding, Taps
 from monai_gpu.core.ops.resampling import Sampling
 from monai_gpu.core.rows import Each, Shape, each, identity, shared
 from monai_gpu.core.views import View
-from monai_gpu.lowering.post.records import Recorded, delegates, undoes
+from monai_gpu.lowering.post.records import Recorded, if_fired
 from monai_gpu.lowering.spatial.fixed_warps import has_many_ties
 from monai_gpu.lowering.spatial.matrices import about_centres
 from monai_gpu.lowering.spatial.resampling import resample_along, resample_to, resampler, spatial_affine
@@ -24,7 +24,7 @@ from monai_gpu.lowering.spatial.warps import warp
 from monai_gpu.tracing import grids
 from monai_gpu.tracing.arguments import warp_mode, warp_padding, working_dtype
 from monai_gpu.tracing.products import torch_product
-from monai_gpu.tracing.registry import Decline
+from monai_gpu.tracing.registry import Decline, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 
@@ -32,14 +32,6 @@ _LABELS = ("L", "R"), ("P", "A"), ("I", "S")  # any labels will do, as they only
 _ON_TIES = "it turns or shears many points onto ties, which rounding errors settle"
 _TIE_WIDTH = 1e-3  # voxels, within which rounding errors may pick either neighbour
 _NO_SLOPE = 1e-6  # what the cosine of a right angle comes to in float32, with room to spare
-
-delegates("rotator", mt.Rotated)
-delegates("affine", mt.Affined)
-delegates("ornt_transform", mt.Orientationd)
-delegates("spacing_transform", mt.Spacingd)
-delegates("sp_resample", mt.Spacing)
-delegates("sp_transform", mt.SpatialResampled)
-delegates("resampler", mt.ResampleToMatchd)
 
 
 def _array(matrix: Any) -> np.ndarray:
@@ -121,16 +113,8 @@ def _padding(padding: Padding, align_corners: Any) -> Padding:
     return Padding.MIRROR if padding is Padding.REFLECTION and _is_set(align_corners) else padding
 
 
-@undoes(mt.RandRotate)
-def _rand_rotate(t: Any, recorded: Recorded) -> None:
-    for fired in recorded.fired():
-        _rotate(t, fired)
-
-
-@undoes(mt.RandRotated)
-def _rand_rotate_d(t: Any, recorded: Recorded) -> None:
-    for fired in recorded.fired(t.rand_rotate):
-        _rand_rotate(t.rand_rotate, fired)
+undoes(mt.RandRotate)(if_fired(_rotate))
+undoes(mt.RandRotated)(if_fired(if_fired(_rotate), nested=True))
 
 
 def _warp_back(t: Any, part: Recorded, mode: Any, padding_mode: Any, align_corners: Any) -> None:

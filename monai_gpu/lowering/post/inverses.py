@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from monai.data.utils import no_collation
-from monai.transforms.croppad import dictionary as croppad
 from monai.utils import TraceKeys
 
 from monai_gpu.core.ops import Code, Pointwise
@@ -18,25 +17,17 @@ from monai_gpu.core.rows import Each, Shape, as_shapes, each, listed, shared
 from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.pads import add_padding, padding
 from monai_gpu.lowering.post.predictions import is_neutral
-from monai_gpu.lowering.post.records import Recorded, delegates, undoes
+from monai_gpu.lowering.post.records import Recorded, if_fired
 from monai_gpu.lowering.spatial.flips import flip, spatial_axes
 from monai_gpu.lowering.spatial.resizes import scale, scaling
 from monai_gpu.tracing.arguments import resize_mode, working_dtype
 from monai_gpu.tracing.history import RESTORED
-from monai_gpu.tracing.registry import Decline
+from monai_gpu.tracing.registry import Decline, undoes
 from monai_gpu.tracing.volumes import Volumes
 
-delegates("cropper", croppad.Cropd, mt.SpatialCropd)
-delegates("padder", croppad.Padd)
-delegates("flipper", mt.Flipd)
-delegates("rotator", mt.Rotate90d)
-delegates("resizer", mt.Resized)
-delegates("zoomer", mt.Zoomd)
-delegates("normalizer", mt.NormalizeIntensityd)
-delegates("_lambd", mt.Lambdad)
 
-
-def _pad_back(recorded: Recorded) -> None:
+@undoes(mt.Crop)
+def _crop(t: Any, recorded: Recorded) -> None:
     def prepare(size: Shape, cropped: list[int]) -> Any:
         margins = [max(margin, 0) for margin in cropped]
         widths = tuple(zip(margins[::2], margins[1::2], strict=True))
@@ -47,7 +38,8 @@ def _pad_back(recorded: Recorded) -> None:
     add_padding(recorded.image, each(prepare, recorded.image.size, recorded.extra("cropped")), "constant", None)
 
 
-def _crop_back(recorded: Recorded) -> None:
+@undoes(mt.Pad)
+def _pad(t: Any, recorded: Recorded) -> None:
     image, widths = recorded.image, np.array(recorded.extra("padded"))
     if widths.shape[1:] != (image.ndim, 2) or widths[:, 0].any() or widths.min() < 0:
         raise Decline("its record is of an image with other axes")
@@ -56,26 +48,16 @@ def _crop_back(recorded: Recorded) -> None:
     image.view(View.crop(widths[:, 1:, 0], as_shapes(shape)))
 
 
-@undoes(mt.Crop)
-def _crop(t: Any, recorded: Recorded) -> None:
-    _pad_back(recorded)
-
-
-@undoes(mt.Pad)
-def _pad(t: Any, recorded: Recorded) -> None:
-    _crop_back(recorded)
-
-
 @undoes(mt.CropForeground)
 def _crop_foreground(t: Any, recorded: Recorded) -> None:
-    _crop_back(recorded.inner("pad_info", t.padder))
-    _pad_back(recorded)
+    _pad(t, recorded.inner("pad_info", t.padder))
+    _crop(t, recorded)
 
 
 @undoes(mt.ResizeWithPadOrCrop)
 def _refit(t: Any, recorded: Recorded) -> None:
-    _crop_back(recorded.inner("pad_info", t and t.padder))
-    _pad_back(recorded.inner("crop_info", t and t.cropper))
+    _pad(t, recorded.inner("pad_info", t and t.padder))
+    _crop(t, recorded.inner("crop_info", t and t.cropper))
 
 
 @undoes(mt.Flip)
@@ -83,22 +65,16 @@ def _flip(t: Any, recorded: Recorded) -> None:
     flip(recorded.image, spatial_axes(t.spatial_axis, recorded.whole.rank))
 
 
-@undoes(mt.RandFlip, mt.RandFlipd)
-def _rand_flip(t: Any, recorded: Recorded) -> None:
-    for fired in recorded.fired(t.flipper if type(t) is mt.RandFlip else None):
-        _flip(t.flipper, fired)
+@undoes(mt.RandFlipd)
+@if_fired
+def _rand_flip_d(t: Any, recorded: Recorded) -> None:
+    _flip(t.flipper, recorded)
 
 
 @undoes(mt.RandAxisFlip)
+@if_fired
 def _rand_axis_flip(t: Any, recorded: Recorded) -> None:
-    for fired in recorded.fired():
-        flip(fired.image, each(spatial_axes, fired.extra("axes"), fired.whole.rank))
-
-
-@undoes(mt.RandAxisFlipd)
-def _rand_axis_flip_d(t: Any, recorded: Recorded) -> None:
-    for fired in recorded.fired(t.flipper):
-        _rand_axis_flip(t.flipper, fired)
+    flip(recorded.image, each(spatial_axes, recorded.extra("axes"), recorded.whole.rank))
 
 
 @undoes(mt.Rotate90)
@@ -116,12 +92,6 @@ def _turn_matrix(size: Shape, k: int, plane: tuple[int, int]) -> np.ndarray:
     image = MetaTensor(torch.empty((), device="cpu").expand(1, *size), torch.eye(len(size) + 1, device="cpu"))
     turned: Any = mt.Rotate90(k, plane)(image, lazy=True)
     return turned.peek_pending_affine().numpy()
-
-
-@undoes(mt.RandRotate90, mt.RandRotate90d)
-def _rand_rotate90(t: Any, recorded: Recorded) -> None:
-    for fired in recorded.fired():
-        _rotate90(t, fired)
 
 
 def _resize_back(recorded: Recorded) -> None:
@@ -144,18 +114,6 @@ def _zoom(t: Any, recorded: Recorded) -> None:
     for refitted in recorded.where(recorded.extra("do_padcrop")):
         _refit(None, refitted.inner("padcrop"))
     _resize_back(recorded)
-
-
-@undoes(mt.RandZoom)
-def _rand_zoom(t: Any, recorded: Recorded) -> None:
-    for fired in recorded.fired():
-        _zoom(t, fired)
-
-
-@undoes(mt.RandZoomd)
-def _rand_zoom_d(t: Any, recorded: Recorded) -> None:
-    for fired in recorded.fired(t.rand_zoom):
-        _rand_zoom(t.rand_zoom, fired)
 
 
 @undoes(mt.Transposed)
@@ -216,3 +174,10 @@ def _scale_back(recorded: Recorded) -> None:
         count = image.channels[0] if channel_wise else 1
         sub, div = (np.array([_operands(row, count, image) for row in part.extra(one)]) for one in ("sub", "div"))
         image.compute(Pointwise(Code.SCALE_NONZERO if nonzero else Code.SCALE, c=div, d=sub))
+
+
+undoes(mt.RandFlip)(if_fired(_flip, nested=True))
+undoes(mt.RandAxisFlipd)(if_fired(_rand_axis_flip, nested=True))
+undoes(mt.RandRotate90, mt.RandRotate90d)(if_fired(_rotate90))
+undoes(mt.RandZoom)(if_fired(_zoom))
+undoes(mt.RandZoomd)(if_fired(if_fired(_zoom), nested=True))

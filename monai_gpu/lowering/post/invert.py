@@ -21,7 +21,7 @@ from monai_gpu.lowering.post.predictions import history_for
 from monai_gpu.lowering.post.records import histories
 from monai_gpu.lowering.post.walk import as_arrays, is_numpy, undo
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.chains import dictionary_steps, keys_of, missing_keys_allowed
+from monai_gpu.tracing.chains import dictionary_steps, missing_keys_allowed, on_keys
 from monai_gpu.tracing.group import Column, Group, in_order
 from monai_gpu.tracing.history import whole_history
 from monai_gpu.tracing.metadata import Metadata
@@ -132,17 +132,11 @@ def invert(t: Any, call: Call) -> None:
     call.put(None, _result(groups, None, t.to_tensor, t.device, t.post_func, call))
 
 
-def _undo_key(chain: Any, group: Group, call: Call) -> list[Group]:
-    """Undo `chain` for a group that has just one of its keys."""
-    if not (keyed := dictionary_steps(chain)):
-        raise Decline("its chain has no dictionary transform")
-    with missing_keys_allowed(keyed):
-        return undo(chain, group, call)
-
-
 @lowers(mt.Invertd)
 def invert_d(t: Any, call: Call) -> None:
     chain, data = _chain_of(t, call), call.group.data.copy()
+    if not (keyed := dictionary_steps(chain)):
+        raise Decline("its chain has no dictionary transform")
     for slot, key in call.keys or ():
         source = t.orig_keys[slot]
         original = _tracked(data.get(source))
@@ -150,7 +144,8 @@ def invert_d(t: Any, call: Call) -> None:
         if volumes is None or original is None or mt.InvertibleTransform.trace_key(source) in data:
             raise Decline(f"key {key!r} or {source!r} is no MetaTensor, or a history is kept under a key of its own")
         _with_past(volumes, original, key, t.nearest_interp[slot], call)
-        groups = _undo_key(chain, Group(call.group.paths, {source: volumes}), call)
+        with missing_keys_allowed(keyed):
+            groups = undo(chain, Group(call.group.paths, {source: volumes}), call)
         if (name := t.orig_meta_keys[slot] or f"{source}_{t.meta_key_postfix[slot]}") in data:
             metas = (group.open().data.get(name) or [None] * len(group) for group in groups)
             data[t.meta_keys[slot] or f"{key}_{t.meta_key_postfix[slot]}"] = Each(itertools.chain(*metas))
@@ -164,15 +159,13 @@ def stock_invert(t: Any, data: Any) -> Any:
     """What MONAI's own `Invert(d)` makes of one sample, if it is given the records that its lowering would undo."""
     if isinstance(t, mt.Invert):
         return t(_with_history_for(t, None, data, data))
-    for slot, key in enumerate(keys_of(t)):
-        one, source = copy.copy(t), t.orig_keys[slot]  # a step for this key alone
-        vars(one).update({name: value[slot : slot + 1] for name, value in vars(t).items() if type(value) is tuple})
+    for key, source in zip(t.keys, t.orig_keys, strict=True):
         image, prediction = data.get(source), data.get(key)
         is_plain = type(prediction) in (torch.Tensor, np.ndarray) and isinstance(image, MetaTensor)
         if is_plain and prediction.shape[1:] == image.shape[1:]:  # MONAI would leave it as it is
             data = {**data, key: MetaTensor(prediction)}
         stand_in = _with_history_for(t, key, data.get(key), image)
-        data = one(data if stand_in is image else {**data, source: stand_in})
+        data = on_keys(t, {key})(data if stand_in is image else {**data, source: stand_in})
         if stand_in is not image and source != key:
             data[source] = image
     return data

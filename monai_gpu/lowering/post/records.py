@@ -1,24 +1,21 @@
-"""Which function undoes which transform, and the history records that it is given."""
+"""The history records that an inverse is lowered from, and the transforms that only pass theirs on."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import numpy as np
+from monai.transforms.croppad.dictionary import Cropd, Padd
 from monai.utils import TraceKeys
 
 from monai_gpu.core.ops import Measure
 from monai_gpu.core.rows import Each, Subset, each, listed, take
 from monai_gpu.tracing.context import Context
-from monai_gpu.tracing.registry import Decline
+from monai_gpu.tracing.registry import Decline, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import written_histories
-
-Function = TypeVar("Function", bound=Callable[..., None])
-_UNDOERS: dict[Any, Callable[[Any, Recorded], None]] = {}
-_DELEGATES: dict[Any, str] = {}
 
 
 class Recorded(NamedTuple):
@@ -70,36 +67,28 @@ class Recorded(NamedTuple):
         return (part.inner(owner=owner) for part in self.where(record["do_transforms"] for record in self.records))
 
 
-def undoes(*kinds: type | None) -> Callable[[Function], Function]:
-    """Register what does the `inverse` of these classes, and of those of MONAI that inherit it.
-
-    The function takes the transform and a `Recorded`. It may decline at any point, as it works on a copy.
-    """
-
-    def register(function: Function) -> Function:
-        _UNDOERS.update({vars(kind)["inverse"]: function for kind in kinds if kind and "inverse" in vars(kind)})
-        return function
-
-    return register
+Undo = Callable[[Any, Recorded], None]
 
 
-def delegates(attribute: str, *kinds: type) -> None:
-    """Note that the `inverse` of these classes is that of the transform under `attribute`."""
-    _DELEGATES.update({vars(kind)["inverse"]: attribute for kind in kinds if "inverse" in vars(kind)})
+@undoes(Cropd, mt.SpatialCropd, Padd, mt.Flipd, mt.Rotate90d, mt.Resized, mt.Zoomd, mt.Rotated, mt.Affined, mt.Lambdad)
+@undoes(mt.Orientationd, mt.Spacing, mt.Spacingd, mt.SpatialResampled, mt.ResampleToMatchd, mt.NormalizeIntensityd)
+def inner_step(t: Any) -> Any:
+    """The one invertible transform that `t` holds. For the classes above, the walk undoes that in its place."""
+    found = [one for one in vars(t).values() if isinstance(one, mt.InvertibleTransform)]
+    if len(found) != 1:
+        raise Decline("it holds other transforms in this version of MONAI")
+    return found[0]
 
 
-def _inverse_of(transform: Any) -> Any:
-    kind = type(transform)
-    return getattr(kind, "inverse", None) if kind.__module__.startswith("monai.") else None
+def if_fired(undo: Undo, nested: bool = False) -> Undo:
+    """For a random step, whose record holds the one that `undo` reads. If `nested`, that is its `inner_step`'s."""
 
+    def undo_fired(t: Any, recorded: Recorded) -> None:
+        step = inner_step(t) if nested else t
+        for fired in recorded.fired(step if nested else None):
+            undo(step, fired)
 
-def undo(transform: Any, image: Volumes, context: Context) -> None:
-    """Take the record of `transform` out of the history of each row, and add the ops that undo it."""
-    while attribute := _DELEGATES.get(_inverse_of(transform)):
-        transform = getattr(transform, attribute)
-    if (function := _UNDOERS.get(_inverse_of(transform))) is None:
-        raise Decline("it has no fused form")
-    function(transform, Recorded(image, Subset.of(np.ones(image.count, bool)), pop(transform, image, context)))
+    return undo_fired
 
 
 def histories(volumes: Volumes, context: Context) -> Each:

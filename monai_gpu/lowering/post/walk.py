@@ -6,6 +6,7 @@ import copy
 import warnings
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
@@ -14,12 +15,13 @@ from monai import config
 from monai.data import MetaTensor
 
 from monai_gpu.core.rows import Each
-from monai_gpu.lowering.post import records
+from monai_gpu.lowering.post.records import Recorded, inner_step, pop
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.chains import CONTAINERS, is_plain, leaves_of
+from monai_gpu.tracing.draws import everyone
 from monai_gpu.tracing.group import Group, evenly, in_order
 from monai_gpu.tracing.reading import trace
-from monai_gpu.tracing.registry import Decline
+from monai_gpu.tracing.registry import Decline, find_inverse
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import add_context, name_step
 from monai_gpu.utils.precision import full_precision
@@ -34,19 +36,14 @@ def undo(transform: Any, group: Group, call: Call, in_chain: bool = False) -> li
     """`group` after `transform.inverse`, in the order of its rows. An error names a step that is `in_chain`."""
     if type(transform) in (mt.ApplyPending, mt.ApplyPendingd):
         return [group]
-    if is_plain(transform):
-        return _undo_chain(transform, group, call)
-    return [done for part in evenly(lambda one: _undo_step(transform, one, call, in_chain), group) for done in part]
-
-
-def _undo_chain(chain: mt.Compose, group: Group, call: Call) -> list[Group]:
-    """`undo` for a chain that runs all its steps."""
-    leaves = list(leaves_of(chain))
-    if chain.lazy is True:
+    if not is_plain(transform):
+        return [done for part in evenly(lambda one: _undo_step(transform, one, call, in_chain), group) for done in part]
+    steps = list(leaves_of(transform))
+    if transform.lazy is True:
         warnings.warn("The chain is lazy, but its inverse undoes one step at a time.", stacklevel=1)
-    if not any(isinstance(step, mt.InvertibleTransform) for step in leaves):
+    if not any(isinstance(step, mt.InvertibleTransform) for step in steps):
         warnings.warn("inverse has been called on a chain that has no invertible transforms.", stacklevel=1)
-    return _undo_all(leaves, group, call, True)
+    return _undo_all(steps, group, call, True)
 
 
 def _undo_all(steps: Sequence[Any], group: Group, call: Call, in_chain: bool) -> list[Group]:
@@ -72,7 +69,8 @@ def _undo_step(transform: Any, group: Group, call: Call, in_chain: bool) -> list
         reason = str(declined)
     else:
         return _undo_choices(transform, choices, trial, call)
-    stock = _StockInverse(transform, in_chain and not isinstance(transform, mt.Compose))
+    stock: Any = partial(_stock_inverse, transform, in_chain and not isinstance(transform, mt.Compose))
+    stock.__name__ = f"the inverse of {name_step(transform)}"
     reason = f"{stock.__name__} is MONAI's own, as {reason}"
     is_erased = any(map(is_numpy, group.columns()))
     try:
@@ -95,7 +93,10 @@ def _lower(transform: Any, group: Group, call: Call) -> None:
     for key in keys:
         if (volumes := _own_copy(group, key)) is None:
             raise Decline("an image has no history")
-        records.undo(transform, call.image(0, key, volumes), call.context)
+        step, image = transform, call.image(0, key, volumes)
+        while (function := find_inverse(step)) is inner_step:
+            step = inner_step(step)
+        function(step, Recorded(image, everyone(image.count), pop(step, image, call.context)))
 
 
 def _own_copy(group: Group, key: Hashable) -> Volumes | None:
@@ -116,7 +117,7 @@ def _pop_choices(chain: Any, group: Group, call: Call) -> list[tuple[int, ...]]:
     if any(chain.trace_key(key) in keys for key in keys):
         raise Decline("a history is kept under a key of its own")
     for volumes in filter(None, [_own_copy(group, key) for key in keys]):
-        found = records.pop(chain, volumes, call.context)
+        found = pop(chain, volumes, call.context)
     if found is None:
         raise Decline("no item has a history")
     extras = [record["extra_info"] for record in found]
@@ -150,13 +151,7 @@ def is_numpy(column: Any) -> bool:
     return type(column) is Volumes and column.metadata is None and column.checked
 
 
-class _StockInverse:
+def _stock_inverse(transform: Any, in_chain: bool, data: Any) -> Any:
     """A step's own `inverse`, which raises what it would in MONAI's chain."""
-
-    def __init__(self, transform: Any, in_chain: bool) -> None:
-        self.transform, self.in_chain, self.__name__ = transform, in_chain, f"the inverse of {name_step(transform)}"
-
-    def __call__(self, data: Any) -> Any:
-        inverse = self.transform.inverse
-        with full_precision() if type(self.transform).__module__.startswith("monai.") else nullcontext():
-            return mt.apply_transform(inverse, data, False, lazy=False) if self.in_chain else inverse(data)
+    with full_precision() if type(transform).__module__.startswith("monai.") else nullcontext():
+        return mt.apply_transform(transform.inverse, data, False, lazy=False) if in_chain else transform.inverse(data)
