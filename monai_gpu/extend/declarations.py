@@ -24,6 +24,10 @@ from monai_gpu.utils.errors import name_step
 
 Kind = TypeVar("Kind", bound=type)
 Function = TypeVar("Function", bound=Callable[..., Any])
+_REFUSED = {
+    mt.InvertibleTransform: "writes a history for its inverse",
+    mt.MultiSampleTrait: "makes several samples of one",
+}
 
 
 def as_parent(kind: Kind) -> Kind:
@@ -68,7 +72,7 @@ def on_batch(kind: type) -> Callable[[Function], Function]:
         ... def foreground(transform, batch):
         ...     return {key: labels.any(1, keepdim=True) for key, labels in batch.items()}
     """
-    return _register(kind, "on_batch", call_with_batch)
+    return _register(kind, "on_batch", _call_with_batch)
 
 
 def lowering(kind: type) -> Callable[[Function], Function]:
@@ -94,10 +98,7 @@ def _call_with_images(function: Callable[..., Any], transform: Any, call: Call) 
 
 def _register(kind: type, name: str, lower: Callable[..., None]) -> Callable[[Function], Function]:
     _check_class(kind, name)
-    for trait, what in [
-        (mt.InvertibleTransform, "writes a history for its inverse"),
-        (mt.MultiSampleTrait, "makes several samples of one"),
-    ]:
+    for trait, what in _REFUSED.items():
         if issubclass(kind, trait):
             raise TypeError(
                 f"{kind.__name__} {what}, which extend.{name} cannot do. Subclass one of MONAI's transforms and use "
@@ -122,7 +123,7 @@ def _check_class(kind: Any, name: str) -> None:
         raise TypeError(f"{kind.__name__} is fused already. To change what it does, subclass it and name the subclass.")
 
 
-def call_with_batch(function: Callable[..., Any], transform: Any, call: Call) -> None:
+def _call_with_batch(function: Callable[..., Any], transform: Any, call: Call) -> None:
     columns = tensors_of(call, _named_keys(transform, call))
     for volumes in columns.values():
         if type(volumes.size) is Each:

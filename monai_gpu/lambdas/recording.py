@@ -24,6 +24,7 @@ from monai_gpu.lambdas.nodes import Node
 from monai_gpu.lambdas.purity import is_plain
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
+from monai_gpu.utils.arrays import value_range
 from monai_gpu.utils.nested import leaves, map_leaves
 
 NEEDS_VALUES = "its function needs the values of the voxels"
@@ -245,7 +246,7 @@ def _numpy_operands(name: str, common: torch.dtype, arguments: Any, keywords: di
         one.item() if isinstance(one, np.generic) else one for one in calls.numpy_operands(name, arguments, keywords)
     ]
     if not common.is_floating_point:
-        low, high = (0, 1) if common is torch.bool else (torch.iinfo(common).min, torch.iinfo(common).max)
+        low, high = value_range(common)
         if name == "pow" or any(type(one) in (int, float) and not low <= one <= high for one in operands):
             raise Decline(f"its function calls NumPy's `{name}` with a number that may not fit {common}")
     if _PROMOTES_BY_VALUE and any(

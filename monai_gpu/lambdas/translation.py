@@ -21,6 +21,7 @@ from monai_gpu.lambdas.recording import Opaque, StandIn
 from monai_gpu.lambdas.substitutes import with_substitutes
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
+from monai_gpu.utils.arrays import value_range
 
 _EXACT = 1 << 24  # float32 holds all whole numbers up to here
 _FLOATS = (torch.float32, torch.float64)
@@ -150,9 +151,7 @@ def _finish(chain: _Chain, node: Node) -> Ops:
 
 
 def _limits(dtype: torch.dtype) -> tuple[float, float] | None:
-    if dtype.is_floating_point:
-        return None
-    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return None if dtype.is_floating_point else value_range(dtype)
 
 
 def _fits(dtype: torch.dtype, *numbers: float) -> bool:

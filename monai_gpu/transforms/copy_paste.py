@@ -19,6 +19,7 @@ from monai_gpu.engine.mixing.columns import MixedKey, Rows
 from monai_gpu.engine.mixing.edits import Blend, select
 from monai_gpu.tracing.taps import gaussian
 from monai_gpu.transforms.mixing import PairMixing
+from monai_gpu.utils.arrays import value_range
 from monai_gpu.utils.memory import allocate
 
 
@@ -113,7 +114,8 @@ class RandCopyPasted(PairMixing, mt.MapTransform):
             found = (labels[:, channel : channel + 1].to(torch.bool, copy=True) for channel in self.classes)
         else:
             # Torch would wrap a number that the dtype cannot hold, and find another class.
-            found = (labels == one for one in self.classes if _holds(labels.dtype, one))
+            low, high = value_range(labels.dtype)
+            found = (labels == one for one in self.classes if low <= one <= high)
         union = next(found, None)
         if union is None:
             raise ValueError(f"{type(self).__name__} has classes={self.classes}, which no {labels.dtype} label holds.")
@@ -132,12 +134,6 @@ class RandCopyPasted(PairMixing, mt.MapTransform):
         work = Work.of(Tensors.of_batch(pasted.view(torch.uint8)), ops, Tensors.of_batch(shares))
         execute([work], pasted.device, backends.provider(backend))
         return shares.masked_fill_(pasted, 1.0)
-
-
-def _holds(dtype: torch.dtype, number: int) -> bool:
-    if dtype.is_floating_point or dtype is torch.bool:
-        return dtype is not torch.bool or number in (0, 1)
-    return torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
 
 
 RandCopyPasteD = RandCopyPasteDict = RandCopyPasted

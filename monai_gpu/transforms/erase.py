@@ -10,11 +10,10 @@ from typing import Any
 
 import monai.transforms as mt
 import numpy as np
-import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple
 
-from monai_gpu.core.ops import Code, Pointwise, Region, is_lossless
+from monai_gpu.core.ops import Code, Pointwise, Region
 from monai_gpu.core.rows import Each, Shape, Subset, each, listed
 from monai_gpu.engine.single.samples import run_alone
 from monai_gpu.tracing import draws
@@ -22,6 +21,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.transforms.checks import images_of, probability
+from monai_gpu.utils.arrays import value_range
 
 Fill = Sequence[float] | float | str
 Box = tuple[Shape, Shape]
@@ -114,9 +114,7 @@ class RandErase(mt.RandomizableTransform):
         boxes, seeds = zip(*filter(None, drawn), strict=True)
         region, seeds_of_keys = Region(np.array(boxes)[:, None]), zip(*seeds, strict=True)
         for image in only(images, erased):
-            dtype, fill = image.dtype, self._fills[image.slot]
-            if not is_lossless(dtype, torch.float32):  # the voxels around the box must come through unchanged
-                image.cast(torch.float64)
+            dtype, fill = image.make_exact(), self._fills[image.slot]
             values = fill or [0.0]
             ops = [Pointwise(Code.MIX, d=values if len(values) > 1 else values[0], region=region)]
             if fill is None:
@@ -133,8 +131,7 @@ class RandErase(mt.RandomizableTransform):
             )
         if image.dtype.is_floating_point:
             return
-        bounds = None if image.dtype is torch.bool else torch.iinfo(image.dtype)
-        low, high = (bounds.min, bounds.max) if bounds else (0, 1)
+        low, high = value_range(image.dtype)
         if fill is None or not all(value.is_integer() and low <= value <= high for value in fill):
             raise ValueError(
                 f"{name} cannot fill {subject}, of {image.dtype}, with {fill or 'normal noise'}. Give whole numbers "

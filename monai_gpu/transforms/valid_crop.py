@@ -176,12 +176,8 @@ class RandValidCrop(_ValidCrop):
         if source is None:
             self._cut(call, images, images[0], "its input")
         else:
-            self._cut(
-                call,
-                images,
-                image_of(self, "its source", trace(Each([source] * call.count)), self.spatial_size),
-                "its source",
-            )
+            column = trace(Each([source] * call.count))
+            self._cut(call, images, image_of(self, "its source", column, self.spatial_size), "its source")
 
     def __call__(self, img: Any, source: Any = None) -> Any:
         return self._run(partial(RandValidCrop._lower, source=source), img)

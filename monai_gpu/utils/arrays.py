@@ -86,3 +86,11 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     if not isinstance(found, torch.dtype):
         raise ValueError(f'{dtype!r} is not a dtype that torch has. Use one such as torch.float32 or "uint8".')
     return found
+
+
+def value_range(dtype: torch.dtype) -> tuple[float, float]:
+    """The least and the greatest finite value of `dtype`."""
+    if dtype is torch.bool:
+        return 0, 1
+    bounds = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return bounds.min, bounds.max

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from numbers import Real
 from typing import Any
@@ -31,7 +31,7 @@ from monai_gpu.core.ops import (
 )
 from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, listed
 from monai_gpu.core.views import contiguous_strides
-from monai_gpu.lowering.intensity.scaling import given_sigmas, smooth
+from monai_gpu.lowering.intensity.scaling import given_sigmas, smooth, wide_images
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import LINEAR, check_dtype, dtype_or_none, resize_mode, working_dtype
 from monai_gpu.tracing.call import Call, check_ranks
@@ -88,13 +88,14 @@ def rand_bias_field(t: Any, call: Call) -> None:
         image.cast(result)
 
 
-def _truncate_spectrum(image: torch.Tensor, radius: float) -> torch.Tensor:
+def _truncate_spectrum(alpha: float, image: torch.Tensor) -> torch.Tensor:
     """MONAI's Gibbs ringing from half the spectrum.
 
     Its ball lies off the zero frequency along even axes, and it keeps only the real part of the result. That equals
     a mask which is the mean of the ball and its mirror image.
     """
     size, axes = image.shape[1:], tuple(range(1, image.ndim))
+    radius = (1 - alpha) * max(size) * math.sqrt(2) / 2
     # Twice a distance is a whole number along each axis, so their squares add up without rounding.
     both = torch.zeros(2, dtype=torch.int32 if max(size) < 1 << 14 else torch.int64, device=image.device)
     for axis, length in enumerate(size, 1):
@@ -108,35 +109,23 @@ def _truncate_spectrum(image: torch.Tensor, radius: float) -> torch.Tensor:
     return torch.fft.irfftn(spectrum, size, axes, norm="forward")
 
 
-def _images_to_ring(call: Call) -> list[Volumes]:
-    images = call.images()
-    for image in images:
-        if image.dtype.is_floating_point:
-            working_dtype(None, image.dtype)
-    return images
-
-
 def _ring(image: Volumes, alphas: Any) -> None:
     image.cast(arithmetic_dtype(image.dtype))
-    image.apply(Apply(each(_ringing, alphas, image.size), image.shape, image.dtype))
+    image.apply(Apply(each(partial, _truncate_spectrum, alphas), image.shape, image.dtype))
 
 
 @lowers(mt.GibbsNoise, mt.GibbsNoised)
 def gibbs_noise(t: Any, call: Call) -> None:
-    for image in _images_to_ring(call):
+    for image in wide_images(call):
         _ring(image, getattr(t, "transform", t).alpha)
 
 
 @lowers(mt.RandGibbsNoise, mt.RandGibbsNoised, needs="_do_transform")
 def rand_gibbs_noise(t: Any, call: Call) -> None:
-    inner, images = getattr(t, "rand_gibbs_noise", t), _images_to_ring(call)
+    inner, images = getattr(t, "rand_gibbs_noise", t), wide_images(call)
     fired, alphas = draws.fire_each(t, inner, call.count, lambda: inner.randomize(None) or inner.sampled_alpha)
     for image in only(images, fired):
         _ring(image, alphas)
-
-
-def _ringing(alpha: float, size: Shape) -> Callable[[torch.Tensor], torch.Tensor]:
-    return partial(_truncate_spectrum, radius=(1 - alpha) * max(size) * math.sqrt(2) / 2)
 
 
 def _warn_if_flat(rows: np.ndarray, results: torch.Tensor, *_: Any) -> None:
@@ -152,10 +141,7 @@ def _warn_if_flat(rows: np.ndarray, results: torch.Tensor, *_: Any) -> None:
 
 @lowers(mt.RandHistogramShift, mt.RandHistogramShiftd, needs="_do_transform")
 def rand_histogram_shift(t: Any, call: Call) -> None:
-    inner, images = getattr(t, "shifter", t), call.images()
-    for image in images:
-        if image.dtype.is_floating_point or image.dtype is torch.bool:
-            working_dtype(None, image.dtype)
+    inner, images = getattr(t, "shifter", t), wide_images(call)
     fired, curves = draws.fire_each(
         t, inner, call.count, lambda: inner.randomize() or getattr(inner, "floating_control_points", None)
     )
@@ -296,7 +282,6 @@ _DEFAULT_RANGE = 2.5 * 0.95, 2.5 * 1.1  # as factors of the spectrum's mean loga
 
 def _ranges(inner: mt.RandKSpaceSpikeNoise, image: Volumes) -> Any:
     """Of the logarithm of each channel's spike."""
-    working_dtype(None, image.dtype)
     given = _DEFAULT_RANGE if inner.intensity_range is None else inner.intensity_range
     ranges: Any = given if isinstance(given[0], Sequence) else [given] * image.channels[0]
     if len(ranges) != image.channels[0]:
@@ -307,7 +292,7 @@ def _ranges(inner: mt.RandKSpaceSpikeNoise, image: Volumes) -> Any:
 
 @lowers(mt.RandKSpaceSpikeNoise, mt.RandKSpaceSpikeNoised, needs="_do_transform")
 def rand_spike_noise(t: Any, call: Call) -> None:
-    inner, images = getattr(t, "rand_noise", t), call.images()
+    inner, images = getattr(t, "rand_noise", t), wide_images(call, integers=False)
     ranges = [_ranges(inner, image) for image in images]
     if t is not inner and inner.prob < 1:
         raise Decline("its keys have gates of their own")
@@ -327,6 +312,7 @@ def rand_spike_noise(t: Any, call: Call) -> None:
 
 
 def _add_spikes(spikes: list[tuple[Shape, float]], relative: bool, image: torch.Tensor) -> torch.Tensor:
+    """Changing one frequency adds one wave to the image, so no inverse transform is needed."""
     channels = []
     for channel, ((_, *place), height) in zip(image, spikes, strict=True):
         spectrum = torch.fft.fftn(channel)

@@ -11,8 +11,8 @@ import torch
 
 from monai_gpu.core.ops import Apply, Code, Pointwise, arithmetic_dtype
 from monai_gpu.core.rows import Subset, distinct
-from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.context import as_arrays
+from monai_gpu.lowering.utility.items import array_items, kept_as_they_are
+from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes, only
 
@@ -47,14 +47,8 @@ def _turn_hue(images: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     hue = ((blue - green) * (1 - past_red) + later * past_red).div_(6).add_(1).frac_() + factors[:, :1, None, None]
     sixths = (hue - hue.floor()) * 6
     # How much of the chroma each channel loses.
-    lost = torch.cat(
-        [
-            torch.minimum(sixths - 1, 5 - sixths),
-            torch.maximum(1 - sixths, sixths - 3),
-            torch.maximum(3 - sixths, sixths - 5),
-        ],
-        1,
-    ).clamp_(0, 1)
+    red, green = torch.minimum(sixths - 1, 5 - sixths), torch.maximum(1 - sixths, sixths - 3)
+    lost = torch.cat([red, green, torch.maximum(3 - sixths, sixths - 5)], 1).clamp_(0, 1)
     result = (1 - lost * saturation) * value
     if is_whole:
         return result.mul_(255.999)
@@ -97,23 +91,18 @@ def _is_jitter(t: Any) -> bool:
 @lowers(mt.TorchVisiond, mt.RandTorchVisiond, needs="trans.trans")
 @declines("of torchvision's transforms only ColorJitter is fused", lambda t: not _is_jitter(t))
 def torch_vision(t: Any, call: Call) -> None:
-    jitter, items = t.trans if call.keys is None else t.trans.trans, call.items()
+    jitter, items = t.trans if call.keys is None else t.trans.trans, array_items(call)
     for _, _, item in items:
-        if type(item) is not Volumes or item.channels not in ((1,), (3,)) or item.rank != 2:
+        if item.channels not in ((1,), (3,)) or item.rank != 2 or not all(map(all, distinct(item.size))):
             raise Decline("an item is no 2D image of 1 or 3 channels")
-        require_even(item)
-        if item.dtype not in (torch.uint8, torch.float32, torch.float64) or any(
-            0 in one for one in distinct(item.size)
-        ):
-            raise Decline(f"an item is empty, or of {item.dtype} and not of uint8, float32 or float64")
+        if item.dtype not in (torch.uint8, torch.float32, torch.float64):
+            raise Decline(f"an item is of {item.dtype}, and not of uint8, float32 or float64")
     ranges = jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue
     orders, factors = np.empty((2, len(items), call.count, 4))
     for row in range(call.count):
         drawn = [jitter.get_params(*ranges) for _ in items]
         for place, (order, *numbers) in enumerate(drawn):
             orders[place, row], factors[place, row] = order.tolist(), numbers
-    for place, (slot, key, item) in enumerate(items):
-        were_arrays = bool(item.arrays)
-        _jitter(call.volumes(slot, key, item), orders[place], factors[place])
-        if were_arrays:
-            as_arrays(item, call.context)
+    with kept_as_they_are(call, items):
+        for place, (_, _, item) in enumerate(items):
+            _jitter(item, orders[place], factors[place])

@@ -16,6 +16,7 @@ from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Operand, Poi
 from monai_gpu.core.rows import Each, Shape, as_array, each
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.lowering.croppad.crops import random_starts
+from monai_gpu.lowering.intensity.masking import as_value_of
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call
@@ -78,11 +79,8 @@ def rand_coarse_dropout(t: Any, call: Call) -> None:
         raise Decline("its keys differ in shape")
     if fill is not None and not all(isinstance(one, Real) for one in (fill if type(fill) in (tuple, list) else [fill])):
         raise Decline("its fill_value is neither a number nor a range")
-    for image in images:
-        if isinstance(fill, Real) and not image.dtype.is_floating_point and image.dtype is not torch.bool:
-            bounds = torch.iinfo(image.dtype)
-            if not bounds.min <= float(fill) <= bounds.max:
-                raise Decline(f"its fill_value does not fit {image.dtype}")
+    for image in images if isinstance(fill, Real) else ():
+        as_value_of(image.dtype, fill)
 
     def draw(size: Shape) -> tuple[list[Box], list[Dense]] | None:
         if not draws.open_gate(inner):

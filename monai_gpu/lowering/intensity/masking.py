@@ -20,6 +20,7 @@ from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils import transfer
+from monai_gpu.utils.arrays import value_range
 
 
 def as_value_of(dtype: torch.dtype, number: Any) -> float:
@@ -27,8 +28,8 @@ def as_value_of(dtype: torch.dtype, number: Any) -> float:
     if not isinstance(number, Real):
         raise Decline(f"{number!r} is no number")
     if not dtype.is_floating_point and dtype is not torch.bool:
-        bounds = torch.iinfo(dtype)
-        if not max(bounds.min, -(2**53)) <= float(number) <= min(bounds.max, 2**53):
+        low, high = value_range(dtype)
+        if not max(low, -(2**53)) <= float(number) <= min(high, 2**53):
             raise Decline(f"{number} does not fit {dtype}")
     return float(torch.tensor(float(number), dtype=torch.float64, device="cpu").to(dtype))
 

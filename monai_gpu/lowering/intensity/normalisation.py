@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -16,9 +15,9 @@ import torch
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Statistic
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.core.views import View, contiguous_strides
+from monai_gpu.core.views import View
 from monai_gpu.lowering.intensity.pictures import takes_pictures
-from monai_gpu.lowering.intensity.scaling import draw_factors, scale
+from monai_gpu.lowering.intensity.scaling import draw_factors, scale, wide_images
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call
@@ -96,17 +95,14 @@ def _scale_about_mean(image: Volumes, how: Any, factors: Operand, dtype: torch.d
 
 @lowers(mt.ScaleIntensityFixedMean)
 def scale_intensity_fixed_mean(t: Any, call: Call) -> None:
-    (image,) = call.images()
-    own = working_dtype(None, image.dtype)
-    _scale_about_mean(image, t, 1 + float(t.factor), dtype_or_none(t.dtype) or own)
+    (image,) = wide_images(call, integers=False)
+    _scale_about_mean(image, t, 1 + float(t.factor), dtype_or_none(t.dtype) or image.dtype)
 
 
 @lowers(mt.RandScaleIntensityFixedMean, mt.RandScaleIntensityFixedMeand, needs="_do_transform")
 def rand_scale_intensity_fixed_mean(t: Any, call: Call) -> None:
-    inner, images = t.scaler if hasattr(t, "keys") else t, call.images()
+    inner, images = t.scaler if hasattr(t, "keys") else t, wide_images(call, integers=False)
     dtypes = [dtype_or_none(inner.dtype) or image.dtype for image in images]
-    for image in images:
-        working_dtype(None, image.dtype)
     fired, factors = draw_factors(t, inner, call, images, inner.factors, "factor")
     for image, dtype in zip(only(images, fired), dtypes, strict=False):
         _scale_about_mean(image, inner, 1 + factors[:, : image.channels[0]], dtype)
@@ -115,11 +111,7 @@ def rand_scale_intensity_fixed_mean(t: Any, call: Call) -> None:
 
 
 def _images_to_adjust(call: Call, how: mt.AdjustContrast) -> list[Volumes]:
-    images = call.images()
-    for image in images:
-        if image.dtype.is_floating_point or image.dtype is torch.bool or how.invert_image or how.retain_stats:
-            working_dtype(None, image.dtype)
-    return images
+    return wide_images(call, integers=not (how.invert_image or how.retain_stats))
 
 
 def _adjust_contrast(image: Volumes, how: mt.AdjustContrast, gammas: Operand) -> None:
@@ -186,9 +178,8 @@ def _varies_in_space(n: mt.NormalizeIntensity) -> bool:
 @declines("its subtrahend or divisor has a value for each voxel", _varies_in_space, of="normalizer")
 @takes_pictures
 def normalize_intensity(t: Any, call: Call) -> None:
-    n, cases = getattr(t, "normalizer", t), []
-    for image in call.images():
-        cases.append((image, _given(n.subtrahend, image, n), _given(n.divisor, image, n)))
+    n = getattr(t, "normalizer", t)
+    cases = [(image, _given(n.subtrahend, image, n), _given(n.divisor, image, n)) for image in call.images()]
     header = call.header(n) if isinstance(n, mt.InvertibleTransform) else None  # it is not in older versions
     for image, subtrahend, divisor in cases:
         own, divisor = image.dtype, divisor and [value or 1.0 for value in divisor]
@@ -203,10 +194,7 @@ def normalize_intensity(t: Any, call: Call) -> None:
         if n.channel_wise and own in (torch.float16, torch.bfloat16):
             image.cast(own)  # MONAI writes each channel back into the image
         image.cast(dtype_or_none(n.dtype) or own)
-        push(
-            image,
-            record(header, image.size, Later(report.extra, np.arange(call.count))),
-        )
+        push(image, record(header, image.size, Later(report.extra, np.arange(call.count))))
 
 
 def _operand(values: list[float]) -> Operand:
@@ -217,12 +205,8 @@ class _Report:
     """What a normalisation's records hold for its inverse. The statistics arrive when its ops run."""
 
     def __init__(self, subtrahend: Any, divisor: Any, n: mt.NormalizeIntensity) -> None:
-        self._subtrahend, self._divisor, self._channel_wise, self._nonzero = (
-            subtrahend,
-            divisor,
-            n.channel_wise,
-            n.nonzero,
-        )
+        self._subtrahend, self._divisor = subtrahend, divisor
+        self._channel_wise, self._nonzero = n.channel_wise, n.nonzero
         given = {} if n.channel_wise else {"sub": n.subtrahend, "div": n.divisor}
         self._shapes = {name: one.shape for name, one in given.items() if isinstance(one, np.ndarray | torch.Tensor)}
         self._results: dict[int, tuple[torch.Tensor, int]] = {}
@@ -236,16 +220,16 @@ class _Report:
             self._results[row] = results, place
             if not self._nonzero or source.device.type == "meta":
                 continue
-            parts = source.tensor(place).split(1) if self._channel_wise else [source.tensor(place)]
-            subtrahends, own = self._subtrahend or self._column(row, Statistic.MEAN), window.for_rows(place)
+            crop, turn = window.for_rows(place).split()
+            voxels = apply_view(source.tensor(place).detach(), crop)
+            subtrahends = self._subtrahend or self._column(row, Statistic.MEAN)
+            marks = list(map(_marks, voxels.split(1) if self._channel_wise else [voxels], subtrahends))
+            listing = partial(_listed, turn, marks, subtrahends)
             if source.device.type == "cpu":
-                self._zeroed[row] = list(map(partial(_zeroed, own), parts, subtrahends))
-                continue
-            # Listing them would wait for the device, so they are only marked until the record is read.
-            crop, turn = own.split()
-            marks = [apply_view(part, crop).float() == one for part, one in zip(parts, subtrahends, strict=True)]
-            on_device += marks
-            self._zeroed[row] = LazyList.of(partial(_marked, turn, marks, subtrahends))
+                self._zeroed[row] = listing()
+            else:  # listing them would wait for the device, so that is left until the record is read
+                on_device += marks
+                self._zeroed[row] = LazyList.of(listing)
 
     def _column(self, row: int, statistic: Statistic) -> list[Any]:
         results, place = self._results[row]
@@ -264,22 +248,19 @@ class _Report:
         return extra
 
 
-def _marked(turn: View, marks: list[torch.Tensor], subtrahends: list[Any]) -> list[torch.Tensor]:
-    return [_zeroed(turn, mark.cpu(), bool(one)) for mark, one in zip(marks, subtrahends, strict=True)]
+def _marks(voxels: torch.Tensor, subtrahend: Any) -> torch.Tensor | None:
+    """The voxels that normalisation turns into 0. The host mostly finds none, in slabs that stay in its cache."""
+    if voxels.is_cpu:
+        slabs = voxels.split(max(1, _SLAB_VOXELS // voxels[:, 0].numel()), 1)
+        if not subtrahend or not any((slab.float().numpy() == np.float32(subtrahend)).any() for slab in slabs):
+            return None
+    return voxels.float() == subtrahend
 
 
-def _zeroed(window: View, source: torch.Tensor, subtrahend: Any) -> torch.Tensor:
-    """The voxels that normalisation turns into 0, which the inverse must tell from the background."""
-    found = [np.empty(0, np.int64)]
-    if subtrahend != 0:
-        crop, turn = window.split()
-        voxels, value = apply_view(source.detach(), crop).float().numpy(), np.float32(float(subtrahend))
-        # Slabs are searched in the source's order, and the few matches are then numbered in the window's.
-        *strides, offset = turn.inverse(crop.shape).walk(np.array(contiguous_strides(turn.shape))).tolist()
-        height = max(1, _SLAB_VOXELS // math.prod(crop.shape[1:]))
-        for channel, top in itertools.product(range(len(voxels)), range(0, crop.shape[0], height)):
-            matches = voxels[channel, top : top + height] == value
-            if matches.any():
-                places = np.dot(strides, np.unravel_index(np.flatnonzero(matches), matches.shape))
-                found.append(channel * math.prod(crop.shape) + offset + top * strides[0] + places)
-    return torch.from_numpy(np.sort(np.concatenate(found)))
+def _listed(turn: View, marks: list[torch.Tensor | None], subtrahends: list[Any]) -> list[torch.Tensor]:
+    """The flat indices of `marks`, by which the inverse tells those voxels from the background."""
+    found = [
+        () if mark is None or not subtrahend else apply_view(mark.cpu(), turn).numpy()
+        for mark, subtrahend in zip(marks, subtrahends, strict=True)
+    ]
+    return [torch.from_numpy(np.flatnonzero(one)) for one in found]

@@ -18,6 +18,7 @@ from monai_gpu.backends.ranks import ranked_pairs
 from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Pointwise
 from monai_gpu.core.rows import distinct, each
 from monai_gpu.lowering.intensity.pictures import takes_pictures
+from monai_gpu.lowering.intensity.scaling import wide_images
 from monai_gpu.tracing.arguments import dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, declines, lowers
@@ -135,25 +136,21 @@ def _clip_softly(s: mt.ClipIntensityPercentiles, wanted: Sequence[float], image:
 @declines("it has a mask", lambda t: values_of(t, "mask") or values_of(t, "mask_key"))
 @declines("it has only one bin", lambda s: s.num_bins < 2, of="transform")
 def histogram_normalize(t: Any, call: Call) -> None:
-    s, images = getattr(t, "transform", t), call.images()
-    for image, own in [(image, working_dtype(None, image.dtype)) for image in images]:
+    s = getattr(t, "transform", t)
+    for image in wide_images(call, integers=False):
         rows = call.voxels(image, "its histogram is made, which waits for the device")
         heights, starts, stops = map(np.array, zip(*each(_equalising, s, rows), strict=True))
         knots = Dense((heights.size,), torch.from_numpy(heights.ravel()))
-        curve, starts, stops = (
-            Field(knots, np.arange(call.count) * s.num_bins, (0,) * image.ndim),
-            starts[:, None],
-            stops[:, None],
-        )
+        curve = Field(knots, np.arange(call.count) * s.num_bins, (0,) * image.ndim)
         image.compute(
             Pointwise(Code.CLAMP, starts, stops),
             Pointwise(Code.CURVE, starts, stops - starts, s.num_bins - 1.0, field=curve),
         )
-        image.cast(dtype_or_none(s.dtype) or own)
+        image.cast(dtype_or_none(s.dtype))
 
 
-def _equalising(s: mt.HistogramNormalize, image: torch.Tensor) -> tuple[np.ndarray, float, float]:
+def _equalising(s: mt.HistogramNormalize, image: torch.Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The result at the centre of each bin, and where the first and the last of those are."""
     counts, edges = np.histogram(image.numpy(force=True).ravel("K"), s.num_bins)
-    centres = (edges[:-1] + edges[1:]) / 2
-    return np.asarray(rescale_array(counts.cumsum(), s.min, s.max), np.float32), float(centres[0]), float(centres[-1])
+    centres = ((edges[:-1] + edges[1:]) / 2).astype(float)
+    return np.asarray(rescale_array(counts.cumsum(), s.min, s.max), np.float32), centres[:1], centres[-1:]

@@ -19,6 +19,16 @@ from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, working_dtyp
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
+from monai_gpu.utils.arrays import value_range
+
+
+def wide_images(call: Call, integers: bool = True) -> list[Volumes]:
+    """The images of a step that computes in their dtype: float32, float64 and perhaps `integers`, which it converts."""
+    images = call.images()
+    for image in images:
+        if image.dtype.is_floating_point or image.dtype is torch.bool or not integers:
+            working_dtype(None, image.dtype)
+    return images
 
 
 def draw_factors(
@@ -52,8 +62,8 @@ def _shift(image: Volumes, offset: Operand, safe: bool) -> None:
         offset = rounded.numpy() if rounded.ndim else rounded.item()
     image.compute(Pointwise(Code.SCALE, d=offset))
     if safe and (dtype.is_floating_point or not isinstance(offset, int)):  # an integer sum has wrapped by then
-        bounds = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        image.compute(Pointwise(Code.CLAMP, float(bounds.min), float(bounds.max)))
+        low, high = map(float, value_range(dtype))
+        image.compute(Pointwise(Code.CLAMP, low, high))
     image.cast(dtype)
 
 
@@ -109,10 +119,7 @@ def rand_scale_intensity(t: Any, call: Call) -> None:
 )
 @takes_pictures
 def scale_intensity_range(t: Any, call: Call) -> None:
-    s, images = getattr(t, "scaler", t), call.images()
-    for image in images:
-        if image.dtype.is_floating_point or image.dtype is torch.bool:
-            working_dtype(None, image.dtype)
+    s, images = getattr(t, "scaler", t), wide_images(call)
     target = (1.0, 0.0) if s.b_min is None or s.b_max is None else (float(s.b_max - s.b_min), float(s.b_min))
     for image in images:
         own, start = image.dtype, float(s.a_min)

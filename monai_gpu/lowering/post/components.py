@@ -20,6 +20,7 @@ from monai.utils import optional_import
 
 from monai_gpu.core.rows import first
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.lowering.utility.items import tensor_items
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
@@ -154,16 +155,13 @@ def _keep_channels(s: mt.KeepLargestConnectedComponent, label: np.ndarray) -> No
 )
 @declines("scikit-image is not installed", lambda _: not optional_import("skimage.morphology")[1])
 def remove_small(t: Any, call: Call) -> None:
-    s, items = getattr(t, "converter", t), call.items()
-    if any(type(item) is not Volumes or item.arrays or item.ndim not in (3, 4) for _, _, item in items):
-        raise Decline("an item is no tensor of 2D or 3D images")
-    for _, _, item in items:
-        require_even(item)
-        if item.dtype is torch.bfloat16 or item.dtype.is_complex:
-            raise Decline("its labels are complex or bfloat16")
-    limits = [_least_voxels(s, item) for _, _, item in items]
-    for (slot, key, item), own in zip(items, limits, strict=True):
-        _edit(call, call.volumes(slot, key, item), partial(_remove_small, s), own)
+    s, labels = getattr(t, "converter", t), tensor_items(call)
+    for label in labels:
+        require_even(label)
+        if label.ndim not in (3, 4) or label.dtype is torch.bfloat16 or label.dtype.is_complex:
+            raise Decline("its labels are no 2D or 3D images, or are complex or bfloat16")
+    for label, limits in [(label, _least_voxels(s, label)) for label in labels]:
+        _edit(call, label, partial(_remove_small, s), limits)
 
 
 def _least_voxels(s: mt.RemoveSmallObjects, label: Volumes) -> list[Any]:

@@ -17,10 +17,10 @@ from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply, Cast, Code, Pointwise, cl
 from monai_gpu.core.rows import Each, Shape, distinct, each, listed, shared
 from monai_gpu.core.tensors import split_shape
 from monai_gpu.core.views import View
-from monai_gpu.lowering.utility.items import own_argument
+from monai_gpu.lowering.utility.items import array_or_number, own_argument
 from monai_gpu.tracing.arguments import dtype_or_none, values_of
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.reading import Uneven, trace
+from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, NoKeys, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import require
@@ -31,14 +31,11 @@ _ELEMENTWISE = (
 )
 
 
-def scores(call: Call) -> list[Volumes]:
+def _scores(call: Call) -> list[Volumes]:
     """The transform's items as real tensors of any shape: images, the scores of classes, or numbers."""
     found = []
     for slot, key, item in call.items():
-        if type(item) is not Volumes:
-            if not all(type(one) in (int, float, bool) for one in item):
-                raise Decline("an item is no array or number")
-            call.put(key, item := trace(each(partial(torch.tensor, device="cpu"), item)))
+        call.put(key, item := array_or_number(item))
         require_even(item)
         if item.dtype.is_complex or any(0 in shape for shape in listed(item.shape, 1)):
             raise Decline("an item is complex or empty")
@@ -48,7 +45,7 @@ def scores(call: Call) -> list[Volumes]:
     return found
 
 
-def axis_of(dim: Any, volumes: Volumes) -> int:
+def _axis_of(dim: Any, volumes: Volumes) -> int:
     if type(dim) is not int or not -volumes.ndim <= dim < volumes.ndim:
         raise Decline(f"dim={dim} is no axis of {next(iter(distinct(volumes.shape)))}")
     return dim % volumes.ndim
@@ -64,7 +61,7 @@ def _functions(t: Any, volumes: Volumes) -> list[Callable[..., torch.Tensor]]:
         other = other if t.other[volumes.slot] is None else t.other[volumes.slot]
     functions: list[Any] = [torch.sigmoid] if sigmoid else []
     if softmax:
-        axis = axis_of(converter.kwargs.get("dim", 0), volumes)
+        axis = _axis_of(converter.kwargs.get("dim", 0), volumes)
         functions.append(partial(torch.softmax, dim=axis) if axis else CHANNEL_SOFTMAX)
     return functions if other is None else [*functions, other]
 
@@ -76,7 +73,7 @@ def _has_unknown_function(t: Any) -> bool:
 @lowers(mt.Activations, mt.Activationsd)
 @declines("`other` is a function that may do anything", _has_unknown_function)
 def activations(t: Any, call: Call) -> None:
-    for volumes, functions in [(volumes, _functions(t, volumes)) for volumes in scores(call)]:
+    for volumes, functions in [(volumes, _functions(t, volumes)) for volumes in _scores(call)]:
         own = volumes.dtype
         volumes.cast(torch.float32)
         for function in functions:
@@ -119,7 +116,7 @@ def _request(t: Any, volumes: Volumes, dim: Any, keepdim: bool) -> _Request:
         own_argument(t, name, volumes.slot) for name in ("argmax", "to_onehot", "threshold", "rounding")
     )
     _check_rounding(threshold, rounding, volumes.dtype)
-    axis = axis_of(dim, volumes) if reduces or (count is not None and (volumes.ndim or dim)) else 0
+    axis = _axis_of(dim, volumes) if reduces or (count is not None and (volumes.ndim or dim)) else 0
     shape = reduced = expanded = None
     if reduces:
         shape = reduced = shared(each(_with_length, volumes.shape, axis, *[1][:keepdim]))
@@ -141,7 +138,7 @@ def _request(t: Any, volumes: Volumes, dim: Any, keepdim: bool) -> _Request:
 def as_discrete(t: Any, call: Call) -> None:
     kwargs = getattr(t, "converter", t).kwargs
     dim, keepdim, dtype = kwargs.get("dim", 0), bool(kwargs.get("keepdim", True)), kwargs.get("dtype", torch.float32)
-    for volumes, how in [(volumes, _request(t, volumes, dim, keepdim)) for volumes in scores(call)]:
+    for volumes, how in [(volumes, _request(t, volumes, dim, keepdim)) for volumes in _scores(call)]:
         result = dtype_or_none(dtype) or volumes.dtype
         most = max(shape[how.axis] for shape in distinct(volumes.shape)) if how.reduced is not None else math.inf
         if how.reduced is not None:

@@ -69,15 +69,8 @@ def _permute(call: Call, order_for: Callable[[int], Any]) -> list[Volumes]:
             image.apply(Apply(methodcaller("permute", order), shape, image.dtype, free=True))
         else:
             matrix = np.eye(image.ndim)[:, [*(axis - 1 for axis in order[1:]), -1]]
-            _view_in_place(image, View(each(lambda shape: shape[1:], shape), matrix))
+            image.view(View(each(lambda shape: shape[1:], shape), matrix), moves=False)
     return images
-
-
-def _view_in_place(image: Volumes, view: View) -> None:
-    """Add `view`, and leave the affine as it is."""
-    metadata, image.metadata = image.metadata, None
-    image.view(view)
-    image.metadata = metadata
 
 
 @lowers(mt.Transpose, mt.Transposed)
@@ -131,7 +124,7 @@ def grid_split(t: Any, call: Call) -> None:
         boxes.append(View.crop(starts.reshape(-1, 2), shared(Each(map(tuple, shape.repeat(grid.prod(), 0).tolist())))))
     repeat_rows(call, int(grid.prod()))
     for (_, _, image), box in zip(call.items(), boxes, strict=True):
-        _view_in_place(image, box)
+        image.view(box, moves=False)
 
 
 @cache

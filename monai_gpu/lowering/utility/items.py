@@ -50,13 +50,10 @@ def _convert_sample(t: Any, call: Call) -> None:
             call.put(key, Each(t({"item": one})["item"] for one in item))
 
 
-def _to_numpy(call: Call, dtype_of: Callable[[int], Any]) -> None:
-    call.context.end_runs(call.group)
-    _cast(call, dtype_of, to_arrays=True)
-
-
 def _cast(call: Call, dtype_of: Callable[[int], Any], to_arrays: bool) -> None:
     """NumPy arrays stay such."""
+    if to_arrays:
+        call.context.end_runs(call.group)
     cases = []
     for slot, key, item in call.items():
         if type(item) is not Volumes:
@@ -74,14 +71,14 @@ def _cast(call: Call, dtype_of: Callable[[int], Any], to_arrays: bool) -> None:
 
 @lowers(mt.ToNumpy, mt.ToNumpyd)
 def to_numpy(t: Any, call: Call) -> None:
-    _to_numpy(call, lambda _: getattr(t, "converter", t).dtype)
+    _cast(call, lambda _: getattr(t, "converter", t).dtype, to_arrays=True)
 
 
 @lowers(mt.EnsureType, mt.EnsureTyped)
 def ensure_type(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
     if converter.data_type != "tensor":
-        _to_numpy(call, lambda slot: own_argument(t, "dtype", slot))
+        _cast(call, partial(own_argument, t, "dtype"), to_arrays=True)
         return
     if call.take_all_keys():
         _convert_sample(t, call)
@@ -168,6 +165,15 @@ def kept_as_they_are(call: Call, items: list[tuple[int, Any, Volumes]]) -> Itera
         as_arrays(volumes, call.context)
 
 
+def array_or_number(item: Any) -> Volumes:
+    """A column of arrays as it is, and one of numbers as tensors."""
+    if type(item) is Each and all(type(one) in (bool, int, float) for one in item):
+        item = trace(each(partial(torch.tensor, device="cpu"), item))
+    if type(item) is not Volumes:
+        raise Decline("an item is no array or number")
+    return item
+
+
 def array_items(call: Call) -> list[tuple[int, Any, Volumes]]:
     """`call.items()`, if all are tensors or NumPy arrays."""
     items = call.items()
@@ -240,12 +246,9 @@ def delete_items(t: Any, call: Call) -> None:
 @lowers(mt.SqueezeDim, mt.SqueezeDimd)
 @declines("it has no dim", lambda s: s.dim is None, of="converter")
 def squeeze_dim(t: Any, call: Call) -> None:
-    converter, items = getattr(t, "converter", t), call.items()
-    if not all(type(item) is Volumes for _, _, item in items):
-        raise Decline("an item is no array")
-    columns = [call.tensors(*item, call.context.follows) for item in items]
+    converter = getattr(t, "converter", t)
+    columns = [call.tensors(*item, call.context.follows) for item in array_items(call)]
     for volumes in columns:
-        require_even(volumes)
         if not all(
             -len(shape) <= converter.dim < len(shape) and shape[converter.dim] == 1 for shape in distinct(volumes.shape)
         ):

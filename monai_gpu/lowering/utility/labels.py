@@ -105,11 +105,9 @@ def label_to_mask(t: Any, call: Call) -> None:
 
 def _pick_channels(channels: Sequence[int], merge: bool, label: torch.Tensor) -> torch.Tensor:
     picked = torch.stack([label[channel] for channel in channels])
-    if not merge:
-        return picked
-    return (picked if picked.dtype is torch.uint8 else picked.bool()).any(
-        0, keepdim=True
-    )  # `any` refuses uint16 on CUDA
+    if merge and picked.dtype is not torch.uint8:
+        picked = picked.bool()  # `any` refuses uint16 on CUDA
+    return picked.any(0, keepdim=True) if merge else picked
 
 
 @lowers(mt.ConvertToMultiChannelBasedOnBratsClasses, mt.ConvertToMultiChannelBasedOnBratsClassesd)

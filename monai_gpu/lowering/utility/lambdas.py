@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -18,12 +17,13 @@ from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.lambdas.purity import Pure, is_plain, prove
 from monai_gpu.lambdas.recording import NEEDS_VALUES
 from monai_gpu.lambdas.translation import Array, Translation, translate, translate_sample
+from monai_gpu.lowering.utility.items import array_or_number
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata
-from monai_gpu.tracing.reading import Uneven, trace
+from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, foresees, kind_of, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.devices import users_default_device
@@ -200,14 +200,6 @@ def lambda_step(t: Any, call: Call) -> None:
         call.put(target, volumes)
 
 
-def _as_array(item: Any) -> Volumes:
-    if type(item) is Each and all(type(one) in (bool, int, float) for one in item):
-        item = trace(each(partial(torch.tensor, device="cpu"), item))
-    if type(item) is not Volumes:
-        raise Decline("an item is no array or number")
-    return item
-
-
 @lowers(mt.RandLambda, needs="track_meta", requires=_functions)
 @lowers(mt.RandLambdad, needs="_lambd.track_meta", requires=_functions)
 @foresees(_check_needs_no_values)
@@ -218,7 +210,7 @@ def rand_lambda(t: Any, call: Call) -> None:
     for slot, key, item in call.items():
         if t is inner and (type(item) is not Volumes or (item.arrays and not t.track_meta)):
             raise Decline("the sample is no array, or would stay one of NumPy's")
-        item, overwrites = _as_array(item), t is inner or bool(t.overwrite[slot])
+        item, overwrites = array_or_number(item), t is inner or bool(t.overwrite[slot])
         result = _translate(functions[slot], item, inner.track_meta, overwrites, None if t is inner else MetaTensor)
         loses_metadata = result.kind is not MetaTensor and (t is not inner or item.metadata)
         if result.kind is None or not overwrites or (loses_metadata and not inner.track_meta):
