@@ -1,6 +1,8 @@
 """Holds `BatchCompose` to its promise: for the same seed, the batch that stock MONAI gives."""
 
 import copy
+import copyreg
+import io
 import pickle
 from functools import partial
 
@@ -58,9 +60,26 @@ def _apart(patch):
     return copy.deepcopy(patch)
 
 
+_storages = {}
+
+
+def _take_storage(key):
+    return _storages.pop(key)
+
+
+def _put_storage(storage):
+    twin = storage._deepcopy({})
+    _storages[id(twin)] = twin
+    return _take_storage, (id(twin),)
+
+
 def independent(data):
     """A copy that shares nothing. A MetaTensor's deep copy shares the arrays in its metadata, and its records."""
-    return pickle.loads(pickle.dumps(data))
+    pickler = pickle.Pickler(file := io.BytesIO())
+    # A storage would pickle itself through `torch.save`, which takes a quarter of a parity test's time.
+    pickler.dispatch_table = copyreg.dispatch_table | {torch.storage.TypedStorage: _put_storage}
+    pickler.dump(data)
+    return pickle.loads(file.getvalue())
 
 
 def stock_batch(chain, samples, collate=list_data_collate):

@@ -8,8 +8,10 @@ from tests.parity.fuzz.cases import FEATURES, Case, feature_of
 from tests.parity.fuzz.compare import Comparison, comparison_for
 from tests.parity.fuzz.samples import Image
 
-QUICK, ALL = 2 * len(FEATURES), 12 * len(FEATURES)
-SEEDS = [pytest.param(n, id=f"{n}-{feature_of(n)}", marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(ALL)]
+ON_CUDA, ALL = 2 * len(FEATURES), 12 * len(FEATURES)
+SEEDS = [
+    pytest.param(n, id=f"{n}-{feature_of(n)}", marks=[pytest.mark.slow] * (n >= len(FEATURES))) for n in range(ALL)
+]
 
 
 def check(comparison):
@@ -24,7 +26,7 @@ def test_a_random_chain_equals_monai(seed):
 
 @pytest.mark.slow
 @pytest.mark.cuda
-@pytest.mark.parametrize("seed", range(QUICK))
+@pytest.mark.parametrize("seed", range(ON_CUDA))
 def test_a_random_chain_on_cuda_equals_monai(seed):
     check(comparison_for(seed, device="cuda"))
 

@@ -20,10 +20,12 @@ def cases(row):
     return [(form, rank) for form in row.forms for rank in row.ranks]
 
 
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @each_row
-def test_same_seed_same_batch_and_inverse(row):
+def test_same_seed_same_batch_and_inverse(row, seed):
     for form, rank in cases(row):
-        check_parity(lambda: [row.transform(form, rank)], row.samples(form, rank), inverse=row.inverse)  # noqa: B023
+        samples = row.samples(form, rank)
+        check_parity(lambda: [row.transform(form, rank)], samples, [seed], inverse=row.inverse)  # noqa: B023
 
 
 @pytest.mark.slow
@@ -50,9 +52,12 @@ def test_a_pickled_chain_goes_on_with_the_same_draws(row):
     [row for row in ROWS if not ("device" in row.arguments or row.reads_back or row.name == "LoadImage")],
     ids=str,
 )
-def test_the_tail_never_reads_from_the_device(row):
+@pytest.mark.parametrize(
+    "part", [slice(-1, None), pytest.param(slice(-1), marks=pytest.mark.slow)], ids=["last", "others"]
+)
+def test_the_tail_never_reads_from_the_device(row, part):
     """The meta device holds no values, so any sync raises, as does a stray CPU tensor."""
-    for form, rank in cases(row):
+    for form, rank in cases(row)[part]:
         samples = row.samples(form, rank)
         boundary = CopyToDeviced(KEYS, "meta") if form == "dict" else CopyToDevice("meta")
         want = BatchCompose([row.transform(form, rank)]).set_random_state(0)(samples)

@@ -51,7 +51,7 @@ def assert_as_monai(steps, sample):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("start", [0, 20, *(pytest.param(start, marks=pytest.mark.slow) for start in (40, 60, 80))])
+@pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.slow) for start in (20, 40, 60, 80))])
 def test_random_chains(start):
     outcomes = [Case(seed).run() for seed in range(start, start + 20)]
     assert outcomes.count("equal") >= 12

@@ -19,7 +19,7 @@ def check(compare, seeds, folder):
     assert sum(one.is_cut for one in verdicts.values()) > len(seeds) / 2, "most programs must test a boundary"
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 180), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 180), marks=pytest.mark.slow)], ids=str)
 def test_programs_get_monais_batches(seeds, folder):
     check(against_monai, seeds, folder)
 
