@@ -275,11 +275,11 @@ def _argmax(scores: torch.Tensor, contest: Contest, backend: Backend) -> torch.T
     size, device = contest.size, scores.device
     together = max(CONTEST_VOXELS // math.prod(size), 1) if contest.ops else len(scores)
     winners = allocate((1, *size), class_dtype(len(scores)), device)
-    best: Any = allocate(size, contest.dtype, device) if contest.softmax or together < len(scores) else None
+    best: Any = allocate(size, contest.dtype, device) if together < len(scores) else None
     for first in range(0, len(scores), together):
         part = scores[first : first + together]
         backend.compete(_entrants(part, contest, backend), first, winners, best, contest.ties)
-    return winners.masked_fill_(~(best < math.inf), 0) if contest.softmax else winners
+    return winners
 
 
 def _entrants(scores: torch.Tensor, contest: Contest, backend: Backend) -> torch.Tensor:

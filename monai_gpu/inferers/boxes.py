@@ -11,6 +11,7 @@ import numpy as np
 from monai_gpu.core.ops import Apply, Argmax, Cast, Filter, Pointwise, Taps
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.views import View
+from monai_gpu.utils.caching import array_cache
 
 Box = tuple[range, ...]  # the indices along each spatial axis
 
@@ -59,6 +60,7 @@ def as_index(box: Box) -> tuple[slice, ...]:
     return slice(None), *(slice(axis.start, axis.stop) for axis in box)
 
 
+@array_cache(256)
 def _cut_taps(taps: Taps, size: int, outputs: range) -> tuple[Taps, range]:
     """An output that is padding counts as reading what the nearest other one does."""
     rows, live = np.arange(outputs.start, outputs.stop), np.flatnonzero(taps.count)

@@ -90,6 +90,10 @@ _users = _Users()
 
 @contextmanager
 def without_default_device() -> Iterator[None]:
+    """Keeps `torch.set_default_device` away from our own work, whose tables and affines belong on the host.
+
+    Setting it to the CPU would not do: `torch.as_tensor`, which MONAI's helpers call, would then move device tensors.
+    """
     modes, outer = function_modes(), _users.default
     if not (defaults := [mode.device for mode in modes if isinstance(mode, DeviceContext)]):
         yield

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends.statistics import summarise
+from monai_gpu.backends.torch_backend import summarise
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import (
     Code,

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends.statistics import summarise
-from monai_gpu.backends.torch_backend import geometry
+from monai_gpu.backends.torch_backend import geometry, summarise
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Cast, Code, Measure, Measured, Padding, Pointwise, Statistic, Warp
 from monai_gpu.core.tensors import Tensors

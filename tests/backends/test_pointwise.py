@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends.statistics import summarise
+from monai_gpu.backends.torch_backend import summarise
 from monai_gpu.core.ops import Cast, Code, Measure, Measured, Pointwise, RandomStream, Statistic
 from monai_gpu.core.views import View
 from tests.backends import oracle

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from monai_gpu import backends
-from monai_gpu.backends import statistics
+from monai_gpu.backends import torch_backend
 
 
 @pytest.mark.parametrize("parts", [1, 3, 300])
@@ -19,4 +19,4 @@ def test_summaries_equal_the_reference(engine, channel_wise, parts):
     moments[4:] = torch.tensor([0, 0, 0, math.inf, -math.inf])
     moments[5, :, 0] = torch.tensor([1, 3, 0, 3, 3])
     found = backends.load(engine.name).summarise(moments.to(engine.device), channel_wise).cpu()
-    torch.testing.assert_close(found, statistics.summarise(moments, channel_wise), equal_nan=True)
+    torch.testing.assert_close(found, torch_backend.summarise(moments, channel_wise), equal_nan=True)

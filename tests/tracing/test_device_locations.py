@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from monai_gpu import BatchCompose
 from monai_gpu.backends import fallback
-from monai_gpu.backends.torch_backend import counting
+from monai_gpu.backends.torch_backend import labels as torch_labels
 from monai_gpu.core import searches as core_searches
 from monai_gpu.core.searches import Masks, Search
 from monai_gpu.tracing import device_locations, locations
@@ -40,8 +40,8 @@ with_triton = pytest.mark.parametrize("engine", [TRITON_PARAM])
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """Small labels span several blocks, and several of torch's slabs."""
-    monkeypatch.setattr(core_searches, "_LARGEST_BLOCK", 2 * counting.TILE_VOXELS)
-    monkeypatch.setattr(counting, "_SLAB", 4 * counting.TILE_VOXELS)
+    monkeypatch.setattr(core_searches, "_LARGEST_BLOCK", 2 * torch_labels.TILE_VOXELS)
+    monkeypatch.setattr(torch_labels, "_SLAB", 4 * torch_labels.TILE_VOXELS)
 
 
 def check(engine, pairs, threshold=0.0, classes=4):

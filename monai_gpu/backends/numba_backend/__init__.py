@@ -29,6 +29,7 @@ always_packs = False
 
 _VOXELS_PER_THREAD = 1 << 16  # waking a thread costs about as much as this many voxels
 _BRIEF_VOXELS = 1 << 14  # these take microseconds, which are not worth the timing in `run_together`
+_FILTER_WORDS = np.array([*range(table.TAPS + 2, table.FILL, 4), table.WINDOW + 2])  # what `scratch_bytes` takes
 _NO_VOXELS = np.array([0, 0, 0, math.inf, -math.inf])
 
 
@@ -41,9 +42,7 @@ def run(jobs: Sequence[Job]) -> None:
         transposed, room = transposing.swap_axes(job, own), 0
         voxels += count_voxels(len(own), job.target.channels, job.target.size)
         if type(job.stage.sampler) is Filter:
-            most = own[:, : table.FILL].max(0).tolist()
-            deep, tall, wide = most[table.TAPS + 2 :: 4]
-            room = filters.scratch_bytes(deep, tall, wide, most[table.WINDOW + 2])
+            room = filters.scratch_bytes(*map(max, own.take(_FILTER_WORDS, 1).T.tolist()))
         recipe, tile = recipes.for_transposing(job, own, transposed) if transposed else (recipes.for_job(job, own), 0)
         packed.append(recipe)
         scratch = max(scratch, tile + room)

@@ -1,21 +1,140 @@
-"""Walkers that read a window as it is: to copy it, or to measure it."""
+"""Walkers that copy a window, and run the job's program on it."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
+
+import llvmlite.binding
 
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.memory import call, gather, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.tiles import ROW, locate_row, read, store_row, words
-from monai_gpu.backends.numba_backend.vectors import LANES, convert, greatest, lane_numbers, least, multiply_add, where
+from monai_gpu.backends.numba_backend.memory import (
+    CACHE_LINE,
+    address_of,
+    call,
+    gather,
+    on_stack,
+    pointer,
+    prefetch,
+    store,
+    store_nontemporal,
+)
+from monai_gpu.backends.numba_backend.tiles import (
+    ROW,
+    load_along,
+    locate_row,
+    offset,
+    program_of,
+    read,
+    store_row,
+    words,
+)
+from monai_gpu.backends.numba_backend.vectors import LANES, lane_numbers
 
-_BLOCK = ROW * LANES
-_MOMENT_LANES = 5 * LANES
-_LEAST_SPREAD = 2.0**-20  # of the sum of squares, below which too few of its digits are left
+_BLOCK = 1024  # voxels; the next block is fetched from memory while this one is worked on
+# A target this large has left the caches before anyone reads it. Non-temporal stores save fetching its old contents.
+_NONTEMPORAL_BYTES = 16 << 20
+_IS_ZEN = llvmlite.binding.get_host_cpu_name().startswith("znver")  # not every CPU gains from them
+
+
+def suits(step: int, width: int, to_step: int) -> bool:
+    """Whether lines with these strides are contiguous on both sides, and of a length that fits."""
+    return abs(step) == 1 == to_step and LANES <= width <= _BLOCK
+
+
+@piece
+def block_mover(source: str, work: str, target: str) -> Callable[..., None]:
+    def move(
+        to: int, to_pitch: int, start: int, pitch: int, step: int, count: int, rows: int, ahead: int, nontemporal: int
+    ) -> None:
+        """Make `rows` of `count` voxels, which lie a `step` of 1 or -1 apart. The next ones start `ahead` of these."""
+        for row in range(rows):
+            voxels, results = pointer(start, source, work) + row * pitch, pointer(to, target, work) + row * to_pitch
+            if _IS_ZEN and nontemporal:
+                for i in range(0, count, LANES):
+                    prefetch(address_of(voxels + (ahead + step * i)))
+                    store_nontemporal(results + i, load_along(voxels, step, i))
+            else:
+                for i in range(0, count, LANES):
+                    x = min(i, count - LANES)  # the last vector overlaps the one before
+                    prefetch(address_of(voxels + (ahead + step * i)))
+                    prefetch(address_of(results + (rows * to_pitch + i)))
+                    store(results + x, load_along(voxels, step, x))
+            prefetch(address_of(voxels + (ahead + step * (count - 1))))
+
+    return move
+
+
+@inline
+def _depends_on_place(job: Any, program: Any) -> bool:
+    for number in range(job[table.PROGRAM_LENGTH]):
+        instruction = program + number * table.INSTRUCTION_WORDS
+        if instruction[table.KEY] >= 0 or instruction[table.FIELD] or instruction[table.REGION]:
+            return True
+    return False
+
+
+@inline
+def _reaches(job: Any, program: Any, z: int, y: int, rows: int) -> bool:
+    """Whether the program may change a voxel of these rows."""
+    for number in range(job[table.PROGRAM_LENGTH]):
+        instruction = program + number * table.INSTRUCTION_WORDS
+        region = instruction + -instruction[table.REGION]
+        if not instruction[table.REGION] or region[table.OUTSIDE]:
+            return True
+        for index in range(region[table.BOX_COUNT]):
+            box = region + (table.BOXES + index * table.BOX_WORDS)
+            if box[0] <= z < box[1] and box[2] < y + rows and y < box[3]:
+                return True
+    return False
+
+
+@inline
+def _bypasses_caches(tile: Any, job: Any) -> bool:
+    """Only rows of whole cache lines may: a line that is stored in part costs many times more."""
+    strides, width = job + table.TARGET_STRIDES, job[table.SIZE + 2]
+    bits = job[table.TARGET] | (strides[0] | strides[1] | strides[2] | width) * tile[tiles.TARGET_BYTES]
+    return tile[tiles.ALL_TARGET_BYTES] >= _NONTEMPORAL_BYTES and bits % CACHE_LINE == 0 and width % LANES == 0
+
+
+@piece
+def block_copier(work: str) -> Callable[..., None]:
+    """The walker for crops and flips whose rows stay rows. It takes a block of them per call, as most are short."""
+
+    def walk(address: int) -> None:
+        tile, block = words(address), on_stack(_BLOCK, work)
+        job, evaluate = words(tile[tiles.JOB]), tile[tiles.EVALUATE]
+        strides, to_strides = job + table.SOURCE_STRIDES, job + table.TARGET_STRIDES
+        width, top, bottom = job[table.SIZE + 2], tile[tiles.Y_START], tile[tiles.Y_STOP]
+        pitch, step, to_pitch, padded = strides[2], strides[3], to_strides[2], width + -width % LANES
+        height, nontemporal = _BLOCK // padded, int(_bypasses_caches(tile, job))
+        for c in range(job[table.CHANNELS]):
+            program = program_of(tile, c)
+            by_row = _depends_on_place(job, program)
+            for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
+                for y in range(top, bottom, height):
+                    rows, start = min(height, bottom - y), locate_row(tile, c, z, y, 0)
+                    to = job[table.TARGET] + offset(to_strides, c, z, y, 0) * tile[tiles.TARGET_BYTES]
+                    ahead = height * pitch if y + height < bottom else strides[1] + (top - y) * pitch
+                    if not _reaches(job, program, z, y, rows):
+                        call(tile[tiles.MOVE], (to, to_pitch, start, pitch, step, width, rows, ahead, nontemporal))
+                        continue
+                    call(tile[tiles.READ], (block, padded, start, pitch, step, width, rows, ahead, 0))
+                    if by_row:
+                        for row in range(rows):
+                            for x in range(0, width, ROW):
+                                part = block + (row * padded + x)
+                                call(evaluate, (tile, part, min(ROW, width - x), c, z, y + row, x))
+                    else:
+                        call(evaluate, (tile, block, rows * padded, c, z, y, 0))
+                    call(tile[tiles.WRITE], (to, to_pitch, block, padded, 1, width, rows, 0, nontemporal))
+
+    return walk
+
+
+_TURNED_BLOCK = ROW * LANES
 
 
 @inline
@@ -42,7 +161,7 @@ def _copy_turned(tile: Any, row: Any, block: Any, c: int, along_z: bool) -> None
             for x in range(0, width, ROW):
                 count, start = min(ROW, width - x), locate_row(tile, c, z, y, x)
                 for i in range(count):
-                    call(tile[tiles.READ], (block + i * LANES, start + i * step, stride, rows))
+                    call(tile[tiles.READ], (block + i * LANES, 1, start + i * step, stride, rows))
                 for lane in range(rows):
                     for i in range(0, count, LANES):
                         store(row + i, gather(block + (i * LANES + lane), places))
@@ -50,9 +169,9 @@ def _copy_turned(tile: Any, row: Any, block: Any, c: int, along_z: bool) -> None
 
 
 @piece
-def copier(may_turn: bool, work: str) -> Callable[..., None]:
+def row_copier(may_turn: bool, work: str) -> Callable[..., None]:
     def walk(address: int) -> None:
-        tile, row, block = words(address), on_stack(ROW, work), on_stack(_BLOCK, work)
+        tile, row, block = words(address), on_stack(ROW, work), on_stack(_TURNED_BLOCK, work)
         job = words(tile[tiles.JOB])
         strides, sizes = job + (table.SOURCE_STRIDES + 1), job + table.SIZE
         for c in range(job[table.CHANNELS]):
@@ -62,67 +181,5 @@ def copier(may_turn: bool, work: str) -> Callable[..., None]:
                     _copy_turned(tile, row, block, c, along_z)
                     continue
             _copy_rows(tile, row, c)
-
-    return walk
-
-
-@inline
-def _sum_tile(tile: Any, row: Any, lanes: Any, c: int, pivot: float) -> tuple[float, float, float, float, float]:
-    """The count, the sums of the distances from `pivot` and of their squares, the minimum and the maximum."""
-    job = words(tile[tiles.JOB])
-    width, keeps_zeros = job[table.SIZE + 2], convert(job[table.MODE], "int32") == 0
-    numbers = convert(0, "int64")
-    totals = squares = convert(0, "float64")
-    lows, highs = convert(math.inf, row), convert(-math.inf, row)
-    for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
-        for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
-            for x in range(0, width, ROW):
-                count = min(ROW, width - x)
-                read(tile, row, c, z, y, x, count)
-                for i in range(0, count, LANES):
-                    values = load(row + i)
-                    used = (lane_numbers() < count - i) & (keeps_zeros | (values != 0))
-                    wide = convert(where(used, values - pivot, 0), "float64")
-                    numbers = numbers + convert(used, "int64")
-                    totals, squares = totals + wide, multiply_add(wide, wide, squares)
-                    lows, highs = where(used, least(values, lows), lows), where(used, greatest(values, highs), highs)
-    store(lanes, convert(numbers, "float64"))
-    store(lanes + LANES, totals)
-    store(lanes + 2 * LANES, squares)
-    store(lanes + 3 * LANES, convert(lows, "float64"))
-    store(lanes + 4 * LANES, convert(highs, "float64"))
-    number = total = square = 0.0
-    low, high = math.inf, -math.inf
-    for lane in range(LANES):
-        number, total, square = number + lanes[lane], total + lanes[LANES + lane], square + lanes[2 * LANES + lane]
-        low, high = min(low, lanes[3 * LANES + lane]), max(high, lanes[4 * LANES + lane])
-    return number, total, square, low, high
-
-
-@piece
-def reducer(work: str) -> Callable[..., None]:
-    def walk(address: int) -> None:
-        """Store the tile's moments at the job's target, whose first two strides step by channel and by tile.
-
-        Only a tile whose mean is so large that its sums cancel is read again, for the distances from its minimum.
-        """
-        tile, row, lanes = words(address), on_stack(ROW, work), on_stack(_MOMENT_LANES, "float64")
-        job = words(tile[tiles.JOB])
-        for c in range(job[table.CHANNELS]):
-            pivot = 0.0
-            count, total, squares, low, high = _sum_tile(tile, row, lanes, c, 0.0)
-            spread = squares - total * (total / count)
-            if low >= high:
-                total, spread = count * low if count else 0.0, 0.0
-            elif not math.isfinite(total):
-                spread = math.inf
-            elif not spread > squares * _LEAST_SPREAD:
-                pivot = low
-                _, total, squares, _, _ = _sum_tile(tile, row, lanes, c, pivot)
-                spread = squares - total * (total / count) if squares < math.inf else squares
-            place = c * job[table.TARGET_STRIDES] + tile[tiles.NUMBER] * job[table.TARGET_STRIDES + 1]
-            moments = pointer(job[table.TARGET], "float64", "float64") + place
-            moments[0], moments[1], moments[3], moments[4] = count, total + count * pivot, low, high
-            moments[2] = squares if math.isnan(squares) else max(spread, 0.0)
 
     return walk

@@ -12,8 +12,7 @@ import torch
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import address_of, claim, load, on_stack, pointer, prefetch, store
-from monai_gpu.backends.numba_backend.requests import call
-from monai_gpu.backends.numba_backend.threads import threads_for
+from monai_gpu.backends.numba_backend.threads import call, threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, sum_of_lanes, where
 from monai_gpu.core.ops import Selection

@@ -55,11 +55,9 @@ def taker(work: str) -> Callable[..., None]:
         tile, row, starts = words(address), on_stack(ROW, work), on_stack(ROW, "int32")
         job, line = words(tile[tiles.JOB]), pointer(tile[tiles.SCRATCH], work, work)
         fill = convert(pointer(address_of(job + table.FILL), work, work)[0], row)
-        (z_taps, z_length, _), (y_taps, y_length, _), (x_taps, x_length, _) = (
-            _taps(tile, 0),
-            _taps(tile, 1),
-            _taps(tile, 2),
-        )
+        z_taps, z_length, _ = _taps(tile, 0)
+        y_taps, y_length, _ = _taps(tile, 1)
+        x_taps, x_length, _ = _taps(tile, 2)
         for x in range(0, job[table.SIZE + 2], ROW):
             count = min(ROW, job[table.SIZE + 2] - x)
             low, high = _columns(x_taps + x, x_length, count, starts)

@@ -12,8 +12,7 @@ import torch
 from monai_gpu.backends import table, torch_backend
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.requests import Read, call
-from monai_gpu.backends.numba_backend.threads import threads_for
+from monai_gpu.backends.numba_backend.threads import Read, call, threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, convert, floor, greatest, least, multiply_add, rint, where
 from monai_gpu.core.ops import Padding
@@ -110,8 +109,8 @@ def _blend(voxels: Any, places: Any, start: Any, along: Any) -> Any:
 
 
 @inline
-def _linear(request: Any, voxels: Any, places: Any, points: Any) -> Any:
-    z, y, x = _neighbours(request, 0, points[0]), _neighbours(request, 1, points[1]), _neighbours(request, 2, points[2])
+def _linear(request: Any, voxels: Any, places: Any, deep: Any, down: Any, across: Any) -> Any:
+    z, y, x = _neighbours(request, 0, deep), _neighbours(request, 1, down), _neighbours(request, 2, across)
     near = multiply_add(_blend(voxels, places, z[0] + y[0], x), y[2], _blend(voxels, places, z[0] + y[1], x) * y[3])
     far = multiply_add(_blend(voxels, places, z[1] + y[0], x), y[2], _blend(voxels, places, z[1] + y[1], x) * y[3])
     inside = (z[2] + z[3] > 0.0) & (y[2] + y[3] > 0.0) & (x[2] + x[3] > 0.0)
@@ -119,12 +118,8 @@ def _linear(request: Any, voxels: Any, places: Any, points: Any) -> Any:
 
 
 @inline
-def _nearest(request: Any, voxels: Any, places: Any, points: Any) -> Any:
-    z, y, x = (
-        _place(request, 0, rint(points[0])),
-        _place(request, 1, rint(points[1])),
-        _place(request, 2, rint(points[2])),
-    )
+def _nearest(request: Any, voxels: Any, places: Any, deep: Any, down: Any, across: Any) -> Any:
+    z, y, x = _place(request, 0, rint(deep)), _place(request, 1, rint(down)), _place(request, 2, rint(across))
     return where(z[1] & y[1] & x[1], _fetch(voxels, places, z[0] + y[0] + x[0]), 0.0)
 
 
@@ -139,6 +134,8 @@ def _own(request: Any, axis: int, plane: int, row: int, column: int) -> Any:
 
 @piece
 def sampler(dtype: str, linear: bool) -> Callable[..., None]:
+    value_at = _linear if linear else _nearest
+
     def walk(address: int) -> None:
         request, theta = words(address), pointer(address, "float64", "float64") + _THETA
         places, last = on_stack(_PLACES, "int64"), on_stack(LANES, "float64")
@@ -155,16 +152,8 @@ def sampler(dtype: str, linear: bool) -> Callable[..., None]:
                         x = max(min(step, width - LANES), 0)
                         a, b = _own(request, 0, plane, row, x), _own(request, 1, plane, row, x)
                         d = _own(request, 2, plane, row, x)
-                        points = (
-                            _coordinate(request, theta, 0, a, b, d),
-                            _coordinate(request, theta, 1, a, b, d),
-                            _coordinate(request, theta, 2, a, b, d),
-                        )
-                        found = (
-                            _linear(request, voxels, places, points)
-                            if linear
-                            else _nearest(request, voxels, places, points)
-                        )
+                        deep, down = _coordinate(request, theta, 0, a, b, d), _coordinate(request, theta, 1, a, b, d)
+                        found = value_at(request, voxels, places, deep, down, _coordinate(request, theta, 2, a, b, d))
                         if width >= LANES:
                             store(results + x, found)
                         else:

@@ -122,11 +122,10 @@ def _get(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.V
 
 
 @lower_builtin(operator.setitem, Pointer, types.Integer, types.Number)
-def _set(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+def _set(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
     kind = signature.args[0]
     value = context.cast(builder, args[2], signature.args[2], getattr(types, kind.element))
     builder.store(kind.encode(builder, value), _moved(context, builder, signature, args), align=1)
-    return context.get_dummy_value()
 
 
 def _read(builder: ir.IRBuilder, place: ir.Value, kind: ir.Type) -> ir.Value:
@@ -142,12 +141,11 @@ def load(_: Any, place: Any) -> Any:
 
 
 def _storing(place: Pointer, nontemporal: bool) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
         raw, align = place.encode(builder, args[1]), min(LANES * place.bytes, CACHE_LINE) if nontemporal else 1
         instruction = builder.store(raw, builder.bitcast(args[0], raw.type.as_pointer()), align=align)
         if nontemporal:
             instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
-        return context.get_dummy_value()
 
     return types.none(place, Vector(place.element)), generate
 
@@ -223,11 +221,10 @@ def gather_pairs(_: Any, base: Any, offsets: Any) -> Any:
 def prefetch(_: Any, address: Any) -> Any:
     """Ask for the cache line at `address`, which need not be valid."""
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], signature)
         builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), I32(0), I32(3), I32(1)])
-        return context.get_dummy_value()
 
     return types.none(types.int64), generate
 
@@ -236,11 +233,10 @@ def prefetch(_: Any, address: Any) -> Any:
 def call(_: Any, function: Any, arguments: Any) -> Any:
     """Call the kernel at an address with a tuple of integers and pointers."""
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[1])
         words = [builder.ptrtoint(one, I64) if one.type.is_pointer else resize(builder, one, I64) for one in values]
         builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()), words)
-        return context.get_dummy_value()
 
     return types.none(types.int64, arguments), generate
 

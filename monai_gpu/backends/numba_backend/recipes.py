@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from monai_gpu.backends import table
-from monai_gpu.backends.numba_backend import copies, crops, filters, pointwise, tiles, transposing, warps
+from monai_gpu.backends.numba_backend import copies, filters, pointwise, summary, tiles, transposing, warps
 from monai_gpu.backends.numba_backend.compiling import names
-from monai_gpu.backends.numba_backend.formulas import formula
+from monai_gpu.backends.numba_backend.pointwise import formula
 from monai_gpu.backends.numba_backend.vectors import LANES
 from monai_gpu.backends.table import Kernel, Sampler
 from monai_gpu.core.backend import Job
@@ -39,13 +40,17 @@ def for_job(job: Job, rows: np.ndarray) -> bytes:
     program = _program(*[(op.code, op.region is not None) for op, _ in ops])
     if kernel.sampler is not Sampler.COPY:
         return by_rows(kernel, program, bool(getattr(job.stage.sampler, "displacement", None))) * len(rows)
-    recipes, last, recipe = [], None, b""
-    for step, width, to_step in rows.take(_LINE_WORDS, 1).tolist():
-        if (line := (abs(step), width, to_step)) != last:
-            last = line
-            recipe = by_blocks(kernel, program) if crops.suits(*last) else by_rows(kernel, program, last[0] >= LANES)
-        recipes.append(recipe)
-    return b"".join(recipes)
+    return b"".join(map(_for_copies(kernel, program), *rows.take(_LINE_WORDS, 1).T.tolist()))
+
+
+@cache
+def _for_copies(kernel: Kernel, program: Program) -> Callable[[int, int, int], bytes]:
+    @lru_cache(256)
+    def recipe(step: int, width: int, to_step: int) -> bytes:
+        is_crop = copies.suits(step, width, to_step)
+        return by_blocks(kernel, program) if is_crop else by_rows(kernel, program, abs(step) >= LANES)
+
+    return recipe
 
 
 @lru_cache(256)
@@ -68,15 +73,20 @@ def for_transposing(job: Job, rows: np.ndarray, transposed: list[bool]) -> tuple
 @cache
 def for_reduction(kernel: Kernel) -> bytes:
     source, work = names(kernel.source, kernel.work)
-    return _packed(kernel, REDUCTION_TILE, {tiles.WALK: copies.reducer(work), tiles.READ: tiles.reader(source, work)})
+    return _packed(
+        kernel, REDUCTION_TILE, {tiles.WALK: summary.reducer(work), tiles.READ: tiles.row_mover(source, work, work)}
+    )
 
 
 @cache
 def by_blocks(kernel: Kernel, program: Program) -> bytes:
     source, work, target = names(kernel.source, kernel.work, kernel.target)
-    pieces = {tiles.WALK: crops.walker(work), tiles.MOVE: crops.mover(source, work, target)}
+    pieces = {tiles.WALK: copies.block_copier(work), tiles.MOVE: copies.block_mover(source, work, target)}
     if program.codes:
-        pieces |= {tiles.READ: crops.mover(source, work, work), tiles.WRITE: crops.mover(work, work, target)}
+        pieces |= {
+            tiles.READ: copies.block_mover(source, work, work),
+            tiles.WRITE: copies.block_mover(work, work, target),
+        }
     return _packed(kernel, (8, 256), pieces | _evaluating(program, work))
 
 
@@ -84,14 +94,14 @@ def by_blocks(kernel: Kernel, program: Program) -> bytes:
 def by_rows(kernel: Kernel, program: Program, scattered: bool) -> bytes:
     """`scattered` reads are those of a warp with a displacement, or of a copy whose rows cross those of its source."""
     source, work, target = names(kernel.source, kernel.work, kernel.target)
-    pieces = {tiles.WRITE: tiles.writer(work, target)}
+    pieces = {tiles.WRITE: tiles.row_mover(work, work, target)}
     walkers: dict[Sampler, Any] = {
-        Sampler.COPY: partial(copies.copier, scattered),
+        Sampler.COPY: partial(copies.row_copier, scattered),
         Sampler.TAKE: filters.taker,
         Sampler.FILTER: filters.filterer,
     }
     if kernel.sampler in walkers:
-        pieces |= {tiles.WALK: walkers[kernel.sampler](work), tiles.READ: tiles.reader(source, work)}
+        pieces |= {tiles.WALK: walkers[kernel.sampler](work), tiles.READ: tiles.row_mover(source, work, work)}
         tile = 16, 128
     else:
         rank, linear = _WARPS[kernel.sampler]

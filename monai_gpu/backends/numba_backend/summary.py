@@ -1,20 +1,88 @@
-"""`statistics.summarise` as one call, which costs a tenth of its many small torch ones."""
+"""Gathers the moments of tiles, and summarises them in one call, which costs a tenth of torch's many small ones."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
-from monai_gpu.backends import statistics
-from monai_gpu.backends.numba_backend.compiling import piece
-from monai_gpu.backends.numba_backend.memory import pointer
+from monai_gpu.backends import table, torch_backend
+from monai_gpu.backends.numba_backend import tiles
+from monai_gpu.backends.numba_backend.compiling import inline, piece
+from monai_gpu.backends.numba_backend.memory import load, on_stack, pointer
+from monai_gpu.backends.numba_backend.tiles import ROW, read, words
+from monai_gpu.backends.numba_backend.vectors import (
+    LANES,
+    convert,
+    greatest,
+    greatest_lane,
+    lane_numbers,
+    least,
+    least_lane,
+    multiply_add,
+    sum_of_lanes,
+    where,
+)
 from monai_gpu.core.backend import MOMENTS
 from monai_gpu.core.ops import Statistic
 
 _COLUMNS = len(Statistic)
+_LEAST_SPREAD = 2.0**-20  # of the sum of squares, below which too few of its digits are left
+
+
+@inline
+def _sum_tile(tile: Any, row: Any, c: int, pivot: float) -> tuple[int, float, float, float, float]:
+    """The count, the sums of the distances from `pivot` and of their squares, the minimum and the maximum."""
+    job = words(tile[tiles.JOB])
+    width, keeps_zeros = job[table.SIZE + 2], convert(job[table.MODE], "int32") == 0
+    numbers = convert(0, "int64")
+    totals = squares = convert(0, "float64")
+    lows, highs = convert(math.inf, row), convert(-math.inf, row)
+    for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
+        for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
+            for x in range(0, width, ROW):
+                count = min(ROW, width - x)
+                read(tile, row, c, z, y, x, count)
+                for i in range(0, count, LANES):
+                    values = load(row + i)
+                    used = (lane_numbers() < count - i) & (keeps_zeros | (values != 0))
+                    wide = convert(where(used, values - pivot, 0), "float64")
+                    numbers = numbers + convert(used, "int64")
+                    totals, squares = totals + wide, multiply_add(wide, wide, squares)
+                    lows, highs = where(used, least(values, lows), lows), where(used, greatest(values, highs), highs)
+    return sum_of_lanes(numbers), sum_of_lanes(totals), sum_of_lanes(squares), least_lane(lows), greatest_lane(highs)
+
+
+@piece
+def reducer(work: str) -> Callable[..., None]:
+    def walk(address: int) -> None:
+        """Store the tile's moments at the job's target, whose first two strides step by channel and by tile.
+
+        Only a tile whose mean is so large that its sums cancel is read again, for the distances from its minimum.
+        """
+        tile, row = words(address), on_stack(ROW, work)
+        job = words(tile[tiles.JOB])
+        for c in range(job[table.CHANNELS]):
+            pivot = 0.0
+            count, total, squares, low, high = _sum_tile(tile, row, c, 0.0)
+            spread = squares - total * (total / count)
+            if low >= high:
+                total, spread = count * low if count else 0.0, 0.0
+            elif not math.isfinite(total):
+                spread = math.inf
+            elif not spread > squares * _LEAST_SPREAD:
+                pivot = low
+                _, total, squares, _, _ = _sum_tile(tile, row, c, pivot)
+                spread = squares - total * (total / count) if squares < math.inf else squares
+            place = c * job[table.TARGET_STRIDES] + tile[tiles.NUMBER] * job[table.TARGET_STRIDES + 1]
+            moments = pointer(job[table.TARGET], "float64", "float64") + place
+            moments[0], moments[1], moments[3], moments[4] = count, total + count * pivot, low, high
+            moments[2] = squares if math.isnan(squares) else max(spread, 0.0)
+
+    return walk
 
 
 @piece
@@ -46,7 +114,7 @@ def summariser() -> Callable[..., None]:
 
 def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
     if moments.requires_grad:
-        return statistics.summarise(moments, channel_wise)
+        return torch_backend.summarise(moments, channel_wise)
     moments = moments.contiguous()
     probes, channels, parts, _ = moments.shape
     rows = channels if channel_wise else 1

@@ -20,7 +20,7 @@ from monai_gpu.backends.numba_backend.memory import (
     reverse,
     store,
 )
-from monai_gpu.backends.numba_backend.vectors import LANES
+from monai_gpu.backends.numba_backend.vectors import LANES, convert
 from monai_gpu.core.ops import Code
 
 # What the scheduler gets: two counters from 0, the job table, each thread's scratch, and then a recipe for each job.
@@ -109,7 +109,7 @@ def read(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -> Non
     """Fill `row` with voxels of the job's window."""
     start, strides = locate_row(tile, c, z, y, x), words(tile[JOB]) + table.SOURCE_STRIDES
     _prefetch_later_row(tile, start, strides, tile[SOURCE_BYTES], count)
-    call(tile[READ], (row, start, strides[3], count))
+    call(tile[READ], (row, 1, start, strides[3], count))
 
 
 @inline
@@ -127,46 +127,40 @@ def store_row(tile: Any, row: Any, c: int, z: int, y: int, x: int, count: int) -
         call(tile[EVALUATE], (tile, row, count, c, z, y, x))
     start = job[table.TARGET] + offset(job + table.TARGET_STRIDES, c, z, y, x) * tile[TARGET_BYTES]
     _prefetch_later_row(tile, start, job + table.TARGET_STRIDES, tile[TARGET_BYTES], count)
-    call(tile[WRITE], (row, start, job[table.TARGET_STRIDES + 3], count))
+    call(tile[WRITE], (start, job[table.TARGET_STRIDES + 3], row, 1, count))
+
+
+@inline
+def load_along(voxels: Any, step: int, x: int) -> Any:
+    """A vector from voxel `x` on, of a row whose `step` is 1 or -1."""
+    return load(voxels + x) if step == 1 else reverse(load(voxels + (1 - LANES - x)))
+
+
+@inline
+def read_lanes(row: Any, step: int, i: int, low: int, high: int, spare: Any) -> Any:
+    """A vector of a field's `row` from voxel `i` on, through `spare`. Only voxels from `low` to `high` are read."""
+    if step == 0:
+        return convert(row[0], spare)
+    if low <= i and i + LANES <= high and abs(step) == 1:
+        return load_along(row, step, i)
+    store(spare, convert(0, spare))
+    for voxel in range(max(low, i), min(high, i + LANES)):
+        spare[voxel - i] = row[voxel * step]
+    return load(spare)
 
 
 @piece
-def reader(source: str, work: str) -> Callable[..., None]:
-    def read_row(to: int, start: int, stride: int, count: int) -> None:
-        row, voxels = pointer(to, work, work), pointer(start, source, work)
-        if count >= LANES and stride == 1:
-            for step in range(0, count, LANES):
-                x = min(step, count - LANES)  # the last vector overlaps the one before
-                store(row + x, load(voxels + x))
-        elif count >= LANES and stride == -1:
-            for step in range(0, count, LANES):
-                x = min(step, count - LANES)
-                store(row + x, reverse(load(voxels + (1 - LANES - x))))
-        elif count >= LANES and stride == 3:  # one colour of a picture
-            for step in range(0, count, LANES):
-                x = min(step, count - LANES)
-                store(row + x, load_thirds(voxels + 3 * x))
+def row_mover(source: str, work: str, target: str) -> Callable[..., None]:
+    def move(to: int, to_step: int, start: int, step: int, count: int) -> None:
+        voxels, results = pointer(start, source, work), pointer(to, target, work)
+        if to_step == -1:  # the same, from the other end
+            voxels, results, step, to_step = voxels + (count - 1) * step, results + (1 - count), -step, 1
+        if count >= LANES and to_step == 1 and (abs(step) == 1 or step == 3):  # 3 is one colour of a picture
+            for i in range(0, count, LANES):
+                x = min(i, count - LANES)  # the last vector overlaps the one before
+                store(results + x, load_thirds(voxels + 3 * x) if step == 3 else load_along(voxels, step, x))
         else:
             for x in range(count):
-                row[x] = voxels[x * stride]
+                results[x * to_step] = voxels[x * step]
 
-    return read_row
-
-
-@piece
-def writer(work: str, target: str) -> Callable[..., None]:
-    def write_row(values: int, start: int, stride: int, count: int) -> None:
-        row, voxels = pointer(values, work, work), pointer(start, target, work)
-        if count >= LANES and stride == 1:
-            for step in range(0, count, LANES):
-                x = min(step, count - LANES)
-                store(voxels + x, load(row + x))
-        elif count >= LANES and stride == -1:
-            for step in range(0, count, LANES):
-                x = min(step, count - LANES)
-                store(voxels + (1 - LANES - x), reverse(load(row + x)))
-        else:
-            for x in range(count):
-                voxels[x * stride] = row[x]
-
-    return write_row
+    return move

@@ -126,14 +126,29 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     return _function(_llvm("fmuladd"), a, b, c)
 
 
-def _pick(symbol: str) -> Any:
-    def emit(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
-        return builder.select(_comparison(symbol)(builder, vector, a, b), a, b)
+def _picking(symbol: str) -> Callable[..., ir.Value]:
+    return lambda builder, vector, a, b: builder.select(_comparison(symbol)(builder, vector, a, b), a, b)
 
+
+def _binary(emit: Callable[..., ir.Value]) -> Any:
     return intrinsic(lambda _, a, b: _function(emit, a, b))
 
 
-least, greatest = _pick("<"), _pick(">")  # the second operand where either is NaN
+def _across_lanes(emit: Callable[..., ir.Value]) -> Any:
+    """A function that combines the lanes of a vector by `emit`, into an int64 or a float64."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        (values,), (vector,) = args, signature.args
+        for bit in range(LANES.bit_length() - 1):
+            values = emit(builder, vector, values, shuffle(builder, values, [lane ^ 1 << bit for lane in range(LANES)]))
+        return resize(builder, builder.extract_element(values, I32(0)), context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda _, values: ((types.float64 if values.is_float else types.int64)(values), generate))
+
+
+least, greatest = _binary(_picking("<")), _binary(_picking(">"))  # the second operand where either is NaN
+least_lane, greatest_lane = _across_lanes(_picking("<")), _across_lanes(_picking(">"))
+sum_of_lanes = _across_lanes(_instruction("fadd", "add"))
 
 
 @intrinsic
@@ -148,18 +163,6 @@ def all_lanes(_: Any, mask: Any) -> Any:
     return types.boolean(mask), lambda _, builder, __, args: builder.icmp_signed(
         "==", builder.bitcast(args[0], bits), bits(-1)
     )
-
-
-@intrinsic
-def sum_of_lanes(_: Any, values: Any) -> Any:
-    """The sum of an int32 vector, as int64."""
-
-    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
-        signature = ir.FunctionType(I32, [values.llvm])
-        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.add.v{LANES}i32")
-        return builder.sext(builder.call(function, args), I64)
-
-    return types.int64(Vector("int32")), generate
 
 
 @intrinsic

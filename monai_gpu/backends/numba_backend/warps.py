@@ -9,7 +9,6 @@ from typing import Any
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.fields import read_shifts, shift_along
 from monai_gpu.backends.numba_backend.memory import (
     address_of,
     call,
@@ -21,7 +20,7 @@ from monai_gpu.backends.numba_backend.memory import (
     prefetch,
     store,
 )
-from monai_gpu.backends.numba_backend.tiles import store_row, words
+from monai_gpu.backends.numba_backend.tiles import offset, read_lanes, store_row, words
 from monai_gpu.backends.numba_backend.vectors import (
     LANES,
     absolute,
@@ -44,10 +43,8 @@ _BLOCK = 512  # voxels that are located together: rows, each filled up to whole 
 _PER_AXIS = 3 * _BLOCK
 _WEIGHTS = 2 * _PER_AXIS  # for each axis, a block for the lower neighbour and one for the upper
 _ROUNDING = 1e-5  # of an axis's length; far more than float32 coordinates can be off
-_EXACT = 1 << 24  # float32 holds every index of an axis this long
 _UNUSED = -0.0  # the weight of a voxel that must not count even if it is NaN; no other weight has a sign
-_ZEROS, _BORDER = int(Padding.ZEROS), int(Padding.BORDER)
-_REFLECTION, _MIRROR = int(Padding.REFLECTION), int(Padding.MIRROR)
+_ZEROS, _REFLECTION, _MIRROR = int(Padding.ZEROS), int(Padding.REFLECTION), int(Padding.MIRROR)
 
 
 @inline
@@ -130,6 +127,28 @@ def _pad(points: Any, size: int, padding: int) -> Any:
     return least(greatest(points, -margin), size - 1 + margin)
 
 
+@inline
+def _read_shifts(job: Any, rank: int, shifts: Any, pitch: int, z: int, y: int, x: int, count: int) -> None:
+    """Fill `rank` float32 rows of `shifts`, `pitch` apart, with the channels of the job's field."""
+    displacement = job + job[table.DISPLACEMENT]
+    strides = displacement + table.SHIFT_STRIDES
+    for channel in range(rank):
+        field = pointer(displacement[table.SHIFTS], "float32", "float32") + offset(strides, channel, z, y, x)
+        for i in range(0, count, LANES):
+            place = shifts + (channel * pitch + i)
+            store(place, read_lanes(field, strides[3], i, 0, count, place))
+
+
+@inline
+def _shift_along(job: Any, rank: int, axis: int, shifts: Any, pitch: int) -> Any:
+    """How far a vector of the voxels that `_read_shifts` read moves along `axis` of the window."""
+    factors = pointer(address_of(job + (job[table.DISPLACEMENT] + table.DIRECTIONS)), "float32", "float32") + 3 * axis
+    total = load(shifts) * factors[0]
+    for channel in range(1, rank):
+        total = multiply_add(load(shifts + channel * pitch), factors[channel], total)
+    return total
+
+
 @piece
 def locator(rank: int, linear: bool, displaced: bool, work: str) -> Callable[..., None]:
     def locate(job_at: int, offsets_at: int, weights_at: int, z: int, y: int, x: int, count: int, rows: int) -> None:
@@ -142,7 +161,7 @@ def locator(rank: int, linear: bool, displaced: bool, work: str) -> Callable[...
         pitch = count + -count % LANES
         if displaced:
             for row in range(rows):
-                read_shifts(job, rank, shifts + row * pitch, _BLOCK, z, y + row, x, count)
+                _read_shifts(job, rank, shifts + row * pitch, _BLOCK, z, y + row, x, count)
         if not linear and padding == _ZEROS:
             for i in range(0, rows * pitch, LANES):
                 store(weights + i, convert(1, weights))
@@ -155,7 +174,6 @@ def locator(rank: int, linear: bool, displaced: bool, work: str) -> Callable[...
                 lower, upper = upper, lower
             top, bottom = _origin(factors, z, y, x), _origin(factors, z, y + rows - 1, x)
             inside = not displaced and _is_inside(top, bottom, slope * (pitch - 1), size)
-            clamped = not displaced and padding == _BORDER and 1 < size <= _EXACT
             for row in range(rows):
                 origin, steps = _origin(factors, z, y + row, x), convert(lane_numbers(), weights)
                 start, stop = row * pitch, (row + 1) * pitch
@@ -167,19 +185,11 @@ def locator(rank: int, linear: bool, displaced: bool, work: str) -> Callable[...
                             store(lower + i, 1 - (points - whole))
                             store(upper + i, points - whole)
                         store(cells + i, convert(whole, cells))
-                elif clamped:
-                    for i in range(start, stop, LANES):
-                        points, steps = least(greatest(multiply_add(steps, slope, origin), 0), size - 1), steps + LANES
-                        whole = least(floor(points), last) if linear else rint(points)
-                        if linear:
-                            store(lower + i, (points - whole - 1) * -1)  # `_UNUSED` at the last voxel
-                            store(upper + i, points - whole)
-                        store(cells + i, convert(whole, cells))
                 else:
                     for i in range(start, stop, LANES):
                         points, steps = multiply_add(steps, slope, origin), steps + LANES
                         if displaced:
-                            points = points + convert(shift_along(job, rank, axis, shifts + i, _BLOCK), weights)
+                            points = points + convert(_shift_along(job, rank, axis, shifts + i, _BLOCK), weights)
                         points = _pad(points, size, padding)
                         whole = floor(points) if linear else rint(points)
                         wanted = convert(whole, cells)

@@ -13,13 +13,12 @@ import torch
 from monai_gpu.backends import table, torch_backend
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
 from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.requests import Read, call
-from monai_gpu.backends.numba_backend.separable import Axis, as_axes
-from monai_gpu.backends.numba_backend.threads import threads_for
+from monai_gpu.backends.numba_backend.threads import Read, call, threads_for
 from monai_gpu.backends.numba_backend.tiles import words
 from monai_gpu.backends.numba_backend.vectors import LANES, absolute, convert, least, multiply_add, where
-from monai_gpu.core.ops import class_dtype, is_lossless
+from monai_gpu.core.ops import Cast, Filter, Op, Taps, class_dtype, is_lossless
 from monai_gpu.core.stages import Contest, Ties
+from monai_gpu.core.views import View
 from monai_gpu.utils.memory import allocate
 
 _FEWEST_VOXELS = 64  # the kernel needs a whole vector
@@ -56,6 +55,12 @@ def _beats(score: Any, best: Any, gap: Any) -> Any:
     return (score - best > gap) | ((score != score) & (best == best))
 
 
+@inline
+def _after_softmax(winner: Any, best: Any, gap: float) -> Any:
+    """A `gap` stands for a softmax. One NaN or infinity makes all of that NaN, and then the first class wins."""
+    return where(best < math.inf, winner, 0) if gap else winner
+
+
 @piece
 def competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
     def run(address: int) -> None:
@@ -82,7 +87,9 @@ def competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
                         store(best + i, where(wins, score, top))
                         store(winners + i, where(wins, first + c, load(winners + i)))
                 for i in range(0, count, LANES):
-                    store(found + (block + min(i, last)), load(winners + i))
+                    store(
+                        found + (block + min(i, last)), _after_softmax(load(winners + i), load(best + i), floats[_GAP])
+                    )
                     if request[_BEST]:
                         store(kept + (block + min(i, last)), load(best + i))
 
@@ -93,8 +100,7 @@ def _compete_between_voxels(scores: torch.Tensor, axes: Sequence[Axis], softmax_
     """The winners of linearly interpolated `scores`, of which only a few rows exist at a time.
 
     Each of three `axes` has two rows of offsets into a class, and two of their weights. Scores are blended in float64
-    and compared in float32, as MONAI's are. A `softmax_gap` stands for a softmax: scores within it tie, and
-    NaN or infinity makes all of them NaN.
+    and compared in float32, as MONAI's are. Those within `softmax_gap` of each other tie.
     """
     depth, height, width = (offsets.shape[1] for offsets, _ in axes)
     padded, dtype = width + -width % LANES, class_dtype(len(scores))
@@ -157,7 +163,7 @@ def _winner(near: Any, far: Any, a: float, b: float, classes: int, gap: float) -
         score = convert(multiply_add(load(far + c * LANES), b, load(near + c * LANES) * a), "float32")
         wins = _beats(score, best, gap)
         best, winner = where(wins, score, best), where(wins, c, winner)
-    return where(best < math.inf, winner, 0) if gap else winner
+    return _after_softmax(winner, best, gap)
 
 
 @piece
@@ -200,3 +206,49 @@ def blender(stored: str, numbers: str) -> Callable[..., None]:
                         store(found + ((z * height + y) * width + left + i), where(inside, winner, 0))
 
     return run
+
+
+Axis = tuple[np.ndarray, np.ndarray]  # two offsets and two weights for each output. Padding has the offset -1.
+
+
+def as_axes(scores: torch.Tensor, ops: Sequence[Op]) -> list[Axis] | None:
+    """`ops` as three axes of two taps, if they are one linear interpolation among views and paddings with zeros."""
+    lines = zip(scores.shape[1:], scores.stride()[1:], strict=True)
+    offsets = [np.arange(length, dtype=np.int64) * stride for length, stride in lines]
+    axes = [(np.tile(line, (2, 1)), np.full((2, len(line)), 0.5)) for line in offsets]
+    blended = False
+    for op in ops:
+        if type(op) is View:
+            parts = zip(op.parts(), op.shape, strict=True)
+            axes = [_picked(axes[axis], start + step * np.arange(length)) for (axis, start, step), length in parts]
+        elif type(op) is Filter and not op.linear and not op.fill:
+            picks = [np.where(taps.count > 0, taps.first, -1) for taps in op.taps]
+            axes = list(map(_picked, axes, picks))
+        elif type(op) is Filter and op.linear and not blended and all(map(_is_linear, op.taps)):
+            axes, blended = list(map(_blended, axes, op.taps)), True
+        elif not (type(op) is Cast and is_lossless(torch.float32 if blended else scores.dtype, op.dtype)):
+            return None
+    flat = np.zeros((2, 1), np.int64), np.full((2, 1), 0.5)
+    axes = [(np.maximum(places, 0), np.where(places < 0, 0, weights)) for places, weights in axes]
+    return [flat, *axes][-3:] if blended else None
+
+
+def _is_linear(taps: Taps) -> bool:
+    return taps.weights is not None and len(taps.weights) <= 2 and bool((taps.weights >= 0).all())
+
+
+def _picked(axis: Axis, indices: np.ndarray) -> Axis:
+    return np.where(indices < 0, -1, axis[0][:, indices]), axis[1][:, indices]
+
+
+def _blended(axis: Axis, taps: Taps) -> Axis:
+    """Where one tap is unused or reads padding, both read the other's voxel: 0 times infinity would be NaN."""
+    assert taps.weights is not None
+    steps, sources = np.arange(2)[:, None], axis[0][0]
+    reached = taps.first + steps
+    used = (steps < taps.count) & (reached >= 0) & (reached < len(sources))
+    offsets = np.where(used, sources[reached.clip(0, len(sources) - 1)], -1)
+    weights = taps.weights.astype(np.float64) if taps.unrounded is None else taps.unrounded
+    weights = np.where(offsets < 0, 0, weights / (1 if taps.divisor is None else taps.divisor))
+    alone = (offsets < 0).any(0)
+    return np.where(alone, offsets.max(0), offsets), np.where(alone, weights.sum(0) / 2, weights)

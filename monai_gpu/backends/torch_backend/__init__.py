@@ -8,28 +8,15 @@ from collections.abc import Sequence
 import torch
 
 from monai_gpu.backends import fallback, table
-from monai_gpu.backends.statistics import summarise
-from monai_gpu.backends.torch_backend.counting import count, pack
 from monai_gpu.backends.torch_backend.geometry import apply_filter, apply_view, apply_warp, sample
+from monai_gpu.backends.torch_backend.labels import argmax, compete, count, pack
 from monai_gpu.backends.torch_backend.pointwise import apply_pointwise
-from monai_gpu.backends.torch_backend.winners import argmax, compete
 from monai_gpu.core.backend import Job, Probe
 from monai_gpu.core.ops import Filter, Warp
 from monai_gpu.core.rows import take
 from monai_gpu.utils.devices import supported_dtype
 
-__all__ = [
-    "always_packs",
-    "argmax",
-    "compete",
-    "count",
-    "moments",
-    "pack",
-    "run",
-    "run_unencodable",
-    "sample",
-    "summarise",
-]
+__all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run", "sample", "summarise"]
 
 always_packs = False
 
@@ -86,3 +73,24 @@ def _moments(probe: Probe, row: int) -> list[torch.Tensor]:
     if skipped is not None:
         distances.masked_fill_(skipped, 0)
     return [count, total, torch.linalg.vector_norm(distances, dim=1).square(), low, high]
+
+
+def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
+    """Adds the spread within parts to that between their means (Chan's formula), so a large mean costs no digits."""
+    if not channel_wise:
+        moments = moments.flatten(1, 2).unsqueeze(1)
+    count, total, within = moments[..., :3].sum(2).unbind(-1)
+    poison = within.clamp(max=0)  # NaN if any voxel is, else 0
+    low, high = moments[..., 3].amin(2) + poison, moments[..., 4].amax(2) + poison
+    flat = low >= high  # also without voxels
+    size = count.clamp(min=1)
+    mean = total / size
+    counts, totals = moments[..., 0], moments[..., 1]
+    between = ((totals - counts * mean.unsqueeze(2)).square() / counts.clamp(min=1)).sum(2)
+    spread = (within + between).masked_fill_(flat, 0)
+    span, std = high - low, (spread / size).sqrt_()
+    columns = (
+        *(low, high, span, mean, std, (spread / (count - 1)).sqrt_()),
+        *(span.masked_fill(flat, 1), std.masked_fill(std == 0, 1), torch.where(flat, low, poison + 1)),
+    )
+    return torch.stack(columns, -1)

@@ -1,4 +1,4 @@
-"""`statistics.summarise` as one launch."""
+"""`torch_backend.summarise` as one launch."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from monai_gpu.backends import fallback, statistics
+from monai_gpu.backends import fallback, torch_backend
 from monai_gpu.backends.triton_backend import launch
 from monai_gpu.core import backend
 from monai_gpu.core.ops import Statistic
@@ -62,7 +62,7 @@ def summary(
 
 def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
     if moments.requires_grad:
-        return statistics.summarise(moments, channel_wise)
+        return torch_backend.summarise(moments, channel_wise)
     probes, channels, parts, _ = moments.shape
     rows = channels if channel_wise else 1
     results = moments.new_empty((probes, rows, len(Statistic)))
@@ -73,4 +73,4 @@ def summarise(moments: torch.Tensor, channel_wise: bool) -> torch.Tensor:
                 moments.contiguous(), results, parts * channels // rows, COLUMNS=len(Statistic), BLOCK=_PARTS
             )
 
-    return results if fallback.attempt("summary", enqueue) else statistics.summarise(moments, channel_wise)
+    return results if fallback.attempt("summary", enqueue) else torch_backend.summarise(moments, channel_wise)

@@ -1,4 +1,4 @@
-"""Packs and counts the masks of labels with torch's operations, none of which waits for the device."""
+"""Packs and counts the masks of labels, and finds the class with the highest score. Nothing here waits for a device."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 
 from monai_gpu.core.ops import Selection
 from monai_gpu.core.searches import TILE_VOXELS, Masks, Search, exceeds, select
+from monai_gpu.core.stages import Contest, Ties
 
 _SLAB = 1 << 25  # bits that torch makes at a time, each of which takes a few bytes on the way
 _WIDER = {  # than what torch cannot compare, or would round a number to
@@ -79,3 +80,28 @@ def _comparable(threshold: float, image: torch.Tensor) -> float:
         return threshold
     bounds = torch.iinfo(image.dtype)
     return int(threshold) if bounds.min <= threshold <= bounds.max else threshold * math.inf
+
+
+_COMPARABLE = {torch.bool: torch.uint8, torch.uint16: torch.int32, torch.uint32: torch.int64}  # for torch's argmax
+
+
+def argmax(scores: torch.Tensor, contest: Contest) -> torch.Tensor | None:
+    return None
+
+
+def compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch.Tensor | None, ties: Ties) -> None:
+    scores = scores.to(_COMPARABLE.get(scores.dtype, scores.dtype))
+    if best is None and not any(ties):
+        winners[0] = scores.argmax(0)
+        return
+    (share, gap), top = ties, scores.amax(0) if len(scores) > 1 else scores[0]
+    floor = torch.minimum(top * (1 - share), top * (1 + share)).sub_(gap) if any(ties) else top
+    found: Any = first + ((scores >= floor) | scores.isnan()).byte().argmax(0) if len(scores) > 1 else first
+    if first and best is not None:
+        held = best.to(top.dtype)
+        found, top = torch.where((held >= floor) | held.isnan(), winners[0], found), torch.maximum(held, top)
+    winners[0] = found
+    if gap:  # it stands for a softmax, all of which one NaN or infinity makes NaN
+        winners.masked_fill_(~(top < math.inf), 0)
+    if best is not None:
+        best.copy_(top)
