@@ -12,6 +12,7 @@ from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks, restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import APART, Seeds, derive, rank, worker_globals
+from monai_gpu.data.datasets.snapshot import ItemWatch
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.guessing import Guess
 from monai_gpu.data.resuming.checkpoints import Run
@@ -79,6 +80,9 @@ class Foreground(Opaque):
             self._wiring.kept.plan, self._is_fresh = None, True
             self._equip(self._wiring.plan(0))
             self._begin(self._tails.mark_globals())
+        elif not self._plan.is_current():  # a stream cannot be begun anew
+            for chain in self._plan.cut_chains:
+                self._reader.reading.settle(chain)
 
     def marks(self) -> dict[int, Marks]:
         marks = self._plan.standing() | self._tails.mark_globals()
@@ -103,16 +107,20 @@ class Foreground(Opaque):
         busy = self._left_at - start
         self._wiring.stats.workers += busy * self._is_direct
         if self._may_guess and (self._is_eager or busy > _SLOW_BATCH or min(busy, idle) > _WORTH_OVERLAPPING):
-            self._start_guessing(before)
+            self._start_guessing(task, before)
         return batch, self._count - 1
 
-    def _start_guessing(self, before: dict[str, State] | None) -> None:
+    def _start_guessing(self, last: Task, before: dict[str, State] | None) -> None:
         if not self._is_fresh:
             self._renew()
-        if self._may_guess and (before is None or before == global_states()):
-            ahead = self._wiring.loader.buffer_size + 1
-            pace, self._has_guessed = Pace(ahead, ahead, self._wiring.poll), True
-            self._guess = Guess(self._reader, self._maker, self._tails, self._tasks, self._prepare, pace)
+        wiring, plan = self._wiring, self._plan
+        is_on_trust = wiring.in_a_thread or self._prepare is not None  # the user has asked for a thread, or a cache
+        watch = ItemWatch(plan.dataset, [] if is_on_trust else plan.members)
+        can_check = self._may_guess and watch.is_unchanged(last, watch.look(last))
+        if can_check and (before is None or before == global_states()):
+            ahead = wiring.loader.buffer_size + 1
+            pace, self._has_guessed = Pace(ahead, ahead, wiring.poll), True
+            self._guess = Guess(self._reader, self._maker, self._tails, self._tasks, self._prepare, pace, watch)
         self._may_guess = False
 
     @without_default_device()

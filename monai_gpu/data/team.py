@@ -16,7 +16,7 @@ from monai_gpu.data.workers.reader import Reader
 from monai_gpu.data.workers.running import GRACE, join_overdue
 from monai_gpu.data.workers.tasks import Response
 from monai_gpu.data.workers.threads import InlineWorkers, ThreadWorkers
-from monai_gpu.utils.generators import GLOBAL, State
+from monai_gpu.utils.generators import GLOBAL
 from monai_gpu.utils.objects import Opaque, reach
 
 
@@ -92,16 +92,13 @@ class Team(Opaque):
     def note(self, response: Response) -> None:
         """Take in what a worker's reading changed, before the rest of its batch is made."""
         marks, starts = self.marks[response.worker], response.starts
-        if self._owns_globals and GLOBAL.keys().isdisjoint(marks) and not GLOBAL.keys().isdisjoint(response.marks):
-            # The head has begun to draw from the global generators, and the tail must not repeat its numbers.
-            starts = tail_globals(derive(self._seeds.own, APART), response.worker)
+        if self._owns_globals and (begun := (GLOBAL.keys() & response.marks) - marks.keys()):
+            # The head has begun to draw from these, and the tail must not repeat its numbers.
+            apart = worker_globals(derive(self._seeds.own, APART), response.worker)
+            starts = starts | {f"tail {name}": apart[name] for name in begun}
         self.tails(response.worker).start_globals(starts)
         marks |= response.marks
 
     def close(self) -> None:
         if self.workers is not None:
             self.workers.close(GRACE)
-
-
-def tail_globals(seed: int, worker: int) -> dict[str, State]:
-    return {f"tail {name}": state for name, state in worker_globals(seed, worker).items()}

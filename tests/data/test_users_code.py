@@ -75,6 +75,69 @@ def test_the_loop_may_set_a_step_for_the_very_next_batch():
     assert seen == [0] * 8 + [1] * 8 + [2] * 8
 
 
+EDITABLE = {
+    "arrays": lambda: (data := [{"x": np.zeros((1, 64, 64))} for _ in range(6)], [one["x"] for one in data]),
+    "small arrays": lambda: (data := [{"x": np.zeros((1, 2, 2))} for _ in range(6)], [one["x"] for one in data]),
+    "tensors": lambda: (data := zeros(6), [one["x"] for one in data]),
+}
+
+
+@pytest.mark.parametrize("make", EDITABLE.values(), ids=EDITABLE)
+def test_the_loop_may_edit_the_items_to_come(make):
+    (data, images), seen = make(), []
+    for batch in loader(md.Dataset(data, mt.Compose([mt.Flipd("x", 0)]))):
+        seen += draws([batch])
+        time.sleep(0.02)  # for which a thread would read ahead
+        for image in images:
+            image += 1
+    assert seen == [0, 1, 2, 3, 4, 5]
+
+
+def test_the_loop_may_edit_the_tensors_of_a_dataset():
+    labels, seen = torch.zeros(6), []
+    for (label,) in loader(tu.TensorDataset(labels)):
+        seen.append(int(label))
+        time.sleep(0.02)
+        labels += 1
+    assert seen == [0, 1, 2, 3, 4, 5]
+
+
+def test_the_loop_may_add_a_step_to_a_stream():
+    chain, seen = mt.Compose([mt.Flipd("x", 0)]), []
+    for batch in loader(md.IterableDataset(zeros(3), chain)):
+        seen += draws([batch])
+        chain.transforms += (mt.ShiftIntensityd("x", 1.0),)
+    assert seen == [0, 1, 2]
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_worker_init_fn_may_replace_the_data_and_the_chain():
+    def start(worker):
+        dataset = tu.get_worker_info().dataset
+        dataset.data = dataset.data[::-1]
+        dataset.transform = mt.Compose([mt.ShiftIntensityd("x", 5.0)]) if worker else dataset.transform
+
+    batches = list(loader(md.Dataset(zeros(4), mt.Compose([mt.Flipd("x", 0)])), num_workers=2, worker_init_fn=start))
+    assert (ids(batches), draws(batches)) == ([3, 2, 1, 0], [0, 5, 0, 5])
+
+
+def test_a_dataset_may_switch_metadata_off_around_its_chain():
+    class Plain(Items):
+        def __getitem__(self, index):
+            md.set_track_meta(False)
+            sample = self.read(zeros(1)[0])
+            md.set_track_meta(True)
+            return sample
+
+    assert {type(batch["x"]) for batch in loader(Plain(mt.Compose([mt.Flipd("x", 0)])))} == {torch.Tensor}
+
+
+def test_a_step_fails_as_in_a_compose_on_either_side_of_the_boundary():
+    with pytest.raises(RuntimeError, match=r"(?s)applying transform.*Flipd") as caught:
+        list(loader(md.Dataset(zeros(2), mt.Compose([mt.Flipd("y", 0)]))))
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
 def test_a_dataset_may_hold_what_only_its_thread_can_use():
     database = sqlite3.connect(":memory:")
     assert list(map(int, loader(Items(lambda i: database.execute("select ?", (i,)).fetchone()[0])))) == [0, 1, 2, 3]

@@ -129,7 +129,7 @@ def records_of(member: Any, columns: Iterable[str] = ANNOTATIONS) -> list[tuple[
 
 def opened(record: Any) -> tuple[Any, ...]:
     """The objects whose identities tell whether `record` was replaced or edited."""
-    return (*record, *record.values()) if type(record) is dict else (record,)
+    return (*record, *record.values()) if type(record) is dict else record if type(record) is tuple else (record,)
 
 
 def _listed(member: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import monai.transforms as mt
 import numpy as np
+from monai.data import get_track_meta
 from monai.utils import MAX_SEED, get_seed
 
 from monai_gpu.data.datasets.copies import Copies
@@ -84,7 +85,7 @@ class Reading(Opaque):
         self._planned: dict[int, Settings] = {}
         self._watched: dict[int, tuple[Settings, Marks]] = {}
         self._seeds: dict[int, int] = {}
-        self._order = itertools.count()
+        self._order, self._tracks_meta = itertools.count(), get_track_meta()
         self.item_seed: int | None = None
         self.composes = [chain.compose for chain in plan.by_compose.values() if chain.steps or chain.cut]
 
@@ -172,6 +173,8 @@ class Reading(Opaque):
 
     def _form(self, chain: DatasetChain, sample: Any) -> Any:
         """What can stand for the finished `sample`: a class, `list` for one `Unfinished` a patch, or None."""
+        if get_track_meta() != self._tracks_meta:
+            return None
         if self.plan.stops_only_small_samples and size_of(sample) > _SMALL and not chain.needs_a_batch():
             return None
         is_list = isinstance(sample, list | tuple) and bool(chain.compose.map_items)

@@ -1,4 +1,4 @@
-"""Whether a dataset has changed since workers or a cache took what they need of it."""
+"""Whether a dataset has changed since workers, a cache or a thread took what they need of it."""
 
 from __future__ import annotations
 
@@ -8,13 +8,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import monai.data as md
+import numpy as np
+import torch
 from torch.utils.data import Subset
 
-from monai_gpu.data.datasets.members import (
-    ANNOTATIONS,
-    datasets_in,
-    records_of,
-)
+from monai_gpu.data.datasets.members import ANNOTATIONS, datasets_in, holds_in_memory, locate_all, opened, records_of
+from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.utils.objects import ARRAYS, attributes_of
+
+_SOURCES = ("data", "image_files", *ANNOTATIONS)
+_SMALL = 4096  # bytes of a NumPy array that are worth comparing for each batch
+
+Seen = tuple[list[Any], list[Any]]
+"""The objects that some items are made from, and what tells whether each array among them was written to."""
 
 
 class Snapshot:
@@ -42,7 +48,7 @@ class Snapshot:
                 self._values += [_listed(member.indices)] * indices
                 continue
             state = getattr(member, "__dict__", {})
-            self._objects += [member, *map(state.get, ("data", "_cache", "image_files", *ANNOTATIONS))]
+            self._objects += [member, *map(state.get, ("_cache", *_SOURCES))]
             if isinstance(member, md.SmartCacheDataset):  # `shutdown` rewinds its position, but not its cache
                 self._objects += member._cache[:1]
             if records:
@@ -53,6 +59,54 @@ class Snapshot:
     def matches(self, other: Snapshot) -> bool:
         alike = self._values == other._values and len(self._objects) == len(other._objects)
         return alike and all(map(operator.is_, self._objects, other._objects))
+
+
+class ItemWatch:
+    """Tells whether items of these `members` of a known `dataset` were replaced or edited. A cache's are not edited."""
+
+    def __init__(self, dataset: Any, members: Sequence[Any]) -> None:
+        self._dataset, self._columns = dataset, {id(member): _columns(member) for member in members}
+        self._opens = not all(map(_is_cache, members))
+
+    def look(self, indices: Sequence[Any]) -> Seen:
+        columns = self._columns
+        try:
+            places = locate_all(self._dataset, indices) if columns else ()
+            records = [one if type(one) is not list else one[k] for at, k in places for one in columns[id(at)]]
+        except (LookupError, TypeError):  # the dataset will say what is wrong
+            return [], []
+        if not self._opens:
+            return records, []
+        found = [one for record in records for one in opened(record)]
+        with plain_torch():
+            return found, [_stamp(one) for one in found if issubclass(type(one), ARRAYS)]
+
+    def is_unchanged(self, indices: Sequence[Any], before: Seen) -> bool:
+        """That can never be said of a large NumPy array, unless it is read-only."""
+        found, stamps = self.look(indices)
+        return stamps == before[1] and len(found) == len(before[0]) and all(map(operator.is_, found, before[0]))
+
+
+def _is_cache(member: Any) -> bool:
+    return isinstance(member, md.CacheDataset) and holds_in_memory(member) and not member.hash_as_key
+
+
+def _columns(member: Any) -> list[Any]:
+    """The lists and arrays that have an entry for each item."""
+    if _is_cache(member):
+        return [member._cache]
+    held = [attributes_of(one) for one in datasets_in(member)]
+    found = [member, *(one.get(name) for one in held for name in _SOURCES)]
+    found += [inner for one in held for inner in one.get("tensors", ())]
+    return [one for one in found if isinstance(one, (list, *ARRAYS)) and len(one) == len(member)]
+
+
+def _stamp(array: torch.Tensor | np.ndarray) -> Any:
+    if isinstance(array, torch.Tensor):
+        return 0 if array.is_inference() else array._version
+    if not array.flags.writeable:
+        return None
+    return array.tobytes() if array.nbytes <= _SMALL else object()
 
 
 def _listed(indices: Any) -> list[Any]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -207,7 +207,10 @@ class BatchMaker(Opaque):
             assert self.target is not None
             chain, samples = tails.chain(tail, [items[number].sample for number in numbers], self.target)
             seeded = any(items[number].seed is not None for number in numbers)
-            engine.trace(chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None)
+            with self._failing_as_monai():
+                engine.trace(
+                    chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None
+                )
 
         def collate_with_gaps(samples: list[Any]) -> Any:
             finished = iter(samples)
@@ -242,13 +245,25 @@ class BatchMaker(Opaque):
 
             engine, seeded = Engine(self.options, describe, self.reported), any(one.seed is not None for _, one in rows)
             chain, parts = tails.chain(tail, [part.sample for _, part in rows], device)
-            engine.trace(chain, Samples.of(parts, bool(chain.compose.map_items)), seed if seeded else None)
+            with self._failing_as_monai():
+                engine.trace(chain, Samples.of(parts, bool(chain.compose.map_items)), seed if seeded else None)
             return self._collated(engine, collate)
 
         assert self.target is not None
         device: torch.device = self.target
         makes_lists = any(chain.makes_patches() for chain in self.plan.cut_chains)
         return finish_parts(items, run, collate, device, makes_lists), None
+
+    @contextmanager
+    def _failing_as_monai(self) -> Iterator[None]:
+        """A `Compose` raises a `RuntimeError` from a step's error, and an automatic boundary must not show."""
+        try:
+            yield
+        except Exception as error:
+            is_automatic = any(chain.cut and chain.cut.is_automatic for chain in self.plan.cut_chains)
+            if is_automatic and not isinstance(error, RuntimeError | MemoryError):
+                raise RuntimeError(f"applying transform: {type(error).__name__}: {error}") from error
+            raise
 
     def _collated(self, engine: Engine, collate: Collate) -> Any:
         if self.slow_steps is not None:

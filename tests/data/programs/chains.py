@@ -107,7 +107,7 @@ def _patching(dice, form):
     by_label = form.is_dict and form.has_classes and dice.chance(0.6)
     form.size, form.is_ragged, form.has_classes, form.has_patches = 4, False, False, True
     if by_label:
-        return form.step("RandCropByPosNegLabel", '"label", 4, num_samples=2')
+        return form.step("RandCropByPosNegLabel", '"label", 4, num_samples=2, image_key="image", image_threshold=-1e9')
     return form.step("RandSpatialCropSamples", "4, 2")
 
 

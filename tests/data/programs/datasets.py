@@ -132,7 +132,7 @@ def _images(draft):
         if dice.chance(0.4):
             add_chain(draft, "mask_chain", steps if dice.chance(0.5) else first + write_steps(draft, form, count=2))
             arguments += [f"seg_files=scans(SCANS, {shape}, 'uint8', classes=2)", "seg_transform=mask_chain"]
-    if dice.chance(0.6):
+    if dice.chance(0.6) and not (draft.explicit_boundary and "Samples" in "".join(draft.lines)):
         labels = dice.one_of("list(range({}))", "np.linspace(60, 70, {})", "torch.eye({})")
         arguments.append(f"labels={labels.format(draft.count)}")
     return f"md.ImageDataset({', '.join(arguments)})"

@@ -68,7 +68,9 @@ def _collating(draft, batch_size):
     functions = {"md.utils.no_collation": 1} | ({"md.pad_list_data_collate": 2} if draft.has_flat_items else {})
     if not draft.is_ragged:
         functions |= {"": 14, "tu.default_collate": 2, "collate_with_size": 1, "collate_reversed": 1}
-        functions |= {f"DrawingCollate('{dice.choice(GENERATORS)}')": 1.5}
+        generator = dice.choice(GENERATORS)
+        is_apart = draft.explicit_boundary and draft.workers and generator in "".join(draft.lines)
+        functions |= {} if is_apart else {f"DrawingCollate('{generator}')": 1.5}
         functions |= {} if draft.workers or draft.resumable else {"CountingCollate()": 1}
     function = dice.weighted(functions)
     return {"collate_fn": function} if function else {}
