@@ -3,6 +3,7 @@
 Without a GPU, Triton's kernels run in its interpreter, so `backend="triton"` works on CPU tensors, slowly.
 """
 
+import dataclasses
 import importlib.util
 import os
 import sys
@@ -23,6 +24,7 @@ if HAS_TRITON:
     TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 if INTERPRETED:
     import triton.language as tl
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder
 
     if not hasattr(InterpreterBuilder, "get_int1_ty"):  # Triton 3.2 compiles this type, but cannot interpret it
@@ -37,6 +39,24 @@ if INTERPRETED:
 
     if TRITON_VERSION < (3, 9):
         InterpreterBuilder.create_fma = fused
+
+    # Two things take half of the interpreter's time and change no result. It prepares checks for overflow that it makes
+    # only when debugging, and it patches the language anew for each call of a device function.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    patched, run = set(), interpreter.GridExecutor.__call__
+
+    def patch_once(function, patch=interpreter._patch_lang):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+        return None
+
+    def launch(self, /, *arguments, **constants):
+        patched.clear()
+        return run(self, *arguments, **constants)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 

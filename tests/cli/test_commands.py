@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from monai.utils import set_determinism
 from PIL import Image
 
 from monai_gpu import check
@@ -140,16 +141,29 @@ def test_the_demo_learns_its_synthetic_labels():
     assert len(columns_with(1, "monai_gpu_demo/batch.png")) == 4
 
 
-@pytest.mark.slow
-def test_the_demo_on_folders_with_workers(scans):
-    assert "3 classes in your labels" in run_demo(*scans, "--steps", "2", "--workers", "2")
+@pytest.fixture
+def demo(capsys):
+    """In this process, which saves importing MONAI."""
+
+    def run(*arguments):
+        assert main(["demo", *arguments]) == 0
+        return capsys.readouterr().out
+
+    yield run
+    set_determinism(None)
 
 
 @pytest.mark.slow
+def test_the_demo_on_folders_with_workers(scans, demo):
+    assert "3 classes in your labels" in demo(*scans, "--steps", "2", "--workers", "2")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning", "error::FutureWarning")
 @pytest.mark.parametrize("shape", [(20, 18), (20, 18, 1), (20, 18, 9, 2)])
-def test_the_demo_on_unlabelled_scans_of_any_form(tmp_path, write_scan, shape):
+def test_the_demo_on_unlabelled_scans_of_any_form(tmp_path, write_scan, shape, demo):
     write_scan(tmp_path / "images" / "a.nii", shape)
-    assert "synthetic labels" in run_demo("--images", "images", "--steps", "2")
+    assert "synthetic labels" in demo("--images", "images", "--steps", "2")
 
 
 def test_unpaired_and_broken_files_are_named_in_one_go(tmp_path, write_scan, scans, capsys):
