@@ -78,7 +78,7 @@ def take(value: Any, rows: np.ndarray | int) -> Any:
     """What `value` is for some `rows`, or for one. Ops take part through their method `for_rows`."""
     kind = type(value)
     if kind is Each:
-        return value[rows] if isinstance(rows, int) else Each([value[row] for row in rows.tolist()])
+        return value[rows] if isinstance(rows, int) else Each(map(value.__getitem__, rows.tolist()))
     if kind is np.ndarray:
         return value[rows].tolist() if isinstance(rows, int) else value.take(rows, 0)
     return value.for_rows(rows) if hasattr(value, "for_rows") else value

@@ -5,7 +5,9 @@ Each function leaves a transform's attributes as the last row's draws would.
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -18,22 +20,24 @@ from monai_gpu.core.views import contiguous_strides
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.caching import array_cache
 
+_ENDS = operator.itemgetter(0, 1)
 Ranges = tuple[np.ndarray, np.ndarray]  # their lows, and their lengths
 
 
 def ranges(*pairs: Sequence[Any]) -> Ranges:
     """What uniform numbers are drawn from. Declines those that NumPy would refuse."""
     try:
-        return _ranges(*[(float(pair[0]), float(pair[1])) for pair in pairs])
+        return _ranges(*map(float, itertools.chain.from_iterable(map(_ENDS, pairs))))
     except (TypeError, IndexError):
         raise Decline(f"{pairs} are not pairs of numbers") from None
 
 
 @lru_cache(256)
-def _ranges(*pairs: tuple[float, float]) -> Ranges:
-    if not all(math.isfinite(high - low) for low, high in pairs):
-        raise Decline(f"the ranges {pairs} are not finite")
-    return np.array([low for low, _ in pairs]), np.array([high - low for low, high in pairs])
+def _ranges(*ends: float) -> Ranges:
+    lows, lengths = ends[::2], list(map(operator.sub, ends[1::2], ends[::2]))
+    if not all(map(math.isfinite, lengths)):
+        raise Decline(f"the ranges {tuple(zip(lows, ends[1::2], strict=True))} are not finite")
+    return np.array(lows), np.array(lengths)
 
 
 @array_cache(64)
@@ -121,18 +125,17 @@ def open_gate(t: Any) -> bool:
     return bool(t._do_transform)
 
 
-def integers(generator: np.random.RandomState) -> Callable[[Any], int]:
-    """`generator.randint` of one bound, several times as fast. NumPy has frozen how it masks and rejects words."""
+def integers(generator: np.random.RandomState, stop: Any) -> Callable[[], int]:
+    """A quicker `generator.randint(stop)`. NumPy has frozen how that masks and rejects words."""
     bits = getattr(generator, "_bit_generator", None) if type(generator) is np.random.RandomState else None
-    word = bits.random_raw if type(bits) is np.random.MT19937 else None
+    if type(bits) is not np.random.MT19937 or type(stop) is not int or not 1 < stop < 1 << 63:
+        return lambda: int(generator.randint(stop, dtype=np.int64))
+    mask, word = (1 << (stop - 1).bit_length()) - 1, bits.random_raw
 
-    def draw(stop: Any) -> int:
-        if word is None or type(stop) is not int or not 1 < stop < 1 << 63:
-            return int(generator.randint(stop, dtype=np.int64))
-        mask, number = (1 << (stop - 1).bit_length()) - 1, stop
-        while number >= stop:
-            number = (word() << 32 | word() if mask >> 32 else word()) & mask
-        return number
+    def draw() -> int:
+        while (number := (word() << 32 | word() if mask >> 32 else word()) & mask) >= stop:
+            pass
+        return int(number)
 
     return draw
 
@@ -145,7 +148,7 @@ def keep_last(t: Any, names: str, numbers: np.ndarray) -> None:
 
 def seed(generator: np.random.RandomState) -> int:
     """The 62 bits that one row's dense random field is made from."""
-    return integers(generator)(1 << 62)
+    return integers(generator, 1 << 62)()
 
 
 def stream(seeds: Sequence[int] | int, shape: Shape | Each) -> RandomStream:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, reduce
 from itertools import repeat
 from operator import contains
@@ -44,7 +44,17 @@ def meta_of(state: State) -> dict[Any, Any]:
 
 
 def affine_of(state: State) -> Any:
-    return (state.get("_meta") or _NO_META).get("affine", _IDENTITY)
+    return meta_of(state).get("affine", _IDENTITY)
+
+
+def attribute(states: Iterable[State], name: str, default: Any = None) -> list[Any]:
+    """That of each of `states`."""
+    return list(map(dict.get, states, repeat(name), repeat(default)))
+
+
+def _metas(states: Iterable[State]) -> list[dict[Any, Any]]:
+    metas = attribute(states, "_meta")
+    return metas if all(metas) else [meta or _NO_META for meta in metas]
 
 
 def _moved(affines: np.ndarray, step: tuple[np.ndarray, Product]) -> np.ndarray:
@@ -96,7 +106,7 @@ class Metadata:
 
     @staticmethod
     def of(states: Each, kind: type[MetaTensor]) -> Metadata:
-        affines = [(state.get("_meta") or _NO_META).get("affine", _IDENTITY) for state in states]
+        affines = [meta.get("affine", _IDENTITY) for meta in _metas(states)]
         if set(map(type, affines)) != {torch.Tensor}:
             affines = [torch.as_tensor(affine) for affine in affines]
         with plain_torch():
@@ -104,7 +114,7 @@ class Metadata:
                 stacked = torch.stack(affines).numpy(force=True).astype(np.float64, copy=False)
             else:
                 stacked = np.array(list(map(torch.Tensor.tolist, affines)), np.float64)
-        return Metadata(len(states), kind, states, stacked, min([state.get("_spatial_ndim", 3) for state in states]))
+        return Metadata(len(states), kind, states, stacked, min(attribute(states, "_spatial_ndim", 3)))
 
     @staticmethod
     def of_batch(batch: MetaTensor, count: int) -> Metadata:
@@ -164,7 +174,7 @@ class Metadata:
 
     def current_metas(self, affines: np.ndarray) -> list[dict[Any, Any]]:
         """Each row's `meta` for its current affine, but for the affine itself. They are not to be written to."""
-        metas = [state.get("_meta") or _NO_META for state in listed(self.states, self.count)]
+        metas = _metas(listed(self.states, self.count))
         if not (self.moved and any(map(contains, metas, repeat("pixdim"))) and _monai_updates_pixdim()):
             return metas
         spacings = np.sqrt((affines[:, :3, :3] ** 2).sum(1))

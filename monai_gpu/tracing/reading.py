@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -16,13 +15,14 @@ from monai.transforms.lazy.functional import apply_pending_transforms
 
 from monai_gpu.core.rows import Each, masks_by_kind, rows_of, runs, shared, take
 from monai_gpu.core.tensors import Tensors, is_ordinary, split_shape
-from monai_gpu.tracing.metadata import Metadata, affine_of
+from monai_gpu.tracing.metadata import Metadata, affine_of, attribute
 from monai_gpu.tracing.origins import Origin
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import HostArray, for_reading, is_numeric, plain_torch
 
 _DENSE = (None, torch.strided)
 _STORAGE = attrgetter("dtype", "device", "requires_grad", "layout")
+_SHAPE = attrgetter("shape")
 _FIELDS = attrgetter("voxels", "dtype", "kind", "state", "origin")
 
 
@@ -97,9 +97,9 @@ def _trace_alike(items: Each) -> Volumes | None:
         storage = shared(Each(map(_STORAGE, items)))
         if type(storage) is Each or storage[-1] is not torch.strided or any(map(torch.Tensor.is_neg, items)):
             return None
-        shapes = shared(Each([item.shape for item in items]))
+        shapes = shared(Each(map(_SHAPE, items)))
     states = Each(map(vars, items)) if type(items[0]) is MetaTensor else None
-    if states and any(map(dict.get, states, repeat("_pending_operations"))):
+    if states and any(attribute(states, "_pending_operations")):
         return None
     _check_shapes(shapes)
     volumes = Volumes(Tensors.of(items, shapes))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.utils.data import default_collate
 
 from monai_gpu.core.rows import Each, Entry, first, listed
 from monai_gpu.tracing import history
-from monai_gpu.tracing.metadata import BLANK, Metadata, State, copy_item, meta_of
+from monai_gpu.tracing.metadata import BLANK, Metadata, State, attribute, copy_item, meta_of
 from monai_gpu.utils.lazy_list import LazyList
 from monai_gpu.utils.nested import map_leaves
 
@@ -53,7 +54,7 @@ def wrap_batch(tensor: torch.Tensor, parts: Sequence[Metadata], others: list[Any
         metas = list(chain.from_iterable(map(Metadata.current_metas, parts, affines)))
         state, meta = first(parts[0].states), _collate_metas(metas, others)
         if "_spatial_ndim" in BLANK:
-            ranks = {one.get("_spatial_ndim", 3) for part in parts for one in listed(part.states, 1)}
+            ranks = [min(attribute(listed(part.states, 1), "_spatial_ndim", 3)) for part in parts]
             state = {**state, "_spatial_ndim": min(*ranks, max(tensor.ndim - 1, 1))}
     for name, values in notes.items():
         meta[name] = collate_items(values, others)
@@ -77,12 +78,12 @@ def written_histories(metadata: Metadata) -> list[list[Any]]:
 def later_histories(metadata: Metadata) -> _Histories:
     """A function that writes out each row's history as of now. It holds no voxels."""
     if metadata.collated is None:
-        given = [state.get("_applied_operations") for state in listed(metadata.states, metadata.count)]
+        given = attribute(listed(metadata.states, metadata.count), "_applied_operations")
     else:
         given = metadata.collated.get("_applied_operations", [])
     earlier: Any = given.source if type(given) is LazyList else None
     if earlier is None:
-        rows = [row.copy() if row and isinstance(row, list) else () for row in given]
+        rows = [row.copy() if row and isinstance(row, list) else () for row in given] if any(given) else []
         earlier = rows.copy
     return partial(_write_out, earlier, metadata.records.copy(), metadata.count)
 
@@ -103,7 +104,7 @@ def _collate_metas(metas: list[dict[Any, Any]], others: list[Any]) -> dict[Any, 
     for name in metas[0]:
         if name != "affine":
             try:
-                values = [meta[name] for meta in metas]
+                values = list(map(itemgetter(name), metas))
             except KeyError:  # MONAI keeps what all samples have
                 continue
             collated[name] = collate_items(values, others)

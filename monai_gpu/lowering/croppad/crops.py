@@ -97,8 +97,7 @@ def center_scale_crop(t: Any, call: Call) -> None:
 
 def random_starts(generator: np.random.RandomState, shape: Shape, size: Shape) -> list[int]:
     """Where MONAI's `get_random_patch` puts a box of `shape` in `size`."""
-    integer = draws.integers(generator)
-    return [integer(room + 1) if room else 0 for room in map(operator.sub, size, shape)]
+    return [draws.integers(generator, room + 1)() if room else 0 for room in map(operator.sub, size, shape)]
 
 
 def _fitting(roi: Any, size: Shape) -> Shape:
@@ -109,11 +108,12 @@ def _draw_boxes(cropper: mt.RandSpatialCrop, size: Any, count: int) -> Callable[
     """Draw for `count` rows of `size`. The result gives the boxes in any images that are no smaller."""
     if type(cropper) is mt.RandSpatialCrop and cropper.random_center and not cropper.random_size:  # the usual case
         shape = shared(each(_fitting, cropper.roi_size, size))
-        if count > _FEW_BOXES:
+        if count > _FEW_BOXES or type(size) is Each:
             rooms = np.subtract(size, shape)
             starts = cropper.R.randint(0, rooms + 1, (count, rooms.shape[-1]))
         else:
-            starts = each(random_starts, cropper.R, shape, Each(listed(size, count)))
+            axes = [draws.integers(cropper.R, room + 1) for room in map(operator.sub, size, shape)]
+            starts = np.array([axis() for axis in axes * count]).reshape(count, -1)
         box = View.crop(starts, shape)
         return lambda _: box
 

@@ -236,15 +236,16 @@ def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, found: Sequence[A
         return generate_pos_neg_label_crop_centers(
             c.spatial_size, c.num_samples, c.pos_ratio, size, fg, bg, c.R, c.allow_smaller
         )
-    centres, voxels, integer = [], math.prod(size), draws.integers(c.R)
+    centres, voxels, uniform = [], math.prod(size), c.R.random_sample
+    in_fg, in_bg = draws.integers(c.R, counts[0]), draws.integers(c.R, counts[1])
     for _ in range(c.num_samples):
-        index = int(fg[integer(counts[0])] if c.R.random_sample() < c.pos_ratio else bg[integer(counts[1])])
+        index = int(fg[in_fg()] if uniform() < c.pos_ratio else bg[in_bg()])
         if not 0 <= index < voxels:
             raise ValueError(f"The precomputed index {index} lies outside an image of size {size}. Compute it anew.")
         centre = []
         for stride, whole, low, high in axes:
             place = index // stride % whole
-            centre.append(low if place < low else min(place, high))
+            centre.append(low if place < low else min(high, place))
         centres.append(tuple(centre))
     return tuple(centres)
 

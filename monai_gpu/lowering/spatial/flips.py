@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import monai.transforms as mt
@@ -160,20 +161,17 @@ def rotate90(t: Any, call: Call) -> None:
 @lowers(mt.RandRotate90, mt.RandRotate90d, needs="_do_transform _rand_k")
 def rand_rotate90(t: Any, call: Call) -> None:
     images = _with_plane(call, t.spatial_axes)
-
-    flags, turns, integer, uniform = [], Each(), draws.integers(t.R), t.R.random_sample
-    for _ in range(call.count):  # the dictionary form draws its gate last
-        if call.keys is not None or (fires := uniform() < t.prob):
-            t._rand_k = integer(t.max_k) + 1
-        if call.keys is not None:
-            fires = uniform() < t.prob
-        flags.append(fires)
-        if fires:
-            turns.append(t._rand_k % 4)
-    t._do_transform, fired = flags[-1], Subset.of(np.array(flags, bool))
-    header = call.header(t)
+    integer, uniform, prob = draws.integers(t.R, t.max_k), t.R.random_sample, t.prob
+    if call.keys is None:
+        drawn = [(integer(), True) if uniform() < prob else (None, False) for _ in range(call.count)]
+    else:  # the dictionary form draws its gate last
+        drawn = [(integer(), uniform() < prob) for _ in range(call.count)]
+    ks, flags = zip(*drawn, strict=True)
+    t._do_transform, t._rand_k = flags[-1], next((k + 1 for k in reversed(ks) if k is not None), t._rand_k)
+    fired, header = Subset.of(np.array(flags, bool)), call.header(t)
+    turns = Each([(k + 1) % 4 for k in compress(ks, flags)])
     for image, plane in images:
         push_skipped(image, fired, header)
-        if fired:
+        if turns:
             part = image.only(fired)
             push(part, nest(header, part, turn_image(part, plane, shared(turns), temporary("Rotate90", header))))
