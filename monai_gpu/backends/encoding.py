@@ -48,8 +48,8 @@ def _encode(jobs: Sequence[Any], encode: Callable[..., None]) -> Table:
         encode(rows[span], start, job, heap)
         start = span.stop
     words = rows.ravel()
-    if heap.parts:
-        words = np.frombuffer(bytearray().join([words, *heap.parts, _SPARE_WORDS]), np.int64)  # type: ignore[list-item]
+    if heap.blocks:
+        words = np.frombuffer(bytearray().join([words, *heap.blocks, _SPARE_WORDS]), np.int64)  # type: ignore[list-item]
         rows = np.ndarray(rows.shape, np.int64, words)
     return Table(words, [rows] if len(spans) == 1 else list(map(rows.__getitem__, spans)))
 
@@ -58,14 +58,14 @@ class _Heap:
     """The part of a table after the jobs."""
 
     def __init__(self, start: int) -> None:
-        self.parts: list[Any] = []
+        self.blocks: list[Any] = []
         self.end = start
         self._taps: dict[Taps, tuple[int, ...]] = {}
 
     def add(self, data: np.ndarray) -> int:
         """Append a contiguous array, and say at which word it starts."""
         start, size = self.end, data.nbytes
-        self.parts += (data, bytes(4)) if size % 8 else (data,)
+        self.blocks += (data, bytes(4)) if size % 8 else (data,)
         self.end += (size + 7) // 8
         return start
 

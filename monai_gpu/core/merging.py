@@ -56,7 +56,7 @@ def is_mergeable(op: Op) -> bool:
     return isinstance(op, View | Warp) or (isinstance(op, Filter) and op.as_warp is not None)
 
 
-class _Member(NamedTuple):
+class _Link(NamedTuple):
     """An op of a run that is still open for the rows of `mask`."""
 
     place: int  # in the merged entries
@@ -67,20 +67,20 @@ class _Member(NamedTuple):
 def merge_runs(entries: Sequence[Entry], count: int) -> list[Entry]:
     """`entries` without their `RunEnd`s, and with the runs before those merged."""
     merged: list[Entry] = []
-    members: list[_Member] = []
+    links: list[_Link] = []
     size = dtype = None
     for entry in entries:
         if type(entry.op) is not RunEnd:
             size, dtype = size_after(entry, size, count), dtype_after(entry, dtype, count)
             if type(entry.op) is not Tensors:
-                members.append(_Member(len(merged), entry.mask, size))
+                links.append(_Link(len(merged), entry.mask, size))
             merged.append(entry)
             continue
-        run = [member for member in members if member.mask & entry.mask]
-        members = [one._replace(mask=one.mask & ~entry.mask) for one in members if one.mask & ~entry.mask]
+        run = [link for link in links if link.mask & entry.mask]
+        links = [one._replace(mask=one.mask & ~entry.mask) for one in links if one.mask & ~entry.mask]
         if entry.op.overrides is not None:
             for mask in _alike(entry.mask, run, merged, count):
-                _merge_rows(merged, [member for member in run if member.mask & mask], entry, mask, dtype, count)
+                _merge_rows(merged, [link for link in run if link.mask & mask], entry, mask, dtype, count)
     return [entry for entry in merged if entry.mask]
 
 
@@ -105,29 +105,29 @@ def dtype_after(entry: Entry, dtype: Any, count: int) -> Any:
     return dtype
 
 
-def _alike(mask: int, run: list[_Member], entries: list[Entry], count: int) -> list[int]:
+def _alike(mask: int, run: list[_Link], entries: list[Entry], count: int) -> list[int]:
     """The sets of rows that merge in the same way. Of views it only matters whether any precedes a warp."""
     questions: list[int] = []
     views = 0
-    for member in run:
-        entry = entries[member.place]
+    for link in run:
+        entry = entries[link.place]
         if type(entry.op) is View:
-            views |= member.mask
+            views |= link.mask
         elif is_mergeable(entry.op) and type(entry.op) is not Cast:
             op = entry.at(None)
             pads = masks_by_kind(op.pads, count).get(True, 0) if type(op) is Filter else 0
             shifts = mask_of(np.broadcast_to(_is_shift(_as_warp(op).matrix), count))
-            questions += member.mask, views, member.mask & pads, member.mask & shifts
+            questions += link.mask, views, link.mask & pads, link.mask & shifts
             views = 0
         else:
-            questions.append(member.mask)
-    parts = [mask]
+            questions.append(link.mask)
+    masks = [mask]
     for question in set(questions):
-        parts = [part for whole in parts for part in (whole & question, whole & ~question) if part]
-    return parts
+        masks = [own for whole in masks for own in (whole & question, whole & ~question) if own]
+    return masks
 
 
-def _merge_rows(entries: list[Entry], run: list[_Member], end: Entry, mask: int, dtype: Any, count: int) -> None:
+def _merge_rows(entries: list[Entry], run: list[_Link], end: Entry, mask: int, dtype: Any, count: int) -> None:
     """Move the rows of `mask` from the entries of `run` to merged ones, if merging changes anything."""
     rows, overrides, ops = rows_of(mask), end.op.overrides, []
     for place, waits, size in run:
@@ -141,7 +141,7 @@ def _merge_rows(entries: list[Entry], run: list[_Member], end: Entry, mask: int,
     ]
     if len(new) == len(ops) and all(map(operator.is_, new, ops)):
         return
-    steps = tuple(step for member in run for step in entries[member.place].steps)
+    steps = tuple(step for link in run for step in entries[link.place].steps)
     for place, waits, _ in run:
         old = entries[place]
         places = np.arange(count) if old.places is None else old.places
@@ -154,7 +154,7 @@ def _merge_rows(entries: list[Entry], run: list[_Member], end: Entry, mask: int,
 def merge_geometry(ops: Sequence[Op], always: bool = False) -> list[Op]:
     """Replace each run of geometric ops that interpolates by one `Warp`, which may read past the run's crops.
 
-    The warp copies the nearest voxel if any part does, so that labels never blend, and it pads as the last part that
+    The warp copies the nearest voxel if any piece does, so that labels never blend, and it pads as the last piece that
     pads. A warp has room for one displacement, so a second starts a new run. A run that merging would not shorten
     stays as it is, unless `always` is set.
     """
@@ -175,14 +175,14 @@ def merge_geometry(ops: Sequence[Op], always: bool = False) -> list[Op]:
 def _merge_run(run: list[Op], always: bool) -> list[Op]:
     ops = [op for op in run if isinstance(op, View | Warp | Filter)]
     geometry = [op if isinstance(op, View) else _as_warp(op) for op in ops]
-    warps = [part for part in geometry if isinstance(part, Warp)]
+    warps = [piece for piece in geometry if isinstance(piece, Warp)]
     interpolating = [warp for warp in warps if warp.displacement or not _is_shift(warp.matrix).all()]
     if not interpolating or (len(warps) == 1 and geometry[0] is warps[0] and not always):
         return run
-    matrix = reduce(np.matmul, [part.matrix for part in geometry])
+    matrix = reduce(np.matmul, [piece.matrix for piece in geometry])
     linear = all(warp.linear for warp in interpolating)
     padding = [
-        part for op, part in zip(ops, geometry, strict=True) if isinstance(part, Warp) and getattr(op, "pads", True)
+        piece for op, piece in zip(ops, geometry, strict=True) if isinstance(piece, Warp) and getattr(op, "pads", True)
     ]
     warp = Warp(geometry[-1].shape, matrix, linear, (padding or warps)[-1].padding, _merge_displacement(geometry))
     return [warp, *(op for op in run if isinstance(op, Cast))]
@@ -203,9 +203,9 @@ def _is_displaced(op: Op) -> bool:
 
 def _merge_displacement(geometry: list[View | Warp]) -> Displacement | None:
     """The run's displacement, pointing along the axes of the run's input and laid over the voxels of its output."""
-    for place, part in enumerate(geometry):
-        if isinstance(part, Warp) and part.displacement:
-            field, directions = part.displacement
+    for place, piece in enumerate(geometry):
+        if isinstance(piece, Warp) and piece.displacement:
+            field, directions = piece.displacement
             for earlier in reversed(geometry[:place]):
                 directions = earlier.matrix[..., :-1, :-1] @ directions
             later = geometry[place + 1 :]

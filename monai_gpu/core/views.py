@@ -104,7 +104,7 @@ class View:
         """For flips and a permutation: the view back to the input, which has `shape`."""
         return View(shape, np.linalg.inv(self.matrix))
 
-    def parts(self) -> list[tuple[int, int, int]]:
+    def axes(self) -> list[tuple[int, int, int]]:
         """For one row: the input axis, the start and the step of each output axis."""
         *rows, _ = self.matrix.tolist()
         found = [(column, axis, row) for axis, row in enumerate(rows) for column in range(len(rows)) if row[column]]

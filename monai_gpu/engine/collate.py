@@ -133,8 +133,15 @@ class Collator:
         add_context(error, f"{_subject(key)} cannot be batched: {_describe_uncollatable(items, self.label, place)}")
 
     def _take_stacked(self, parts: list[Volumes]) -> torch.Tensor | None:
-        source = stacked_source(parts)
-        if source is None or source not in self.stacked:
+        """The stacked batch whose rows `parts` are, in its order and on its device, if no op waits for them."""
+        source = parts[0].ops[0].op
+        places: list[int] = []
+        for part in parts:
+            entry = part.ops[0]
+            if entry.op is not source or entry.mask != part.mask or part.device != source.device or part.has_ops():
+                return None
+            places += range(part.count) if entry.places is None else entry.places.tolist()
+        if source not in self.stacked or places != list(range(len(source))):
             return None
         self.stacked.remove(source)
         return source.bases
@@ -212,18 +219,6 @@ def _subject(key: Hashable) -> str:
 
 def _is_like(row: Any, like: tuple[Any, ...]) -> bool:
     return isinstance(row, tuple) and len(row) == len(like)
-
-
-def stacked_source(parts: Sequence[Volumes]) -> Tensors | None:
-    """The batch whose rows `parts` are, in its order and on its device, if no op waits for them."""
-    source = parts[0].ops[0].op
-    places: list[int] = []
-    for part in parts:
-        entry = part.ops[0]
-        if entry.op is not source or entry.mask != part.mask or part.device != source.device or part.has_ops():
-            return None
-        places += range(part.count) if entry.places is None else entry.places.tolist()
-    return source if source.is_batch and places == list(range(len(source))) else None
 
 
 def _only_cast(volumes: Volumes) -> torch.Tensor | None:

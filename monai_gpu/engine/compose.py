@@ -10,8 +10,7 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose, InvertibleTransform, Randomizable
 
-from monai_gpu.engine.chain import Chain
-from monai_gpu.engine.engine import Engine, Options
+from monai_gpu.engine.engine import Chain, Engine, Options
 from monai_gpu.engine.explain import explain_chain
 from monai_gpu.engine.inputs import Samples, read_batch
 from monai_gpu.engine.materialize import as_patches

@@ -6,21 +6,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import monai.transforms as mt
 import torch
 from monai.data import get_track_meta, list_data_collate
 
 from monai_gpu import backends
 from monai_gpu.core.rows import Each
-from monai_gpu.engine.chain import Chain
 from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.inputs import Samples, aligned, beside_images, is_image
+from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.materialize import as_lists, as_patches, is_empty, materialize, pack
-from monai_gpu.engine.mixing.mixer import Mixer, stages
+from monai_gpu.engine.mixing.mixer import Mixer, sections
+from monai_gpu.engine.order import Order
 from monai_gpu.engine.runner import Runner
-from monai_gpu.engine.steps import Step
+from monai_gpu.engine.steps import Step, bind, identities, is_plain, walk
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, in_order
+from monai_gpu.tracing.history import Record
 from monai_gpu.utils.errors import stop_iteration_is_an_error
 from monai_gpu.utils.nested import rebuilt
 
@@ -42,6 +45,37 @@ class Options:
             raise ValueError(f"backend={self.backend!r} is unknown. Use one of {backends.NAMES}, or None for the best.")
         if self.memory_format not in _MEMORY_FORMATS:
             raise ValueError(f"memory_format={self.memory_format!r} is unknown. Use one of {_MEMORY_FORMATS}.")
+
+
+class Chain:
+    """A `Compose` with its steps bound to their lowerings. Their arguments and generators are read for each batch.
+
+    Attributes:
+        mixes: whether a step needs the whole batch.
+        is_random: whether a step draws.
+        keys: all that its steps name.
+        headers: for `Context`.
+        reported: what was warned of.
+    """
+
+    def __init__(self, compose: mt.Compose) -> None:
+        check_limits(compose)
+        root = bind(compose)
+        self.compose, self.mixes, self._identities = compose, root.mixes, identities(compose)
+        self.steps: Sequence[Step] = (root.children or ()) if is_plain(compose) else [root]
+        transforms = [step.transform for _, step in walk(self.steps)]
+        self.is_random = any(isinstance(one, mt.Randomizable) and not is_plain(one) for one in transforms)
+        self.order = Order(self.steps)
+        self.headers: dict[int, tuple[Any, Record]] = {}
+        self.reported: set[str] = set()
+
+    @property
+    def keys(self) -> set[Any]:
+        return {key for _, step in walk(self.steps) for key in getattr(step.transform, "keys", ())}
+
+    def is_current(self) -> bool:
+        """Whether the `Compose` still holds the steps that were bound."""
+        return self._identities == identities(self.compose)
 
 
 class Engine:
@@ -79,14 +113,14 @@ class Engine:
         context, lazy = self.context, self.options.lazy or chain.compose.lazy
         context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
         self.runner.fallbacks.lazy = lazy
-        first, later = stages(chain.steps) if chain.mixes else (chain.steps, ())
+        first, later = sections(chain.steps) if chain.mixes else (chain.steps, ())
         self._trace_each(chain, first, samples, before)
-        for stage in later:
-            if isinstance(stage, list):
-                self._trace_each(chain, stage, samples, before)
+        for section in later:
+            if isinstance(section, list):
+                self._trace_each(chain, section, samples, before)
             else:
-                self.runner.in_turn = bool(chain.order.turns([stage]).stop)
-                self.mixer(stage, samples)
+                self.runner.in_turn = bool(chain.order.turns([section]).stop)
+                self.mixer(section, samples)
         traced = self.traced
         traced.groups = in_order(traced.groups + samples.groups) if traced.groups else samples.groups
         for place, groups in samples.beside.items():

@@ -14,8 +14,7 @@ from monai_gpu import backends
 from monai_gpu.core.ops import Apply, Argmax, Filter, Warp
 from monai_gpu.core.planner import plan
 from monai_gpu.core.stages import Pass, Reduction, Upload
-from monai_gpu.engine.chain import Chain
-from monai_gpu.engine.engine import Engine, Options
+from monai_gpu.engine.engine import Chain, Engine, Options
 from monai_gpu.engine.inputs import Samples
 from monai_gpu.engine.materialize import as_patches
 from monai_gpu.engine.mixing.columns import MixedKey

@@ -24,10 +24,7 @@ def materialize(group: Group, context: Context, reason: str = "", keep_metadata:
     """The group's samples with all ops applied. Their arrays and containers are new, and may be written to."""
     if type(group.data) is Each and set(map(type, group.data)) == {dict}:
         return [one for part in evenly(Group.open, group) for one in materialize(part, context, reason, keep_metadata)]
-    if type(group.data) is not dict:
-        return materialize_column(group.data, context, reason, keep_metadata)
-    columns = [materialize_column(column, context, reason, keep_metadata) for column in group.data.values()]
-    return [{key: column[row] for key, column in zip(group.data, columns, strict=True)} for row in range(len(group))]
+    return list(group.samples(lambda _, column: materialize_column(column, context, reason, keep_metadata)))
 
 
 def materialize_column(column: Column, context: Context, reason: str = "", keep_metadata: bool = True) -> list[Any]:

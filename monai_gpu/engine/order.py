@@ -25,7 +25,7 @@ _LIBRARIES |= {"torchvision", "torchio", "cucim"}
 _DRAWING_MODULES = ("torchvision.", "torchio.", "cucim.", "monai.transforms.signal.", "monai.apps.deepedit.")
 _STATEFUL = (list, dict, set, *ARRAYS, np.random.RandomState, np.random.Generator, mt.Transform)
 _GENERATOR = attrgetter("R")
-_MOST_PARTS = 2000  # what holds more is not searched to its end, and may hold anything
+_MOST_OBJECTS = 2000  # what holds more is not searched to its end, and may hold anything
 
 
 class Order:
@@ -34,8 +34,8 @@ class Order:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._leaves = [step for _, step in walk(steps) if step.children is None]
         choosers = [one.transform for _, one in walk(steps) if one.children and not is_plain(one.transform)]
-        reached = [_parts(step.transform) for step in self._leaves]
-        self._drawers = [part for parts in reached for part in parts if _draws(part)] + choosers
+        reached = [_objects_in(step.transform) for step in self._leaves]
+        self._drawers = [item for objects in reached for item in objects if _draws(item)] + choosers
         self._states = list(map(_states, reached))
         self._falling_back = [
             place
@@ -64,11 +64,11 @@ class Order:
             if is_pure(self._leaves[place].transform):
                 pure.append(place)
                 continue
-            parts = _parts(self._leaves[place].transform)
-            if len(parts) > _MOST_PARTS:
+            objects = _objects_in(self._leaves[place].transform)
+            if len(objects) > _MOST_OBJECTS:
                 return {id(step.transform) for step in self._leaves}
-            states[place] = _states(parts)
-            if _is_unseen(self._leaves[place], parts):
+            states[place] = _states(objects)
+            if _is_unseen(self._leaves[place], objects):
                 unseen.append(place)
         # Code that we cannot see into may use a global generator, and so may a second such step.
         tied = set(unseen) if len(unseen) * images > 1 else set()
@@ -81,26 +81,26 @@ class Order:
         return {id(self._leaves[place].transform) for place in tied}
 
 
-def is_monais(part: Any) -> bool:
+def is_monais(item: Any) -> bool:
     """Whether a function or an object's class is MONAI's own, or ours."""
-    return module_of(part).partition(".")[0] in ("monai", "monai_gpu")
+    return module_of(item).partition(".")[0] in ("monai", "monai_gpu")
 
 
-def is_library(part: Any) -> bool:
+def is_library(item: Any) -> bool:
     """Whether a function or an object's class comes from a library that is known to hold none of the user's state."""
-    return module_of(PARENTS.get(part if isinstance(part, type) else type(part), part)).partition(".")[0] in _LIBRARIES
+    return module_of(PARENTS.get(item if isinstance(item, type) else type(item), item)).partition(".")[0] in _LIBRARIES
 
 
-def draws_as_stock(parts: Sequence[Any]) -> bool:
-    """Whether a step that reaches `parts` is all library code, of which some may draw from a global generator."""
-    code = list(filter(callable, parts))
-    return any(module_of(part).startswith(_DRAWING_MODULES) for part in code) and all(map(is_library, code))
+def draws_as_stock(objects: Sequence[Any]) -> bool:
+    """Whether a step that reaches `objects` is all library code, of which some may draw from a global generator."""
+    code = list(filter(callable, objects))
+    return any(module_of(item).startswith(_DRAWING_MODULES) for item in code) and all(map(is_library, code))
 
 
 def holds_foreign_code(step: Any) -> bool:
     """Whether `step` may call a function of the user's, other than one that is proven to be pure."""
-    parts = reach(step, enters=lambda part: not (isinstance(part, type) and part in PARENTS))
-    return not is_pure(step) and any(callable(part) and not is_library(part) for part in parts)
+    objects = reach(step, enters=lambda item: not (isinstance(item, type) and item in PARENTS))
+    return not is_pure(step) and any(callable(item) and not is_library(item) for item in objects)
 
 
 def is_pure(step: Any) -> bool:
@@ -108,25 +108,25 @@ def is_pure(step: Any) -> bool:
     return kind_of(step) in LAMBDAS and callable(find(step))
 
 
-def _parts(step: Any) -> list[Any]:
-    return list(itertools.islice(reach(step), _MOST_PARTS + 1))
+def _objects_in(step: Any) -> list[Any]:
+    return list(itertools.islice(reach(step), _MOST_OBJECTS + 1))
 
 
-def _states(parts: list[Any]) -> dict[int, Any]:
-    """Those of `parts` through which one step could change what another does, by their identities."""
-    return {id(part): part for part in parts if isinstance(part, _STATEFUL)}
+def _states(objects: list[Any]) -> dict[int, Any]:
+    """Those of `objects` through which one step could change what another does, by their identities."""
+    return {id(item): item for item in objects if isinstance(item, _STATEFUL)}
 
 
-def _draws(part: Any) -> bool:
-    """Whether `part` is a transform that draws from its `R`. Some have one only to seed their parts with."""
-    return isinstance(part, mt.Randomizable) and not is_plain(part) and kind_of(part) is not mt.RandSpatialCropSamples
+def _draws(item: Any) -> bool:
+    """Whether `item` is a transform that draws from its `R`. Some have one only to seed those inside them."""
+    return isinstance(item, mt.Randomizable) and not is_plain(item) and kind_of(item) is not mt.RandSpatialCropSamples
 
 
-def _is_unseen(step: Step, parts: list[Any]) -> bool:
+def _is_unseen(step: Step, objects: list[Any]) -> bool:
     """Whether a step may run code that is not MONAI's own, or draws in a way that no lowering has shown."""
-    foreign = any(callable(part) and not is_monais(part) for part in parts)
+    foreign = any(callable(item) and not is_monais(item) for item in objects)
     return foreign or isinstance(step.transform, mt.RandomizableTrait)
 
 
-def module_of(part: Any) -> str:
-    return str(getattr(part if isinstance(part, FunctionType | MethodType | type) else type(part), "__module__", ""))
+def module_of(item: Any) -> str:
+    return str(getattr(item if isinstance(item, FunctionType | MethodType | type) else type(item), "__module__", ""))

@@ -102,7 +102,7 @@ class Runner:
         return {place: own if any(map(Group.volumes, own)) else in_order(own) for place, own in done.items()}
 
     def sequence(self, steps: Sequence[Step], chain: mt.Compose, groups: list[Group], depth: int) -> list[Group]:
-        """Run `steps` on the data that the first `depth` parts of a path lead to."""
+        """Run `steps` on the data that the first `depth` numbers of a path lead to."""
         token = RUNNING.set((*RUNNING.get(), chain))
         try:
             return self._sequence(steps, chain, groups, depth)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import monai.transforms as mt
+from monai import config
 
 import monai_gpu.lowering  # noqa: F401  # fills the registry
 from monai_gpu.tracing import registry
@@ -17,7 +18,7 @@ from monai_gpu.utils.errors import name_step
 if TYPE_CHECKING:
     from monai_gpu.engine.mixing.columns import Rows
 
-__all__ = ["CONTAINERS", "Mixing", "Step", "bind", "is_mixing", "is_plain", "plain", "walk"]
+__all__ = ["CONTAINERS", "Mixing", "Step", "bind", "identities", "is_mixing", "is_plain", "plain", "walk"]
 
 
 class Mixing(mt.RandomizableTransform):
@@ -77,6 +78,14 @@ def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
     for step in steps:
         yield depth, step
         yield from walk(step.children or (), depth + 1)
+
+
+def identities(container: Any) -> list[Any]:
+    """The identities of a container's steps. The bound steps keep those alive."""
+    return [
+        config.USE_META_DICT,
+        *[(id(one), identities(one)) if type(one) in CONTAINERS else id(one) for one in container.transforms],
+    ]
 
 
 @cache

@@ -12,8 +12,7 @@ import monai.transforms as mt
 import torch
 
 from monai_gpu.checks.compare import compare, with_ties_moved
-from monai_gpu.engine.chain import Chain
-from monai_gpu.engine.engine import Engine, Options
+from monai_gpu.engine.engine import Chain, Engine, Options
 from monai_gpu.engine.inputs import Samples
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import draws_dense_field, kind_of

@@ -103,11 +103,17 @@ def working_dtype(dtype: Any, own: torch.dtype) -> torch.dtype:
     return found
 
 
+def for_key(t: Any, inner: Any, slot: int, *names: str) -> list[Any]:
+    """The arguments with these `names`: those of a dictionary transform `t` for one key, or else of its `inner` one."""
+    own = [getattr(t, name)[slot] if hasattr(t, "keys") else None for name in names]
+    return [getattr(inner, name) if one is None else one for name, one in zip(names, own, strict=True)]
+
+
 def values_of(t: Any, name: str) -> list[Any]:
     """What `t` was given as `name`, for any key. Where that is None, the values of its inner transforms."""
     value = getattr(t, name, None)
     own = [one for one in (value if type(value) is tuple else [value]) if one is not None]
-    return own or [one for part in vars(t).values() if isinstance(part, Transform) for one in values_of(part, name)]
+    return own or [one for inner in vars(t).values() if isinstance(inner, Transform) for one in values_of(inner, name)]
 
 
 def check_dtype(t: Any) -> None:

@@ -30,10 +30,10 @@ def clone_chain(transform: T) -> T:
 
 
 class Cloner:
-    """`clone_chain` for several transforms. A part that they share is one part in their clones too.
+    """`clone_chain` for several transforms. An object that they share is one in their clones too.
 
     Attributes:
-        twins: by its identity, the copy of each part.
+        twins: by its identity, the copy of each object.
     """
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Cloner:
         self._untraced: set[int] = set()
 
     def recall(self, settings: Settings) -> None:
-        """Copy the parts that `settings` knows as they were then."""
+        """Copy the objects that `settings` knows as they were then."""
         self._saved |= settings.saved
         self._untraced |= settings.untraced
 
@@ -63,7 +63,7 @@ class Cloner:
         if type(item) is partial and _is_cloned(item):
             return partial(self(item.func), *item.args, **item.keywords)
         if type(item) is dict and (contents is not item or any(map(_is_cloned, item.values()))):
-            return {name: self(part) for name, part in contents.items()}
+            return {name: self(value) for name, value in contents.items()}
         if type(item) in (list, tuple) and (contents is not item or any(map(_is_cloned, item))):
             return type(item)(map(self, contents))
         return contents if type(contents) is type(item) else item

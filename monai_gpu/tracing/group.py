@@ -54,6 +54,13 @@ class Group:
                 self.data, self.private = {key: Each([sample[key] for sample in samples]) for key in keys}, False
         return self
 
+    def samples(self, rows_of: Callable[[Hashable, Column], list[Any]]) -> Each:
+        """The samples, given the `rows_of` each key and its column. Bare items have the key None."""
+        if type(self.data) is not dict:
+            return Each(rows_of(None, self.data))
+        columns = {key: rows_of(key, column) for key, column in self.data.items()}
+        return Each({key: column[row] for key, column in columns.items()} for row in range(len(self)))
+
     def for_rows(self, rows: np.ndarray) -> Group:
         return Group([self.paths[row] for row in rows.tolist()], self.data_of(rows), self.private)
 

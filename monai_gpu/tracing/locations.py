@@ -188,8 +188,8 @@ class _Slabs:
         return range(-(-self._arrays[0].shape[1] // self._height))
 
     def masks(self, slab: int, selections: Sequence[Selection]) -> Iterator[np.ndarray]:
-        parts = [array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays]
-        label, *image = [part if type(part) is np.ndarray else _in_numpy(part) for part in parts]
+        cut = [array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays]
+        label, *image = [one if type(one) is np.ndarray else _in_numpy(one) for one in cut]
         return select(label, image[0] if image else None, self._threshold, selections)
 
     def mask(self, selection: Selection, slab: int) -> np.ndarray:

@@ -59,7 +59,7 @@ def _frozen(item: Any, ops: Sequence[Op]) -> tuple[Any, ...]:
     if isinstance(item, _PLAIN):
         return type(item), item
     if isinstance(item, tuple | list):
-        return type(item), *(_frozen(part, ops) for part in item)
+        return type(item), *(_frozen(one, ops) for one in item)
     if isinstance(item, np.ndarray):
         return item.dtype, item.shape, item.tobytes()
     if isinstance(item, View):

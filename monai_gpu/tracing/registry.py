@@ -144,9 +144,9 @@ def find_inverse(transform: Any) -> Callable[..., None]:
     return function
 
 
-def is_transform(part: Any) -> bool:
-    """Whether `part` is of one of MONAI's kinds of transform, or has a lowering."""
-    return type(part) in LOWERINGS or (issubclass(type(part), Transform | Randomizable) and callable(part))
+def is_transform(item: Any) -> bool:
+    """Whether `item` is of one of MONAI's kinds of transform, or has a lowering."""
+    return type(item) in LOWERINGS or (issubclass(type(item), Transform | Randomizable) and callable(item))
 
 
 def kind_of(transform: Any) -> type:

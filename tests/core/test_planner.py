@@ -139,6 +139,15 @@ def test_what_shares_a_pass(ops, dtype, stages):
     assert {id(entry.op) for stage in planned for entry in stage.entries} == set(map(id, ops))
 
 
+def test_ops_of_one_outline_get_their_own_sizes_and_numbers():
+    for seed, shape in enumerate([SHAPE, (6, 3, 5), SHAPE]):
+        x, measure = voxels((2, *shape), seed=seed), Measure()
+        scale = Pointwise(Code.SCALE, Measured(measure, Statistic.MEAN, 1.0 + seed), d=float(seed))
+        ops = [View.flip(shape, (seed,)), measure, skew(shape, (4, 4, 4), True, Padding(seed), seed), scale]
+        assert_close(run(TORCH, [(x, ops)])[0], oracle.apply(ops, x))
+        assert_close(narrowed(x, ops)[1], oracle.apply(ops, x))
+
+
 def check_random_chains(engine, seeds):
     samples = [random_sample(seed) for seed in seeds]
     for seed, found, (x, ops) in zip(seeds, run(engine, samples), samples, strict=True):

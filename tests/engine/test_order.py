@@ -9,7 +9,7 @@ import torch
 
 from monai_gpu import BatchCompose
 from monai_gpu.bench import workloads
-from monai_gpu.engine.chain import Chain
+from monai_gpu.engine.engine import Chain
 from tests.parity.harness import KEYS, assert_same, check_parity, scan, stock_batch, with_patches_apart
 from tests.unfused import Unfused
 

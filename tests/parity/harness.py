@@ -14,8 +14,7 @@ from monai.data import MetaTensor, decollate_batch, list_data_collate
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
 from monai_gpu.checks import compare
 from monai_gpu.checks.compare import TIE_SHARE, VALUE_TOLERANCE, finite_range  # noqa: F401
-from monai_gpu.engine.chain import Chain
-from monai_gpu.engine.engine import Engine
+from monai_gpu.engine.engine import Chain, Engine
 from monai_gpu.engine.inputs import Samples
 
 KEYS = ("image", "label")

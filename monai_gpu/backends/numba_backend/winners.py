@@ -219,7 +219,7 @@ def as_axes(scores: torch.Tensor, ops: Sequence[Op]) -> list[Axis] | None:
     blended = False
     for op in ops:
         if type(op) is View:
-            parts = zip(op.parts(), op.shape, strict=True)
+            parts = zip(op.axes(), op.shape, strict=True)
             axes = [_picked(axes[axis], start + step * np.arange(length)) for (axis, start, step), length in parts]
         elif type(op) is Filter and not op.linear and not op.fill:
             picks = [np.where(taps.count > 0, taps.first, -1) for taps in op.taps]

@@ -36,7 +36,7 @@ def apply_view(data: torch.Tensor, view: View) -> torch.Tensor:
     """One row's `view` of channel-first `data`; a copy only if it flips."""
     if view.is_identity:
         return data
-    parts, ranges = view.parts(), [slice(None)] * data.ndim
+    parts, ranges = view.axes(), [slice(None)] * data.ndim
     for size, (axis, start, step) in zip(view.shape, parts, strict=True):
         ranges[axis + 1] = slice(start, start + size) if step > 0 else slice(start + 1 - size, start + 1)
     data = data[tuple(ranges)].permute(0, *(axis + 1 for axis, _, _ in parts))

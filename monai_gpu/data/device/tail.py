@@ -15,7 +15,7 @@ from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
 from monai_gpu.data.datasets.known import leaves_of
 from monai_gpu.data.datasets.marks import Marker, Marks, restore
 from monai_gpu.data.datasets.plan import Plan
-from monai_gpu.engine.chain import Chain
+from monai_gpu.engine.engine import Chain
 from monai_gpu.tracing.reading import can_trace
 from monai_gpu.tracing.registry import LOWERINGS
 from monai_gpu.transforms.device import Boundary, CopyToDevice, CopyToDeviced

@@ -1,4 +1,4 @@
-"""Steps that need the whole batch. A chain is cut at each, and the parts between are traced as ever."""
+"""Steps that need the whole batch. A chain is cut at each, and the sections between are traced as ever."""
 
 from __future__ import annotations
 
@@ -19,30 +19,30 @@ from monai_gpu.engine.steps import Mixing, Step, is_plain, walk
 from monai_gpu.tracing.group import in_order
 from monai_gpu.utils.errors import add_context, name_step
 
-Stage = Step | list[Step]  # a step for the whole batch, or steps for each sample
+Section = Step | list[Step]  # a step for the whole batch, or steps for each sample
 
 
-def stages(steps: Sequence[Step]) -> tuple[list[Step], list[Stage]]:
-    """The steps before the first that mixes, and the stages from there on. Nested chains are cut too."""
+def sections(steps: Sequence[Step]) -> tuple[list[Step], list[Section]]:
+    """The steps before the first that mixes, and the sections from there on. Nested chains are cut too."""
     first: list[Step] = []
-    later: list[Stage] = []
-    for stage in _cut(steps):
+    later: list[Section] = []
+    for section in _cut(steps):
         last = later[-1] if later else first
-        if isinstance(stage, list) and isinstance(last, list):
-            last += stage
+        if isinstance(section, list) and isinstance(last, list):
+            last += section
         else:
-            later.append(stage)
+            later.append(section)
     return first, later
 
 
-def _cut(steps: Sequence[Step]) -> Iterator[Stage]:
+def _cut(steps: Sequence[Step]) -> Iterator[Section]:
     for step in steps:
         if not step.mixes:
             yield [step]
         elif is_plain(step.transform):
-            first, later = stages(step.children or ())
-            for stage in [first, *later]:
-                yield [step._replace(children=tuple(stage), mixes=False)] if isinstance(stage, list) else stage
+            first, later = sections(step.children or ())
+            for section in [first, *later]:
+                yield [step._replace(children=tuple(section), mixes=False)] if isinstance(section, list) else section
         else:
             _check_container(step)
             yield step

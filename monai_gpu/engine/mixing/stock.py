@@ -110,7 +110,9 @@ def run_subclass(transform: Any, rows: Rows, fallbacks: Fallbacks) -> None:
         results = [returned[column.key] for column in columns]
     else:
         columns += [] if isinstance(transform, mt.CutOut) else rows.beside()
-        returned = fallbacks.on_batch(name, lambda parts: transform(*parts), [column.unmixed() for column in columns])
+        returned = fallbacks.on_batch(
+            name, lambda batches: transform(*batches), [column.unmixed() for column in columns]
+        )
         results = returned if len(columns) > 1 else [returned]
     for column, result in zip(columns, results, strict=True):
         column.replace(torch.as_tensor(result, device=column.device).as_subclass(torch.Tensor))

@@ -123,17 +123,17 @@ class Compose(mt.Compose):
         return {name: value for name, value in vars(self).items() if name not in ("_tracing", "_plans")}
 
     def _plan(self, start: int, end: int | None, threading: bool, lazy: bool | None, logs: bool | str) -> Plan | None:
-        members, known = tuple(self.transforms), self._plans
-        if known is None or list(map(id, known.steps)) != list(map(id, members)):
+        steps, known = tuple(self.transforms), self._plans
+        if known is None or list(map(id, known.steps)) != list(map(id, steps)):
             check_limits(self)
-            known = self._plans = Plans(members)
-        if start is None or not 0 <= start < (len(members) if end is None else end) <= len(members):
+            known = self._plans = Plans(steps)
+        if start is None or not 0 <= start < (len(steps) if end is None else end) <= len(steps):
             return None
         # Whether each step is lazy.
-        flags = tuple(bool(getattr(step, "lazy", False)) for step in members) if lazy is None else lazy
+        flags = tuple(bool(getattr(step, "lazy", False)) for step in steps) if lazy is None else lazy
         if (key := (start, end, threading, flags, logs)) not in known.by_call:
             fuses = partial(can_fuse, threading=threading, lazy=lazy) if logs is False else lambda _: False
-            ways = find_ways(list(map(bind, members[start:end])), start, fuses)
+            ways = find_ways(list(map(bind, steps[start:end])), start, fuses)
             ways = [_with_nested_fused(way, lazy) for way in ways]
             known.by_call[key] = ways, any(kind_of(step) in guards.INVERTS for step in steps_in(self))
         return known.by_call[key]

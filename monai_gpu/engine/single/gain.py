@@ -44,7 +44,7 @@ SAVINGS = {
     "resampling": Saving(4, 40),
 }
 # Any other step is "moving" if it can be lazy, and else makes "few passes".
-_MEMBERS = {
+_STEPS = {
     "nothing": "ConcatItems MaskIntensity RepeatChannel RemoveRepeatedChannel Transpose RandCoarseDropout "
     "RandCoarseShuffle RandSmoothFieldAdjustContrast RandSmoothFieldAdjustIntensity MeanEnsemble VoteEnsemble",
     "one pass": "ShiftIntensity RandShiftIntensity RandScaleIntensity Activations Lambda RandLambda SignalFillEmpty "
@@ -56,7 +56,7 @@ _MEMBERS = {
     "resampling": "Rotate RandRotate Affine RandAffine Zoom RandZoom GaussianSmooth RandGaussianSmooth GaussianSharpen "
     "RandGaussianSharpen MedianSmooth RandCropByPosNegLabel RandCropByLabelClasses RandWeightedCrop Invert",
 }
-_CLASSES = {kind: name for name, kinds in _MEMBERS.items() for kind in both_forms(kinds)}
+_CLASSES = {kind: name for name, kinds in _STEPS.items() for kind in both_forms(kinds)}
 _REARRANGING = both_forms("AsChannelLast SplitDim ToNumpy FromMetaTensor ToMetaTensor")
 
 

@@ -29,15 +29,17 @@ Finish = Callable[[Hashable, Column, Context], list[Any]]
 """Gives the rows of a key's column. A bare image has the key None."""
 
 
-def copies_of_volumes(key: Hashable, column: Column, context: Context) -> list[Any]:
+def _finish_volumes(
+    key: Hashable, column: Column, context: Context, finish: Callable[..., list[Any]] = materialize_column
+) -> list[Any]:
     """New arrays for the items that a step acted on. The others are passed on."""
-    return materialize_column(column, context) if isinstance(column, Volumes) else column
+    return finish(column, context) if isinstance(column, Volumes) else column
 
 
 class SampleFallbacks(Fallbacks):
     """Runs a step that its lowering declined as `Compose` runs one that is not fused."""
 
-    def __init__(self, context: Context, finish: Finish = copies_of_volumes) -> None:
+    def __init__(self, context: Context, finish: Finish = _finish_volumes) -> None:
         super().__init__(context, False, set())
         self._finish = finish
 
@@ -52,11 +54,7 @@ class SampleFallbacks(Fallbacks):
     def finished(self, group: Group, reason: str) -> Group:
         if group.private:
             return group
-        if type(group.data) is not dict:
-            return Group(group.paths, Each(self._finish(None, group.data, self.context)), private=True)
-        columns = {key: self._finish(key, column, self.context) for key, column in group.data.items()}
-        rows = Each({key: column[row] for key, column in columns.items()} for row in range(len(group)))
-        return Group(group.paths, rows, private=True)
+        return Group(group.paths, group.samples(lambda key, column: self._finish(key, column, self.context)), True)
 
 
 def run_samples(
@@ -83,11 +81,7 @@ def run_alone(
         lowering(transform, Call(transform, group, runner.context))
         return [group]
 
-    return run_samples([sample], work, SampleFallbacks(Context(), partial(_finish_volumes, finish)))[0]
-
-
-def _finish_volumes(finish: Callable[..., list[Any]], _: Hashable, column: Column, context: Context) -> list[Any]:
-    return finish(column, context) if isinstance(column, Volumes) else column
+    return run_samples([sample], work, SampleFallbacks(Context(), partial(_finish_volumes, finish=finish)))[0]
 
 
 def can_undo(chain: mt.Compose, data: Any) -> bool:

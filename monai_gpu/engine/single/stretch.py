@@ -11,13 +11,12 @@ from monai.transforms import apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.transforms.traits import ThreadUnsafe
 
-from monai_gpu.engine.chain import members
 from monai_gpu.engine.order import Order
 from monai_gpu.engine.runner import Runner
 from monai_gpu.engine.single.gain import Gain, only_rearranges
 from monai_gpu.engine.single.samples import SampleFallbacks, run_samples
 from monai_gpu.engine.single.sharing import Sharing
-from monai_gpu.engine.steps import Step, walk
+from monai_gpu.engine.steps import Step, identities, walk
 from monai_gpu.lowering.io.loading import LOADERS, can_read, finish_sample, is_unfinished, read_sample
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
 from monai_gpu.tracing.context import Context
@@ -49,7 +48,7 @@ class Stretch:
 
     def __init__(self, steps: Sequence[Step], start: int) -> None:
         self.steps, self.start, self.gain = steps, start, Gain(steps)
-        self._nested = [(step.transform, members(step.transform)) for step in steps if step.children is not None]
+        self._nested = [(step.transform, identities(step.transform)) for step in steps if step.children is not None]
         self._sharing = Sharing([step.transform for _, step in walk(steps) if step.children is None])
         self._loads = kind_of(steps[0].transform) in LOADERS
         self._may_crop = any(isinstance(step.transform, mt.LazyTrait) for _, step in walk(steps))
@@ -61,7 +60,7 @@ class Stretch:
 
     def __call__(self, data: Any, chain: mt.Compose) -> tuple[Any, int]:
         """What the steps make of `data`, and the number of the next. Those that would not gain are left to do."""
-        if any(members(one) != known for one, known in self._nested):
+        if any(identities(one) != known for one, known in self._nested):
             return data, self.start
         if self._loads:  # how large the images are is known only once they are read
             if not can_read(self.steps[0].transform, data):

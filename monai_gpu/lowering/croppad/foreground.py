@@ -20,6 +20,7 @@ from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.crops import later_margins
 from monai_gpu.lowering.croppad.pads import add_padding, prepare_padding
 from monai_gpu.lowering.utility.lambdas import may_write
+from monai_gpu.tracing.arguments import for_key
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.history import push, record
@@ -50,8 +51,7 @@ def crop_foreground(t: Any, call: Call) -> None:
         low, high = np.maximum(starts, 0), np.minimum(stops, image.size)
         if (high <= low).any():
             raise Decline("there is no foreground")
-        mode = None if t is cropper else t.mode[image.slot]
-        mode, box = cropper.padder.mode if mode is None else mode, View.crop(low, as_shapes(high - low))
+        (mode,), box = for_key(t, cropper.padder, image.slot, "mode"), View.crop(low, as_shapes(high - low))
         widths = Each(tuple(map(tuple, row)) for row in np.stack([low - starts, stops - high], -1).tolist())
         cases.append((image, box, mode, each(prepare_padding, widths, box.shape, image.dtype, mode, cropper.padder)))
     for image, box, mode, prepared in cases:

@@ -17,7 +17,7 @@ from monai_gpu.core.rows import Shape, Subset, as_array, each, first, identity, 
 from monai_gpu.core.views import translation
 from monai_gpu.lowering.croppad.crops import centre_boxes, crop
 from monai_gpu.tracing import taps
-from monai_gpu.tracing.arguments import pad_mode, values_of
+from monai_gpu.tracing.arguments import for_key, pad_mode, values_of
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, Record, push, record
 from monai_gpu.tracing.registry import Decline, foresees, lowers
@@ -105,10 +105,6 @@ def _holds(dtype: torch.dtype, value: float) -> bool:
     return value.is_integer() and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
-def pad_record(header: Record | None, size: Any, widths: Any, mode: Any) -> Record | None:
-    return header and record(header, size, {"padded": Later(((0, 0),).__add__, widths), "mode": f"{mode}"})
-
-
 def add_padding(image: Volumes, prepared: Any, mode: Any, header: Record | None) -> Record | None:
     """Pad as `prepare_padding` said for all rows, or for each."""
     size, ops = image.size, each(operator.itemgetter(1), prepared)
@@ -124,19 +120,15 @@ def add_padding(image: Volumes, prepared: Any, mode: Any, header: Record | None)
         part.move(as_array(each(operator.itemgetter(1), ops)))
     if not padded.is_all:
         image.move(identity(image.rank))
-    return pad_record(header, size, each(operator.itemgetter(0), prepared), mode)
-
-
-def _modes(t: Any, padder: Any, default: Any, images: Sequence[Volumes]) -> list[Any]:
-    given = [t.mode[image.slot] if t is not padder else None for image in images]
-    return [default if mode is None else mode for mode in given]
+    widths = Later(((0, 0),).__add__, each(operator.itemgetter(0), prepared))
+    return record(header, size, {"padded": widths, "mode": f"{mode}"})
 
 
 @lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd, mt.BorderPad, mt.BorderPadd)
 @_pads
 def pad(t: Any, call: Call) -> None:
     padder, images = getattr(t, "padder", t), call.images()
-    cases = list(zip(images, _modes(t, padder, padder.mode, images), strict=True))
+    cases = [(image, for_key(t, padder, image.slot, "mode")[0]) for image in images]
     prepared = [each(_prepare, padder, image.size, image.dtype, mode) for image, mode in cases]
     for (image, mode), how in zip(cases, prepared, strict=True):
         push(image, add_padding(image, how, mode, call.header(padder)))
@@ -146,10 +138,9 @@ def pad(t: Any, call: Call) -> None:
 @_pads
 def resize_with_pad_or_crop(t: Any, call: Call) -> None:
     both, images = t.padder if hasattr(t, "keys") else t, call.images()
-    modes = _modes(t, both, both.padder.mode, images)
     cases = [
-        (image, mode, centre_boxes(both.cropper.roi_size, image.size))
-        for image, mode in zip(images, modes, strict=True)
+        (image, for_key(t, both.padder, image.slot, "mode")[0], centre_boxes(both.cropper.roi_size, image.size))
+        for image in images
     ]
     prepared = [each(_prepare, both.padder, box.shape, image.dtype, mode) for image, mode, box in cases]
     for (image, mode, box), how in zip(cases, prepared, strict=True):

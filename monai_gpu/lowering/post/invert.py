@@ -16,7 +16,7 @@ from monai.transforms.utils import convert_applied_interp_mode
 
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, each, first
-from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.tensors import are_ordinary
 from monai_gpu.lowering.post.predictions import history_for
 from monai_gpu.lowering.post.records import histories
 from monai_gpu.lowering.post.walk import as_arrays, is_numpy, undo
@@ -48,7 +48,7 @@ def _detached(column: Any, like: Volumes | None = None) -> Volumes | None:
             flags = [isinstance(one, torch.Tensor) and one.requires_grad for one in column]
         column = Each(one.detach() if flag else one for one, flag in zip(column, flags, strict=True))
     volumes = _tracked(column, like)
-    if volumes and not all(entry.op.ordinary for entry in volumes.ops if type(entry.op) is Tensors):
+    if volumes and not are_ordinary(volumes.ops):
         require_even(volumes)
         volumes.apply(Apply(torch.Tensor.detach, volumes.shape, volumes.dtype, free=True))
     return volumes

@@ -16,7 +16,15 @@ from monai_gpu.core.rows import Each, Shape, Subset, each, first, identity, list
 from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled
 from monai_gpu.lowering.spatial.warps import centring
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import check_uncompiled, check_warp_modes, fit, values_of, warp_mode, warp_padding
+from monai_gpu.tracing.arguments import (
+    check_uncompiled,
+    check_warp_modes,
+    fit,
+    for_key,
+    values_of,
+    warp_mode,
+    warp_padding,
+)
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
@@ -47,9 +55,8 @@ def _keys(t: Any, defaults: Any, call: Call) -> list[_Key]:
     images, keys = call.images(), []
     check_ranks(images)
     for image in images:
-        mode, padding = (None, None) if call.keys is None else (t.mode[image.slot], t.padding_mode[image.slot])
-        linear = _is_linear(defaults.mode if mode is None else mode)
-        keys.append(_Key(image, linear, warp_padding(defaults.padding_mode if padding is None else padding)))
+        mode, padding = for_key(t, defaults, image.slot, "mode", "padding_mode")
+        keys.append(_Key(image, _is_linear(mode), warp_padding(padding)))
     return keys
 
 

@@ -15,9 +15,17 @@ from monai.utils import ensure_tuple_rep
 from monai_gpu.core.ops import Filter, Padding, Warp
 from monai_gpu.core.rows import Shape, each, listed, shared
 from monai_gpu.lowering.spatial.matrices import about_centres, as_sampled
-from monai_gpu.lowering.spatial.warps import Sampling, affine_record, rotate, rotation_maps, sampling_of, warp
+from monai_gpu.lowering.spatial.warps import Modes, affine_record, modes_of, rotate, rotation_maps, warp
 from monai_gpu.tracing import taps
-from monai_gpu.tracing.arguments import check_dtype, check_warp_modes, fit, warp_mode, warp_padding, working_dtype
+from monai_gpu.tracing.arguments import (
+    check_dtype,
+    check_warp_modes,
+    fit,
+    for_key,
+    warp_mode,
+    warp_padding,
+    working_dtype,
+)
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import push
 from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
@@ -59,13 +67,13 @@ def fixed_rotate(t: Any, call: Call) -> None:
             own = t.mode, t.padding_mode, t.align_corners, t.dtype
             given = tuple(values[image.slot] or default for values, default in zip(own, given, strict=True))
         turn = create_rotate(image.rank, ensure_tuple_rep(inner.angle, 1 if image.rank == 2 else 3), **order)
-        sampling = sampling_of(image, *given)
+        modes = modes_of(image, *given)
         shape, matrix = rotation_maps(np.asarray(turn)[None].repeat(call.count, 0), image.size, inner.keep_size)
-        if sampling.mode == "nearest":
+        if modes.mode == "nearest":
             _check_ties(matrix, shape)
-        cases.append((image, shape, matrix, sampling))
-    for image, shape, matrix, sampling in cases:
-        push(image, rotate(image, shape, matrix, sampling, call.header(inner)))
+        cases.append((image, shape, matrix, modes))
+    for image, shape, matrix, modes in cases:
+        push(image, rotate(image, shape, matrix, modes, call.header(inner)))
         image.cast(torch.float32)
 
 
@@ -101,29 +109,24 @@ def _matrix(grid: mt.AffineGrid, image: Volumes) -> np.ndarray:
 def fixed_affine(t: Any, call: Call) -> None:
     inner, cases = t if call.keys is None else t.affine, []
     for image in call.images():
-        mode, padding = (None, None) if t is inner else (t.mode[image.slot], t.padding_mode[image.slot])
-        mode, padding = inner.mode if mode is None else mode, inner.padding_mode if padding is None else padding
+        mode, padding = for_key(t, inner, image.slot, "mode", "padding_mode")
         extra = {"mode": mode, "padding_mode": padding, "align_corners": inner.resampler.align_corners}
-        sampling = Sampling(extra, warp_mode(mode, image.rank), warp_padding(padding), False)
-        shape, work = (
-            shared(each(fit, inner.spatial_size, image.size)),
-            working_dtype(inner.resampler.dtype, image.dtype),
-        )
+        modes = Modes(extra, warp_mode(mode, image.rank), warp_padding(padding), False)
+        shape = shared(each(fit, inner.spatial_size, image.size))
+        work = working_dtype(inner.resampler.dtype, image.dtype)
         given, op = _matrix(inner.affine_grid, image), None
         centred = given[None].repeat(call.count, 0)
         matrix = about_centres(centred, image.size, shape)
-        if sampling.mode == "nearest" and not (given[:-1, :-1] * (1 - np.eye(image.rank))).any():
-            op = Filter.stack(
-                each(_along_axes, image.size, shape, given.tobytes(), given.dtype, work, sampling.padding)
-            )
-        elif sampling.mode == "nearest":
+        if modes.mode == "nearest" and not (given[:-1, :-1] * (1 - np.eye(image.rank))).any():
+            op = Filter.stack(each(_along_axes, image.size, shape, given.tobytes(), given.dtype, work, modes.padding))
+        elif modes.mode == "nearest":
             _check_ties(as_sampled(matrix, image.size), shape)
-        cases.append((image, sampling, shape, centred, matrix, op))
-    for image, sampling, shape, centred, matrix, op in cases:
-        push(image, affine_record(call.header(inner), image.size, centred, sampling, True))
+        cases.append((image, modes, shape, centred, matrix, op))
+    for image, modes, shape, centred, matrix, op in cases:
+        push(image, affine_record(call.header(inner), image.size, centred, modes, True))
         if op:
             image.resample(op)
         else:
-            warp(image, shape, as_sampled(matrix, image.size), sampling.mode, sampling.padding)
+            warp(image, shape, as_sampled(matrix, image.size), modes.mode, modes.padding)
         image.move(matrix)
         image.cast(torch.float32)

@@ -17,17 +17,17 @@ from monai_gpu.tracing.products import torch_product
 from monai_gpu.utils.caching import array_cache
 
 
-def _turn_parts(rank: int, planes: Sequence[tuple[int, int]]) -> np.ndarray:
+def _turn_terms(rank: int, planes: Sequence[tuple[int, int]]) -> np.ndarray:
     """For a turn in each plane, flat: what goes with its cosine, what goes with its sine, and what stays."""
-    parts = np.zeros((len(planes), 3, rank + 1, rank + 1), np.float32)
+    terms = np.zeros((len(planes), 3, rank + 1, rank + 1), np.float32)
     for place, (a, b) in enumerate(planes):
-        parts[place, 0, [a, b], [a, b]] = 1
-        parts[place, 1, [b, a], [a, b]] = 1, -1
-    parts[:, 2] = identity(rank) - parts[:, 0]
-    return parts.reshape(len(planes), 3, -1)
+        terms[place, 0, [a, b], [a, b]] = 1
+        terms[place, 1, [b, a], [a, b]] = 1, -1
+    terms[:, 2] = identity(rank) - terms[:, 0]
+    return terms.reshape(len(planes), 3, -1)
 
 
-_TURNS = {2: _turn_parts(2, [(0, 1)]), 3: _turn_parts(3, [(1, 2), (2, 0), (0, 1)])}
+_TURNS = {2: _turn_terms(2, [(0, 1)]), 3: _turn_terms(3, [(1, 2), (2, 0), (0, 1)])}
 _COMPOSES_SHEARS = create_shear(2, (1, 1))[1, 1] == 2  # MONAI 1.5 puts them side by side in one matrix
 
 

@@ -82,11 +82,11 @@ def resample_to(
 
 def resample_along(image: Volumes, matrices: Each, shape: Any, sampling: Sampling, exact: bool) -> None:
     """Add the ops of MONAI's `AffineTransform` for each row's index map, or None. The affine stays as it is."""
-    plans = each(_plan, matrices, image.size, shape, sampling, exact and not image.lazy, image.channels)
-    kinds = [plan and (plan.axes, type(plan.op)) for plan in plans]
+    found = each(_row, matrices, image.size, shape, sampling, exact and not image.lazy, image.channels)
+    kinds = [row and (row.axes, type(row.op)) for row in found]
     for kind in dict.fromkeys(filter(None, kinds)):
         rows = Subset.of(np.array([one == kind for one in kinds]))
-        _add(image.only(rows), kind[0], Each(plan.op for plan in take(plans, rows.rows)))
+        _add(image.only(rows), kind[0], Each(row.op for row in take(found, rows.rows)))
 
 
 def _index_map(source: np.ndarray, target: np.ndarray, size: Shape, shape: Shape) -> np.ndarray | None:
@@ -101,16 +101,16 @@ def _index_map(source: np.ndarray, target: np.ndarray, size: Shape, shape: Shape
     return None if size == shape and (close(source, target) or close(matrix, identity(len(size)))) else matrix
 
 
-class _Plan(NamedTuple):
+class _Row(NamedTuple):
     """One row's resampling: an order of its axes, and then an op."""
 
     axes: Shape
     op: Filter | Warp | Apply
 
 
-def _plan(
+def _row(
     matrix: np.ndarray | None, size: Shape, shape: Shape, sampling: Sampling, exact: bool, channels: Shape
-) -> _Plan | None:
+) -> _Row | None:
     if matrix is None:
         return None
     rank, theta = len(size), grids.normalised(matrix, size, shape, sampling)
@@ -130,10 +130,10 @@ def _plan(
             grids.axis_taps(float(factors[axis, place]), float(offsets[axis]), size[axis], length, rank, sampling)
             for place, (axis, length) in enumerate(zip(axes, shape, strict=True))
         )
-        return _Plan(axes, Filter(taps, as_warp=warp._replace(matrix=indices[[*axes, rank]]), shape=shape))
+        return _Row(axes, Filter(taps, as_warp=warp._replace(matrix=indices[[*axes, rank]]), shape=shape))
     if sampling.mode == "linear" and not exact:
-        return _Plan(as_they_are, warp)
-    return _Plan(
+        return _Row(as_they_are, warp)
+    return _Row(
         as_they_are, Apply(Grid(theta, shape, sampling), channels + shape, torch.float32, linear, resamples=True)
     )
 
@@ -149,9 +149,9 @@ def _is_clear_of_ties(warp: Warp, leans: np.ndarray) -> bool:
 
 
 def _add(image: Volumes, axes: Shape, ops: Each) -> None:
-    if axes != (as_they_are := tuple(range(image.rank))):
+    if axes != tuple(range(image.rank)):
         turns = [
-            View.of(tuple(size[axis] for axis in axes), axes, (0,) * image.rank, (1,) * len(as_they_are))
+            View.of(tuple(size[axis] for axis in axes), axes, (0,) * image.rank, (1,) * image.rank)
             for size in listed(image.size, image.count)
         ]
         image.view(View.stack(Each(turns)), moves=False)  # the affine moves once, for the whole resampling

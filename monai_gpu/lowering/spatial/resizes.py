@@ -19,7 +19,7 @@ from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_box, margins
 from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import check_dtype, fit, pad_mode, resize_mode, values_of, working_dtype
+from monai_gpu.tracing.arguments import check_dtype, fit, for_key, pad_mode, resize_mode, values_of, working_dtype
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, foresees, lowers
@@ -157,11 +157,11 @@ def _zoom_extra(zooming: _Zooming, scaled: Shape, how: _Scaling, header: Record)
     refit = None
     if any(how.cropped) or any(map(any, how.widths)):
         padded = {"padded": ((0, 0), *how.widths), "mode": f"{zooming.padding_mode}"}
-        parts = {
+        records = {
             "pad_info": record(temporary("SpatialPad", header), how.box.shape, padded),
             "crop_info": record(temporary("CenterSpatialCrop", header), scaled, {"cropped": how.cropped.copy()}),
         }
-        refit = record(temporary("ResizeWithPadOrCrop", header), scaled, parts)
+        refit = record(temporary("ResizeWithPadOrCrop", header), scaled, records)
     return {**zooming.extra, "do_padcrop": refit is not None, "padcrop": refit or {}}
 
 
@@ -224,10 +224,7 @@ def resize(t: Any, call: Call) -> None:
     resizer, cases = getattr(t, "resizer", t), []
     for image in call.images():
         names = "mode", "align_corners", "dtype", "anti_aliasing", "anti_aliasing_sigma"
-        own = [None if t is resizer else getattr(t, name)[image.slot] for name in names]
-        mode, aligned, dtype, smooths, sigma = (
-            getattr(resizer, name) if value is None else value for name, value in zip(names, own, strict=True)
-        )
+        mode, aligned, dtype, smooths, sigma = for_key(t, resizer, image.slot, *names)
         shape = shared(each(_resized_shape, resizer, image.size))
         extra = {**_extra(mode, aligned, dtype, image.dtype), "new_dim": 0}
         blurs = listed(each(_anti_aliasing, image.size, shape, sigma), call.count) if smooths else []

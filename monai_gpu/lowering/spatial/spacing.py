@@ -20,7 +20,7 @@ from monai.utils import SpaceKeys
 from monai_gpu.core.rows import Each, Shape, each, first, listed, shared
 from monai_gpu.core.views import View
 from monai_gpu.lowering.spatial.resampling import Resampler, resample_to, resampler, spatial_affine
-from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes
+from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes, for_key
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata, State, copy_item, meta_of
@@ -84,12 +84,7 @@ def _monai_follows_space() -> bool:
 
 
 def _resampler(t: Any, inner: mt.SpatialResample, image: Volumes) -> Resampler:
-    """For one key of `t`, whose own arguments come before those of the `inner` transform that does its work."""
-    names = "mode", "padding_mode", "align_corners", "dtype"
-    own = [getattr(t, name)[image.slot] if isinstance(t, mt.MapTransform) else None for name in names]
-    return resampler(
-        image, *(getattr(inner, name) if one is None else one for name, one in zip(names, own, strict=True))
-    )
+    return resampler(image, *for_key(t, inner, image.slot, "mode", "padding_mode", "align_corners", "dtype"))
 
 
 class _Stop(Exception):

@@ -55,8 +55,8 @@ def _bicubic(image: torch.Tensor, op: Warp) -> torch.Tensor:
     return grid_sample(image[None], torch.stack(grid[::-1], -1)[None], "bicubic", padding, corners)[0]
 
 
-class Sampling(NamedTuple):
-    """How one key is rotated: as the transform spells it, and as ops do."""
+class Modes(NamedTuple):
+    """How one key is sampled: as the transform spells it, and as ops do."""
 
     extra: dict[str, Any]
     mode: str
@@ -64,14 +64,14 @@ class Sampling(NamedTuple):
     align_corners: bool
 
 
-def sampling_of(image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> Sampling:
+def modes_of(image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> Modes:
     if align_corners and any(1 in size for size in distinct(image.size)):
         raise Decline("align_corners=True is not fused for an axis of one voxel")
-    return _sampling_in(image.rank, mode, padding_mode, align_corners, working_dtype(dtype, image.dtype))
+    return _modes_in(image.rank, mode, padding_mode, align_corners, working_dtype(dtype, image.dtype))
 
 
 @lru_cache(256, typed=True)
-def _sampling_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: torch.dtype) -> Sampling:
+def _modes_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: torch.dtype) -> Modes:
     padding = warp_padding(padding_mode)
     extra = {
         "mode": mode,
@@ -81,7 +81,7 @@ def _sampling_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dt
     }
     if align_corners and padding is Padding.REFLECTION:
         padding = Padding.MIRROR
-    return Sampling(extra, warp_mode(mode, rank), padding, bool(align_corners))
+    return Modes(extra, warp_mode(mode, rank), padding, bool(align_corners))
 
 
 def _corners_to_faces(size: Shape) -> np.ndarray:
@@ -107,14 +107,14 @@ def rotation_maps(turn: np.ndarray, size: Any, keep_size: bool) -> tuple[Any, np
     return shape, about_centres(turn, size, shape)
 
 
-def rotate(image: Volumes, shape: Any, matrix: np.ndarray, sampling: Sampling, header: Record | None) -> Record | None:
+def rotate(image: Volumes, shape: Any, matrix: np.ndarray, modes: Modes, header: Record | None) -> Record | None:
     size, sampled = image.size, matrix
-    if sampling.align_corners and monai_shrinks_aligned_warps():
+    if modes.align_corners and monai_shrinks_aligned_warps():
         before, after = (as_array(each(_corners_to_faces, one)) for one in (size, shape))
         sampled = np.linalg.inv(before) @ matrix @ after
-    warp(image, shape, sampled, sampling.mode, sampling.padding)
+    warp(image, shape, sampled, modes.mode, modes.padding)
     image.move(matrix)
-    return record(header, size, {"rot_mat": matrix, **sampling.extra})
+    return record(header, size, {"rot_mat": matrix, **modes.extra})
 
 
 @lowers(mt.RandRotate, mt.RandRotated, needs="_do_transform")
@@ -126,16 +126,16 @@ def rand_rotate(t: Any, call: Call) -> None:
         if t is not inner:
             mode, padding_mode, align_corners, dtype = (values[image.slot] for values in given)
             given = mode or inner.mode, padding_mode or inner.padding_mode, align_corners or False, dtype or inner.dtype
-        cases.append((image, sampling_of(image, *given)))
+        cases.append((image, modes_of(image, *given)))
     (fired, angles), header, size = draw_angles(t, call.count), call.header(t), None
-    for image, sampling in cases:
+    for image, modes in cases:
         push_skipped(image, fired, header)
         if fired:
             part = image.only(fired)
             if part.size != size:
                 size = part.size
                 shape, matrix = rotation_maps(rotation(part.rank, angles), size, inner.keep_size)
-            done = rotate(part, shape, matrix, sampling, temporary("Rotate", header))
+            done = rotate(part, shape, matrix, modes, temporary("Rotate", header))
             push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
         image.cast(torch.float32)
 
@@ -177,25 +177,25 @@ def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: list[
     return affine(rank, drawn[:, :a], drawn[:, a:b], drawn[:, b:c], drawn[:, c:])
 
 
-def _affine_modes(t: mt.RandAffine, image: Volumes, mode: Any, padding_mode: Any) -> Sampling:
+def _affine_modes(t: mt.RandAffine, image: Volumes, mode: Any, padding_mode: Any) -> Modes:
     check_uncompiled()
     if len(t.rand_affine_grid.rotate_range) > 3:
         raise Decline("it has more than three rotation ranges")
     mode, padding_mode = t.mode if mode is None else mode, t.padding_mode if padding_mode is None else padding_mode
     extra = {"mode": mode, "padding_mode": padding_mode, "align_corners": False}
-    return Sampling(extra, warp_mode(mode, image.rank), warp_padding(padding_mode), False)
+    return Modes(extra, warp_mode(mode, image.rank), warp_padding(padding_mode), False)
 
 
-def affine_record(header: Record | None, size: Any, drawn: Any, sampling: Sampling, resamples: bool) -> Record | None:
+def affine_record(header: Record | None, size: Any, drawn: Any, modes: Modes, resamples: bool) -> Record | None:
     matrix = Later(_identity_tensor, size) if drawn is None else Later(torch.from_numpy, drawn)
-    return header and record(header, size, {"affine": matrix, "do_resampling": resamples, **sampling.extra})
+    return header and record(header, size, {"affine": matrix, "do_resampling": resamples, **modes.extra})
 
 
 def _identity_tensor(size: Shape) -> torch.Tensor:
     return torch.eye(len(size) + 1, dtype=torch.float32, device="cpu")
 
 
-def _resample_affine(images: list[tuple[Volumes, Sampling]], drawn: np.ndarray | None, shape: Any) -> None:
+def _resample_affine(images: list[tuple[Volumes, Modes]], drawn: np.ndarray | None, shape: Any) -> None:
     """Resample to `shape` along the `drawn` matrices, or without them about the centre."""
     size, centred = None, identity(images[0][0].rank) if drawn is None else drawn
     for image, (_, mode, padding, _) in images:
@@ -242,19 +242,19 @@ def _resized(shape: Any, size: Any, count: int) -> np.ndarray:
 @foresees(check_uncompiled, check_warp_modes)
 def rand_affine(t: Any, call: Call) -> None:
     (image,), header = call.images(), call.header(t)
-    sampling, parameters = _affine_modes(t, image, None, None), _parameters(t.rand_affine_grid)
+    modes, parameters = _affine_modes(t, image, None, None), _parameters(t.rand_affine_grid)
     shape = shared(each(fit, t.spatial_size, image.size))
     fired, resized = draws.gate(t, call.count), _resized(shape, image.size, call.count)
     drawn = _draw_affines(t.rand_affine_grid, parameters, (2 * fired.flags).tolist(), fired, image.rank)
     skipped = header and {**header, "do_transforms": False}
     for part in only([image], Subset.of(~fired.flags & ~resized)):
-        push(part, affine_record(skipped, part.size, None, sampling, False))
+        push(part, affine_record(skipped, part.size, None, modes, False))
         part.move(identity(image.rank))
         part.to(None if t.resampler.device is None else call.context.device(t.resampler.device))
     for rows, matrices, own in (fired, drawn, header), (Subset.of(~fired.flags & resized), None, skipped):
         for part in only([image], rows):
-            push(part, affine_record(own, part.size, matrices, sampling, True))
-            _resample_affine([(part, sampling)], matrices, shared(take(shape, rows.rows)))
+            push(part, affine_record(own, part.size, matrices, modes, True))
+            _resample_affine([(part, modes)], matrices, shared(take(shape, rows.rows)))
     image.cast(torch.float32)
 
 
@@ -262,7 +262,7 @@ def rand_affine(t: Any, call: Call) -> None:
 @foresees(check_uncompiled, check_warp_modes)
 def rand_affine_d(t: Any, call: Call) -> None:
     inner, images = t.rand_affine, call.images()
-    samplings = [_affine_modes(inner, image, t.mode[image.slot], t.padding_mode[image.slot]) for image in images]
+    all_modes = [_affine_modes(inner, image, t.mode[image.slot], t.padding_mode[image.slot]) for image in images]
     size, rank, grid = images[0].size, images[0].rank, inner.rand_affine_grid
     shape, parameters = shared(each(fit, inner.spatial_size, size)), _parameters(grid)
     for image in images:
@@ -281,9 +281,9 @@ def rand_affine_d(t: Any, call: Call) -> None:
     header, inner_header = call.header(t), call.header(inner)
     for rows, matrices in cases:
         if rows.mask:
-            parts = [(image.only(rows), sampling) for image, sampling in zip(images, samplings, strict=True)]
-            for part, sampling in parts:
-                push(part, nest(header, part, affine_record(inner_header, part.size, matrices, sampling, True)))
+            parts = [(image.only(rows), modes) for image, modes in zip(images, all_modes, strict=True)]
+            for part, modes in parts:
+                push(part, nest(header, part, affine_record(inner_header, part.size, matrices, modes, True)))
             _resample_affine(parts, matrices, shared(take(shape, rows.rows)))
     for image in images:
         push_skipped(image, done, header)

@@ -13,7 +13,7 @@ from monai.data import MetaTensor, get_track_meta
 
 from monai_gpu.core.ops import Apply, Cast, Pointwise
 from monai_gpu.core.rows import Each, each, first, listed, shared
-from monai_gpu.core.tensors import Tensors, split_shape
+from monai_gpu.core.tensors import are_ordinary, split_shape
 from monai_gpu.lambdas.purity import Pure, is_plain, prove
 from monai_gpu.lambdas.recording import NEEDS_VALUES
 from monai_gpu.lambdas.translation import Array, Translation, translate, translate_sample
@@ -88,7 +88,7 @@ def _array(item: Volumes) -> Array:
     require_even(item)
     if item.metadata and (item.metadata.kind is not MetaTensor or not item.metadata.rank):
         raise Decline("an item is a batch, or of a subclass of MetaTensor")
-    if not all(entry.op.ordinary for entry in item.ops if type(entry.op) is Tensors):
+    if not are_ordinary(item.ops):
         raise Decline("an item needs a gradient")
     kind = MetaTensor if item.metadata else np.ndarray if item.arrays else torch.Tensor
     return Array(kind, item.dtype, tuple(listed(item.shape, 1)))
