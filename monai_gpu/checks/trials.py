@@ -172,7 +172,7 @@ class Trial:
     def tasks(self, count: int) -> list[Any]:
         """What a sampler gives for `count` batches. They repeat if that is more than the trial has."""
         batches = itertools.islice(itertools.cycle(self.batches), count)
-        return [batch[0] if self.batch_size is None else batch for batch in batches]
+        return list(itertools.chain(*batches) if self._are_even else batches)
 
     def _arguments(self, tasks: list[Any]) -> dict[str, Any]:
         arguments = {name: value for name, value in self.arguments.items() if self.workers or name not in OF_WORKERS}
@@ -181,7 +181,13 @@ class Trial:
             arguments["multiprocessing_context"] = "fork"  # the user has no workers, so their dataset need not pickle
         if self.is_stream:
             return arguments | {"batch_size": self.batch_size}
-        return arguments | ({"batch_sampler": tasks} if self.batch_size else {"sampler": tasks, "batch_size": None})
+        if self._are_even:  # as the user's loader has it, since ours places its boundary by the batch size
+            return arguments | {"sampler": tasks, "batch_size": self.batch_size}
+        return arguments | {"batch_sampler": tasks}
+
+    @property
+    def _are_even(self) -> bool:
+        return all(len(batch) == (self.batch_size or 1) for batch in self.batches)
 
 
 @contextmanager
@@ -280,6 +286,8 @@ def _draw_batches(
         epoch = [list(batch) for batch in itertools.islice(sampler, _MOST_DRAWN)]
     if not epoch:
         raise InputError("there is no batch to check: the dataset is empty, or drop_last leaves nothing of it")
+    if type(sampler) is BatchSampler:  # a short last batch is filled up, as it is timed for all others
+        epoch[-1] = (epoch[-1] + epoch[0] * sampler.batch_size)[: sampler.batch_size]
     length = len(epoch)
     if length == _MOST_DRAWN and isinstance(sampler, Sized):
         with suppress(TypeError):

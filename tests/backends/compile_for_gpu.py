@@ -5,9 +5,13 @@ python -m tests.backends.compile_for_gpu 90 general
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
+import triton
 
 from monai_gpu.backends import fallback, triton_backend
 from monai_gpu.backends.triton_backend import offline, variants
@@ -96,10 +100,20 @@ def lean_sizes(size, batch):
     run(shape, torch.float32, [], batch=batch)
 
 
+def spilled(binary):
+    """As `offline.usage` has it, without the disassembly, which takes nearly as long as compiling."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(binary.asm["cubin"])
+        tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+        listing = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    stack, local = map(int, re.findall(r"\b(?:STACK|LOCAL):(\d+)", listing))
+    return stack + local
+
+
 def usage(binary):
     ptx = binary.asm["ptx"]
     found = {"float64": bool(re.search(r"\b(add|sub|mul|fma|cvt)\.[\w.]*f64", ptx)), "ieee": "div.rn" in ptx}
-    return found | {"spilled": offline.usage(binary).spilled, "name": binary.name}
+    return found | {"spilled": spilled(binary), "name": binary.name}
 
 
 def main(capability, kind):

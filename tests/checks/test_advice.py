@@ -158,7 +158,7 @@ class Clocked:
 
     def __iter__(self):
         self.now += 7
-        for index in range(len(self.tasks)):
+        for index in range(len(self.tasks) // 2):
             self.now, self.made = self.now + 2 * (index % self.workers == 0), self.made + 1
             yield torch.ones(2, 1)
 

@@ -122,6 +122,22 @@ def test_compares_with_the_users_workers(more):
 
 
 @pytest.mark.usefixtures("untimed")
+@pytest.mark.parametrize(("batch_size", "is_cut"), [(1, False), (16, True)])
+def test_checks_the_loader_as_it_would_run(batch_size, is_cut):
+    loader = monai_gpu.DataLoader(md.Dataset(items() * 10, chain()), batch_size=batch_size, device="cpu")
+    assert bool(loader.boundaries()) == is_cut
+    assert check(loader, seconds=0).plan == loader.explain()
+
+
+@pytest.mark.usefixtures("untimed")
+def test_the_draws_of_another_number_of_workers_are_a_difference(monkeypatch):
+    ours = trials.Trial.ours
+    monkeypatch.setattr(trials.Trial, "ours", lambda trial, tasks: ours(trial.having(num_workers=1), tasks))
+    report = check(md.DataLoader(dataset(), num_workers=2), batches=2, seconds=0)
+    assert not report
+
+
+@pytest.mark.usefixtures("untimed")
 def test_a_global_generator_after_the_boundary_is_compared_without_workers():
     steps = [mt.Lambdad("image", add_global_draw), CopyToDeviced("image"), mt.Lambdad("image", add_global_draw)]
     report = check(md.Dataset(items(), steps), num_workers=1, batch_size=1, batches=1, seconds=0)
