@@ -39,7 +39,7 @@ from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd
 from monai_gpu.utils import streams as cuda_streams
 
 _META = torch.device("meta")
-NO_TRITON = "Not measured: Triton is not installed."
+_NO_TRITON = "Not measured: Triton is not installed."
 _BATCHES = 20  # an epoch
 _MIXED = 16  # samples
 _COUNTED_BATCHES = 10
@@ -48,7 +48,7 @@ _COUNTED_BATCHES = 10
 def host(bench: Bench) -> Table:
     table = Table("all that the host does for one CUDA batch with metadata, less the launches of the kernels")
     if importlib.util.find_spec("triton") is None:
-        return Table(table.title, notes=[NO_TRITON])
+        return Table(table.title, notes=[_NO_TRITON])
     on_cuda = bench.device.type == "cuda"
     with _as_on_cuda(device := bench.device if on_cuda else _META, launch=False):
         for name in workloads.NAMES:
@@ -93,7 +93,7 @@ def launches(bench: Bench) -> Table:
         f"the CUDA backend's launches for image and label on the device, the most in {_COUNTED_BATCHES} batches"
     )
     if importlib.util.find_spec("triton") is None:
-        return Table(table.title, notes=[NO_TRITON])
+        return Table(table.title, notes=[_NO_TRITON])
     on_cuda = bench.device.type == "cuda"
     device = bench.device if on_cuda else CPU
     chains = {"ten steps": (_ten_steps, 10), "btcv": (workloads.shrunk("btcv", 12).stock, 12)}

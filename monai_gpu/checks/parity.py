@@ -24,6 +24,7 @@ from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, comp
 from monai_gpu.checks.quirks import known_cause, normalising_zeros, remove_quirks, run_under, skips_resampled_zeros
 from monai_gpu.checks.report import Line, Report
 from monai_gpu.checks.trials import Trial
+from monai_gpu.engine.order import draws_as_stock, holds_foreign_code
 from monai_gpu.engine.steps import is_mixing, is_plain
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.tracing.clone import clone_chain
@@ -219,8 +220,9 @@ def _attempts(comparison: _Comparison) -> Iterator[tuple[_Comparison, list[str]]
     seedings: list[tuple[_Comparison, list[str]]] = [(comparison, [])]
     if not comparison.same_seeds:
         seedings.append((seeded, [_SAME_SEEDS]))
-    has_boundary = trial.device_transform is not None or any(isinstance(step, Boundary) for step in trial.all_steps)
-    if has_boundary and trial.workers and not trial.least_workers:
+    later = list(itertools.dropwhile(lambda step: not isinstance(step, Boundary), trial.all_steps))
+    may_draw = (holds_foreign_code(step) or draws_as_stock(reach(step)) for step in [*later, trial.device_transform])
+    if trial.workers and not trial.least_workers and any(may_draw):
         seedings.append((replace(seeded, trial=trial.having(num_workers=0)), [_NO_WORKERS]))
     for attempt, notes in seedings:
         yield replace(attempt, quirks=Path(tempfile.mkdtemp(dir=trial.scratch))), notes

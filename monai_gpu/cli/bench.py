@@ -10,7 +10,6 @@ import argparse
 import dataclasses
 import json
 import platform
-import random
 import re
 import traceback
 import warnings
@@ -19,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import monai_gpu
@@ -41,6 +39,7 @@ from monai_gpu.bench.comparing import Bench, Table, using_threads
 from monai_gpu.bench.peers import PEERS
 from monai_gpu.checks.changes import usable_cores
 from monai_gpu.checks.machine import describe_device, versions
+from monai_gpu.checks.trials import seeded
 from monai_gpu.cli.options import device, path, whole_number
 from monai_gpu.utils.devices import resolve_device
 from monai_gpu.utils.errors import InputError, one_line
@@ -98,7 +97,8 @@ def run(args: argparse.Namespace) -> int:
             print("The inputs are shrunk (--small): do not quote these figures.")
         for name in names:
             try:
-                table = _measure(name, bench)
+                with seeded(0), using_threads(threads[-1]):  # the peers draw from the global generators
+                    table = SECTIONS[name](bench)
             except Exception as error:  # the sections after it are still worth having
                 traceback.print_exc()
                 table = Table(f"failed: {type(error).__name__}: {one_line(error)}")
@@ -107,14 +107,6 @@ def run(args: argparse.Namespace) -> int:
             report["sections"][name] = dataclasses.asdict(table)
             _save(report, args.json)
     return 1 if report["failed"] else 0
-
-
-def _measure(name: str, bench: Bench) -> Table:
-    random.seed(0)
-    np.random.seed(0)  # noqa: NPY002  # the peers draw from the global generators
-    torch.manual_seed(0)
-    with using_threads(bench.threads[-1]):
-        return SECTIONS[name](bench)
 
 
 def _save(report: dict[str, Any], file: Path | None) -> None:

@@ -130,11 +130,13 @@ def test_checks_the_loader_as_it_would_run(batch_size, is_cut):
 
 
 @pytest.mark.usefixtures("untimed")
-def test_the_draws_of_another_number_of_workers_are_a_difference(monkeypatch):
+@pytest.mark.parametrize("more", [(), (CopyToDeviced("image"),)])
+def test_the_draws_of_another_number_of_workers_are_a_difference(more, monkeypatch):
     ours = trials.Trial.ours
-    monkeypatch.setattr(trials.Trial, "ours", lambda trial, tasks: ours(trial.having(num_workers=1), tasks))
-    report = check(md.DataLoader(dataset(), num_workers=2), batches=2, seconds=0)
-    assert not report
+    monkeypatch.setattr(
+        trials.Trial, "ours", lambda trial, tasks: ours(trial.having(num_workers=min(trial.workers, 1)), tasks)
+    )
+    assert not check(md.DataLoader(dataset(*more), num_workers=2), batches=2, seconds=0)
 
 
 @pytest.mark.usefixtures("untimed")
