@@ -120,7 +120,7 @@ class _Proof:
         self._open: list[FunctionType] = []
 
     def key(self, value: Any, name: str, only_read: bool = False) -> Hashable:
-        """What stands for `value`, which the function knows by `name`. What is `only_read` gets no other name."""
+        """A key for the value of the variable `name`. If that is `only_read`, the function cannot write to it."""
         kind: Any = type(value)
         self._parts += 1
         if self._parts > _MOST_PARTS or len(self._open) > 8:
@@ -174,7 +174,7 @@ class _Use(NamedTuple):
 def _use(after: list[dis.Instruction]) -> _Use:
     """What the instructions `after` the one that loads a variable do with it."""
     one, two = after[0], after[-1]
-    if one.is_jump_target:  # then they may do it to something else too
+    if one.is_jump_target:  # another branch may have loaded another value
         return _Use("any")
     if one.opname in _ATTRIBUTE_LOADS:
         return _Use("attribute", one.argval)
@@ -215,7 +215,7 @@ def _read(code: CodeType) -> _Reading:
                 names += [name] * (opname == "LOAD_GLOBAL")
                 use = _Use("any") if name in shadowed else _use(instructions[place + 1 : place + 3])
                 uses.setdefault(name, []).append(use)
-            elif opname in _ATTRIBUTE_LOADS:  # one of a variable is judged with its value
+            elif opname in _ATTRIBUTE_LOADS:  # those of outer variables are checked by `_Proof`
                 refusals += [_unknown(name)] * (name not in _ATTRIBUTES and use_before != _Use("attribute", name))
             elif one.opcode in dis.hasname or (opname in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars):
                 refusals.append(f"{'imports' if opname.startswith('IMPORT') else 'assigns to'} `{name}`")

@@ -20,7 +20,7 @@ from monai.utils import get_equivalent_dtype
 
 from monai_gpu.core.rows import Each, each, first, shared
 from monai_gpu.lambdas import calls
-from monai_gpu.lambdas.nodes import Node
+from monai_gpu.lambdas.calls import Node
 from monai_gpu.lambdas.purity import is_plain
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline

@@ -15,7 +15,7 @@ from monai.data import get_track_meta
 from monai_gpu.core.ops import Apply, Cast, Code, Pointwise
 from monai_gpu.core.rows import Each, first, shared
 from monai_gpu.lambdas import calls
-from monai_gpu.lambdas.nodes import Node, parents
+from monai_gpu.lambdas.calls import Node, parents
 from monai_gpu.lambdas.purity import Pure, is_plain
 from monai_gpu.lambdas.recording import Opaque, StandIn
 from monai_gpu.lambdas.substitutes import with_substitutes

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class _Verbatim(str):
-    """A message that stays readable inside ``KeyError``, which prints its argument's ``repr``."""
+    """A message that stays readable inside `KeyError`, which prints its argument's `repr`."""
 
     __slots__ = ()
 
@@ -27,16 +27,16 @@ class _Verbatim(str):
 
 
 def add_context(error: BaseException, text: str) -> None:
-    """Append ``text`` to the message of ``error``, or attach it as a note where the message cannot be changed.
+    """Append `text` to the message of `error`, or attach it as a note where the message cannot be changed.
 
-    The error keeps its type, identity and traceback, so the caller's ``except`` clauses still match.
+    The error keeps its type, identity and traceback, so the caller's `except` clauses still match.
     """
     if not _extend_message(error, text):
         add_note(error, text)
 
 
 def add_note(error: BaseException, text: str) -> None:
-    """Attach ``text`` so that it shows in the printed traceback but not in ``str(error)``."""
+    """Attach `text` so that it shows in the printed traceback but not in `str(error)`."""
     if sys.version_info >= (3, 11):
         error.add_note(text)
     else:  # notes are not printed yet, but causes are
@@ -61,7 +61,7 @@ def _extend_message(error: BaseException, text: str) -> bool:
 
 
 def stop_iteration_is_an_error(function: Callable[P, T]) -> Callable[P, T]:
-    """Around code that may run inside a loader's ``__next__``, where one would end the epoch as if it were whole."""
+    """Around code that may run inside a loader's `__next__`, where one would end the epoch as if it were whole."""
 
     @wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -129,7 +129,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def one_line(error: BaseException) -> str:
-    """The message of the error at the root of ``error``: MONAI wraps that in layers that say little."""
+    """The message of the error at the root of `error`: MONAI wraps that in layers that say little."""
     while error.__cause__ is not None:
         error = error.__cause__
     text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)

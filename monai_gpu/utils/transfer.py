@@ -43,7 +43,7 @@ class _PinnedPool:
 
     @contextmanager
     def borrow(self, nbytes: int, device: torch.device) -> Iterator[Tensor | None]:
-        """Lend ``nbytes`` of pinned memory for one copy on the current stream of ``device``, if the limit allows."""
+        """Lend `nbytes` of pinned memory for one copy on the current stream of `device`, if the limit allows."""
         size = max(_SMALLEST_BUFFER, 1 << (nbytes - 1).bit_length())
         with torch.cuda.device(device):  # pinning, and asking an event, make a context on the current device
             self._device, buffer = device, self._take(size)
@@ -91,9 +91,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """Copy plain tensors of any dtype and strides to ``device``, on its current stream.
+    """Copy plain tensors of any dtype and strides to `device`, on its current stream.
 
-    Copies are contiguous. Tensors that are on ``device`` already are returned as they are. Everything that goes
+    Copies are contiguous. Tensors that are on `device` already are returned as they are. Everything that goes
     from the host to a CUDA device travels in one non-blocking copy and shares one allocation there; the sources
     may be overwritten as soon as this returns.
     """

@@ -17,7 +17,7 @@ _FIRST, _COUNT, _DIVISOR, _WEIGHTS = range(4)  # the rows of `Taps.packed`
 
 def scratch_bytes(deep: int, tall: int, wide: int, width: int) -> int:
     """Room for the rows that the walkers keep, given the most taps along each axis and the width of the window."""
-    return 128 + 8 * (2 * tall + deep + (tall + deep + 1) * (width + 2 * wide + 3 * LANES))  # threads share no line
+    return 128 + 8 * (2 * tall + deep + (tall + deep + 1) * (width + 2 * wide + 3 * LANES))  # no shared cache line
 
 
 @inline

@@ -66,7 +66,7 @@ def random_bits(counters: Any, key: int) -> tuple[Any, Any]:
     left, right = counters & _LOW, counters >> 32
     for _ in range(PHILOX_ROUNDS):
         product = (left & _LOW) * PHILOX_MULTIPLIER
-        left, right = (product >> 32) ^ right ^ key, product  # the high halves are dropped where they would matter
+        left, right = (product >> 32) ^ right ^ key, product  # only their low 32 bits are ever used
         key += PHILOX_KEY_STEP
     return convert(left, "int32") >> 8, convert(right, "int32") >> 8
 
@@ -81,5 +81,5 @@ def uniform(counters: Any, key: int) -> Any:
 def normal(first: Any, second: Any) -> Any:
     """The torch backend's `normal`, from the `random_bits` of its counters."""
     radius = sqrt(log(convert(first + 1, "float32") * 2.0**-24) * -2)
-    angle = (absolute(convert(second, "float32") * 2.0**-24 - 0.5) - 0.25) * math.tau  # its sine is the turn's cosine
+    angle = (absolute(convert(second, "float32") * 2.0**-24 - 0.5) - 0.25) * math.tau  # sin(angle) = cos(2 pi u)
     return radius * angle * _polynomial(angle * angle, _SIN)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from numba.core import codegen, compiler, ir, typed_passes, types, untyped_passes
-from numba.core.compiler_machinery import FunctionPass, PassManager, register_pass
+from numba.core import codegen, compiler, typed_passes, types, untyped_passes
+from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.extending import lower_builtin
@@ -47,23 +47,6 @@ class _HelperLibrary(_PieceLibrary):
         self._finalized = True
 
 
-@register_pass(mutates_CFG=False, analysis_only=False)
-class _UseOwnBuiltins(FunctionPass):
-    """numba compiles its `min` and `max` anew for each constant that they meet."""
-
-    _name = "monai_gpu_builtins"
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        for block in state.func_ir.blocks.values():
-            for statement in block.find_insts(ir.Assign):
-                if isinstance(statement.value, ir.Global) and statement.value.name in ("min", "max"):
-                    statement.value.value = _least if statement.value.name == "min" else _greatest
-        return True
-
-
 @cache
 def _remembering(context: Any) -> Any:
     """A typing context that works out each kind of call once. numba would try all of NumPy's rules for every `+`."""
@@ -87,7 +70,6 @@ class PieceCompiler(compiler.CompilerBase):
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
             untyped_passes.IRProcessing,
-            _UseOwnBuiltins,
             untyped_passes.DeadBranchPrune,
             untyped_passes.GenericRewrites,
             untyped_passes.ReconstructSSA,
@@ -130,13 +112,3 @@ def inline(function: Callable[..., Any]) -> Any:
 
     templates.infer_global(function, types.Function(Template))
     return function
-
-
-@inline
-def _least(a: Any, b: Any) -> Any:
-    return b if b < a else a  # noqa: FURB136
-
-
-@inline
-def _greatest(a: Any, b: Any) -> Any:
-    return b if b > a else a  # noqa: FURB136

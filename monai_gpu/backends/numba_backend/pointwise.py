@@ -119,7 +119,7 @@ def _noiser(in_quadrature: bool, work: str) -> Callable[..., None]:
         mean, std = _operand(instruction, 0), _operand(instruction, 1)
         counters, stride = _counters(instruction, c, z, y, x)
         firsts, seconds = on_stack(ROW, "int32"), on_stack(ROW, "int32")
-        for i in range(0, count, LANES):  # the turns of two short loops overlap better than those of a long one
+        for i in range(0, count, LANES):  # two short loops keep the CPU busier than one long loop
             first, second = random_bits(counters + i * stride, key)
             store(firsts + i, first)
             store(seconds + i, second)
@@ -157,7 +157,7 @@ def _gainer(work: str) -> Callable[..., None]:
         factors, terms = _row_of(entry[table.FACTORS], others, 0, z, y, x), int(_operand(instruction, 2))
         term_step, step, factor_term_step, factor_step = strides[0], strides[3], others[0], others[3]
         done = 0
-        if step == 0 and abs(factor_step) == 1 and low == 0:  # as a bias field lies, unless it is turned
+        if step == 0 and abs(factor_step) == 1 and low == 0:  # the strides of a bias field that is not turned
             done = count - count % LANES
             for i in range(0, done, LANES):
                 total, first = convert(0, spare), factors + (i if factor_step == 1 else 1 - LANES - i)
@@ -230,7 +230,7 @@ def evaluator(has_regions: bool, work: str) -> Callable[..., None]:
             if low >= high:
                 continue
             first, last = low & -LANES, (high - 1) & -LANES
-            step = max(last - first, LANES) if solid else LANES  # between the ends of a solid range, nothing is kept
+            step = max(last - first, LANES) if solid else LANES  # only a solid range's two ends keep old voxels
             if not solid:
                 _choose(region, chosen, z, y, x, count)
             for i in range(first, high, step):

@@ -52,7 +52,7 @@ def threads_for(shares: int) -> int:
     if not shares:
         return 1
     threads = torch.get_num_threads()
-    return threads if _team_of_caller() else min(threads, 1 + shares)  # a smaller team would end the others' threads
+    return threads if _team_of_caller() else min(threads, 1 + shares)  # OpenMP ends threads that a team lacks
 
 
 def _team_of_caller() -> Callable[[int, int, int, int], None] | None:

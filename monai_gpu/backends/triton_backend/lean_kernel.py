@@ -133,7 +133,7 @@ def _count(size: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _quotient(number: tl.tensor, factor: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """`number` over the divisor whose `lean.reciprocal` is `factor` and `shift`."""
-    product = (number.to(tl.uint32) << 2).to(tl.uint64) * factor.to(tl.uint32)  # `umulhi` would hide equal neighbours
+    product = (number.to(tl.uint32) << 2).to(tl.uint64) * factor.to(tl.uint32)  # Triton cannot see through `umulhi`
     return ((product >> 32).to(tl.uint32) >> shift.to(tl.uint32)).to(tl.int32)
 
 

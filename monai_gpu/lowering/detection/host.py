@@ -83,7 +83,7 @@ def write(call: Call, key: Hashable, rows: Sequence[Any], like: Volumes) -> Volu
 def change(
     call: Call, key: Hashable, function: Callable[..., Any], *arguments: Any, rows: Subset | None = None
 ) -> None:
-    """Replace an item by `function` of it and of `arguments`, in some `rows`. Those have the `arguments` alone."""
+    """Replace an item by `function` of it and of `arguments` in some `rows`. `arguments` have values for those only."""
     volumes = array_under(call, key)
     items = Each(read(call, volumes))
     places = range(call.count) if rows is None else rows.rows.tolist()
@@ -118,7 +118,7 @@ def note(call: Call, key: Hashable, header: Record | None, extra: Record, rows: 
 
 
 def prepare_notes(call: Call, keys: Sequence[Hashable]) -> None:
-    """For a step that writes records only where it fires: the first of a plain item adds a key to its row."""
+    """Split the group if a step that fires for only some rows would add a key for their history to those alone."""
     t = call.transform
     if call.header(t) and any(not call.get(key).metadata and t.trace_key(key) not in call.group.data for key in keys):
         one_by_one(call)

@@ -27,7 +27,7 @@ _BOX = {"type": "box_key"}
 
 
 def _images(t: Any, call: Call) -> list[Volumes]:
-    """Copies of the images, to put in their place. Where a step does not fire, MONAI may leave even their type."""
+    """Copies of the images. A step that does not fire keeps the originals, as MONAI leaves even NumPy arrays then."""
     if len(set(t.keys)) < len(t.keys):
         raise Decline("it names a key twice")
     return [call.image(slot, key, copy.deepcopy(host.array_under(call, key))) for slot, key in enumerate(t.image_keys)]

@@ -14,7 +14,7 @@ from monai.transforms.utils import is_positive
 
 from monai_gpu.core.ops import Apply, Code, Pointwise
 from monai_gpu.core.rows import Each, distinct, each
-from monai_gpu.lowering.intensity.pictures import takes_pictures
+from monai_gpu.lowering.intensity.scaling import takes_pictures
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, lowers
@@ -35,7 +35,7 @@ def as_value_of(dtype: torch.dtype, number: Any) -> float:
 
 
 def as_compared_with(dtype: torch.dtype, number: Any) -> float:
-    """What torch compares voxels of `dtype` with, given `number`."""
+    """`number` as torch rounds it for a comparison with voxels of `dtype`."""
     if dtype.is_floating_point or (isinstance(number, Integral) and dtype is not torch.bool):
         return as_value_of(dtype, number)
     return as_value_of(torch.float32, number)

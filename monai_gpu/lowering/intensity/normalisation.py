@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -15,9 +16,8 @@ import torch
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Statistic
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.core.views import View
-from monai_gpu.lowering.intensity.pictures import takes_pictures
-from monai_gpu.lowering.intensity.scaling import draw_factors, scale, wide_images
+from monai_gpu.core.views import View, contiguous_strides
+from monai_gpu.lowering.intensity.scaling import draw_factors, scale, takes_pictures, wide_images
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call
@@ -220,16 +220,16 @@ class _Report:
             self._results[row] = results, place
             if not self._nonzero or source.device.type == "meta":
                 continue
-            crop, turn = window.for_rows(place).split()
-            voxels = apply_view(source.tensor(place).detach(), crop)
-            subtrahends = self._subtrahend or self._column(row, Statistic.MEAN)
-            marks = list(map(_marks, voxels.split(1) if self._channel_wise else [voxels], subtrahends))
-            listing = partial(_listed, turn, marks, subtrahends)
+            parts = source.tensor(place).split(1) if self._channel_wise else [source.tensor(place)]
+            subtrahends, own = self._subtrahend or self._column(row, Statistic.MEAN), window.for_rows(place)
             if source.device.type == "cpu":
-                self._zeroed[row] = listing()
-            else:  # listing them would wait for the device, so that is left until the record is read
-                on_device += marks
-                self._zeroed[row] = LazyList.of(listing)
+                self._zeroed[row] = list(map(partial(_zeroed, own), parts, subtrahends))
+                continue
+            # Listing them would wait for the device, so they are only marked until the record is read.
+            crop, turn = own.split()
+            marks = [apply_view(part, crop).float() == one for part, one in zip(parts, subtrahends, strict=True)]
+            on_device += marks
+            self._zeroed[row] = LazyList.of(partial(_marked, turn, marks, subtrahends))
 
     def _column(self, row: int, statistic: Statistic) -> list[Any]:
         results, place = self._results[row]
@@ -248,19 +248,22 @@ class _Report:
         return extra
 
 
-def _marks(voxels: torch.Tensor, subtrahend: Any) -> torch.Tensor | None:
-    """The voxels that normalisation turns into 0. The host mostly finds none, in slabs that stay in its cache."""
-    if voxels.is_cpu:
-        slabs = voxels.split(max(1, _SLAB_VOXELS // voxels[:, 0].numel()), 1)
-        if not subtrahend or not any((slab.float().numpy() == np.float32(subtrahend)).any() for slab in slabs):
-            return None
-    return voxels.float() == subtrahend
+def _marked(turn: View, marks: list[torch.Tensor], subtrahends: list[Any]) -> list[torch.Tensor]:
+    return [_zeroed(turn, mark.cpu(), bool(one)) for mark, one in zip(marks, subtrahends, strict=True)]
 
 
-def _listed(turn: View, marks: list[torch.Tensor | None], subtrahends: list[Any]) -> list[torch.Tensor]:
-    """The flat indices of `marks`, by which the inverse tells those voxels from the background."""
-    found = [
-        () if mark is None or not subtrahend else apply_view(mark.cpu(), turn).numpy()
-        for mark, subtrahend in zip(marks, subtrahends, strict=True)
-    ]
-    return [torch.from_numpy(np.flatnonzero(one)) for one in found]
+def _zeroed(window: View, source: torch.Tensor, subtrahend: Any) -> torch.Tensor:
+    """The voxels that normalisation turns into 0, which the inverse must tell from the background."""
+    found = [np.empty(0, np.int64)]
+    if subtrahend != 0:
+        crop, turn = window.split()
+        voxels, value = apply_view(source.detach(), crop).float().numpy(), np.float32(float(subtrahend))
+        # Slabs are searched in the source's order, and the few matches are then numbered in the window's.
+        *strides, offset = turn.inverse(crop.shape).walk(np.array(contiguous_strides(turn.shape))).tolist()
+        height = max(1, _SLAB_VOXELS // math.prod(crop.shape[1:]))
+        for channel, top in itertools.product(range(len(voxels)), range(0, crop.shape[0], height)):
+            matches = voxels[channel, top : top + height] == value
+            if matches.any():
+                places = np.dot(strides, np.unravel_index(np.flatnonzero(matches), matches.shape))
+                found.append(channel * math.prod(crop.shape) + offset + top * strides[0] + places)
+    return torch.from_numpy(np.sort(np.concatenate(found)))

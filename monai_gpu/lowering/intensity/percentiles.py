@@ -17,8 +17,7 @@ from monai.transforms.utils import rescale_array, soft_clip
 from monai_gpu.backends.ranks import ranked_pairs
 from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Pointwise
 from monai_gpu.core.rows import distinct, each
-from monai_gpu.lowering.intensity.pictures import takes_pictures
-from monai_gpu.lowering.intensity.scaling import wide_images
+from monai_gpu.lowering.intensity.scaling import takes_pictures, wide_images
 from monai_gpu.tracing.arguments import dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, declines, lowers

@@ -54,7 +54,7 @@ def _detached(column: Any, like: Volumes | None = None) -> Volumes | None:
     return volumes
 
 
-def _with_past(volumes: Volumes, original: Volumes, key: Hashable, nearest: bool, call: Call) -> None:
+def _take_history(volumes: Volumes, original: Volumes, key: Hashable, nearest: bool, call: Call) -> None:
     """Give `volumes`, the prediction under `key`, the history and the `meta` of `original`."""
 
     def voxels(of: Volumes, row: int) -> Any:
@@ -127,7 +127,7 @@ def invert(t: Any, call: Call) -> None:
     chain, volumes = _chain_of(t, call), _detached(call.group.data)
     if volumes is None:
         raise Decline("the sample is no MetaTensor")
-    _with_past(volumes, volumes, None, t.nearest_interp, call)
+    _take_history(volumes, volumes, None, t.nearest_interp, call)
     groups = undo(chain, Group(call.group.paths, volumes), call)
     call.put(None, _result(groups, None, t.to_tensor, t.device, t.post_func, call))
 
@@ -143,7 +143,7 @@ def invert_d(t: Any, call: Call) -> None:
         volumes = _detached(data[key], original)
         if volumes is None or original is None or mt.InvertibleTransform.trace_key(source) in data:
             raise Decline(f"key {key!r} or {source!r} is no MetaTensor, or a history is kept under a key of its own")
-        _with_past(volumes, original, key, t.nearest_interp[slot], call)
+        _take_history(volumes, original, key, t.nearest_interp[slot], call)
         with missing_keys_allowed(keyed):
             groups = undo(chain, Group(call.group.paths, {source: volumes}), call)
         if (name := t.orig_meta_keys[slot] or f"{source}_{t.meta_key_postfix[slot]}") in data:

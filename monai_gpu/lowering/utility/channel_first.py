@@ -92,7 +92,7 @@ def move_axis(volumes: Volumes, axis: int | None, shape: Any) -> None:
 
 
 def _moved_entry(entry: Entry, axis: int | None, count: int) -> Entry:
-    """A new entry also for an op that stays, which must sort after its source when groups are joined."""
+    """An unchanged op gets a new entry too, as joining groups sorts entries by age, and it must follow its source."""
     if type(entry.op) is not Tensors:
         return Entry(entry.op, entry.mask, entry.places, entry.steps)
     source = entry.at(rows_of(entry.mask))  # the rows of other groups may get other channels
