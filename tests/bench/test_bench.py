@@ -222,7 +222,8 @@ def test_launches_do_not_grow_with_the_batch():
     for chain, waits in (("ten steps", 0), ("btcv", 1)):
         own = [row for row in rows if row["chain"] == chain]
         assert 0 < own[-1]["triton_kernels"] <= own[1]["triton_kernels"]
-        assert own[-1]["torch_ops"] <= own[1]["torch_ops"]
+        # Many affines are stacked on the host by one call of torch's for each key, and a few by NumPy.
+        assert own[-1]["torch_ops"] <= own[-2]["torch_ops"] <= own[1]["torch_ops"] + len(KEYS)
         assert {row["waits"] for row in own} == {waits}
 
 
