@@ -221,7 +221,7 @@ def _attempts(comparison: _Comparison) -> Iterator[tuple[_Comparison, list[str]]
     if not comparison.same_seeds:
         seedings.append((seeded, [_SAME_SEEDS]))
     later = list(itertools.dropwhile(lambda step: not isinstance(step, Boundary), trial.all_steps))
-    may_draw = (holds_foreign_code(step) or draws_as_stock(reach(step)) for step in [*later, trial.device_transform])
+    may_draw = (holds_foreign_code(step) or draws_as_stock([*reach(step)]) for step in [*later, trial.device_transform])
     if trial.workers and not trial.least_workers and any(may_draw):
         seedings.append((replace(seeded, trial=trial.having(num_workers=0)), [_NO_WORKERS]))
     for attempt, notes in seedings:
