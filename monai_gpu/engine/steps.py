@@ -31,7 +31,7 @@ class Mixing(mt.RandomizableTransform):
     def __call__(self, data: Any) -> NoReturn:
         raise RuntimeError(
             f"{name_step(self)} mixes the samples of a batch, so it cannot be called on a lone sample. Put it after "
-            "CopyToDevice(d) in a chain that monai_gpu.ThreadDataLoader loads, or in that loader's device_transform=, "
+            "CopyToDevice(d) in a chain that one of monai_gpu's loaders loads, or in that loader's device_transform=, "
             "or run it on a batch with monai_gpu.BatchCompose."
         )
 

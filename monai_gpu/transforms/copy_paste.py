@@ -27,7 +27,7 @@ class RandCopyPasted(PairMixing, mt.MapTransform):
     """Copy-paste (Ghiasi et al., 2021): give each sample the chosen classes of another sample of its batch.
 
     Voxels keep their place, and the label is overwritten wherever the partner has one of the classes. It belongs after
-    `CopyToDeviced` in a chain that `ThreadDataLoader` loads, or in `BatchCompose`.
+    `CopyToDeviced` in the chain of one of our loaders, or in `BatchCompose`.
 
     Args:
         keys: the images.

@@ -110,7 +110,7 @@ def _holds_classes(column: MixedKey) -> bool:
 class RandMixUp(_BetaMixing):
     """MixUp (Zhang et al., 2018): blend each sample with another of its batch.
 
-    It belongs after `CopyToDevice` in a chain that `ThreadDataLoader` loads, or in `BatchCompose`. Samples are images
+    It belongs after `CopyToDevice` in the chain of one of our loaders, or in `BatchCompose`. Samples are images
     or `(image, class vector)` tuples, whose vectors get the images' weights. Floats keep their dtype. Integers with
     several channels become float32, and other integers are refused as class numbers.
 
@@ -161,7 +161,7 @@ class RandMixUpd(RandMixUp, mt.MapTransform):
 class RandCutMix(_BetaMixing):
     """CutMix (Yun et al., 2019) in 2D and 3D: paste a box from another sample of the batch into each sample.
 
-    It belongs after `CopyToDevice` in a chain that `ThreadDataLoader` loads, or in `BatchCompose`. Samples are images
+    It belongs after `CopyToDevice` in the chain of one of our loaders, or in `BatchCompose`. Samples are images
     or `(image, class vector)` tuples, whose vectors are weighted by the share of voxels that was really pasted.
 
     Args:
