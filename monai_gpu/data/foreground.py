@@ -27,6 +27,7 @@ from monai_gpu.utils.objects import Opaque
 
 # Seconds. A thread costs about 0.3 ms a batch, so it needs a slow batch, or a loop with work of its own to overlap.
 _SLOW_BATCH, _WORTH_OVERLAPPING = 0.01, 0.001
+_WORTH_COPYING = 0.04  # seconds of reading beside which the copy of one more chain is negligible
 _WORTH_GUESSING = 4  # batches that a guess must have served for another to be made
 
 
@@ -106,7 +107,9 @@ class Foreground(Opaque):
         idle, self._left_at = start - self._left_at, time.perf_counter()
         busy = self._left_at - start
         self._wiring.stats.workers += busy * self._is_direct
-        if self._may_guess and (self._is_eager or busy > _SLOW_BATCH or min(busy, idle) > _WORTH_OVERLAPPING):
+        is_slow = busy > _SLOW_BATCH or min(busy, idle) > _WORTH_OVERLAPPING
+        is_repaid = self._wiring.stats.workers >= _WORTH_COPYING * (len(self._plan.chains) - 1)
+        if self._may_guess and (self._is_eager or (is_slow and is_repaid)):
             self._start_guessing(task, before)
         return batch, self._count - 1
 

@@ -52,7 +52,7 @@ class Placer:
         lazy: the loader's option.
         always: whether an option needs a boundary, even if that gains no time.
         collates: whether it gains to collate such items after the boundary, if no step is left.
-        batch_size: given where the batch would be made on the host and without workers, which few steps do not repay.
+        batch_size: the chain's share of a batch that is made on the host and without workers, if it is.
         movable: the identities of the steps that may come after the boundary although they are not known.
     """
 
@@ -128,7 +128,7 @@ class Placer:
 def _is_slight(steps: Sequence[Any], batch_size: int, voxels: int) -> bool:
     """Whether MONAI would be done with these steps before a batch of ours had paid its fixed cost."""
     own = [leaf for step in steps for leaf in leaves_of(step)]
-    if any(map(draws_dense_field, own)):
+    if any(draws_dense_field(leaf) or has_users_lowering(leaf) for leaf in own):  # which may gain far more
         return False
     patches = math.prod(getattr(getattr(leaf, "cropper", leaf), "num_samples", 1) for leaf in own)
     return len(own) * batch_size * patches * (1 + voxels / _SMALL) < _WORTH_A_BATCH

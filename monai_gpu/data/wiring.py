@@ -92,7 +92,8 @@ class Wiring(Opaque):
 
     def _cut(self, workers: int, version_1: Mapping[str, Any] | None) -> Plan:
         loader = self.loader
-        plan = Plan(loader.dataset, loader.device_transform, self.collate_fn if is_users(self.collate) else None)
+        collate_fn = self.collate_fn if is_users(self.collate) else None
+        plan = Plan(loader.dataset, loader.device_transform, collate_fn, self.init_fn if workers else None)
         any_dataset = loader.device_transform is None and not self.budget and (version_1 is None or "tail" in version_1)
         cut_chains(
             plan,
@@ -115,7 +116,7 @@ class Wiring(Opaque):
 
     def _placer(self, plan: Plan, workers: int, is_version_1: bool) -> Placer | None:
         loader = self.loader
-        if loader.device is None or loader.device_transform is not None or self.in_a_thread:
+        if loader.device is None or loader.device_transform is not None or self.in_a_thread or plan.holds_collate:
             return None
         is_alone = self.on_the_host and not workers
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
@@ -129,7 +130,7 @@ class Wiring(Opaque):
             lazy=loader.lazy,
             always=always,
             collates=not (is_users(self.collate) or is_alone),
-            batch_size=batch_size if is_alone else None,
+            batch_size=max(batch_size // max(len(plan.chains), 1), 1) if is_alone else None,
             movable={
                 id(chain.steps[k])
                 for chain, k in unknown

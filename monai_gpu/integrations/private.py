@@ -82,6 +82,7 @@ push_function_mode = find("torch.overrides:_push_mode")
 DeviceContext = find("torch.utils._device:DeviceContext")
 pin_memory = find("torch.utils.data._utils.pin_memory:pin_memory")
 WorkerInfo = find("torch.utils.data._utils.worker:WorkerInfo")
+register_container = find("torch.utils._pytree:register_pytree_node")
 torch_fetch = find("torch.utils.data._utils.fetch")  # from where a stock loader calls `collate_fn`
 torch_worker = find("torch.utils.data._utils.worker")
 find("torch.utils.data._utils.worker:_worker_info")  # which `get_worker_info()` returns

@@ -10,14 +10,12 @@ from typing import Any, TypeVar
 
 from monai.transforms import Randomizable, TraceableTransform
 
-from monai_gpu.tracing.registry import is_transform
+from monai_gpu.tracing.registry import ID_METHODS, is_transform
 from monai_gpu.utils.generators import from_state, holds_global_generator, is_generator, state_of
 from monai_gpu.utils.objects import CACHES
 from monai_gpu.utils.settings import Settings
 
 T = TypeVar("T")
-
-_ID_METHODS = ("get_transform_info", "check_transforms_match", "_transforms_match")  # the first takes no record
 
 
 def clone_chain(transform: T) -> T:
@@ -82,7 +80,7 @@ class Cloner:
 
 def pose_as(transform: TraceableTransform, original_id: int) -> None:
     """Have `transform` write and accept history records under another one's identity."""
-    methods = (name for name in _ID_METHODS if hasattr(transform, name))
+    methods = (name for name in ID_METHODS if hasattr(transform, name))
     vars(transform).update({name: _AsOriginal(transform, name, original_id) for name in methods})
 
 
@@ -95,7 +93,7 @@ def _is_cloned(item: Any) -> bool:
 
 
 class _AsOriginal:
-    """One of a clone's `_ID_METHODS`, using the original's id. It holds the clone weakly, so there is no cycle."""
+    """One of a clone's `ID_METHODS`, using the original's id. It holds the clone weakly, so there is no cycle."""
 
     def __init__(self, clone: TraceableTransform, method: str, original_id: int) -> None:
         self._clone, self._method, self._id = weakref.ref(clone), method, original_id

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import cache, wraps
 from operator import attrgetter
@@ -11,6 +12,7 @@ from monai import config
 from monai.transforms import Randomizable, Transform
 
 Function = TypeVar("Function", bound=Callable[..., None])
+ID_METHODS = ("get_transform_info", "check_transforms_match", "_transforms_match")  # which a clone has its own of
 
 
 class Decline(Exception):
@@ -123,6 +125,8 @@ def find(transform: Any) -> Callable[..., None] | str:
         return f"it is a subclass of {parent.__name__}, and may behave otherwise" if parent else "it has no fused form"
     if config.USE_META_DICT:
         return "MONAI's USE_META_DICT is set"
+    if replaced := _methods(kind_of(transform)).intersection(getattr(transform, "__dict__", ())):
+        return f"its method `{min(replaced)}` was replaced"
     for path in lowering.needs:
         try:
             _getter(path)(transform)
@@ -134,6 +138,11 @@ def find(transform: Any) -> Callable[..., None] | str:
     except Decline as declined:
         return str(declined)
     return lowering.function
+
+
+@cache
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if inspect.isfunction(getattr(kind, name, None))) - set(ID_METHODS)
 
 
 def find_inverse(transform: Any) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import itertools
 import random
 import sqlite3
 import subprocess
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 import torch.utils.data as tu
+from torchvision.transforms import v2
 
 import monai_gpu
 from tests.data.support import draws, ids, shift, zeros
@@ -91,6 +93,69 @@ def test_the_loop_may_edit_the_items_to_come(make):
         for image in images:
             image += 1
     assert seen == [0, 1, 2, 3, 4, 5]
+
+
+def test_the_loop_may_edit_a_field_inside_a_record():
+    data, seen = [one | {"info": {"weight": 0}} for one in zeros(6)], []
+    for batch in loader(md.Dataset(data, mt.Compose([mt.Flipd("x", 0)]))):
+        seen.append(int(batch["info"]["weight"]))
+        time.sleep(0.02)
+        for record in data:
+            record["info"]["weight"] += 1
+    assert seen == [0, 1, 2, 3, 4, 5]
+
+
+def test_torchvision_sees_into_the_result_of_a_chain():
+    chain, resize = mt.Compose([mt.Flipd("x", 0)]), v2.Resize((5, 5))
+
+    class Resized(Items):
+        def __getitem__(self, index):
+            return resize(self.read({"x": torch.zeros(1, 2, 2)}))
+
+    assert {batch["x"].shape for batch in loader(Resized(chain))} == {(1, 1, 5, 5)}
+
+
+def test_a_method_that_is_replaced_on_a_step_is_called():
+    step, calls = mt.RandFlipd("x", 0.5), []
+    step.randomize = calls.append
+    monai_gpu.BatchCompose([step])(zeros(3))
+    assert len(calls) == 3
+
+
+class Permuted(Items):
+    def __init__(self):
+        super().__init__(None, 12)
+        self.generator, self.order = np.random.RandomState(0), None
+
+    def __getitem__(self, index):
+        self.order = self.generator.permutation(12) if self.order is None else self.order
+        return self.order[index]
+
+
+def test_workers_agree_on_an_order_from_the_datasets_own_generator():
+    assert sorted(map(int, loader(Permuted(), num_workers=2))) == list(range(12))
+
+
+class SeededOnFirstUse(Items):
+    generator = None
+
+    def __getitem__(self, index):
+        self.generator = self.generator or np.random.default_rng(torch.initial_seed())
+        return self.generator.random()
+
+
+def test_a_generator_that_a_worker_makes_is_resumed():
+    first, second = (loader(SeededOnFirstUse(None, 6), num_workers=1) for _ in range(2))
+    list(itertools.islice(epoch := iter(first), 3))
+    second.load_state_dict(first.state_dict())
+    assert list(second) == list(epoch)
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_collate_fn_stays_with_what_a_worker_init_fn_made_for_it():
+    own, dataset = {}, md.Dataset(zeros(4), mt.Compose([shift()]))
+    options = {"worker_init_fn": lambda k: own.update(worker=k), "collate_fn": lambda _: own["worker"]}
+    assert list(loader(dataset, num_workers=2, **options)) == [0, 1, 0, 1]
 
 
 def test_the_loop_may_edit_the_tensors_of_a_dataset():

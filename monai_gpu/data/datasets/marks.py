@@ -11,6 +11,9 @@ from monai_gpu.utils.generators import own_state, set_state
 Marks = dict[str, Any]
 """By name, the states of generators and, as "keeper:attribute", encoded attributes. Later marks update earlier ones."""
 
+UNMARKED = "unmarked"
+"""The mark of a worker whose objects have state that no mark holds."""
+
 
 class Marker:
     """Says what has changed since it was last asked."""

@@ -119,17 +119,17 @@ def records_of(member: Any, columns: Iterable[str] = ANNOTATIONS) -> list[tuple[
     if runs(member, md.Dataset, "__getitem__") and isinstance(member.data, md.Dataset):
         return records_of(member.data)
     listed = member if type(member) in (list, tuple) else _listed(member)
-    records = list(map(opened, listed))
+    records = list(map(_opened, listed))
     for column in map(getattr(member, "__dict__", {}).get, columns):
         if isinstance(column, list) and len(column) == (len(records) or len(column)):
-            records = [before + opened(entry) for before, entry in zip_longest(records, column, fillvalue=())]
+            records = [before + _opened(entry) for before, entry in zip_longest(records, column, fillvalue=())]
     start = member._start_pos if isinstance(member, md.SmartCacheDataset) else 0
     return records[start:] + records[:start]
 
 
-def opened(record: Any) -> tuple[Any, ...]:
+def _opened(record: Any) -> tuple[Any, ...]:
     """The objects whose identities tell whether `record` was replaced or edited."""
-    return (*record, *record.values()) if type(record) is dict else record if type(record) is tuple else (record,)
+    return (*record, *record.values()) if type(record) is dict else (record,)
 
 
 def _listed(member: Any) -> Any:

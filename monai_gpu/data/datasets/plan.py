@@ -18,6 +18,7 @@ from monai_gpu.data.datasets.known import draws, is_known_dataset, is_known_step
 from monai_gpu.data.datasets.marks import Marks, standing
 from monai_gpu.data.datasets.members import cached_steps, datasets_in, holds_in_memory, members, reseeds_for_each_item
 from monai_gpu.data.datasets.seeding import Place, Seeder, Seeds, places_in
+from monai_gpu.data.datasets.sources import Calls
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.order import is_library, is_monais
 from monai_gpu.engine.steps import is_plain
@@ -39,6 +40,7 @@ class Plan(Opaque):
         dataset: any dataset.
         appended: the steps that every item goes through last, if there are to be such.
         collate: the user's collate function, which may use the dataset's steps too.
+        init_fn: the user's `worker_init_fn`.
 
     Attributes:
         members: the datasets that hold the items, each once.
@@ -48,13 +50,16 @@ class Plan(Opaque):
         outer: what may change outside of those.
         held: the identities of all that the user's code can get at, other than through a chain's `transforms`.
         beside: those of `held` that stay with the dataset whatever the cuts are.
+        holds_collate: whether `collate` must run where the dataset is read.
         sharing: the identities of the chains that hold a random step of an earlier one.
     """
 
     stops_only_small_samples = False  # as larger ones are fused as quickly alone, where no thread or device waits
     trusts_datasets = False  # to return what their chains do, untouched; a state of version 1 may say so
 
-    def __init__(self, dataset: Any, appended: DeviceTransform = None, collate: Any = None) -> None:
+    def __init__(
+        self, dataset: Any, appended: DeviceTransform = None, collate: Any = None, init_fn: Any = None
+    ) -> None:
         self.dataset, self._appended = dataset, appended
         self.members = list({id(member): member for member in members(dataset)}.values())
         self.outside = list(reach(dataset, enters=lambda part: not is_transform(part)))
@@ -74,7 +79,9 @@ class Plan(Opaque):
             for chain in filter(None, (self.by_compose.get(id(value)) for value in vars(dataset).values())):
                 chain.cached = max(chain.cached, cached_steps(dataset))
         self._name_state()
-        self.beside = {id(part) for part in (*self.loose, *self._used_by(collate))}
+        self.holds_collate = collate is not None and self._needs_the_reader(collate, init_fn)
+        collated_beside = (step for chain in self.by_compose.values() for step in chain.steps if self.holds_collate)
+        self.beside = {id(part) for part in (*self.loose, *collated_beside)}
         self.beside |= {id(slot.generator) for slot in self.outer.slots.values()}
         self.held = self.beside | {id(part) for chain in self.chains for part in self.users_reach(chain, chain.whole)}
         for chain in self.chains:
@@ -91,14 +98,14 @@ class Plan(Opaque):
     def _parts(self, step: Any) -> list[Any]:
         return list(reach(step, enters=lambda part: id(part) not in self._closed))
 
-    def _used_by(self, collate: Any) -> list[Any]:
-        """All steps, if `collate` must run beside them: it uses one, or asks which worker it is in."""
+    def _needs_the_reader(self, collate: Any, init_fn: Any) -> bool:
+        """Whether `collate` asks which worker it is in, or uses a step, or a container that `init_fn` may fill."""
         parts, chains = list(reach(collate)), self.by_compose.values()
         functions = (part for part in parts if type(part) is FunctionType and not is_library(part))
         asks = any("get_worker_info" in function.__code__.co_names for function in functions)
         reached = set(map(id, parts))
-        uses = any(self.holds(reached, chain, place) for chain in chains for place in chain.whole)
-        return [step for chain in chains for step in chain.steps if asks or uses]
+        is_filled = any(id(part) in reached for part in reach(init_fn) if type(part) in (dict, list, set))
+        return asks or is_filled or any(self.holds(reached, chain, k) for chain in chains for k in chain.whole)
 
     def _survey(self, compose: mt.Compose, number: int) -> DatasetChain:
         steps = tuple(vars(compose)["transforms"])
@@ -240,10 +247,11 @@ class Plan(Opaque):
             follows_one = len(random) == 1 and is_plain(random[0][0])
             places.append((self.appended.compose, random[0][1] if follows_one else Place(offset=None if random else 0)))
         member_of = {id(target): place.member for target, place in places}
-        # An iterable dataset's own generator may have to give all workers one order, which they share out.
-        streams = any(isinstance(one, IterableDataset) for one in self.datasets)
-        spared = slots_in(part for part in self.outside if not is_transform(part)).values() if streams else ()
-        spared_ids = {id(slot.generator) for slot in spared}
+        # A dataset's own generator may have to give all workers one order. That of a source of new samples may not.
+        own = slots_in(part for part in self.outside if not (is_transform(part) or isinstance(self.dataset, Calls)))
+        spared_ids = {
+            id(slot.generator) for slot in own.values() if slot.key != "R" or isinstance(slot.holder, IterableDataset)
+        }
         owners = {name: () for name, slot in self.stateful.slots.items() if id(_own_generator(slot)) not in spared_ids}
         for chain in self.chains:
             names = chain.stateful_of(chain.whole).slots.keys() & owners.keys()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from monai_gpu.data.datasets.members import ANNOTATIONS, datasets_in, holds_in_memory, locate_all, opened, records_of
+from monai_gpu.data.datasets.members import ANNOTATIONS, datasets_in, holds_in_memory, locate_all, records_of
 from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.objects import ARRAYS, attributes_of
 
@@ -77,7 +77,11 @@ class ItemWatch:
             return [], []
         if not self._opens:
             return records, []
-        found = [one for record in records for one in opened(record)]
+        found: list[Any] = []
+        while records:  # a level at a time
+            found += records
+            inner = [one.values() if type(one) is dict else one for one in records if type(one) in (dict, list, tuple)]
+            records = list(itertools.chain.from_iterable(inner))
         with plain_torch():
             return found, [_stamp(one) for one in found if issubclass(type(one), ARRAYS)]
 

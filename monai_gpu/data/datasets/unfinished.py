@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_gpu.integrations.private import register_container
 from monai_gpu.utils.arrays import is_numeric, plain_torch
 from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
 
@@ -99,6 +100,13 @@ class LazyList(Lazy, list[Any]):
     def __radd__(self, other: Any) -> Any:
         self.touch()
         return NotImplemented
+
+
+# torchvision's transforms go by the exact class, and would pass these by.
+register_container(
+    LazyDict, lambda one: (list(one.values()), list(one)), lambda values, keys: dict(zip(keys, values, strict=True))
+)
+register_container(LazyList, lambda one: (list(one), None), lambda values, _: list(values))
 
 
 def substituted(data: Any, function: Callable[[Any], Any]) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.datasets.marks import Marks, restore
+from monai_gpu.data.datasets.marks import UNMARKED, Marks, restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import draw_seed, rank
 from monai_gpu.data.epoch import Progress
@@ -265,11 +265,12 @@ class Checkpoints(Opaque):
             self.restarts.look(is_needed=False)
             return Start() if moved_on else None
         self.changes.go_back(epoch["changes"], own_rank, steps=False)
-        self._next, is_stream = Start(), isinstance(loader.dataset, IterableDataset)
+        is_unmarked = not workers["last"] and any(UNMARKED in marks for marks in workers["marks"].values())
+        self._next, reads_again = Start(), is_unmarked or isinstance(loader.dataset, IterableDataset)
         start = Start(state, seed=workers["seed"], shares_tails=epoch["shares tails"], version_1=epoch.get("version 1"))
-        if own_rank and (is_stream or state["fit"].get("random steps") or any(workers["marks"].values())):
-            start.workers, start.marks = workers["count"], epoch["marks"] if is_stream else workers["marks"]
-        if is_stream or not own_rank:
+        if own_rank and (reads_again or state["fit"].get("random steps") or any(workers["marks"].values())):
+            start.workers, start.marks = workers["count"], epoch["marks"] if reads_again else workers["marks"]
+        if reads_again or not own_rank:
             start.discard = min(steps, trained or steps)  # Lightning reads one ahead of a loader without a length
             logging.getLogger("monai_gpu").warning(
                 "To resume, the loader makes %d batches again and drops them.", start.discard

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -16,7 +17,7 @@ from monai_gpu.data.datasets.cache_reads import is_cached, read_cached
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
 from monai_gpu.data.datasets.item_errors import add_item_context, name_item
-from monai_gpu.data.datasets.marks import Marker, Marks, restore
+from monai_gpu.data.datasets.marks import UNMARKED, Marker, Marks, restore
 from monai_gpu.data.datasets.members import head_of, holds_in_memory, locate_all, members, part_chains, reads_as_stock
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.reading import Reading
@@ -27,7 +28,7 @@ from monai_gpu.data.workers.tasks import Cancelled, Item, Response, Task
 from monai_gpu.integrations.worker_info import thread_worker
 from monai_gpu.transforms.device import defer_copies
 from monai_gpu.utils.errors import add_context
-from monai_gpu.utils.generators import GLOBAL, GLOBAL_SLOTS, Turn, global_states
+from monai_gpu.utils.generators import GLOBAL, GLOBAL_SLOTS, Turn, generator_keys, global_states
 from monai_gpu.utils.objects import Opaque
 from monai_gpu.utils.profiling import profiled
 
@@ -126,6 +127,12 @@ class Reader(Opaque):
                         restore(marks, copies.stateful(chain, span))
             if self._marker is not None:
                 self._marker.follow(self._outer)
+                self._holders = [*itertools.filterfalse(reads_as_stock, plan.datasets), *plan.stateful.keepers.values()]
+                self._generators = self._count_generators()
+
+    def _count_generators(self) -> int:
+        """Those of the user's own objects, which may make one on first use."""
+        return sum(len(generator_keys(holder)) for holder in self._holders)
 
     def _initialise(self, init: Callable[[], Any], owns_globals: bool) -> None:
         reading = self.reading
@@ -175,9 +182,11 @@ class Reader(Opaque):
         return self._ways[id(member)]
 
     def stand_in(self) -> Reader:
-        """Keep the lists of items as they are now, as a worker process would."""
+        """Keep the records as they are now, as a worker process would."""
         ways = {id(member): self.way(member) for member in self.plan.members}
-        self._ways = {number: way._replace(items=way.items and list(way.items)) for number, way in ways.items()}
+        self._ways = {
+            number: way._replace(items=way.items and list(map(_own, way.items))) for number, way in ways.items()
+        }
         return self
 
     def _look_up(self, task: Task) -> list[Item] | None:
@@ -227,6 +236,8 @@ class Reader(Opaque):
         if self._marker is None:
             return
         response.marks |= self._marker(self._outer)
+        if self._count_generators() > self._generators:
+            response.marks[UNMARKED] = True
         if not GLOBAL.keys().isdisjoint(response.marks) and self._collate_may_draw:
             for chain in self.plan.cut_chains:  # the collate function may draw too, so it has to run here
                 if chain.cut and chain.cut.is_automatic and not chain.mixes():
@@ -331,6 +342,10 @@ class Reader(Opaque):
         except Exception as error:
             add_item_context(error, None, position)
             raise
+
+
+def _own(record: Any) -> Any:
+    return record.copy() if type(record) is dict else record
 
 
 def _no_gate() -> AbstractContextManager[Any]:

@@ -17,6 +17,8 @@ These differences are allowed, and so no program is written that would show one:
   Nor do its persistent workers see a record replaced or a `SmartCacheDataset` move on.
 - With workers, a step of the user's after an explicit boundary runs in the main process, as does a `collate_fn`. So
   there is no such step, and no `collate_fn` that keeps state or there shares a global generator with the workers.
+- Such a step of an iterable dataset runs once its batch is read, and so takes global draws in another order.
+- A chain's result that a hand-written dataset keeps is of a subclass of `dict` or `list`.
 - After an explicit boundary, the patches of an `ImageDataset` each get the class, where MONAI's batch has a list.
 
 A program that is to be resumed also keeps to what a state holds. Its dataset and `collate_fn` remember nothing, and its

@@ -27,15 +27,18 @@ def main():
     logging.getLogger("monai_gpu").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     gc.freeze()  # forked workers then copy fewer pages
-    differing = cut = 0
+    differing = cut = invalid = 0
     with tempfile.TemporaryDirectory() as scans:
         for done, (name, source) in enumerate(sources.items(), 1):
             verdict = compare(source, Path(scans))
             differing, cut = differing + bool(verdict.difference), cut + verdict.is_cut
+            invalid += not verdict.is_valid
             if verdict.difference:
                 print(f"# {name}\n{source}\n# {name} differs. {verdict.difference}\n", flush=True)
             if done % 100 == 0 or done == len(sources):
-                print(f"# {done} programs: {cut} were cut, and {differing} differ.", flush=True)
+                print(
+                    f"# {done} programs: {invalid} fail with MONAI, {cut} were cut, and {differing} differ.", flush=True
+                )
     return bool(differing)
 
 

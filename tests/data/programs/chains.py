@@ -43,7 +43,7 @@ def write_steps(draft, form, *, count=None, patches=True, boundary=True):
     copy_at = dice.randint(0, min(2, count)) if boundary and draft.explicit_boundary else None
     if copy_at is not None:
         steps.insert(copy_at, Step("CopyToDeviced(KEYS, 'cpu')" if form.is_dict else "CopyToDevice('cpu')"))
-    last = copy_at if copy_at is not None and draft.workers else len(steps)
+    last = copy_at if copy_at is not None and (draft.workers or draft.is_stream) else len(steps)
     for _ in range(dice.one_of(0, 0, 0, 1, 1, 2)):
         place = dice.randint(0, last) if dice.chance(0.4) else 0
         steps[place:place] = _users(dice, first_form)

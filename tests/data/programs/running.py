@@ -16,6 +16,7 @@ import torch
 from monai.utils import set_determinism
 
 import monai_gpu
+from monai_gpu.data.datasets.unfinished import Lazy
 from tests.data.programs import users_code
 from tests.data.programs.comparing import first_difference
 
@@ -23,6 +24,7 @@ from tests.data.programs.comparing import first_difference
 class Verdict(NamedTuple):
     difference: str | None
     is_cut: bool = False  # whether our loader put a boundary into a chain
+    is_valid: bool = True  # whether it works with MONAI's loader
 
 
 def against_monai(source, scans):
@@ -31,7 +33,7 @@ def against_monai(source, scans):
         with _built(source, scans, stock=True) as stock:
             stock.train()
     except Exception:
-        return Verdict(f"It fails with MONAI's loader:\n{traceback.format_exc()}")
+        return Verdict(None, is_valid=False)
     try:
         with _built(source, scans) as ours:
             ours.train()
@@ -73,7 +75,8 @@ class Run:
         self.loader = self._names["loader"]
 
     def _note(self, value, what="a draw or item"):
-        self.notes.append((f"{what} of {self._when}", value))
+        is_kept_result = isinstance(value, Lazy) and what != "the batch"
+        self.notes.append((f"{what} of {self._when}", value.plain() if is_kept_result else value))
 
     def train(self, checkpoint_by=0, start=(0, 0)):
         """Keep a checkpoint of step number `checkpoint_by`, or of the last one before it."""
