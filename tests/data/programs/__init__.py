@@ -13,7 +13,8 @@ These differences are allowed, and so no program is written that would show one:
 - The streams that MONAI repeats by accident, as listed in docs/seeding.md. Such a program seeds its chains itself.
 - MONAI's constructor rewinds torch's generator, so the loader is built right after seeding.
 - MONAI's own faults: changing a dataset's items or a header's `pixdim` in place, and reseeding a chain in `len(chain)`.
-  Without `image_key`, its label crops take all of a uint8 tensor for background.
+  Without `image_key`, its label crops take all of a uint8 tensor for background. A `RandAffine` that does not fire
+  records the last sample's matrix.
   Nor do its persistent workers see a record replaced or a `SmartCacheDataset` move on.
 - With workers, a step of the user's after an explicit boundary runs in the main process, as does a `collate_fn`. So
   there is no such step, and no `collate_fn` that keeps state or there shares a global generator with the workers.

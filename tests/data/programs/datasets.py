@@ -113,6 +113,8 @@ def _by_hand(draft):
         _chain(draft, False, lambda form: [form.step("Flip", "0")], kinds=("numpy", "tensor"))
     else:
         _chain(draft, is_flat=False)
+    if habit in ("Editing", "Aliasing") and "RandAffine" in draft.lines[-2]:  # it would not always fire
+        habit = "Returning"
     is_cache = habit in ("IndexedCache", "MarkingCache", "Oversampling")
     return f"{habit}(data, chain{', progress=False' * is_cache})"
 
