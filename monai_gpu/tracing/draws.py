@@ -131,11 +131,12 @@ def integers(generator: np.random.RandomState, stop: Any) -> Callable[[], int]:
     if type(bits) is not np.random.MT19937 or type(stop) is not int or not 1 < stop < 1 << 63:
         return lambda: int(generator.randint(stop, dtype=np.int64))
     mask, word = (1 << (stop - 1).bit_length()) - 1, bits.random_raw
+    words: Callable[[], int] = (lambda: word() << 32 | word()) if mask >> 32 else word
 
     def draw() -> int:
-        while (number := (word() << 32 | word() if mask >> 32 else word()) & mask) >= stop:
+        while (number := words() & mask) >= stop:
             pass
-        return int(number)
+        return number
 
     return draw
 

@@ -22,6 +22,7 @@ _LISTED = 4096
 _EXACT_IN_FLOAT32 = 1 << 24
 
 
+@lru_cache(64)
 def foreground_and_background(channels: int, has_image: bool) -> tuple[Selection, ...]:
     """The voxels that MONAI's `map_binary_to_indices` lists for a label with `channels`."""
     foreground = Selection(int(channels > 1), channels, 0, equal=False, masked=False)
