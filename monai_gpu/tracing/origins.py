@@ -71,5 +71,6 @@ def _frozen(item: Any, ops: Sequence[Op]) -> tuple[Any, ...]:
     if isinstance(item, Measure) and (places := [place for place, op in enumerate(ops) if op is item]):
         return Measure, places[0], item.channel_wise, item.nonzero
     if isinstance(item, partial) and isinstance(item.func, BuiltinFunctionType | FunctionType):
-        return item.func, _frozen((item.args, list(item.keywords.items())), ops)
+        options = [pair for pair in item.keywords.items() if pair[0] != "check"]  # which changes no voxel
+        return item.func, _frozen((item.args, options), ops)
     raise _Unrepeatable

@@ -153,7 +153,7 @@ def assert_identical(ours, theirs):
         torch.testing.assert_close(*plain, rtol=0, atol=0, equal_nan=True)
         if isinstance(theirs, MetaTensor):
             assert_identical(ours.meta, theirs.meta)
-            assert repr(ours.applied_operations) == repr(theirs.applied_operations)
+            assert_identical(list(ours.applied_operations), list(theirs.applied_operations))
     elif isinstance(theirs, dict):
         assert ours.keys() == theirs.keys()
         assert_identical([ours[key] for key in theirs], list(theirs.values()))

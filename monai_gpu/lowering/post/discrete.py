@@ -147,7 +147,9 @@ def as_discrete(t: Any, call: Call) -> None:
             count = own_argument(t, "to_onehot", volumes.slot)
             problem = f"AsDiscrete(to_onehot={count}) needs the labels of key {volumes.key!r} to be 0 to {count - 1}."
             check = None if most <= count else label_check(volumes, count, problem, call)
-            volumes.apply(Apply(partial(_one_hot, check, count, how.axis), how.expanded, torch.uint8, operands=()))
+            volumes.apply(
+                Apply(partial(_one_hot, count, how.axis, check=check), how.expanded, torch.uint8, operands=())
+            )
         if (threshold := how.threshold) is not None:
             if volumes.dtype in (torch.float16, torch.bfloat16):  # torch rounds the threshold to the image's dtype
                 threshold = torch.as_tensor(threshold, dtype=volumes.dtype, device="cpu")
@@ -166,7 +168,7 @@ def _reduce(volumes: Volumes, axis: int, keepdim: bool, shape: Any) -> None:
         volumes.apply(Apply(partial(torch.squeeze, dim=0), shape, volumes.dtype, free=True))
 
 
-def _one_hot(check: Check, count: int, axis: int, labels: Tensor) -> Tensor:
+def _one_hot(count: int, axis: int, labels: Tensor, check: Check) -> Tensor:
     if check:
         check(labels)
     labels = labels.to(class_dtype(count))[(..., *[None] * (2 + axis - labels.ndim))]
