@@ -18,7 +18,7 @@ from tests.test_imports import TREES, imported
 
 # The integrations hold the list. A numba backend that cannot be loaded gives way to torch, and benchmarks may fail.
 EXEMPT = ("integrations.", "backends.numba_backend.", "bench.")
-DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_exit", "_getframe"}  # by Python
+DOCUMENTED = {"_replace", "_asdict", "_fields", "_field_defaults", "_make", "_exit", "_getframe"}  # by Python
 ONLY_SET = {"_tracing"}  # which does no harm in the versions of MONAI that lack it
 
 
