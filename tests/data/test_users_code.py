@@ -158,6 +158,17 @@ def test_a_collate_fn_stays_with_what_a_worker_init_fn_made_for_it():
     assert list(loader(dataset, num_workers=2, **options)) == [0, 1, 0, 1]
 
 
+@pytest.mark.usefixtures("forked")
+def test_a_collate_fn_has_one_stream_although_only_some_members_are_cut():
+    def run(make, **options):
+        torch.manual_seed(0)
+        chains = [mt.Compose([mt.Flipd("x", 0)]), mt.Compose([lambda sample: sample | {"y": np.size(sample["x"])}])]
+        dataset = tu.ConcatDataset([md.Dataset(zeros(2), chain) for chain in chains])
+        return list(make(dataset, num_workers=1, collate_fn=lambda _: float(torch.rand(())), **options))
+
+    assert run(monai_gpu.DataLoader, device="cpu") == run(md.DataLoader)
+
+
 def test_the_loop_may_edit_the_tensors_of_a_dataset():
     labels, seen = torch.zeros(6), []
     for (label,) in loader(tu.TensorDataset(labels)):

@@ -143,6 +143,10 @@ class Reading(Opaque):
     def stops(self, chain: DatasetChain) -> bool:
         return chain.number in self.may_stop and chain.number not in self.settled
 
+    def leaves_work(self) -> bool:
+        """Whether any sample has left unfinished, or may do so."""
+        return bool(self._left) or any(chain.number not in self.settled for chain in self.plan.cut_chains)
+
     def head(self, chain: DatasetChain, run: Callable[[], Any], lends: bool = True) -> Any:
         """Call `run`, in which no chain stops."""
         may_stop, self.may_stop = self.may_stop, ()

@@ -166,7 +166,8 @@ class BatchMaker(Opaque):
         """The batch or, for the user's collate function, its samples."""
         items, device = response.items, self.target
         assert items is not None
-        if device is None or not (self.plan.cut_chains or self.through):
+        is_finished = self.collates_in_the_loop and self._copies_all and not (response.needs_tails or arriving)
+        if device is None or (not self.through and (is_finished or not self.plan.cut_chains)):
             return Handoff([item.sample for item in items]), {}
         collate = collate or (list if self.collates_in_the_loop else self.collate)
         run = partial(self._run_parts if response.in_parts else self._run_tails, tails, collate)

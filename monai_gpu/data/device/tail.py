@@ -113,7 +113,7 @@ class Tails(Opaque):
         chain = self._plan.cut_chains[0] if number is None else self._plan.chains[number]
         assert chain.cut is not None
         is_automatic, boundary = chain.cut.is_automatic, chain.boundary
-        if is_automatic and chain.tail and chain.compose.map_items and not chain.cut.with_class:
+        if number is not None and is_automatic and chain.tail and chain.compose.map_items and not chain.cut.with_class:
             samples = [list(one) if isinstance(one, tuple) else one for one in samples]  # as MONAI's steps take it
         if boundary is not None or (is_automatic and device.type == "cpu"):
             keys = getattr(boundary, "keys", None)

@@ -245,7 +245,11 @@ class Reader(Opaque):
 
     def _respond(self, response: Response, samples: Any) -> Response:
         items = response.items or []
-        if self.collate is not None and not response.in_parts and all(item.tail is None for item in items):
+        # A function that may draw stays in one process, or two copies of a generator would give it the same numbers.
+        is_elsewhere = (
+            self._collate_may_draw and self.owns_globals and not self._together and self.reading.leaves_work()
+        )
+        if self.collate is not None and not (is_elsewhere or response.needs_tails):
             try:
                 with self._gate(), thread_worker(None):  # in a worker, torch would stack into shared memory
                     response.batch, response.items = self.collate(samples), None

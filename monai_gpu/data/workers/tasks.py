@@ -56,3 +56,7 @@ class Response:
     used: Sequence[int] = ()
     worker: int = 0
     number: int = 0
+
+    @property
+    def needs_tails(self) -> bool:
+        return self.in_parts or any(item.tail is not None for item in self.items or ())

@@ -102,7 +102,7 @@ def _on_disk(draft):
 
 def _filled(draft, dataset):
     """Otherwise, what the cache holds would depend on which worker came first, or on where the run was stopped."""
-    draft.add(f"cache = {dataset}", "list(cache)")
+    draft.add(f"cache = {dataset}", "chain.set_random_state(0)", "list(cache)")
     draft.edits.clear()
     return "cache"
 
