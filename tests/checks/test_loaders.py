@@ -170,7 +170,7 @@ def test_voxels_at_ties_may_differ_also_after_a_resampling_and_a_label_crop(work
     assert "other side of a tie" in said(report, "values")
 
 
-@pytest.mark.usefixtures("untimed")
+@pytest.mark.usefixtures("untimed", "forked")
 @pytest.mark.parametrize(
     ("make", "workers"),
     [

@@ -4,6 +4,11 @@ from monai.utils import set_determinism
 from tests.data.support import write_scans
 
 
+@pytest.fixture(autouse=True)
+def _forked(forked):
+    """Most datasets here hold closures, which MONAI's loader could not send either. Other methods are named."""
+
+
 @pytest.fixture(scope="session")
 def scans(tmp_path_factory):
     return write_scans(tmp_path_factory.mktemp("scans"))

@@ -151,14 +151,12 @@ def test_a_generator_that_a_worker_makes_is_resumed():
     assert list(second) == list(epoch)
 
 
-@pytest.mark.usefixtures("forked")
 def test_a_collate_fn_stays_with_what_a_worker_init_fn_made_for_it():
     own, dataset = {}, md.Dataset(zeros(4), mt.Compose([shift()]))
     options = {"worker_init_fn": lambda k: own.update(worker=k), "collate_fn": lambda _: own["worker"]}
     assert list(loader(dataset, num_workers=2, **options)) == [0, 1, 0, 1]
 
 
-@pytest.mark.usefixtures("forked")
 def test_a_collate_fn_has_one_stream_although_only_some_members_are_cut():
     def run(make, **options):
         torch.manual_seed(0)
@@ -186,7 +184,6 @@ def test_the_loop_may_add_a_step_to_a_stream():
     assert seen == [0, 1, 2]
 
 
-@pytest.mark.usefixtures("forked")
 def test_a_worker_init_fn_may_replace_the_data_and_the_chain():
     def start(worker):
         dataset = tu.get_worker_info().dataset
@@ -233,7 +230,6 @@ def test_a_dataset_may_seed_torch_for_a_pair_while_the_loop_draws():
             time.sleep(0.0005)
 
 
-@pytest.mark.usefixtures("forked")
 def test_the_chain_of_many_inner_datasets_draws_anew():
     chain = mt.Compose([shift()])
     patients = [md.Dataset(zeros(1), chain) for _ in range(1100)]
@@ -260,7 +256,6 @@ class Shards(tu.IterableDataset):
         return iter(order[self.rank :: 2][worker.id :: worker.num_workers])
 
 
-@pytest.mark.usefixtures("forked")
 def test_ranks_may_share_out_items_by_their_common_seed(determinism, monkeypatch):
     seen = []
     for rank in 0, 1:

@@ -41,6 +41,10 @@ def several_samples(scans, in_head):
     return md.CacheDataset(scans, Compose([load(), *middle, mt.RandFlipd(KEYS, prob=0.5)]), progress=False)
 
 
+def twice(item):
+    return [item, item]
+
+
 def classified(scans):
     steps = Compose([mt.EnsureChannelFirst(), mt.RandSpatialCrop(5), CopyToDevice("cpu"), mt.RandFlip(0.5)])
     return md.ImageDataset([pair["image"] for pair in scans], labels=[0, 1, 1, 0], transform=steps)
@@ -53,7 +57,7 @@ DATASETS = {
     "half_cached": lambda scans: md.CacheDataset(scans, chain(load(), random_head=False), 2, progress=False),
     "subset_and_concat": shared_chain,
     "iterable": lambda scans: md.IterableDataset(scans, chain(load())),
-    "patches": lambda scans: md.PatchDataset(volumes(3), lambda item: [item, item], 2, chain()),
+    "patches": lambda scans: md.PatchDataset(volumes(3), twice, 2, chain()),
     "samples_in_head": lambda scans: several_samples(scans, True),
     "samples_in_tail": lambda scans: several_samples(scans, False),
     "image_and_class": classified,
@@ -67,6 +71,14 @@ def test_batches_equal_monais(make, scans):
     for workers in (0, 2):
         options = {"batch_size": 3, "num_workers": workers}
         assert_same(epoch(dataset, **options), stock_epoch(dataset, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", DATASETS.values(), ids=DATASETS)
+def test_workers_that_get_their_dataset_by_pickle_give_the_same_batches(make, scans):
+    """That is Python's default from 3.14 on."""
+    dataset, options = make(scans), {"batch_size": 3, "num_workers": 2}
+    assert_same(epoch(dataset, multiprocessing_context="forkserver", **options), stock_epoch(dataset, **options))
 
 
 def test_persistent_cache_holds_the_head_alone(tmp_path):

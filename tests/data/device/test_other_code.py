@@ -91,11 +91,12 @@ def test_workers_may_fork_over_a_batch_that_is_garbage(kind):
 
 
 def test_a_fork_leaves_the_garbage_collector_on():
+    frozen = gc.get_freeze_count()
     with simulated_gpu():
         enabled = Dataset([0], lambda _: gc.isenabled())
         assert list(torch.utils.data.DataLoader(enabled, num_workers=1, multiprocessing_context="fork")) == [True]
     assert gc.isenabled()
-    assert gc.get_freeze_count() == 0
+    assert gc.get_freeze_count() <= frozen
 
 
 def _through_a_fallback(device):
