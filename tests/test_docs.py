@@ -41,7 +41,7 @@ def test_only_python_blocks_are_taken():
 def test_code_runs(page, tmp_path):
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(python_of(page.read_text("utf-8")), "utf-8")
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=False)
+    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, encoding="utf-8", check=False)
     assert result.returncode == 0, result.stderr
 
 

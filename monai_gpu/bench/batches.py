@@ -138,7 +138,7 @@ def startup(bench: Bench) -> Table:
 def _in_a_new_process(name: str, bench: Bench, cache: str) -> Row:
     command = [sys.executable, "-c", _STARTUP, name, str(bench.small), str(bench.device)]
     caches = {"NUMBA_CACHE_DIR": f"{cache}/numba", "TRITON_CACHE_DIR": f"{cache}/triton"}
-    done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=os.environ | caches, capture_output=True, encoding="utf-8", check=False)
     if done.returncode:
         raise RuntimeError(f"The process that times {name} failed: {done.stderr.strip().splitlines()[-1:]}")
     return dict(json.loads(done.stdout.splitlines()[-1]))

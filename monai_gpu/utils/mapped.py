@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from monai_gpu.integrations import private
 
@@ -69,6 +70,14 @@ def region_of(array: np.ndarray) -> FileRegion | None:
     file, offset, writeable = found
     layout = first - low, array.shape, array.strides, array.dtype
     return FileRegion(file, file.stat().st_ino, offset, high - low, *layout, writeable and array.flags.writeable)
+
+
+def region_of_tensor(tensor: torch.Tensor) -> FileRegion | None:
+    """`region_of` for a dense tensor."""
+    if tensor.nbytes < HUGE or tensor.dtype.is_complex or tensor.is_neg() or not tensor.is_cpu:
+        return None
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), torch.uint8)
+    return region_of(tensor.detach().view(bits).numpy())
 
 
 def _ask_linux(low: int, high: int) -> tuple[Path, int, bool] | None:

@@ -105,7 +105,7 @@ def spilled(binary):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(binary.asm["cubin"])
         tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
-        listing = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+        listing = subprocess.check_output([tool, "-res-usage", file.name], encoding="utf-8")
     stack, local = map(int, re.findall(r"\b(?:STACK|LOCAL):(\d+)", listing))
     return stack + local
 

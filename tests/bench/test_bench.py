@@ -269,6 +269,7 @@ def test_training_times_the_steps_that_start_in_three_seconds_after_the_warm_up(
 @pytest.fixture
 def fake_cuda(monkeypatch):
     monkeypatch.setattr(backends, "choose", lambda name, device: "torch")
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor)  # as MONAI's loader asks for
     counters = {"memory_allocated": lambda _: 100, "max_memory_allocated": lambda _: 2_000_100}
     with simulated_gpu() as gpu:
         fakes = {

@@ -125,7 +125,7 @@ def test_a_wrong_device_names_the_right_ones(capsys):
 
 def run_demo(*arguments):
     command = [sys.executable, "-m", "monai_gpu", "demo", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
     assert result.returncode == 0, result.stderr
     assert "Warning" not in result.stderr
     return result.stdout

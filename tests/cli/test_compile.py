@@ -66,7 +66,7 @@ def prepare_and_restore_a_scan(place, dtype, turn):
 def test_common_chains_need_no_other_piece(tmp_path):
     """In a process of its own, as this one may hold any piece already."""
     script = f"from pathlib import Path; import {__name__} as test; test.compile_and_run(Path({str(tmp_path)!r}))"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, encoding="utf-8", check=False)
     assert done.returncode == 0, done.stderr
 
 

@@ -174,7 +174,7 @@ threading.Thread.join = lambda self, seconds=None: print(seconds, flush=True) or
 for batch in ThreadDataLoader(Hooked(4, lambda i: i and (print(flush=True) or {item}))):
     {step}
 """
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[2], **pipes) as process:
         process.stdout.readline()
         time.sleep(0.5)

@@ -260,7 +260,9 @@ def test_a_script_that_never_closes_its_loader_ends():
         " multiprocessing_context='fork', progress=False)\n"
         "print(len(list(loader)))"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=False)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, encoding="utf-8", timeout=120, check=False
+    )
     assert (done.returncode, done.stdout, done.stderr) == (0, "3\n", "")
 
 

@@ -352,6 +352,8 @@ list(monai_gpu.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn
 
 @pytest.mark.slow
 def test_a_spawned_worker_that_cannot_import_a_step_names_it():
-    result = subprocess.run([sys.executable, "-c", _NOTEBOOK], capture_output=True, text=True, timeout=200, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", _NOTEBOOK], capture_output=True, encoding="utf-8", timeout=200, check=False
+    )
     assert "Can't get attribute 'DefinedInACell'" in result.stderr or "no attribute 'DefinedInACell'" in result.stderr
     assert "not in a notebook" in result.stderr

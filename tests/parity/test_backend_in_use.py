@@ -30,7 +30,7 @@ def test_the_backend_that_is_asked_for_is_used(engine):
 def test_every_parity_test_fails_without_numba(warnings, tmp_path):
     test, report = "tests/parity/test_hard_inputs.py::test_other_containers", tmp_path / "report.xml"
     command = [sys.executable, "-c", BROKEN_RUN, test, "-p", "no:cacheprovider", f"--junitxml={report}", *warnings]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, encoding="utf-8", check=False)
     cases = list(ElementTree.parse(report).iter("testcase"))
     assert len(cases) > 1, done.stdout
     for case in cases:

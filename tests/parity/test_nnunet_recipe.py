@@ -19,7 +19,7 @@ SAMPLES = [scan((26, 40, 25), seed) for seed in range(6)]
 
 
 def test_the_example_runs_with_no_step_falling_back(tmp_path):
-    done = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, capture_output=True, encoding="utf-8", check=False)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == ["image (2, 1, 32, 32, 32) targets [32, 16, 8, 4, 2]"] * 2
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from monai_gpu.integrations.private import register_container
+from monai_gpu.utils import mapped
 from monai_gpu.utils.arrays import is_numeric, plain_torch
 from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
 
@@ -135,13 +136,18 @@ def detached(sample: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         with plain_torch():
-            if leaf.layout is not torch.strided or leaf.nbytes > _BUFFER_BYTES:
+            if leaf.layout is not torch.strided or _is_source(leaf):
                 return leaf
             twin = leaf.clone().as_subclass(type(leaf))
         vars(twin).update({name: copy.copy(value) for name, value in vars(leaf).items()})
         return twin
 
     return map_leaves(own, substituted(sample, lambda one: one.plain() if isinstance(one, Lazy) else one))
+
+
+def _is_source(tensor: torch.Tensor) -> bool:
+    is_shared = tensor.nbytes >= mapped.HUGE and tensor.is_cpu and tensor.is_shared()
+    return is_shared or tensor.nbytes > _BUFFER_BYTES or mapped.region_of_tensor(tensor) is not None
 
 
 def size_of(sample: Any) -> int:

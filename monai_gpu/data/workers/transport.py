@@ -202,7 +202,7 @@ class _Pickler(pickle.Pickler):
             return Tensor.requires_grad_, (tensor.detach(),)
         if tensor.nbytes > SMALL and tensor.is_shared():
             return _as_window, (tensor.untyped_storage(), dtype, tensor.storage_offset(), shape, tensor.stride())
-        if tensor.nbytes >= mapped.HUGE and (region := _region_of(tensor)):
+        if region := mapped.region_of_tensor(tensor):
             return _as_mapped_tensor, (region, dtype)
         if tensor.numel() == 0:
             return _as_tensor, (bytearray(), dtype, shape, None)
@@ -220,13 +220,6 @@ class _Pickler(pickle.Pickler):
 def is_dense(tensor: Tensor) -> bool:
     """Whether a plain tensor is an ordinary array of numbers on the host."""
     return tensor.layout == torch.strided and tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested)
-
-
-def _region_of(tensor: Tensor) -> mapped.FileRegion | None:
-    if tensor.dtype.is_complex or tensor.is_neg():
-        return None
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), torch.uint8)
-    return mapped.region_of(tensor.view(bits).numpy())
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:

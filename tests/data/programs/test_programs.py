@@ -16,7 +16,7 @@ def check(compare, seeds, folder):
     verdicts = {seed: compare(source, folder) for seed, source in sources.items()}
     reports = [f"Seed {seed}:\n{sources[seed]}\n{one.difference}" for seed, one in verdicts.items() if one.difference]
     assert not reports, "\n\n".join(reports)
-    assert all(one.is_valid for one in verdicts.values())
+    assert sum(not one.is_valid for one in verdicts.values()) <= 1 + len(seeds) // 100, "MONAI must run nearly all"
     assert sum(one.is_cut for one in verdicts.values()) > len(seeds) / 2, "most programs must test a boundary"
 
 

@@ -369,7 +369,7 @@ epochs = [iter(ThreadDataLoader(busy, **mode)) for mode in modes]
 print([int(next(epoch)["i"]) for epoch in epochs])
 """
     root = Path(__file__).parents[3]
-    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, encoding="utf-8", check=False)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[0, 0, 0]\n", "")
 
 
@@ -387,4 +387,4 @@ os._exit(0)
 """
     root = Path(__file__).parents[3]
     # The workers inherit the pipe, so it only closes once they are gone.
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True, timeout=120) == "2\n"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, encoding="utf-8", timeout=120) == "2\n"

@@ -48,7 +48,10 @@ class Comparison:
         if monai.__version__.startswith("1.5") and plain_inputs and case.mentions("RandGridDistortiond"):
             raise Refused("where the step does not fire, it makes MetaTensors of other keys: a known difference")
         try:
-            with mock.patch.object(mt.spatial.array, "zoom", _zoom_unless_flat):
+            with (
+                mock.patch.object(mt.spatial.array, "zoom", _zoom_unless_flat),
+                mock.patch.object(mt.RandHistogramShift, "__call__", _shift_unless_whole),
+            ):
                 self.stock, self.want = self.run_stock()
         except Exception as error:
             set_track_meta(True)  # MONAI 1.5's RandSimulateLowResolution leaves it off when it raises
@@ -136,6 +139,12 @@ def _zoom_unless_flat(image, factors, keep_size, mode, padding_mode, align_corne
     if align_corners and 1 in size and size == [int(side * one) for side, one in zip(size, factors, strict=False)]:
         raise Refused("a side of one voxel gets a spacing of 0 although nothing changes: a known difference")
     return zoom(image, factors, keep_size, mode, padding_mode, align_corners, *more, **options)
+
+
+def _shift_unless_whole(step, img, *more, _shift=mt.RandHistogramShift.__call__, **options):
+    if not torch.as_tensor(img[:0].copy() if isinstance(img, np.ndarray) else img).is_floating_point():
+        raise Refused("it casts its control points to integers: a known difference")
+    return _shift(step, img, *more, **options)
 
 
 def _build(case, after):
