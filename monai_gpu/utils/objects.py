@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -26,12 +27,13 @@ CACHES = ("_tracing", "_plans")  # attributes that a transform fills as it runs,
 CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 ARRAYS = (torch.Tensor, np.ndarray)
 _FEW = 64  # items of a container; one with more holds records
+_LIBRARIES = map(find_spec, ("monai", "monai_gpu", "torch", "numpy", "nibabel", "torchvision", "torchio"))
 _INSTALLED = (
     *site.getsitepackages(),
     site.getusersitepackages(),
     sysconfig.get_path("stdlib"),
     "<frozen",
-    f"{Path(__file__).parents[1]}{os.sep}",
+    *(f"{Path(spec.origin).parent}{os.sep}" for spec in _LIBRARIES if spec and spec.origin),  # also as checkouts
 )
 
 
