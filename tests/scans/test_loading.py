@@ -1,6 +1,7 @@
 """NIfTI files of every kind, against MONAI's loader."""
 
 import gzip
+import io
 import re
 from pathlib import Path
 
@@ -187,5 +188,5 @@ def test_an_uncompressed_file_is_mapped_and_only_its_window_is_used(tmp_path, up
     chain(samples)
     before = bytes_read()
     chain(samples)
-    assert bytes_read() - before < 200_000
+    assert bytes_read() - before < 180_000 + 2 * io.DEFAULT_BUFFER_SIZE  # a header is read through a buffer
     assert uploads == [(1, 4, 4, 4)] * 2

@@ -1,6 +1,7 @@
 """Each of MONAI's readers, against MONAI's loader."""
 
 import gc
+import io
 import re
 from pathlib import Path
 
@@ -192,5 +193,5 @@ def test_a_crop_reads_only_its_window_of_an_array(tmp_path, uploads):
     chain(samples)
     before = bytes_read()
     chain(samples)
-    assert bytes_read() - before < 200_000
+    assert bytes_read() - before < 180_000 + 2 * io.DEFAULT_BUFFER_SIZE  # a header is read through a buffer
     assert uploads == [(1, 4, 4, 4)] * 2
