@@ -2,8 +2,10 @@
 
 import ctypes
 import importlib
+import pickle
 import shutil
 import sys
+from unittest import mock
 
 import numba
 import pytest
@@ -76,6 +78,20 @@ def test_machines_that_fill_one_folder_at_once_keep_their_own_code(folder, tmp_p
     code.write_bytes(b"code that does not run here")
     shutil.copytree(tmp_path / "theirs", folder, ignore=shutil.ignore_patterns("*.nbi"), dirs_exist_ok=True)
     assert run_anew() == (7, True)
+
+
+def test_equal_names_find_one_cached_piece():
+    def named(first, second):
+        def run(address):
+            words(address)[0] = len(first) + len(second)
+
+        return run
+
+    def closure_of(*variant):
+        with mock.patch.object(compiling, "_compile", lambda function: function):
+            return pickle.dumps([cell.cell_contents for cell in compiling.piece(named)(*variant).__closure__])
+
+    assert closure_of("uint8", "uint8") == closure_of(*compiling.names(torch.uint8, torch.uint8))
 
 
 def test_a_fault_in_a_piece_is_raised(folder):

@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import os
 import platform
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -67,7 +68,8 @@ def piece(factory: Callable[..., Callable[..., None]]) -> Callable[..., Any]:
     @cache
     @wraps(factory)
     def compiled(*variant: Any) -> Any:
-        function = factory(*variant)
+        # numba finds a cached function by the pickle of its closure, which tells equal strings from identical ones.
+        function = factory(*(sys.intern(one) if type(one) is str else one for one in variant))
         with _lock:
             # A cache file for each variant: processes that share one could overwrite each other's entries.
             function.__qualname__ = "_".join([factory.__name__, *map(str, variant), _digest()])
