@@ -19,6 +19,7 @@ import torch.utils.data as tu
 from torchvision.transforms import v2
 
 import monai_gpu
+from monai_gpu.data.datasets.snapshot import ItemWatch
 from tests.data.support import draws, ids, shift, zeros
 
 
@@ -103,6 +104,15 @@ def test_the_loop_may_edit_a_field_inside_a_record():
         for record in data:
             record["info"]["weight"] += 1
     assert seen == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.timeout(60)
+def test_records_may_refer_to_each_other():
+    data = zeros(3)
+    for record in data:
+        record["siblings"] = data
+    watch = ItemWatch(data, [data])
+    assert watch.is_unchanged([0], watch.look([0]))
 
 
 def test_torchvision_sees_into_the_result_of_a_chain():

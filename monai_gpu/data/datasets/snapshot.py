@@ -78,9 +78,12 @@ class ItemWatch:
         if not self._opens:
             return records, []
         found: list[Any] = []
+        seen: set[int] = set()  # a record may refer to itself
         while records:  # a level at a time
             found += records
-            inner = [one.values() if type(one) is dict else one for one in records if type(one) in (dict, list, tuple)]
+            level = {id(one): one for one in records if type(one) in (dict, list, tuple) and id(one) not in seen}
+            seen.update(level)
+            inner = (one.values() if type(one) is dict else one for one in level.values())
             records = list(itertools.chain.from_iterable(inner))
         with plain_torch():
             return found, [_stamp(one) for one in found if issubclass(type(one), ARRAYS)]
