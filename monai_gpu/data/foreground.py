@@ -42,6 +42,7 @@ class Foreground(Opaque):
     def __init__(self, wiring: Wiring, plan: Plan, run: Run) -> None:
         self._wiring, self.can_go_on, self._count, self._left_at = wiring, not wiring.is_stream, 0, math.inf
         self._guess: Guess | None = None
+        self._left_with: Marks = {}  # the attributes of steps when the loop let go, which a thread may have moved on
         self._equip(plan)
         self._is_fresh = wiring.kept.plan is None  # whether the plan knows every step as it is now
         guessing = self._may_guess and (not wiring.in_a_thread or can_guess(wiring.loader))
@@ -87,7 +88,7 @@ class Foreground(Opaque):
 
     def marks(self) -> dict[int, Marks]:
         marks = self._plan.standing() | self._tails.mark_globals()
-        return {0: marks | (self._guess.taken if self._guess else {})}
+        return {0: marks | (self._guess.taken if self._guess else self._left_with)}
 
     def take(self) -> tuple[Any, int]:
         task = next(self._tasks)
@@ -149,6 +150,8 @@ class Foreground(Opaque):
             guess.stop(error, is_dropped)
 
     def drop(self) -> None:
+        if self._guess is not None:
+            self._left_with = {name: value for name, value in self._guess.taken.items() if ":" in name}
         self.stop(is_dropped=True)
 
 

@@ -10,7 +10,7 @@ import torch
 from monai_gpu import CopyToDeviced, ThreadDataLoader
 from tests.data.resuming.support import Counting, Normal, resumed, seen, stored
 from tests.data.resuming.version_1 import FILE, LOADERS
-from tests.data.support import seeded, shift, zeros
+from tests.data.support import seeded, shift, until, zeros
 
 CASES = torch.load(FILE, weights_only=True)
 
@@ -33,6 +33,16 @@ def test_that_rest_is_stored_and_resumed_again(name):
     first = resumed(LOADERS[name], state)
     next(iter(first))
     assert_close(seen(resumed(LOADERS[name], stored(first.state_dict()))), rest[1:])
+
+
+def test_a_counter_that_the_thread_has_moved_on_is_stored_as_the_loop_left_it():
+    state, rest = CASES["no workers", 1]
+    first = resumed(LOADERS["no workers"], state)
+    next(epoch := iter(first))
+    ready = epoch._batches._source._guess._background._results
+    until(lambda: ready.qsize() == 2)
+    del epoch
+    assert_close(seen(resumed(LOADERS["no workers"], stored(first.state_dict()))), rest[1:])
 
 
 def test_repeats_and_a_generator():
