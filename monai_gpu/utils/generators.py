@@ -36,7 +36,8 @@ def is_generator(value: Any) -> bool:
 
 def state_of(generator: Any) -> State:
     if isinstance(generator, torch.Generator):
-        return "torch", generator.get_state().numpy().tobytes()
+        device = () if generator.device.type == "cpu" else (generator.device.type,)
+        return "torch", generator.get_state().numpy().tobytes(), *device
     if isinstance(generator, random.Random):
         version, words, spare = generator.getstate()
         return "random", array("I", words).tobytes(), version, spare
@@ -99,7 +100,7 @@ def _twister_of(generator: Any) -> Any:
 
 def from_state(state: State) -> Any:
     """A new generator that is in `state`."""
-    kind, data = state[:2]
+    kind, data, *rest = state
     generator: Any
     if kind in ("Generator", "RandomState"):
         bits = getattr(np.random, data["bit_generator"])()
@@ -107,7 +108,7 @@ def from_state(state: State) -> Any:
     elif kind == "MT19937":
         generator = np.random.RandomState(np.random.MT19937(_NoSeed()))  # type: ignore[arg-type]
     else:
-        generator = torch.Generator() if kind == "torch" else random.Random()
+        generator = torch.Generator(*rest) if kind == "torch" else random.Random()
     set_state(generator, state)
     return generator
 

@@ -34,3 +34,10 @@ def test_a_stored_state_goes_on_with_the_same_numbers(kind):
         torch.save(own_state(generator), saved := io.BytesIO())
         twin = from_state(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
         assert [normal(twin) for _ in range(4)] == [normal(generator) for _ in range(4)]
+
+
+@pytest.mark.cuda
+def test_a_generator_of_a_gpu_is_copied_as_one():
+    generator = torch.Generator("cuda").manual_seed(3)
+    twin = from_state(state_of(generator))
+    assert (twin.device.type, twin.initial_seed()) == ("cuda", 3)
