@@ -10,11 +10,10 @@ from typing import NamedTuple
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.device.batch_maker import BatchMaker, Rest
 from monai_gpu.data.device.tail import Tails
-from monai_gpu.data.workers.dealing import Dealer
 from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.processes import ProcessWorkers
 from monai_gpu.data.workers.running import GRACE, Running
-from monai_gpu.data.workers.tasks import Response
+from monai_gpu.data.workers.tasks import Dealer, Response
 from monai_gpu.utils.errors import stop_iteration_is_an_error
 from monai_gpu.utils.profiling import interpreter_seconds
 

@@ -13,23 +13,22 @@ from monai.data import get_track_meta, list_data_collate
 from torch.utils.data import IterableDataset
 
 from monai_gpu.data.background import Background, Pace
-from monai_gpu.data.datasets.cutting import cut_chains
+from monai_gpu.data.datasets.cutting import check_cut, cut_chains
 from monai_gpu.data.datasets.marks import restore
 from monai_gpu.data.datasets.plan import Plan
-from monai_gpu.data.datasets.repeatable import check_cut
 from monai_gpu.data.datasets.seeding import Seeds, draw_seed
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.datasets.sources import Calls, Iterated, as_dataset, indices_of
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.epoch import Epoch, Progress
+from monai_gpu.data.from_workers import Team
 from monai_gpu.data.loader import Lifetime, Loader, with_options
 from monai_gpu.data.resident.packing import PackingReader, Placement
 from monai_gpu.data.resident.pool import Pool
 from monai_gpu.data.resident.refill import POLL, Draws, Refill
 from monai_gpu.data.stats import PoolStats
-from monai_gpu.data.team import Team
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.dealing import Dealer, InitFn
+from monai_gpu.data.workers.tasks import Dealer, InitFn
 
 
 class _Lifetime(Lifetime):

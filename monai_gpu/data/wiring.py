@@ -11,10 +11,9 @@ import monai.data
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
-from monai_gpu.data.datasets.cutting import cut_chains
+from monai_gpu.data.datasets.cutting import check_repeatable, cut_chains
 from monai_gpu.data.datasets.known import is_known_dataset
 from monai_gpu.data.datasets.plan import Plan
-from monai_gpu.data.datasets.repeatable import check_repeatable
 from monai_gpu.data.datasets.seeding import Seeds
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.loader import Lifetime
@@ -25,8 +24,8 @@ from monai_gpu.data.resuming.checkpoints import Checkpoints
 from monai_gpu.data.sampling import can_guess
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.collate import Collate, Unbatched, is_users
-from monai_gpu.data.workers.dealing import InitFn
 from monai_gpu.data.workers.reader import Reader, way_of
+from monai_gpu.data.workers.tasks import InitFn
 from monai_gpu.engine.engine import Options
 from monai_gpu.engine.order import draws_as_stock
 from monai_gpu.utils.devices import parse_device

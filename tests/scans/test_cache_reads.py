@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from monai_gpu import Compose, DataLoader
-from monai_gpu.data.datasets import persistent
+from monai_gpu.data.datasets import cache_reads
 from monai_gpu.data.datasets.cache_reads import read_cached
 from tests.parity.harness import assert_same, plain
 
 
 @pytest.fixture(autouse=True)
 def map_small_files(monkeypatch):
-    monkeypatch.setattr(persistent, "_WORTH_MAPPING", 0)
+    monkeypatch.setattr(cache_reads, "_WORTH_MAPPING", 0)
 
 
 def records():

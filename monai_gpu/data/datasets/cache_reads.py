@@ -1,22 +1,30 @@
-"""Crop a cached volume first and copy it second.
+"""Reads MONAI's caching datasets so that a cached volume is cropped first and copied second.
 
-``CacheDataset`` copies a whole item for each read and ``PersistentDataset`` reads a whole file, and most chains go on
-to keep a small window of it. Here the first steps borrow the cache or the mapped file, and their result is copied.
+`CacheDataset` copies a whole item for each read and `PersistentDataset` reads a whole file, and most chains go on to
+keep a small window of it. Here the first steps borrow the cache or the mapped file, and their result is copied.
+
+The files stay MONAI's own. One only ever appears whole, by a rename, so neither a killed job nor another rank can cut
+short one that is mapped.
 """
 
 from __future__ import annotations
 
 import copy
+import mmap
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
+import monai
 import monai.transforms as mt
 import torch
 from monai.data import CacheDataset, CacheNTransDataset, PersistentDataset
 
-from monai_gpu.data.datasets.persistent import file_of, keeps_files, read_file
 from monai_gpu.tracing.registry import LOWERINGS
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 
@@ -25,6 +33,9 @@ _CROPS = {
     for name in ("RandSpatialCrop", "RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses")
     for suffix in ("", "d")
 } | {RandValidCrop, RandValidCropd}
+_PRIVATE = getattr(mmap, "MAP_PRIVATE", None)
+_WEIGHTS_ONLY = monai.__version__ != "1.5.0"  # how the versions load that have no such option
+_WORTH_MAPPING = 4 << 20  # bytes
 
 
 def cached_steps(dataset: CacheDataset | PersistentDataset, chain: mt.Compose) -> int:
@@ -114,3 +125,47 @@ def copy_windows(item: Any) -> Any:
     if type(item) is list:
         return [copy_windows(part) for part in item]
     return copy.deepcopy(item)
+
+
+def keeps_files(dataset: Any) -> bool:
+    """Whether `dataset` keeps a file for each item, as ``PersistentDataset`` does."""
+    return getattr(type(dataset), "_cachecheck", None) is PersistentDataset._cachecheck and bool(dataset.cache_dir)
+
+
+def file_of(dataset: PersistentDataset, record: Any) -> Path:
+    assert dataset.cache_dir is not None
+    return dataset.cache_dir / f"{dataset.hash_func(record).decode()}{dataset.transform_hash}.pt"
+
+
+def read_file(dataset: PersistentDataset, record: Any, prepare: Callable[[Any], Any]) -> tuple[Any, bool]:
+    """What ``dataset._cachecheck(record)`` gives, and whether its tensors are mapped from the file.
+
+    Writing to those does not reach the file. `prepare` makes the item of a file that is missing or damaged.
+    """
+    file = file_of(dataset, record)
+    load = partial(torch.load, file, weights_only=getattr(dataset, "weights_only", _WEIGHTS_ONLY))
+    with suppress(Exception):  # also on a file system that cannot map
+        if file.stat().st_size >= _WORTH_MAPPING and torch.serialization.get_default_mmap_options() == _PRIVATE:
+            return load(mmap=True), True
+    try:
+        return load(), False
+    except FileNotFoundError:
+        pass
+    except Exception as error:
+        warnings.warn(f"Corrupt cache file detected: {file}. It is made anew. ({error!r:.200})", stacklevel=2)
+    return _write(dataset, record, prepare, file), False
+
+
+def _write(dataset: PersistentDataset, record: Any, prepare: Callable[[Any], Any], file: Path) -> Any:
+    """Have MONAI write the file into a folder beside it, as it copies into place from another file system."""
+    settings: Any = SimpleNamespace(**vars(dataset) | {"cache_dir": None, "_pre_transform": prepare})
+    try:
+        folder = TemporaryDirectory(prefix=".partial-", dir=file.parent)
+    except PermissionError:  # MONAI too goes on without the cache
+        return PersistentDataset._cachecheck(settings, record)
+    with folder:
+        settings.cache_dir = Path(folder.name)
+        item = PersistentDataset._cachecheck(settings, record)
+        with suppress(PermissionError, FileNotFoundError):  # another user's file, or MONAI was not allowed to write
+            (settings.cache_dir / file.name).replace(file)
+    return item

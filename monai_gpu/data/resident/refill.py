@@ -12,10 +12,9 @@ from monai_gpu.data.resident.item import Resident, is_out_of_memory
 from monai_gpu.data.resident.packing import Request
 from monai_gpu.data.resident.pool import Pool, Pooled
 from monai_gpu.data.stats import PoolStats
-from monai_gpu.data.workers.dealing import Dealer, Workers
 from monai_gpu.data.workers.pausing import defer_pauses
 from monai_gpu.data.workers.running import Running
-from monai_gpu.data.workers.tasks import Item, Response, Task
+from monai_gpu.data.workers.tasks import Dealer, Item, Response, Task, Workers
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import interpreter_seconds
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.datasets.attributes import FEW, Followed, assign, is_random_state
+from monai_gpu.data.datasets.marks import FEW, Followed, assign, is_random_state
 from monai_gpu.data.datasets.members import datasets_in
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.sampling import samplers_of

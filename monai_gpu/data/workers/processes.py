@@ -30,11 +30,10 @@ from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.seeding import worker_globals
 from monai_gpu.data.workers import transport
 from monai_gpu.data.workers.collate import collating_to_send
-from monai_gpu.data.workers.dealing import Answer, Asking, Begin, InitFn, Workers
 from monai_gpu.data.workers.pausing import paused
 from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.remote_error import RemoteError
-from monai_gpu.data.workers.tasks import Cancelled, Response, Task
+from monai_gpu.data.workers.tasks import Answer, Asking, Begin, Cancelled, InitFn, Response, Task, Workers
+from monai_gpu.data.workers.transport import RemoteError
 from monai_gpu.integrations.private import WorkerInfo
 from monai_gpu.integrations.worker_info import become_worker
 from monai_gpu.utils.errors import add_context

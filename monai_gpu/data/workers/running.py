@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from monai_gpu.data.workers.dealing import Dealer, WorkerTimeout
-from monai_gpu.data.workers.tasks import Cancelled
+from monai_gpu.data.workers.tasks import Cancelled, Dealer, WorkerTimeout
 from monai_gpu.integrations import private
 from monai_gpu.utils.objects import Opaque
 

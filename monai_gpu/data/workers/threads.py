@@ -10,10 +10,9 @@ from functools import partial
 
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
-from monai_gpu.data.workers.dealing import Answer, Asking, Begin, InitFn, Workers
 from monai_gpu.data.workers.reader import Reader
 from monai_gpu.data.workers.running import join_threads, start_thread
-from monai_gpu.data.workers.tasks import Cancelled, Task
+from monai_gpu.data.workers.tasks import Answer, Asking, Begin, Cancelled, InitFn, Task, Workers
 from monai_gpu.integrations.private import WorkerInfo
 from monai_gpu.integrations.worker_info import thread_worker
 from monai_gpu.utils.profiling import interpreter_seconds
