@@ -19,8 +19,8 @@ from monai.metrics import DiceMetric
 
 from monai_gpu.bench.comparing import OURS, STOCK, Bench, Row, Table, milliseconds
 from monai_gpu.bench.memory import peak_mb
-from monai_gpu.bench.scans import SHAPE, in_ras
-from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, write_scan
+from monai_gpu.bench.scans import SHAPE
+from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, in_ras, write_scan
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.engine.single.compose import Compose
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer

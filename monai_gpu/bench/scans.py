@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,7 +18,7 @@ import torch
 from monai_gpu.bench import workloads
 from monai_gpu.bench.comparing import CPU, OURS, STOCK, Bench, Table, timed, using_threads
 from monai_gpu.bench.loaders import epoch
-from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, write_scan
+from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, in_ras, write_scan
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.engine.single.compose import Compose
 from monai_gpu.lowering.io.readers import read_voxels
@@ -29,10 +29,6 @@ SHAPE, WINDOW, SPACING = (512, 512, 150), (-175, 250), (1.5, 1.5, 2.0)
 _PEERS = {"SimpleITK": ("SimpleITK", "with_simpleitk"), "TorchIO": ("torchio", "with_torchio")}
 _LEVELS = (0.05, 0.3, 0.5, 0.7, 0.9)  # the intensity that each class of a prediction stands for
 _FROM_FILES, _FROM_CACHE = 2, 12  # batches in an epoch
-
-
-def in_ras(keys: str | Sequence[str]) -> mt.Orientationd:
-    return mt.Orientationd(keys, "RAS", labels=(("L", "R"), ("P", "A"), ("I", "S")))
 
 
 def head() -> list[Any]:

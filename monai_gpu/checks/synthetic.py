@@ -66,6 +66,10 @@ def ct(shape: Sequence[int], millimetres: Sequence[float] = (1.0, 0.8, 2.5), org
     return image.astype(np.int16), label, np.diag(np.multiply([*millimetres, 1], (-1, -1, 1, 1)))
 
 
+def in_ras(keys: str | Sequence[str]) -> mt.Orientationd:
+    return mt.Orientationd(keys, "RAS", labels=(("L", "R"), ("P", "A"), ("I", "S")))
+
+
 def write_scan(folder: Path | str, name: str, scan: Sequence[np.ndarray]) -> Files:
     """Write an image, its label and their affine as NIfTI files, such as "a.nii.gz" and "a_label.nii.gz"."""
     files = {"image": str(Path(folder, name)), "label": str(Path(folder, name.replace(".", "_label.", 1)))}

@@ -40,7 +40,6 @@ from monai_gpu.bench.peers import PEERS
 from monai_gpu.checks.changes import usable_cores
 from monai_gpu.checks.machine import describe_device, versions
 from monai_gpu.checks.trials import seeded
-from monai_gpu.cli.options import device, path, whole_number
 from monai_gpu.utils.devices import resolve_device
 from monai_gpu.utils.errors import InputError, one_line
 from monai_gpu.utils.memory import free_host_bytes
@@ -55,29 +54,12 @@ SECTIONS: dict[str, Callable[[Bench], Table]] = {
     **{name: partial(batches.race, name) for name in workloads.NAMES},
     **{section.__name__: section for section in _OTHERS},
 }
-_GROUPS = {"workloads": workloads.NAMES, "threads": ["rotate3d"], "transport": ["epochs"], "device_cache": ["epochs"]}
+GROUPS = {"workloads": workloads.NAMES, "threads": ["rotate3d"], "transport": ["epochs"], "device_cache": ["epochs"]}
 _MOST_WORKERS = 8
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, whole_number(1)
-    add("sections", nargs="*", metavar="SECTION", help=f"{', '.join([*_GROUPS, *SECTIONS])} (default: all)")
-    add("--device", type=device, help="such as cpu or cuda:1 (default: a GPU if there is one)")
-    add("--json", type=path, metavar="FILE", help="also write the figures there")
-    add("--threads", type=count, action="append", metavar="N", help="repeatable (default: 1 and all)")
-    add(
-        "--workers",
-        type=count,
-        metavar="N",
-        help=f"of the loaders (default: as many as threads, up to {_MOST_WORKERS}; in `training`, all cores but 2)",
-    )
-    add("--rounds", type=count, metavar="N", help="timings of each contender (default: each section's own)")
-    add("--layers", type=count, default=Bench.layers, metavar="N", help="of `huge` (default: %(default)s)")
-    add("--small", action="store_true", help="shrink the inputs, to try the command; the figures mean little")
-
-
 def run(args: argparse.Namespace) -> int:
-    names = list(dict.fromkeys(one for name in args.sections or SECTIONS for one in _GROUPS.get(name, [name])))
+    names = list(dict.fromkeys(one for name in args.sections or SECTIONS for one in GROUPS.get(name, [name])))
     if unknown := [name for name in names if name not in SECTIONS]:
         raise InputError(*(f"there is no section {name!r}; choose from {', '.join(SECTIONS)}" for name in unknown))
     threads = tuple(sorted(set(args.threads or [1, torch.get_num_threads()])))
@@ -110,11 +92,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _save(report: dict[str, Any], file: Path | None) -> None:
-    try:
-        if file is not None:
-            file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
-    except OSError as error:
-        raise InputError(f"{file}: cannot be written ({error.strerror}); choose another --json") from error
+    if file is not None:
+        file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:

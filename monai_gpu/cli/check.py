@@ -8,26 +8,22 @@ under stress, and the result and speed of a typical chain. The exit status is 1 
 from __future__ import annotations
 
 import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import monai.data as md
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from monai_gpu.checks import check
-from monai_gpu.cli.bundle import open_source
-from monai_gpu.cli.options import add_config_options, add_scan_options, path, whole_number
-from monai_gpu.utils.errors import InputError
+from monai_gpu.cli.config import BuildError, Config, read_file
+from monai_gpu.cli.inputs import chain_for, find_cases
+from monai_gpu.cli.pairing import pair_files
+from monai_gpu.utils.errors import InputError, one_line
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add_config_options(parser)
-    add("--id", help="of the loader, dataset or chain (default: train::dataloader, or the only one)")
-    add("--datalist", type=path, metavar="FILE", help="JSON with the items, in place of the bundle's own")
-    add("--section", default="training", metavar="NAME", help="of the datalist (default: %(default)s)")
-    add("--data-dir", type=path, metavar="DIR", help="where the datalist's paths start (default: its own folder)")
-    add_scan_options(parser)
-    add("--batch-size", type=whole_number(1), metavar="N", help="(default: the loader's, or 2)")
-    add("--workers", type=whole_number(0), metavar="N", help="of both loaders (default: the loader's, or 0)")
-    add("--batches", type=whole_number(1), default=4, metavar="N", help="to compare and time (default: %(default)s)")
-    add("--seconds", type=whole_number(0), default=120, metavar="N", help="for timing changes (default: %(default)s)")
-    add("--explain", action="store_true", help="also print where each step runs")
+_USUAL_IDS = ("train::dataloader", "train_dataloader", "train_loader", "dataloader", "train::dataset", "train_dataset")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,9 +32,10 @@ def run(args: argparse.Namespace) -> int:
     if args.data_dir and not args.datalist:
         raise InputError("--data-dir needs --datalist; to change a bundle's own folder, use --set dataset_dir=DIR")
     if any((args.configs, args.id, args.set, args.images, args.labels)):
-        with open_source(args) as source:
-            sizes = {"batch_size": args.batch_size, "num_workers": args.workers, "batches": args.batches}
-            report = check(source, device=args.device, seed=args.seed, seconds=args.seconds, **sizes)
+        source = _own_source(args) if args.configs and not (args.images or args.labels) else None
+        source = _chain_on_scans(args) if source is None else source
+        sizes = {"batch_size": args.batch_size, "num_workers": args.workers, "batches": args.batches}
+        report = check(source, device=args.device, seed=args.seed, seconds=args.seconds, **sizes)
     else:
         print("Checking this machine. The first run also compiles kernels, which takes a while.", flush=True)
         report = check(device=args.device, seed=args.seed)
@@ -46,3 +43,100 @@ def run(args: argparse.Namespace) -> int:
         report.add("plan", report.plan)
     print(report)
     return 0 if report.passed else 1
+
+
+def _chain_on_scans(args: argparse.Namespace) -> md.Dataset:
+    cases = find_cases(args, (args.batch_size or 2) * args.batches)
+    chain, keys = chain_for(args, cases)
+    # The cases that were opened stand for all, as the advice depends on how many there are.
+    total = len(pair_files(args.images, args.labels) if args.images else cases)
+    return md.Dataset([cases[index % len(cases)].item(keys) for index in range(total)], chain)
+
+
+def _own_source(args: argparse.Namespace) -> object:
+    """The configs' loader or dataset, with the items of ``--datalist`` if given. None if they give only a chain."""
+    config = Config(args.configs, args.set)
+    items = _read_datalist(args.datalist, args.section, args.data_dir, args.scratch) if args.datalist else None
+    if (name := _source_id(config, args.id)) is None:
+        return items and md.Dataset(items, config.chain(args.id))
+    given = [f"--set {pair}" for pair in args.set if re.search("data|dir|root|path", pair.partition("=")[0])]
+    given += [f"--datalist {args.datalist}"] if args.datalist else []
+    fix = f"check {' and '.join(given)}" if given else "say where the data is with --set dataset_dir=DIR or --datalist"
+    problem = f"{config.name}: '{name}' has no items; {fix}"
+    try:
+        source = _build_unfilled(config, name, items, args.scratch / "cache")
+        dataset = source.dataset if isinstance(source, DataLoader) else source
+        if not isinstance(source, Dataset | DataLoader):
+            raise InputError(f"{config.name}: '{name}' is a {type(source).__name__}, not a loader or a dataset")
+        if isinstance(dataset, IterableDataset) or len(dataset):  # type: ignore[arg-type]
+            print(f"Data: '{name}' of {config.name} (a config is code: use only those you trust)", flush=True)
+            return source
+    except BuildError as error:
+        if "num_samples=0" not in str(error):  # which a loader that shuffles says of an empty dataset
+            problem = f"{str(error).rstrip('.,')}; if the data was not found, {fix}"
+    if args.id or given or any(path.is_dir() for path in args.configs):
+        raise InputError(problem)
+    print(f"Warning: your own data is NOT checked. {problem}", flush=True)
+    return None
+
+
+def _read_datalist(file: Path, section: str, folder: Path | None, scratch: Path) -> list[dict[str, object]]:
+    """The items of a JSON list, or of one section of a Decathlon file, with their paths as MONAI completes them."""
+    content = read_file(file)
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    if isinstance(content, dict):
+        if section not in content:
+            sections = ", ".join(name for name, value in content.items() if isinstance(value, list)) or "none"
+            raise InputError(f"{file}: has no section '{section}'; choose one with --section (its lists: {sections})")
+        content = content[section]
+    if not (isinstance(content, list) and content and all(isinstance(item, dict | str) for item in content)):
+        raise InputError(f'{file}: the items must be a list like [{{"image": "a.png", "label": 1}}], and not empty')
+    listed = scratch / "datalist.json"
+    listed.write_text(json.dumps({"items": [{"image": one} if isinstance(one, str) else one for one in content]}))
+    try:
+        return md.load_decathlon_datalist(listed, False, "items", (folder or file.parent).resolve())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{file}: {one_line(error)}") from error
+
+
+def _source_id(config: Config, given: str | None) -> str | None:
+    """None if the configs have no loader or dataset, or `given` names something else."""
+    targets = config.components
+    loaders, datasets = ([name for name in targets if targets[name].endswith(end)] for end in ("Loader", "Dataset"))
+    found = loaders or datasets
+    if given is not None:
+        if given not in config.parser:
+            raise InputError(f"{config.name}: has no id '{given}' (its loaders: {', '.join(found) or 'none'})")
+        name = config.followed(given)
+        return name if name in (*loaders, *datasets) or name.lower().endswith(("loader", "dataset")) else None
+    usual = [name for name in _USUAL_IDS if name in found][:1] or [name for name in found if "train" in name] or found
+    if len(usual) > 1:
+        raise InputError(f"{config.name}: say which of {', '.join(usual)} to check with --id")
+    return usual[0] if usual else None
+
+
+def _build_unfilled(config: Config, name: str, items: list[dict[str, object]] | None, cache: Path) -> object:
+    """A cache in memory is left empty, for the check to fill with the items that it reads. No folder is made."""
+    persist = md.PersistentDataset.__init__
+
+    def init(self: Any, data: Any, transform: Any, cache_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        is_new = cache_dir is not None and not Path(cache_dir).exists()
+        persist(self, data, transform, cache if is_new else cache_dir, *args, **kwargs)
+
+    if items is not None:
+        holder = config.followed(f"{name}::dataset") if config.components.get(name, "").endswith("Loader") else name
+        if f"{holder}::data" not in config.all:
+            raise InputError(f"{config.name}: '{holder}' has no argument `data` for --datalist to replace; use --set")
+        # As an expression, since MONAI would make a component of every entry, and take "@a.png" for a reference.
+        config.all[holder]["data"] = "$_monai_gpu_items"
+    for one, target in config.components.items():
+        if target.rpartition(".")[2] == "LMDBDataset":
+            print("An LMDBDataset would store every item first, so a PersistentDataset stands in for it")
+            kept = {key: value for key, value in config.all[one].items() if key in ("data", "transform")}
+            config.parser[one] = kept | {"_target_": "PersistentDataset", "cache_dir": str(cache)}
+    with (
+        mock.patch.object(md.CacheDataset, "_fill_cache", lambda self, indices=None: [None] * self.cache_num),
+        mock.patch.object(md.PersistentDataset, "__init__", init),
+    ):
+        return config.build(name, _monai_gpu_items=items)

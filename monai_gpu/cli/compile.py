@@ -12,14 +12,10 @@ import time
 import torch
 
 from monai_gpu import backends
-from monai_gpu.cli import options
+from monai_gpu.bench import workloads
 from monai_gpu.utils.devices import resolve_device, synchronize
 
 _BATCHES = 8  # of each workload, so that most of its gates have been open and shut
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=options.device, help="such as cpu or cuda:1 (default: a GPU if there is one)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,19 +28,11 @@ def run(args: argparse.Namespace) -> int:
     compile_common()
     print("The CPU's kernels are ready.", flush=True)
     if backends.choose(None, device) == "triton":
-        _run_workloads(device)
+        for workload in map(workloads.load, workloads.NAMES):  # Triton compiles a kernel for the very steps of a pass
+            chain, samples = workload.ours(), workload.samples(device)
+            for _ in range(_BATCHES):
+                chain(samples)
+        synchronize(device)
         print(f"The kernels of {device} are ready.")
     print(f"That took {time.perf_counter() - started:.0f} s.")
     return 0
-
-
-def _run_workloads(device: torch.device) -> None:
-    """Triton compiles a kernel for the very steps of a pass, so only real chains can say which."""
-    from monai_gpu.bench import workloads
-
-    for name in workloads.NAMES:
-        workload = workloads.load(name, False)
-        chain, samples = workload.ours(), workload.samples(device)
-        for _ in range(_BATCHES):
-            chain(samples)
-    synchronize(device)

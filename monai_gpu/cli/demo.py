@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import monai.data
@@ -22,13 +21,11 @@ from tqdm import tqdm
 
 from monai_gpu.bench.comparing import OURS, STOCK, Bench, timed
 from monai_gpu.bench.loaders import epoch
-from monai_gpu.checks.chains import describe_item, first_random, run_steps
+from monai_gpu.checks.chains import first_random, run_steps
 from monai_gpu.checks.machine import describe_device
-from monai_gpu.checks.synthetic import EXAMPLE
-from monai_gpu.cli.inputs import open_cases
-from monai_gpu.cli.options import add_scan_options, make_folder, path, save_picture, whole_number
+from monai_gpu.checks.synthetic import EXAMPLE, KEYS
+from monai_gpu.cli.inputs import Recipe, find_cases, fit_recipe
 from monai_gpu.cli.picture import column, render
-from monai_gpu.cli.recipe import Recipe
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.utils.devices import resolve_device
 from monai_gpu.utils.errors import InputError
@@ -38,28 +35,19 @@ _MOST_CASES = 8  # they are all kept in memory
 _TIMED_BATCHES = 10
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_scan_options(parser)
-    add = parser.add_argument
-    add("--steps", type=whole_number(1), default=60, metavar="N", help="training steps (default: %(default)s)")
-    add("--workers", type=whole_number(0), default=0, metavar="N", help="of both loaders (default: %(default)s)")
-    add("--out", type=path, default=Path("monai_gpu_demo"), metavar="DIR", help="for the PNG (default: %(default)s)")
-
-
 def run(args: argparse.Namespace) -> int:
     device = resolve_device(args.device)
     set_determinism(args.seed)
-    with open_cases(args, _MOST_CASES) as cases:
-        recipe = Recipe.fit(cases, make_labels=True)
-        if len(recipe.label_values) < 2:
-            raise InputError(f"{args.labels}: the labels hold nothing but background")
-        if max(recipe.patch) < 8:
-            raise InputError(f"{args.images}: the scans share only {recipe.patch} voxels, too few to train on")
-        make_folder(args.out)
-        chain = recipe.chain()
-        start = first_random(chain)
-        volumes = [run_steps(chain, item, describe_item(item, 0), end=start)[0] for item in recipe.items]
-    labels = "synthetic labels, made by thresholding" if recipe.synthetic or not args.images else "your labels"
+    cases = find_cases(args, _MOST_CASES)
+    recipe = fit_recipe(cases, make_labels=True)
+    if len(recipe.label_values) < 2:
+        raise InputError(f"{args.labels}: the labels hold nothing but background")
+    if max(recipe.patch) < 8:
+        raise InputError(f"{args.images}: the scans share only {recipe.patch} voxels, too few to train on")
+    args.out.mkdir(parents=True, exist_ok=True)
+    chain, start = recipe.chain, first_random(recipe.chain)
+    volumes = [run_steps(chain, case.item(KEYS), str(case.images[0]), end=start)[0] for case in cases]
+    labels = "your labels" if args.labels else "synthetic labels, made by thresholding"
     print(f"Batches: {_BATCH_SIZE} patches of {recipe.patch}; {len(recipe.label_values)} classes in {labels}")
     print(f"Device: {describe_device(device)}", flush=True)
 
@@ -68,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         sampler = RandomSampler(dataset, num_samples=batches * _BATCH_SIZE)
         return kind(dataset, batch_size=_BATCH_SIZE, sampler=sampler, num_workers=args.workers, **options)
 
-    losses, batch = _train(loader(DataLoader, args.steps, device=device), recipe, device)
+    losses, batch = _train(loader(DataLoader, args.steps, device=device), recipe, len(volumes[0]["image"]), device)
     print(f"Loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")
 
     ours, stock = loader(DataLoader, _TIMED_BATCHES, device=device), loader(monai.data.DataLoader, _TIMED_BATCHES)
@@ -80,17 +68,18 @@ def run(args: argparse.Namespace) -> int:
         f"{slow:.0f} from MONAI's DataLoader ({fast / slow:.1f}x)"
     )
 
-    columns = [column(f"patch {n}", sample, "image", "label") for n, sample in enumerate(decollate_batch(batch), 1)]
+    columns = [column(f"patch {n}", sample, KEYS) for n, sample in enumerate(decollate_batch(batch), 1)]
     caption = f"One augmented batch of {f'your scans, with {labels}' if args.images else EXAMPLE}"
-    save_picture(render([columns], caption), args.out / "batch.png")
+    render([columns], caption).save(args.out / "batch.png")
+    print(f"Wrote {args.out / 'batch.png'}")
     return 0
 
 
-def _train(loader: Iterable[Any], recipe: Recipe, device: torch.device) -> tuple[list[float], Any]:
+def _train(loader: Iterable[Any], recipe: Recipe, channels: int, device: torch.device) -> tuple[list[float], Any]:
     """Return the loss at each step, and the last batch."""
     stride = tuple(2 if size >= 8 else 1 for size in recipe.patch)
     classes = len(recipe.label_values)
-    model = UNet(len(stride), recipe.channels, classes, (8, 16, 32), (stride, stride))  # type: ignore[arg-type]
+    model = UNet(len(stride), channels, classes, (8, 16, 32), (stride, stride))  # type: ignore[arg-type]
     model.to(device)
     criterion = DiceCELoss(to_onehot_y=True, softmax=True)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)

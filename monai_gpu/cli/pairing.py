@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from monai_gpu.utils.errors import InputError
 
-NIFTI_SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
-_OTHERS = "mha|mhd|nrrd|nhdr", "npy|npz", "png|jpe?g|bmp|tiff?"
-_KINDS = NIFTI_SUFFIX, *(re.compile(rf"\.({suffixes})$", re.IGNORECASE) for suffixes in _OTHERS)
+_KINDS = r"nii(\.gz)?", "mha|mhd|nrrd|nhdr", "npy|npz", "png|jpe?g|bmp|tiff?"
+NIFTI_SUFFIX, *_OTHERS = (re.compile(rf"\.({suffixes})$", re.IGNORECASE) for suffixes in _KINDS)
+_SUFFIX = re.compile(rf"\.({'|'.join(_KINDS)})$", re.IGNORECASE)
 _FORMATS = "NIfTI, MHA, NRRD, DICOM, NumPy, PNG, JPEG, BMP or TIFF"
 _CHANNEL = re.compile(r"(.+)_(00\d\d)")  # nnU-Net's naming
 
@@ -29,24 +29,20 @@ _LABEL_WORD = _affix("labels?|masks?|segmentation|seg|gt")
 
 @dataclass(frozen=True)
 class Case:
-    """The files of one scan: an image per channel (usually one), and perhaps a label."""
+    """The files of one scan: an image per channel (usually one), and perhaps a label.
+
+    A file that fits no other is a case with a `problem`, so that it is reported together with the damaged ones.
+    """
 
     name: str
     images: tuple[Path, ...]
     label: Path | None = None
+    problem: str | None = None
 
-    @property
-    def image(self) -> str | list[str]:
-        """The image as ``LoadImage`` takes it, which stacks a list of files as channels."""
-        return str(self.images[0]) if len(self.images) == 1 else [str(path) for path in self.images]
-
-
-class UnpairedError(InputError):
-    """Files without a partner, beside the `cases` that did pair."""
-
-    def __init__(self, problems: list[str], cases: list[Case]) -> None:
-        super().__init__(*problems)
-        self.cases = cases
+    def item(self, keys: Sequence[Hashable]) -> object:
+        """As ``LoadImaged`` takes it, which stacks a list of files as channels. Without keys, only the image."""
+        image = str(self.images[0]) if len(self.images) == 1 else list(map(str, self.images))
+        return dict(zip(keys, [image, str(self.label)] if self.label else [image], strict=False)) or image
 
 
 def folded(name: str) -> str:
@@ -71,11 +67,7 @@ def pair_files(images: Path, labels: Path | None = None) -> list[Case]:
 
 
 def _stem(path: Path) -> str:
-    return (
-        path.name
-        if path.is_dir()
-        else next((one.sub("", path.name) for one in _KINDS if one.search(path.name)), path.name)
-    )
+    return path.name if path.is_dir() else _SUFFIX.sub("", path.name)
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -89,19 +81,17 @@ def _is_dicom(path: Path) -> bool:
     return False
 
 
-def _is_series(path: Path) -> bool:
-    return path.is_dir() and any(map(_is_dicom, _visible(path)))
-
-
 def _find_scans(place: Path) -> list[Path]:
     """The scans of the first kind that `place` has, so that the pictures beside volumes are not taken for scans."""
     paths = _visible(place) if place.is_dir() else [place]
     files = [path for path in paths if not path.is_dir()]
-    nifti, volumes, arrays, pictures = ([file for file in files if kind.search(file.name)] for kind in _KINDS)
+    kinds = NIFTI_SUFFIX, *_OTHERS
+    nifti, volumes, arrays, pictures = ([file for file in files if kind.search(file.name)] for kind in kinds)
     if nifti or volumes:
         return nifti or volumes
     others = set(files).difference(arrays, pictures)
-    return [place] if any(map(_is_dicom, others)) else arrays or pictures or list(filter(_is_series, paths))
+    series = (path for path in paths if path.is_dir() and any(map(_is_dicom, _visible(path))))
+    return [place] if any(map(_is_dicom, others)) else arrays or pictures or list(series)
 
 
 def _list_scans(place: Path) -> dict[str, Path]:
@@ -155,22 +145,22 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], image_place: Path, l
     groups: dict[str | None, dict[str, Path]] = defaultdict(dict)
     for name, path in images.items():
         groups[label_of(name)][name] = path
-    problems = [f"{path}: no label of the same name in {label_place}" for path in groups.pop(None, {}).values()]
-    cases = []
+    cases = [_unpaired(path, f"no label of the same name in {label_place}") for path in groups.pop(None, {}).values()]
     for name, label in labels.items():
-        group = groups.get(name)
-        if not group:
-            problems.append(f"{label}: no image of the same name in {image_place}")
+        if not (group := groups.get(name)):
+            cases.append(_unpaired(label, f"no image of the same name in {image_place}"))
         elif not any(_is_channel_of(image, name) for image in group) and len(group) == 1:
             cases += [Case(_stem(path), (path,), label) for path in group.values()]
         elif _channels_are_whole(group):
             cases.append(_case_of_channels(group, label))
         else:
             names = ", ".join(path.name for path in group.values())
-            problems.append(f"{label}: matches {names}, which are not the channels _0000, _0001, ... of one scan")
-    if problems:
-        raise UnpairedError(problems, cases)
+            cases.append(_unpaired(label, f"matches {names}, which are not the channels _0000, _0001, ... of one scan"))
     return cases
+
+
+def _unpaired(path: Path, problem: str) -> Case:
+    return Case(_stem(path), (), problem=f"{path}: {problem}")
 
 
 def _is_channel_of(image: str, label: str) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import colorsys
 import unicodedata
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,14 +24,14 @@ _INK = (225, 225, 225)
 _FILL_OPACITY = 0.2
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     """One sample. Arrays are channel-first, and ``spacing`` is the size of a voxel along each spatial axis."""
 
     title: str
     image: np.ndarray
     label: np.ndarray | None
     spacing: Sequence[float]
+    affine: np.ndarray | None = None
 
 
 def render(groups: Sequence[Sequence[Column]], caption: str, affine: np.ndarray | None = None) -> Image.Image:
@@ -45,7 +45,7 @@ def render(groups: Sequence[Sequence[Column]], caption: str, affine: np.ndarray 
     for group in groups:
         window = _window([column.image for column in group])
         columns += [(column, _tiles(column, window, orientation)) for column in group]
-    heights = [max(tiles[row].height for _, tiles in columns if row < len(tiles)) for row in range(_rows(columns))]
+    heights = [max(tile.height for tile in row if tile) for row in zip_longest(*(tiles for _, tiles in columns))]
     size = (_GAP + len(columns) * (TILE + _GAP), 3 * _LINE + _GAP + sum(heights) + _GAP * len(heights))
     picture = Image.new("RGB", size, _BACKGROUND)
     for index, (column, tiles) in enumerate(columns):
@@ -63,10 +63,6 @@ def label_colour(value: int) -> tuple[int, ...]:
     """A colour that depends on the value alone; steps of the golden ratio keep neighbouring values apart."""
     hue = (value - 1) * 0.618033988749895 % 1
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.85, 1.0))
-
-
-def _rows(columns: Sequence[tuple[Column, list[Image.Image]]]) -> int:
-    return max(len(tiles) for _, tiles in columns)
 
 
 def _orientation(affine: np.ndarray | None) -> np.ndarray:
@@ -153,32 +149,23 @@ def _write(picture: Image.Image, position: tuple[int, int], text: str) -> None:
     ImageDraw.Draw(picture).text(position, plain, fill=_INK, font=ImageFont.load_default(14))
 
 
-def column(title: str, sample: Any, image_key: Hashable | None, label_key: Hashable | None) -> Column:
-    image = image_of(sample, image_key)
+def column(title: str, sample: Any, keys: Sequence[Hashable]) -> Column:
+    """Of a sample that has its image and perhaps a label under `keys`, or else is an image."""
+    if keys and keys[0] not in sample:
+        raise InputError(f"the chain drops the key '{keys[0]}', so there is no image to draw")
+    image = sample[keys[0]] if keys else sample
     pixels = _to_numpy(image)
     if pixels.ndim not in (3, 4) or not pixels.size:
         raise InputError(f"the chain gives an image of shape {pixels.shape}, not a channel axis and two or three more")
-    label = None if label_key is None or label_key not in sample else _to_numpy(sample[label_key])
+    label = _to_numpy(sample[keys[1]]) if keys[1:] and keys[1] in sample else None
     if label is not None and label.shape == pixels.shape[1:]:
         label = label[None]
     if label is not None and label.shape[1:] != pixels.shape[1:]:
         title, label = f"{title} (label of another size)", None
-    spacing = np.ones(pixels.ndim - 1)
-    if (affine := affine_of(image)) is not None:
-        lengths = np.linalg.norm(affine[:-1, :-1], axis=0)[: len(spacing)]
-        if len(lengths) == len(spacing) and (lengths > 0).all():
-            spacing = lengths
-    return Column(title, pixels, label, spacing.tolist())
-
-
-def image_of(sample: Any, key: Hashable | None) -> Any:
-    if key is not None and key not in sample:
-        raise InputError(f"the chain drops the key '{key}', so there is no image to draw")
-    return sample if key is None else sample[key]
-
-
-def affine_of(image: Any) -> np.ndarray | None:
-    return image.affine.cpu().numpy() if isinstance(image, MetaTensor) else None
+    affine = image.affine.cpu().numpy() if isinstance(image, MetaTensor) else np.eye(4)
+    spacing = np.linalg.norm(affine[:-1, :-1], axis=0)[: pixels.ndim - 1]
+    is_usable = len(spacing) == pixels.ndim - 1 and (spacing > 0).all()
+    return Column(title, pixels, label, spacing.tolist() if is_usable else [1] * (pixels.ndim - 1), affine)
 
 
 def _to_numpy(array: Any) -> np.ndarray:

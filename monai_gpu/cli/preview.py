@@ -6,54 +6,39 @@ Labels are overlaid, volumes are shown in three planes, and voxels keep their tr
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import monai.transforms as mt
 import torch
 from monai.data import decollate_batch
 
-from monai_gpu.checks.chains import describe_item, first_random, flat_copy, place_boundaries, run_steps, with_steps
+from monai_gpu.checks.chains import first_random, flat_copy, place_boundaries, run_steps, with_steps
 from monai_gpu.checks.synthetic import EXAMPLE
-from monai_gpu.cli.inputs import open_cases, prepare
-from monai_gpu.cli.options import add_config_options, add_scan_options, make_folder, path, save_picture, whole_number
-from monai_gpu.cli.picture import affine_of, column, image_of, render
+from monai_gpu.cli.inputs import chain_for, find_cases
+from monai_gpu.cli.picture import column, render
 from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.utils.errors import InputError, one_line
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_options(parser)
-    add_scan_options(parser)
-    add = parser.add_argument
-    add("--id", help="of the chain (default: train::preprocessing, or the only one)")
-    add("--case", metavar="NAME", help="the scan to draw, by its file name without the suffix (default: the first)")
-    add("--draws", type=whole_number(1, 64), default=4, metavar="N", help="augmented versions (default: %(default)s)")
-    add("--out", type=path, default=Path("preview.png"), metavar="FILE", help="(default: %(default)s)")
-
-
 def run(args: argparse.Namespace) -> int:
     if args.out.suffix.lower() != ".png":  # which also keeps a slip from overwriting a scan or a config
         raise InputError(f"--out {args.out}: name a .png file")
-    with open_cases(args, 1, args.case) as cases:
-        inputs = prepare(args, cases)
-        chain = flat_copy(inputs.chain).set_random_state(args.seed)
-        place_boundaries(chain, args.device)
-        _keep_metadata(chain)
-        torch.manual_seed(args.seed)
-        start, name = first_random(chain), describe_item(inputs.items[0], 0)
-        original = run_steps(chain, inputs.items[0], name, end=start)[0]
+    (case,) = find_cases(args, 1, args.case)
+    chain, keys = chain_for(args, [case])
+    chain = flat_copy(chain).set_random_state(args.seed)
+    place_boundaries(chain, args.device)
+    _keep_metadata(chain)
+    torch.manual_seed(args.seed)
+    start, name = first_random(chain), str(case.images[0])
+    original = run_steps(chain, case.item(keys), name, end=start)[0]
     draws = _draw(with_steps(chain, chain.transforms[start:]), original, args.draws, name)
-    keys = inputs.image_key, inputs.label_key
-    groups = [
-        [column("before the random steps", original, *keys)],
-        [column(f"draw {number}", draw, *keys) for number, draw in enumerate(draws, 1)],
-    ]
-    caption = f"{cases[0].name if args.images else EXAMPLE}; seed {args.seed}"
-    picture = render(groups, caption, affine_of(image_of(original, inputs.image_key)))
-    make_folder(args.out.parent)
-    save_picture(picture, args.out)
+    before = column("before the random steps", original, keys)
+    after = [column(f"draw {number}", draw, keys) for number, draw in enumerate(draws, 1)]
+    picture = render([[before], after], f"{case.name if args.images else EXAMPLE}; seed {args.seed}", before.affine)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(args.out, "PNG")
+    print(f"Wrote {args.out}")
     return 0
 
 

@@ -9,10 +9,12 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import nibabel
 import numpy as np
@@ -29,74 +31,49 @@ from monai_gpu.utils.errors import InputError, one_line
 
 _GRID_TOLERANCE = 0.5  # voxels; tools round the same affine in different ways
 _BAD_DEFLATE: Any = isal_zlib.error
-_WITHOUT_ITK = ".npy", ".npz", ".png", ".jpg", ".jpeg", ".bmp"
+_NUMPY = ".npy", ".npz"
+_WITHOUT_ITK = *_NUMPY, ".png", ".jpg", ".jpeg", ".bmp"
 
 
-class Scan(NamedTuple):
-    """The form of a file or a DICOM series. NumPy's files have no `affine`, and do not say which axes are channels."""
+class _Grid(NamedTuple):
+    """Where the voxels of a file or a DICOM series lie."""
 
-    path: Path
     size: tuple[int, ...]
-    channels: tuple[int, ...]
-    affine: np.ndarray | None
+    affine: np.ndarray
 
 
-def vet_cases(cases: Sequence[Case], limit: int, scratch: Path, known: Sequence[str] = ()) -> list[Case]:
+def vet_cases(cases: Sequence[Case], limit: int, scratch: Path) -> list[Case]:
     """Return the first ``limit`` cases, under paths that MONAI can open, or raise with a line for each bad file.
 
     Every NIfTI file has its header and length checked, which is quick. The scans that are returned are read to the end.
-    Problems that are `known` already are raised with the others.
     """
-    vetted = []
-    problems = list(known)
-    for index, case in enumerate(cases):
-        try:
-            vetted.append(_vet(case, scratch, thorough=index < limit))
-        except InputError as error:
-            problems.extend(error.problems)
-    if problems:
-        raise InputError(*problems)
-    return vetted[:limit]
+    with mock.patch.object(logging.getLogger("nibabel.global"), "disabled", True):  # it has its own lines on headers
+        if problems := [one for index, case in enumerate(cases) for one in _problems(case, scratch, index < limit)]:
+            raise InputError(*problems)
+    usable = partial(_openable, scratch=scratch)
+    return [Case(one.name, tuple(map(usable, one.images)), one.label and usable(one.label)) for one in cases[:limit]]
 
 
-def _vet(case: Case, scratch: Path, thorough: bool) -> Case:
-    paths = [*case.images, *([case.label] if case.label else [])]
-    scans: dict[Path, Scan] = {}
-    problems: list[str] = []
-    for path in paths:
+def _problems(case: Case, scratch: Path, thorough: bool) -> Iterator[str]:
+    if case.problem:
+        yield case.problem
+    grids: dict[Path, _Grid] = {}
+    for path in filter(None, (*case.images, case.label)):
         try:
             if _is_nifti(path):
-                scans[path] = _of_nifti(_open(path, scratch, thorough))
+                grids[path] = _nifti_grid(path, scratch, thorough)
             elif thorough:
-                scans[path] = describe(path)
+                image = read_image(path)
+                if path.suffix.lower() not in _NUMPY:  # which have no affine, and do not say which axes are channels
+                    grids[path] = _checked_grid(path, image.shape[1:], to_affine_nd(3, image.affine.numpy()))
         except InputError as error:
-            problems += error.problems
-        if path in scans and (mismatch := _grid_mismatch(scans[path], scans[first := next(iter(scans))])):
-            problems.append(f"{path}: does not match {first.name}: {mismatch}")
-    if problems:
-        raise InputError(*problems)
-    usable = [scans[path].path if path in scans else path for path in paths]
-    return Case(case.name, tuple(usable[: len(case.images)]), usable[-1] if case.label else None)
+            yield str(error)
+        if path in grids and (mismatch := _mismatch(grids[path], grids[first := next(iter(grids))])):
+            yield f"{path}: does not match {first.name}: {mismatch}"
 
 
 def _is_nifti(path: Path) -> bool:
     return bool(NIFTI_SUFFIX.search(path.name)) and not path.is_dir()
-
-
-def _of_nifti(scan: Any) -> Scan:
-    return Scan(Path(scan.get_filename()), scan.shape[:3], scan.shape[3:], scan.affine)
-
-
-def describe(path: Path) -> Scan:
-    """The form of a scan. Unless it is a NIfTI file, all of it is read for that."""
-    if _is_nifti(path):
-        return _of_nifti(nibabel.load(path))
-    image = read_image(path)
-    affine = None if path.suffix.lower() in (".npy", ".npz") else to_affine_nd(3, image.affine.numpy())
-    scan = Scan(path, tuple(image.shape[1:]), tuple(image.shape[:1]), affine)
-    if problem := _affine_problem(scan):
-        raise InputError(f"{path}: its affine {problem}; correct its header")
-    return scan
 
 
 def read_image(path: Path) -> MetaTensor:
@@ -111,17 +88,13 @@ def read_image(path: Path) -> MetaTensor:
     return image
 
 
-def _open(path: Path, scratch: Path, thorough: bool) -> nibabel.Nifti1Image:
-    logger = logging.getLogger("nibabel.global")  # it would print its own lines about a broken header
-    logger.disabled, was_disabled = True, logger.disabled
+def _nifti_grid(path: Path, scratch: Path, thorough: bool) -> _Grid:
     try:
         scan = nibabel.load(_openable(path, scratch))
         if not isinstance(scan, nibabel.Nifti1Image) or scan.ndim < 2:
             raise InputError(f"{path}: holds no 2D or 3D image")
         if min(scan.shape) < 1:
             raise InputError(f"{path}: holds no voxels, as its shape is {scan.shape}; export it again")
-        if problem := _affine_problem(_of_nifti(scan)):
-            raise InputError(f"{path}: its affine {problem}; correct its header")
         if scan.get_data_dtype().names:
             raise InputError(f"{path}: holds RGB records, which MONAI cannot load; store the colours as a fourth axis")
         needed = scan.dataobj.offset + math.prod(scan.shape) * scan.get_data_dtype().itemsize  # type: ignore[attr-defined]
@@ -133,23 +106,20 @@ def _open(path: Path, scratch: Path, thorough: bool) -> nibabel.Nifti1Image:
         raise
     except (ImageFileError, HeaderDataError, OSError, ValueError, OverflowError, zlib.error, _BAD_DEFLATE) as error:
         raise InputError(f"{path}: is damaged or no NIfTI file ({one_line(error)})") from error
-    finally:
-        logger.disabled = was_disabled
-    return scan
+    return _checked_grid(path, scan.shape[:3], scan.affine)
 
 
-def _affine_problem(scan: Scan) -> str | None:
-    if scan.affine is None:
-        return None
-    if not np.isfinite(scan.affine).all():
-        return "holds NaN or infinity"
-    axes = scan.affine[:3, : min(len(scan.size), 3)]
-    return "gives the voxels no extent along some axis" if np.linalg.matrix_rank(axes) < axes.shape[1] else None
+def _checked_grid(path: Path, size: Sequence[int], affine: np.ndarray) -> _Grid:
+    if not np.isfinite(affine).all():
+        raise InputError(f"{path}: its affine holds NaN or infinity; correct its header")
+    if np.linalg.matrix_rank(axes := affine[:3, : min(len(size), 3)]) < axes.shape[1]:
+        raise InputError(f"{path}: its affine gives the voxels no extent along some axis; correct its header")
+    return _Grid(tuple(size), affine)
 
 
 def _openable(path: Path, scratch: Path) -> Path:
     """Give a file that ends in, say, ``.Nii`` another name: nibabel only finds ``.nii`` and ``.NII``."""
-    if ".nii" in path.suffixes[-2:] or ".NII" in path.suffixes[-2:]:
+    if not _is_nifti(path) or {".nii", ".NII"}.intersection(path.suffixes[-2:]):
         return path
     alias = Path(tempfile.mkdtemp(dir=scratch), NIFTI_SUFFIX.sub(lambda suffix: suffix[0].lower(), path.name))
     try:
@@ -171,9 +141,7 @@ def _length(path: Path, expected: int, thorough: bool) -> int:
         return unpacked.seek(0, os.SEEK_END)
 
 
-def _grid_mismatch(scan: Scan, reference: Scan) -> str | None:
-    if scan.affine is None or reference.affine is None:
-        return None
+def _mismatch(scan: _Grid, reference: _Grid) -> str | None:
     shape, wanted = ((*image.size, 1)[:3] for image in (scan, reference))
     if shape != wanted:
         return f"its shape is {scan.size}, not {reference.size}"

@@ -9,10 +9,10 @@ from monai.utils import set_determinism
 from PIL import Image
 
 from monai_gpu import check
+from monai_gpu.cli.inputs import fit_recipe
 from monai_gpu.cli.main import main
 from monai_gpu.cli.pairing import pair_files
 from monai_gpu.cli.picture import TILE, label_colour
-from monai_gpu.cli.recipe import Recipe
 
 KEYS = ["seg", "img"]
 LOAD = {"_target_": "LoadImaged", "keys": KEYS, "ensure_channel_first": True}
@@ -78,17 +78,18 @@ def test_preview_takes_draws_of_different_sizes(scans, config):
 
 
 def test_sparse_label_values_become_consecutive_classes(scans, tmp_path):
-    recipe = Recipe.fit(pair_files(tmp_path / "my images", tmp_path / "my labels"), make_labels=True)
-    assert (recipe.label_values, recipe.patch, recipe.synthetic) == ((0, 7, 300), (20, 16, 8), False)
-    chain = recipe.chain()
-    label = chain(recipe.items[0], end=4)["label"]
+    cases = pair_files(tmp_path / "my images", tmp_path / "my labels")
+    recipe = fit_recipe(cases, make_labels=True)
+    assert (recipe.label_values, recipe.patch) == ((0, 7, 300), (20, 16, 8))
+    label = recipe.chain(cases[0].item(["image", "label"]), end=4)["label"]
     assert label[0, :, 5, 5].tolist() == [0] * 4 + [1] * 3 + [2] * 3 + [0] * 10
 
 
 def test_the_demos_chain_gives_monais_patches(scans, tmp_path):
-    recipe = Recipe.fit(pair_files(tmp_path / "my images"), make_labels=True)
-    assert recipe.chain()(recipe.items[0])["image"].shape == (1, *recipe.patch)
-    report = check(recipe.chain(), recipe.items, batches=1)
+    cases = pair_files(tmp_path / "my images")
+    recipe, items = fit_recipe(cases, make_labels=True), [case.item(["image"]) for case in cases]
+    assert recipe.chain(items[0])["image"].shape == (1, *recipe.patch)
+    report = check(recipe.chain, items, batches=1)
     assert report, report
 
 
@@ -97,7 +98,8 @@ def test_the_demos_chain_gives_monais_patches(scans, tmp_path):
     [
         ("check --images nowhere", "nowhere: no such folder"),
         ("demo --labels images", "--labels needs --images"),
-        ("demo --images images --labels images/../labels --out images/a.nii", "cannot be made a folder"),
+        ("demo --images images --labels images/../labels --out images/a.nii", "cannot be written .* another --out"),
+        ("preview --images images --out images/a.nii/b/c.png", "cannot be written .* another --out"),
         ("demo --images labels --labels images", "a.nii: is no map of .* swapped"),
         ("preview --images images --out images/a.nii", "name a .png file"),
         ("preview --images images --case b", "no such case; the first are a"),

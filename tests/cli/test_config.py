@@ -4,12 +4,16 @@ import pytest
 import yaml
 from monai.transforms import RandFlipd
 
-from monai_gpu.cli.config import read_chain
+from monai_gpu.cli.config import Config
 from monai_gpu.utils.errors import InputError
 
 FLIP = {"_target_": "RandFlipd", "keys": "@key", "prob": "@prob"}
 CONFIG = {"key": "névé", "prob": 0.25, "chain": {"_target_": "Compose", "transforms": [FLIP]}}
 DOUBLING = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
+
+
+def read_chain(paths, name=None, overrides=()):
+    return Config(paths, overrides).chain(name)
 
 
 def write(path, config):
@@ -48,6 +52,11 @@ def test_later_configs_and_overrides_win(tmp_path):
     paths = [write(tmp_path / "a.json", CONFIG), write(tmp_path / "b.json", {"key": "b", "+chain#transforms": [FLIP]})]
     steps = read_chain(paths, "chain", ["prob=0.5"]).transforms
     assert [(step.keys, step.prob) for step in steps] == [(("b",), 0.5)] * 2
+
+
+def test_a_chain_in_a_list_of_other_things_is_no_candidate(tmp_path):
+    config = {**CONFIG, "handlers": [{"_target_": "PostProcessing", "transform": CONFIG["chain"]}]}
+    assert len(read_chain([write(tmp_path / "a.json", config)]).transforms) == 1
 
 
 def test_takes_a_bundles_training_chain_and_its_own_code(tmp_path):

@@ -23,6 +23,8 @@ def paired(folder, images, labels=None):
         for file in files:
             (folder / name / file).touch()
     cases = pair_files(folder / "images", None if labels is None else folder / "labels")
+    if problems := [case.problem for case in cases if case.problem]:
+        raise InputError(*problems)
     return {(case.label or case.images[0]).name: [path.name for path in case.images] for case in cases}
 
 
@@ -84,7 +86,7 @@ def test_one_folder_may_hold_both(tmp_path):
 def test_names_the_file_that_has_no_partner(tmp_path, images, labels, message):
     with pytest.raises(InputError, match=message) as caught:
         paired(tmp_path, images, labels)
-    assert len(caught.value.problems) == 1
+    assert "\n" not in str(caught.value)
 
 
 @pytest.mark.parametrize("name", ["a.NII.GZ", "a.Nii.Gz", "a.Nii", "a.nii.GZ", "Zoé v1.2.nii"])
