@@ -32,7 +32,7 @@ from monai_gpu.core.uploads import upload
 from monai_gpu.core.views import View
 from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.data.device import streams
-from monai_gpu.engine.mixing import columns
+from monai_gpu.engine.mixing import edits
 from monai_gpu.tracing import device_locations
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd
@@ -160,7 +160,7 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
     else:
         patches += [
             (backends, "choose", lambda name, own: "triton" if own == device else choose(name, own)),
-            (columns, "works_by_row", lambda column: False),
+            (edits, "works_by_row", lambda batch: False),
             (cuda_streams, "_uses_cuda", lambda: True),
             (streams.SideStreams, "running", searching_inputs),
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import reduce
 from numbers import Integral, Real
 
 import monai.transforms as mt
@@ -16,11 +17,12 @@ from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.ops import Code, Filter, Pointwise
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.mixing.columns import MixedKey, Rows
-from monai_gpu.engine.mixing.edits import Blend, select
+from monai_gpu.engine.mixing.edits import Blend
 from monai_gpu.tracing.taps import gaussian
 from monai_gpu.transforms.mixing import PairMixing
 from monai_gpu.utils.arrays import value_range
 from monai_gpu.utils.memory import allocate
+from monai_gpu.utils.transfer import upload_array
 
 
 class RandCopyPasted(PairMixing, mt.MapTransform):
@@ -74,8 +76,7 @@ class RandCopyPasted(PairMixing, mt.MapTransform):
 
     def mix(self, rows: Rows, chosen: Sequence[int]) -> None:
         label = rows.column(self.label_key)
-        named = [key for key in self.mask_keys if rows.has(key) or not self.allow_missing_keys]
-        masks = list(dict.fromkeys([label, *map(rows.column, named)]))
+        masks = list(dict.fromkeys([label, *rows.named(self.mask_keys, self.allow_missing_keys)]))
         images = [column for column in rows.of(self) if column not in masks]
         self._check(label, masks + images)
         for column in images if any(self.sigma) else ():
@@ -83,7 +84,7 @@ class RandCopyPasted(PairMixing, mt.MapTransform):
         mixed, partners = self.draw_pairs(len(rows), chosen)
         if not len(mixed):
             return
-        pasted = select(self._structures(label.unmixed()), partners)
+        pasted = self._structures(label.unmixed()).index_select(0, upload_array(partners, label.device)).contiguous()
         faded = self._fade(pasted, rows.backend) if images and any(self.sigma) else pasted
         for column in masks + images:
             column.blends.append(Blend(mixed, partners, pasted if column in masks else faded))
@@ -111,17 +112,11 @@ class RandCopyPasted(PairMixing, mt.MapTransform):
         if self.classes is None:
             return labels.to(torch.bool)  # only ever read through a copy
         if labels.shape[1] > 1:
-            found = (labels[:, channel : channel + 1].to(torch.bool, copy=True) for channel in self.classes)
-        else:
-            # Torch would wrap a number that the dtype cannot hold, and find another class.
-            low, high = value_range(labels.dtype)
-            found = (labels == one for one in self.classes if low <= one <= high)
-        union = next(found, None)
-        if union is None:
+            return reduce(torch.logical_or, (labels[:, one : one + 1].to(torch.bool) for one in self.classes))
+        low, high = value_range(labels.dtype)  # torch would wrap another number, and find another class
+        if not (held := [one for one in self.classes if low <= one <= high]):
             raise ValueError(f"{type(self).__name__} has classes={self.classes}, which no {labels.dtype} label holds.")
-        for more in found:
-            union |= more
-        return union
+        return reduce(torch.Tensor.logical_or_, (labels == one for one in held))
 
     def _fade(self, pasted: torch.Tensor, backend: str | None) -> torch.Tensor:
         """1 where pasted, and falling off outside. A blurred edge is at a half, so doubling it leaves no step."""

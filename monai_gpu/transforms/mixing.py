@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Real
 
 import monai.transforms as mt
@@ -42,8 +42,6 @@ class PairMixing(Mixing):
         """
         ring, gates, partners = self.R.permutation(count), self.R.random_sample(count), np.empty(count, np.int64)
         partners[ring[1:]], partners[ring[0]] = ring[:-1], ring[-1]
-        if self.prob >= 1 and len(chosen) == count > 1:
-            return np.arange(count), partners
         rows = np.array(chosen if count > 1 else (), np.int64)
         rows = rows[gates[rows] < self.prob]
         return rows, partners[rows]
@@ -64,7 +62,7 @@ class PairMixing(Mixing):
 
 
 class _BetaMixing(PairMixing):
-    def __init__(self, alpha: float, prob: float) -> None:
+    def __init__(self, alpha: float = 1.0, prob: float = 1.0) -> None:
         super().__init__(prob)
         if not (isinstance(alpha, Real) and 0 < alpha < math.inf):
             raise ValueError(f"{type(self).__name__} got alpha={alpha!r}. Give a positive number, such as 0.2 or 1.")
@@ -86,10 +84,7 @@ class _BetaMixing(PairMixing):
         elif is_image and column.shape[0] == 1 and is_named_like_a_label(column.key):
             values = column.unmixed()
             require((values.amax() <= 1) | values.frac().any(), f"{problem} If it is an image, scale it first.")
-        column.make_float()
-        column.blended = True
-        if len(blend.rows):
-            column.blends.append(blend)
+        column.blend(blend)
 
 
 def _holds_classes(column: MixedKey) -> bool:
@@ -124,9 +119,6 @@ class RandMixUp(_BetaMixing):
         >>> classes.count_nonzero(1)
         tensor([2, 2, 2])
     """
-
-    def __init__(self, alpha: float = 1.0, prob: float = 1.0) -> None:
-        super().__init__(alpha, prob)
 
     def mix(self, rows: Rows, chosen: Sequence[int]) -> None:
         mixed, partners = self.draw_pairs(len(rows), chosen)
@@ -175,11 +167,10 @@ class RandCutMix(_BetaMixing):
         torch.Size([4, 1, 8, 8, 8])
     """
 
-    def __init__(self, alpha: float = 1.0, prob: float = 1.0) -> None:
-        super().__init__(alpha, prob)
+    label_keys: tuple[Hashable, ...] = ()
 
     def mix(self, rows: Rows, chosen: Sequence[int]) -> None:
-        labels = self._labels(rows) + rows.beside()
+        labels = rows.named(self.label_keys, getattr(self, "allow_missing_keys", False)) + rows.beside()
         images = [column for column in rows.of(self) if column not in labels]
         images += [column for column in labels if math.prod(column.size) > 1]  # masks
         vectors = [column for column in labels if column not in images]
@@ -189,14 +180,11 @@ class RandCutMix(_BetaMixing):
         size, pairs = images[0].size, self.draw_pairs(len(rows), chosen)
         paste = Paste(*pairs, *self._draw_boxes(len(pairs[0]), size))
         shares = paste.sizes.prod(1) / math.prod(size)
-        blend, pastes = Blend(*pairs, shares), paste.where(shares > 0)
+        blend, pastes = Blend(*pairs, shares), paste.nonempty()
         for column in vectors:
             self._blend(column, blend)
         for column in images:
             column.pastes += pastes
-
-    def _labels(self, rows: Rows) -> list[MixedKey]:
-        return []
 
     def _draw_boxes(self, count: int, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """The starts and the sizes of `count` boxes."""
@@ -238,9 +226,6 @@ class RandCutMixd(RandCutMix, mt.MapTransform):
         mt.MapTransform.__init__(self, keys, allow_missing_keys)
         RandCutMix.__init__(self, alpha, prob)
         self.label_keys = () if label_keys is None else tuple(dict.fromkeys(ensure_tuple(label_keys)))
-
-    def _labels(self, rows: Rows) -> list[MixedKey]:
-        return [rows.column(key) for key in self.label_keys if rows.has(key) or not self.allow_missing_keys]
 
 
 RandMixUpD = RandMixUpDict = RandMixUpd

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,15 +11,14 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.core.rows import Each, Shape, first, runs
-from monai_gpu.core.tensors import Tensors, are_ordinary
+from monai_gpu.core.rows import Each, Shape, first
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.inputs import Samples, aligned
-from monai_gpu.engine.mixing import edits
-from monai_gpu.engine.mixing.edits import Blend, Paste
+from monai_gpu.engine.mixing.edits import Blend, Paste, edit
 from monai_gpu.tracing.call import present_keys
-from monai_gpu.tracing.group import Group, opened
-from monai_gpu.tracing.reading import can_trace, trace_runs
+from monai_gpu.tracing.group import Column, Group, evenly, opened
+from monai_gpu.tracing.reading import can_trace, trace
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.memory import allocate_batch
 
@@ -60,6 +60,12 @@ class MixedKey:
             for part in self.parts:
                 part.cast(self.dtype)
 
+    def blend(self, blend: Blend) -> None:
+        """Blend whole samples. Integers become floats whether or not it has any rows."""
+        self.make_float()
+        self.blended = True
+        self.blends += [blend] if len(blend.rows) else []
+
     def unmixed(self) -> torch.Tensor:
         """The rows, stacked in the memory that will hold the result."""
         if self._batch is None:
@@ -76,35 +82,18 @@ class MixedKey:
         """Carry out the edits. Without any, and unless `always`, the rows' ops may go on waiting."""
         if not (always or self.blends or self.pastes or self._batch is not None):
             return None
-        source, in_place = self._source(), self._batch is not None
-        ordinary = all(are_ordinary(part.ops) for part in self.parts)
-        if works_by_row(self) and ordinary:
-            sources = None if source is None or in_place else source.tensors()
-            batch = self._empty() if sources else self.unmixed()
-            edits.edit_rows(list(batch.unbind()), sources, self.blends, self.pastes)
-            return batch
-        if source and source.is_batch and ordinary and not in_place:
-            self._batch = self._empty()
-            if not self.pastes and edits.blend_into(self._batch, source.bases, self.blends):
-                return self._batch
-            self._batch.copy_(source.bases)
-        backend = backends.provider(self._collator.context.backend)(self.device)
-        edits.edit_batch(self.unmixed(), source, self.blends, self.pastes, backend)
+        context, count = self._collator.context, self.parts[0].count
+        if source := self._source():
+            self._batch = allocate_batch((count, *self.shape), self.dtype, self.device, self._collator.memory_format)
+        edit(self.unmixed(), source, self.blends, self.pastes, backends.provider(context.backend)(self.device))
         return self._batch
 
     def _source(self) -> Tensors | None:
-        """The unmixed rows, if they are on the device as they came."""
+        """The unmixed rows, if they need not be stacked first, as kernels can read them where they came."""
         (part, *others), read = self.parts, self.parts[0].ops[0]
         is_as_it_came = not others and read.mask == part.mask and read.op.device == self.device and not part.has_ops()
-        return read.at(None) if is_as_it_came and not read.op.converts else None
-
-    def _empty(self) -> torch.Tensor:
-        return allocate_batch((self.parts[0].count, *self.shape), self.dtype, self.device, self._collator.memory_format)
-
-
-def works_by_row(column: MixedKey) -> bool:
-    """Whether a call for each row costs little beside its voxels."""
-    return column.device.type == "cpu" and len(column.shape) > 2
+        is_readable = read.op.ordinary and not read.op.converts and (read.op.is_batch or part.channels)
+        return read.at(None) if is_as_it_came and is_readable and self._batch is None else None
 
 
 class Rows:
@@ -124,8 +113,9 @@ class Rows:
         """The columns of a dictionary transform's keys, or the one of an array transform's image."""
         groups = self._samples.groups
         if hasattr(transform, "keys"):
-            found = {key for group in groups for _, key in present_keys(transform, group.data)}
-            return [self.column(key) for key in dict.fromkeys(transform.keys) if key in found]
+            for group in groups:
+                present_keys(transform, group.data)
+            return self.named(transform.keys)
         if any(type(group.data) is dict for group in groups):
             name = type(transform).__name__
             raise TypeError(f"{name} takes bare images, but the samples are dictionaries. Use {name}d(keys).")
@@ -136,68 +126,66 @@ class Rows:
         places = self._samples.beside.items()
         return [self.column(Beside(place)) for place, (group, *_) in places if _as_array(first(group.data)) is not None]
 
-    def has(self, key: Hashable) -> bool:
-        return any(type(group.data) is dict and key in group.data for group in self._samples.groups)
+    def named(self, keys: Iterable[Hashable], may_lack: bool = True) -> list[MixedKey]:
+        """The columns of `keys`, without those that no sample has if they `may_lack` them."""
+        found = {key for group in self._samples.groups if type(group.data) is dict for key in group.data}
+        return [self.column(key) for key in dict.fromkeys(keys) if key in found or not may_lack]
 
     def column(self, key: Hashable) -> MixedKey:
         if key not in self.columns:
-            samples = self._samples
+            groups = self._groups(key)
             if type(key) is Beside:
-                groups = samples.beside[key.place] = aligned(samples.beside[key.place], samples.groups)
+                groups[:] = aligned(groups, self._samples.groups)
                 if sum(map(len, groups)) != len(self):
                     raise KeyError(f"Only some samples have a {key!r}. All mixed samples need it.")
-            parts = [part for group in self._groups(key) for part in self._volumes(group, key)]
-            self.columns[key] = MixedKey(key, parts, self._collator)
+            groups[:] = [part for group in groups for part in evenly(partial(self._traced, key), group)]
+            self.columns[key] = MixedKey(key, [_get(group, key) for group in groups], self._collator)
         return self.columns[key]
 
     def _groups(self, key: Hashable) -> list[Group]:
         return self._samples.beside[key.place] if type(key) is Beside else self._samples.groups
 
-    def _volumes(self, group: Group, key: Hashable) -> list[Any]:
-        column, name = group.data, self._collator.describe
-        if key is not None and type(key) is not Beside:
-            if type(column) is not dict or key not in column:
-                known = list(column) if type(column) is dict else []
-                raise KeyError(
-                    f"{name(group.paths[0][0])} lacks the key {key!r}, and has only {known}. All mixed samples need it."
-                )
-            column = column[key]
-        if type(column) is Volumes:
-            return [column]
-        arrays = Each(map(_as_array, column))
-        for path, item, array in zip(group.paths, column, arrays, strict=True):
-            if array is None:
-                raise TypeError(
-                    f"Only numbers and arrays can be mixed, but {name(path[0])} has a {type(item).__name__}"
-                    f"{'' if key is None else f' under key {key!r}'}. Load it first, or leave it out of the keys."
-                )
-        return trace_runs(arrays)
+    def _traced(self, key: Hashable, group: Group) -> Group:
+        """`group`, with volumes under `key`."""
+        known, name = list(group.data) if type(group.data) is dict else [], self._collator.describe
+        if key is not None and type(key) is not Beside and key not in known:
+            raise KeyError(
+                f"{name(group.paths[0][0])} lacks the key {key!r}, and has only {known}. All mixed samples need it."
+            )
+        if type(column := _get(group, key)) is not Volumes:
+            arrays = Each(map(_as_array, column))
+            for path, item, array in zip(group.paths, column, arrays, strict=True):
+                if array is None:
+                    raise TypeError(
+                        f"Only numbers and arrays can be mixed, but {name(path[0])} has a {type(item).__name__}"
+                        f"{'' if key is None else f' under key {key!r}'}. Load it first, or leave it out of the keys."
+                    )
+            _put(group, key, trace(arrays))
+        return group
 
     def store(self, always: bool) -> None:
-        """Carry out all edits, and put the results in the place of the columns."""
+        """Carry out all edits, and put the results in the groups, which a later key may have split further."""
         for key, column in self.columns.items():
-            parts = column.parts
-            if (batch := column.mixed(always)) is not None:
-                self._collator.stacked.append(result := Tensors.of_batch(batch))
-                parts = _reading(result, parts, key)
-            self._put(key, parts)
-
-    def _put(self, key: Hashable, parts: list[Volumes]) -> None:
-        """Give the groups `parts` for their column. Both are cut wherever the others are."""
-        groups = self._groups(key)
-        if [len(group) for group in groups] != [part.count for part in parts]:
-            kinds = [
-                np.repeat(range(len(one)), one) for one in (list(map(len, groups)), [part.count for part in parts])
-            ]
-            groups[:], parts = _cut(groups, kinds[0], kinds[1]), _cut(parts, kinds[1], kinds[0])
-        for group, part in zip(groups, parts, strict=True):
-            group.data, group.private = group.data | {key: part} if type(group.data) is dict else part, False
-            part.arrays = None
+            start, groups = 0, self._groups(key)
+            if (batch := column.mixed(always)) is None:
+                for group in groups:
+                    (own := _get(group, key)).cast(column.dtype)
+                    own.arrays = None
+                continue
+            self._collator.stacked.append(result := Tensors.of_batch(batch))
+            for group in groups:
+                own, heir = _get(group, key), Volumes(result)
+                heir = heir if len(groups) == 1 else heir.for_rows(np.arange(start, start := start + len(group)))
+                heir.metadata, heir.resized_by, heir.key = own.metadata, own.resized_by, key
+                _put(group, key, heir)
 
 
-def _cut(wholes: Sequence[Any], own: np.ndarray, other: np.ndarray) -> list[Any]:
-    """`wholes` in parts that each lie within one of another division. Both give the number of each row's whole."""
-    return [whole.for_rows(rows) for number, whole in enumerate(wholes) for rows in runs(other[own == number].tolist())]
+def _get(group: Group, key: Hashable) -> Any:
+    return group.data[key] if type(group.data) is dict else group.data
+
+
+def _put(group: Group, key: Hashable, column: Column) -> None:
+    group.data, group.private = group.data | {key: column} if type(group.data) is dict else column, False
 
 
 def _as_array(item: Any) -> Any:
@@ -205,13 +193,3 @@ def _as_array(item: Any) -> Any:
         return item
     numbers = item if isinstance(item, list | tuple) and item else [item]
     return np.array(item) if all(isinstance(one, Real | np.bool_) for one in numbers) else None
-
-
-def _reading(result: Tensors, parts: Sequence[Volumes], key: Hashable) -> list[Volumes]:
-    """Volumes like `parts` that start from the rows of `result`."""
-    whole, start, heirs = Volumes(result), 0, []
-    for part in parts:
-        heir = whole if len(parts) == 1 else whole.for_rows(np.arange(start, start := start + part.count))
-        heir.metadata, heir.resized_by, heir.key = part.metadata, part.resized_by, key
-        heirs.append(heir)
-    return heirs

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from monai_gpu.core.backend import Backend
 from monai_gpu.core.executor import copy
 from monai_gpu.core.ops import arithmetic_dtype
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.utils import transfer
+from monai_gpu.utils.transfer import upload_array
 
 _SLABS = 4  # a fixed number, so that launches do not grow with the batch
-_SAME_BITS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_SAME_BITS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # which torch can index
 
 
 @dataclass(slots=True)
@@ -31,22 +32,21 @@ class Blend:
 
     rows: np.ndarray
     partners: np.ndarray
-    shares: np.ndarray | torch.Tensor
-    _uploaded: dict[Any, torch.Tensor] = field(default_factory=dict)
+    shares: np.ndarray | Tensor
+    _uploaded: dict[tuple[torch.device, type], tuple[Tensor | None, Tensor, Tensor]] = field(default_factory=dict)
 
-    def on_device(self, batch: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]:
+    def on_device(self, batch: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         """The rows, or None for all, the partners and the shares. Keys that are alike share the copies."""
-        device, shares = batch.device, self.shares
-        if isinstance(shares, np.ndarray):
-            dtype = np.float64 if batch.dtype is torch.float64 else np.float32
-            shares = self._upload("shares", shares, dtype, device).view(-1, *[1] * (batch.ndim - 1))
-        rows = None if len(self.rows) == batch.shape[0] else self._upload("rows", self.rows, np.int64, device)
-        return rows, self._upload("partners", self.partners, np.int64, device), shares
+        device, dtype, shares = batch.device, np.float64 if batch.dtype is torch.float64 else np.float32, self.shares
+        if (device, dtype) not in self._uploaded:
+            rows = None if len(self.rows) == len(batch) else upload_array(self.rows, device)
+            shares = upload_array(shares.astype(dtype), device) if isinstance(shares, np.ndarray) else shares
+            self._uploaded[device, dtype] = rows, upload_array(self.partners, device), shares
+        rows, partners, shares = self._uploaded[device, dtype]
+        return rows, partners, shares.view(-1, *[1] * (batch.ndim - 1)) if shares.ndim == 1 else shares
 
-    def _upload(self, name: str, values: np.ndarray, dtype: type, device: torch.device) -> torch.Tensor:
-        if (name, dtype, device) not in self._uploaded:
-            self._uploaded[name, dtype, device] = transfer.upload_array(values.astype(dtype), device)
-        return self._uploaded[name, dtype, device]
+    def by_row(self) -> Iterable[Tensor | float]:
+        return self.shares.tolist() if isinstance(self.shares, np.ndarray) else self.shares
 
 
 class Paste(NamedTuple):
@@ -57,73 +57,92 @@ class Paste(NamedTuple):
     starts: np.ndarray
     sizes: np.ndarray
 
-    def where(self, flags: np.ndarray) -> list[Paste]:
-        """This paste for the rows whose `flags` are set and whose box is not empty, if there are any."""
-        flags = flags & self.sizes.all(1)
-        if flags.all():
-            return [self] if len(flags) else []
+    def nonempty(self) -> list[Paste]:
+        """This paste for the rows whose box is not empty, if there are any."""
+        flags = self.sizes.all(1)
         return [Paste._make(None if one is None else one[flags] for one in self)] if flags.any() else []
 
+    def by_row(self) -> Iterable[tuple[slice, ...]]:
+        corners = zip(self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
+        return ((slice(None), *map(slice, start, stop)) for start, stop in corners)
 
-def select(batch: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-    """A contiguous copy of some rows."""
-    return _select(batch, transfer.upload_array(rows.astype(np.int64), batch.device)).contiguous()
+    def boxes(self, tensors: Tensors, rows: np.ndarray) -> Tensors:
+        return tensors.for_rows(rows).cropped(self.starts, self.sizes)
 
 
-def edit_rows(
-    rows: list[torch.Tensor], sources: list[torch.Tensor] | None, blends: Sequence[Blend], pastes: Sequence[Paste]
+def edit(
+    batch: Tensor, source: Tensors | None, blends: Sequence[Blend], pastes: Sequence[Paste], backend: Backend
 ) -> None:
-    """Edit with torch calls for each row, which on the CPU are cheap and touch the least memory.
+    """Give `batch` the edits of the unmixed rows, which are in `source` or else in it. No row has two edits."""
+    rows = Tensors.of_batch(batch)
+    if works_by_row(batch) and rows.ordinary:
+        _edit_rows(list(batch.unbind()), source.tensors() if source else None, [*blends, *pastes])
+        return
+    pieces = [_cut_out(source or rows, paste, source is None, backend) for paste in pastes]
+    if not (source and source.is_batch and _blend_into(batch, source.bases, blends)):
+        if source and source.is_batch:
+            batch.copy_(source.bases)
+        elif source:
+            copy(source, rows, backend)
+        if blends and batch.numel():
+            _blend_slabs(_indexable(batch), blends)
+    for paste, piece in zip(pastes, pieces, strict=True):
+        copy(piece, paste.boxes(rows, paste.rows), backend)
 
-    Args:
-        rows: receive the results. Each has one edit at most.
-        sources: the unmixed samples, or None if `rows` hold them.
-        blends: edits of some rows.
-        pastes: edits of others.
-    """
-    todo: dict[int, tuple[int | None, Any]] = {}
-    for own, partners, starts, sizes in pastes:
-        for place, (row, start, stop) in enumerate(
-            zip(own.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True)
-        ):
-            todo[row] = None if partners is None else partners.item(place), (slice(None), *map(slice, start, stop))
-    for blend in blends:
-        shares = blend.shares.tolist() if isinstance(blend.shares, np.ndarray) else blend.shares
-        todo |= zip(blend.rows.tolist(), zip(blend.partners.tolist(), shares, strict=True), strict=True)
-    unmixed = list(sources or rows)
-    for row in range(len(rows)) if sources else _readers_first(todo, unmixed):
-        target, (partner, how) = rows[row], todo.get(row, (None, None))
-        theirs = None if partner is None else unmixed[partner]
-        if theirs is not None and isinstance(how, float) and target.dtype in (torch.float32, torch.float64):
-            torch.lerp((sources or rows)[row], theirs, how, out=target)
+
+def _cut_out(source: Tensors, paste: Paste, apart: bool, backend: Backend) -> Tensors:
+    """What a paste will write. If it is to be `apart`, it no longer depends on `source`."""
+    if paste.partners is None:
+        zeros = torch.zeros((), dtype=source.dtype, device=source.device).expand(len(source), *source.shape)
+        return paste.boxes(Tensors.of_batch(zeros), paste.rows)
+    pieces = paste.boxes(source, paste.partners)
+    if not apart:
+        return pieces
+    saved = Tensors.empty(len(pieces), pieces.channels, pieces.size, pieces.dtype, pieces.device, not pieces.ordinary)
+    copy(pieces, saved, backend)
+    saved.ordinary = pieces.ordinary
+    return saved
+
+
+def works_by_row(batch: Tensor) -> bool:
+    """Whether a call for each row costs little beside its voxels. That way touches the least memory."""
+    return batch.is_cpu and batch.ndim > 3
+
+
+def _edit_rows(rows: list[Tensor], sources: list[Tensor] | None, edits: Sequence[Blend | Paste]) -> None:
+    partners: dict[int, int | None] = {}
+    amounts: dict[int, Tensor | float | tuple[slice, ...]] = {}
+    for edit in edits:
+        own = edit.rows.tolist()
+        partners |= dict.fromkeys(own) if edit.partners is None else zip(own, edit.partners.tolist(), strict=True)
+        amounts |= zip(own, edit.by_row(), strict=True)
+    unmixed: dict[int | None, Tensor] = dict(enumerate(sources or rows))
+    for row in range(len(rows)) if sources else _readers_first(partners, unmixed):
+        amount, partner = amounts.get(row), partners.get(row)
+        if isinstance(amount, Tensor | float):
+            _mix((sources or rows)[row], unmixed[partner], amount, rows[row])
             continue
         if sources:
-            target.copy_(sources[row])
-        if isinstance(how, tuple):
-            target[how] = 0 if theirs is None else theirs[how]
-        elif theirs is not None:
-            _mix(target, theirs, torch.as_tensor(how, device="cpu"))
+            rows[row].copy_(sources[row])
+        if amount:
+            rows[row][amount] = 0 if partner is None else unmixed[partner][amount]
 
 
-def _readers_first(todo: Mapping[int, tuple[int | None, Any]], unmixed: list[torch.Tensor]) -> Iterator[int]:
-    """The rows of `todo`, each after those that read it. To open a ring, one row of `unmixed` is a copy meanwhile."""
-    readers = Counter(partner for partner, _ in todo.values())
-    left = dict(todo)
-    for start in sorted(todo, key=readers.__getitem__):  # first those that nobody reads, so that only rings remain
-        if start not in left:
-            continue
-        original = unmixed[start]
-        if readers[start]:
+def _readers_first(partners: dict[int, Any], unmixed: dict[int | None, Tensor]) -> Iterator[int]:
+    """The rows that have `partners`, each after those that read it. To open a ring, one of `unmixed` is a copy."""
+    readers, left = Counter(partners.values()), dict(partners)
+    for start in sorted(left, key=readers.__getitem__):  # first those that nobody reads, so that only rings remain
+        row, original = start, unmixed[start]
+        if start in left and readers[start]:
             unmixed[start] = original.clone()
-        row: int | None = start
-        while row is not None and row in left and (row == start or not readers[row]):
+        while row in left and (row == start or not readers[row]):
             yield row
-            row = left.pop(row)[0]
+            row = left.pop(row)
             readers[row] -= 1
         unmixed[start] = original
 
 
-def blend_into(batch: torch.Tensor, source: torch.Tensor, blends: Sequence[Blend]) -> bool:
+def _blend_into(batch: Tensor, source: Tensor, blends: Sequence[Blend]) -> bool:
     """Fill `batch` with a blend of the rows of `source` in two launches, if it is of whole floats and for all rows."""
     if len(blends) != 1 or batch.dtype not in (torch.float32, torch.float64) or not batch.is_contiguous():
         return False
@@ -134,72 +153,31 @@ def blend_into(batch: torch.Tensor, source: torch.Tensor, blends: Sequence[Blend
     return True
 
 
-def edit_batch(
-    batch: torch.Tensor, source: Tensors | None, blends: Sequence[Blend], pastes: Sequence[Paste], backend: Backend
-) -> None:
-    """Edit the unmixed `batch` in a fixed number of launches. Its `source`, if known, spares a copy of the boxes."""
-    rows = Tensors.of_batch(batch)
-    pieces = [_cut_out(source or rows, paste, source is None, backend) for paste in pastes]
-    if blends and batch.numel():
-        _blend_in_place(batch, blends)
-    for paste, piece in zip(pastes, pieces, strict=True):
-        copy(piece, _boxes(rows, paste.rows, paste), backend)
-
-
-def _blend_in_place(batch: torch.Tensor, blends: Sequence[Blend]) -> None:
-    """Blend slab by slab, reading all rows of a slab before writing any. So only a slab is ever held twice."""
+def _blend_slabs(batch: Tensor, blends: Sequence[Blend]) -> None:
+    """Blend in place, reading all rows of a slab before writing any. So only a slab is ever held twice."""
     ready = [blend.on_device(batch) for blend in blends]
-    for slab in _slabs(batch):
+    depth = -(-batch.shape[2] // _SLABS) if batch.ndim > 3 else 0
+    for slab in [np.s_[:, :, start : start + depth] for start in range(0, batch.shape[2], depth)] if depth else [...]:
         part = batch[slab]
-        partners = [_select(part, partner_rows) for _, partner_rows, _ in ready]
+        partners = [part.index_select(0, partner_rows) for _, partner_rows, _ in ready]
         for (rows, _, shares), theirs in zip(ready, partners, strict=True):
-            mine = part if rows is None else _select(part, rows)
-            _mix(mine, theirs, shares[slab] if shares.ndim > 2 and shares.shape[2] > 1 else shares)
+            mine = part if rows is None else part.index_select(0, rows)
+            _mix(mine, theirs, shares[slab] if shares.ndim > 2 and shares.shape[2] > 1 else shares, mine)
             if rows is not None:
-                _movable(part).index_copy_(0, rows, _movable(mine))
+                part.index_copy_(0, rows, mine)
 
 
-def _slabs(batch: torch.Tensor) -> list[tuple[slice, ...]]:
-    if batch.ndim < 4:
-        return [(slice(None),)]
-    depth = -(-batch.shape[2] // _SLABS)
-    return [(slice(None), slice(None), slice(start, start + depth)) for start in range(0, batch.shape[2], depth)]
-
-
-def _movable(data: torch.Tensor) -> torch.Tensor:
+def _indexable(data: Tensor) -> Tensor:
     return data.view(_SAME_BITS[data.dtype]) if data.dtype in _SAME_BITS else data
 
 
-def _select(data: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    selected = _movable(data).index_select(0, rows)
-    return selected.view(data.dtype) if data.dtype in _SAME_BITS else selected
-
-
-def _mix(mine: torch.Tensor, theirs: torch.Tensor, shares: torch.Tensor) -> None:
+def _mix(mine: Tensor, theirs: Tensor, shares: Tensor | float, out: Tensor) -> None:
     work = arithmetic_dtype(mine.dtype)
-    if shares.dtype is torch.bool:
-        _movable(mine).copy_(torch.where(shares, _movable(theirs), _movable(mine)))
-    elif math.prod(shares.shape[1:]) > 1:  # a NaN must not come over from where nothing is taken
-        mine.copy_(torch.where(shares > 0, mine.to(work).lerp(theirs.to(work), shares.to(work)), mine))
-    elif mine.dtype is work:
-        mine.lerp_(theirs, shares.to(work))
+    if isinstance(shares, Tensor) and shares.dtype is torch.bool:
+        _indexable(out).copy_(torch.where(shares, _indexable(theirs), _indexable(mine)))
+    elif isinstance(shares, Tensor) and math.prod(shares.shape[1:]) > 1:  # no NaN may come from where nothing is taken
+        out.copy_(torch.where(shares > 0, mine.to(work).lerp(theirs.to(work), shares.to(work)), mine))
+    elif mine.dtype is work and not mine.requires_grad:
+        torch.lerp(mine, theirs, shares, out=out)
     else:
-        mine.copy_(mine.to(work).lerp_(theirs.to(work), shares.to(work)))
-
-
-def _boxes(tensors: Tensors, rows: np.ndarray, paste: Paste) -> Tensors:
-    return tensors.for_rows(rows).cropped(paste.starts, paste.sizes)
-
-
-def _cut_out(source: Tensors, paste: Paste, apart: bool, backend: Backend) -> Tensors:
-    """What a paste will write. If it is to be `apart`, it no longer depends on `source`."""
-    if paste.partners is None:
-        zeros = torch.zeros((), dtype=source.dtype, device=source.device).expand(len(source), *source.shape)
-        return _boxes(Tensors.of_batch(zeros), paste.rows, paste)
-    pieces = _boxes(source, paste.partners, paste)
-    if not apart:
-        return pieces
-    saved = Tensors.empty(len(pieces), pieces.channels, pieces.size, pieces.dtype, pieces.device, not pieces.ordinary)
-    copy(pieces, saved, backend)
-    saved.ordinary = pieces.ordinary
-    return saved
+        out.copy_(mine.to(work, copy=True).lerp_(theirs.to(work), shares))

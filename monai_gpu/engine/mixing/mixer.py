@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.inputs import Samples
 from monai_gpu.engine.materialize import as_patches, is_empty
 from monai_gpu.engine.mixing.columns import MixedKey, Rows
-from monai_gpu.engine.mixing.stock import mix_as_stock, run_subclass
+from monai_gpu.engine.mixing.stock import STOCK, mix_as_stock, run_subclass
 from monai_gpu.engine.runner import Runner, draw_choice
 from monai_gpu.engine.steps import Mixing, Step, is_plain, walk
 from monai_gpu.tracing.group import in_order
@@ -26,26 +26,21 @@ def sections(steps: Sequence[Step]) -> tuple[list[Step], list[Section]]:
     """The steps before the first that mixes, and the sections from there on. Nested chains are cut too."""
     first: list[Step] = []
     later: list[Section] = []
-    for section in _cut(steps):
-        last = later[-1] if later else first
-        if isinstance(section, list) and isinstance(last, list):
-            last += section
-        else:
-            later.append(section)
-    return first, later
-
-
-def _cut(steps: Sequence[Step]) -> Iterator[Section]:
+    last = first
     for step in steps:
-        if not step.mixes:
-            yield [step]
-        elif is_plain(step.transform):
-            first, later = sections(step.children or ())
-            for section in [first, *later]:
-                yield [step._replace(children=tuple(section), mixes=False)] if isinstance(section, list) else section
-        else:
-            _check_container(step)
-            yield step
+        for section in _opened(step) if step.mixes and is_plain(step.transform) else [step]:
+            if section.mixes:
+                _check_container(section)
+                later += [section, last := []]
+            else:
+                last.append(section)
+    return first, list(filter(None, later))
+
+
+def _opened(chain: Step) -> list[Step]:
+    """A nested chain's steps that mix, and between them the chain with only its steps from there."""
+    first, later = sections(chain.children or ())
+    return [chain._replace(children=tuple(one), mixes=False) if type(one) is list else one for one in [first, *later]]
 
 
 def _check_container(step: Step) -> None:
@@ -86,11 +81,7 @@ class Mixer:
         choices = [draw_choice(step.transform) for _ in range(len(rows))] if step.children else None
         for number, branch in enumerate(step.children or (step,)):
             if branch.mixes:  # also if no sample chose it, so that neither errors nor dtypes depend on the draw
-                chosen = (
-                    range(len(rows))
-                    if choices is None
-                    else [row for row, one in enumerate(choices) if one == (number,)]
-                )
+                chosen = [row for row in range(len(rows)) if choices is None or choices[row] == (number,)]
                 self._edit(branch, rows, chosen)
         rows.store(always=self.watch is not None)
         if self.watch:
@@ -109,7 +100,9 @@ class Mixer:
         try:
             if isinstance(transform, Mixing):
                 transform.mix(rows, chosen)
-            elif not mix_as_stock(transform, rows):
+            elif type(transform) in STOCK:
+                mix_as_stock(transform, rows)
+            else:
                 run_subclass(transform, rows, self.runner.fallbacks)
         except Exception as error:
             add_context(error, f"in {name_step(transform)}, which mixes the batch as it is at that step")
