@@ -21,7 +21,7 @@ from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.materialize import is_empty, pack, unnest
 from monai_gpu.engine.steps import Step, is_plain
 from monai_gpu.lowering.post.predictions import RUNNING
-from monai_gpu.lowering.post.walk import undo, with_arrays
+from monai_gpu.lowering.post.walk import undo
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.group import Group, Path, evenly, in_order
 from monai_gpu.tracing.history import Later, push, record
@@ -74,7 +74,7 @@ class Runner:
     def undo(self, chain: mt.Compose, groups: list[Group]) -> list[Group]:
         """What `chain.inverse` makes of the samples of `groups`."""
         call = Call(chain, groups[0], self.context, self.fallbacks)
-        return [with_arrays(done, call) for group in groups for done in undo(chain, group, call)]
+        return [done for group in groups for done in undo(chain, group, call)]
 
     def _take_turns(
         self,

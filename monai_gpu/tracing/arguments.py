@@ -105,8 +105,9 @@ def working_dtype(dtype: Any, own: torch.dtype) -> torch.dtype:
 
 def for_key(t: Any, inner: Any, slot: int, *names: str) -> list[Any]:
     """The arguments with these `names`: those of a dictionary transform `t` for one key, or else of its `inner` one."""
-    own = [getattr(t, name)[slot] if hasattr(t, "keys") else None for name in names]
-    return [getattr(inner, name) if one is None else one for name, one in zip(names, own, strict=True)]
+    if not hasattr(t, "keys"):
+        return [getattr(inner, name) for name in names]
+    return [getattr(inner, name) if (own := getattr(t, name)[slot]) is None else own for name in names]
 
 
 def values_of(t: Any, name: str) -> list[Any]:

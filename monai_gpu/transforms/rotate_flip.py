@@ -18,7 +18,8 @@ from monai_gpu.engine.single.samples import run_alone
 from monai_gpu.lowering.croppad.crops import centre_boxes, later_margins
 from monai_gpu.lowering.croppad.pads import padding
 from monai_gpu.lowering.spatial.matrices import about_centres, rotation
-from monai_gpu.lowering.spatial.warps import draw_angles, warp
+from monai_gpu.lowering.spatial.resampling import warp
+from monai_gpu.lowering.spatial.rotations import draw_angles
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import LINEAR, warp_mode, warp_padding
 from monai_gpu.tracing.call import Call

@@ -14,7 +14,7 @@ from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, RandRotateFlipd
 from monai_gpu.core import executor
-from monai_gpu.lowering.post import inverses
+from monai_gpu.lowering.spatial import flips
 from tests.backends.engines import ENGINES, INTERPRETED, TRITON_PARAM
 from tests.parity.harness import (
     KEYS,
@@ -293,7 +293,7 @@ def test_invertd_reaches_into_our_compose_inside_monais(around, after):
 def test_an_error_of_ours_is_not_taken_for_an_unsuited_history(kind, monkeypatch):
     chain = Compose([mt.Flipd(KEYS, 0)])
     sample = chain(scan(SIZE))
-    monkeypatch.setattr(inverses, "flip", mock.Mock(side_effect=kind("a fault of ours")))
+    monkeypatch.setattr(flips, "flip", mock.Mock(side_effect=kind("a fault of ours")))
     with pytest.raises(kind, match="a fault of ours"):
         chain.inverse(sample)
 

@@ -1,4 +1,4 @@
-"""Padding, alone or after a centre crop."""
+"""Padding, alone or after a centre crop, and the inverses of pads and crops."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ import numpy as np
 import torch
 
 from monai_gpu.core.ops import Apply, Filter, Padding, Warp
-from monai_gpu.core.rows import Shape, Subset, as_array, each, first, identity, listed, take
-from monai_gpu.core.views import translation
+from monai_gpu.core.rows import Shape, Subset, as_array, as_shapes, each, first, identity, listed, take
+from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_boxes, crop
+from monai_gpu.lowering.records import Recorded
 from monai_gpu.tracing import taps
 from monai_gpu.tracing.arguments import for_key, pad_mode, values_of
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, Record, push, record
-from monai_gpu.tracing.registry import Decline, foresees, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 
@@ -148,3 +149,37 @@ def resize_with_pad_or_crop(t: Any, call: Call) -> None:
         cropped = crop(image, box, call.header(both.cropper))
         padded = add_padding(image, how, mode, call.header(both.padder))
         push(image, record(call.header(both), size, {"pad_info": padded, "crop_info": cropped}))
+
+
+@undoes(mt.Crop)
+def undo_crop(t: Any, recorded: Recorded) -> None:
+    def prepare(size: Shape, cropped: list[int]) -> Any:
+        margins = [max(margin, 0) for margin in cropped]
+        widths = tuple(zip(margins[::2], margins[1::2], strict=True))
+        if len(widths) != len(size) or set(map(type, margins)) != {int}:
+            raise Decline("its record is of an image with other axes")
+        return widths, padding(size, widths, "constant") if any(margins) else None
+
+    add_padding(recorded.image, each(prepare, recorded.image.size, recorded.extra("cropped")), "constant", None)
+
+
+@undoes(mt.Pad)
+def undo_pad(t: Any, recorded: Recorded) -> None:
+    image, widths = recorded.image, np.array(recorded.extra("padded"))
+    if widths.shape[1:] != (image.ndim, 2) or widths[:, 0].any() or widths.min() < 0:
+        raise Decline("its record is of an image with other axes")
+    if (shape := image.size - widths[:, 1:].sum(2)).min() < 1:
+        raise Decline("it would leave no voxel")
+    image.view(View.crop(widths[:, 1:, 0], as_shapes(shape)))
+
+
+@undoes(mt.CropForeground)
+def undo_crop_foreground(t: Any, recorded: Recorded) -> None:
+    undo_pad(t, recorded.inner("pad_info"))
+    undo_crop(t, recorded)
+
+
+@undoes(mt.ResizeWithPadOrCrop)
+def undo_pad_or_crop(t: Any, recorded: Recorded) -> None:
+    undo_pad(t, recorded.inner("pad_info"))
+    undo_crop(t, recorded.inner("crop_info"))

@@ -15,14 +15,16 @@ import torch
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Statistic
+from monai_gpu.core.rows import each
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.intensity.scaling import draw_factors, scale, takes_pictures, wide_images
+from monai_gpu.lowering.records import Recorded
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, push, record
-from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
+from monai_gpu.tracing.registry import Decline, declines, foresees, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.lazy_list import LazyList
 
@@ -267,3 +269,27 @@ def _zeroed(window: View, source: torch.Tensor, subtrahend: Any) -> torch.Tensor
                 places = np.dot(strides, np.unravel_index(np.flatnonzero(matches), matches.shape))
                 found.append(channel * math.prod(crop.shape) + offset + top * strides[0] + places)
     return torch.from_numpy(np.sort(np.concatenate(found)))
+
+
+def _recorded_numbers(recorded: list[Any], count: int, image: Volumes) -> list[float]:
+    """The first `count` numbers of a normalisation's record, or its one array with a number for each channel."""
+    if len(recorded) == 1 and getattr(recorded[0], "shape", ()) == (*image.channels, *[1] * image.rank):
+        return [float(one) for one in recorded[0]]
+    if len(recorded) < count or any(np.prod(np.shape(one)) != 1 for one in recorded):
+        raise Decline("its record has other numbers than one for each channel")
+    return [float(recorded[channel]) for channel in range(count)]
+
+
+@undoes(mt.NormalizeIntensity)
+def undo_normalize_intensity(t: Any, recorded: Recorded) -> None:
+    """`Invert(d)` marks the record as neutral for a prediction that holds no intensities."""
+    for changed in recorded.where("neutral" not in one.get("extra_info", ()) for one in recorded.records):
+        for part, channel_wise, nonzero in changed.by("channel_wise", "nonzero"):
+            image = part.image
+            if image.dtype not in (torch.float32, torch.float64):
+                raise Decline(f"MONAI would compute in {image.dtype}")
+            if nonzero and any(len(voxels) for row in part.extra("zeroed_idx") for voxels in row):
+                raise Decline("it lists voxels that became 0")
+            count = image.channels[0] if channel_wise else 1
+            sub, div = (np.array(each(_recorded_numbers, part.extra(name), count, image)) for name in ("sub", "div"))
+            image.compute(Pointwise(Code.SCALE_NONZERO if nonzero else Code.SCALE, c=div, d=sub))

@@ -18,10 +18,11 @@ from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, each, first
 from monai_gpu.core.tensors import are_ordinary
 from monai_gpu.lowering.post.predictions import history_for
-from monai_gpu.lowering.post.records import histories
-from monai_gpu.lowering.post.walk import as_arrays, is_numpy, undo
+from monai_gpu.lowering.post.walk import undo
+from monai_gpu.lowering.records import histories
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.chains import dictionary_steps, missing_keys_allowed, on_keys
+from monai_gpu.tracing.context import made_now
 from monai_gpu.tracing.group import Column, Group, in_order
 from monai_gpu.tracing.history import whole_history
 from monai_gpu.tracing.metadata import Metadata
@@ -93,10 +94,10 @@ def _result(groups: list[Group], key: Hashable, to_tensor: bool, device: Any, po
     done = []
     for group in groups:
         column = group.data if key is None else group.open().data[key]
-        if type(column) is Volumes and (to_tensor or not is_numpy(column)):
+        if type(column) is Volumes and (to_tensor or not column.arrays):
             call.tensors(0, key, column, True).to(None if device is None else call.context.device(device))
         else:
-            column = each(_converted, as_arrays(column, call), to_tensor, device)
+            column = each(_converted, made_now(column), to_tensor, device)
         done.append(Group(group.paths, column))
     done = done if len(done) == 1 else in_order(done)
     if callable(post_func):

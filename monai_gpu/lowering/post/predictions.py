@@ -25,11 +25,6 @@ def _is_normalisation(record: Any) -> bool:
     return isinstance(record, dict) and _NO_NORMALISATION.keys() <= (record.get("extra_info") or {}).keys()
 
 
-def is_neutral(record: Any) -> bool:
-    """Whether `history_for` has replaced the numbers of this normalisation."""
-    return "neutral" in record.get("extra_info", ())
-
-
 def history_for(
     invert: Any,
     key: Hashable,

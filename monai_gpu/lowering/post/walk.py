@@ -13,15 +13,16 @@ import monai.transforms as mt
 import numpy as np
 from monai import config
 from monai.data import MetaTensor
+from monai.transforms.croppad.dictionary import Cropd, Padd
 
 from monai_gpu.core.rows import Each
-from monai_gpu.lowering.post.records import Recorded, inner_step, pop
+from monai_gpu.lowering.records import Recorded, pop
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.chains import CONTAINERS, is_plain, leaves_of
 from monai_gpu.tracing.draws import everyone
 from monai_gpu.tracing.group import Group, evenly, in_order
 from monai_gpu.tracing.reading import trace
-from monai_gpu.tracing.registry import Decline, find_inverse
+from monai_gpu.tracing.registry import Decline, find_inverse, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import add_context, name_step
 from monai_gpu.utils.precision import full_precision
@@ -72,11 +73,10 @@ def _undo_step(transform: Any, group: Group, call: Call, in_chain: bool) -> list
     stock: Any = partial(_stock_inverse, transform, in_chain and not isinstance(transform, mt.Compose))
     stock.__name__ = f"the inverse of {name_step(transform)}"
     reason = f"{stock.__name__} is MONAI's own, as {reason}"
-    is_erased = any(map(is_numpy, group.columns()))
     try:
-        return [call.fallbacks.part_of(call.transform, stock, with_arrays(group, call), reason)]
+        return [call.fallbacks.part_of(call.transform, stock, group, reason)]
     except (RuntimeError, ValueError) as error:
-        if is_erased:
+        if any(volumes.arrays for volumes in group.volumes()):
             add_context(error, _ERASED)
         raise
 
@@ -96,7 +96,18 @@ def _lower(transform: Any, group: Group, call: Call) -> None:
         step, image = transform, call.image(0, key, volumes)
         while (function := find_inverse(step)) is inner_step:
             step = inner_step(step)
-        function(step, Recorded(image, everyone(image.count), pop(step, image, call.context)))
+        for fired in Recorded(image, everyone(image.count), pop(step, image, call.context), call.context).fired():
+            function(step, fired)
+
+
+@undoes(Cropd, mt.SpatialCropd, Padd, mt.Flipd, mt.Rotate90d, mt.Resized, mt.Zoomd, mt.Rotated, mt.Affined, mt.Lambdad)
+@undoes(mt.Orientationd, mt.Spacing, mt.Spacingd, mt.SpatialResampled, mt.ResampleToMatchd, mt.NormalizeIntensityd)
+def inner_step(t: Any) -> Any:
+    """The one invertible transform that `t` holds. For the classes above, that is undone in its place."""
+    found = [one for one in vars(t).values() if isinstance(one, mt.InvertibleTransform)]
+    if len(found) != 1:
+        raise Decline("it holds other transforms in this version of MONAI")
+    return found[0]
 
 
 def _own_copy(group: Group, key: Hashable) -> Volumes | None:
@@ -133,22 +144,6 @@ def _undo_choices(chain: Any, choices: list[tuple[int, ...]], group: Group, call
         part, steps = group if len(rows) == len(group) else group.for_rows(rows), chain.transforms
         done += _undo_all([steps[index] for index in choice], part, call, type(chain) is not mt.OneOf)
     return done if len(done) == 1 else in_order(done)
-
-
-def with_arrays(group: Group, call: Call) -> Group:
-    """`group` with NumPy arrays in the place of the volumes that stand for them."""
-    if type(group.data) is dict:
-        group.data = {key: as_arrays(column, call) for key, column in group.data.items()}
-    return group
-
-
-def as_arrays(column: Any, call: Call) -> Any:
-    return Each(one.numpy(force=True) for one in call.context.tensors(column)) if is_numpy(column) else column
-
-
-def is_numpy(column: Any) -> bool:
-    """Whether `column` stands for NumPy arrays, as it does after the inverse of `ToTensord`."""
-    return type(column) is Volumes and column.metadata is None and column.checked
 
 
 def _stock_inverse(transform: Any, in_chain: bool, data: Any) -> Any:

@@ -12,9 +12,9 @@ import torch
 from monai.utils import ensure_tuple_rep, fall_back_tuple
 
 from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Op, Padding, Pointwise, Taps, Warp
-from monai_gpu.core.rows import Each, Shape, Subset, each, first, identity, listed, shared, take
+from monai_gpu.core.rows import Each, Shape, Subset, each, first, listed, shared, take
 from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled
-from monai_gpu.lowering.spatial.warps import centring
+from monai_gpu.lowering.spatial.warps import centre
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import (
     check_uncompiled,
@@ -121,26 +121,6 @@ def _elastic_shape(inner: Any, keys: list[_Key], rank: int) -> Any:
     return shape
 
 
-def _centre(image: Volumes, shape: Any, linear: bool, padding: Padding) -> None:
-    """What an elastic step does when it does not fire."""
-    sizes = np.broadcast_to(image.size, (image.count, image.rank))
-    gaps = sizes - shape
-    between = gaps.any(1) & linear & ((gaps % 2 == 1) | (sizes == 1)).any(1)
-    for rows, interpolates in (Subset.of(between), True), (Subset.of(gaps.any(1) & ~between), False):
-        for part in only([image], rows):
-            own = shared(take(shape, rows.rows))
-            if interpolates:
-                matrix = as_sampled(about_centres(identity(image.rank), part.size, own), part.size)
-                part.resample(Warp(own, matrix, linear, padding))
-            else:
-                part.resample(Filter.stack(each(_centring, part.size, own, linear, padding)))
-
-
-def _centring(size: Shape, shape: Shape, linear: bool, padding: Padding) -> Filter:
-    op = centring(size, shape, padding)
-    return Filter(op.taps, as_warp=op.as_warp._replace(matrix=as_sampled(op.as_warp.matrix, size), linear=linear))
-
-
 def _draw_affine(grid: mt.RandAffineGrid) -> tuple[Sequence[float], ...]:
     grid.randomize()  # MONAI draws again as it builds the grid, and this draw counts
     return tuple(one or () for one in (grid.rotate_params, grid.shear_params, grid.translate_params, grid.scale_params))
@@ -155,7 +135,7 @@ def _deform(keys: list[_Key], shape: Any, drawn: Each) -> None:
         matrices = affine(keys[0].image.rank, *(np.array(kind, float) for kind in zip(*parameters, strict=True)))
     for image, linear, padding in keys:
         for part in only([image], ~fired):
-            _centre(part, shared(take(shape, (~fired).rows)), linear, padding)
+            centre(part, shared(take(shape, (~fired).rows)), linear, padding)
         for part in only([image], fired):
             matrix = as_sampled(about_centres(matrices, part.size, own), part.size)
             part.resample(Warp(own, matrix, linear, padding, Displacement(field, matrix[:, :-1, :-1])))

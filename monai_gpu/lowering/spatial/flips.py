@@ -13,11 +13,12 @@ from monai.utils import ensure_tuple
 
 from monai_gpu.core.rows import Each, Shape, Subset, each, listed, shared, take
 from monai_gpu.core.views import View
+from monai_gpu.lowering.records import Recorded
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.products import flip_product, torch_product
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache
 
@@ -41,6 +42,10 @@ def _spatial_axes(given: int | Shape | None, rank: int) -> Shape:
 def _with_axes(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
     axes_of = _spatial_axes if given is None or type(given) is int else spatial_axes
     return [(image, axes_of(given, image.rank)) for image in call.images(any_dtypes=True)]
+
+
+def transposition(size: Shape, axes: Shape) -> View:
+    return View.of(tuple(size[axis] for axis in axes), axes, (0,) * len(axes), (1,) * len(axes))
 
 
 def flip(image: Volumes, axes: Any) -> None:
@@ -113,6 +118,16 @@ def rand_axis_flip(t: Any, call: Call) -> None:
         push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
 
 
+@undoes(mt.Flip, mt.RandFlip, mt.RandFlipd)
+def undo_flip(t: Any, recorded: Recorded) -> None:
+    flip(recorded.image, spatial_axes(getattr(t, "flipper", t).spatial_axis, recorded.whole.rank))
+
+
+@undoes(mt.RandAxisFlip, mt.RandAxisFlipd)
+def undo_axis_flip(t: Any, recorded: Recorded) -> None:
+    flip(recorded.image, each(spatial_axes, recorded.extra("axes"), recorded.whole.rank))
+
+
 def _with_plane(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
     images = _with_axes(call, given)
     if len(images[0][1]) != 2:
@@ -175,3 +190,15 @@ def rand_rotate90(t: Any, call: Call) -> None:
         if turns:
             part = image.only(fired)
             push(part, nest(header, part, turn_image(part, plane, shared(turns), temporary("Rotate90", header))))
+
+
+@undoes(mt.Rotate90, mt.RandRotate90, mt.RandRotate90d)
+def undo_rotate90(t: Any, recorded: Recorded) -> None:
+    image = recorded.image
+    planes, turns = (
+        each(spatial_axes, recorded.extra("axes"), image.rank),
+        Each(-int(k) % 4 for k in recorded.extra("k")),
+    )
+    view, move = _turns(image.size, turns, planes)
+    image.view(view, moves=False)
+    image.move(move)

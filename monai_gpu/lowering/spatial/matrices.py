@@ -1,4 +1,4 @@
-"""The matrices of MONAI's rotations and affines, with one for each row."""
+"""The matrices of MONAI's rotations and affines, with one for each row, and the ties that they put points on."""
 
 from __future__ import annotations
 
@@ -15,6 +15,12 @@ from monai_gpu.core.rows import Shape, as_array, distinct, each, identity
 from monai_gpu.core.views import translation
 from monai_gpu.tracing.products import torch_product
 from monai_gpu.utils.caching import array_cache
+
+_TIE_WIDTH = 1e-3  # voxels, within which rounding errors may pick either neighbour
+_NARROW_TIE_WIDTH = 2e-5  # by chance, about one point in 8,000 lies so near to a tie
+_NO_SLOPE = 1e-6  # what the cosine of a right angle comes to in float32, with room to spare
+_POINTS, _MOST_TIES = 1 << 14, 5e-4
+ON_TIES = "it puts many points halfway between two voxels, where rounding errors pick the nearest"
 
 
 def _turn_terms(rank: int, planes: Sequence[tuple[int, int]]) -> np.ndarray:
@@ -93,3 +99,22 @@ def as_sampled(matrix: np.ndarray, size: Any) -> np.ndarray:
         return matrix
     factors = np.array(each(lambda one: [[0.5 if whole == 1 else 1] for whole in (*one, 0)], size))
     return matrix * factors
+
+
+def tied_axes(matrix: np.ndarray, shape: Shape) -> list[int]:
+    """The input axes of an index map that run along one axis of the output, and have whole planes of ties."""
+    found = []
+    for axis, (*slopes, start) in enumerate(matrix[:-1].tolist()):
+        along = [place for place, slope in enumerate(slopes) if abs(slope) > _NO_SLOPE]
+        if len(along) == 1:
+            points = slopes[along[0]] * np.arange(shape[along[0]]) + start
+            found += [axis] if np.abs(points % 1 - 0.5).min() < _TIE_WIDTH else []
+    return found
+
+
+@lru_cache(256)
+def has_many_ties(matrix: bytes, shape: Shape) -> bool:
+    """Whether an index map puts more points on ties than chance would, as round numbers often do."""
+    rows = np.frombuffer(matrix).reshape(len(shape) + 1, -1)[:-1]
+    points = np.random.default_rng(0).integers(shape, size=(_POINTS, len(shape))) @ rows[:, :-1].T + rows[:, -1]
+    return bool((np.abs(points % 1 - 0.5) < _NARROW_TIE_WIDTH).any(1).mean() > _MOST_TIES)

@@ -1,22 +1,23 @@
-"""MONAI's `spatial_resample`: from the grid of an image's affine to that of another."""
+"""What the steps that sample at coordinates share, and MONAI's resampling from one affine's grid to another's."""
 
 from __future__ import annotations
 
-from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from monai.data.utils import AFFINE_TOL
 from monai.utils import TraceKeys
+from torch.nn.functional import grid_sample
 
-from monai_gpu.core.ops import Apply, Filter, Padding, Warp
+from monai_gpu.core.ops import Apply, Filter, Padding, Warp, arithmetic_dtype
 from monai_gpu.core.ops.resampling import Grid, Sampling
-from monai_gpu.core.rows import Each, Shape, Subset, each, identity, listed, shared, take
+from monai_gpu.core.rows import Each, Shape, Subset, each, identity, shared, take
 from monai_gpu.core.views import View
+from monai_gpu.lowering.spatial.flips import transposition
 from monai_gpu.tracing import grids
-from monai_gpu.tracing.arguments import check_uncompiled, warp_mode, warp_padding, working_dtype
+from monai_gpu.tracing.arguments import warp_mode, warp_padding
 from monai_gpu.tracing.history import Later, Record, push, record
 from monai_gpu.tracing.products import torch_product
 from monai_gpu.tracing.volumes import Volumes
@@ -24,26 +25,71 @@ from monai_gpu.tracing.volumes import Volumes
 _NEGLIGIBLE = 1e-4  # voxels, by which an axis may lean over the whole image and still count as shared
 
 
-class Resampler(NamedTuple):
-    """The arguments of a `SpatialResample`, as ops take them and as its history records them."""
+class Modes(NamedTuple):
+    """How one key is sampled: as `warp` takes it, as `grid_sample` does, and as the history records it."""
 
+    mode: str
+    padding: Padding
     sampling: Sampling
     extra: dict[str, Any]
 
 
-def resampler(image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> Resampler:
-    """Declines what is not fused."""
-    check_uncompiled()
-    precision = working_dtype(dtype, image.dtype)
-    extra = {
-        "dtype": str(precision).removeprefix("torch."),
-        "mode": mode.value if isinstance(mode, Enum) else mode,
-        "padding_mode": padding_mode.value if isinstance(padding_mode, Enum) else padding_mode,
-        "align_corners": TraceKeys.NONE if align_corners is None else align_corners,
-    }
-    return Resampler(
-        Sampling(warp_mode(mode, image.rank), warp_padding(padding_mode), bool(align_corners), precision), extra
+@lru_cache(256, typed=True)
+def modes_of(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: torch.dtype) -> Modes:
+    """From a transform's arguments or from its record. Declines what is not fused."""
+    corners = TraceKeys.NONE if align_corners is None else align_corners
+    sampling = Sampling(
+        warp_mode(mode, rank), warp_padding(padding_mode), corners not in (False, TraceKeys.NONE), dtype
     )
+    mirrors = sampling.align_corners and sampling.padding is Padding.REFLECTION
+    extra = {"mode": mode, "padding_mode": padding_mode, "align_corners": corners, "dtype": str(dtype).split(".")[1]}
+    return Modes(sampling.mode, Padding.MIRROR if mirrors else sampling.padding, sampling, extra)
+
+
+def warp(image: Volumes, shape: Any, matrix: np.ndarray, mode: str, padding: Padding) -> None:
+    """Resample in one of `warp_mode`'s modes."""
+    op = Warp(shape, matrix, mode != "nearest", padding)
+    if mode == "bicubic":
+        image.cast(arithmetic_dtype(image.dtype))
+        functions = Each(partial(_bicubic, op=op.for_rows(row)) for row in range(image.count))
+        image.apply(Apply(functions, each(image.channels.__add__, shape), image.dtype, True, resamples=True))
+    else:
+        image.resample(op)
+
+
+def _bicubic(image: torch.Tensor, op: Warp) -> torch.Tensor:
+    rows, columns = (torch.arange(length, dtype=image.dtype, device=image.device) for length in op.shape)
+    corners, grid = op.padding is Padding.MIRROR, []
+    for (by_row, by_column, start), size in zip(op.matrix[:2].tolist(), image.shape[1:], strict=True):
+        points = rows[:, None] * by_row + columns * by_column + start
+        grid.append(points * (2 / (size - 1)) - 1 if corners else (2 * points + 1) / size - 1)
+    padding = "reflection" if corners else op.padding.name.lower()
+    return grid_sample(image[None], torch.stack(grid[::-1], -1)[None], "bicubic", padding, corners)[0]
+
+
+def resample_rows(image: Volumes, ops: Each) -> None:
+    """Add a `Filter`, a `Warp` or an `Apply` for each row. None leaves a row as it is."""
+    kinds = list(map(type, ops))
+    for kind in filter(kinds.__contains__, (Filter, Warp, Apply)):
+        rows = Subset.of(np.array([one is kind for one in kinds]))
+        part, own = image.only(rows), take(ops, rows.rows)
+        if kind is Filter:
+            part.resample(Filter.stack(own))
+        elif kind is Warp:
+            shape, matrices = shared(Each(op.shape for op in own)), np.array([op.matrix for op in own])
+            part.resample(own[0]._replace(shape=shape, matrix=matrices))
+        else:
+            shape = shared(Each(op.full_shape for op in own))
+            part.apply(own[0]._replace(function=Each(op.function for op in own), full_shape=shape))
+
+
+def move_affine_alone(image: Volumes, matrices: np.ndarray) -> None:
+    """Move the affine but not the header's `pixdim`, as MONAI's inverses of rotations and affines do."""
+    metadata = image.metadata
+    assert metadata is not None
+    metadata.set_affines(metadata.current_affines(), None)
+    image.move(matrices, torch_product)
+    metadata.moved = 0
 
 
 def spatial_affine(affine: Any, rank: int) -> np.ndarray:
@@ -55,7 +101,7 @@ def spatial_affine(affine: Any, rank: int) -> np.ndarray:
 
 
 def resample_to(
-    image: Volumes, targets: Any, shape: Any, how: Resampler, header: Record | None, exact: bool = True
+    image: Volumes, targets: Any, shape: Any, how: Modes, header: Record | None, exact: bool = True
 ) -> None:
     """Bring `image`, which has metadata, to the grid of `shape` with the affine `targets`, as float32.
 
@@ -63,7 +109,7 @@ def resample_to(
         image: all rows of a key, or some.
         targets: an affine, or an array or an `Each` of one for each row.
         shape: for all rows or for each.
-        how: from `resampler`.
+        how: from `modes_of`.
         header: of the record to push, if any.
         exact: whether linear interpolation repeats MONAI's rounding errors even where no filter can. If not, it is
             always a `Filter` or a `Warp`.
@@ -73,20 +119,20 @@ def resample_to(
     sources = spatial_affine(image.metadata.apply_moves()[image.rows], rank)
     targets = np.broadcast_to(spatial_affine(targets, rank), sources.shape)
     matrices = each(_index_map, Each(sources), Each(targets), size, shape)
-    resample_along(image, matrices, shape, how.sampling, exact)
+    resample_along(image, matrices, shape, how, exact)
     if moved := Subset.of(np.array([matrix is not None for matrix in matrices])):
         image.only(moved).move(np.array(take(matrices, moved.rows)), torch_product)
     image.cast_each(lambda _: torch.float32)
     push(image, record(header, size, how.extra | {"src_affine": Later(torch.from_numpy, sources)}))
 
 
-def resample_along(image: Volumes, matrices: Each, shape: Any, sampling: Sampling, exact: bool) -> None:
+def resample_along(image: Volumes, matrices: Each, shape: Any, how: Modes, exact: bool) -> None:
     """Add the ops of MONAI's `AffineTransform` for each row's index map, or None. The affine stays as it is."""
-    found = each(_row, matrices, image.size, shape, sampling, exact and not image.lazy, image.channels)
-    kinds = [row and (row.axes, type(row.op)) for row in found]
-    for kind in dict.fromkeys(filter(None, kinds)):
-        rows = Subset.of(np.array([one == kind for one in kinds]))
-        _add(image.only(rows), kind[0], Each(row.op for row in take(found, rows.rows)))
+    rows = each(_row, matrices, image.size, shape, how, exact and not image.lazy, image.channels)
+    axes, ops = map(Each, zip(*rows, strict=True))
+    if shared(axes) != tuple(range(image.rank)):
+        image.view(View.stack(each(transposition, image.size, axes)), moves=False)
+    resample_rows(image, ops)
 
 
 def _index_map(source: np.ndarray, target: np.ndarray, size: Shape, shape: Shape) -> np.ndarray | None:
@@ -101,28 +147,21 @@ def _index_map(source: np.ndarray, target: np.ndarray, size: Shape, shape: Shape
     return None if size == shape and (close(source, target) or close(matrix, identity(len(size)))) else matrix
 
 
-class _Row(NamedTuple):
-    """One row's resampling: an order of its axes, and then an op."""
-
-    axes: Shape
-    op: Filter | Warp | Apply
-
-
 def _row(
-    matrix: np.ndarray | None, size: Shape, shape: Shape, sampling: Sampling, exact: bool, channels: Shape
-) -> _Row | None:
+    matrix: np.ndarray | None, size: Shape, shape: Shape, how: Modes, exact: bool, channels: Shape
+) -> tuple[Shape, Filter | Warp | Apply | None]:
+    """One row's resampling: an order of its axes, and then an op."""
+    rank, sampling, as_they_are = len(size), how.sampling, tuple(range(len(size)))
     if matrix is None:
-        return None
-    rank, theta = len(size), grids.normalised(matrix, size, shape, sampling)
-    linear, as_they_are = sampling.mode != "nearest", tuple(range(rank))
+        return as_they_are, None
+    linear, theta = how.mode != "nearest", grids.normalised(matrix, size, shape, sampling)
     factors = theta.numpy()[::-1, -2::-1]
     axes = tuple(np.abs(matrix[:-1, :-1]).argmax(0).tolist())  # the input axis that each output axis runs along
     leans = np.abs(factors).astype(np.float64)
     leans[axes, as_they_are] = 0
     leans = leans.sum(1) * size / 2
-    mirrors = sampling.align_corners and sampling.padding is Padding.REFLECTION
     indices = grids.index_matrix(theta, size, shape, sampling.align_corners)
-    warp = Warp(shape, indices, linear, Padding.MIRROR if mirrors else sampling.padding)
+    warp = Warp(shape, indices, linear, how.padding)
     is_shared = sampling.mode != "bicubic" and len(set(axes)) == rank and leans.max() < _NEGLIGIBLE
     if is_shared and (not leans.any() or (not exact if linear else _is_clear_of_ties(warp, leans))):
         offsets = theta.numpy()[::-1, -1]
@@ -130,12 +169,10 @@ def _row(
             grids.axis_taps(float(factors[axis, place]), float(offsets[axis]), size[axis], length, rank, sampling)
             for place, (axis, length) in enumerate(zip(axes, shape, strict=True))
         )
-        return _Row(axes, Filter(taps, as_warp=warp._replace(matrix=indices[[*axes, rank]]), shape=shape))
+        return axes, Filter(taps, as_warp=warp._replace(matrix=indices[[*axes, rank]]), shape=shape)
     if sampling.mode == "linear" and not exact:
-        return _Row(as_they_are, warp)
-    return _Row(
-        as_they_are, Apply(Grid(theta, shape, sampling), channels + shape, torch.float32, linear, resamples=True)
-    )
+        return as_they_are, warp
+    return as_they_are, Apply(Grid(theta, shape, sampling), channels + shape, torch.float32, linear, resamples=True)
 
 
 def _is_clear_of_ties(warp: Warp, leans: np.ndarray) -> bool:
@@ -146,21 +183,3 @@ def _is_clear_of_ties(warp: Warp, leans: np.ndarray) -> bool:
         if lean and np.abs(points % 1 - 0.5).min() < 2 * lean + _NEGLIGIBLE:
             return False
     return True
-
-
-def _add(image: Volumes, axes: Shape, ops: Each) -> None:
-    if axes != tuple(range(image.rank)):
-        turns = [
-            View.of(tuple(size[axis] for axis in axes), axes, (0,) * image.rank, (1,) * image.rank)
-            for size in listed(image.size, image.count)
-        ]
-        image.view(View.stack(Each(turns)), moves=False)  # the affine moves once, for the whole resampling
-    like = ops[0]
-    if type(like) is Filter:
-        image.resample(Filter.stack(ops))
-    elif type(like) is Warp:
-        shape, matrices = shared(Each(op.shape for op in ops)), np.array([op.matrix for op in ops])
-        image.resample(like._replace(shape=shape, matrix=matrices))
-    else:
-        shape = shared(Each(op.full_shape for op in ops))
-        image.apply(like._replace(function=Each(op.function for op in ops), full_shape=shape))

@@ -17,12 +17,14 @@ from monai_gpu.core.ops import Filter, Padding, Taps, Warp
 from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, listed, shared
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_box, margins
-from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of
+from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of, undo_pad_or_crop
+from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.spatial.resampling import resample_rows
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import check_dtype, fit, for_key, pad_mode, resize_mode, values_of, working_dtype
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
-from monai_gpu.tracing.registry import Decline, foresees, lowers
+from monai_gpu.tracing.registry import Decline, foresees, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 
@@ -51,7 +53,7 @@ def _axis(size: int, scaled: int, final: int, mode: str, aligned: bool, padding:
 
 
 @array_cache(1024)
-def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, padding: str = "edge") -> _Scaling:
+def _scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, padding: str = "edge") -> _Scaling:
     """Resize from `size` to `scaled`, then crop or pad about the centre to `final`."""
     box = centre_box(final, scaled)
     gaps = [wanted - length for wanted, length in zip(final, box.shape, strict=True)]
@@ -73,7 +75,7 @@ def scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool, 
     return _Scaling(Filter(axes, as_warp=as_warp, pads=any(gaps)), moves, box, margins(scaled, box), widths)
 
 
-def scale(image: Volumes, how: _Scaling | Each) -> None:
+def _scale(image: Volumes, how: _Scaling | Each) -> None:
     if isinstance(how, _Scaling):
         op, moves, part = how.op, how.moves, image
     else:
@@ -105,12 +107,8 @@ class _Zooming(NamedTuple):
 
 def zooming_of(t: Any, inner: Any, image: Volumes, lows: list[float]) -> _Zooming:
     """How one key is zoomed, by factors that are `lows` at least."""
-    mode, padding_mode, align_corners, dtype = t.mode, t.padding_mode, t.align_corners, t.dtype
-    if t is not inner:
-        mode, padding_mode, align_corners, dtype = (
-            one[image.slot] for one in (mode, padding_mode, align_corners, dtype)
-        )
-        mode, padding_mode, dtype = mode or inner.mode, padding_mode or inner.padding_mode, dtype or inner.dtype
+    names = "mode", "padding_mode", "align_corners", "dtype"
+    mode, padding_mode, align_corners, dtype = for_key(t, inner, image.slot, *names)
     smallest = min(lows)
     for size in distinct(image.size):
         if len(lows) > len(size) or (min(size) * smallest < 1 and min(np.multiply(size, spread(lows, len(size)))) < 1):
@@ -148,8 +146,8 @@ def zoom_image(
     image: Volumes, factors: np.ndarray, keep_size: bool, zooming: _Zooming, header: Record | None
 ) -> Record | None:
     size, scaled = image.size, as_shapes(factors * image.size)
-    how = each(scaling, size, scaled, size if keep_size else scaled, zooming.mode, zooming.aligned, zooming.padding)
-    scale(image, how)
+    how = each(_scaling, size, scaled, size if keep_size else scaled, zooming.mode, zooming.aligned, zooming.padding)
+    _scale(image, how)
     return header and record(header, size, Later(_zoom_extra, zooming, scaled, how, header))
 
 
@@ -232,8 +230,20 @@ def resize(t: Any, call: Call) -> None:
     header = call.header(resizer)
     for image, shape, mode, aligned, blurs, extra in cases:
         push(image, record(header, image.size, extra))
-        if any(blurs):
-            blurred = image.only(Subset.of(np.array([blur is not None for blur in blurs])))
-            blurred.resample(Filter.stack(Each(filter(None, blurs))))
-        scale(image, each(scaling, image.size, shape, shape, mode, aligned))
+        resample_rows(image, Each(blurs))
+        _scale(image, each(_scaling, image.size, shape, shape, mode, aligned))
         image.cast(torch.float32)
+
+
+@undoes(mt.Resize, mt.Zoom, mt.RandZoom, mt.RandZoomd)
+def undo_resize(t: Any, recorded: Recorded) -> None:
+    if not isinstance(t, mt.Resize):
+        for refitted in recorded.where(recorded.extra("do_padcrop")):
+            undo_pad_or_crop(None, refitted.inner("padcrop"))
+    elif any(recorded.extra("new_dim")):
+        raise Decline("it added axes")
+    for part, mode, aligned, dtype in recorded.by("mode", "align_corners", "dtype"):
+        image, shape, corners = part.image, shared(part.sizes()), None if aligned == TraceKeys.NONE else aligned
+        working_dtype(getattr(torch, dtype), image.dtype)
+        _scale(image, each(_scaling, image.size, shape, shape, resize_mode(mode, corners, image.rank), bool(corners)))
+    recorded.image.cast(torch.float32)

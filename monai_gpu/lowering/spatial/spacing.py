@@ -19,12 +19,13 @@ from monai.utils import SpaceKeys
 
 from monai_gpu.core.rows import Each, Shape, each, first, listed, shared
 from monai_gpu.core.views import View
-from monai_gpu.lowering.spatial.resampling import Resampler, resample_to, resampler, spatial_affine
-from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes, for_key
+from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.spatial.resampling import Modes, modes_of, resample_to, spatial_affine
+from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes, for_key, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata, State, copy_item, meta_of
-from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
+from monai_gpu.tracing.registry import Decline, declines, foresees, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import name_step
 
@@ -48,7 +49,7 @@ def orientation(t: Any, call: Call) -> None:
     inner, cases = getattr(t, "ornt_transform", t), []
     for image, metadata in _located(call, assumed := _lack_affines(call)):
         affines = metadata.apply_moves()
-        cases.append((image, affines, each(turn_to, inner, Each(affines), image.size, metadata.states)))
+        cases.append((image, affines, each(_turn_to, inner, Each(affines), image.size, metadata.states)))
     for image, affines, views in cases:
         if assumed:
             warnings.warn("`data_array` is not of type `MetaTensor, assuming affine to be identity.", stacklevel=1)
@@ -57,7 +58,7 @@ def orientation(t: Any, call: Call) -> None:
         image.view(View.stack(views))
 
 
-def turn_to(t: mt.Orientation, affine: np.ndarray, size: Shape, state: State) -> View:
+def _turn_to(t: mt.Orientation, affine: np.ndarray, size: Shape, state: State) -> View:
     rank, labels = len(size), t.labels
     turns = nibabel.io_orientation(spatial_affine(affine, rank))
     if not t.as_closest_canonical:
@@ -77,14 +78,34 @@ def turn_to(t: mt.Orientation, affine: np.ndarray, size: Shape, state: State) ->
     return View.of(tuple(size[axis] for axis in axes), axes, starts, steps)
 
 
+@undoes(mt.Orientation)
+def undo_orientation(t: Any, recorded: Recorded) -> None:
+    labels = ("L", "R"), ("P", "A"), ("I", "S")  # any will do, as they only identify the axes
+
+    def turn(original: np.ndarray, affine: np.ndarray, size: Shape) -> View:
+        codes = nibabel.orientations.aff2axcodes(original, labels)
+        return _turn_to(mt.Orientation(codes[: len(size)], labels=labels), affine, size, {})
+
+    image = recorded.image
+    assert image.metadata is not None
+    affines = Each(image.metadata.apply_moves())
+    image.view(View.stack(each(turn, recorded.arrays("original_affine"), affines, image.size)))
+
+
 @cache
 def _monai_follows_space() -> bool:
     image = MetaTensor(torch.zeros(1, 2, 2, device="cpu"), meta={"space": SpaceKeys.LPS, "affine": np.eye(3)})
     return bool(mt.Orientation("RA", labels=None)(image).affine[0, 0] < 0)  # type: ignore[attr-defined]
 
 
-def _resampler(t: Any, inner: mt.SpatialResample, image: Volumes) -> Resampler:
-    return resampler(image, *for_key(t, inner, image.slot, "mode", "padding_mode", "align_corners", "dtype"))
+_ARGUMENTS = "mode", "padding_mode", "align_corners", "dtype"
+
+
+def _resampler(t: Any, inner: mt.SpatialResample, image: Volumes) -> Modes:
+    check_uncompiled()
+    *modes, dtype = for_key(t, inner, image.slot, *_ARGUMENTS)
+    modes = [getattr(one, "value", one) for one in modes]  # the record holds no enumerations
+    return modes_of(image.rank, *modes, working_dtype(dtype, image.dtype))
 
 
 class _Stop(Exception):
@@ -201,6 +222,16 @@ def spatial_resample(t: Any, call: Call) -> None:
         cases.append((image, targets, shared(shapes), _resampler(t, inner, image)))
     for case in cases:
         resample_to(*case, call.header(inner))
+
+
+@undoes(mt.SpatialResample)
+def undo_spatial_resample(t: Any, recorded: Recorded) -> None:
+    check_uncompiled()
+    for part, *modes, dtype in recorded.by(*_ARGUMENTS):
+        image = part.image
+        how = modes_of(image.rank, *modes, working_dtype(getattr(torch, dtype), image.dtype))
+        targets = np.array([spatial_affine(one, image.rank) for one in part.arrays("src_affine")])
+        resample_to(image, targets, shared(part.sizes()), how, None, exact=False)
 
 
 def _given_affine(given: Any, source: np.ndarray) -> np.ndarray:

@@ -1,143 +1,38 @@
-"""Rotations and affine warps."""
+"""Affine warps with given and with random parameters."""
 
 from __future__ import annotations
 
+import copy
 import operator
-from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import numpy as np
 import torch
-from monai.utils import TraceKeys
-from torch.nn.functional import grid_sample
+from monai import config
 
-from monai_gpu.core.ops import Apply, Filter, Padding, Warp, arithmetic_dtype
-from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distinct, each, identity, shared, take
-from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled, rotation
-from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import (
-    check_dtype,
-    check_uncompiled,
-    check_warp_modes,
-    fit,
-    warp_mode,
-    warp_padding,
-    working_dtype,
+from monai_gpu.core.ops import Filter, Padding, Taps, Warp
+from monai_gpu.core.ops.resampling import Sampling
+from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, each, identity, listed, shared, take
+from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.spatial.matrices import ON_TIES, about_centres, affine, as_sampled, has_many_ties, tied_axes
+from monai_gpu.lowering.spatial.resampling import (
+    Modes,
+    modes_of,
+    move_affine_alone,
+    resample_rows,
+    spatial_affine,
+    warp,
 )
+from monai_gpu.tracing import draws, taps
+from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes, fit, for_key, working_dtype
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.grids import monai_shrinks_aligned_warps
-from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
-from monai_gpu.tracing.registry import Decline, foresees, lowers
+from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record
+from monai_gpu.tracing.registry import Decline, declines, foresees, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache
-
-
-def warp(image: Volumes, shape: Any, matrix: np.ndarray, mode: str, padding: Padding) -> None:
-    """Resample in one of `warp_mode`'s modes."""
-    op = Warp(shape, matrix, mode != "nearest", padding)
-    if mode == "bicubic":
-        image.cast(arithmetic_dtype(image.dtype))
-        functions = Each(partial(_bicubic, op=op.for_rows(row)) for row in range(image.count))
-        image.apply(Apply(functions, each(image.channels.__add__, shape), image.dtype, True, resamples=True))
-    else:
-        image.resample(op)
-
-
-def _bicubic(image: torch.Tensor, op: Warp) -> torch.Tensor:
-    rows, columns = (torch.arange(length, dtype=image.dtype, device=image.device) for length in op.shape)
-    corners, grid = op.padding is Padding.MIRROR, []
-    for (by_row, by_column, start), size in zip(op.matrix[:2].tolist(), image.shape[1:], strict=True):
-        points = rows[:, None] * by_row + columns * by_column + start
-        grid.append(points * (2 / (size - 1)) - 1 if corners else (2 * points + 1) / size - 1)
-    padding = "reflection" if corners else op.padding.name.lower()
-    return grid_sample(image[None], torch.stack(grid[::-1], -1)[None], "bicubic", padding, corners)[0]
-
-
-class Modes(NamedTuple):
-    """How one key is sampled: as the transform spells it, and as ops do."""
-
-    extra: dict[str, Any]
-    mode: str
-    padding: Padding
-    align_corners: bool
-
-
-def modes_of(image: Volumes, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> Modes:
-    if align_corners and any(1 in size for size in distinct(image.size)):
-        raise Decline("align_corners=True is not fused for an axis of one voxel")
-    return _modes_in(image.rank, mode, padding_mode, align_corners, working_dtype(dtype, image.dtype))
-
-
-@lru_cache(256, typed=True)
-def _modes_in(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: torch.dtype) -> Modes:
-    padding = warp_padding(padding_mode)
-    extra = {
-        "mode": mode,
-        "padding_mode": padding_mode,
-        "align_corners": TraceKeys.NONE if align_corners is None else align_corners,
-        "dtype": "float32" if dtype is torch.float32 else "float64",
-    }
-    if align_corners and padding is Padding.REFLECTION:
-        padding = Padding.MIRROR
-    return Modes(extra, warp_mode(mode, rank), padding, bool(align_corners))
-
-
-def _corners_to_faces(size: Shape) -> np.ndarray:
-    matrix = np.diag([*(whole / max(whole - 1, 1) for whole in size), 1.0])
-    matrix[:-1, -1] = -0.5
-    return matrix
-
-
-def draw_angles(t: Any, count: int) -> tuple[Subset, np.ndarray]:
-    """The rows for which a `RandRotate` or `RandRotated` fires, and their three angles."""
-    inner = getattr(t, "rand_rotate", t)
-    bounds = draws.ranges(inner.range_x, inner.range_y, inner.range_z)
-    fired, angles, drawn = draws.fire_after_drawing(t, inner, count, bounds)
-    draws.keep_last(inner, "x y z", drawn)
-    return fired, angles
-
-
-def rotation_maps(turn: np.ndarray, size: Any, keep_size: bool) -> tuple[Any, np.ndarray]:
-    """The shape of a rotation's result, and its index map."""
-    shape = size
-    if not keep_size:
-        shape = as_shapes((np.abs(turn[:, :-1, :-1]) @ np.array(size)[..., None])[..., 0] + 0.5)
-    return shape, about_centres(turn, size, shape)
-
-
-def rotate(image: Volumes, shape: Any, matrix: np.ndarray, modes: Modes, header: Record | None) -> Record | None:
-    size, sampled = image.size, matrix
-    if modes.align_corners and monai_shrinks_aligned_warps():
-        before, after = (as_array(each(_corners_to_faces, one)) for one in (size, shape))
-        sampled = np.linalg.inv(before) @ matrix @ after
-    warp(image, shape, sampled, modes.mode, modes.padding)
-    image.move(matrix)
-    return record(header, size, {"rot_mat": matrix, **modes.extra})
-
-
-@lowers(mt.RandRotate, mt.RandRotated, needs="_do_transform")
-@foresees(check_warp_modes, check_dtype)
-def rand_rotate(t: Any, call: Call) -> None:
-    inner, cases = getattr(t, "rand_rotate", t), []
-    for image in call.images():
-        given = t.mode, t.padding_mode, t.align_corners, t.dtype
-        if t is not inner:
-            mode, padding_mode, align_corners, dtype = (values[image.slot] for values in given)
-            given = mode or inner.mode, padding_mode or inner.padding_mode, align_corners or False, dtype or inner.dtype
-        cases.append((image, modes_of(image, *given)))
-    (fired, angles), header, size = draw_angles(t, call.count), call.header(t), None
-    for image, modes in cases:
-        push_skipped(image, fired, header)
-        if fired:
-            part = image.only(fired)
-            if part.size != size:
-                size = part.size
-                shape, matrix = rotation_maps(rotation(part.rank, angles), size, inner.keep_size)
-            done = rotate(part, shape, matrix, modes, temporary("Rotate", header))
-            push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
-        image.cast(torch.float32)
+from monai_gpu.utils.precision import full_precision
 
 
 class _Parameters(NamedTuple):
@@ -182,13 +77,14 @@ def _affine_modes(t: mt.RandAffine, image: Volumes, mode: Any, padding_mode: Any
     if len(t.rand_affine_grid.rotate_range) > 3:
         raise Decline("it has more than three rotation ranges")
     mode, padding_mode = t.mode if mode is None else mode, t.padding_mode if padding_mode is None else padding_mode
-    extra = {"mode": mode, "padding_mode": padding_mode, "align_corners": False}
-    return Modes(extra, warp_mode(mode, image.rank), warp_padding(padding_mode), False)
+    return modes_of(image.rank, mode, padding_mode, False, torch.float64)
 
 
-def affine_record(header: Record | None, size: Any, drawn: Any, modes: Modes, resamples: bool) -> Record | None:
+def _record(header: Record | None, size: Any, drawn: Any, modes: Modes, resamples: bool) -> Record | None:
     matrix = Later(_identity_tensor, size) if drawn is None else Later(torch.from_numpy, drawn)
-    return header and record(header, size, {"affine": matrix, "do_resampling": resamples, **modes.extra})
+    extra = {"affine": matrix, "do_resampling": resamples, **modes.extra}
+    del extra["dtype"]
+    return header and record(header, size, extra)
 
 
 def _identity_tensor(size: Shape) -> torch.Tensor:
@@ -198,7 +94,7 @@ def _identity_tensor(size: Shape) -> torch.Tensor:
 def _resample_affine(images: list[tuple[Volumes, Modes]], drawn: np.ndarray | None, shape: Any) -> None:
     """Resample to `shape` along the `drawn` matrices, or without them about the centre."""
     size, centred = None, identity(images[0][0].rank) if drawn is None else drawn
-    for image, (_, mode, padding, _) in images:
+    for image, (mode, padding, _, _) in images:
         if image.size != size:
             size = image.size
             matrix = about_centres(centred, size, shape)
@@ -221,16 +117,24 @@ def _settle_ties(image: Volumes, centred: np.ndarray, shape: Any, padding: Paddi
     still = (centred == identity(image.rank)).all(-1)[..., :-1]
     gaps = np.broadcast_to(np.subtract(image.size, shape), (image.count, image.rank))
     tied = still.all(-1, keepdims=True) | (still & (gaps % 2 == 1))
-    if rows := Subset.of(tied.any(1) & gaps.any(1)):
-        part, cut = image.only(rows), as_shapes(np.where(tied, shape, image.size)[rows.rows])
-        part.resample(Filter.stack(each(centring, part.size, cut, padding)))
+    centre(image, as_shapes(np.where(tied, shape, image.size)), False, padding)
+
+
+def centre(image: Volumes, shape: Shape | Each, linear: bool, padding: Padding) -> None:
+    """MONAI's resampling of the image's centre to `shape`. The affine stays as it is."""
+    if shape != image.size:
+        resample_rows(image, Each(listed(each(_centring, image.size, shape, linear, padding), image.count)))
 
 
 @array_cache(256)
-def centring(size: Shape, shape: Shape, padding: Padding) -> Filter:
-    """MONAI's resampling of the centre of `size` to `shape`, by nearest neighbour."""
-    axes = tuple(taps.centred(*pair, padding, len(size)) for pair in zip(size, shape, strict=True))
-    return Filter(axes, as_warp=Warp(shape, about_centres(identity(len(size)), size, shape), False, padding))
+def _centring(size: Shape, shape: Shape, linear: bool, padding: Padding) -> Filter | Warp | None:
+    if size == shape:
+        return None
+    pairs = list(zip(size, shape, strict=True))
+    op = Warp(shape, as_sampled(about_centres(identity(len(size)), size, shape), size), linear, padding)
+    if linear and any((whole - length) % 2 or whole == 1 for whole, length in pairs):
+        return op
+    return Filter(tuple(taps.centred(*pair, padding, len(size)) for pair in pairs), as_warp=op)
 
 
 def _resized(shape: Any, size: Any, count: int) -> np.ndarray:
@@ -248,12 +152,12 @@ def rand_affine(t: Any, call: Call) -> None:
     drawn = _draw_affines(t.rand_affine_grid, parameters, (2 * fired.flags).tolist(), fired, image.rank)
     skipped = header and {**header, "do_transforms": False}
     for part in only([image], Subset.of(~fired.flags & ~resized)):
-        push(part, affine_record(skipped, part.size, None, modes, False))
+        push(part, _record(skipped, part.size, None, modes, False))
         part.move(identity(image.rank))
         part.to(None if t.resampler.device is None else call.context.device(t.resampler.device))
     for rows, matrices, own in (fired, drawn, header), (Subset.of(~fired.flags & resized), None, skipped):
         for part in only([image], rows):
-            push(part, affine_record(own, part.size, matrices, modes, True))
+            push(part, _record(own, part.size, matrices, modes, True))
             _resample_affine([(part, modes)], matrices, shared(take(shape, rows.rows)))
     image.cast(torch.float32)
 
@@ -283,8 +187,120 @@ def rand_affine_d(t: Any, call: Call) -> None:
         if rows.mask:
             parts = [(image.only(rows), modes) for image, modes in zip(images, all_modes, strict=True)]
             for part, modes in parts:
-                push(part, nest(header, part, affine_record(inner_header, part.size, matrices, modes, True)))
+                push(part, nest(header, part, _record(inner_header, part.size, matrices, modes, True)))
             _resample_affine(parts, matrices, shared(take(shape, rows.rows)))
     for image in images:
         push_skipped(image, done, header)
         image.cast(torch.float32)
+
+
+@array_cache(256)
+def _plan(
+    given: bytes, size: Shape, shape: Shape, sampling: Sampling, stretches: bool, grid: torch.dtype, is_fixed: bool
+) -> tuple[Filter | None, np.ndarray | None]:
+    """What picks MONAI's voxels along the axes that keep to themselves and have ties, and the index map after that.
+
+    Args:
+        given: the float64 matrix about the centres.
+        size: of the input.
+        shape: of the output.
+        sampling: by the transform's `Resample`.
+        stretches: whether its `AffineGrid` aligns the corners.
+        grid: the dtype of that.
+        is_fixed: whether the user gave the numbers, which may be round. If they only scale and shift, all is picked.
+    """
+    rank, lengths, centred = len(size), np.maximum(shape, 2), np.frombuffer(given).reshape(len(size) + 1, -1)
+    stretch = np.diag([*(lengths / (lengths - stretches)), 1])
+    shrink = np.diag([*((np.array(size) - sampling.align_corners) / np.maximum(size, 2)), 1])
+    matrix = about_centres(shrink @ centred @ stretch, size, shape)
+    if sampling.mode != "nearest":
+        return None, matrix
+    mixes = (centred[:-1, :-1] * (1 - np.eye(rank))).any(1)
+    axes = list(range(rank)) if (is_all := is_fixed and not mixes.any()) else tied_axes(matrix, shape)
+    picked, picks = np.eye(rank + 1), [Taps.copying(np.arange(whole)) for whole in size]
+    picked[axes], matrix[axes] = matrix[axes], picked[axes]
+    if mixes[axes].any() or (is_fixed and has_many_ties(matrix.tobytes(), shape)):
+        raise Decline(ON_TIES)
+    for axis in axes:
+        picks[axis] = _nearest(
+            *centred[axis, [axis, -1]].tolist(), size[axis], shape[axis], rank, sampling, stretches, grid
+        )
+    op = Filter(tuple(picks), as_warp=Warp(tuple(map(len, picks)), picked, False, sampling.padding))
+    return op if axes else None, None if is_all else matrix
+
+
+@array_cache(256)
+@full_precision()
+def _nearest(
+    scale: float, offset: float, size: int, length: int, rank: int, how: Sampling, stretches: bool, grid: torch.dtype
+) -> Taps:
+    """One axis of an `Affine`. MONAI itself is asked, with an image that is thin along the others."""
+    taps.check_length(size, length)
+    matrix, thin = torch.zeros(rank + 1, rank + 1, dtype=grid, device="cpu"), (4,) * (rank - 1)
+    matrix[-2, -2], matrix[-2, -1], matrix[-1, -1] = scale, offset, 1
+    points, _ = mt.AffineGrid(affine=matrix, align_corners=stretches, dtype=grid)((*thin, length))
+    numbers = torch.arange(1.0, size + 1, device="cpu").expand(1, *thin, size)
+    sampler = mt.Resample("nearest", how.padding.name.lower(), align_corners=how.align_corners, dtype=how.dtype)
+    return Taps.copying(np.asarray(sampler(numbers, points)).reshape(-1, length)[0].astype(int) - 1)
+
+
+def _follow(image: Volumes, plans: Any, shape: Shape | Each, modes: Modes) -> None:
+    """Add the ops of a `_plan` for all rows, or of one for each."""
+    picks, matrices = zip(*listed(plans, image.count), strict=True)
+    resample_rows(image, Each(picks))
+    if matrices[0] is not None:
+        warp(image, shape, np.array(matrices), modes.mode, modes.padding)
+    image.cast(torch.float32)
+
+
+@full_precision()
+def _matrix(grid: mt.AffineGrid, rank: int, dtype: torch.dtype) -> np.ndarray:
+    on_host = copy.copy(grid)
+    on_host.device = torch.device("cpu")
+    matrix = torch.as_tensor(on_host((2,) * rank, lazy=True)[1])
+    if matrix.requires_grad:
+        raise Decline("its affine needs a gradient")
+    return matrix.to(dtype).numpy(force=True)
+
+
+@lowers(mt.Affine, mt.Affined)
+@foresees(check_warp_modes, check_dtype)
+@declines(
+    "MONAI's compiled resampler, align_corners and normalized are not fused",
+    lambda s: config.USE_COMPILED or s.resampler.align_corners or not s.norm_coord,
+    of="affine",
+)
+@declines("it returns its matrix too", lambda t: not getattr(t, "image_only", True))
+def fixed_affine(t: Any, call: Call) -> None:
+    inner, cases = t if call.keys is None else t.affine, []
+    grid = working_dtype(inner.affine_grid.dtype, torch.float32)
+    for image in call.images():
+        mode, padding_mode = for_key(t, inner, image.slot, "mode", "padding_mode")
+        modes = modes_of(image.rank, mode, padding_mode, False, working_dtype(inner.resampler.dtype, image.dtype))
+        shape, given = shared(each(fit, inner.spatial_size, image.size)), _matrix(inner.affine_grid, image.rank, grid)
+        plans = each(_plan, given.astype(float).tobytes(), image.size, shape, modes.sampling, False, grid, True)
+        cases.append((image, modes, shape, given[None].repeat(call.count, 0), plans))
+    for image, modes, shape, centred, plans in cases:
+        push(image, _record(call.header(inner), image.size, centred, modes, True))
+        image.move(about_centres(centred, image.size, shape))
+        _follow(image, plans, shape, modes)
+
+
+@undoes(mt.Affine, mt.RandAffine, mt.RandAffined)
+def undo_affine(t: Any, recorded: Recorded) -> None:
+    sampler, is_fixed = getattr(t, "rand_affine", t).resampler, isinstance(t, mt.Affine)
+    if config.USE_COMPILED or not sampler.norm_coords:
+        raise Decline("its resampler is compiled, or takes normalised coordinates")
+    for resampled in [recorded] if is_fixed else recorded.where(recorded.extra("do_resampling")):
+        for part, mode, padding_mode, corners in resampled.by("mode", "padding_mode", "align_corners"):
+            image, size, shape = part.image, part.image.size, shared(part.sizes())
+            stretches = is_fixed and bool(corners)  # also where `nearest_interp` has replaced it by a word
+            modes = modes_of(
+                image.rank, mode, padding_mode, is_fixed and corners, working_dtype(sampler.dtype, image.dtype)
+            )
+            inverses = np.array([spatial_affine(np.linalg.inv(one), image.rank) for one in part.arrays("affine")])
+            given = Each(map(bytes, inverses))
+            _follow(
+                image, each(_plan, given, size, shape, modes.sampling, stretches, torch.float32, is_fixed), shape, modes
+            )
+            move_affine_alone(image, about_centres(inverses, size, shape))

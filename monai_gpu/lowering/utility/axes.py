@@ -17,12 +17,14 @@ from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
+from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.spatial.flips import transposition
 from monai_gpu.lowering.utility.items import array_items, tensor_items
 from monai_gpu.tracing.call import Call, repeat_rows, require_even
 from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.reading import Uneven
-from monai_gpu.tracing.registry import Decline, lowers
+from monai_gpu.tracing.registry import Decline, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import torch_dtype
 
@@ -68,8 +70,8 @@ def _permute(call: Call, order_for: Callable[[int], Any]) -> list[Volumes]:
         if order[0]:
             image.apply(Apply(methodcaller("permute", order), shape, image.dtype, free=True))
         else:
-            matrix = np.eye(image.ndim)[:, [*(axis - 1 for axis in order[1:]), -1]]
-            image.view(View(each(lambda shape: shape[1:], shape), matrix), moves=False)
+            axes = tuple(axis - 1 for axis in order[1:])
+            image.view(View.stack(each(transposition, image.size, axes)), moves=False)
     return images
 
 
@@ -79,6 +81,15 @@ def transpose(t: Any, call: Call) -> None:
     for image in _permute(call, lambda count: given or range(count)[::-1]):
         if call.keys is not None:
             push(image, record(call.header(t), image.size, {"indices": given or range(image.ndim)[::-1]}))
+
+
+@undoes(mt.Transposed)
+def undo_transpose(t: Any, recorded: Recorded) -> None:
+    image, orders = recorded.image, recorded.extra("indices")
+    if any(sorted(order) != list(range(image.ndim)) or order[0] for order in orders):
+        raise Decline("it moves the channels")
+    axes = Each(tuple(np.argsort(order[1:]).tolist()) for order in orders)
+    image.view(View.stack(each(transposition, image.size, axes)), moves=False)
 
 
 @lowers(mt.AsChannelLast, mt.AsChannelLastd)

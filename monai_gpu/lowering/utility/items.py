@@ -16,12 +16,13 @@ import torch
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.lambdas.purity import is_plain
+from monai_gpu.lowering.records import Recorded
 from monai_gpu.tracing.arguments import dtype_or_none
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.context import as_arrays
-from monai_gpu.tracing.history import Later, fill, name_with, push, record
+from monai_gpu.tracing.history import RESTORED, Later, fill, name_with, push, record
 from monai_gpu.tracing.reading import Uneven, trace
-from monai_gpu.tracing.registry import Decline, declines, lowers
+from monai_gpu.tracing.registry import Decline, declines, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import later_histories
 
@@ -124,6 +125,16 @@ def to_tensor(t: Any, call: Call) -> None:
             call.put(t.trace_key(key), Each(fill([[] for _ in range(call.count)], [volumes.entry(template)])))
     for key in names:
         _note_name(t, call, key)
+
+
+@undoes(mt.ToTensord)
+def undo_to_tensor(t: Any, recorded: Recorded) -> None:
+    """An image with more to undo stays a MetaTensor, as a NumPy array would lose that history."""
+    if not any(RESTORED in record for record in recorded.records):
+        if torch.bfloat16 in distinct(recorded.whole.dtype):
+            raise Decline("NumPy has no bfloat16")
+        recorded.whole.to(torch.device("cpu"))
+        as_arrays(recorded.whole, recorded.context)
 
 
 def _name_with_history(name: str, histories: Callable[[], list[list[Any]]], row: int) -> str:

@@ -10,6 +10,7 @@ import monai.transforms as mt
 import numpy as np
 import torch
 from monai.data import MetaTensor, get_track_meta
+from monai.data.utils import no_collation
 
 from monai_gpu.core.ops import Apply, Cast, Pointwise
 from monai_gpu.core.rows import Each, each, first, listed, shared
@@ -17,6 +18,7 @@ from monai_gpu.core.tensors import are_ordinary, split_shape
 from monai_gpu.lambdas.purity import Pure, is_plain, prove
 from monai_gpu.lambdas.recording import NEEDS_VALUES
 from monai_gpu.lambdas.translation import Array, Translation, translate, translate_sample
+from monai_gpu.lowering.records import Recorded
 from monai_gpu.lowering.utility.items import array_or_number
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, require_even
@@ -24,7 +26,7 @@ from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.reading import Uneven
-from monai_gpu.tracing.registry import Decline, foresees, kind_of, lowers
+from monai_gpu.tracing.registry import Decline, foresees, kind_of, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.devices import users_default_device
 from monai_gpu.utils.nested import leaves
@@ -252,3 +254,9 @@ def _require_one_gate(t: Any, count: int) -> None:
         t.R.set_state(state)
         if fired and not fired.is_all:
             raise Uneven(fired.flags.tolist())
+
+
+@undoes(mt.Lambda)
+def undo_lambda(t: Any, recorded: Recorded) -> None:
+    if t.inv_func is not no_collation:
+        raise Decline("its inv_func may do anything")

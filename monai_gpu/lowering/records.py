@@ -1,19 +1,20 @@
-"""The history records that an inverse is lowered from, and the transforms that only pass theirs on."""
+"""The history records that an inverse is lowered from."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import numpy as np
-from monai.transforms.croppad.dictionary import Cropd, Padd
+import torch
 from monai.utils import TraceKeys
 
 from monai_gpu.core.ops import Measure
 from monai_gpu.core.rows import Each, Subset, each, listed, take
 from monai_gpu.tracing.context import Context
-from monai_gpu.tracing.registry import Decline, undoes
+from monai_gpu.tracing.history import Record
+from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import written_histories
 
@@ -24,18 +25,20 @@ class Recorded(NamedTuple):
     whole: Volumes
     rows: Subset
     records: Each
+    context: Context
 
     @property
     def image(self) -> Volumes:
-        """The rows as they are now. Their affine has made its moves one at a time, and so rounds as MONAI's does."""
-        if self.whole.metadata:
-            self.whole.metadata.apply_moves()
+        """The rows as they are now."""
         return self.whole.only(self.rows)
 
     def extra(self, name: str) -> Each:
         if not all(name in record.get("extra_info", ()) for record in self.records):
             raise Decline(f"its record lacks {name!r}")
         return Each(record["extra_info"][name] for record in self.records)
+
+    def arrays(self, name: str) -> Each:
+        return Each(one.numpy(force=True) if type(one) is torch.Tensor else np.asarray(one) for one in self.extra(name))
 
     def sizes(self) -> Each:
         """What the step met."""
@@ -47,7 +50,7 @@ class Recorded(NamedTuple):
     def where(self, flags: Iterable[Any]) -> Iterator[Recorded]:
         """The rows whose `flags` are set, or nothing if there are none."""
         if chosen := Subset.of(np.array(list(map(bool, flags)))):
-            yield Recorded(self.whole, self.rows.within(chosen), take(self.records, chosen.rows))
+            yield self._replace(rows=self.rows.within(chosen), records=take(self.records, chosen.rows))
 
     def by(self, *names: str) -> Iterator[tuple[Any, ...]]:
         """Each set of rows that have one dtype and agree in some items of `extra_info`, and then those items."""
@@ -55,40 +58,20 @@ class Recorded(NamedTuple):
         for kind in dict.fromkeys(kinds):
             yield next(self.where(one == kind for one in kinds)), *kind[1:]
 
-    def inner(self, name: str | None = None, owner: Any = None) -> Recorded:
-        """With the records that stand in, or for, each `extra_info`. They must be the `owner`'s, if one is given."""
-        records = self.extra(name) if name else Each(record["extra_info"] for record in self.records)
-        for record in records if owner else ():
-            _pop(owner, [record])
-        return self._replace(records=records)
+    def inner(self, name: str) -> Recorded:
+        """With the records that stand in each `extra_info` under `name`."""
+        return self._replace(records=self.extra(name))
 
-    def fired(self, owner: Any = None) -> Iterator[Recorded]:
-        """The rows for which a random step fired, with the records of the transform that did its work."""
-        return (part.inner(owner=owner) for part in self.where(record["do_transforms"] for record in self.records))
-
-
-Undo = Callable[[Any, Recorded], None]
+    def fired(self) -> Iterator[Recorded]:
+        """The rows for which the step did anything, with the records of the transform that did its work."""
+        records = each(_innermost, self.records)
+        flags = (record.get("do_transforms", True) or record.get("extra_info") for record in records)
+        return self._replace(records=records).where(flags)
 
 
-@undoes(Cropd, mt.SpatialCropd, Padd, mt.Flipd, mt.Rotate90d, mt.Resized, mt.Zoomd, mt.Rotated, mt.Affined, mt.Lambdad)
-@undoes(mt.Orientationd, mt.Spacing, mt.Spacingd, mt.SpatialResampled, mt.ResampleToMatchd, mt.NormalizeIntensityd)
-def inner_step(t: Any) -> Any:
-    """The one invertible transform that `t` holds. For the classes above, the walk undoes that in its place."""
-    found = [one for one in vars(t).values() if isinstance(one, mt.InvertibleTransform)]
-    if len(found) != 1:
-        raise Decline("it holds other transforms in this version of MONAI")
-    return found[0]
-
-
-def if_fired(undo: Undo, nested: bool = False) -> Undo:
-    """For a random step, whose record holds the one that `undo` reads. If `nested`, that is its `inner_step`'s."""
-
-    def undo_fired(t: Any, recorded: Recorded) -> None:
-        step = inner_step(t) if nested else t
-        for fired in recorded.fired(step if nested else None):
-            undo(step, fired)
-
-    return undo_fired
+def _innermost(record: Record) -> Record:
+    """A random step's record holds that of another transform as its `extra_info`."""
+    return _innermost(record["extra_info"]) if "class" in record.get("extra_info", ()) else record
 
 
 def histories(volumes: Volumes, context: Context) -> Each:
