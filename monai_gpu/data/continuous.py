@@ -12,7 +12,7 @@ import torch
 from monai.data import get_track_meta, list_data_collate
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.background import Background, Pace
+from monai_gpu.data.background import Background
 from monai_gpu.data.datasets.cutting import check_cut, cut_chains
 from monai_gpu.data.datasets.marks import restore
 from monai_gpu.data.datasets.plan import Plan
@@ -28,7 +28,7 @@ from monai_gpu.data.resident.pool import Pool
 from monai_gpu.data.resident.refill import POLL, Draws, Refill
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.tasks import Dealer, InitFn
+from monai_gpu.data.workers.tasks import InitFn
 
 
 class _Lifetime(Lifetime):
@@ -188,7 +188,7 @@ class ContinuousDataLoader(Loader[_Lifetime]):
         lifetime.made_from = snapshot
         pool: Pool = lifetime.closing.setdefault("pool", Pool(*sizes))
         refill = lifetime.closing.get("refill")
-        if not (pool.ended or pool.error) and (refill is None or refill.stopping.is_set()):
+        if not (pool.ended or pool.error) and (refill is None or refill.is_stopped):
             indices = indices_of(plan.dataset, self.shuffle, Seeds.of(seed).own, pool.produced)
             lifetime.keep("refill", Refill(pool, self._hired(plan, seed).begin(), indices, maker, self.timeout))
         return pool
@@ -217,8 +217,7 @@ class _FromPool:
         self._pool, self._plan, stats = kept["pool"], maker.plan, loader.stats
         draws = Draws(self._pool, Seeds.of(team.seed).own, stats, loader.progress, partial(_pause, kept))
         tasks = itertools.repeat(range(loader.batch_size), loader.steps_per_epoch)
-        pace = Pace(loader.buffer_size + 1, loader.buffer_size + 1, POLL)
-        self._background = Background(Dealer(draws, tasks), maker, team.tails, pace)
+        self._background = Background(draws, tasks, POLL, maker, team.tails, loader.buffer_size + 1)
 
     @property
     def is_over(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from monai_gpu.data.background import CLOSED
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.stats import LoaderStats
-from monai_gpu.data.workers.pausing import pausing_threads
+from monai_gpu.data.workers.threads import pausing_threads
 from monai_gpu.utils.errors import raise_late_errors
 from monai_gpu.utils.objects import Opaque
 from monai_gpu.utils.profiling import profiled

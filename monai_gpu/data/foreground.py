@@ -6,12 +6,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from monai.data import get_track_meta
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.background import Background, Pace
+from monai_gpu.data.background import Background
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.cuts import Stateful
 from monai_gpu.data.datasets.marks import Marks, restore, standing
@@ -22,12 +23,12 @@ from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.resuming.checkpoints import Run
 from monai_gpu.data.resuming.version_1 import marks_of_version_1
-from monai_gpu.data.sampling import Tasks, can_guess
+from monai_gpu.data.sampling import can_guess
 from monai_gpu.data.wiring import Kept, Wiring
+from monai_gpu.data.workers.kinds import InlineWorkers
 from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.running import join_overdue
-from monai_gpu.data.workers.tasks import Dealer, Item, Response, Task
-from monai_gpu.data.workers.threads import InlineWorkers
+from monai_gpu.data.workers.tasks import Item, Response, Task
+from monai_gpu.data.workers.threads import join_overdue
 from monai_gpu.utils.devices import without_default_device
 from monai_gpu.utils.generators import State, global_states, own_state
 from monai_gpu.utils.objects import Opaque
@@ -129,9 +130,8 @@ class Foreground(Opaque):
         watch = ItemWatch(plan.dataset, [] if is_on_trust else plan.members)
         can_check = self._may_guess and watch.is_unchanged(last, watch.look(last))
         if can_check and (before is None or before == global_states()):
-            ahead = wiring.loader.buffer_size + 1
-            pace, self._has_guessed = Pace(ahead, ahead, wiring.poll), True
-            self._guess = Guess(self._reader, self._maker, self._tails, self._tasks, self._prepare, pace, watch)
+            guess, self._has_guessed = Guess(self._reader, self._maker, self._tails, self._prepare, watch), True
+            self._guess = guess.start(self._tasks.guesses(), wiring.poll, wiring.loader.buffer_size + 1)
         self._may_guess = False
 
     @without_default_device()
@@ -180,52 +180,45 @@ def _set_generators(kept: Kept, plan: Plan, run: Run) -> Marks:
     return marks
 
 
+@dataclass(eq=False)
 class Guess(Opaque):
     """A thread that makes batches with copies of the known steps, supposing that the loop changes nothing.
 
     The user's own generators count as advanced when the loop takes a batch.
 
-    Args:
-        own_tails: the user's own, for where they run in the loop's thread.
-        prepare: makes what the reader gets of a task.
-
     Attributes:
+        tails: the user's own, for where they run in the loop's thread.
+        prepare: makes what the reader gets of a task.
         taken: where all that the thread changes stood after the last batch that the loop took.
         served: how many it has.
     """
 
-    def __init__(
-        self,
-        reader: Reader,
-        maker: BatchMaker,
-        own_tails: Tails,
-        tasks: Tasks,
-        prepare: Callable[[Task], Task] | None,
-        pace: Pace,
-        watch: ItemWatch,
-    ) -> None:
-        plan, self._prepare = reader.plan, prepare
-        self._plan, self._with_tails = plan, not maker.in_the_loop
+    reader: Reader
+    maker: BatchMaker
+    tails: Tails
+    prepare: Callable[[Task], Task] | None
+    watch: ItemWatch
+
+    def start(self, tasks: Iterator[Task], poll: float, batches: int) -> Guess:
+        self._plan = plan = self.reader.plan
+        self._with_tails, self._seen = not self.maker.in_the_loop, deque[Seen]()
         self._settings, self._tracks = plan.settings(self._with_tails), get_track_meta()
         self._copies = Copies(plan, self._settings)
         self._is_checked = not isinstance(plan.dataset, IterableDataset)  # whose items cannot be read again
-        self._watch, self._seen = watch, deque[Seen]()
         self.taken, self.served = standing(plan.shared), 0
-        reader.begin(self._copies, {})
-        tails = Tails(plan, self._copies, {}) if self._with_tails else own_tails
-        dealer = Dealer(InlineWorkers(reader), tasks.guesses(), prepare=self._dealt)
-        self._background = Background(dealer, maker, lambda _: tails, pace)
+        self.reader.begin(self._copies, {})
+        workers, tails = InlineWorkers(self.reader), Tails(plan, self._copies, {}) if self._with_tails else self.tails
+        self._background = Background(workers, tasks, poll, self.maker, lambda _: tails, batches, prepare=self._dealt)
+        return self
 
     def _dealt(self, task: Task) -> Task:
-        self._seen.append(self._watch.look(task))
-        return task if self._prepare is None else self._prepare(task)
+        self._seen.append(self.watch.look(task))
+        return task if self.prepare is None else self.prepare(task)
 
     def take(self, task: Task) -> tuple[Any] | None:
         """The batch of `task`, or None if the guess was wrong."""
         background = self._background
-        if self._is_checked and not (
-            _is_same(task, next(iter(background.dealer.waiting.values()), ())) and self._holds(task)
-        ):
+        if self._is_checked and not (_is_same(task, next(iter(background.waiting.values()), ())) and self._holds(task)):
             return None
         try:
             response, rest = background.take()
@@ -246,7 +239,7 @@ class Guess(Opaque):
         return (batch,)
 
     def _holds(self, task: Task) -> bool:
-        is_same = self._watch.is_unchanged(task, self._seen.popleft())
+        is_same = self.watch.is_unchanged(task, self._seen.popleft())
         return is_same and self._plan.is_current() and self._tracks == get_track_meta()
 
     def _is_unchanged(self, number: int) -> bool:

@@ -6,12 +6,13 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from monai.data import get_track_meta
 
-from monai_gpu.data.background import Background, Pace
+from monai_gpu.data.background import Background
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.plan import Plan
@@ -23,52 +24,42 @@ from monai_gpu.data.resuming.checkpoints import Run
 from monai_gpu.data.resuming.version_1 import marks_of_version_1
 from monai_gpu.data.wiring import Wiring
 from monai_gpu.data.workers.collate import is_users
-from monai_gpu.data.workers.processes import ProcessWorkers
+from monai_gpu.data.workers.kinds import InlineWorkers, ProcessWorkers, ThreadWorkers
 from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.running import GRACE, join_overdue
-from monai_gpu.data.workers.tasks import Begin, Dealer, InitFn, Response, Task, Workers
-from monai_gpu.data.workers.threads import InlineWorkers, ThreadWorkers
+from monai_gpu.data.workers.tasks import GRACE, Begin, InitFn, Response, Task, Workers
+from monai_gpu.data.workers.threads import join_overdue
 from monai_gpu.utils.generators import GLOBAL
 from monai_gpu.utils.objects import Opaque, reach
 
 
+@dataclass(eq=False)
 class Team(Opaque):
     """The workers of an epoch or, if they are persistent, of several, with what the main process keeps for each.
 
-    Args:
+    Attributes:
         plan: made when they start. The settings that its steps have then are theirs for good.
-        size: how many there are.
         seed: the one that torch would give them.
         owns_globals: whether the user's code after the boundary gets their global generators.
         shares_tails: whether all use the first one's tails, as in a state of version 1.
-
-    Attributes:
         marks: for each, where it stood after the last batch that the loop took.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        size: int,
-        seed: int,
-        owns_globals: bool,
-        is_persistent: bool = False,
-        shares_tails: bool = False,
-    ) -> None:
-        self.plan, self.size, self.seed, self._owns_globals = plan, size, seed, owns_globals
-        self.is_persistent, self.shares_tails = is_persistent, shares_tails
-        self._settings = plan.settings()
-        self.workers: Workers | None = None
-        self.kind = ""
-        self.marks: dict[int, Marks] = {}
-        self._begin: Begin | None = None
+    plan: Plan
+    size: int
+    seed: int
+    owns_globals: bool
+    is_persistent: bool = False
+    shares_tails: bool = False
+
+    def __post_init__(self) -> None:
+        self._settings, self.workers, self.kind = self.plan.settings(), Workers(), ""
 
     def reseed(self, seeds: Seeds, marks: Mapping[int, Marks]) -> None:
         """Have the next epoch start from `seeds`, and then from `marks`."""
         _ = self.plan.seeder  # it looks at the user's generators, so this thread makes it
         self._seeds, self.marks = seeds, {k: dict(marks.get(k, {})) for k in range(self.size)}
-        self._begin = Begin(self.seed, seeds, marks)
-        own = [worker_globals(seeds.own, k) if self._owns_globals else None for k in range(self.size)]
+        self._goes_on = False
+        own = [worker_globals(seeds.own, k) if self.owns_globals else None for k in range(self.size)]
         self._tails = [Tails(self.plan, self.copies(k), self.marks[k], own[k]) for k in range(self.size)]
 
     def copies(self, worker: int) -> Copies:
@@ -79,10 +70,8 @@ class Team(Opaque):
 
     def hire(self, reader: Callable[[Plan], Reader], kind: str, init_fn: InitFn, context: Any) -> None:
         """Start workers of this `kind`: "process", "thread", or "none" for a stand-in that only looks items up."""
-        if self.workers is not None:
-            self.close()
-            self._begin = Begin(self.seed, self._seeds, self.marks)
-        self.kind = kind
+        self.workers.close(GRACE)
+        self.kind, self._goes_on = kind, False
         join_overdue()  # a dataset need not bear two readers at once
         plan, appended = self.plan, self.plan.appended
         if kind == "none":
@@ -96,24 +85,20 @@ class Team(Opaque):
             self.workers = ProcessWorkers(reader(plan), self.size, init_fn, context, self.is_persistent)
 
     def begin(self) -> Workers:
-        assert self.workers is not None
-        begin, self._begin = self._begin or Begin(self.seed, None, {}), None
-        self.workers.begin(begin)
+        marks = {worker: {} if self._goes_on else dict(own) for worker, own in self.marks.items()}
+        self.workers.begin(Begin(self.seed, None if self._goes_on else self._seeds, marks))
+        self._goes_on = True
         return self.workers
 
     def note(self, response: Response) -> None:
         """Take in what a worker's reading changed, before the rest of its batch is made."""
         marks, starts = self.marks[response.worker], response.starts
-        if self._owns_globals and (begun := (GLOBAL.keys() & response.marks) - marks.keys()):
+        if self.owns_globals and (begun := (GLOBAL.keys() & response.marks) - marks.keys()):
             # The head has begun to draw from these, and the tail must not repeat its numbers.
             apart = worker_globals(derive(self._seeds.own, APART), response.worker)
             starts = starts | {f"tail {name}": apart[name] for name in begun}
         self.tails(response.worker).start_globals(starts)
         marks |= response.marks
-
-    def close(self) -> None:
-        if self.workers is not None:
-            self.workers.close(GRACE)
 
 
 class FromWorkers(Opaque):
@@ -152,11 +137,13 @@ class FromWorkers(Opaque):
             team.hire(reader, kind, wiring.init_fn, loader.multiprocessing_context)
         wiring.stats.starts_workers = kind == "process" and not loader.persistent_workers
         when_hired()
+        prepare = cache.request if cache else None
         # As many tasks as torch deals, and as MONAI's `ThreadDataLoader` holds besides.
-        ahead = (loader.prefetch_factor or 2) * team.size + loader.buffer_size + (1 if wiring.in_a_thread else -1)
-        pace = Pace(ahead, loader.buffer_size + 1, wiring.poll, loader.timeout)
-        dealer = Dealer(team.begin(), tasks, self._run.in_order, self._run.batches, cache.request if cache else None)
-        self._background = Background(dealer, maker, team.tails, pace)
+        queued = (loader.prefetch_factor or 2) * team.size - (0 if wiring.in_a_thread else 2)
+        background = partial(Background, timeout=loader.timeout, in_order=self._run.in_order, first=self._run.batches)
+        self._background = background(
+            team.begin(), tasks, wiring.poll, maker, team.tails, loader.buffer_size + 1, queued, prepare=prepare
+        )
 
     def marks(self) -> dict[int, Marks]:
         return self._marks
@@ -176,12 +163,12 @@ class FromWorkers(Opaque):
     def take(self) -> tuple[Any, int]:
         if self._left is not None:
             self._go_on_with_others(self._left)
-        first = next(iter(self._background.dealer.waiting), None)
+        first = next(iter(self._background.waiting), None)
         try:
             return self._take()
         except Exception:
             if first is not None and self._skips_failures:
-                self._background.dealer.waiting.pop(first, None)
+                self._background.waiting.pop(first, None)
                 self._note_what_is_left()
             raise
 
@@ -201,7 +188,10 @@ class FromWorkers(Opaque):
     def _go_on_with_others(self, tasks: Iterator[Task]) -> None:
         wiring, run, size = self._wiring, self._run, self._team.size
         if wiring.is_stream:
-            _refuse_to_go_on()
+            raise RuntimeError(
+                "A later epoch has taken over this one's persistent workers, and an iterable dataset cannot go on with "
+                "others. Use one iterator at a time, or persistent_workers=False."
+            )
         if self._is_kept:
             wiring.kept.keep("workers", None)
         team = Team(wiring.plan(size), size, derive(run.seed, APART, run.number, run.batches), owns_globals=True)
@@ -211,7 +201,7 @@ class FromWorkers(Opaque):
     def _note_what_is_left(self) -> None:
         if self._left is None and not (self._has_failed or self.is_over):
             self._marks = {worker: dict(marks) for worker, marks in self._marks.items()}
-            self._left = itertools.chain(list(self._background.dealer.waiting.values()), self._tasks)
+            self._left = itertools.chain(list(self._background.waiting.values()), self._tasks)
 
     def stop(self, error: BaseException | None = None) -> None:
         self._has_failed |= error is not None or not self.is_over
@@ -227,7 +217,7 @@ class FromWorkers(Opaque):
         """End the persistent workers."""
         self._note_what_is_left()
         self.stop()
-        self._team.close()
+        self._team.workers.close(GRACE)
 
     def pass_on(self, wiring: Wiring, size: int) -> Team | None:
         """The persistent workers, once they have finished all that was dealt, if they can serve another epoch."""
@@ -237,7 +227,7 @@ class FromWorkers(Opaque):
         if not (self._has_failed or self.is_over):
             self._note_what_is_left()
             self._background.abandon()
-            self._background.dealer.error = None
+            self._background.error = None
             try:
                 with suppress(StopIteration):
                     while True:
@@ -272,10 +262,3 @@ def _snapshot(wiring: Wiring) -> Snapshot:
     own = [wiring.collate_fn, *(steps if type(steps) is list else [steps])]
     settings = loader.device, wiring.options, wiring.budget, get_track_meta()
     return Snapshot(loader.dataset, indices=True, records=True, settings=settings, objects=own)
-
-
-def _refuse_to_go_on() -> NoReturn:
-    raise RuntimeError(
-        "A later epoch has taken over this one's persistent workers, and an iterable dataset cannot go on with others. "
-        "Use one iterator at a time, or persistent_workers=False."
-    )

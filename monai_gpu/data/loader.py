@@ -15,7 +15,7 @@ from monai_gpu.data.datasets.plan import DeviceTransform
 from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.epoch import Epoch
 from monai_gpu.data.stats import LoaderStats
-from monai_gpu.data.workers.pausing import paused
+from monai_gpu.data.workers.threads import paused
 from monai_gpu.engine.engine import Options
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike, parse_device

@@ -293,14 +293,14 @@ def test_workers_send_no_copy_of_the_source(kind, crop_in, tmp_path, monkeypatch
     if kind != "memmap":
         wrap = (lambda array: torch.tensor(array).share_memory_()) if kind == "shared" else torch.as_tensor
         slide = {key: MetaTensor(wrap(array)) for key, array in slide.items()}
-    append = transport._Block.append
+    append = transport._Pickler.append
 
     def append_little(block, parts):
         start = append(block, parts)
         assert block._size < 1 << 20, "the source was copied"
         return start
 
-    monkeypatch.setattr(transport._Block, "append", append_little)
+    monkeypatch.setattr(transport._Pickler, "append", append_little)
     steps = [RandValidCropd(KEYS, "label", 16, num_samples=4), CopyToDeviced(KEYS, "cpu")]
     dataset = Dataset([slide], mt.Compose([passing_on, *(steps if crop_in == "head" else steps[::-1])]))
     (batch,) = ThreadDataLoader(dataset, num_workers=1, multiprocessing_context="fork")

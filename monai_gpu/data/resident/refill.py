@@ -12,9 +12,8 @@ from monai_gpu.data.resident.item import Resident, is_out_of_memory
 from monai_gpu.data.resident.packing import Request
 from monai_gpu.data.resident.pool import Pool, Pooled
 from monai_gpu.data.stats import PoolStats
-from monai_gpu.data.workers.pausing import defer_pauses
-from monai_gpu.data.workers.running import Running
-from monai_gpu.data.workers.tasks import Dealer, Item, Response, Task, Workers
+from monai_gpu.data.workers.tasks import Item, Producer, Response, Task, Workers
+from monai_gpu.data.workers.threads import defer_pauses
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import interpreter_seconds
 
@@ -23,39 +22,38 @@ _DEPTH = 2  # samples on order with each worker, so that it never waits for the 
 _MOST_GAPS = 10_000  # items in a row that are None
 
 
-class Refill(Running):
+class Refill(Producer):
     """Keeps ``workers`` producing, and a thread copying their samples into ``pool``, until it is stopped.
 
     The copies are queued on the stream that makes the batches, so neither needs to wait for the other.
     """
 
     def __init__(self, pool: Pool, workers: Workers, indices: Iterator[int], maker: BatchMaker, timeout: float) -> None:
-        super().__init__(Dealer(workers, map(_request, indices), in_order=False))
+        super().__init__(workers, map(_request, indices), POLL, timeout=timeout, in_order=False)
         assert maker.target is not None
-        self._pool, self._streams, self._device, self._timeout = pool, maker.streams, maker.target, timeout
+        self._pool, self._streams, self._device = pool, maker.streams, maker.target
         self._gaps = 0
-        self.start("monai_gpu-producer-pool")
+        self.start("monai_gpu-producer-pool", self._run, self._fail)
 
     def close(self) -> None:
         """The pool stays."""
         self.stop()
 
     def _run(self) -> None:
-        dealer = self.dealer
         for _ in range(_DEPTH * self.workers.size):
-            dealer.deal()
-        responses = dealer.responses(self._timeout, POLL, self.stopping.is_set)
-        while not self.stopping.is_set():
+            self.deal()
+        responses = self.responses()
+        while not self.is_stopped:
             if self._pool.wait_for_room(POLL):
                 if (response := next(responses, None)) is None:
-                    self._pool.end(dealer.error)
+                    self._pool.end(self.error)
                     break
-                dealer.done(response.worker, response.number, response.has_ended)
+                self.done(response.worker, response.number, response.has_ended)
                 self._add(response)
         self.workers.cancel()
 
     def _fail(self, error: BaseException) -> None:
-        if not self.stopping.is_set():  # stopping closes the workers' pipes, which is no news
+        if not self.is_stopped:  # stopping closes the workers' pipes, which is no news
             self._pool.end(error)
         self.workers.cancel()
 

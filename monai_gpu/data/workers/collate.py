@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,76 +39,48 @@ def is_users(collate: Collate) -> bool:
     return not is_known_collate(collate.collate_fn if isinstance(collate, Unbatched) else collate)
 
 
-def quicker(collate: Collate | None) -> Collate | None:
-    """What a reader in the main process should collate with."""
-    return _collate_quickly if collate is list_data_collate else collate
+def quicker(collate: Collate | None, to_send: bool) -> Collate | None:
+    """What a reader collates with. The batches of a worker process are only there `to_send`."""
+    if collate is not list_data_collate:
+        return collate
+    return partial(_collate_quickly, to_send=to_send and CAN_SEND_FILES)
 
 
-def _collate_quickly(items: list[Any]) -> Any:
+def _collate_quickly(items: list[Any], to_send: bool) -> Any:
     """``list_data_collate``, which spends most of its time on the metadata of MetaTensors."""
     if isinstance(items[0], Mapping) and type(items[0]) is not dict:  # of which only MONAI's makes a plain dictionary
         return list_data_collate(items)
     try:
-        return _collated([one for item in items for one in item] if isinstance(items[0], list) else items)
+        return _collated([one for item in items for one in item] if isinstance(items[0], list) else items, to_send)
     except Exception:
         return list_data_collate(items)  # for its error
 
 
-def _collated(values: Sequence[Any]) -> Any:
+def _collated(values: Sequence[Any], to_send: bool) -> Any:
     kind = type(values[0]) if len(set(map(type, values))) == 1 else None
     if kind is dict:
-        return {key: _collated([value[key] for value in values]) for key in values[0]}
+        return {key: _collated([value[key] for value in values], to_send) for key in values[0]}
     if kind is tuple:
-        return list(map(_collated, zip(*values, strict=True)))
+        return [_collated(column, to_send) for column in zip(*values, strict=True)]
     if kind is Tensor:
-        return torch.stack(list(values))
+        return (to_send and Stack.of(values)) or torch.stack(list(values))
     if kind in (int, float, str):
         return default_collate(values)  # type: ignore[arg-type]
     if kind is not MetaTensor or any(value.is_batch or value.pending_operations for value in values):
         return list_data_collate([{None: value} for value in values])[None]
     with plain_torch():
-        voxels = torch.stack(list(values))
-    return wrap_batch(voxels, [Metadata.of(Each(map(vars, values)), MetaTensor)], [])
+        stack = Stack.of(values) if to_send else None
+        voxels = values[0][None] if stack else torch.stack(list(values))  # the metadata needs only its rank
+    batch = wrap_batch(voxels, [Metadata.of(Each(map(vars, values)), MetaTensor)], [])
+    return replace(stack, state=vars(batch)) if stack else batch
 
 
-def collating_to_send(collate: Collate | None) -> Collate | None:
-    """Prepare a worker process, whose batches go straight to ``transport``, and return what it should collate with."""
+def stack_small_tensors_privately() -> None:
+    """In a worker process, torch would make a shared-memory file for each field of an image's header."""
     stock = private.collate_functions[Tensor]
 
     def stack(tensors: list[Tensor], **kwargs: Any) -> Any:
-        # In a worker, torch would make a shared-memory file for each field of an image's header.
         small = is_dense(tensors[0]) and tensors[0].nbytes * len(tensors) <= SMALL
         return torch.stack(tensors) if small else stock(tensors, **kwargs)
 
     private.collate_functions[Tensor] = stack
-    return _collate_without_voxels if collate is list_data_collate and CAN_SEND_FILES else collate
-
-
-def _collate_without_voxels(items: list[Any]) -> Any:
-    """``list_data_collate``, but large tensors are only stacked as they are sent, which saves a copy."""
-    samples = [sample for item in items for sample in item] if isinstance(items[0], list) else items
-    if not samples or not all(isinstance(sample, Mapping) for sample in samples):
-        return list_data_collate(items)
-    stacks = {key: Stack(parts) for key in samples[0] if (parts := _stackable([s.get(key) for s in samples]))}
-    batch = list_data_collate([{k: _stand_in(v) if k in stacks else v for k, v in s.items()} for s in samples])
-    for key, stack in stacks.items():
-        stack.state = vars(batch[key]) if isinstance(batch[key], MetaTensor) else None
-    return batch | stacks
-
-
-def _stackable(values: list[Any]) -> list[Tensor] | None:
-    if {type(value) for value in values} not in ({Tensor}, {MetaTensor}):
-        return None
-    parts = [value.as_subclass(Tensor) if type(value) is MetaTensor else value for value in values]
-    if not all(is_dense(part) and not part.requires_grad for part in parts):
-        return None
-    alike = len({(part.shape, part.dtype) for part in parts}) == 1
-    return parts if alike and parts[0].nbytes * len(parts) > SMALL else None
-
-
-def _stand_in(tensor: Tensor) -> Tensor:
-    voxel = torch.zeros([1] * tensor.ndim, dtype=torch.uint8, device="cpu")
-    if isinstance(tensor, MetaTensor):
-        voxel = voxel.as_subclass(MetaTensor)
-        vars(voxel).update(vars(tensor))
-    return voxel

@@ -23,8 +23,8 @@ from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.reading import Reading
 from monai_gpu.data.datasets.unfinished import Unfinished, detached, substituted
 from monai_gpu.data.workers.collate import Collate, is_users, quicker
-from monai_gpu.data.workers.pausing import defer_pauses
-from monai_gpu.data.workers.tasks import Cancelled, Item, Response, Task
+from monai_gpu.data.workers.tasks import Item, Response, Task
+from monai_gpu.data.workers.threads import Cancelled, defer_pauses
 from monai_gpu.integrations.worker_info import thread_worker
 from monai_gpu.transforms.device import defer_copies
 from monai_gpu.utils.errors import add_context
@@ -109,7 +109,7 @@ class Reader(Opaque):
         """
         plan, self._marker = self.plan, None if marks is None else Marker()
         self.reading = reading = Reading(plan, copies, self._marker, ask)
-        self.owns_globals, self.collate = owns_globals, self.collate if owns_globals else quicker(self.collate)
+        self.owns_globals, self.collate = owns_globals, quicker(self.collate, to_send=owns_globals)
         self._gate = _no_gate if copies.settings is None else defer_pauses
         self._outer = Stateful(dict(GLOBAL_SLOTS)).add(plan.outer) if owns_globals else plan.outer
         self._turn = Turn(plan.shared.slots) if copies.seeds and plan.shared.slots else _NOTHING

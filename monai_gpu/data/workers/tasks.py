@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import math
+import os
 import queue
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.seeding import Seeds
-from monai_gpu.data.workers.pausing import pausing_threads
+from monai_gpu.data.workers.threads import Cancelled, end_threads, join_threads, pausing_threads, start_thread
 from monai_gpu.transforms.device import Boundary
+from monai_gpu.utils.objects import Opaque
 
 Task = Sequence[Any]
 """The indices of one batch. An iterable dataset only takes their number from it."""
 InitFn = Callable[[int], Any] | None
+GRACE = 5.0  # seconds for a read to end, so that stopping does not cut a cache file short
+_SHORT_GRACE = 0.2  # the same, when the user or a timeout has given up on it
 
-
-class Cancelled(BaseException):
-    """Unwinds a worker or producer whose epoch is over."""
+_interrupted = threading.Event()
+_running: set[Producer] = set()
 
 
 @dataclass(slots=True)
@@ -102,16 +109,13 @@ class Workers:
     def begin(self, begin: Begin) -> None:
         """Start an epoch."""
 
-    def send(self, worker: int, task: Task) -> None:
-        """Queue a task."""
+    def send(self, worker: int, order: Any) -> None:
+        """Queue a task, or give the marks that the worker is `Asking` for."""
         raise NotImplementedError
 
     def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
         """The next answer from one of ``workers``, or None after ``timeout`` seconds. Raises what the reader raised."""
         raise NotImplementedError
-
-    def reply(self, worker: int, marks: Marks) -> None:
-        """Answer a worker that is `Asking`."""
 
     def is_alive(self) -> bool:
         return True
@@ -123,51 +127,72 @@ class Workers:
         """Stop for good, giving items that are being read ``grace`` seconds."""
 
 
-class Dealer:
-    """One thread deals and says what is `done`, and another may take the `responses`.
+@dataclass(eq=False)
+class Producer(Opaque):
+    """A thread that takes the `responses` of workers. It is stopped once, with them, and at the latest at the exit.
 
-    The loop's thread deals, because samplers draw from generators that it shares.
-
-    Args:
-        workers: in order, task k goes to worker ``(first + k) % size``. Otherwise it goes to the one that is free.
-        prepare: makes what is sent of a task.
+    The loop's thread deals and says what is `done`, because samplers draw from generators that it shares.
 
     Attributes:
+        tasks: those that are still to be dealt, or None.
+        poll: seconds between a waiting thread's checks that it should still wait.
+        timeout: the longest wait for a worker, or 0.
+        in_order: whether task k goes to worker ``(first + k) % size``, or else to the one that is free.
+        prepare: makes what is sent of a task.
         waiting: by number, the tasks that were dealt and are not done.
         error: what drawing a task raised.
     """
 
-    def __init__(
-        self,
-        workers: Workers,
-        tasks: Iterator[Task],
-        in_order: bool = True,
-        first: int = 0,
-        prepare: Callable[[Task], Task] | None = None,
-    ) -> None:
-        self.workers, self._in_order, self._prepare = workers, in_order, prepare
-        self._tasks: Iterator[Task] | None = tasks
-        self._turns = itertools.count(first)
-        self._numbers = itertools.count()
+    workers: Workers
+    tasks: Iterator[Task] | None
+    poll: float
+    _: KW_ONLY
+    timeout: float = 0
+    in_order: bool = True
+    first: int = 0
+    prepare: Callable[[Task], Task] | None = None
+
+    def __post_init__(self) -> None:
+        self._turns, self._numbers = itertools.count(self.first), itertools.count()
         self._ended: set[int] = set()
         self._dealt: queue.SimpleQueue[tuple[int, Task, int] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
         self.waiting: dict[int, Task] = {}
         self.error: Exception | None = None
+        self.is_stopped, self._owner = False, os.getpid()
+        _running.add(self)
+        _interrupted.clear()
+
+    def start(self, name: str, run: Callable[[], None], fail: Callable[[BaseException], None]) -> None:
+        """Call `run` in the thread, and `fail` with what it raises."""
+
+        def guarded() -> None:
+            try:
+                with suppress(Cancelled):
+                    run()
+            except SystemExit as request:  # in the loop it would end the script, perhaps with the status of success
+                failure = RuntimeError(f"The dataset, a transform or collate_fn called sys.exit({request.code!r}).")
+                failure.__cause__ = request
+                fail(failure)
+            except BaseException as error:
+                fail(error)
+
+        self._threads.append(start_thread(name, guarded))
 
     def deal(self, worker: int | None = None) -> None:
-        if self._tasks is None:
+        if self.tasks is None:
             return
         try:
-            task = next(self._tasks, None) if len(self._ended) < self.workers.size else None
+            task = next(self.tasks, None) if len(self._ended) < self.workers.size else None
         except Exception as error:
             task, self.error = None, error
         if task is None:
-            self.close()
+            self.deal_no_more()
             return
         while worker is None or worker in self._ended:
             worker = next(self._turns) % self.workers.size
         self.waiting[number := next(self._numbers)] = task
-        self.workers.send(worker, task if self._prepare is None else self._prepare(task))
+        self.workers.send(worker, task if self.prepare is None else self.prepare(task))
         self._dealt.put((worker, task, number))
 
     def done(self, worker: int, number: int, has_ended: bool) -> None:
@@ -175,24 +200,21 @@ class Dealer:
         del self.waiting[number]
         if has_ended:
             self._ended.add(worker)
-        self.deal(None if self._in_order else worker)
+        self.deal(None if self.in_order else worker)
 
-    def close(self) -> None:
-        """Deal no more."""
-        self._tasks = None
+    def deal_no_more(self) -> None:
+        self.tasks = None
         self._dealt.put(None)
 
-    def responses(
-        self, timeout: float, poll: float, cancelled: Callable[[], bool], tell: Callable[[int], Marks] = lambda _: {}
-    ) -> Iterator[Response]:
+    def responses(self, tell: Callable[[int], Marks] = lambda _: {}) -> Iterator[Response]:
         """Those to all tasks that are dealt. A worker that asks is answered with `tell`."""
         pending: list[tuple[int, Task, int]] = []
-        is_open, deadline = True, math.inf
+        is_open, deadline, timeout = True, math.inf, self.timeout
         while is_open or pending:
             while is_open and not (pending and self._dealt.empty()):
                 dealt = self._dealt.get()
                 is_open, pending = dealt is not None, [*pending, dealt] if dealt else pending
-            if cancelled():
+            if self.is_stopped:
                 raise Cancelled
             if not pending:
                 return
@@ -202,13 +224,45 @@ class Dealer:
                 worker, task, _ = pending[0]
                 items = "" if isinstance(task, range) else f" to load items {list(task)}"
                 raise WorkerTimeout(f"DataLoader timed out after {timeout} seconds waiting for worker {worker}{items}")
-            wanted = [pending[0][0]] if self._in_order else list(dict.fromkeys(worker for worker, _, _ in pending))
-            worker, answer = self.workers.receive(wanted, poll) or (0, None)
+            wanted = [pending[0][0]] if self.in_order else list(dict.fromkeys(worker for worker, _, _ in pending))
+            worker, answer = self.workers.receive(wanted, self.poll) or (0, None)
             if isinstance(answer, Asking):
-                self.workers.reply(worker, tell(worker))
+                self.workers.send(worker, tell(worker))
             elif answer is not None:
                 place = next(k for k, (owner, _, _) in enumerate(pending) if owner == worker)
                 answer.worker, answer.number, deadline = worker, pending.pop(place)[2], math.inf
                 if not (is_open or pending):
                     self.workers.cancel()  # they wind down while the last batch is finished and trained on
                 yield answer
+
+    def stop(self, error: BaseException | None = None, grace: float = GRACE, keeps_workers: bool = False) -> None:
+        """End the thread and the workers, giving what they are reading `grace` seconds."""
+        if os.getpid() != self._owner or self.is_stopped:  # a forked child has a copy of this, without the thread
+            return
+        self.is_stopped = True
+        _running.discard(self)
+        if isinstance(error, KeyboardInterrupt):
+            _interrupted.set()
+        grace = _SHORT_GRACE if isinstance(error, KeyboardInterrupt | WorkerTimeout) else grace
+        deadline, is_kept = time.monotonic() + grace, False
+        try:
+            self.workers.cancel()
+            self.deal_no_more()
+            is_kept = self._join(grace) and keeps_workers
+        except BaseException:
+            deadline = 0
+            raise
+        finally:
+            if not is_kept:
+                self.workers.close(max(deadline - time.monotonic(), 0))
+
+    def _join(self, grace: float) -> bool:
+        return join_threads(self._threads, grace)
+
+
+@atexit.register
+def _stop_all() -> None:
+    is_interrupted = _interrupted.is_set() or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for producer in list(_running):
+        producer.stop(grace=_SHORT_GRACE if is_interrupted else GRACE)
+    end_threads(is_interrupted)

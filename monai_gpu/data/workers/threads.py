@@ -1,122 +1,163 @@
-"""Readers in the main process: in whichever thread asks for the answer, or in threads of their own."""
+"""The loaders' threads: how they start and end, and how they pause between two items.
+
+They pause while the user captures a CUDA graph, and for any fork in this process, ours or another loader's. A child
+inherits every lock as it stands. Forking while a thread draws from torch's global generator, as happens when validation
+starts its workers in the middle of an epoch, leaves a child that hangs at its first ``manual_seed``.
+"""
 
 from __future__ import annotations
 
-import queue
+import ctypes
+import gc
+import os
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
-from monai_gpu.data.datasets.copies import Copies
-from monai_gpu.data.datasets.marks import Marks
-from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.running import join_threads, start_thread
-from monai_gpu.data.workers.tasks import Answer, Asking, Begin, Cancelled, InitFn, Task, Workers
-from monai_gpu.integrations.private import WorkerInfo
-from monai_gpu.integrations.worker_info import thread_worker
-from monai_gpu.utils.profiling import interpreter_seconds
+import torch
 
+from monai_gpu.integrations import private
 
-class InlineWorkers(Workers):
-    """One `reader` that answers for `size` workers. It stands in for them where all items are at hand."""
-
-    def __init__(self, reader: Reader, size: int = 1) -> None:
-        self.size, self._reader = size, reader
-        self._tasks: list[deque[Task]] = [deque() for _ in range(size)]
-        self._cancelled = False
-
-    def begin(self, begin: Begin) -> None:
-        self._cancelled = False
-
-    def send(self, worker: int, task: Task) -> None:
-        self._tasks[worker].append(task)
-
-    def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer]:
-        return workers[0], self._reader.read(self._tasks[workers[0]].popleft(), lambda: self._cancelled)
-
-    def cancel(self) -> None:
-        self._cancelled = True
+_GRACE = 10.0  # seconds; a read that takes longer is waiting for something, and hardly holds a generator's lock
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_overdue: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-class ThreadWorkers(Workers):
-    """A thread for each reader, for one epoch. They leave the global generators alone.
+class Cancelled(BaseException):
+    """Unwinds a worker or producer whose epoch is over."""
 
-    Each has its own copies of the known steps. If the user's own objects have generators, one thread takes the readers
-    in turn, and gives those the state of the reader at hand.
 
-    Args:
-        copies: gives a worker's steps, from its number.
-    """
+def start_thread(name: str, run: Callable[[], None]) -> threading.Thread:
+    """Call `run` in a new thread, with the settings that torch keeps for this one."""
+    grad, kinds = torch.is_grad_enabled(), filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps"))
+    autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    # Asking for the stream of a device that nobody uses, or setting it, would take half a gigabyte for a context.
+    stream = torch.cuda.current_stream() if device is not None and private.has_cuda_context(device) else None
 
-    def __init__(self, readers: Sequence[Reader], copies: Callable[[int], Copies], init_fn: InitFn) -> None:
-        self.size, self._readers, self._copies, self._init_fn = len(readers), readers, copies, init_fn
-        count = 1 if readers[0].plan.shared.slots else self.size
-        self._tasks: list[queue.SimpleQueue[tuple[int, Task] | None]] = [queue.SimpleQueue() for _ in range(count)]
-        self._replies: list[queue.SimpleQueue[Marks | None]] = [queue.SimpleQueue() for _ in readers]
-        self._answers: list[deque[Answer | BaseException]] = [deque() for _ in readers]
-        self._answered = threading.Condition()
-        self._threads: list[threading.Thread] = []
-        self._cancelled = False
+    def with_settings() -> None:
+        with suppress(Cancelled), torch.set_grad_enabled(grad), ExitStack() as stack:
+            for kind, dtype in autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            if device:  # a new thread is on device 0
+                torch.cuda.set_device(device)
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+            run()
 
-    def begin(self, begin: Begin) -> None:
-        for number in range(count := len(self._tasks)):
-            own = range(number, self.size, count)
-            work, fail = partial(self._work, own, begin), partial(self._fail, own)
-            self._threads.append(start_thread(f"monai_gpu-worker-{number}", work, fail))
+    _threads.add(thread := threading.Thread(target=with_settings, name=name, daemon=True))
+    thread.start()
+    return thread
 
-    def send(self, worker: int, task: Task) -> None:
-        self._tasks[worker % len(self._tasks)].put((worker, task))
 
-    def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
-        with self._answered:
-            ready = self._answered.wait_for(lambda: [worker for worker in workers if self._answers[worker]], timeout)
-        if not ready:
-            return None
-        answer = self._answers[ready[0]].popleft()
-        if isinstance(answer, BaseException):
-            raise answer
-        return ready[0], answer
+def join_threads(threads: Iterable[threading.Thread], grace: float) -> bool:
+    """Wait for up to `grace` seconds in all, and say whether every thread has ended. One cannot be killed."""
+    deadline = time.monotonic() + grace
+    threads = list(threads)
+    for thread in threads:
+        if thread is not threading.current_thread():  # the garbage collector closes an epoch from any thread
+            thread.join(max(deadline - time.monotonic(), 0))
+    _overdue.update(alive := [thread for thread in threads if thread.is_alive()])
+    return not alive
 
-    def reply(self, worker: int, marks: Marks) -> None:
-        self._replies[worker].put(marks)
 
-    def cancel(self) -> None:
-        self._cancelled = True
-        for tasks in self._tasks:
-            tasks.put(None)
-        for replies in self._replies:
-            replies.put(None)
+def join_overdue() -> None:
+    """Give threads that did not end when they were told to a last few seconds."""
+    join_threads(_overdue, 4)
+    _overdue.clear()
 
-    def close(self, grace: float) -> None:
-        self.cancel()
-        join_threads(self._threads, grace)
 
-    def _work(self, workers: range, begin: Begin) -> None:
-        dataset = self._readers[0].plan.dataset
-        infos = {k: WorkerInfo(id=k, num_workers=self.size, seed=begin.seed + k, dataset=dataset) for k in workers}
-        for worker in workers:
-            init, ask = self._init_fn and partial(self._init_fn, worker), partial(self._ask, worker)
-            with thread_worker(infos[worker]):
-                self._readers[worker].begin(self._copies(worker), begin.marks.get(worker, {}), ask, init)
-        for worker, task in iter(self._tasks[workers[0]].get, None):
-            start = interpreter_seconds()
-            with thread_worker(infos[worker]):
-                response = self._readers[worker].read(task, lambda: self._cancelled)
-            response.interpreter = interpreter_seconds() - start
-            self._answer(worker, response)
+def end_threads(is_interrupted: bool) -> None:
+    """For the exit. A thread that is inside torch when the interpreter ends would abort the process."""
+    for thread in [thread for thread in _threads if is_interrupted and thread.is_alive()]:  # when it next runs Python
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Cancelled))
+    join_threads(_threads, 1 if is_interrupted else 14)
 
-    def _fail(self, workers: range, error: BaseException) -> None:
-        for worker in workers:
-            self._answer(worker, error)
 
-    def _ask(self, worker: int) -> Marks:
-        self._answer(worker, Asking())
-        if (marks := self._replies[worker].get()) is None:
-            raise Cancelled
-        return marks
+class _Gate:
+    """Knows the threads that are ``busy``, with whether they use a device, and those that are ``pausing`` them."""
 
-    def _answer(self, worker: int, answer: Answer | BaseException) -> None:
-        with self._answered:
-            self._answers[worker].append(answer)
-            self._answered.notify()
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.changed = threading.Condition()
+        self.busy: dict[int, bool] = {}
+        self.pausing: list[int] = []
+
+    def close(self) -> None:
+        with self.changed:
+            self.pausing.append(threading.get_ident())
+            self.changed.notify_all()
+            if self.pausing.count(threading.get_ident()) == 1:
+                self.changed.wait_for(lambda: self.busy.keys() <= {*self.pausing}, _GRACE)
+
+    def open(self) -> None:
+        with self.changed:
+            if threading.get_ident() in self.pausing:
+                self.pausing.remove(threading.get_ident())
+            self.changed.notify_all()
+
+
+class _Garbage(threading.local):
+    """Keeps a child from collecting its parent's garbage. Freeing a batch calls CUDA, which aborts a forked process."""
+
+    uses_cuda = collects = False
+
+    def before_fork(self) -> None:
+        self.uses_cuda, self.collects = torch.cuda.is_initialized(), gc.isenabled()
+        if self.uses_cuda:
+            gc.disable()  # other libraries' handlers run in the child before ours
+
+    def in_parent(self) -> None:
+        if self.collects:
+            gc.enable()
+
+    def in_child(self) -> None:
+        if self.uses_cuda:
+            gc.freeze()
+        self.in_parent()
+
+
+_gate, _garbage = _Gate(), _Garbage()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_garbage.before_fork, after_in_parent=_garbage.in_parent, after_in_child=_garbage.in_child
+    )
+    os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
+
+
+@contextmanager
+def defer_pauses(uses_device: bool = False) -> Iterator[None]:
+    """Wait for any pause to end, and make the next one wait until the block ends."""
+    me = threading.get_ident()
+    with _gate.changed:
+        nested = me in _gate.busy
+        _gate.changed.wait_for(lambda: nested or not _gate.pausing)
+        _gate.busy.setdefault(me, uses_device)
+    try:
+        yield
+    finally:
+        if not nested:
+            with _gate.changed:
+                _gate.busy.pop(me, None)
+                _gate.changed.notify_all()
+
+
+@contextmanager
+def paused(whole_batches: bool = False) -> Iterator[None]:
+    """Hold the loader threads for the block. With ``whole_batches``, wait for their work on a device without limit."""
+    try:
+        _gate.close()
+        with _gate.changed:
+            busy, pausing = _gate.busy, _gate.pausing
+            _gate.changed.wait_for(lambda: not (whole_batches and any(map(busy.get, busy.keys() - pausing))))
+        yield
+    finally:
+        _gate.open()
+
+
+def pausing_threads() -> list[int]:
+    return _gate.pausing

@@ -13,17 +13,17 @@ import contextlib
 import errno
 import io
 import itertools
-import math
 import mmap
+import operator
 import os
 import pickle
 import socket
-import struct
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -36,11 +36,11 @@ from torch import Tensor
 
 from monai_gpu.data.datasets.item_errors import causes_of
 from monai_gpu.utils import mapped
-from monai_gpu.utils.errors import add_note
+from monai_gpu.utils.errors import add_context, add_note
 
 SMALL = 1 << 15  # bytes; up to here, a copy through the pipe is cheaper than a mapping
 _ALIGNMENT = 64
-_HEADER = struct.Struct("<qq")  # where in the block the pickle lies: (0, 0) if it follows this header instead
+_BLOCK = pickle.PickleBuffer(bytearray())  # in a pickle, it stands for the mapped file
 _FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 CAN_SEND_FILES = sys.platform != "win32"
 
@@ -52,54 +52,44 @@ class Stack:
     parts: list[Tensor]
     state: dict[str, Any] | None = None
 
+    @staticmethod
+    def of(tensors: Sequence[Tensor]) -> Stack | None:
+        """Of large tensors that are alike. Stacking them as they are sent saves a copy."""
+        is_alike = len({(one.shape, one.dtype) for one in tensors}) == 1
+        is_plain = all(is_dense(one) and not one.requires_grad for one in tensors)
+        is_large = is_alike and is_plain and tensors[0].nbytes * len(tensors) > SMALL
+        return Stack([one.as_subclass(Tensor) for one in tensors]) if is_large else None
 
-class Message:
-    """An object made ready to send. Packing is apart from sending, so that a failure leaves the pipe clean.
 
-    ``inline`` keeps a long pickle out of shared memory, for the message which says that there is none left.
+def send(connection: Connection, obj: Any, inline: bool = False) -> None:
+    """Nothing is sent until `obj` is packed, so a failure leaves the pipe clean.
+
+    `inline` keeps a long pickle out of shared memory, for the message which says that there is none left.
     """
-
-    def __init__(self, obj: Any, inline: bool = False) -> None:
-        self._block = _Block()
-        stream = io.BytesIO()
-        try:
-            _Pickler(stream, self._block).dump(obj)
-            payload = stream.getvalue()
-            if self._block.file is None and (inline or len(payload) <= SMALL or not CAN_SEND_FILES):
-                self._data = _HEADER.pack(0, 0) + payload
-            else:  # a short message never fills the pipe, so the worker goes on without waiting for the receiver
-                self._data = _HEADER.pack(self._block.append([payload]), len(payload))
-        except BaseException:
-            self._block.close()
-            raise
-
-    def send(self, connection: Connection) -> None:
-        try:
-            connection.send_bytes(self._data)
-            if self._block.file is not None:
-                with _socket_of(connection) as channel:
-                    socket.send_fds(channel, [b"."], [self._block.file.fileno()])
-        finally:
-            self._block.close()
+    with contextlib.closing(_Pickler(stream := io.BytesIO())) as pickler:
+        pickler.dump(obj)
+        payload = stream.getvalue()
+        if pickler.file is None and (inline or len(payload) <= SMALL or not CAN_SEND_FILES):
+            connection.send_bytes(payload)
+            return
+        # A short message never fills the pipe, so the worker goes on without waiting for the receiver.
+        connection.send(pickler.append([payload]).place)
+        assert pickler.file is not None
+        with _socket_of(connection) as channel:
+            socket.send_fds(channel, [b"."], [pickler.file.fileno()])
 
 
 def receive(connection: Connection) -> Any:
     """The object in the next message. Raises ``EOFError`` if the sender is gone."""
-    data = connection.recv_bytes()
-    offset, size = _HEADER.unpack_from(data)
-    if size == 0:
-        return _Unpickler(io.BytesIO(data[_HEADER.size :]), None).load()
+    if type(message := connection.recv()) is not slice:
+        return message
     try:
-        block = _receive_block(connection)
+        block = memoryview(_receive_block(connection))
     except OSError as error:
-        if error.errno != errno.EMFILE:
-            raise
-        raise OSError(
-            errno.EMFILE,
-            "Too many open files to receive a batch. Each batch that is kept holds one: keep a `clone()` instead, or "
-            "raise the limit with `ulimit -n`",
-        ) from error
-    return _Unpickler(io.BytesIO(block[offset : offset + size]), block).load()
+        if error.errno == errno.EMFILE:
+            add_context(error, "Each batch that is kept holds one: keep a `clone()` instead, or raise `ulimit -n`")
+        raise
+    return pickle.loads(block[message], buffers=itertools.repeat(block))
 
 
 def hang_up(connection: Connection) -> None:
@@ -141,15 +131,26 @@ def _receive_block(connection: Connection) -> mmap.mmap:
         os.close(handles[0])
 
 
-class _Block:
-    """A nameless file in shared memory, made at first use."""
+@dataclass
+class _Span:
+    """Arrives as a view of this `place` in the file."""
 
-    def __init__(self) -> None:
+    place: slice
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (_BLOCK, self.place)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes large arrays to `file`, which it makes at first use."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, protocol=5, buffer_callback=lambda buffer: buffer is not _BLOCK)
         self.file: io.FileIO | None = None
         self._size = 0
 
-    def append(self, parts: Iterable[Any]) -> int:
-        """Write buffers end to end and return where they start. Unlike a store to a mapping, a write fails politely."""
+    def append(self, parts: Iterable[Any]) -> _Span:
+        """Write buffers end to end. Unlike a store to a mapping, a write fails politely."""
         start = self._size = -(-self._size // _ALIGNMENT) * _ALIGNMENT
         try:
             self.file = self.file or tempfile.TemporaryFile(dir=_FOLDER, buffering=0)  # noqa: SIM115
@@ -162,20 +163,11 @@ class _Block:
             if error.errno in (errno.ENOSPC, errno.EFBIG, errno.ENOMEM, errno.EDQUOT):
                 raise shared_memory_full(f"a worker could not write a batch of over {self._size:,} bytes") from error
             raise
-        return start
+        return _Span(slice(start, self._size))
 
     def close(self) -> None:
         if self.file is not None:
             self.file.close()
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, block: _Block) -> None:
-        super().__init__(stream, protocol=5)
-        self._block = block
-
-    def persistent_id(self, obj: Any) -> tuple[int, int] | None:
-        return (obj.offset, obj.size) if type(obj) is _Span else None
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is MetaTensor:
@@ -185,9 +177,8 @@ class _Pickler(pickle.Pickler):
         if type(obj) is Stack:
             if obj.state is not None:
                 return _as_meta_tensor, (Stack(obj.parts), obj.state)
-            first, count = obj.parts[0], len(obj.parts)
-            span = _Span(self._block.append(_bytes_of(part) for part in obj.parts), first.nbytes * count)
-            return _as_tensor, (span, first.dtype, (count, *first.shape), None)
+            first, span = obj.parts[0], self.append(map(_bytes_of, obj.parts))
+            return _as_tensor, (span, first.dtype, (len(obj.parts), *first.shape), None)
         if isinstance(obj, np.ndarray) and type(obj) in (np.ndarray, np.memmap) and obj.dtype.kind in "biufc":
             if obj.nbytes <= SMALL:
                 return NotImplemented
@@ -195,7 +186,7 @@ class _Pickler(pickle.Pickler):
                 return mapped.FileRegion.open, (region,)
             flipped = obj.flags.f_contiguous and not obj.flags.c_contiguous
             raw = np.ascontiguousarray(obj.T if flipped else obj).reshape(-1).view(np.uint8)
-            return _as_array, (self._store(raw), obj.dtype, obj.shape, "F" if flipped else "C")
+            return np.ndarray, (obj.shape, obj.dtype, self._store(raw), 0, None, "F" if flipped else "C")
         if type(obj) is torch.UntypedStorage and obj.is_shared():
             return pickle.loads, (bytes(ForkingPickler.dumps(obj)),)
         return NotImplemented
@@ -209,16 +200,14 @@ class _Pickler(pickle.Pickler):
         if region := mapped.region_of_tensor(tensor):
             return _as_mapped_tensor, (region, dtype)
         if tensor.numel() == 0:
-            return _as_tensor, (bytearray(), dtype, shape, None)
+            return partial(torch.empty, dtype=dtype, device="cpu"), (shape,)
         # NIfTI voxels are in Fortran order and a batch may be channels-last: write them as they lie in memory.
         order = None if tensor.is_contiguous() else sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         ordered = tensor if order is None else tensor.permute(order)
         return _as_tensor, (self._store(_bytes_of(ordered)), dtype, tuple(ordered.shape), order)
 
     def _store(self, raw: np.ndarray) -> _Span | bytearray:
-        if raw.nbytes <= SMALL or not CAN_SEND_FILES:
-            return bytearray(raw.data)
-        return _Span(self._block.append([raw]), raw.nbytes)
+        return self.append([raw]) if raw.nbytes > SMALL and CAN_SEND_FILES else bytearray(raw.data)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -231,25 +220,7 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-@dataclass
-class _Span:
-    offset: int
-    size: int
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: io.BytesIO, block: mmap.mmap | None) -> None:
-        super().__init__(stream)
-        self._block = block
-
-    def persistent_load(self, span: tuple[int, int]) -> memoryview:
-        assert self._block is not None
-        return memoryview(self._block)[span[0] : span[0] + span[1]]
-
-
 def _as_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int] | None) -> Tensor:
-    if math.prod(shape) == 0:
-        return torch.empty(shape, dtype=dtype, device="cpu")
     tensor = torch.frombuffer(raw, dtype=dtype).view(shape)
     return tensor if order is None else tensor.permute([order.index(axis) for axis in range(len(order))])
 
@@ -260,10 +231,6 @@ def _as_window(storage: Any, dtype: torch.dtype, offset: int, shape: tuple[int, 
 
 def _as_mapped_tensor(region: mapped.FileRegion, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(region.open_private()).view(dtype)
-
-
-def _as_array(raw: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
-    return np.frombuffer(raw, dtype).reshape(shape, order=order)
 
 
 def _as_meta_tensor(tensor: Tensor, state: dict[str, Any]) -> MetaTensor:

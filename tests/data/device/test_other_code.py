@@ -172,7 +172,7 @@ def test_a_pause_stops_the_refill_of_a_pool():
 
 
 def test_a_pause_waits_for_a_batch_however_long_it_takes(monkeypatch):
-    monkeypatch.setattr("monai_gpu.data.workers.pausing._GRACE", 0.01)
+    monkeypatch.setattr("monai_gpu.data.workers.threads._GRACE", 0.01)
     begun, ended = threading.Event(), threading.Event()
 
     def compiles(*arguments):

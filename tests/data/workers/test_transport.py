@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def through_a_pipe(obj):
     ours, theirs = multiprocessing.Pipe()
     with ours, theirs:
-        transport.Message(obj).send(theirs)
+        transport.send(theirs, obj)
         return transport.receive(ours)
 
 
@@ -92,7 +92,7 @@ def test_default_socket_timeout_does_not_break_the_pipe():
     ours, theirs = multiprocessing.Pipe()
     socket.setdefaulttimeout(5)
     try:
-        transport.Message(torch.ones(100, 100)).send(theirs)
+        transport.send(theirs, torch.ones(100, 100))
         assert transport.receive(ours).sum() == 10_000
     finally:
         socket.setdefaulttimeout(None)

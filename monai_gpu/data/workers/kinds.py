@@ -1,4 +1,4 @@
-"""Readers in worker processes.
+"""The three kinds of workers: processes, threads, and a stand-in that reads in whichever thread asks for the answer.
 
 torch's own workers do not serve here. Its iterator cannot be stopped from another thread, reports a dead worker through
 a signal handler at any point of the training loop, and hangs if a spawned one dies before it has read its dataset.
@@ -15,7 +15,8 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import ForkingPickler
@@ -29,16 +30,17 @@ from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.seeding import worker_globals
 from monai_gpu.data.workers import transport
-from monai_gpu.data.workers.collate import collating_to_send
-from monai_gpu.data.workers.pausing import paused
+from monai_gpu.data.workers.collate import stack_small_tensors_privately
 from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.tasks import Answer, Asking, Begin, Cancelled, InitFn, Response, Task, Workers
+from monai_gpu.data.workers.tasks import Answer, Asking, Begin, InitFn, Response, Task, Workers
+from monai_gpu.data.workers.threads import Cancelled, join_threads, paused, start_thread
 from monai_gpu.data.workers.transport import RemoteError
 from monai_gpu.integrations.private import WorkerInfo
-from monai_gpu.integrations.worker_info import become_worker
+from monai_gpu.integrations.worker_info import become_worker, thread_worker
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.generators import GLOBAL, set_state
 from monai_gpu.utils.mapped import spawning_by_name
+from monai_gpu.utils.profiling import interpreter_seconds
 
 _SIGNAL_HINTS = {
     "SIGKILL": " That is usually the system running out of memory: lower num_workers or prefetch_factor.",
@@ -46,12 +48,122 @@ _SIGNAL_HINTS = {
 }
 
 
+class InlineWorkers(Workers):
+    """One `reader` that answers for `size` workers. It stands in for them where all items are at hand."""
+
+    def __init__(self, reader: Reader, size: int = 1) -> None:
+        self.size, self._reader = size, reader
+        self._tasks: list[deque[Task]] = [deque() for _ in range(size)]
+        self._cancelled = False
+
+    def begin(self, begin: Begin) -> None:
+        self._cancelled = False
+
+    def send(self, worker: int, order: Task) -> None:
+        self._tasks[worker].append(order)
+
+    def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer]:
+        return workers[0], self._reader.read(self._tasks[workers[0]].popleft(), lambda: self._cancelled)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+
+class ThreadWorkers(Workers):
+    """A thread for each reader, for one epoch. They leave the global generators alone.
+
+    Each has its own copies of the known steps. If the user's own objects have generators, one thread takes the readers
+    in turn, and gives those the state of the reader at hand.
+
+    Args:
+        copies: gives a worker's steps, from its number.
+    """
+
+    def __init__(self, readers: Sequence[Reader], copies: Callable[[int], Copies], init_fn: InitFn) -> None:
+        self.size, self._readers, self._copies, self._init_fn = len(readers), readers, copies, init_fn
+        self._inboxes = [_Inbox() for _ in range(1 if readers[0].plan.shared.slots else self.size)]
+        self._answers: list[deque[Answer | BaseException]] = [deque() for _ in readers]
+        self._answered = threading.Condition()
+        self._threads: list[threading.Thread] = []
+
+    def begin(self, begin: Begin) -> None:
+        for number in range(count := len(self._inboxes)):
+            work = partial(self._work, range(number, self.size, count), begin)
+            self._threads.append(start_thread(f"monai_gpu-worker-{number}", work))
+
+    def send(self, worker: int, order: Task | Marks) -> None:
+        self._inboxes[worker % len(self._inboxes)].put((worker, order))
+
+    def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
+        with self._answered:
+            ready = self._answered.wait_for(lambda: [worker for worker in workers if self._answers[worker]], timeout)
+        if not ready:
+            return None
+        if isinstance(answer := self._answers[ready[0]].popleft(), BaseException):
+            raise answer
+        return ready[0], answer
+
+    def cancel(self) -> None:
+        for inbox in self._inboxes:
+            inbox.put(None)
+
+    def close(self, grace: float) -> None:
+        self.cancel()
+        join_threads(self._threads, grace)
+
+    def _work(self, workers: range, begin: Begin) -> None:
+        dataset, inbox = self._readers[0].plan.dataset, self._inboxes[workers[0]]
+        infos = {k: WorkerInfo(id=k, num_workers=self.size, seed=begin.seed + k, dataset=dataset) for k in workers}
+        try:
+            for k in workers:
+                ask, init = partial(inbox.ask, partial(self._answer, k)), self._init_fn and partial(self._init_fn, k)
+                with thread_worker(infos[k]):
+                    self._readers[k].begin(self._copies(k), begin.marks[k], ask, init)
+            for k, task in iter(inbox.orders.get, None):
+                start = interpreter_seconds()
+                with thread_worker(infos[k]):
+                    response = self._readers[k].read(task, inbox.is_closed)
+                response.interpreter = interpreter_seconds() - start
+                self._answer(k, response)
+        except BaseException as error:
+            for k in () if inbox.is_closed() else workers:
+                self._answer(k, error)
+
+    def _answer(self, worker: int, answer: Answer | BaseException) -> None:
+        with self._answered:
+            self._answers[worker].append(answer)
+            self._answered.notify()
+
+
+class _Inbox:
+    """What a thread or process has been told, each with the number of its worker. None closes it."""
+
+    def __init__(self) -> None:
+        self.orders: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[tuple[int, Marks] | None] = queue.SimpleQueue()
+        self._is_closed = False
+
+    def put(self, order: tuple[int, Any] | None) -> None:
+        if order is None:
+            self._is_closed = True
+            self._replies.put(None)
+        (self._replies if order and isinstance(order[1], dict) else self.orders).put(order)
+
+    def is_closed(self) -> bool:
+        return self._is_closed
+
+    def ask(self, answer: Callable[[Asking], None]) -> Marks:
+        answer(Asking())
+        if (reply := self._replies.get()) is None:
+            raise Cancelled
+        return reply[1]
+
+
 class ProcessWorkers(Workers):
-    """One process per worker, each with a copy of ``reader``. ``persistent`` ones serve epoch after epoch."""
+    """One process per worker, each with a copy of ``reader``. `persistent` ones serve epoch after epoch."""
 
     def __init__(self, reader: Reader, size: int, init_fn: InitFn, context: Any, persistent: bool) -> None:
         self.size, self._persistent = size, persistent
-        self._epoch = 0
         self._owner = os.getpid()
         self._telling = threading.RLock()  # the loop's thread cancels while the producer sends tasks
         self._pipes: list[Connection] = []
@@ -86,24 +198,22 @@ class ProcessWorkers(Workers):
         return os.getpid() == self._owner and sum(process.is_alive() for process in self._processes) == self.size
 
     def begin(self, begin: Begin) -> None:
-        self._epoch += 1
         for worker in range(self.size):
-            self._tell(worker, ("begin", self._epoch, begin._replace(marks={worker: begin.marks.get(worker, {})})))
+            self.send(worker, begin._replace(marks={worker: begin.marks[worker]}))
 
-    def send(self, worker: int, task: Task) -> None:
-        self._tell(worker, ("read", self._epoch, task))
+    def send(self, worker: int, order: Task | Marks | Begin | None) -> None:
+        with self._telling, contextlib.suppress(OSError):  # a dead worker is reported when its batch is due
+            self._pipes[worker].send(None if order is None else (worker, order))
 
     def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
         ready = wait([self._pipes[worker] for worker in workers], timeout)
         for worker in workers:
             if self._pipes[worker] in ready:
                 try:
-                    epoch, answer = transport.receive(self._pipes[worker])
+                    answer = transport.receive(self._pipes[worker])
                 except (EOFError, ConnectionError, FileNotFoundError) as error:
                     raise self._death(worker) from error
                 self._heard.add(worker)
-                if epoch not in (self._epoch, None):  # left over from an epoch that ended early
-                    return None
                 if isinstance(answer, RemoteError):
                     raise answer.rebuild()
                 return worker, answer
@@ -112,16 +222,15 @@ class ProcessWorkers(Workers):
                 raise self._death(worker)
         return None
 
-    def reply(self, worker: int, marks: Marks) -> None:
-        self._tell(worker, ("reply", self._epoch, marks))
-
     def cancel(self) -> None:
-        self._tell_all(("cancel" if self._persistent else "exit", self._epoch, None))
+        for worker in () if self._persistent else range(len(self._processes)):
+            self.send(worker, None)
 
     def close(self, grace: float) -> None:
         if os.getpid() != self._owner:
             return
-        self._tell_all(("exit", self._epoch, None))
+        self._persistent = False
+        self.cancel()
         processes, self._processes = self._processes, []
         deadline = time.monotonic() + grace
         try:
@@ -134,14 +243,6 @@ class ProcessWorkers(Workers):
                 process.kill()
             for process in processes:
                 process.join(5)  # even a killed process lingers while the kernel waits for a file server
-
-    def _tell(self, worker: int, message: tuple[str, int, Any]) -> None:
-        with self._telling, contextlib.suppress(OSError):  # a dead worker is reported when its batch is due
-            self._pipes[worker].send(message)
-
-    def _tell_all(self, message: tuple[str, int, Any]) -> None:
-        for worker in range(len(self._processes)):
-            self._tell(worker, message)
 
     def _death(self, worker: int) -> RuntimeError:
         process = self._processes[worker]
@@ -187,8 +288,8 @@ def _run(parcel: _Parcel, pipe: Connection) -> None:
                 "A spawned worker could not load the dataset. It imports each class and function anew, so define them "
                 'in a module, and not in a notebook or under `if __name__ == "__main__":`.',
             )
-            transport.Message((None, RemoteError(error, "a DataLoader worker")), inline=True).send(pipe)
-            while pipe.recv()[0] != "exit":  # closing a pipe with unread orders would discard the message
+            transport.send(pipe, RemoteError(error, "a DataLoader worker"), inline=True)
+            while pipe.recv():  # closing a pipe with unread orders would discard the message
                 pass
         else:
             worker.run(pipe)
@@ -200,54 +301,26 @@ class _Worker:
     def __init__(self, reader: Reader, number: int, size: int, init_fn: InitFn) -> None:
         self._reader, self._number, self._size, self._init_fn = reader, number, size, init_fn
         self._track_meta = get_track_meta()  # a spawned process would start from the default
-        self._cancelled = self._epoch = 0  # the last epoch that is over, and the one at hand
 
     def run(self, pipe: Connection) -> None:
         torch.set_num_threads(1)
         torch.set_default_device(None)  # a fork inherits it
         set_track_meta(self._track_meta)
-        self._pipe, self._reader.collate = pipe, collating_to_send(self._reader.collate)
-        self._replies: queue.SimpleQueue[Marks | None] = queue.SimpleQueue()
-        orders: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, args=(orders,), daemon=True).start()
-        while (order := orders.get())[0] != "exit":
-            if (message := self._obey(*order)) is not None:
-                message.send(pipe)
+        stack_small_tensors_privately()
+        threading.Thread(target=_listen, args=(pipe, inbox := _Inbox()), daemon=True).start()
+        while (order := inbox.orders.get()) and not inbox.is_closed():
+            try:
+                if isinstance(order[1], Begin):
+                    self._begin(order[1], partial(inbox.ask, pipe.send))
+                else:
+                    _send(pipe, self._reader.read(order[1], inbox.is_closed))
+            except BaseException as error:
+                if "shared memory" in str(error) and "No space left" in str(error):  # torch's, from `collate_fn`
+                    error = transport.shared_memory_full(str(error))
+                if not inbox.is_closed():
+                    transport.send(pipe, RemoteError(error, f"DataLoader worker {self._number}"), inline=True)
 
-    def _listen(self, orders: queue.SimpleQueue[tuple[str, int, Any]]) -> None:
-        parent = os.getppid()
-        with contextlib.suppress(EOFError, OSError):
-            while os.getppid() == parent:
-                if self._pipe.poll(1):
-                    kind, epoch, argument = order = self._pipe.recv()
-                    if kind in ("cancel", "exit"):
-                        self._cancelled = epoch
-                    if kind in ("reply", "exit"):
-                        self._replies.put(argument)
-                    orders.put(order)
-                    if kind == "exit":
-                        return
-        os._exit(1)
-
-    def _obey(self, kind: str, epoch: int, argument: Any) -> transport.Message | None:
-        def cancelled() -> bool:
-            return epoch <= self._cancelled
-
-        self._epoch = epoch
-        try:
-            if kind == "begin":
-                self._begin(argument)
-            elif kind == "read" and not cancelled():
-                return _pack(epoch, self._reader.read(argument, cancelled))
-        except Cancelled:
-            pass
-        except BaseException as error:
-            if "shared memory" in str(error) and "No space left" in str(error):  # torch's, from `collate_fn`
-                error = transport.shared_memory_full(str(error))
-            return transport.Message((epoch, RemoteError(error, f"DataLoader worker {self._number}")), inline=True)
-        return None
-
-    def _begin(self, begin: Begin) -> None:
+    def _begin(self, begin: Begin, ask: Callable[[], Marks]) -> None:
         plan, number, seeds = self._reader.plan, self._number, begin.seeds
         if seeds is None:
             self._reader.restart()
@@ -258,18 +331,22 @@ class _Worker:
                 set_state(GLOBAL[name], state)
         plan.seed(seeds, number)
         init, self._init_fn = self._init_fn and partial(self._init_fn, number), None
-        self._reader.begin(Copies(plan), begin.marks[number], self._ask, init, owns_globals=True)
-
-    def _ask(self) -> Marks:
-        transport.Message((self._epoch, Asking())).send(self._pipe)
-        if (marks := self._replies.get()) is None:
-            raise Cancelled
-        return marks
+        self._reader.begin(Copies(plan), begin.marks[number], ask, init, owns_globals=True)
 
 
-def _pack(epoch: int, response: Response) -> transport.Message:
+def _listen(pipe: Connection, inbox: _Inbox) -> None:
+    parent = os.getppid()
+    with contextlib.suppress(EOFError, OSError):
+        while os.getppid() == parent and not inbox.is_closed():
+            if pipe.poll(1):
+                inbox.put(pipe.recv())
+    if not inbox.is_closed():
+        os._exit(1)
+
+
+def _send(pipe: Connection, response: Response) -> None:
     try:
-        return transport.Message((epoch, response))
+        transport.send(pipe, response)
     except Exception as error:
         if not isinstance(error, OSError):
             add_context(error, "A worker could not send its batch: everything in an item must be picklable.")
