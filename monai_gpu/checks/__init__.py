@@ -5,18 +5,17 @@ from __future__ import annotations
 import tempfile
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from monai_gpu.checks.advice import report_speed
-from monai_gpu.checks.chains import flat_copy, map_steps
+from monai_gpu.checks.chains import flat_copy
+from monai_gpu.checks.compare import Report
 from monai_gpu.checks.copies import empty_cache
 from monai_gpu.checks.machine import example_chain, report_machine
 from monai_gpu.checks.parity import report_parity, without_mixing
-from monai_gpu.checks.report import Report
 from monai_gpu.checks.trials import Trial, make_trial
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.engine.compose import BatchCompose
@@ -116,19 +115,16 @@ def _compare_and_time(report: Report, trial: Trial, seconds: float) -> None:
     are_equal = report_parity(report, trial)
     report.add("batches", f"{'equal to' if are_equal else 'differ from'} MONAI's", are_equal)
     if are_equal:
-        with trial.copied(partial(map_steps, change=without_mixing)) as unmixed:
-            report_speed(report, unmixed, seconds)
-        with trial.copied(arrays=True) as ours, ours.isolated(), ours.ours([]) as loader:
+        report_speed(report, trial.changed(without_mixing), seconds)
+        with trial.running(arrays=True) as ours, ours.ours([]) as loader:
             report.plan = loader.explain([] if trial.least_workers else None)  # None reads in this process
 
 
 def _describe(report: Report, trial: Trial) -> None:
     whole = f" of {trial.length:,}" if trial.length else ""
-    settings = f"batch_size={trial.batch_size}, num_workers={trial.workers}, device={trial.device}"
+    settings = f"batch_size={trial.arguments['batch_size']}, num_workers={trial.workers}, device={trial.device}"
     report.add("data", f"{len(trial.batches)}{whole} batches of a {type(trial.dataset).__name__}; {settings}")
     if trial.workers > trial.arguments["num_workers"]:
-        report.add(
-            "note", "The dataset's arrays are too large to copy, and steps may write to them: a worker reads it."
-        )
-    if trial.options.get("lazy") or any(getattr(chain, "lazy", False) is not False for chain in trial.chains):
+        report.add("note", "A worker reads the dataset, as its arrays are too large to copy and steps may change them.")
+    if trial.arguments.get("lazy") or any(getattr(chain, "lazy", False) is not False for chain in trial.chains):
         report.add("note", "The chain is lazy. It is compared eagerly, since lazy results differ by design.")

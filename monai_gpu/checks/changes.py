@@ -7,19 +7,19 @@ import os
 import shutil
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import monai.data as md
 import monai.transforms as mt
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
-from monai_gpu.checks.chains import READERS, first_random, map_steps, with_steps
+from monai_gpu.checks.chains import READERS, first_random, with_steps
 from monai_gpu.checks.compare import compare
 from monai_gpu.checks.copies import empty_cache
-from monai_gpu.checks.timing import Timing
 from monai_gpu.checks.trials import Trial
 from monai_gpu.data.datasets.members import (
     cached_steps,
@@ -44,24 +44,25 @@ _MOST_WORKERS = 16
 _ITEMS_IN_A_WORKER = 8  # what its steps and its queue may hold, for each item of a batch
 
 
-@dataclass(frozen=True)
-class Change:
-    """What the user would do, in words, and a way to get the trial as it would then be."""
-
-    text: str
-    applied: Callable[[], AbstractContextManager[Trial]]
+Change = tuple[str, Trial]  # what the user would do, in words, and the trial as it would then be
+Ranks = dict[Any, list[int]]  # of the tensors under each key of a batch
 
 
-def changes_to(trial: Trial, timing: Timing) -> Iterator[Change]:
+def changes_to(trial: Trial, ranks: Ranks) -> Iterator[Change]:
     """Each change that suits the trial and fits this machine, those first that ask least of the user."""
     size, is_repeatable = _measure_items(trial)
-    yield from _without_boundary(trial)
+    boundaries = [step for step in trial.steps if isinstance(step, Boundary)]
+    casts = any(dtype is not None for one in boundaries for dtype in nested.leaves(one.dtype))
+    if boundaries and not casts:
+        text = f'Take {type(boundaries[0]).__name__} out of the chain, and pass the loader device="{trial.device.type}"'
+        yield text, trial.edited(_without_boundaries)
     yield from _more_workers(trial, size)
     if is_repeatable:
         yield from _caches(trial, size * sum(map(len, members(trial.dataset))))
-    yield from _other_boundaries(trial, timing)
+    if len(boundaries) < 2 and not casts and len(trial.chains) == 1 and trial.device_transform is None:
+        yield from _other_boundaries(trial, boundaries, ranks)
     if trial.workers and not trial.least_workers and not trial.is_stream:
-        yield Change("Pass num_workers=0", trial.having(num_workers=0).copied)
+        yield "Pass num_workers=0", trial.having(num_workers=0)
     yield from _without_slow_steps(trial)
 
 
@@ -74,16 +75,18 @@ def _more_workers(trial: Trial, size: float) -> Iterator[Change]:
     persist = not any(hasattr(one, "set_epoch") for one in datasets_in(trial.dataset))
     is_new = persist and not trial.arguments["persistent_workers"]
     if trial.workers and is_new:
-        yield Change("Pass persistent_workers=True", trial.having(persistent_workers=True).copied)
+        yield "Pass persistent_workers=True", trial.having(persistent_workers=True)
     if trial.is_stream and trial.workers < 2:
         return
-    fitting = free_host_bytes() / max(_ITEMS_IN_A_WORKER * size * (trial.batch_size or 1), 1)
+    fitting = free_host_bytes() / max(_ITEMS_IN_A_WORKER * size * (trial.arguments["batch_size"] or 1), 1)
     most = int(min(usable_cores(), _MOST_WORKERS, fitting))
+    keep = {"persistent_workers": True} if is_new else {}
     for count in (most // 2, most) if most >= 8 else (most,):
         if count and count != trial.workers:
-            keep = {"persistent_workers": True} if is_new else {}
-            text = f"Pass num_workers={count}{', persistent_workers=True' if keep else ''}"
-            yield Change(text, trial.having(num_workers=count, **keep).copied)
+            yield (
+                f"Pass num_workers={count}{', persistent_workers=True' * is_new}",
+                trial.having(num_workers=count, **keep),
+            )
 
 
 def _is_listed(member: Any) -> bool:
@@ -117,70 +120,44 @@ def _caches(trial: Trial, size: float) -> Iterator[Change]:
     can_cache = any(first_random(member.transform) for member in parts)
     if can_cache and not all(isinstance(member, md.CacheDataset) and holds_in_memory(member) for member in parts):
         if size < free_host_bytes() / 2:
-            yield Change(f"Use a CacheDataset that holds every item ({about})", partial(_cached, trial, _in_memory))
+            cached = _cached(trial.dataset, empty_cache)
+            yield f"Use a CacheDataset that holds every item ({about})", replace(trial, dataset=cached)
         elif not any(isinstance(member, md.PersistentDataset) for member in parts):
             sample = size * min(len(trial.batches) / (trial.length or 1), 1)
             if sample < shutil.disk_usage(trial.scratch).free / 2:
-                yield Change(f"Use a PersistentDataset ({about} on disk)", partial(_cached, trial, _on_disk))
+                cached = _cached(trial.dataset, partial(md.PersistentDataset, cache_dir=trial.scratch))
+                yield f"Use a PersistentDataset ({about} on disk)", replace(trial, dataset=cached)
     free = torch.cuda.mem_get_info(trial.device)[0] if trial.device.type == "cuda" else free_host_bytes()
-    if size < free / 2 and not trial.options.get("device_cache"):
+    if size < free / 2 and not trial.arguments.get("device_cache"):
         budget = format_size(max(1.25 * size, 1e8)).replace(" ", "")
-        yield Change(f'Pass device_cache="{budget}"', trial.having(device_cache=budget).copied)
+        yield f'Pass device_cache="{budget}"', trial.having(device_cache=budget)
 
 
-def _in_memory(member: Any, trial: Trial) -> Any:
-    return empty_cache(member.data, member.transform)
+def _cached(dataset: Any, make: Callable[[Any, Any], md.Dataset]) -> Any:
+    """`dataset` with what `make` gives for the items and the chain of each member."""
+    if selects(dataset):
+        return Subset(_cached(dataset.dataset, make), dataset.indices)
+    if joins(dataset):
+        return ConcatDataset(_cached(member, make) for member in dataset.datasets)
+    return make(dataset.data, dataset.transform)
 
 
-def _on_disk(member: Any, trial: Trial) -> Any:
-    return md.PersistentDataset(member.data, member.transform, trial.scratch / str(id(member)))
-
-
-@contextmanager
-def _cached(trial: Trial, make: Callable[[Any, Trial], Any]) -> Iterator[Trial]:
-    def swap(dataset: Any) -> Any:
-        if selects(dataset):
-            dataset = copy.copy(dataset)
-            dataset.dataset = swap(dataset.dataset)
-            return dataset
-        return type(dataset)(map(swap, dataset.datasets)) if joins(dataset) else make(dataset, twin)
-
-    with trial.copied() as twin:
-        yield replace(twin, dataset=swap(twin.dataset))
-
-
-def _boundaries(trial: Trial) -> list[Any]:
-    return [step for step in trial.all_steps if isinstance(step, Boundary)]
-
-
-def _casts(boundary: Any) -> bool:
-    return any(dtype is not None for dtype in nested.leaves(boundary.dtype))
-
-
-def _drop_boundaries(chain: Any) -> Any:
+def _without_boundaries(chain: Any) -> Any:
     if not isinstance(chain, mt.Compose):
         return chain
-    return with_steps(chain, (_drop_boundaries(step) for step in chain.transforms if not isinstance(step, Boundary)))
+    return with_steps(chain, (_without_boundaries(step) for step in chain.transforms if not isinstance(step, Boundary)))
 
 
-def _without_boundary(trial: Trial) -> Iterator[Change]:
-    if (found := _boundaries(trial)) and not any(map(_casts, found)):
-        text = f"Take {name_step(found[0], with_keys=False)} out of the chain, and pass the loader device="
-        yield Change(f'{text}"{trial.device.type}"', partial(trial.copied, _drop_boundaries))
-
-
-def _other_boundaries(trial: Trial, timing: Timing) -> Iterator[Change]:
-    found, parts = _boundaries(trial), list(members(trial.dataset))
-    if len(trial.chains) != 1 or trial.device_transform is not None or not all(map(chain_attribute, parts)):
-        return
-    (chain,) = trial.chains
-    if len(found) > 1 or any(_casts(one) or one not in chain.transforms for one in found):
+def _other_boundaries(trial: Trial, found: list[Boundary], ranks: Ranks) -> Iterator[Change]:
+    """For a trial with one chain, in which at most one boundary was `found`."""
+    (chain,), parts = trial.chains, list(members(trial.dataset))
+    if not all(map(chain_attribute, parts)) or any(one not in chain.transforms for one in found):
         return
     steps = [step for step in chain.transforms if not isinstance(step, Boundary)]
     named = {key for step in steps_in(chain) if isinstance(step, mt.MapTransform) for key in step.keys}
-    keys = [key for key, ranks in timing.ranks.items() if ranks and (key in named or max(ranks) > 3)]
-    boundary = found[0] if found else CopyToDevice() if None in timing.ranks else CopyToDeviced(keys)
-    code = name_step(boundary, with_keys=False) + ("" if found else "()" if None in timing.ranks else f"({keys})")
+    keys = [key for key, own in ranks.items() if own and (key in named or max(own) > 3)]
+    boundary = found[0] if found else CopyToDevice() if None in ranks else CopyToDeviced(keys)
+    code = name_step(boundary, with_keys=False) + ("" if found else "()" if None in ranks else f"({keys})")
 
     def after(test: Callable[[Any], Any]) -> list[int]:
         return [end for end, step in enumerate(steps, 1) if any(map(test, steps_in(step)))]
@@ -189,16 +166,12 @@ def _other_boundaries(trial: Trial, timing: Timing) -> Iterator[Change]:
     places |= {*after(lambda step: isinstance(step, CROPS) and isinstance(step, mt.Randomizable))[:1]}
     places |= {*after(_falls_back)[-1:]}
     least = max([0, *after(lambda step: isinstance(step, READERS)), *map(cached_steps, parts)])
-    with trial.copied() as twin, twin.isolated(), twin.ours([]) as loader:
+    with trial.running() as twin, twin.ours([]) as loader:
         places -= {start for _, start in loader.boundaries()}
     for place in sorted(place for place in places if steps and place >= least):
         moved = with_steps(chain, (*steps[:place], boundary, *steps[place:]))
         where = f"before {_name(chain, steps[place])}" if place < len(steps) else f"after {_name(chain, steps[-1])}"
-        yield Change(f"{'Move' if found else 'Put'} {code} {where}", partial(trial.copied, partial(_instead, moved)))
-
-
-def _instead(new: Any, _: Any) -> Any:
-    return new
+        yield f"{'Move' if found else 'Put'} {code} {where}", trial.edited({chain: moved}.get)
 
 
 def _name(chain: Any, step: Any) -> str:
@@ -217,11 +190,11 @@ def _without_slow_steps(trial: Trial) -> Iterator[Change]:
     for member in members(trial.dataset):
         if (count := cached_steps(member)) and (isinstance(member, md.PersistentDataset) or holds_in_memory(member)):
             cached |= {id(leaf) for step in member.transform.transforms[:count] for leaf in steps_in(step)}
-    for chain in trial.all_chains:
+    for chain in trial.chains:
         for step in steps_in(chain):
             if id(step) not in cached and _falls_back(step):
                 text = f"Replace or speed up {_name(chain, step)}, which runs on each sample; timed without it"
-                yield Change(text, partial(trial.copied, partial(map_steps, change=partial(_skipping, step))))
+                yield text, trial.changed(partial(_skipping, step))
 
 
 def _skipping(slow: Any, step: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Hold a batch against the one that stock MONAI made, to the tolerance that the package promises.
+"""Hold a batch against the one that stock MONAI made, to the tolerance that the package promises, and report on it.
 
 Values may differ by rounding, and whole numbers not at all. Beyond that a voxel may differ only where a tie explains
 it: its coordinate lies halfway between two nearest neighbours, and it has the value of the other one.
@@ -7,9 +7,11 @@ it: its coordinate lies halfway between two nearest neighbours, and it has the v
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -30,26 +32,35 @@ T = TypeVar("T")
 Path = tuple[Any, ...]
 
 
-class MovedTies(TorchFunctionMode):
-    """Moves nearest-neighbour warps by `TIE_WIDTH` along each axis, so that only voxels from a tie change."""
+class Replacing(TorchFunctionMode):
+    """Calls `replacement` in place of one of torch's functions."""
 
-    def __init__(self, signs: Sequence[int]) -> None:
+    def __init__(self, function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
         super().__init__()
-        self._signs = signs
+        self._function, self._replacement = function, replacement
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is grid_sample and kwargs["mode"] == "nearest":
-            image, grid = args
-            spans = [max(side - bool(kwargs["align_corners"]), 1) for side in reversed(image.shape[2:])]
-            shifts = [2 * TIE_WIDTH * sign / span for sign, span in zip(self._signs, spans, strict=False)]
-            args = image, grid + grid.new_tensor(shifts)
-        return func(*args, **(kwargs or {}))
+        return (self._replacement if func is self._function else func)(*args, **(kwargs or {}))
+
+
+def moving_ties(signs: Sequence[float]) -> Replacing:
+    """Moves nearest-neighbour warps by `TIE_WIDTH` along each axis, so that only voxels from a tie change."""
+
+    def sample(image: torch.Tensor, grid: torch.Tensor, **options: Any) -> torch.Tensor:
+        if options["mode"] == "nearest":
+            spans = [max(side - bool(options["align_corners"]), 1) for side in reversed(image.shape[2:])]
+            grid = grid + grid.new_tensor(
+                [2 * TIE_WIDTH * sign / span for sign, span in zip(signs, spans, strict=False)]
+            )
+        return grid_sample(image, grid, **options)
+
+    return Replacing(grid_sample, sample)
 
 
 def with_ties_moved(function: Callable[[], T]) -> Iterator[T]:
     """What `function()` returns for each way to settle the ties."""
     for signs in TIE_DIRECTIONS:
-        with MovedTies(signs):
+        with moving_ties(signs):
             result = function()
         yield result
 
@@ -174,7 +185,10 @@ def _form_problem(got: Any, want: Any) -> str | None:
     if isinstance(want, list | tuple) and isinstance(got, list | tuple):
         return f"has {len(got)} items, not {len(want)}"
     if not (is_numeric(got) or is_numeric(want)):
-        return None if _equal(got, want) else f"is {got!r:.80}, not {want!r:.80}"
+        with suppress(AssertionError):
+            np.testing.assert_equal(got, want)  # unlike ==, this takes arrays and holds NaN equal to NaN
+            return None
+        return f"is {got!r:.80}, not {want!r:.80}"
     if not (is_numeric(got) and is_numeric(want)) or isinstance(got, np.ndarray) != isinstance(want, np.ndarray):
         return f"is a {type(got).__name__}, not a {type(want).__name__}"
     if got.shape != want.shape or got.dtype != want.dtype:
@@ -190,15 +204,49 @@ def _form_problem(got: Any, want: Any) -> str | None:
     return None
 
 
-def _equal(got: Any, want: Any) -> bool:
-    try:
-        np.testing.assert_equal(got, want)  # unlike ==, this takes arrays and holds NaN equal to NaN
-    except AssertionError:
-        return False
-    return True
-
-
 def _history(records: Any) -> Any:
     if isinstance(records, list):
         return [_history(record) for record in records]
     return records.get("class") if isinstance(records, Mapping) else []  # MONAI collates no history into a marker
+
+
+class Line(NamedTuple):
+    """One finding. ``passed`` is None for a plain fact, and for what could not be checked."""
+
+    topic: str
+    text: str
+    passed: bool | None = None
+
+    def __str__(self) -> str:
+        mark = {True: "ok", False: "FAIL", None: ""}[self.passed]
+        start = f"{mark:<5}{self.topic:<10}"
+        return start + textwrap.indent(self.text, " " * len(start)).lstrip()
+
+
+@dataclass(repr=False)
+class Report:
+    """The result of ``check``: print it to read it. It is true only if everything passed.
+
+    Attributes:
+        speedup: stock MONAI's time over ours.
+        advice: the change to a loader that gained most, if one did.
+        plan: what the loader's ``explain()`` says.
+    """
+
+    lines: list[Line] = field(default_factory=list)
+    speedup: float | None = None
+    advice: str | None = None
+    plan: str | None = None
+
+    def add(self, topic: str, text: str, passed: bool | None = None) -> None:
+        self.lines.append(Line(topic, text, passed))
+
+    @property
+    def passed(self) -> bool:
+        return all(line.passed is not False for line in self.lines)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(str, self.lines), "PASSED" if self.passed else "FAILED"])

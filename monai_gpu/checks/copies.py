@@ -29,10 +29,6 @@ from monai_gpu.utils.objects import reach
 Edit = Callable[[Any], Any]
 
 
-def unchanged(item: Any) -> Any:
-    return item
-
-
 def empty_cache(items: Any, chain: Any) -> md.CacheDataset:
     """A `CacheDataset` that has loaded nothing yet."""
     dataset = md.CacheDataset(items, chain, runtime_cache=True)
@@ -53,7 +49,7 @@ class Copier:
         shares_arrays: whether the budget was too small.
     """
 
-    def __init__(self, scratch: Path, budget: float, edit: Edit = unchanged) -> None:
+    def __init__(self, scratch: Path, budget: float, edit: Edit | None = None) -> None:
         self.chains: list[Any] = []
         self.shares_arrays = False
         self._scratch, self._budget, self._edit = scratch, budget, edit
@@ -110,7 +106,7 @@ class Copier:
         if isinstance(item, list | set | deque):
             return item.copy()
         if _is_transform(item):
-            self.chains.append(clone_chain(self._edit(item)))
+            self.chains.append(clone_chain(self._edit(item) if self._edit else item))
             return self.chains[-1]
         if isinstance(item, MethodType):
             return MethodType(item.__func__, self(item.__self__))

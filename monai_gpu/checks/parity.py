@@ -9,20 +9,19 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import monai.data as md
 from monai.transforms import Compose, RandomizableTrait, RandomizableTransform, Transform
 from torch.utils.data import get_worker_info
 
-from monai_gpu.checks.chains import Step, map_steps, with_steps
-from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, MovedTies, compare
+from monai_gpu.checks.chains import Step, with_steps
+from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, Line, Report, compare, moving_ties
 from monai_gpu.checks.quirks import known_cause, normalising_zeros, remove_quirks, run_under, skips_resampled_zeros
-from monai_gpu.checks.report import Line, Report
 from monai_gpu.checks.trials import Trial
 from monai_gpu.engine.order import draws_as_stock, holds_foreign_code
 from monai_gpu.engine.steps import is_mixing, is_plain
@@ -51,104 +50,71 @@ _ZEROS = (
 
 def report_parity(report: Report, trial: Trial) -> bool:
     """Whether all that can be compared is equal. The report says what cannot."""
-    for note in dict.fromkeys(filter(None, map(_note_on, trial.all_steps))):
+    for note in dict.fromkeys(filter(None, map(_note_on, trial.steps))):
         report.add("note", note)
-    trial = trial.having(in_order=True, lazy=False, track_meta=None)
-    if trial.options["use_thread_workers"] and trial.workers:
+    trial = trial.changed(_comparable).having(in_order=True, lazy=False, track_meta=None)
+    for chain in trial.chains:
+        if isinstance(chain, Compose):
+            chain.lazy = False
+    if trial.arguments["use_thread_workers"] and trial.workers:
         report.add("note", "Compared without workers, as MONAI's threads draw from one generator in any order.")
         trial = trial.having(num_workers=0)
-    # MONAI has no `device_transform`, and so no seeds for one.
-    exact = _Comparison(trial, same_seeds=trial.device_transform is not None).changed(without_mixing, _without_field)
-    are_equal = _report_values(report, "values", exact)
-    if are_equal and any(_is_gated(_without_field(step)) for step in trial.all_steps):
+    are_equal = _report_values(report, "values", trial)
+    if are_equal and any(map(_is_gated, trial.steps)):
         try:  # a few batches may never meet a step with prob=0.1
-            are_equal = _report_values(report, "prob=1", exact.changed(_always_firing))
+            are_equal = _report_values(report, "prob=1", trial.changed(_always_firing))
         except InputError as error:
             report.add("prob=1", f"not compared, as stock MONAI fails when every step fires: {error}")
     return are_equal
 
 
-@dataclass(frozen=True)
-class _Comparison:
-    """Both loaders, on the trial's chains as they are after some changes.
+class _Comparison(NamedTuple):
+    """Both loaders on a trial.
 
     Attributes:
-        changes: each is applied to every step, however deeply nested.
-        length: how many of `steps` are kept.
         same_seeds: whether we seed the steps, in place of the loaders.
         quirks: if set, MONAI's known ones are taken out of its side, and each that it meets leaves a file here.
+        notes: what the user should know of it.
     """
 
     trial: Trial
-    changes: tuple[Callable[[Step], Step], ...] = ()
-    length: int | None = None
-    same_seeds: bool = False
+    same_seeds: bool
     quirks: Path | None = None
-
-    @property
-    def steps(self) -> list[Step]:
-        return [step for chain in self.trial.all_chains for step in _steps_of(chain)]
-
-    def changed(self, *changes: Callable[[Step], Step]) -> _Comparison:
-        return replace(self, changes=(*self.changes, *changes))
+    notes: tuple[str, ...] = ()
 
     def differences(self) -> list[Difference]:
         """The worst difference for each entry of a batch. Raises `InputError` if stock MONAI fails."""
         if not (want := self._stock_batches()):
             raise InputError("there is no batch to check: the dataset is empty")
-        with self.trial.copied(self._edit, arrays=True) as ours, ours.isolated():
+        with self.trial.running(arrays=True) as ours:
             ours.fill(on_disk=False)  # a change to the steps may have emptied a cache
-            ours = self._starting_with(ours, [])
-            with ours.ours(ours.tasks(len(ours.batches))) as loader:
-                got = self._read(ours, loader, [])
+            got = self._read(ours, Trial.ours, [])
         # The random steps' ties come first, as moving those of `Spacing` would move every label crop after it.
         tied = (self._stock_batches(kind, signs) for kind in (RandomizableTrait, Transform) for signs in TIE_DIRECTIONS)
         found = [replace(one, path=one.path[1:]) for one in compare(got, want, tied)]
         ranked = sorted(found, key=lambda one: (one.problem is not None, one.largest))
         return sorted({one.name: one for one in ranked}.values(), key=lambda one: one.name)
 
-    def _edit(self, original: Any) -> Any:
-        chain = original
-        if self.length is not None:
-            before = itertools.takewhile(lambda one: one is not original, self.trial.all_chains)
-            kept = _steps_of(chain)[: max(self.length - sum(len(_steps_of(one)) for one in before), 0)]
-            chain = with_steps(chain, kept) if is_plain(chain) else chain if kept else Compose()
-        for change in self.changes:
-            chain = map_steps(chain, change)
-        if isinstance(chain, Compose):  # `map_steps` has made it ours
-            chain.lazy = False
-        return chain
-
-    def _stock_batches(self, tied: type | None = None, signs: Sequence[int] = ()) -> list[Any]:
+    def _stock_batches(self, tied: type | tuple[()] = (), signs: Sequence[int] = ()) -> list[Any]:
         """With the ties moved in the steps of the class `tied`."""
-        with self.trial.as_stock(self._edit, arrays=True) as stock, stock.isolated(), stock.naming_failures():
+        with self.trial.running_stock(arrays=True) as stock:
             setup: list[Callable[[], None]] = []
             if self.quirks is not None:
-                note = partial(_leave_note, self.quirks)
-                setup += [partial(remove_quirks, chain, note) for chain in stock.all_chains]
-            if tied is not None:
-                steps = [step for step in stock.all_steps if isinstance(step, tied) and isinstance(step, Transform)]
-                setup.append(partial(_move_ties, steps, signs))
-            stock = self._starting_with(stock, setup)
-            return self._read(stock, stock.stock(stock.tasks(len(stock.batches))), setup)
+                setup += [partial(remove_quirks, chain, partial(_leave_note, self.quirks)) for chain in stock.chains]
+            steps = {id(step): step for step in stock.steps if isinstance(step, tied) and isinstance(step, Transform)}
+            setup += [partial(_move_ties, step, signs) for step in steps.values()]
+            return self._read(stock, Trial.stock, setup)
 
-    def _starting_with(self, trial: Trial, setup: list[Callable[[], None]]) -> Trial:
-        """With workers that call `setup`, after the user's `worker_init_fn`."""
-        if self.same_seeds:
-            setup = [partial(_seed_steps, None, trial.device_transform, trial.seed), *setup]
-        first = trial.arguments.get("worker_init_fn", md.worker_init_fn)
-        return trial.having(worker_init_fn=partial(_start_worker, first, setup)) if setup and trial.workers else trial
-
-    def _read(self, trial: Trial, loader: Iterable[Any], setup: list[Callable[[], None]]) -> list[Any]:
-        if self.same_seeds:
-            _seed_steps(trial.dataset, trial.device_transform, trial.seed)
-        for function in () if trial.workers else setup:
-            function()
-        return [copy.deepcopy(batch) for batch in itertools.islice(loader, len(trial.batches))]  # one may be refilled
-
-
-def _steps_of(chain: Any) -> Sequence[Step]:
-    return chain.transforms if is_plain(chain) else [chain]
+    def _read(self, side: Trial, open_loader: Callable[..., Any], setup: list[Callable[[], None]]) -> list[Any]:
+        """`setup` is called where the steps run. In a worker, that is after the user's `worker_init_fn`."""
+        seeding = [partial(_seed_steps, side.device_transform, side.seed)] if self.same_seeds else []
+        if side.workers and (seeding or setup):
+            first = side.arguments.get("worker_init_fn", md.worker_init_fn)
+            side, setup = side.having(worker_init_fn=partial(_start_worker, first, [*seeding, *setup])), []
+        with open_loader(side, side.tasks(len(side.batches))) as loader:
+            for function in [partial(seed, side.dataset) for seed in seeding] + setup:
+                function()
+            return [copy.deepcopy(batch) for batch in itertools.islice(loader, len(side.batches))]  # it may refill one
 
 
 def _start_worker(first: Callable[[int], None], setup: list[Callable[[], None]], worker: int) -> None:
@@ -157,18 +123,17 @@ def _start_worker(first: Callable[[int], None], setup: list[Callable[[], None]],
         function()
 
 
-def _seed_steps(dataset: Any, device_transform: Compose | None, seed: int) -> None:
+def _seed_steps(device_transform: Compose | None, seed: int, dataset: Any = None) -> None:
     """Seed in place each generator that the two reach. Without `dataset`, it is that of this worker."""
     worker: Any = get_worker_info()
-    number = 0 if dataset is not None else worker.id
-    for root, part in enumerate([worker.dataset if dataset is None else dataset, device_transform]):
+    number, dataset = (worker.id, worker.dataset) if dataset is None else (0, dataset)
+    for root, part in enumerate([dataset, device_transform]):
         for name, slot in slots_in(reach(part)).items():
             reseed(slot.generator, zlib.crc32(f"{seed} {number} {root} {name}".encode()))
 
 
-def _move_ties(steps: list[Transform], signs: Sequence[int]) -> None:
-    for step in {id(step): step for step in steps}.values():
-        run_under(step, MovedTies(signs))
+def _move_ties(step: Transform, signs: Sequence[int]) -> None:
+    run_under(step, moving_ties(signs))
 
 
 def _leave_note(folder: Path, text: str) -> None:
@@ -191,8 +156,8 @@ def without_mixing(step: Step) -> Step:
     return Compose() if is_mixing(step) else step
 
 
-def _without_field(step: Step) -> Step:
-    return _with_prob(step, 0.0) if draws_dense_field(step) else step  # it may still crop or convert
+def _comparable(step: Step) -> Step:
+    return _with_prob(step, 0.0) if draws_dense_field(step) else without_mixing(step)  # it may still crop or convert
 
 
 def _is_gated(step: Step) -> bool:
@@ -213,34 +178,33 @@ def _has_problem(differences: Iterable[Difference]) -> bool:
     return any(difference.problem for difference in differences)
 
 
-def _attempts(comparison: _Comparison) -> Iterator[tuple[_Comparison, list[str]]]:
-    """The comparison with ever more of the known differences taken out, each with what the user should know of it."""
-    trial, seeded = comparison.trial, replace(comparison, same_seeds=True)
-    yield comparison, []
-    seedings: list[tuple[_Comparison, list[str]]] = [(comparison, [])]
-    if not comparison.same_seeds:
-        seedings.append((seeded, [_SAME_SEEDS]))
-    later = list(itertools.dropwhile(lambda step: not isinstance(step, Boundary), trial.all_steps))
+def _attempts(trial: Trial) -> Iterator[_Comparison]:
+    """The comparison with ever more of the known differences taken out."""
+    seedings = [_Comparison(trial, trial.device_transform is not None)]  # MONAI has none, and so no seeds for one
+    yield seedings[0]
+    if not seedings[0].same_seeds:
+        seedings.append(_Comparison(trial, True, notes=(_SAME_SEEDS,)))
+    later = itertools.dropwhile(lambda step: not isinstance(step, Boundary), trial.steps)
     may_draw = (holds_foreign_code(step) or draws_as_stock([*reach(step)]) for step in [*later, trial.device_transform])
     if trial.workers and not trial.least_workers and any(may_draw):
-        seedings.append((replace(seeded, trial=trial.having(num_workers=0)), [_NO_WORKERS]))
-    for attempt, notes in seedings:
-        yield replace(attempt, quirks=Path(tempfile.mkdtemp(dir=trial.scratch))), notes
-        if skips_resampled_zeros(trial.all_steps):
-            counting = attempt.changed(normalising_zeros)
-            yield replace(counting, quirks=Path(tempfile.mkdtemp(dir=trial.scratch))), [*notes, _ZEROS]
+        seedings.append(_Comparison(trial.having(num_workers=0), True, notes=(_NO_WORKERS,)))
+    for seeded, same_seeds, _, notes in seedings:
+        yield _Comparison(seeded, same_seeds, Path(tempfile.mkdtemp(dir=trial.scratch)), notes)
+        if skips_resampled_zeros(trial.steps):
+            counting = seeded.changed(normalising_zeros)
+            yield _Comparison(counting, same_seeds, Path(tempfile.mkdtemp(dir=trial.scratch)), (*notes, _ZEROS))
 
 
-def _report_values(report: Report, topic: str, comparison: _Comparison) -> bool:
-    for attempt, notes in _attempts(comparison):
-        if not _has_problem(differences := attempt.differences()):
-            report.lines += [line for note in notes if (line := Line("note", note)) not in report.lines]
+def _report_values(report: Report, topic: str, trial: Trial) -> bool:
+    for attempt in _attempts(trial):
+        if are_equal := not _has_problem(differences := attempt.differences()):
+            report.lines += [line for note in attempt.notes if (line := Line("note", note)) not in report.lines]
             break
     for file in sorted(attempt.quirks.iterdir()) if attempt.quirks else ():
         report.add("quirk", f"{file.read_text('utf-8')}\nThis known quirk is taken out of MONAI's side below.")
     if not differences:
         raise InputError("the chain gives no tensor or array, so there is nothing to compare; start with LoadImaged")
-    if topic != "values" and not _has_problem(differences):
+    if topic != "values" and are_equal:
         report.add(topic, "also equal when every random step fires", True)
         return True
     # A chain that keeps its metadata under keys of its own has dozens of tiny entries.
@@ -249,32 +213,44 @@ def _report_values(report: Report, topic: str, comparison: _Comparison) -> bool:
         report.add(topic, str(difference), difference.problem is None)
     if len(shown) < len(differences):
         report.add(topic, f"identical entries: {len(differences) - len(shown)}", True)
-    if _has_problem(differences):
+    if not are_equal:
         report.add("cause", _first_to_differ(attempt))
-    return not _has_problem(differences)
+    return are_equal
 
 
 def _collate_apart(samples: Any) -> list[Any]:
     return [md.list_data_collate([sample]) for sample in samples]
 
 
-def _differs(prefix: _Comparison) -> bool:
-    """Sizes may differ until a later crop. MONAI then fails to collate, and would log the voxels."""
+def _steps_of(chain: Any) -> Sequence[Step]:
+    return chain.transforms if is_plain(chain) else [chain]
+
+
+def _differs(comparison: _Comparison, length: int) -> bool:
+    """Whether the results differ after the first `length` steps."""
+
+    def cut(chain: Any) -> Any:
+        before = itertools.takewhile(lambda one: one is not chain, comparison.trial.chains)
+        kept = _steps_of(chain)[: max(length - sum(len(_steps_of(one)) for one in before), 0)]
+        return with_steps(chain, kept) if is_plain(chain) else chain if kept else Compose()
+
+    prefix = comparison.trial.edited(cut)
+    # Sizes may differ until a later crop. MONAI then fails to collate, and would log the voxels.
     with mock.patch.object(logging.getLogger("dev_collate"), "disabled", True):
-        for trial in prefix.trial, prefix.trial.having(collate_fn=_collate_apart):
+        for trial in prefix, prefix.having(collate_fn=_collate_apart):
             with suppress(InputError):
-                return _has_problem(replace(prefix, trial=trial).differences())
+                return _has_problem(comparison._replace(trial=trial).differences())
     return False
 
 
 def _first_to_differ(comparison: _Comparison) -> str:
-    lengths = range(len(comparison.steps) + 1)
-    length = next((length for length in lengths if _differs(replace(comparison, length=length))), None)
+    steps = [step for chain in comparison.trial.chains for step in _steps_of(chain)]
+    length = next((length for length in range(len(steps) + 1) if _differs(comparison, length)), None)
     if length is None:
         return "The difference did not come back on a second run, so some step draws from an unseeded generator."
     if not length:
         return "The results differ without any step, so the dataset or collate_fn has draws that no seed reaches."
-    step = comparison.steps[length - 1]
+    step = steps[length - 1]
     place = f"The results part at step {length - 1}, {name_step(step, with_keys=False)}."
     if any(has_users_lowering(leaf) or type(leaf) in PARENTS for leaf in steps_in(step)):
         return f"{place} What `extend` was told may not be what its own code does:\ntry `extend.assert_same` on it."

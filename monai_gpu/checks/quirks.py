@@ -10,13 +10,15 @@ from typing import Any
 import monai.transforms as mt
 import torch
 from torch.nn.functional import grid_sample
-from torch.overrides import TorchFunctionMode
 
 from monai_gpu.checks.chains import Step
+from monai_gpu.checks.compare import Replacing
 from monai_gpu.integrations import private
 from monai_gpu.tracing.chains import both_forms, steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.errors import name_step
+
+Found = Callable[[], object]  # called where a correction makes a difference
 
 _WHOLE = 1e-3  # voxels, well above the error of a float32 coordinate
 _NO_WEIGHT = 1e-10  # well above the error of a float64 coordinate
@@ -45,7 +47,7 @@ def remove_quirks(chain: mt.Compose, note: Callable[[str], object]) -> None:
             inner._std = partial(_statistic, inner._std, lambda _: 0.0, found)
         elif type(step) in _FIND_BACKGROUND and not getattr(step, "image_key", None):
             text = f"{name} meets a uint8 tensor. MONAI takes all of it for background, and monai_gpu only its zeros."
-            run_under(step, _BooleanAny(partial(note, text)))
+            run_under(step, Replacing(torch.any, partial(_boolean_any, partial(note, text))))
         elif type(step) in _WARPS and (misled := next(filter(_tells_zeros_apart, steps[place:]), None)):
             when = "even when it does not fire" if type(step) in _ELASTIC else "axes that it leaves in place"
             text = (
@@ -53,11 +55,11 @@ def remove_quirks(chain: mt.Compose, note: Callable[[str], object]) -> None:
                 f"background.\n{name_step(misled, with_keys=False)} takes that for foreground. monai_gpu leaves none."
             )
             text += ' Give labels mode="nearest".' * (type(misled) in _LABEL_CROPS)
-            run_under(step, _WithoutResidue(partial(note, text)))
+            run_under(step, Replacing(grid_sample, partial(_without_residue, partial(note, text))))
 
 
 def _tells_zeros_apart(step: Any) -> bool:
-    return _skips_zeros(step) or type(step) in (*_LABEL_CROPS, mt.CropForeground, mt.CropForegroundd)
+    return _skips_zeros(step) or type(step) in (*_LABEL_CROPS, *both_forms("CropForeground"))
 
 
 def _skips_zeros(step: Any) -> bool:
@@ -77,7 +79,7 @@ def normalising_zeros(step: Any) -> Step:
     return step
 
 
-def run_under(step: Any, mode: TorchFunctionMode) -> None:
+def run_under(step: Any, mode: Replacing) -> None:
     """Make a private `step` run in `mode`. Its class keeps its name, which its records carry."""
     stock = type(step)
 
@@ -88,37 +90,24 @@ def run_under(step: Any, mode: TorchFunctionMode) -> None:
     step.__class__ = type(stock.__name__, (stock,), {"__call__": call})
 
 
-class _Correction(TorchFunctionMode):
-    """Changes what a torch function gives, and calls `found` where that makes a difference."""
-
-    def __init__(self, found: Callable[[], object]) -> None:
-        super().__init__()
-        self._found = found
-
-
-class _WithoutResidue(_Correction):
-    """Makes `grid_sample` give 0 where it would if the coordinates that should be whole numbers were."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is grid_sample and kwargs["mode"] == "bilinear":
-            image, grid = (torch.Tensor.as_subclass(one, torch.Tensor) for one in args)
-            grid = _with_whole_axes(grid.double(), image.shape[:1:-1], bool(kwargs["align_corners"]))
-            residue = (result != 0) & (grid_sample((image != 0).double(), grid, **kwargs) < _NO_WEIGHT)
-            if residue.any():
-                self._found()
-                result.masked_fill_(residue, 0)
-        return result
+def _without_residue(found: Found, image: torch.Tensor, grid: torch.Tensor, **options: Any) -> torch.Tensor:
+    """`grid_sample`, with 0 where that would give it if the coordinates that should be whole numbers were."""
+    result = grid_sample(image, grid, **options)
+    if options["mode"] == "bilinear":
+        image, grid = (torch.Tensor.as_subclass(one, torch.Tensor) for one in (image, grid))
+        grid = _with_whole_axes(grid.double(), image.shape[:1:-1], bool(options["align_corners"]))
+        residue = (result != 0) & (grid_sample((image != 0).double(), grid, **options) < _NO_WEIGHT)
+        if residue.any():
+            found()
+            result.masked_fill_(residue, 0)
+    return result
 
 
-class _BooleanAny(_Correction):
+def _boolean_any(found: Found, *arguments: Any, **keywords: Any) -> torch.Tensor:
     """`torch.any` gives bytes for bytes, and MONAI's `~` of those is never 0."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is torch.any and result.dtype is torch.uint8:
-            self._found()
-        return result.bool() if func is torch.any else result
+    if (result := torch.any(*arguments, **keywords)).dtype is torch.uint8:
+        found()
+    return result.bool()
 
 
 def _with_whole_axes(grid: torch.Tensor, sides: Sequence[int], align_corners: bool) -> torch.Tensor:
@@ -129,9 +118,7 @@ def _with_whole_axes(grid: torch.Tensor, sides: Sequence[int], align_corners: bo
     return torch.where(is_whole, (indices.round() - centre) / scale, grid)
 
 
-def _statistic(
-    stock: Callable[[Any], Any], exact: Callable[[float], float], found: Callable[[], object], x: Any
-) -> Any:
+def _statistic(stock: Callable[[Any], Any], exact: Callable[[float], float], found: Found, x: Any) -> Any:
     result, low = stock(x), float(x.min())
     if low != float(x.max()) or result == exact(low):
         return result

@@ -8,10 +8,11 @@ import random
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator, Sized
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,23 +24,22 @@ from monai.transforms import Compose, apply_transform
 from torch.utils.data import BatchSampler, IterableDataset, default_collate
 from torch.utils.data import DataLoader as TorchLoader
 
-from monai_gpu.checks.chains import as_monais, describe_item, map_steps, place_boundaries, run_steps, with_steps
-from monai_gpu.checks.copies import Copier, Edit, unchanged
+from monai_gpu.checks.chains import Step, as_monais, file_of, map_steps, place_boundaries, run_steps, with_steps
+from monai_gpu.checks.copies import Copier, Edit
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.datasets.members import datasets_in, head_of, locate_all, record_of
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.single.compose import fusing
 from monai_gpu.engine.steps import is_plain
 from monai_gpu.tracing.chains import steps_in
-from monai_gpu.tracing.clone import clone_chain
-from monai_gpu.transforms.device import Boundary, defer_copies
+from monai_gpu.transforms.device import defer_copies
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.errors import InputError, one_line
 from monai_gpu.utils.generators import generators_kept
 from monai_gpu.utils.memory import free_host_bytes, parse_size
 
-OF_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers", "in_order")
-OPTIONS = set(DataLoader.option_names()) - {"device", "device_transform", "repeats"}
+_OF_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers", "in_order")
+_OPTIONS = set(DataLoader.option_names()) - {"repeats"}
 _MOST_COPIED = 2**31  # bytes
 _MOST_DRAWN = 20_000  # batches of a sampler, which may have no end
 _MOST_NAMES = 4
@@ -49,33 +49,32 @@ class OutOfTimeError(Exception):
     """The deadline passed before a timing had a figure."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     """A private dataset, and the arguments of its loaders.
 
     Attributes:
-        chains: the dataset's outermost transforms.
+        device_transform: ours runs it on the device, and MONAI's on each item before collating.
+        chains: the dataset's outermost transforms, and then the `device_transform`.
         batches: the indices of each batch to read. For an iterable dataset only their number counts.
         length: the batches in a real epoch, if that is known.
-        batch_size: None if items are not batched.
-        arguments: those that both loaders take, with `num_workers`.
-        options: those that only ours takes.
-        device_transform: ours runs it on the device, and MONAI's on each item before collating.
+        arguments: of our loader. MONAI's gets those that it has. `batch_size` is None if items are not batched.
         least_workers: 1 if the dataset shares arrays with the user's, so that it must be read in another process.
     """
 
     dataset: Any
+    device_transform: Compose | None
     chains: list[Any]
     batches: list[Any]
     length: int | None
-    batch_size: int | None
     arguments: dict[str, Any]
-    options: dict[str, Any]
-    device_transform: Compose | None
-    device: torch.device
     seed: int
     scratch: Path
-    least_workers: int = 0
+    least_workers: int
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.arguments["device"])
 
     @property
     def workers(self) -> int:
@@ -90,56 +89,61 @@ class Trial:
         return [] if self.is_stream else [index for batch in self.batches for index in batch]
 
     @property
-    def all_chains(self) -> list[Any]:
-        return [*self.chains, *([] if self.device_transform is None else [self.device_transform])]
+    def steps(self) -> list[Any]:
+        return [step for chain in self.chains for step in steps_in(chain)]
 
-    @property
-    def all_steps(self) -> list[Any]:
-        return [step for chain in self.all_chains for step in steps_in(chain)]
+    def having(self, **arguments: Any) -> Trial:
+        return replace(self, arguments=self.arguments | arguments)
 
-    def having(self, **values: Any) -> Trial:
-        """With other arguments or options."""
-        options = {name: values.pop(name) for name in list(values) if name in OPTIONS}
-        return replace(self, arguments=self.arguments | values, options=self.options | options)
+    def edited(self, edit: Edit | None, budget: float = 0) -> Trial:
+        """With a dataset of its own, whose chains have been through `edit`. It shares the arrays beyond `budget`."""
+        copier = Copier(self.scratch, budget, edit)
+        dataset = copier.dataset(self.dataset, self.indices)
+        return replace(self, dataset=dataset, device_transform=copier(self.device_transform), chains=copier.chains)
+
+    def changed(self, change: Callable[[Step], Step]) -> Trial:
+        """With `change` applied to every step, however deeply nested."""
+        return self.edited(partial(map_steps, change=change))
 
     @contextmanager
-    def copied(self, edit: Edit = unchanged, arrays: bool = False) -> Iterator[Trial]:
-        """With a dataset of its own, whose chains have been through `edit`. Its cache on disk lasts for the block."""
+    def running(self, arrays: bool = False, edit: Edit | None = None) -> Iterator[Trial]:
+        """A copy to read from, with seeded generators. What it caches on disk lasts for the block."""
         with tempfile.TemporaryDirectory(dir=self.scratch) as scratch:
-            copier = Copier(Path(scratch), copy_budget() if arrays else 0, edit)
-            dataset = copier.dataset(self.dataset, self.indices)
-            steps = None if self.device_transform is None else clone_chain(edit(self.device_transform))
-            yield replace(self, dataset=dataset, chains=copier.chains, device_transform=steps, scratch=Path(scratch))
-
-    def as_stock(self, edit: Edit = unchanged, arrays: bool = False) -> AbstractContextManager[Trial]:
-        """A copy with MONAI's `Compose` for ours, whose boundaries leave the data on the host."""
-        return self.copied(lambda chain: as_monais(clone_chain(map_steps(edit(chain), _on_host))), arrays)
+            twin = replace(self, scratch=Path(scratch)).edited(edit, _copy_budget() if arrays else 0)
+            with twin.isolated():
+                yield twin
 
     def isolated(self) -> AbstractContextManager[None]:
         """Seed the global generators, and afterwards put them back, with all others that the loaders can reach."""
         return seeded(self.seed, self.dataset, self.device_transform, self.arguments)
 
     @contextmanager
-    def naming_failures(self) -> Iterator[None]:
-        """Around MONAI's loader. Its errors name no item, so the items go through the steps again, one at a time."""
-        try:
-            yield
-        except OutOfTimeError:
-            raise
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # stops its workers, which the collector would wait 5 s for
-            names = []
-            for member, index in locate_all(self.dataset, self.indices):
-                record, chain = record_of(member, index), head_of(member)
-                names.append(describe_item(record, index))
-                if isinstance(member, md.Dataset) and record is not None and chain is not None:
-                    with self.isolated():
-                        run_steps(chain, copy.deepcopy(record), names[-1])
-            names, cause = list(dict.fromkeys(names)) or [type(self.dataset).__name__], one_line(error)
-            items = ", ".join(names[:_MOST_NAMES]) + (", ..." if names[_MOST_NAMES:] else "")
-            is_uneven = "equal size" in cause or "not resizable" in cause  # a worker's error says the latter
-            hint = "; crop or pad to one size, or use batch size 1" if is_uneven else ""
-            raise InputError(f"{items}: stock MONAI cannot make a batch of these ({cause}){hint}") from error
+    def running_stock(self, arrays: bool = False) -> Iterator[Trial]:
+        """As `running`, with MONAI's `Compose` for ours, and boundaries that leave the data on the host."""
+        with self.running(arrays, as_monais) as stock:
+            place_boundaries(stock.steps, "cpu")
+            try:
+                yield stock
+            except OutOfTimeError:
+                raise
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # stops its workers, which the collector would wait 5 s for
+                raise InputError(stock._explain(one_line(error))) from error
+
+    def _explain(self, cause: str) -> str:
+        """MONAI's errors name no item, so the items go through the steps again, one at a time. That may raise."""
+        names = []
+        for member, index in locate_all(self.dataset, self.indices):
+            record, chain = record_of(member, index), head_of(member)
+            names.append(file_of(record) or f"item {index}")
+            if isinstance(member, md.Dataset) and record is not None and chain is not None:
+                with self.isolated():
+                    run_steps(chain, copy.deepcopy(record), names[-1])
+        names = list(dict.fromkeys(names)) or [type(self.dataset).__name__]
+        items = ", ".join(names[:_MOST_NAMES]) + (", ..." if names[_MOST_NAMES:] else "")
+        is_uneven = "equal size" in cause or "not resizable" in cause  # a worker's error says the latter
+        hint = "; crop or pad to one size, or use batch size 1" if is_uneven else ""
+        return f"{items}: stock MONAI cannot make a batch of these ({cause}){hint}"
 
     def fill(self, on_disk: bool = True) -> None:
         """Put the items into the dataset's caches, as an earlier epoch would have."""
@@ -157,17 +161,17 @@ class Trial:
                         dataset[index]
 
     def ours(self, tasks: list[Any]) -> DataLoader:
-        arguments = self._arguments(tasks) | self.options
-        return DataLoader(self.dataset, device=self.device, device_transform=self.device_transform, **arguments)
+        return DataLoader(self.dataset, device_transform=self.device_transform, **self._arguments(tasks))
 
-    def stock(self, tasks: list[Any]) -> md.DataLoader:
-        arguments = self._arguments(tasks)
+    def stock(self, tasks: list[Any]) -> AbstractContextManager[md.DataLoader]:
+        """MONAI's loader, for a `with` block as ours is."""
+        arguments = {name: value for name, value in self._arguments(tasks).items() if name not in _OPTIONS}
         if self.device_transform is not None:
-            is_batch = self.batch_size is not None
+            is_batch = self.arguments["batch_size"] is not None
             arguments["collate_fn"] = partial(_finish, self.device_transform, is_batch, arguments["collate_fn"])
-        if self.options["use_thread_workers"] and self.workers:
-            return md.ThreadDataLoader(self.dataset, use_thread_workers=True, **arguments)
-        return md.DataLoader(self.dataset, **arguments)
+        if self.arguments["use_thread_workers"] and self.workers:
+            return nullcontext(md.ThreadDataLoader(self.dataset, use_thread_workers=True, **arguments))
+        return nullcontext(md.DataLoader(self.dataset, **arguments))
 
     def tasks(self, count: int) -> list[Any]:
         """What a sampler gives for `count` batches. They repeat if that is more than the trial has."""
@@ -175,19 +179,18 @@ class Trial:
         return list(itertools.chain(*batches) if self._are_even else batches)
 
     def _arguments(self, tasks: list[Any]) -> dict[str, Any]:
-        arguments = {name: value for name, value in self.arguments.items() if self.workers or name not in OF_WORKERS}
+        arguments = {name: value for name, value in self.arguments.items() if self.workers or name not in _OF_WORKERS}
         arguments |= {"num_workers": self.workers, "generator": torch.Generator().manual_seed(self.seed)}
         if self.workers > self.arguments["num_workers"] and sys.platform == "linux":
             arguments["multiprocessing_context"] = "fork"  # the user has no workers, so their dataset need not pickle
         if self.is_stream:
-            return arguments | {"batch_size": self.batch_size}
-        if self._are_even:  # as the user's loader has it, since ours places its boundary by the batch size
-            return arguments | {"sampler": tasks, "batch_size": self.batch_size}
-        return arguments | {"batch_sampler": tasks}
+            return arguments
+        # A sampler where that will do, since our loader places its boundary by the batch size.
+        return arguments | ({"sampler": tasks} if self._are_even else {"batch_sampler": tasks, "batch_size": 1})
 
     @property
     def _are_even(self) -> bool:
-        return all(len(batch) == (self.batch_size or 1) for batch in self.batches)
+        return all(len(batch) == (self.arguments["batch_size"] or 1) for batch in self.batches)
 
 
 @contextmanager
@@ -201,13 +204,6 @@ def seeded(seed: int, *roots: Any) -> Iterator[None]:
         yield
 
 
-def _on_host(step: Any) -> Any:
-    if isinstance(step, Boundary):
-        step = clone_chain(step)
-        step.device = "cpu"
-    return step
-
-
 def _finish(chain: Compose, is_batch: bool, collate: Any, items: Any) -> Any:
     def finish(item: Any) -> Any:
         if isinstance(item, tuple):
@@ -217,7 +213,7 @@ def _finish(chain: Compose, is_batch: bool, collate: Any, items: Any) -> Any:
     return collate(list(map(finish, items)) if is_batch else finish(items))
 
 
-def copy_budget() -> float:
+def _copy_budget() -> float:
     return min(_MOST_COPIED, free_host_bytes() / 8)
 
 
@@ -226,38 +222,30 @@ def make_trial(
 ) -> Trial:
     """Of a dataset or a loader. `batch_size` and `workers` override the loader's."""
     loader: Any = source if isinstance(source, TorchLoader) else TorchLoader(source, batch_size or 2)
-    dataset, batch_size = loader.dataset, batch_size or loader.batch_size
-    is_stream = isinstance(dataset, IterableDataset)
+    batch_size, is_stream = batch_size or loader.batch_size, isinstance(loader.dataset, IterableDataset)
     _refuse_iterators(loader)
     if is_stream:
         batches, length = [[None] * (batch_size or 1)] * count, None
     else:
-        batches, length = _draw_batches(loader, batch_size, count, seed, scratch)
+        batches, length = _draw(loader, batch_size, count, seed, scratch)
         batch_size = batch_size or (len(batches[0]) if loader.batch_sampler is not None else None)
-
-    copier = Copier(scratch, copy_budget())
-    private = copier.dataset(dataset, () if is_stream else itertools.chain(*batches))
-    is_ours = isinstance(source, DataLoader)
-    options = {name: getattr(loader, name) for name in OPTIONS if is_ours}
-    if options.get("device_cache") and length:  # the same share of the items is to fit
-        share = min(len(batches) / length, 1)
-        options["device_cache"] = round(parse_size(options["device_cache"], "device_cache") * share)
     arguments = _arguments_of(loader, batch_size, workers)
-    has_threads = type(arguments["multiprocessing_context"]).__module__ == md.ThreadDataLoader.__module__
-    if has_threads:
-        arguments["multiprocessing_context"] = None
-    options["use_thread_workers"] = (has_threads or options.get("use_thread_workers")) and not copier.shares_arrays
-    steps = _as_chain(clone_chain(loader.device_transform)) if is_ours else None
-    whole = with_steps(Compose(), [*copier.chains, *([] if steps is None else [steps])])
-    device = place_boundaries(whole, loader.device if device is None and is_ours else device)
+    if arguments.get("device_cache") and length:  # the same share of the items is to fit
+        arguments["device_cache"] = round(parse_size(arguments["device_cache"], "device_cache") * len(batches) / length)
+    if (later := arguments.pop("device_transform", None)) is not None and not is_plain(later):
+        later = with_steps(Compose(), later if isinstance(later, list | tuple) else [later])
+
+    copier = Copier(scratch, _copy_budget())
+    dataset = copier.dataset(loader.dataset, () if is_stream else itertools.chain(*batches))
     trial = Trial(
-        private, copier.chains, batches, length, batch_size, arguments, options, steps, device, seed, scratch,
-        int(copier.shares_arrays),
-    )  # fmt: skip
+        dataset, copier(later), copier.chains, batches, length, arguments, seed, scratch, copier.shares_arrays
+    )
+    arguments["use_thread_workers"] = arguments["use_thread_workers"] and not copier.shares_arrays
+    arguments["device"] = place_boundaries(trial.steps, arguments.get("device") if device is None else device)
     try:
-        for chain in trial.all_chains:
+        for chain in trial.chains:
             check_limits(chain)
-        with trial.copied() as twin, twin.isolated():
+        with trial.running() as twin:
             twin.ours([]).close()
     except (ValueError, TypeError) as error:
         raise InputError(one_line(error)) from error
@@ -272,16 +260,13 @@ def _refuse_iterators(loader: Any) -> None:
         raise InputError("the loader reads from an iterator, which a check would use up; give it a list of some items")
 
 
-def _draw_batches(
-    loader: Any, batch_size: int | None, count: int, seed: int, scratch: Path
-) -> tuple[list[Any], int | None]:
+def _draw(loader: Any, batch_size: int | None, count: int, seed: int, scratch: Path) -> tuple[list[Any], int | None]:
     """Batches from all over one epoch, as a partial cache holds only the first items, and the epoch's length."""
-    copier = Copier(scratch, 0)
-    sampler = copier.whole(loader.sampler)
-    if loader.batch_sampler is not None and batch_size == loader.batch_size:
-        sampler = copier.whole(loader.batch_sampler)
-    else:
-        sampler = BatchSampler(sampler, batch_size or 1, loader.drop_last)
+    sampler = loader.batch_sampler
+    if sampler is None or batch_size != loader.batch_size:
+        sampler = BatchSampler(loader.sampler, batch_size or 1, loader.drop_last)
+    (copier := Copier(scratch, 0)).whole(loader.sampler)  # which need not be a `Sampler`
+    sampler = copier.whole(sampler)
     with seeded(seed, sampler):
         epoch = [list(batch) for batch in itertools.islice(sampler, _MOST_DRAWN)]
     if not epoch:
@@ -289,25 +274,21 @@ def _draw_batches(
     if type(sampler) is BatchSampler:  # a short last batch is filled up, as it is timed for all others
         epoch[-1] = (epoch[-1] + epoch[0] * sampler.batch_size)[: sampler.batch_size]
     length = len(epoch)
-    if length == _MOST_DRAWN and isinstance(sampler, Sized):
-        with suppress(TypeError):
-            length = len(sampler)
+    if length == _MOST_DRAWN:
+        length = length_hint(sampler, length)
     count = min(count, len(epoch))
     return [epoch[place * len(epoch) // count] for place in range(count)], length
 
 
 def _arguments_of(loader: Any, batch_size: int | None, workers: int | None) -> dict[str, Any]:
-    arguments = {name: getattr(loader, name) for name in (*OF_WORKERS, "pin_memory")}
-    arguments["num_workers"] = loader.num_workers if workers is None else workers
+    names = *_OF_WORKERS, "pin_memory", *(_OPTIONS if isinstance(loader, DataLoader) else ())
+    arguments = {"use_thread_workers": False} | {name: getattr(loader, name) for name in names}
+    arguments |= {"batch_size": batch_size, "num_workers": loader.num_workers if workers is None else workers}
+    if type(loader.multiprocessing_context).__module__ == md.ThreadDataLoader.__module__:
+        arguments |= {"use_thread_workers": True, "multiprocessing_context": None}
     if isinstance(loader.dataset, IterableDataset):
         arguments["drop_last"] = loader.drop_last
     collate, init = (vars(loader).get(name) for name in ("collate_fn", "worker_init_fn"))  # not our wrappers
     is_default = collate is default_collate or (batch_size and loader.batch_sampler is None)
     arguments["collate_fn"] = md.list_data_collate if is_default else collate
     return arguments if init is None else arguments | {"worker_init_fn": init}
-
-
-def _as_chain(steps: Any) -> Compose | None:
-    if steps is None or is_plain(steps):
-        return steps
-    return with_steps(Compose(), steps if isinstance(steps, list | tuple) else [steps])

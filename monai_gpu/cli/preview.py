@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     (case,) = find_cases(args, 1, args.case)
     chain, keys = chain_for(args, [case])
     chain = flat_copy(chain).set_random_state(args.seed)
-    place_boundaries(chain, args.device)
+    place_boundaries(steps_in(chain), args.device)
     _keep_metadata(chain)
     torch.manual_seed(args.seed)
     start, name = first_random(chain), str(case.images[0])

@@ -1,5 +1,6 @@
 """The advice follows the timings, whatever they are. No test here reads a real clock."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import monai.data as md
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from monai_gpu import CopyToDeviced, check, extend
-from monai_gpu.checks import advice, changes, timing
+from monai_gpu.checks import advice, changes
 from monai_gpu.checks.trials import OutOfTimeError, make_trial
 from monai_gpu.data.datasets.members import members
 from tests.checks.test_check import items, said
@@ -25,7 +26,7 @@ def steps(*more):
 
 
 def names(trial):
-    return [type(step).__name__ for step in trial.all_steps]
+    return [type(step).__name__ for step in trial.steps]
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def costs(monkeypatch):
         def time_loader(trial, seconds, deadline=None, stock=False):
             with trial.having(num_workers=0).ours(trial.tasks(1)) as loader:
                 (batch,) = loader
-            return timing.Timing(8.0 if stock else cost(trial), timing._ranks(batch))
+            return 8.0 if stock else cost(trial), advice._ranks(batch)
 
         monkeypatch.setattr(advice, "time_loader", time_loader)
 
@@ -53,7 +54,7 @@ def costs(monkeypatch):
             lambda trial: type(trial.dataset) is md.CacheDataset,
             "Use a CacheDataset that holds every item (about 512 B)",
         ),
-        (lambda trial: trial.options.get("device_cache"), 'Pass device_cache="100MB"'),
+        (lambda trial: trial.arguments.get("device_cache"), 'Pass device_cache="100MB"'),
         (lambda trial: names(trial)[1] == "CopyToDeviced", "Put CopyToDeviced(['image']) before RandSpatialCropd (st"),
         (lambda trial: "Slow" not in names(trial), "Replace or speed up Slow (step 2)"),
     ],
@@ -77,7 +78,7 @@ def test_a_boundary_in_front_of_a_slow_step_is_taken_out_rather_than_moved(costs
 
 def test_a_small_gain_or_one_that_does_not_repeat_is_no_advice(costs):
     lucky = iter([1.0])
-    costs(lambda trial: next(lucky, 4.0) if trial.workers else 3.7 if trial.options.get("device_cache") else 4.0)
+    costs(lambda trial: next(lucky, 4.0) if trial.workers else 3.7 if trial.arguments.get("device_cache") else 4.0)
     report = check(md.Dataset(items(), steps()))
     assert report.advice is None
     assert "No change" in said(report, "advice")
@@ -101,7 +102,7 @@ def test_says_what_there_was_no_time_for(costs, monkeypatch):
 
 def offered(source, scratch):
     trial = make_trial(source, "cpu", None, None, 2, 0, scratch)
-    return {change.text: change for change in changes.changes_to(trial, timing.Timing(1.0, {"image": [4]}))}
+    return dict(changes.changes_to(trial, {"image": [4]}))
 
 
 def test_a_dataset_that_is_too_large_for_memory_is_offered_the_disk(tmp_path, monkeypatch):
@@ -115,7 +116,7 @@ def test_a_dataset_that_is_too_large_for_memory_is_offered_the_disk(tmp_path, mo
 def test_a_cache_is_timed_with_only_the_trials_items_in_it(tmp_path):
     part = md.Dataset(items() * 500, steps())
     found = offered(torch.utils.data.ConcatDataset([part, torch.utils.data.Subset(part, range(1000))]), tmp_path)
-    with next(change for text, change in found.items() if "CacheDataset" in text).applied() as trial:
+    with next(change for text, change in found.items() if "CacheDataset" in text).running() as trial:
         trial.fill()
         assert [sum(item is not None for item in one._cache) for one in members(trial.dataset)] == [2, 2]
 
@@ -146,7 +147,7 @@ def test_no_cache_is_offered_that_would_freeze_a_draw(tmp_path):
 def test_a_cache_is_filled_anew_when_a_change_moves_its_end(tmp_path):
     chain = [CopyToDeviced("image"), mt.ShiftIntensityd("image", 5.0)]
     found = offered(md.CacheDataset(items(), chain, progress=False), tmp_path)
-    with next(change for text, change in found.items() if text.startswith("Take")).applied() as trial:
+    with next(change for text, change in found.items() if text.startswith("Take")).running() as trial:
         assert torch.equal(trial.dataset[0]["image"], items()[0]["image"] + 5)
 
 
@@ -167,9 +168,9 @@ class Clocked:
 def test_the_time_of_a_long_epoch_is_told_from_a_few_batches(tmp_path, monkeypatch, workers, length, seconds):
     trial = replace(make_trial(md.Dataset(items()), "cpu", None, workers, 2, 0, tmp_path), length=length)
     loader = Clocked(workers)
-    monkeypatch.setattr(type(trial), "stock", lambda _, tasks: setattr(loader, "tasks", tasks) or loader)
-    monkeypatch.setattr(timing, "perf_counter", lambda: loader.now)
-    assert timing.time_loader(trial, seconds, stock=True).seconds == pytest.approx(7 / length + 2 / workers)
+    monkeypatch.setattr(type(trial), "stock", lambda _, tasks: setattr(loader, "tasks", tasks) or nullcontext(loader))
+    monkeypatch.setattr(advice, "perf_counter", lambda: loader.now)
+    assert advice.time_loader(trial, seconds, stock=True)[0] == pytest.approx(7 / length + 2 / workers)
     assert loader.now <= seconds + 30
     with pytest.raises(OutOfTimeError):
-        timing.time_loader(trial, seconds, loader.now + 10, stock=True)
+        advice.time_loader(trial, seconds, loader.now + 10, stock=True)

@@ -10,7 +10,7 @@ from monai.data import Dataset, MetaTensor
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced, check, extend
 from monai_gpu.backends import selftest, torch_backend
-from monai_gpu.checks import advice, ordering
+from monai_gpu.checks import advice, machine
 from monai_gpu.checks.trials import make_trial
 from monai_gpu.utils.errors import InputError
 from tests.data.simulated_cuda import simulated_gpu
@@ -135,7 +135,7 @@ def test_a_blend_that_rounds_to_zero_on_one_side_is_no_difference_and_hides_none
 
 def test_the_stock_side_of_our_compose_is_monais(tmp_path):
     chain = Compose([mt.RandFlipd("image"), mt.OneOf([Compose([mt.ShiftIntensityd("image", 1.0)])])])
-    with make_trial(Dataset(items(), chain), "cpu", None, None, 1, 0, tmp_path).as_stock() as stock:
+    with make_trial(Dataset(items(), chain), "cpu", None, None, 1, 0, tmp_path).running_stock() as stock:
         (chain,) = stock.chains
     assert type(chain) is type(chain.transforms[1].transforms[0]) is mt.Compose
 
@@ -261,26 +261,26 @@ def test_needs_both_a_chain_and_data(arguments):
 
 
 def test_the_ordering_check_notices_a_spoiled_and_a_missing_batch(monkeypatch):
-    iterate = ordering.ThreadDataLoader.__iter__
+    iterate = machine.ThreadDataLoader.__iter__
 
     def faulty(loader):
         batches = list(iterate(loader))
         batches[3]["image"][1, 0, 5, 5, 5] = -1
         return iter(batches[:-1])
 
-    monkeypatch.setattr(ordering.ThreadDataLoader, "__iter__", faulty)
-    text, passed = ordering.check_ordering("a slow loop", CPU)
-    assert (text, passed) == (f"a slow loop: 2 of 30 batches were wrong or missing{ordering.NO_STREAMS}", False)
+    monkeypatch.setattr(machine.ThreadDataLoader, "__iter__", faulty)
+    text, passed = machine.check_ordering("a slow loop", CPU)
+    assert (text, passed) == (f"a slow loop: 2 of 30 batches were wrong or missing{machine.NO_STREAMS}", False)
 
 
 @pytest.mark.parametrize("case", ["a slow loader", "a batch of the user's own type"])
 def test_the_ordering_check_races_if_the_loop_does_not_wait_for_a_batch(case, monkeypatch):
     def races():
         with simulated_gpu() as gpu:
-            assert ordering.check_ordering(case, gpu.device) == (f"{case}: 6 batches arrived intact", True)
+            assert machine.check_ordering(case, gpu.device) == (f"{case}: 6 batches arrived intact", True)
         return gpu.races
 
-    monkeypatch.setattr(ordering, "_BATCHES", {"cuda": 6})
+    monkeypatch.setattr(machine, "_BATCHES", {"cuda": 6})
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
     monkeypatch.setattr("monai_gpu.backends.choose", lambda name, device: "torch")
     monkeypatch.setattr("monai_gpu.backends.provider", lambda name: lambda device: torch_backend)

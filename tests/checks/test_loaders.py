@@ -16,12 +16,10 @@ from torch.utils import data as td
 import monai_gpu
 from monai_gpu import CopyToDeviced, check, extend
 from monai_gpu.backends import torch_backend
-from monai_gpu.checks import advice, timing, trials
-from monai_gpu.checks.compare import MovedTies
+from monai_gpu.checks import advice, trials
+from monai_gpu.checks.compare import Report, moving_ties
 from monai_gpu.checks.parity import report_parity
 from monai_gpu.checks.quirks import run_under
-from monai_gpu.checks.report import Report
-from monai_gpu.checks.timing import Timing
 from monai_gpu.checks.trials import make_trial
 from monai_gpu.utils.errors import InputError
 from tests.checks.test_check import CONSTANT, add_call_count, items, said
@@ -33,7 +31,7 @@ FOUR = [(8, 8)] * 4
 
 @pytest.fixture
 def untimed(monkeypatch):
-    monkeypatch.setattr(advice, "time_loader", lambda *args, **kwargs: Timing(1.0, {}))
+    monkeypatch.setattr(advice, "time_loader", lambda *args, **kwargs: (1.0, {}))
 
 
 def chain(*more):
@@ -68,7 +66,7 @@ class Drawn(md.Dataset, mt.Randomizable):
 
 
 def move_ties_a_little(step, worker):
-    run_under(step, MovedTies((0.1, 0.1)))
+    run_under(step, moving_ties((0.1, 0.1)))
     if worker is not None:
         md.worker_init_fn(worker)
 
@@ -159,9 +157,9 @@ def test_voxels_at_ties_may_differ_also_after_a_resampling_and_a_label_crop(work
     ]
 
     def ours(trial, tasks):
-        start = partial(move_ties_a_little, trial.all_steps[-1])
+        start = partial(move_ties_a_little, trial.steps[-1])
         trial = trial.having(worker_init_fn=start) if workers else start(None) or trial
-        return contextlib.nullcontext(trial.stock(tasks))
+        return trial.stock(tasks)
 
     trial = make_trial(md.Dataset([{"label": label}], steps), "cpu", 1, workers, 1, 0, tmp_path)
     monkeypatch.setattr(trials.Trial, "ours", ours)
@@ -335,7 +333,7 @@ def test_on_a_simulated_gpu_monais_side_stays_on_the_host(monkeypatch):
     monkeypatch.setattr("monai_gpu.backends.choose", lambda name, device: "torch")
     monkeypatch.setattr("monai_gpu.backends.provider", lambda name: lambda device: torch_backend)
     monkeypatch.setattr(torch.random, "fork_rng", lambda gpus: contextlib.nullcontext())
-    monkeypatch.setattr(timing, "synchronize", lambda device: None)
+    monkeypatch.setattr(advice, "synchronize", lambda device: None)
     with simulated_gpu():
         report = check(dataset(CopyToDeviced("image", "cuda"), watch), batches=1, seconds=0)
     assert report, report

@@ -15,7 +15,6 @@ from PIL import Image
 
 import monai_gpu
 from monai_gpu.checks import advice
-from monai_gpu.checks.timing import Timing
 from monai_gpu.cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -62,7 +61,7 @@ CONFIG = {
 def bundle(tmp_path, monkeypatch):
     """Its items have three keys and a class, in PNG and NumPy files."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(advice, "time_loader", lambda *args, **kwargs: Timing(1.0, {}))
+    monkeypatch.setattr(advice, "time_loader", lambda *args, **kwargs: (1.0, {}))
     rng, items = np.random.default_rng(0), []
     Path("data").mkdir()
     for case in range(30):

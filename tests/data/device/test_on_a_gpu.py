@@ -11,7 +11,7 @@ from monai.data import Dataset
 from monai.transforms import CenterSpatialCropd, Compose, Flip, Lambdad, SpatialPadd
 
 from monai_gpu import BatchCompose, CopyToDeviced, ThreadDataLoader
-from monai_gpu.checks import ordering
+from monai_gpu.checks import machine
 from monai_gpu.utils import transfer
 from tests.data.device.support import BATCH_TYPES, Collects, collating, numbered
 
@@ -43,9 +43,9 @@ def test_a_batch_of_any_type_is_safe_to_read_late_and_drop(kind, own_stream):
         assert torch.stack(wrong).tolist() == [False] * 40
 
 
-@pytest.mark.parametrize("case", ordering.CASES)
+@pytest.mark.parametrize("case", machine.CASES)
 def test_batches_arrive_intact(case):
-    text, passed = ordering.check_ordering(case, torch.device("cuda", 0))
+    text, passed = machine.check_ordering(case, torch.device("cuda", 0))
     assert passed, text
 
 
