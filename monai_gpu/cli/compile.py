@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     if backends.choose(None, torch.device("cpu")) != "numba":
         print("The CPU's kernels cannot be compiled here, for the reason in the warning above.")
         return 1
-    from monai_gpu.backends.numba_backend.ahead import compile_common
+    from monai_gpu.backends.numba_backend import compile_common
 
     compile_common()
     print("The CPU's kernels are ready.", flush=True)

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from monai_gpu.backends import encoding, table, torch_backend
-from monai_gpu.backends.numba_backend import filters, recipes, tiles, transposing
+from monai_gpu.backends.numba_backend import counting, filters, recipes, summary, tiles, transposing, winners
+from monai_gpu.backends.numba_backend.compiling import names
 from monai_gpu.backends.numba_backend.counting import count
 from monai_gpu.backends.numba_backend.grid_sampling import sample
 from monai_gpu.backends.numba_backend.summary import summarise
-from monai_gpu.backends.numba_backend.threads import run_together, threads_for
+from monai_gpu.backends.numba_backend.threads import address, launch
 from monai_gpu.backends.numba_backend.winners import argmax, compete
+from monai_gpu.backends.table import Kernel, Sampler
 from monai_gpu.backends.torch_backend import pack
 from monai_gpu.core.backend import MOMENTS, Job, Probe
-from monai_gpu.core.ops import Filter
+from monai_gpu.core.ops import Code, Filter, Padding
+from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.core.rows import distinct
 from monai_gpu.core.tensors import count_voxels
 
@@ -27,10 +29,11 @@ __all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run
 
 always_packs = False
 
-_VOXELS_PER_THREAD = 1 << 16  # waking a thread costs about as much as this many voxels
-_BRIEF_VOXELS = 1 << 14  # these take microseconds, which are not worth the timing in `run_together`
 _FILTER_WORDS = np.array([*range(table.TAPS + 2, table.FILL, 4), table.WINDOW + 2])  # what `scratch_bytes` takes
 _NO_VOXELS = np.array([0, 0, 0, math.inf, -math.inf])
+_FLOAT = torch.float32
+_STORED = (torch.bool, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.int64, _FLOAT, torch.float64)
+_RESULTS = (*_STORED, torch.float16, torch.bfloat16)
 
 
 def run(jobs: Sequence[Job]) -> None:
@@ -43,10 +46,14 @@ def run(jobs: Sequence[Job]) -> None:
         voxels += count_voxels(len(own), job.target.channels, job.target.size)
         if type(job.stage.sampler) is Filter:
             room = filters.scratch_bytes(*map(max, own.take(_FILTER_WORDS, 1).T.tolist()))
-        recipe, tile = recipes.for_transposing(job, own, transposed) if transposed else (recipes.for_job(job, own), 0)
+        recipe, tile = recipes.for_job(job), 0
+        if any(transposed):
+            recipe, tile = transposing.recipes_around(recipe, own, transposed)
+        else:
+            recipe *= len(own)
         packed.append(recipe)
         scratch = max(scratch, tile + room)
-    _launch(words, b"".join(packed), voxels, scratch, jobs)
+    launch(words, b"".join(packed), voxels, scratch, jobs)
 
 
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
@@ -60,25 +67,38 @@ def moments(probes: Sequence[Probe]) -> torch.Tensor:
     rows, channels = words.reshape(-1, table.JOB_WORDS), probes[0].source.channels
     result = np.empty((len(rows), *channels, parts, MOMENTS))
     result[:] = _NO_VOXELS
-    rows[:, table.TARGET] = np.arange(start := _address(result), start + result.nbytes, result.strides[0])
+    rows[:, table.TARGET] = np.arange(start := address(result), start + result.nbytes, result.strides[0])
     rows[:, table.TARGET_STRIDES : table.TARGET_STRIDES + 2] = parts * MOMENTS, MOMENTS
     packed = b"".join([recipes.for_reduction(table.reduction_kernel(probe)) * len(probe.source) for probe in probes])
     voxels = sum([count_voxels(len(source), channels, stage.window.shape) for source, stage in probes])
-    _launch(words, packed, voxels, 0, (probes, result))
+    launch(words, packed, voxels, 0, (probes, result))
     return torch.from_numpy(result)
 
 
-def _launch(words: np.ndarray, packed: bytes, voxels: int, scratch_bytes: int, memory: object) -> None:
-    threads = threads_for(voxels // _VOXELS_PER_THREAD)
-    scratch = np.zeros(threads * scratch_bytes, np.uint8) if scratch_bytes else None
-    count = len(packed) // (8 * tiles.RECIPE_WORDS)
-    head = tiles.DEAL.pack(0, 0, _address(words), count, 0 if scratch is None else _address(scratch), scratch_bytes)
-    schedule = bytearray(head + packed)
-    if voxels < _BRIEF_VOXELS:
-        tiles.scheduler().ctypes(_address(schedule))
-    else:
-        run_together(tiles.scheduler(), _address(schedule), threads, (memory, words, scratch, schedule))
-
-
-def _address(memory: Any) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # at a third of the cost of `ndarray.ctypes.data`
+def compile_common() -> None:
+    """Compile every sampler and formula, for the dtypes that files and labels have, to and from float32."""
+    tiles.scheduler()
+    summary.summariser()
+    for integer in transposing.INTEGERS.values():
+        transposing.walker(integer)
+    kinds = {(source, arithmetic, _FLOAT) for source in _STORED for arithmetic in (None, _FLOAT)}
+    kinds |= {(_FLOAT, arithmetic, target) for target in _RESULTS for arithmetic in (None, _FLOAT)}
+    kinds |= {(source, None, target) for source in _STORED for target in (source, torch.uint8, torch.int64)}
+    kinds |= {(torch.float64, torch.float64, target) for target in (_FLOAT, torch.float64)}
+    for (source, arithmetic, target), sampler, flag in itertools.product(kinds, Sampler, (False, True)):
+        if arithmetic or sampler not in (Sampler.FILTER, Sampler.LINEAR_2D, Sampler.LINEAR_3D):
+            kernel = table.kernel_for(sampler, source, arithmetic, target)
+            program = recipes.Program(frozenset(Code if arithmetic else ()), flag)
+            recipes.for_kernel(kernel, program, "displaced" if flag else "matrix")
+    for dtype in _STORED:
+        work = table.exact_work_dtype(dtype)
+        recipes.for_reduction(Kernel(Sampler.COPY, dtype, work, work))
+        for image in {_FLOAT, torch.int16, dtype}:
+            counting.counter_of(*names(dtype, image, work, table.exact_work_dtype(image)))
+    for dtype, mode in itertools.product((torch.uint8, torch.int16, torch.uint16, _FLOAT), ("nearest", "linear")):
+        sampling = Sampling(mode, Padding.ZEROS, False, torch.float64)
+        grid = Grid(torch.eye(3, 4, dtype=torch.float64), (2, 2, 2), sampling)
+        sample(torch.zeros(1, 2, 2, 2, dtype=dtype), grid)
+    for dtype in (_FLOAT, torch.float16, torch.bfloat16):
+        winners.competer(*names(dtype, _FLOAT, torch.uint8))
+        winners.blender(*names(dtype, torch.uint8))

@@ -161,6 +161,14 @@ def store_nontemporal(_: Any, place: Any, values: Any) -> Any:
     return _storing(place, nontemporal=True)
 
 
+@intrinsic(prefer_literal=True)
+def unpack(_: Any, address: Any, count: Any) -> Any:
+    """The `count` words at `address`, as a tuple."""
+    words = ir.ArrayType(I64, count.literal_value).as_pointer()
+    signature = types.UniTuple(types.int64, count.literal_value)(types.int64, count)
+    return signature, lambda _, builder, __, args: builder.load(builder.inttoptr(args[0], words))
+
+
 @intrinsic
 def reverse(_: Any, values: Any) -> Any:
     return values(values), lambda _, builder, __, args: shuffle(builder, args[0], range(LANES - 1, -1, -1))
@@ -218,24 +226,29 @@ def gather_pairs(_: Any, base: Any, offsets: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Ask for the cache line at `address`, which need not be valid."""
+def prefetch(_: Any, place: Any) -> Any:
+    """Ask for the cache line at `place`, which need not be valid."""
 
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], signature)
-        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), I32(0), I32(3), I32(1)])
+        builder.call(function, [builder.bitcast(args[0], cgutils.voidptr_t), I32(0), I32(3), I32(1)])
 
-    return types.none(types.int64), generate
+    return types.none(place), generate
+
+
+def _as_words(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
+    if isinstance(value.type, ir.Aggregate):
+        return [word for item in cgutils.unpack_tuple(builder, value) for word in _as_words(builder, item)]
+    return [builder.ptrtoint(value, I64) if value.type.is_pointer else resize(builder, value, I64)]
 
 
 @intrinsic
 def call(_: Any, function: Any, arguments: Any) -> Any:
-    """Call the kernel at an address with a tuple of integers and pointers."""
+    """Call the kernel at an address with the integers and pointers in a tuple, and in the tuples inside that."""
 
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
-        values = cgutils.unpack_tuple(builder, args[1])
-        words = [builder.ptrtoint(one, I64) if one.type.is_pointer else resize(builder, one, I64) for one in values]
+        words = _as_words(builder, args[1])
         builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()), words)
 
     return types.none(types.int64, arguments), generate

@@ -7,22 +7,24 @@ need. So the main thread hands its kernels to that team. Every other caller uses
 from __future__ import annotations
 
 import ctypes
-import operator
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.utils.profiling import unlocked
 
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's process flags
 _IMPORTED_IN = os.getpid()
+_VOXELS_PER_THREAD = 1 << 16  # waking a thread costs about as much as this many voxels
+_BRIEF_VOXELS = 1 << 14  # these take microseconds, which are not worth the timing in `run_together`
 
 
 @cache
@@ -92,24 +94,31 @@ def _run_on_pool(work: Callable[[], None], threads: int) -> None:
                 helper.result()
 
 
-class Read(NamedTuple):
-    """An array, and the dtype that the kernel reads it as. NumPy's default for integers differs between platforms."""
+def call(kernel: Any, threads: int, *items: torch.Tensor | np.ndarray | int | None) -> None:
+    """Run a piece on a word for each item: an integer, a tensor's or an array's address, or 0 for None.
 
-    array: np.ndarray
-    dtype: type
+    An array is passed as contiguous float64 or int64. The first word is a counter for the threads to `claim` work by.
+    """
+    kept = [
+        torch.from_numpy(np.ascontiguousarray(one, f"{one.dtype.kind}8")) if isinstance(one, np.ndarray) else one
+        for one in items
+    ]
+    words = np.array([0, *[one.data_ptr() if isinstance(one, torch.Tensor) else one or 0 for one in kept]], np.int64)
+    run_together(kernel, address(words), threads, (kept, words))
 
 
-def call(kernel: Any, threads: int, *items: Any) -> None:
-    """Run a piece on a word for each item. A tensor or an array gives its address, a float its bits, and None 0."""
-    words, kept = np.zeros(len(items), np.int64), list[Any](items)
-    for place, item in enumerate(items):
-        if isinstance(item, Read):
-            kept[place] = np.ascontiguousarray(item.array, item.dtype)
-            words[place] = kept[place].ctypes.data
-        elif isinstance(item, torch.Tensor):
-            words[place] = item.data_ptr()
-        elif isinstance(item, float):
-            words.view(np.float64)[place] = item
-        elif item is not None:
-            words[place] = operator.index(item)  # which refuses an array without a stated dtype
-    run_together(kernel, words.ctypes.data, threads, (kept, words))
+def launch(words: np.ndarray, packed: bytes, voxels: int, scratch_bytes: int, memory: object) -> None:
+    """Run a job table, given a recipe for each of its rows, and each thread's scratch."""
+    threads = threads_for(voxels // _VOXELS_PER_THREAD)
+    scratch = np.zeros(threads * scratch_bytes, np.uint8) if scratch_bytes else None
+    count = len(packed) // (8 * tiles.RECIPE_WORDS)
+    head = tiles.DEAL.pack(0, 0, address(words), count, 0 if scratch is None else address(scratch), scratch_bytes)
+    schedule = bytearray(head + packed)
+    if voxels < _BRIEF_VOXELS:
+        tiles.scheduler().ctypes(address(schedule))
+    else:
+        run_together(tiles.scheduler(), address(schedule), threads, (memory, words, scratch, schedule))
+
+
+def address(memory: np.ndarray | bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # at a third of the cost of `ndarray.ctypes.data`

@@ -34,14 +34,14 @@ _INNER = tiles.LOCATE  # where the recipe keeps the usual walker; only warps loc
 _JOB_WORDS, _TILE_WORDS = table.JOB_WORDS, tiles.TILE_WORDS
 
 
-def swap_axes(job: Job, rows: np.ndarray) -> list[bool] | None:
+def swap_axes(job: Job, rows: np.ndarray) -> list[bool]:
     """Put the axes of a job's `rows` in the order that suits their memory. Says which rows must be transposed."""
     stage = job.stage
     voxels = max(math.prod(first(job.target.size)), math.prod(first(stage.window.shape))) * stage.channels[0]
     if voxels < LARGE_VOXELS or type(stage.sampler) is Warp:
-        return None
+        return []
     if any(op.stream or op.field or op.region for op, _ in stage.program):
-        return None
+        return []
     return [swap_row(row, type(stage.sampler) is Filter) for row in rows]
 
 
@@ -79,15 +79,16 @@ def in_memory_order(probe: Probe) -> Probe:
     return Probe(source, replace(stage, window=stage.window.then(turn)))
 
 
-def recipe_around(usual: bytes, row: np.ndarray) -> tuple[bytes, int]:
-    """The recipe that transposes what the `usual` one makes of a row, and the scratch that it needs for that."""
+def recipes_around(usual: bytes, rows: np.ndarray, transposed: list[bool]) -> tuple[bytes, int]:
+    """The recipes of `rows` of which some transpose what the `usual` one makes, and the scratch that they need."""
     recipe = np.frombuffer(usual, np.int64).copy()
     itemsize = int(recipe[tiles.TARGET_BYTES])
-    line = _DEPTH * int(row[table.SIZE + 2]) * itemsize
-    height = max(1, min(_TILE_BYTES // line, int(row[table.SIZE + 1])))
+    tallest, widest = rows[transposed, table.SIZE + 1 : table.SIZE + 3].max(0).tolist()
+    line = _DEPTH * widest * itemsize
+    height = max(1, min(_TILE_BYTES // line, tallest))
     recipe[_INNER], recipe[tiles.WALK] = recipe[tiles.WALK], walker(INTEGERS[itemsize]).address
     recipe[[tiles.TILE_DEPTH, tiles.TILE_HEIGHT]] = _DEPTH, height
-    return recipe.tobytes(), line * height
+    return b"".join([recipe.tobytes() if turns else usual for turns in transposed]), line * height
 
 
 @intrinsic

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from monai_gpu.backends.numba_backend.compiling import intrinsic
+from monai_gpu.backends.numba_backend.compiling import inline, intrinsic
 
 LANES = 16
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -149,6 +149,12 @@ def _across_lanes(emit: Callable[..., ir.Value]) -> Any:
 least, greatest = _binary(_picking("<")), _binary(_picking(">"))  # the second operand where either is NaN
 least_lane, greatest_lane = _across_lanes(_picking("<")), _across_lanes(_picking(">"))
 sum_of_lanes = _across_lanes(_instruction("fadd", "add"))
+
+
+@inline
+def clamp(x: Vector, low: float, high: float) -> Vector:
+    """A NaN becomes `low`."""
+    return least(greatest(x, low), high)
 
 
 @intrinsic

@@ -4,37 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from monai_gpu.backends import table
-from monai_gpu.backends.numba_backend import tiles
+from monai_gpu.backends.numba_backend import memory, tiles, vectors
 from monai_gpu.backends.numba_backend.compiling import inline, piece
-from monai_gpu.backends.numba_backend.memory import (
-    address_of,
-    call,
-    gather,
-    gather_pairs,
-    load,
-    on_stack,
-    pointer,
-    prefetch,
-    store,
-)
-from monai_gpu.backends.numba_backend.tiles import offset, read_lanes, store_row, words
-from monai_gpu.backends.numba_backend.vectors import (
-    LANES,
-    absolute,
-    all_lanes,
-    convert,
-    floor,
-    greatest,
-    lane_numbers,
-    least,
-    multiply_add,
-    reinterpret,
-    rint,
-    where,
-)
+from monai_gpu.backends.numba_backend.copies import read_lanes
+from monai_gpu.backends.numba_backend.memory import Pointer, address_of, call, gather, load, on_stack, pointer, store
+from monai_gpu.backends.numba_backend.tiles import doubles, offset, padded, store_rows, words
+from monai_gpu.backends.numba_backend.vectors import LANES, Vector, clamp, convert, floor, multiply_add, rint, where
 from monai_gpu.core.ops import Padding
 
 # Rows are cut short so that a tile's footprint in the source stays cached, whatever the angle.
@@ -45,13 +22,17 @@ _WEIGHTS = 2 * _PER_AXIS  # for each axis, a block for the lower neighbour and o
 _ROUNDING = 1e-5  # of an axis's length; far more than float32 coordinates can be off
 _UNUSED = -0.0  # the weight of a voxel that must not count even if it is NaN; no other weight has a sign
 _ZEROS, _REFLECTION, _MIRROR = int(Padding.ZEROS), int(Padding.REFLECTION), int(Padding.MIRROR)
+# A warp's coordinates come from its matrix, from that and a displacement, or from a `Grid`. That stands in the place of
+# the displacement. For each axis of the result it has where its coordinates start, and which of z, y and x it is. For
+# each of the source it has a row of theta, and the scale and the shift that lead from there to voxels.
+_LINES, _PLACES, _THETA, _THETA_WORDS = 0, 3, 6, 6
 
 
 @inline
-def _offset_ahead(job: Any) -> int:
+def _offset_ahead(job: Pointer) -> int:
     """How far from a voxel's source lies that of a voxel which the walk will reach a little later."""
     column, distance = (0, 3) if job[table.SIZE] > 1 else (1, 16)
-    factors, total = pointer(address_of(job + table.MATRIX), "float64", "float64"), 0
+    factors, total = doubles(address_of(job + table.MATRIX)), 0
     for axis in range(3):
         total += round(factors[4 * axis + column] * distance) * job[table.SOURCE_STRIDES + 1 + axis]
     return total
@@ -67,7 +48,7 @@ def warper(work: str) -> Callable[..., None]:
         ahead, phase = _offset_ahead(job), 0
         for x in range(0, width, _ROW):
             count = min(_ROW, width - x)
-            pitch = count + -count % LANES
+            pitch = padded(count)
             height = _BLOCK // pitch
             for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                 for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP], height):
@@ -76,21 +57,20 @@ def warper(work: str) -> Callable[..., None]:
                     for c in range(job[table.CHANNELS]):
                         start = job[table.SOURCE] + c * job[table.SOURCE_STRIDES] * itemsize
                         call(tile[tiles.READ], (job, offsets, weights, start, block, rows * pitch, ahead, phase))
-                        for row in range(rows):
-                            store_row(tile, block + row * pitch, c, z, y + row, x, count)
+                        store_rows(tile, block, rows, c, z, y, x, count)
 
     return walk
 
 
 @inline
-def _fold(points: Any, half_period: int) -> Any:
+def _fold(points: Vector, half_period: int) -> Vector:
     """Reflect `points` into [0, half_period]."""
     period = 2 * half_period
-    return absolute(points - rint(points / period) * period)
+    return vectors.absolute(points - rint(points / period) * period)
 
 
 @inline
-def _origin(factors: Any, z: int, y: int, x: int) -> float:
+def _origin(factors: Pointer, z: int, y: int, x: int) -> float:
     return factors[0] * z + factors[1] * y + factors[2] * x + factors[3]
 
 
@@ -102,7 +82,7 @@ def _is_inside(top: float, bottom: float, along: float, size: int) -> bool:
 
 
 @inline
-def _store_offsets(job: Any, rank: int, offsets: Any, indices: Any, count: int) -> None:
+def _store_offsets(job: Pointer, rank: int, offsets: Pointer, indices: Pointer, count: int) -> None:
     strides, reach = job + (table.SOURCE_STRIDES + 1), 0
     for axis in range(3 - rank, 3):
         reach += abs(strides[axis]) * job[table.WINDOW + axis]
@@ -117,65 +97,86 @@ def _store_offsets(job: Any, rank: int, offsets: Any, indices: Any, count: int) 
 
 
 @inline
-def _pad(points: Any, size: int, padding: int) -> Any:
+def _pad(points: Vector, size: int, padding: int) -> Vector:
     """Coordinates moved inside the window, or under zero padding to at most two voxels from it."""
     if padding == _REFLECTION:
         points = _fold(points + 0.5, size) - 0.5
     elif padding == _MIRROR:
         points = _fold(points, max(size - 1, 1))
     margin = 2 if padding == _ZEROS else 0
-    return least(greatest(points, -margin), size - 1 + margin)
+    return clamp(points, -margin, size - 1 + margin)
 
 
 @inline
-def _read_shifts(job: Any, rank: int, shifts: Any, pitch: int, z: int, y: int, x: int, count: int) -> None:
-    """Fill `rank` float32 rows of `shifts`, `pitch` apart, with the channels of the job's field."""
-    displacement = job + job[table.DISPLACEMENT]
+def _store_shifts(job: Pointer, rank: int, given: Pointer, z: int, y: int, x: int, count: int) -> None:
+    """How far the job's displacement moves the voxels of a row, in a block for each axis of the window."""
+    displacement, spare = job + job[table.DISPLACEMENT], on_stack(LANES, "float32")
     strides = displacement + table.SHIFT_STRIDES
-    for channel in range(rank):
-        field = pointer(displacement[table.SHIFTS], "float32", "float32") + offset(strides, channel, z, y, x)
-        for i in range(0, count, LANES):
-            place = shifts + (channel * pitch + i)
-            store(place, read_lanes(field, strides[3], i, 0, count, place))
+    factors = pointer(address_of(displacement + table.DIRECTIONS), spare, spare)
+    field = pointer(displacement[table.SHIFTS], spare, spare) + offset(strides, 0, z, y, x)
+    for i in range(0, count, LANES):
+        first = read_lanes(field, strides[3], i, count, spare)
+        second = read_lanes(field + strides[0], strides[3], i, count, spare)
+        third = read_lanes(field + 2 * strides[0], strides[3], i, count, spare) if rank == 3 else first
+        for axis in range(3 - rank, 3):
+            total = multiply_add(second, factors[3 * axis + 1], first * factors[3 * axis])
+            total = multiply_add(third, factors[3 * axis + 2], total) if rank == 3 else total
+            store(given + (axis * _BLOCK + i), convert(total, given))
 
 
 @inline
-def _shift_along(job: Any, rank: int, axis: int, shifts: Any, pitch: int) -> Any:
-    """How far a vector of the voxels that `_read_shifts` read moves along `axis` of the window."""
-    factors = pointer(address_of(job + (job[table.DISPLACEMENT] + table.DIRECTIONS)), "float32", "float32") + 3 * axis
-    total = load(shifts) * factors[0]
-    for channel in range(1, rank):
-        total = multiply_add(load(shifts + channel * pitch), factors[channel], total)
-    return total
+def _own(grid: Pointer, axis: int, z: int, y: int, x: int) -> Vector:
+    """The coordinates along one axis of a grid's result, for a vector of its voxels."""
+    line, place = doubles(address_of(grid + grid[_LINES + axis])), grid[_PLACES + axis]
+    return load(line + x) if place == 2 else convert(line[y if place else z], line)
+
+
+@inline
+def _store_grid(job: Pointer, fuses: bool, given: Pointer, z: int, y: int, x: int, count: int) -> None:
+    """A row's points by the sums of torch's `affine_grid`, in its order. With `fuses`, products are added unrounded."""
+    grid = job + job[table.DISPLACEMENT]
+    for i in range(0, count, LANES):
+        first, second, third = _own(grid, 0, z, y, x + i), _own(grid, 1, z, y, x + i), _own(grid, 2, z, y, x + i)
+        for axis in range(3):
+            theta = doubles(address_of(grid + (_THETA + axis * _THETA_WORDS)))
+            if fuses:
+                total = multiply_add(first, theta[2], multiply_add(second, theta[1], third * theta[0]))
+            else:
+                total = third * theta[0] + second * theta[1] + first * theta[2]
+            store(given + (axis * _BLOCK + i), convert(((total + theta[3] + 1.0) * theta[4] - theta[5]) * 0.5, given))
 
 
 @piece
-def locator(rank: int, linear: bool, displaced: bool, work: str) -> Callable[..., None]:
+def locator(rank: int, linear: bool, coordinates: str, work: str) -> Callable[..., None]:
+    """`coordinates` is "matrix", "displaced", "grid" or "fused_grid"."""
+    displaced, on_grid, fuses = coordinates == "displaced", "grid" in coordinates, coordinates == "fused_grid"
+
     def locate(job_at: int, offsets_at: int, weights_at: int, z: int, y: int, x: int, count: int, rows: int) -> None:
         """Store each voxel's offset, and for a linear warp the weights of its cell.
 
         A nearest warp has weights only under zero padding: 1 inside the window, and 0 outside.
         """
         job, weights, indices = words(job_at), pointer(weights_at, work, work), on_stack(_PER_AXIS, "int32")
-        padding, shifts = job[table.MODE], on_stack(_PER_AXIS, "float32")
-        pitch = count + -count % LANES
-        if displaced:
-            for row in range(rows):
-                _read_shifts(job, rank, shifts + row * pitch, _BLOCK, z, y + row, x, count)
+        padding, pitch, given = job[table.MODE], padded(count), on_stack(_PER_AXIS, work)
+        for row in range(rows):
+            if displaced:
+                _store_shifts(job, rank, given + row * pitch, z, y + row, x, count)
+            elif on_grid:
+                _store_grid(job, fuses, given + row * pitch, z, y + row, x, count)
         if not linear and padding == _ZEROS:
             for i in range(0, rows * pitch, LANES):
                 store(weights + i, convert(1, weights))
         for axis in range(3 - rank, 3):
-            factors = pointer(job_at, "float64", "float64") + (table.MATRIX + 4 * axis)
+            factors = doubles(job_at) + (table.MATRIX + 4 * axis)
             slope, size, cells = factors[2], job[table.WINDOW + axis], indices + axis * _BLOCK
             lower, upper = weights + 2 * axis * _BLOCK, weights + (2 * axis + 1) * _BLOCK
             last = size - 2 if linear and size > 1 else size - 1
             if size > 1 and job[table.SOURCE_STRIDES + 1 + axis] < 0:  # weights are in the order of addresses
                 lower, upper = upper, lower
             top, bottom = _origin(factors, z, y, x), _origin(factors, z, y + rows - 1, x)
-            inside = not displaced and _is_inside(top, bottom, slope * (pitch - 1), size)
+            inside = not (displaced or on_grid) and _is_inside(top, bottom, slope * (pitch - 1), size)
             for row in range(rows):
-                origin, steps = _origin(factors, z, y + row, x), convert(lane_numbers(), weights)
+                origin, steps = _origin(factors, z, y + row, x), convert(vectors.lane_numbers(), weights)
                 start, stop = row * pitch, (row + 1) * pitch
                 if inside:
                     for i in range(start, stop, LANES):
@@ -188,12 +189,13 @@ def locator(rank: int, linear: bool, displaced: bool, work: str) -> Callable[...
                 else:
                     for i in range(start, stop, LANES):
                         points, steps = multiply_add(steps, slope, origin), steps + LANES
-                        if displaced:
-                            points = points + convert(_shift_along(job, rank, axis, shifts + i, _BLOCK), weights)
+                        if displaced or on_grid:
+                            own = load(given + (axis * _BLOCK + i))
+                            points = own if on_grid else points + own
                         points = _pad(points, size, padding)
                         whole = floor(points) if linear else rint(points)
                         wanted = convert(whole, cells)
-                        index = least(greatest(wanted, 0), last)
+                        index = clamp(wanted, 0, last)
                         if linear:
                             far = points - whole
                             near = 1 - far
@@ -209,10 +211,10 @@ def locator(rank: int, linear: bool, displaced: bool, work: str) -> Callable[...
 
 
 @inline
-def _prefetch_some(voxels: Any, offsets: Any, phase: int) -> None:
+def _prefetch_some(voxels: Pointer, offsets: Pointer, phase: int) -> None:
     """A cache line serves many voxels, so every fourth will do."""
     for lane in range(0, LANES, 4):
-        prefetch(address_of(voxels + offsets[phase + lane]))
+        memory.prefetch(voxels + offsets[phase + lane])
 
 
 @piece
@@ -232,23 +234,23 @@ def nearest_gatherer(source: str, work: str) -> Callable[..., None]:
 
 
 @inline
-def _blend(lower: Any, upper: Any, weights: Any) -> Any:
+def _blend(lower: Vector, upper: Vector, weights: Pointer) -> Vector:
     part = multiply_add(lower, load(weights), 0)  # so that padding is 0, and not -0
     return multiply_add(upper, load(weights + _BLOCK), part)
 
 
 @inline
-def _is_used(weights: Any) -> Any:
-    return reinterpret(convert(load(weights), "float32"), "int32") >= 0
+def _is_used(weights: Pointer) -> Vector:
+    return vectors.reinterpret(convert(load(weights), "float32"), "int32") >= 0
 
 
 @inline
-def _blend_used(lower: Any, upper: Any, weights: Any) -> Any:
+def _blend_used(lower: Vector, upper: Vector, weights: Pointer) -> Vector:
     return _blend(where(_is_used(weights), lower, 0), where(_is_used(weights + _BLOCK), upper, 0), weights)
 
 
 @inline
-def _cell_step(job: Any, axis: int) -> int:
+def _cell_step(job: Pointer, axis: int) -> int:
     return abs(job[table.SOURCE_STRIDES + 1 + axis]) if job[table.WINDOW + axis] > 1 else 0
 
 
@@ -274,15 +276,15 @@ def linear_gatherer(rank: int, source: str, work: str) -> Callable[..., None]:
                 voxels = corner + side * dz
                 for i in range(0, count, LANES):
                     _prefetch_some(voxels + ahead, offsets + i, phase)
-                    a, b = gather_pairs(voxels, offsets + i)
+                    a, b = memory.gather_pairs(voxels, offsets + i)
                     top = _blend(a, b, wx + i)
-                    a, b = gather_pairs(voxels + dy, offsets + i)
+                    a, b = memory.gather_pairs(voxels + dy, offsets + i)
                     plane = _blend(top, _blend(a, b, wx + i), wy + i)
                     if side:
                         plane = _blend(load(block + i), plane, wz + i)
                     store(block + i, plane)
                     total = total + plane
-            if all_lanes(total == total):
+            if vectors.all_lanes(total == total):
                 return
         for side in range(rank - 1):
             voxels = corner + side * dz

@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from monai_gpu.backends import table, torch_backend
 from monai_gpu.backends.numba_backend.compiling import inline, names, piece
-from monai_gpu.backends.numba_backend.memory import claim, gather, load, on_stack, pointer, store
-from monai_gpu.backends.numba_backend.threads import Read, call, threads_for
-from monai_gpu.backends.numba_backend.tiles import words
-from monai_gpu.backends.numba_backend.vectors import LANES, absolute, convert, least, multiply_add, where
+from monai_gpu.backends.numba_backend.memory import Pointer, claim, gather, load, on_stack, pointer, store, unpack
+from monai_gpu.backends.numba_backend.threads import call, threads_for
+from monai_gpu.backends.numba_backend.tiles import BLOCK, doubles, words
+from monai_gpu.backends.numba_backend.vectors import LANES, Vector, absolute, convert, least, multiply_add, where
 from monai_gpu.core.ops import Cast, Filter, Op, Taps, class_dtype, is_lossless
 from monai_gpu.core.stages import Contest, Ties
 from monai_gpu.core.views import View
 from monai_gpu.utils.memory import allocate
 
 _FEWEST_VOXELS = 64  # the kernel needs a whole vector
-_BLOCK = 1024  # voxels, whose best scores stay in the first-level cache
-_BLOCKS_PER_CLAIM = 64
+_CLAIM = 64 * BLOCK  # voxels; the best scores of one block stay in the first-level cache
 _PLANE_BYTES = 1 << 18  # two planes of a tile stay in the second-level cache
 _WIDEST = 10 * LANES
 
-# What both kernels are asked, and then what each alone is.
-_CLAIMED, _SCORES, _PITCH, _CLASSES, _WINNERS, _SHARE, _GAP, _OWN = range(8)
-_VOXELS, _FIRST, _BEST = range(_OWN, _OWN + 3)
-_TALL, _WIDE, _SCRATCH, _SCRATCH_BYTES, _THREAD, _AXES = range(_OWN, _OWN + 6)
+Axis = tuple[np.ndarray, np.ndarray]  # two offsets and two weights for each output. Padding has the offset -1.
 
 
 def argmax(scores: torch.Tensor, contest: Contest) -> torch.Tensor | None:
@@ -46,17 +40,17 @@ def compete(scores: torch.Tensor, first: int, winners: torch.Tensor, best: torch
         return
     voxels, work = winners.numel(), table.exact_work_dtype(scores.dtype)
     kernel = competer(*names(scores.dtype, work, winners.dtype))
-    head = 0, scores, scores.stride(0), len(scores), winners, *map(float, ties)
-    call(kernel, threads_for(voxels // (_BLOCK * _BLOCKS_PER_CLAIM)), *head, voxels, first, best)
+    arguments = scores, scores.stride(0), len(scores), winners, np.array(ties, float), voxels, first, best
+    call(kernel, threads_for(voxels // _CLAIM), *arguments)
 
 
 @inline
-def _beats(score: Any, best: Any, gap: Any) -> Any:
+def _beats(score: Vector, best: Vector, gap: Vector | float) -> Vector:
     return (score - best > gap) | ((score != score) & (best == best))
 
 
 @inline
-def _after_softmax(winner: Any, best: Any, gap: float) -> Any:
+def _after_softmax(winner: Vector, best: Vector, gap: float) -> Vector:
     """A `gap` stands for a softmax. One NaN or infinity makes all of that NaN, and then the first class wins."""
     return where(best < math.inf, winner, 0) if gap else winner
 
@@ -64,34 +58,32 @@ def _after_softmax(winner: Any, best: Any, gap: float) -> Any:
 @piece
 def competer(stored: str, work: str, numbers: str) -> Callable[..., None]:
     def run(address: int) -> None:
-        request, best, winners = words(address), on_stack(_BLOCK, work), on_stack(_BLOCK, "int32")
-        voxels, first, floats = request[_VOXELS], request[_FIRST], pointer(address, "float64", "float64")
-        share, gap = convert(floats[_SHARE], best), convert(floats[_GAP], best)
-        kept, found = pointer(request[_BEST], stored, work), pointer(request[_WINNERS], numbers, "int32")
-        for _ in range(0, voxels, _BLOCK * _BLOCKS_PER_CLAIM):
+        _, scores_at, pitch, classes, found_at, ties, voxels, first, kept_at = unpack(address, 9)
+        best, winners = on_stack(BLOCK, work), on_stack(BLOCK, "int32")
+        share, gap = convert(doubles(ties)[0], best), convert(doubles(ties)[1], best)
+        kept, found = pointer(kept_at, stored, work), pointer(found_at, numbers, "int32")
+        for _ in range(0, voxels, _CLAIM):
             # The voxels after the last whole vector go with the claim that holds that vector.
-            start = claim(request + _CLAIMED) * (_BLOCK * _BLOCKS_PER_CLAIM)
-            stop = start + _BLOCK * _BLOCKS_PER_CLAIM
-            stop = start if start + LANES > voxels else voxels if stop + LANES > voxels else stop
-            for block in range(start, stop, _BLOCK):
-                count, last = min(_BLOCK, stop - block), stop - LANES - block
-                scores = pointer(request[_SCORES], stored, work) + block
+            start = claim(words(address)) * _CLAIM
+            stop = start if start + LANES > voxels else voxels if start + _CLAIM + LANES > voxels else start + _CLAIM
+            for block in range(start, stop, BLOCK):
+                count, last = min(BLOCK, stop - block), stop - LANES - block
+                scores = pointer(scores_at, stored, work) + block
                 for i in range(0, count, LANES):
                     at = min(i, last)
                     store(best + i, load(kept + (block + at)) if first else load(scores + at))
                     store(winners + i, load(found + (block + at)) if first else convert(0, winners))
-                for c in range(0 if first else 1, request[_CLASSES]):
+                for c in range(0 if first else 1, classes):
                     for i in range(0, count, LANES):
-                        score, top = load(scores + (c * request[_PITCH] + min(i, last))), load(best + i)
+                        score, top = load(scores + (c * pitch + min(i, last))), load(best + i)
                         wins = _beats(score, top, multiply_add(least(absolute(top), 1e30), share, gap))
                         store(best + i, where(wins, score, top))
                         store(winners + i, where(wins, first + c, load(winners + i)))
                 for i in range(0, count, LANES):
-                    store(
-                        found + (block + min(i, last)), _after_softmax(load(winners + i), load(best + i), floats[_GAP])
-                    )
-                    if request[_BEST]:
-                        store(kept + (block + min(i, last)), load(best + i))
+                    at = block + min(i, last)
+                    store(found + at, _after_softmax(load(winners + i), load(best + i), doubles(ties)[1]))
+                    if kept_at:
+                        store(kept + at, load(best + i))
 
     return run
 
@@ -111,53 +103,38 @@ def _compete_between_voxels(scores: torch.Tensor, axes: Sequence[Axis], softmax_
     threads = threads_for(winners.numel() * len(scores) >> 17)
     room = 8 * wide * (2 * tall * len(scores) + 2)
     scratch = allocate((threads * room,), torch.uint8, scores.device)
-    head = 0, scores, scores.stride(0), len(scores), winners, 0.0, float(softmax_gap)
-    lines = [(offsets.shape[1], Read(offsets, np.int64), Read(weights, np.float64)) for offsets, weights in tables]
-    kernel = blender(*names(scores.dtype, dtype))
-    call(kernel, threads, *head, tall, wide, scratch, room, 0, *itertools.chain(*lines))
+    lines = [item for offsets, weights in tables for item in (offsets.shape[1], offsets, weights)]
+    arguments = scores, scores.stride(0), len(scores), winners, np.array([softmax_gap], float)
+    call(blender(*names(scores.dtype, dtype)), threads, 0, *arguments, tall, wide, scratch, room, *lines)
     return winners[..., :width]
 
 
 @inline
-def _axis(request: Any, axis: int) -> tuple[int, Any, Any]:
-    entry = request + (_AXES + 3 * axis)
-    return entry[0], words(entry[1]), pointer(entry[2], "float64", "float64")
+def _axis(address: int, axis: int) -> tuple[int, Pointer, Pointer]:
+    length, offsets, weights = unpack(address + 8 * (11 + 3 * axis), 3)  # they follow the blender's other words
+    return length, words(offsets), doubles(weights)
 
 
 @inline
-def _blend_along_x(row: Any, line: Any, request: Any, left: int, count: int) -> None:
-    width, offsets, weights = _axis(request, 2)
-    for i in range(0, count, LANES):
-        low = gather(line, offsets + (left + i)) * load(weights + (left + i))
-        store(
-            row + i, multiply_add(gather(line, offsets + (width + left + i)), load(weights + (width + left + i)), low)
-        )
+def _blend_rows(row: Pointer, pitch: int, rows: Pointer, source: Pointer, address: int, box: tuple) -> None:
+    """Blend a `box` of one plane of one class along x and y. The result's vectors lie `pitch` apart."""
+    (height, y_offsets, y_weights), (width, offsets, weights) = _axis(address, 1), _axis(address, 2)
+    top, bottom, left, count = box
+    for y in range(top, bottom):
+        for tap in range(2):
+            if y == top or y_offsets[tap * height + y] != y_offsets[tap * height + y - 1]:
+                line = source + y_offsets[tap * height + y]
+                for x in range(left, left + count, LANES):
+                    low, high = gather(line, offsets + x) * load(weights + x), gather(line, offsets + (width + x))
+                    store(rows + (tap * count + x - left), multiply_add(high, load(weights + (width + x)), low))
+        a, b = y_weights[y], y_weights[height + y]
+        for i in range(0, count, LANES):
+            store(row, multiply_add(load(rows + (count + i)), b, load(rows + i) * a))
+            row = row + pitch
 
 
 @inline
-def _blend_plane(
-    plane: Any, rows: Any, source: Any, request: Any, top: int, bottom: int, left: int, count: int
-) -> None:
-    """Blend a tile of one plane of the source along x and y. It is stored by row, vector and class."""
-    (height, offsets, weights), classes = _axis(request, 1), request[_CLASSES]
-    for c in range(classes):
-        near, far, held_near, held_far = rows, rows + count, -1, -1
-        for y in range(top, bottom):
-            if offsets[y] == held_far or offsets[height + y] == held_near:
-                near, far, held_near, held_far = far, near, held_far, held_near
-            if offsets[y] != held_near:
-                held_near = offsets[y]
-                _blend_along_x(near, source + (c * request[_PITCH] + held_near), request, left, count)
-            if offsets[height + y] != held_far:
-                held_far = offsets[height + y]
-                _blend_along_x(far, source + (c * request[_PITCH] + held_far), request, left, count)
-            row, a, b = plane + ((y - top) * count * classes + c * LANES), weights[y], weights[height + y]
-            for i in range(0, count, LANES):
-                store(row + i * classes, multiply_add(load(far + i), b, load(near + i) * a))
-
-
-@inline
-def _winner(near: Any, far: Any, a: float, b: float, classes: int, gap: float) -> Any:
+def _winner(near: Pointer, far: Pointer, a: float, b: float, classes: int, gap: float) -> Vector:
     best, winner = convert(multiply_add(load(far), b, load(near) * a), "float32"), convert(0, "int32")
     for c in range(1, classes):
         score = convert(multiply_add(load(far + c * LANES), b, load(near + c * LANES) * a), "float32")
@@ -169,46 +146,37 @@ def _winner(near: Any, far: Any, a: float, b: float, classes: int, gap: float) -
 @piece
 def blender(stored: str, numbers: str) -> Callable[..., None]:
     def run(address: int) -> None:
-        request = words(address)
-        depth, z_offsets, z_weights = _axis(request, 0)
-        height, _, y_weights = _axis(request, 1)
-        width, _, x_weights = _axis(request, 2)
-        classes, tall, wide = request[_CLASSES], request[_TALL], request[_WIDE]
-        scores, found = pointer(request[_SCORES], stored, "float64"), pointer(request[_WINNERS], numbers, "int32")
-        rows = pointer(request[_SCRATCH] + claim(request + _THREAD) * request[_SCRATCH_BYTES], "float64", "float64")
-        gap = pointer(address, "float64", "float64")[_GAP]
+        _, _, scores_at, pitch, classes, found_at, gap_at, tall, wide, scratch, room = unpack(address, 11)
+        depth, z_offsets, z_weights = _axis(address, 0)
+        (height, _, y_weights), (width, _, x_weights) = _axis(address, 1), _axis(address, 2)
+        scores, found = pointer(scores_at, stored, "float64"), pointer(found_at, numbers, "int32")
+        rows, gap = doubles(scratch + claim(words(address) + 1) * room), doubles(gap_at)[0]
+        planes, plane = rows + 2 * wide, tall * classes * wide  # each is stored by row, vector and class
         across = (width + wide - 1) // wide
         tiles = (height + tall - 1) // tall * across
         for _ in range(tiles):
-            tile = claim(request + _CLAIMED)
+            tile = claim(words(address))
             if tile >= tiles:
                 break
             top, left = tile // across * tall, tile % across * wide
             bottom, count = min(top + tall, height), min(wide, width - left)
-            near, far, held_near, held_far = rows + 2 * wide, rows + (2 + tall * classes) * wide, -1, -1
             for z in range(depth):
-                if z_offsets[z] == held_far or z_offsets[depth + z] == held_near:
-                    near, far, held_near, held_far = far, near, held_far, held_near
-                if z_offsets[z] != held_near:
-                    held_near = z_offsets[z]
-                    _blend_plane(near, rows, scores + held_near, request, top, bottom, left, count)
-                if z_offsets[depth + z] != held_far:
-                    held_far = z_offsets[depth + z]
-                    _blend_plane(far, rows, scores + held_far, request, top, bottom, left, count)
+                for tap in range(2):
+                    if z == 0 or z_offsets[tap * depth + z] != z_offsets[tap * depth + z - 1]:
+                        for c in range(classes):
+                            source, to = scores + (c * pitch + z_offsets[tap * depth + z]), tap * plane + c * LANES
+                            _blend_rows(planes + to, classes * LANES, rows, source, address, (top, bottom, left, count))
                 a, b = z_weights[z], z_weights[depth + z]
                 for y in range(top, bottom):
                     share = (a + b) * (y_weights[y] + y_weights[height + y])
                     for i in range(0, count, LANES):
                         at = ((y - top) * count + i) * classes
-                        winner = _winner(near + at, far + at, a, b, classes, gap)
+                        winner = _winner(planes + at, planes + (plane + at), a, b, classes, gap)
                         # Where all is padding, the weights are 0 and the voxels are any, which may be NaN.
                         inside = (load(x_weights + (left + i)) + load(x_weights + (width + left + i))) * share > 0
                         store(found + ((z * height + y) * width + left + i), where(inside, winner, 0))
 
     return run
-
-
-Axis = tuple[np.ndarray, np.ndarray]  # two offsets and two weights for each output. Padding has the offset -1.
 
 
 def as_axes(scores: torch.Tensor, ops: Sequence[Op]) -> list[Axis] | None:
@@ -242,13 +210,17 @@ def _picked(axis: Axis, indices: np.ndarray) -> Axis:
 
 
 def _blended(axis: Axis, taps: Taps) -> Axis:
-    """Where one tap is unused or reads padding, both read the other's voxel: 0 times infinity would be NaN."""
+    """The first tap reads the even neighbour, so that each stays the same for as many outputs as it can.
+
+    Where one tap is unused or reads padding, both read the other's voxel: 0 times infinity would be NaN.
+    """
     assert taps.weights is not None
-    steps, sources = np.arange(2)[:, None], axis[0][0]
+    steps, sources = (np.arange(2)[:, None] + taps.first) % 2, axis[0][0]
     reached = taps.first + steps
     used = (steps < taps.count) & (reached >= 0) & (reached < len(sources))
     offsets = np.where(used, sources[reached.clip(0, len(sources) - 1)], -1)
     weights = taps.weights.astype(np.float64) if taps.unrounded is None else taps.unrounded
+    weights = np.take_along_axis(weights, steps % len(weights), 0)
     weights = np.where(offsets < 0, 0, weights / (1 if taps.divisor is None else taps.divisor))
     alone = (offsets < 0).any(0)
     return np.where(alone, offsets.max(0), offsets), np.where(alone, weights.sum(0) / 2, weights)
