@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from monai.data import get_track_meta, list_data_collate
+from monai.data import list_data_collate
 from torch.utils.data import IterableDataset
+from tqdm import tqdm
 
 from monai_gpu.data.background import Background
 from monai_gpu.data.datasets.cutting import check_cut, cut_chains
@@ -23,12 +25,12 @@ from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.epoch import Epoch, Progress
 from monai_gpu.data.from_workers import Team
 from monai_gpu.data.loader import Lifetime, Loader, with_options
-from monai_gpu.data.resident.packing import PackingReader, Placement
-from monai_gpu.data.resident.pool import Pool
-from monai_gpu.data.resident.refill import POLL, Draws, Refill
+from monai_gpu.data.resident.cache import made_from
+from monai_gpu.data.resident.packing import PackingReader
+from monai_gpu.data.resident.pool import POLL, Pool, Refill
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.tasks import InitFn
+from monai_gpu.data.workers.tasks import InitFn, Item, Response, Task, Workers
 
 
 class _Lifetime(Lifetime):
@@ -166,30 +168,24 @@ class ContinuousDataLoader(Loader[_Lifetime]):
         names = ["batch_size", "min_data_size", "max_data_size", "steps_per_epoch"]
         names += [] if self.max_uses is None else ["max_uses"]
         self._check_options({name: getattr(self, name) for name in names}, self.timeout, self.num_workers)
-        if self.min_data_size > self.max_data_size:
-            raise ValueError(
-                f"min_data_size={self.min_data_size} is more than max_data_size={self.max_data_size}, so the pool "
-                "could never start. Lower the one or raise the other."
-            )
-        if self.batch_size > self.min_data_size:
-            raise ValueError(
-                f"batch_size={self.batch_size} is more than min_data_size={self.min_data_size}, but a batch needs that "
-                "many different samples. Raise min_data_size."
-            )
+        for fewer, more in itertools.pairwise(names[:3]):
+            if getattr(self, fewer) > getattr(self, more):
+                raise ValueError(
+                    f"{fewer}={getattr(self, fewer)} is more than {more}={getattr(self, more)}, but a batch takes "
+                    "different samples from a pool that has to fill first. Lower the one or raise the other."
+                )
 
     def _fill(self, maker: BatchMaker, seed: int) -> Pool:
         """The pool, with its refill running. It is the last epoch's, unless what it was made from has changed."""
         lifetime, plan, sizes = self._lifetime, maker.plan, (self.min_data_size, self.max_data_size, self.max_uses)
-        settings = sizes, list(map(Placement.of, plan.cut_chains)), maker.target, get_track_meta()
-        heads = [step for chain in plan.by_compose.values() for step in chain.steps[: chain.start]]
-        snapshot = Snapshot(plan.dataset, indices=True, settings=settings, objects=heads)
+        snapshot = made_from(maker, sizes, indices=True)
         if lifetime.made_from is None or not lifetime.made_from.matches(snapshot):
             lifetime.close()
         lifetime.made_from = snapshot
         pool: Pool = lifetime.closing.setdefault("pool", Pool(*sizes))
         refill = lifetime.closing.get("refill")
         if not (pool.ended or pool.error) and (refill is None or refill.is_stopped):
-            indices = indices_of(plan.dataset, self.shuffle, Seeds.of(seed).own, pool.produced)
+            indices = indices_of(plan.dataset, self.shuffle, Seeds.of(seed).own, pool.totals.produced)
             lifetime.keep("refill", Refill(pool, self._hired(plan, seed).begin(), indices, maker, self.timeout))
         return pool
 
@@ -208,14 +204,48 @@ def _team(plan: Plan, size: int, seed: int) -> Team:
     return team
 
 
+class _Draws(Workers):
+    """The pool in the role of an epoch's only worker: it answers each task with a batch's samples.
+
+    Args:
+        kept: has the "pool", and the "refill" to stop if the epoch does not hand this back in good order.
+    """
+
+    def __init__(self, kept: dict[str, Any], seed: int, loader: ContinuousDataLoader) -> None:
+        self._kept, self._count, self._stats = kept, loader.batch_size, loader.stats
+        self._pool: Pool = kept["pool"]
+        self._rng = np.random.default_rng([seed, 1])  # the source's order comes from the seed alone
+        is_hidden = not loader.progress or bool(loader.stats.uses)
+        self._bar = tqdm(desc="Filling the pool", total=self._pool.minimum, disable=is_hidden)
+
+    def send(self, worker: int, task: Task) -> None:
+        """All tasks are alike."""
+
+    def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Response] | None:
+        try:
+            response = self._pool.draw(self._count, self._rng, timeout)
+        finally:
+            self._pool.report(self._stats)
+            self._bar.update(min(self._stats.produced, self._pool.minimum) - self._bar.n)
+        if response is None:
+            return None
+        self._bar.close()
+        response.items = [Item(one.sample.sample(), one.index, one.tail) for one in response.items or ()]
+        return 0, response
+
+    def close(self, grace: float) -> None:
+        self._bar.close()
+        if "refill" in self._kept:
+            self._kept["refill"].stop(grace=grace)
+
+
 class _FromPool:
     """One epoch's draws. A whole epoch leaves the workers running, and any other stops them."""
 
     can_go_on = False
 
     def __init__(self, kept: dict[str, Any], maker: BatchMaker, team: Team, loader: ContinuousDataLoader) -> None:
-        self._pool, self._plan, stats = kept["pool"], maker.plan, loader.stats
-        draws = Draws(self._pool, Seeds.of(team.seed).own, stats, loader.progress, partial(_pause, kept))
+        self._pool, self._plan, draws = kept["pool"], maker.plan, _Draws(kept, Seeds.of(team.seed).own, loader)
         tasks = itertools.repeat(range(loader.batch_size), loader.steps_per_epoch)
         self._background = Background(draws, tasks, POLL, maker, team.tails, loader.buffer_size + 1)
 
@@ -239,8 +269,3 @@ class _FromPool:
 
     def drop(self) -> None:
         self._background.stop()
-
-
-def _pause(kept: dict[str, Any], grace: float) -> None:
-    if "refill" in kept:
-        kept["refill"].stop(grace=grace)

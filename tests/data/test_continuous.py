@@ -19,8 +19,9 @@ import pytest
 import torch
 
 from monai_gpu import ContinuousDataLoader, CopyToDeviced
-from monai_gpu.data.resident import refill
-from monai_gpu.data.resident.pool import Pool, Pooled
+from monai_gpu.data.resident import pool as pooling
+from monai_gpu.data.resident.pool import Pool
+from monai_gpu.data.workers.tasks import Item
 from tests.data.support import Hooked, draws, ids, running, shift, stored_bytes, until, zeros
 
 
@@ -113,17 +114,17 @@ def test_it_waits_rather_than_exceed_max_uses(device):
 
 
 def test_it_refills_between_epochs_and_never_holds_more_than_the_maximum(monkeypatch, device):
-    alive, sizes, real = weakref.WeakSet(), [], refill.Resident
+    alive, sizes, real = weakref.WeakSet(), [], pooling.Resident
 
     def noted(*args):
         alive.add(resident := real(*args))
         sizes.append(len(loader._lifetime.closing["pool"]._samples) + 1)
         return resident
 
-    monkeypatch.setattr(refill, "Resident", noted)
+    monkeypatch.setattr(pooling, "Resident", noted)
     with loader_of(counting(), maximum=5, device=device) as loader:
         first = ids(loader)
-        until(lambda: loader._lifetime.closing["pool"].produced == len(set(first)) + 5)
+        until(lambda: loader._lifetime.closing["pool"].totals.produced == len(set(first)) + 5)
         assert len(alive) == max(sizes) == 5
         assert not set(first) & set(ids(itertools.islice(loader, 1)))
     assert not alive
@@ -132,12 +133,12 @@ def test_it_refills_between_epochs_and_never_holds_more_than_the_maximum(monkeyp
 def test_the_most_used_sample_is_replaced_first_and_an_unused_one_never():
     pool, rng = Pool(3, 3, None), np.random.default_rng(0)
     for index in range(3):
-        pool.add(Pooled(SimpleNamespace(nbytes=1), index, None), 0)
+        pool.add(Item(SimpleNamespace(nbytes=1), index, None), 0, 0)
     assert not pool.wait_for_room(0)
     pool.draw(3, rng, 0)
-    ((twice,), _) = pool.draw(1, rng, 0)
-    pool.add(Pooled(SimpleNamespace(nbytes=1), 3, None), 0)
-    assert {member.index for member in pool.draw(3, rng, 0)[0]} == {0, 1, 2, 3} - {twice.index}
+    (twice,) = pool.draw(1, rng, 0).items
+    pool.add(Item(SimpleNamespace(nbytes=1), 3, None), 0, 0)
+    assert {member.index for member in pool.draw(3, rng, 0).items} == {0, 1, 2, 3} - {twice.index}
 
 
 def test_a_map_dataset_is_read_again_and_again_and_follows_set_data(device):

@@ -19,9 +19,8 @@ from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.tail import Tails
-from monai_gpu.data.resident.arena import Arena, Claim
-from monai_gpu.data.resident.item import Resident, is_out_of_memory, size_of, unpack
-from monai_gpu.data.resident.packing import CacheHit, PackedItem, Placement, Request
+from monai_gpu.data.resident.item import Arena, Block, Resident, is_out_of_memory, size_of
+from monai_gpu.data.resident.packing import CacheHit, PackedItem, Request, copied_by, unpack
 from monai_gpu.data.workers.tasks import Item, Task
 from monai_gpu.utils.memory import format_size
 from monai_gpu.utils.objects import Opaque, attributes_of
@@ -37,7 +36,8 @@ Key = tuple[int, Hashable]
 @dataclass
 class _Entry:
     resident: Resident
-    claim: Claim
+    block: Block | None
+    others: int
     record: list[Any]
     location_bytes: int = 0
 
@@ -53,24 +53,18 @@ class DeviceCache(Opaque):
     def __init__(self, budget: int, maker: BatchMaker) -> None:
         assert maker.target is not None
         self.budget, self.device, self._plan = budget, maker.target, maker.plan
-        self._snapshot = _snapshot(budget, maker)  # it also keeps the members, and so their ids, alive
+        self._snapshot = made_from(maker, budget)  # it also keeps the members, and so their ids, alive
         self._settings: Settings | None = Settings(_deciding(maker.plan))
         self._lock = threading.RLock()  # two epochs may run at once
         self.entries: dict[Key, _Entry] = {}
         self.refused: set[Key] = set()
-        self._arena = Arena(budget, self.device)
-        self.location_bytes = 0
-        self.filling = True
-        self.warned_of_draws = False
-
-    @property
-    def nbytes(self) -> int:
-        return self._arena.nbytes
+        self.arena, self.location_bytes = Arena(budget, self.device), 0
+        self.filling, self.warned_of_draws = True, False
 
     def fits(self, budget: int, maker: BatchMaker) -> bool:
         """Whether a new cache would come to hold the same."""
         is_unchanged = self._settings is not None and not self._settings.changed()
-        return is_unchanged and self._snapshot.matches(_snapshot(budget, maker))
+        return is_unchanged and self._snapshot.matches(made_from(maker, budget))
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -80,48 +74,49 @@ class DeviceCache(Opaque):
         self._settings = Settings(_deciding(self._plan)) if is_unchanged else None
 
     def wants(self, key: Key) -> bool:
-        return self.filling and not self._arena.is_full and key not in self.refused
+        return self.filling and not self.arena.is_full and key not in self.refused
 
-    def add(self, key: Key, sample: Any, record: list[Any]) -> Resident | None:
+    def add(self, key: Key, sample: Any, record: list[Any]) -> None:
         """Keep a packed item, if there is room."""
         with self._lock:
             if key in self.entries or not self.filling:
-                return None
-            if (claim := self._arena.claim(*size_of(sample, self.device))) is None:
+                return
+            size, others = size_of(sample, self.device)
+            if (claim := self.arena.claim(size, others)) is None:
                 self.refused.add(key)
-                return None
+                return
+            block, memory = claim
             try:
-                self.entries[key] = _Entry(Resident(sample, self.device, claim.memory), claim, record)
+                self.entries[key] = _Entry(Resident(sample, self.device, memory), block, others, record)
             except BaseException:
-                self._arena.release(claim)
+                self.arena.release(block, others)
                 raise
-            return self.entries[key].resident
 
     def drop(self, key: Key) -> None:
         with self._lock:
             if (entry := self.entries.pop(key, None)) is not None:
-                self._arena.release(entry.claim)
+                self.arena.release(entry.block, entry.others)
                 self.location_bytes -= entry.location_bytes
 
-    def count_locations(self, keys: Iterable[Key | None]) -> None:
+    def count_locations(self, keys: Iterable[Key]) -> None:
         with self._lock:
-            for entry in filter(None, map(self.entries.get, keys)):  # type: ignore[arg-type]
+            for entry in filter(None, map(self.entries.get, keys)):
                 before, entry.location_bytes = entry.location_bytes, entry.resident.location_bytes
                 self.location_bytes += entry.location_bytes - before
 
     def back_off(self) -> None:
         """Stop filling, and give some memory back. A block goes as a whole, so the first stays unless this recurs."""
         with self._lock:
-            was_filling, self.filling, reached = self.filling, False, self.nbytes
+            was_filling, self.filling, reached = self.filling, False, self.arena.nbytes
             for key, entry in reversed(list(self.entries.items())):
-                is_spared = was_filling and self._arena.is_in_first_block(entry.claim)
-                if self.nbytes >= _KEPT_AFTER_OOM * reached and not is_spared:
+                is_spared = was_filling and entry.block in self.arena.blocks[:1]
+                if self.arena.nbytes >= _KEPT_AFTER_OOM * reached and not is_spared:
                     self.drop(key)
         if was_filling:
             warnings.warn(
                 f"{self.device} ran out of memory when device_cache held {format_size(reached)} of its "
-                f"{format_size(self.budget)}. It stops filling and keeps {format_size(self.nbytes)}; the other items "
-                "are read in every epoch. Lower device_cache to leave the model more room.",
+                f"{format_size(self.budget)}. It stops filling and keeps {format_size(self.arena.nbytes)}; the other "
+                "items are read in every epoch. Lower device_cache to leave the model more room.",
                 stacklevel=1,
             )
 
@@ -132,11 +127,12 @@ class DeviceCache(Opaque):
                 self.drop(key)
 
 
-def _snapshot(budget: int, maker: BatchMaker) -> Snapshot:
+def made_from(maker: BatchMaker, sizes: Any, indices: bool = False) -> Snapshot:
+    """What must stay the same for kept items to be of use. That includes the `indices` of subsets, if asked."""
     plan = maker.plan
-    settings = budget, maker.target, list(map(Placement.of, plan.cut_chains)), get_track_meta()
+    settings = sizes, maker.target, list(map(copied_by, plan.cut_chains)), get_track_meta()
     heads = [step for chain in plan.by_compose.values() for step in chain.steps[: chain.start]]
-    return Snapshot(plan.dataset, settings=settings, objects=heads)
+    return Snapshot(plan.dataset, indices=indices, settings=settings, objects=heads)
 
 
 def _deciding(plan: Plan) -> list[Any]:
@@ -164,12 +160,11 @@ class CacheEpoch(Opaque):
         self._members = {id(member): member for member in maker.plan.members}
         self._records = {number: records_of(member, _columns(member)) for number, member in self._members.items()}
         self._promised: dict[CacheHit, tuple[Key, Resident]] = {}
-        self._awaited: dict[Hashable, tuple[Key, list[Any]]] = {}
         self._numbers = itertools.count()
         # A list of files may have been edited or shuffled in place.
-        outdated = [key for key, kept in list(cache.entries.items()) if not _same(kept.record, self._record(key))]
-        for key in outdated:
-            cache.drop(key)
+        for key, kept in list(cache.entries.items()):
+            if list(map(id, kept.record)) != list(map(id, self._record(key))):
+                cache.drop(key)
         self._report()
 
     def holds_everything(self) -> bool:
@@ -180,7 +175,7 @@ class CacheEpoch(Opaque):
         return size is not None and all(key in self._cache.entries for key in self._keys(range(size)))
 
     def request(self, task: Task) -> Request:
-        request = Request(task)
+        request = Request(task, {}, {})
         for position, key in enumerate(self._keys(task)):
             if key is None:
                 continue
@@ -188,65 +183,49 @@ class CacheEpoch(Opaque):
                 hit = request.hits[position] = CacheHit(next(self._numbers))
                 self._promised[hit] = key, entry.resident
             elif self._cache.wants(key):
-                request.wanted.add(position)
-                self._awaited[_hashable(task[position])] = key, self._record(key)
+                request.wanted[position] = key
         return request
 
     def make_batch(self, items: list[Item], run: Callable[[list[Item]], Any], tails: Tails) -> Any:
         """Keep what is offered and fits, and make the batch with ``run``."""
-        filling = PackedItem in [type(item.sample) for item in items]
-        sources = [self._source(item) for item in items]
-        rewind = tails.checkpoint({item.tail for item in items if item.tail is not None}) if filling else None
+        hits = {item.sample: self._promised.pop(item.sample) for item in items if type(item.sample) is CacheHit}
+        offered = [item.sample for item in items if type(item.sample) is PackedItem]
+        self._stats.cache_hits += len(hits)
+        self._stats.cache_misses += len(items) - len(hits)
+        for packed in offered:
+            self._keep(packed)
+        rewind = tails.checkpoint({item.tail for item in items if item.tail is not None}) if offered else None
+
+        def fetch(sample: Any) -> Any:
+            if type(sample) is CacheHit:
+                return hits[sample][1].sample()
+            return unpack(sample.sample) if type(sample) is PackedItem else sample
+
         while True:
             try:
-                batch = run(
-                    [
-                        Item(fetch(), item.index, item.tail, item.seed)
-                        for item, (_, fetch) in zip(items, sources, strict=True)
-                    ]
-                )
+                batch = run([Item(fetch(item.sample), item.index, item.tail, item.seed) for item in items])
                 break
             except Exception as error:
                 if rewind is None or not (is_out_of_memory(error) and self._cache.entries):
                     raise
             self._cache.back_off()  # out here, where the traceback no longer holds the failed batch
             rewind()
-        self._cache.count_locations([key for key, _ in sources])
+        self._cache.count_locations([key for key, _ in hits.values()] + [packed.key for packed in offered])
         self._report()
         return batch
 
-    def _source(self, item: Item) -> tuple[Key | None, Callable[[], Any]]:
-        """The item's key if it may be resident, and a function that gives its sample anew."""
-        sample = item.sample
-        if type(sample) is CacheHit:
-            self._stats.cache_hits += 1
-            promised, resident = self._promised.pop(sample)
-            return promised, resident.sample
-        self._stats.cache_misses += 1
-        if type(sample) is not PackedItem:
-            return None, lambda: sample
-        key = self._keep(sample, item.index)
-
-        def fetch() -> Any:
-            entry = None if key is None else self._cache.entries.get(key)  # not held, so that backing off frees it
-            return unpack(sample.sample) if entry is None else entry.resident.sample(sample.sample)
-
-        return key, fetch
-
-    def _keep(self, packed: PackedItem, index: Any) -> Key | None:
-        if (awaited := self._awaited.pop(_hashable(index), None)) is None:
-            return None  # it was asked for twice
-        key, record = awaited
+    def _keep(self, packed: PackedItem) -> None:
+        cache, key = self._cache, packed.key
         if packed.drew_from is not None:
             self._refuse(key, packed.drew_from)
-            return None
+            return
         try:
-            return key if self._cache.add(key, packed.sample, record) else None
+            cache.add(key, packed.sample, self._record(key))
+            return
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-        self._cache.back_off()
-        return None
+        cache.back_off()
 
     def _refuse(self, key: Key, generator: str) -> None:
         self._cache.refused.add(key)
@@ -272,13 +251,9 @@ class CacheEpoch(Opaque):
 
     def _report(self) -> None:
         cache, stats = self._cache, self._stats
-        stats.cache_items, stats.cache_bytes = len(cache.entries), cache.nbytes
+        stats.cache_items, stats.cache_bytes = len(cache.entries), cache.arena.nbytes
         stats.location_bytes = cache.location_bytes
 
 
 def _hashable(index: Any) -> Hashable:
     return index if isinstance(index, (int, str, bytes)) else operator.index(index)
-
-
-def _same(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))

@@ -1,9 +1,9 @@
-"""One item that stays on the device, and is handed to batch after batch without ever being written to."""
+"""Items that stay on the device without ever being written to, and the memory that holds them."""
 
 from __future__ import annotations
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,21 @@ from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
 from monai_gpu.utils.nested import leaves, map_leaves
 from monai_gpu.utils.profiling import profiled
+from monai_gpu.utils.streams import lasting_memory
 
 _CUDA_GRANULE = 512  # bytes; the allocator rounds up to it
+_STEP = 2 << 20
+_SMALLEST, _LARGEST = 20 << 20, 512 << 20  # of the blocks that items share
+_ALONE = 20 * _STEP  # rounding costs an item of this size less than sharing a block would
+_GROWTH = 8  # a new block is this fraction of all the others, so that a small dataset leaves little of it unused
 _SAFE = (Stored, Tensor, np.ndarray, str, int, float, type(None), np.generic)  # immutable, or copied by the engine
 
 
 class Resident:
     """A packed item, copied to memory of its own: a view would keep a worker's whole message, and its file, alive.
 
-    Make it and read it on one stream.
+    Make it and read it on one stream. It shares its `Origin`s with the packed item, so that what a label crop finds
+    there on the host, without waiting for the device, holds for both.
 
     Args:
         memory: bytes of a CUDA device, as many as `size_of` says, to hold the arrays that go there.
@@ -41,45 +47,87 @@ class Resident:
             nonlocal memory
             if type(leaf) is not Packed:
                 return _own(leaf)
-            self._origins.append(Origin())
+            leaf.origin = Origin()
+            self._origins.append(leaf.origin)
             if memory is not None and leaf.moves:
                 voxels, memory = transfer.copy_into(memory, leaf.voxels), memory[_aligned(leaf.voxels) :]
             else:
                 voxels = _place(leaf.voxels, device if leaf.moves else leaf.voxels.device)
-            return Stored(voxels, leaf.dtype, leaf.kind, map_leaves(_own, leaf.state), self._origins[-1])
+            return Stored(voxels, leaf.dtype, leaf.kind, map_leaves(_own, leaf.state), leaf.origin)
 
         with profiled("monai_gpu.copy"):
             self._sample = map_leaves(keep, sample)
         self._is_safe = all(isinstance(leaf, _SAFE) for leaf in leaves(self._sample))
 
-    def sample(self, packed: Any = None) -> Any:
-        """The item, for one batch.
-
-        Args:
-            packed: what this was made from, if it is still on the host. A label crop then finds its locations there,
-                without waiting for the device.
-        """
-        if packed is None and self._is_safe:
+    def sample(self) -> Any:
+        """The item, for one batch."""
+        if self._is_safe:
             return self._sample
-        hosted = (leaf.voxels for leaf in leaves(packed) if type(leaf) is Packed)
-
-        def fetch(leaf: Any) -> Any:
-            if type(leaf) is Stored and (voxels := next(hosted, None)) is not None and not leaf.voxels.is_cpu:
-                return replace(leaf, voxels=voxels)
-            return leaf if isinstance(leaf, _SAFE) else _own(leaf)
-
-        return map_leaves(fetch, self._sample)
+        return map_leaves(lambda leaf: leaf if isinstance(leaf, _SAFE) else _own(leaf), self._sample)
 
     @property
     def location_bytes(self) -> int:
         return sum([mask.nbytes for origin in self._origins for masks in origin.answers.values() for mask in masks])
 
 
-def unpack(sample: Any) -> Any:
-    """A packed item that is not kept, for one batch."""
-    return map_leaves(
-        lambda one: Stored(one.voxels, one.dtype, one.kind, one.state) if type(one) is Packed else one, sample
-    )
+@dataclass(eq=False)
+class Block:
+    """Memory on a CUDA device, of which so many `items` have `used` the first bytes."""
+
+    memory: Tensor
+    used: int = 0
+    items: int = 0
+
+
+class Arena:
+    """Hands out at most ``budget`` bytes, counting what CUDA's allocator really takes for them.
+
+    torch serves a tensor of 1 to 10 MiB from a segment of 20 MiB, and rounds a larger one up to 2 MiB. Items of their
+    own would so take up to twice their size. They fill blocks instead, which are whole segments and are freed once all
+    their items are gone.
+    """
+
+    def __init__(self, budget: int, device: torch.device) -> None:
+        self._budget, self._device, self.nbytes = budget, device, 0
+        self.blocks: list[Block] = []
+
+    @property
+    def is_full(self) -> bool:
+        return self.nbytes >= self._budget and all(block.used == len(block.memory) for block in self.blocks)
+
+    def claim(self, size: int, others: int) -> tuple[Block | None, Tensor | None] | None:
+        """``size`` bytes of a CUDA device's memory with their block, if those and ``others`` anywhere else fit."""
+        room = self._budget - self.nbytes - others
+        block = next((one for one in self.blocks if one.used + size <= len(one.memory)), None) if size else None
+        if room < 0 or (size and block is None and (block := self._grow(size, others, room)) is None):
+            return None
+        self.nbytes += others
+        if block is None:
+            return None, None
+        block.used, block.items = block.used + size, block.items + 1
+        return block, block.memory[block.used - size : block.used]
+
+    def release(self, block: Block | None, others: int) -> None:
+        self.nbytes -= others
+        if block:
+            block.items -= 1
+            if not block.items:
+                self.blocks.remove(block)
+                self.nbytes -= len(block.memory)
+
+    def _grow(self, size: int, others: int, room: int) -> Block | None:
+        count = 1 if size >= _ALONE else -(-min(max(self.nbytes // _GROWTH, _SMALLEST), _LARGEST) // size)
+        length = -(-count * size // _STEP) * _STEP
+        share = (room + others) * size // (size + others)  # the block's items need room for their other bytes too
+        if share < _SMALLEST:
+            length = 0 if self.blocks else share  # a budget under one segment can only be taken at its word
+        elif share - length < _SMALLEST:
+            length = share // _STEP * _STEP
+        if length < size:
+            return None
+        self.blocks.append(Block(lasting_memory(length, self._device)))
+        self.nbytes += length
+        return self.blocks[-1]
 
 
 def size_of(sample: Any, device: torch.device) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,69 +15,57 @@ from torch import Tensor
 from monai_gpu.data.datasets.cuts import DatasetChain
 from monai_gpu.data.datasets.members import locate_all, reseeds_for_each_item, skip_item
 from monai_gpu.data.datasets.plan import Plan
-from monai_gpu.data.resident.narrowing import narrowed
 from monai_gpu.data.workers.reader import Reader
 from monai_gpu.data.workers.tasks import Item, Response, Task
 from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import from_numpy
 from monai_gpu.utils.generators import global_states, own_state
+from monai_gpu.utils.nested import map_leaves, rebuilt
 
 _SMALL = 4096  # bytes; classes and boxes are stacked on the host, and cross in one piece for the whole batch
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDE = (torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CHUNK = 1 << 18  # voxels: they stay in the cache, and an image with fractions is given up at the first that has one
 
 
 @dataclass
-class Packed:
-    """An array of an item: its voxels, the dtype that they stand for, and whether they belong on the device.
+class Packed(Stored):
+    """An array of an item on its way from a worker, and whether it `moves` to the device."""
 
-    Attributes:
-        kind, state: as in `Stored`.
-    """
-
-    voxels: Tensor
-    dtype: torch.dtype
-    kind: type
-    state: dict[str, Any] | None
-    moves: bool
+    moves: bool = True
 
 
-@dataclass(frozen=True)
-class Placement:
-    """What a tail's boundary copies.
+def unpack(sample: Any) -> Any:
+    """A packed item as it came, for one batch."""
+    return map_leaves(
+        lambda one: Stored(one.voxels, one.dtype, one.kind, one.state, one.origin) if type(one) is Packed else one,
+        sample,
+    )
 
-    Attributes:
-        keys: its keys, or None for all.
-        depth: how many levels of lists hold samples.
-    """
 
-    keys: tuple[Hashable, ...] | None
-    depth: int
+def copied_by(chain: DatasetChain) -> tuple[tuple[Hashable, ...] | None, int]:
+    """The keys that a chain's boundary copies, or None for all, and how many levels of lists hold samples."""
+    if chain.boundary is not None and type(chain.boundary) not in (CopyToDevice, CopyToDeviced):
+        raise TypeError(
+            f"The loader cannot keep items on the device for {type(chain.boundary).__name__}, which may do more "
+            "than copy. Use CopyToDeviced itself, and put the rest in a step before or after it."
+        )
+    return getattr(chain.boundary, "keys", None), int(chain.compose.map_items)
 
-    @staticmethod
-    def of(chain: DatasetChain) -> Placement:
-        if chain.boundary is not None and type(chain.boundary) not in (CopyToDevice, CopyToDeviced):
-            raise TypeError(
-                f"The loader cannot keep items on the device for {type(chain.boundary).__name__}, which may do more "
-                "than copy. Use CopyToDeviced itself, and put the rest in a step before or after it."
-            )
-        return Placement(getattr(chain.boundary, "keys", None), int(chain.compose.map_items))
 
-    def pack(self, sample: Any, level: int = 0) -> Any:
-        """``sample`` with `Packed` in the place of each array that the tail would make a volume of."""
-        if isinstance(sample, list | tuple) and level < self.depth:
-            pair = isinstance(sample, tuple)  # its chain runs on the first part and on images, not on classes
-            parts = [
-                part if pair and k and getattr(part, "ndim", 0) < 3 else self.pack(part, level + 1)
-                for k, part in enumerate(sample)
-            ]
-            return getattr(sample, "_make", type(sample))(parts)
-        if isinstance(sample, dict) and (self.keys is not None or type(sample) is dict):
-            packed = copy.copy(sample)
-            packed.update(
-                {key: _pack(value, self.keys is None or key in self.keys, key) for key, value in sample.items()}
-            )
-            return packed
-        return _pack(sample, self.keys is None, None)
+def _packed(sample: Any, keys: tuple[Hashable, ...] | None, depth: int) -> Any:
+    """``sample`` with `Packed` in the place of each array that the tail would make a volume of."""
+    if isinstance(sample, list | tuple) and depth:
+        pair = isinstance(sample, tuple)  # its chain runs on the first part and on images, not on classes
+        is_class = [pair and k and getattr(part, "ndim", 0) < 3 for k, part in enumerate(sample)]
+        return rebuilt(sample, [one if is_class[k] else _packed(one, keys, depth - 1) for k, one in enumerate(sample)])
+    if isinstance(sample, dict) and (keys is not None or type(sample) is dict):
+        packed = copy.copy(sample)
+        packed.update({key: _pack(value, keys is None or key in keys, key) for key, value in sample.items()})
+        return packed
+    return _pack(sample, keys is None, None)
 
 
 def _pack(value: Any, moves: bool, key: Hashable) -> Any:
@@ -87,21 +75,42 @@ def _pack(value: Any, moves: bool, key: Hashable) -> Any:
         return value
     stored = Stored.of(from_numpy(value) if isinstance(value, np.ndarray) else value)
     voxels = narrowed(stored.voxels) if stored.voxels.ndim > 2 else stored.voxels
-    return Packed(voxels.contiguous(), stored.dtype, stored.kind, stored.state, moves)
+    return Packed(voxels.contiguous(), stored.dtype, stored.kind, stored.state, moves=moves)
+
+
+def narrowed(tensor: Tensor) -> Tensor:
+    """``tensor`` in the smallest integer dtype that converts back to the very same bits, or else as it is.
+
+    A fraction, NaN, an infinity or -0.0 anywhere rules that out.
+    """
+    if tensor.dtype not in _WIDE or not tensor.is_cpu or tensor.numel() == 0 or tensor.requires_grad:
+        return tensor
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    ordered = tensor.permute(order)
+    flat = ordered.reshape(-1)
+    low, high = (bound.item() for bound in torch.aminmax(flat))
+    smaller = (dtype for dtype in _NARROW if dtype.itemsize < tensor.dtype.itemsize)
+    dtype = next((one for one in smaller if torch.iinfo(one).min <= low and high <= torch.iinfo(one).max), None)
+    if dtype is None:
+        return tensor
+    result, bits = torch.empty(len(flat), dtype=dtype, device="cpu"), _BITS[tensor.dtype.itemsize]
+    for wide, narrow in zip(flat.split(_CHUNK), result.split(_CHUNK), strict=True):
+        if not torch.equal(narrow.copy_(wide).to(wide.dtype).view(bits), wide.view(bits)):
+            return tensor
+    return result.view(ordered.shape).permute([order.index(axis) for axis in range(tensor.ndim)])
 
 
 class Request(list[Any]):
-    """A task that says which of its items need no reading, and which are to be packed.
+    """A task that says which of its items need no reading, and which are to be packed. A plain task packs all.
 
     Attributes:
         hits: by position, what to answer in the place of an item that is on the device already.
-        wanted: the positions of the items to pack.
+        wanted: by position, the keys of the items to pack.
     """
 
-    def __init__(self, indices: Iterable[Any]) -> None:
-        super().__init__(indices)
-        self.hits: dict[int, CacheHit] = {}
-        self.wanted: set[int] = set()
+    def __init__(self, task: Task, hits: dict[int, CacheHit], wanted: dict[int, Any]) -> None:
+        super().__init__(task)
+        self.hits, self.wanted = hits, wanted
 
 
 class CacheHit(int):
@@ -112,9 +121,10 @@ class CacheHit(int):
 
 @dataclass
 class PackedItem:
-    """A packed item. ``drew_from`` names a generator that was used in making it, if that can be known."""
+    """A packed item, with the key that it was asked for by. ``drew_from`` names a generator that went into it."""
 
     sample: Any
+    key: Any
     drew_from: str | None
 
 
@@ -135,7 +145,7 @@ class PackingReader(Reader):
         return vars(self) | {"_around": nullcontext}
 
     def read(self, task: Task, cancelled: Callable[[], bool]) -> Response:
-        assert isinstance(task, Request)
+        task = task if isinstance(task, Request) else Request(task, {}, dict(enumerate(task)))
         whole, plan = Response(), self.plan
         items: list[Item] = []
         places = iter(locate_all(plan.dataset, [task[position] for position in task.hits]))
@@ -153,7 +163,7 @@ class PackingReader(Reader):
                 drew_from = next((name for name, state in self._states().items() if state != before[name]), None)
                 chain = plan.cut_chains[0] if item.tail is None else plan.appended or plan.chains[item.tail]
                 with self._gate():
-                    item.sample = PackedItem(Placement.of(chain).pack(item.sample), drew_from)
+                    item.sample = PackedItem(_packed(item.sample, *copied_by(chain)), task.wanted[position], drew_from)
             whole.deferred += response.deferred
             whole.seconds += response.seconds
             whole.marks |= response.marks

@@ -1,30 +1,29 @@
-"""Samples on the device that one thread adds to and another draws batches from."""
+"""A pool of samples on the device, which a thread fills from workers while another draws batches from it."""
 
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from monai_gpu.data.resident.item import Resident
+from monai_gpu.data.device.batch_maker import BatchMaker
+from monai_gpu.data.resident.item import Resident, is_out_of_memory
 from monai_gpu.data.stats import PoolStats
+from monai_gpu.data.workers.tasks import Item, Producer, Response, Workers
+from monai_gpu.data.workers.threads import defer_pauses
+from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.profiling import interpreter_seconds
 
-
-@dataclass
-class Pooled:
-    """A sample in the pool, with its index in the source and the number of its tail."""
-
-    resident: Resident
-    index: Any
-    tail: int | None
+POLL = 0.05  # seconds between a waiting thread's checks that it should still wait
+_DEPTH = 2  # samples on order with each worker, so that it never waits for the next order
+_MOST_GAPS = 10_000  # items in a row that are None
 
 
 class Pool:
     """Deals its samples in shuffled rounds, so that all are used about as often, and none twice in a batch.
 
-    No method blocks for longer than its ``timeout``.
+    Each is an `Item` of a `Resident`. No method blocks for longer than its ``timeout``.
 
     Attributes:
         error: what the source raised. Every draw raises it, until it is reset.
@@ -36,15 +35,11 @@ class Pool:
         self.error: BaseException | None = None
         self.ended = False
         self._changed = threading.Condition()
-        self._samples: list[Pooled] = []  # oldest first
+        self._samples: list[Item] = []  # oldest first
         self._uses = np.zeros(0, np.int64)
         self._due = np.zeros(0, bool)  # not yet dealt in this round
-        self._totals = PoolStats()
-        self._seconds = np.zeros(2)
-
-    @property
-    def produced(self) -> int:
-        return self._totals.produced
+        self.totals = PoolStats()
+        self._next = Response()  # with the times of the samples that were added since the last draw
 
     def wait_for_room(self, timeout: float) -> bool:
         """Whether a sample can be added without throwing away one that was never used."""
@@ -57,15 +52,16 @@ class Pool:
             if len(self._samples) >= self.maximum:
                 self._remove([int(self._uses.argmax())])
 
-    def add(self, sample: Pooled, seconds: float, interpreter: float = 0.0) -> None:
+    def add(self, item: Item, seconds: float, interpreter: float) -> None:
         """Add a sample that took ``seconds`` to produce, and this process's interpreter for some time."""
         with self._changed:
             self.make_room()
-            self._samples.append(sample)
+            self._samples.append(item)
             self._uses, self._due = np.append(self._uses, 0), np.append(self._due, True)
-            self._totals.produced += 1
-            self._totals.pool_bytes += sample.resident.nbytes
-            self._seconds += seconds, interpreter
+            self.totals.produced += 1
+            self.totals.pool_bytes += item.sample.nbytes
+            self._next.seconds += seconds
+            self._next.interpreter += interpreter
             self._changed.notify_all()
 
     def end(self, error: BaseException | None = None) -> None:
@@ -74,8 +70,8 @@ class Pool:
             self.error, self.ended = error, error is None
             self._changed.notify_all()
 
-    def draw(self, count: int, rng: np.random.Generator, timeout: float) -> tuple[list[Pooled], list[float]] | None:
-        """``count`` samples and the two times of `add` since the last draw, or None if there are too few yet."""
+    def draw(self, count: int, rng: np.random.Generator, timeout: float) -> Response | None:
+        """``count`` samples, or None if there are too few yet."""
         with self._changed:
             self._changed.wait_for(lambda: self._has(count) or self.ended or self.error, timeout)
             if self.error is not None:
@@ -85,22 +81,22 @@ class Pool:
                     raise RuntimeError(self._shortage(count))
                 return None
             picks = self._deal(count, rng)
-            samples = [self._samples[pick] for pick in picks]
+            response, self._next = self._next, Response()
+            response.items = [self._samples[pick] for pick in picks]
             self._uses[picks] += 1
             uses = self._uses[picks]
-            self._totals.uses += count
-            self._totals.used += int((uses == 1).sum())
-            self._totals.most_uses = max(self._totals.most_uses, int(uses.max()))
+            self.totals.uses += count
+            self.totals.used += int((uses == 1).sum())
+            self.totals.most_uses = max(self.totals.most_uses, int(uses.max()))
             if self.max_uses is not None:
                 self._remove(picks[uses >= self.max_uses].tolist())
-            seconds, self._seconds = self._seconds.tolist(), np.zeros(2)
             self._changed.notify_all()
-            return samples, seconds
+            return response
 
     def report(self, stats: PoolStats) -> None:
         with self._changed:
             for name in ("pool_bytes", "produced", "used", "uses", "most_uses"):
-                setattr(stats, name, getattr(self._totals, name))
+                setattr(stats, name, getattr(self.totals, name))
             stats.pool_items, stats.source_ended = len(self._samples), self.ended
 
     def close(self) -> None:
@@ -108,7 +104,7 @@ class Pool:
             self._remove(list(range(len(self._samples))))
 
     def _has(self, count: int) -> bool:
-        return self.produced >= self.minimum and len(self._samples) >= count
+        return self.totals.produced >= self.minimum and len(self._samples) >= count
 
     def _deal(self, count: int, rng: np.random.Generator) -> np.ndarray:
         due = np.flatnonzero(self._due)
@@ -123,17 +119,76 @@ class Pool:
     def _remove(self, places: list[int]) -> None:
         if places:
             for place in sorted(places, reverse=True):
-                self._totals.pool_bytes -= self._samples.pop(place).resident.nbytes
+                self.totals.pool_bytes -= self._samples.pop(place).sample.nbytes
             self._uses, self._due = np.delete(self._uses, places), np.delete(self._due, places)
 
     def _shortage(self, count: int) -> str:
-        if self.produced < self.minimum:
-            return (
-                f"The source ended after {self.produced} samples, but min_data_size is {self.minimum}. Lower "
-                "min_data_size, or use a longer source."
-            )
+        ended = f"The source ended after {self.totals.produced} samples"
+        if self.totals.produced < self.minimum:
+            return f"{ended}, but min_data_size is {self.minimum}. Lower min_data_size, or use a longer source."
         return (
-            f"The source ended after {self.produced} samples, and with max_uses={self.max_uses} only "
-            f"{len(self._samples)} of them may be used again: too few for a batch of {count}. Raise max_uses, train "
-            "for fewer steps, or use a longer source."
+            f"{ended}, and with max_uses={self.max_uses} only {len(self._samples)} of them may be used again: too few "
+            f"for a batch of {count}. Raise max_uses, train for fewer steps, or use a longer source."
         )
+
+
+class Refill(Producer):
+    """Keeps ``workers`` producing, and a thread copying their samples into ``pool``, until it is stopped.
+
+    The copies are queued on the stream that makes the batches, so neither needs to wait for the other.
+    """
+
+    def __init__(self, pool: Pool, workers: Workers, indices: Iterator[int], maker: BatchMaker, timeout: float) -> None:
+        super().__init__(workers, ([index] for index in indices), POLL, timeout=timeout, in_order=False)
+        assert maker.target is not None
+        self._pool, self._streams, self._device = pool, maker.streams, maker.target
+        self._gaps = 0
+        self.start("monai_gpu-producer-pool", self._run, self._fail)
+
+    def close(self) -> None:
+        """The pool stays."""
+        self.stop()
+
+    def _run(self) -> None:
+        for _ in range(_DEPTH * self.workers.size):
+            self.deal()
+        responses = self.responses()
+        while not self.is_stopped:
+            if self._pool.wait_for_room(POLL):
+                if (response := next(responses, None)) is None:
+                    self._pool.end(self.error)
+                    break
+                self.done(response.worker, response.number, response.has_ended)
+                self._add(response)
+        self.workers.cancel()
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.is_stopped:  # stopping closes the workers' pipes, which is no news
+            self._pool.end(error)
+        self.workers.cancel()
+
+    def _add(self, response: Response) -> None:
+        if not response.items:
+            return
+        (item,) = response.items
+        if response.deferred:
+            raise ValueError(
+                f"The source calls {type(response.deferred[0]).__name__} itself, so the steps after it would run only "
+                "once for each sample. Take the copy and those steps out, and pass the steps as device_transform=."
+            )
+        self._gaps = self._gaps + 1 if item.sample.sample is None else 0
+        if self._gaps >= _MOST_GAPS:
+            raise ValueError(f"The source gave None {_MOST_GAPS:,} times in a row. Give None only for an item to skip.")
+        if self._gaps:
+            return
+        start = interpreter_seconds()
+        self._pool.make_room()  # before the copy, so that the device never holds one more
+        try:
+            with defer_pauses(uses_device=True), self._streams.running(self._device, item.sample, only_copies=True):
+                resident = Resident(item.sample.sample, self._device)
+        except Exception as error:
+            if is_out_of_memory(error):
+                add_context(error, "The pool of ContinuousDataLoader does not fit: lower max_data_size.")
+            raise
+        interpreter = response.interpreter + interpreter_seconds() - start
+        self._pool.add(Item(resident, item.index, item.tail), response.seconds, interpreter)

@@ -9,7 +9,7 @@ import torch
 from monai.data import Dataset
 
 from monai_gpu import ContinuousDataLoader, CopyToDeviced, ThreadDataLoader
-from monai_gpu.data.resident import cache, refill
+from monai_gpu.data.resident import cache, pool
 from monai_gpu.tracing import locations
 from monai_gpu.tracing.device_locations import DeviceMasks
 from monai_gpu.utils import transfer
@@ -165,7 +165,7 @@ def test_no_race_and_no_wait_on_the_host(scenario):
     assert waits == 0
 
 
-@pytest.mark.parametrize(("scenario", "module"), [(cached_on_gpu, cache), (pooled_on_gpu, refill)])
+@pytest.mark.parametrize(("scenario", "module"), [(cached_on_gpu, cache), (pooled_on_gpu, pool)])
 def test_items_copied_on_another_stream_would_race(scenario, module, monkeypatch):
     real = module.Resident
 
