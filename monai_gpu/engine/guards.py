@@ -234,6 +234,6 @@ def _is_on_device(item: Any) -> bool:
 
 
 _FAULTS = (
-    dict.fromkeys(both_forms("RandHistogramShift"), _is_integer)  # it yields the lowest integer
+    dict.fromkeys(both_forms("RandHistogramShift RandKSpaceSpikeNoise"), _is_integer)  # they cast NaN, or overflow
     | dict.fromkeys(both_forms("AsDiscrete VoteEnsemble"), _is_on_device)  # a stray label ends the CUDA context
 )

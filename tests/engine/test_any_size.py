@@ -166,6 +166,19 @@ def test_a_histogram_shift_of_integers_stays_in_their_range(either_way):
     assert plain(Compose([mt.RandHistogramShift(prob=1)])(image)).aminmax() == image.aminmax()
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.uint16, torch.int32], ids=str)
+@pytest.mark.parametrize("height", [9, 14, 30])
+def test_a_spike_in_integers_is_clamped_to_their_range(dtype, height, either_way):
+    def run(kind, image):
+        return plain(kind([mt.RandKSpaceSpikeNoise(1, (height, height))]).set_random_state(0)(image))
+
+    image, limits = torch.arange(120).view(1, 10, 12).to(dtype), torch.iinfo(dtype)
+    got, want = run(Compose, image), run(mt.Compose, image.double())
+    assert got.dtype is dtype
+    margin = 1 + 1e-5 * want.abs().max().item()
+    torch.testing.assert_close(got.double(), want.clamp(limits.min, limits.max).trunc(), rtol=0, atol=margin)
+
+
 @pytest.mark.parametrize("lazy", [False, True])
 def test_autocast_moves_no_voxel(lazy, either_way):
     def run():

@@ -37,6 +37,7 @@ from monai_gpu.tracing.arguments import LINEAR, check_dtype, dtype_or_none, resi
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
+from monai_gpu.utils.arrays import value_range
 from monai_gpu.utils.caching import array_cache
 
 
@@ -292,7 +293,7 @@ def _ranges(inner: mt.RandKSpaceSpikeNoise, image: Volumes) -> Any:
 
 @lowers(mt.RandKSpaceSpikeNoise, mt.RandKSpaceSpikeNoised, needs="_do_transform")
 def rand_spike_noise(t: Any, call: Call) -> None:
-    inner, images = getattr(t, "rand_noise", t), wide_images(call, integers=False)
+    inner, images = getattr(t, "rand_noise", t), wide_images(call)
     ranges = [_ranges(inner, image) for image in images]
     if t is not inner and inner.prob < 1:
         raise Decline("its keys have gates of their own")
@@ -308,7 +309,13 @@ def rand_spike_noise(t: Any, call: Call) -> None:
     fired, drawn = draws.fire_each(t, inner, call.count, draw, *(image.shape for image in images))
     for image, spikes in zip(only(images, fired), zip(*drawn, strict=True), strict=True):
         functions = each(partial, _add_spikes, Each(spikes), inner.intensity_range is None)
+        own = image.dtype
+        image.cast(arithmetic_dtype(own))
         image.apply(Apply(functions, image.shape, image.dtype))
+        if not own.is_floating_point:  # each device casts a float outside the dtype's range in its own way
+            low, high = value_range(own)
+            image.compute(Pointwise(Code.CLAMP, float(low), float(np.nextafter(np.float32(high + 1), np.float32(0)))))
+            image.cast(own)
 
 
 def _add_spikes(spikes: list[tuple[Shape, float]], relative: bool, image: torch.Tensor) -> torch.Tensor:

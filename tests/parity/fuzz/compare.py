@@ -51,6 +51,7 @@ class Comparison:
             with (
                 mock.patch.object(mt.spatial.array, "zoom", _zoom_unless_flat),
                 mock.patch.object(mt.RandHistogramShift, "__call__", _shift_unless_whole),
+                mock.patch.object(mt.KSpaceSpikeNoise, "__call__", _spike_unless_whole),
             ):
                 self.stock, self.want = self.run_stock()
         except Exception as error:
@@ -145,6 +146,12 @@ def _shift_unless_whole(step, img, *more, _shift=mt.RandHistogramShift.__call__,
     if not torch.as_tensor(img[:0].copy() if isinstance(img, np.ndarray) else img).is_floating_point():
         raise Refused("it casts its control points to integers: a known difference")
     return _shift(step, img, *more, **options)
+
+
+def _spike_unless_whole(step, img, _spike=mt.KSpaceSpikeNoise.__call__):
+    if not img.is_floating_point() and img.dtype is not torch.bool:
+        raise Refused("it casts floats outside the range of the integers: a known difference")
+    return _spike(step, img)
 
 
 def _build(case, after):
