@@ -33,7 +33,7 @@ from monai_gpu.core.views import View
 from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.data.device import streams
 from monai_gpu.engine.mixing import edits
-from monai_gpu.tracing import device_locations
+from monai_gpu.tracing import locations
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd
 from monai_gpu.utils import streams as cuda_streams
@@ -101,7 +101,7 @@ def launches(bench: Bench) -> Table:
         samples = [{key: item.to(device) for key, item in pair((side,) * 3).items()} for _ in range(count)]
         batcher, figures = fused(chain(), backend="triton"), []
         for _ in range(1 + _COUNTED_BATCHES):  # the first also has the backend check itself
-            waits = mock.patch.object(device_locations, "download", wraps=device_locations.download)
+            waits = mock.patch.object(locations, "download", wraps=locations.download)
             with _as_on_cuda(device, launch=on_cuda) as launched, _TorchOperations() as seen, waits as download:
                 batcher(samples)
             figures.append((len(launched), seen.count, download.call_count))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
@@ -14,11 +16,16 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.core.ops import Selection
-from monai_gpu.core.searches import COUNTED_BLOCK, Search, select
+from monai_gpu.core.rows import each
+from monai_gpu.core.searches import COUNTED_BLOCK, Masks, Search, select
 from monai_gpu.tracing.registry import Decline
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils import transfer
+from monai_gpu.utils.profiling import unlocked
 
 _HOST_SLAB = 1 << 17  # voxels; a slab's masks stay in the cache
 _LISTED = 4096
+_MOST_BYTES = 64 << 20  # of a copy into pinned memory
 _EXACT_IN_FLOAT32 = 1 << 24
 
 
@@ -36,9 +43,16 @@ def classes(channels: int, has_image: bool, count: int) -> tuple[Selection, ...]
     return tuple(Selection(0, 1, number, equal=True, masked=has_image) for number in range(count))
 
 
+def threshold_of(image: Volumes | None, given: Any, in_numpy: bool) -> Any:
+    """The `exact_threshold` of all rows of `image`, or of each."""
+    if image and not isinstance(given, int | float | np.integer | np.floating):
+        raise Decline("its image_threshold is no number")
+    return each(exact_threshold, given, image.dtype, in_numpy) if image else 0.0
+
+
 @lru_cache(64, typed=True)
 def exact_threshold(given: Any, dtype: torch.dtype, in_numpy: bool) -> float:
-    """What `locate` and `pack` take for MONAI's `image > given`. NumPy, torch and the kernel read it alike."""
+    """What a `Search` takes for MONAI's `image > given`. NumPy, torch and the kernel read it alike."""
     precise = torch.tensor(float(given), dtype=torch.float64, device="cpu")
     rounded = precise.to(dtype if dtype.is_floating_point else torch.float32)  # as torch compares
     if dtype.is_floating_point:
@@ -75,11 +89,8 @@ class Locations:
     def __len__(self) -> int:
         return int(self._ends[-1])
 
-    def slab_of(self, rank: int) -> int:
-        return int(self._ends.searchsorted(rank, "right"))
-
     def __getitem__(self, rank: int) -> np.int64:
-        slab = self.slab_of(rank)
+        slab = int(self._ends.searchsorted(rank, "right"))
         mask, start = self._slab_mask(slab).reshape(-1), slab * self._slab_voxels
         rank -= int(self._ends[slab - 1]) if slab else 0
         while len(mask) > _LISTED:  # counting is far cheaper than listing
@@ -91,12 +102,16 @@ class Locations:
         return np.int64(start + mask.nonzero()[0][rank])
 
 
+def thinned(count: int, limit: int) -> np.ndarray:
+    """The ranks of at most `limit` evenly spaced locations of `count`, as `max_samples_per_class` keeps them."""
+    return np.round(np.linspace(0, count - 1, min(limit, count))).astype(int)
+
+
 class Thinned:
-    """At most `limit` evenly spaced `locations`, as MONAI's `max_samples_per_class` keeps them."""
+    """The `thinned` ones of some `locations`."""
 
     def __init__(self, locations: Locations | np.ndarray, limit: int) -> None:
-        self._locations = locations
-        self._ranks = np.round(np.linspace(0, len(locations) - 1, min(limit, len(locations)))).astype(int)
+        self._locations, self._ranks = locations, thinned(len(locations), limit)
 
     def __len__(self) -> int:
         return len(self._ranks)
@@ -105,96 +120,120 @@ class Thinned:
         return np.int64(self._locations[self._ranks[rank]])
 
 
-class PackedMask:
-    """A mask as compressed bits, slab by slab. Its `Locations` need no voxels any more."""
+class PackedLocations(Locations):
+    """`Locations` that keep the mask as compressed bits, and so need no voxels any more."""
 
-    def __init__(self, slab_voxels: int) -> None:
-        self._slab_voxels = slab_voxels
-        self._counts: list[int] = []
-        self._slabs: list[bytes] = []
+    def __init__(self, counts: np.ndarray, slab_voxels: int, slab_mask: Callable[[int], np.ndarray]) -> None:
+        slabs = {slab: zlib.compress(np.packbits(slab_mask(slab)).tobytes(), 1) for slab in np.flatnonzero(counts)}
+        super().__init__(counts, slab_voxels, partial(_unpacked, slabs))
+        self.nbytes = sum(map(len, slabs.values())) + self._ends.nbytes
 
-    def append(self, mask: np.ndarray) -> None:
-        self._counts.append(int(np.count_nonzero(mask)))
-        self._slabs.append(zlib.compress(np.packbits(mask).tobytes(), 1) if self._counts[-1] else b"")
 
-    @property
-    def nbytes(self) -> int:
-        return sum(map(len, self._slabs)) + 8 * len(self._counts)
-
-    def locations(self) -> Locations:
-        return Locations(self._counts, self._slab_voxels, self._mask)
-
-    def _mask(self, slab: int) -> np.ndarray:
-        return np.unpackbits(np.frombuffer(zlib.decompress(self._slabs[slab]), np.uint8)).view(bool)
+def _unpacked(slabs: dict[Any, bytes], slab: int) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(zlib.decompress(slabs[slab]), np.uint8)).view(bool)
 
 
 def locate(
-    label: torch.Tensor,
-    image: torch.Tensor | None,
-    threshold: float,
-    selections: Sequence[Selection],
-    backend: str | None,
-) -> list[Locations] | list[np.ndarray]:
-    """The `Locations` of each of `selections` in tensors on the host, or in a small label their indices."""
-    if label.numel() <= _LISTED:
-        masks = select(_in_numpy(label), None if image is None else _in_numpy(image), threshold, selections)
+    searches: Sequence[Search], selections: Sequence[Selection], backend: str | None, kept: Sequence[object]
+) -> list[Any]:
+    """For each search, the locations of each of `selections`. Those that are to be `kept` are packed."""
+    found: list[Any] = [None] * len(searches)
+    on_devices: dict[torch.device, list[int]] = {}
+    for place, search in enumerate(searches):
+        if device := _device_of(search, backend):
+            on_devices.setdefault(device, []).append(place)
+        else:
+            found[place] = on_host(search, selections, backend, bool(kept[place]))
+    for device, places in on_devices.items():
+        own, flags = [searches[place] for place in places], [bool(kept[place]) for place in places]
+        for place, locations in zip(places, on_device(own, selections, device, backend, flags), strict=True):
+            found[place] = locations
+    return found
+
+
+def _device_of(search: Search, backend: str | None) -> torch.device | None:
+    """None if `search` is work for the host."""
+    label, image, _ = search
+    if not label.is_cpu:
+        return label.device
+    if image is not None and not image.is_cpu:
+        return image.device
+    return label.device if backends.provider(backend)(label.device).always_packs else None
+
+
+def on_host(search: Search, selections: Sequence[Selection], backend: str | None, kept: bool) -> list[Any]:
+    """The `Locations` of each of `selections`, or in a small label their indices. NumPy compares, which is faster."""
+    label, image, threshold = search
+    if label.numel() <= _LISTED and not kept:
+        masks = select(_in_numpy(label), _in_numpy(image), threshold, selections)
         return [mask.ravel().nonzero()[0] for mask in masks]
-    slabs = _Slabs(label, image, threshold, _HOST_SLAB)
-    counts: Any = None
-    if label.numel() >= _HOST_SLAB:
-        counts = backends.provider(backend)(label.device).count(Search(label, image, threshold), selections)
-    if counts is not None:
-        slabs.flatten(COUNTED_BLOCK)
-        counts[:, -1] = slabs.counts(counts.shape[1] - 1, selections)
-    else:
-        counts = np.transpose([slabs.counts(slab, selections) for slab in slabs.numbers])
-    pairs = zip(counts, selections, strict=True)
-    return [Locations(row, slabs.voxels, partial(slabs.mask, selection)) for row, selection in pairs]
+    arrays: list[Any] = [one if one is None or one.dtype is torch.bfloat16 else _in_numpy(one) for one in search[:2]]
+    plane, counts = math.prod(label.shape[2:]), None
+    height = max(1, (_HOST_SLAB // 4 if kept else _HOST_SLAB) // plane)  # each lookup in what is kept unpacks a slab
+
+    def masks_in(slab: int, wanted: Sequence[Selection] = selections) -> Iterator[np.ndarray]:
+        cut = [None if one is None else _in_numpy(one[:, slab * height : (slab + 1) * height]) for one in arrays]
+        return select(cut[0], cut[1], threshold, wanted)
+
+    def mask_in(selection: Selection, slab: int) -> np.ndarray:
+        return next(masks_in(slab, [selection]))
+
+    if label.numel() >= _HOST_SLAB and not kept:
+        counts = backends.provider(backend)(label.device).count(search, selections)
+    if counts is None:
+        slabs = range(-(-label.shape[1] // height))
+        counts = np.transpose([list(map(np.count_nonzero, masks_in(slab))) for slab in slabs])
+    else:  # the backend has counted the whole blocks of contiguous arrays
+        arrays = [None if one is None else one.reshape(len(one), -1) for one in arrays]
+        plane, height = 1, COUNTED_BLOCK
+        counts[:, -1] = list(map(np.count_nonzero, masks_in(counts.shape[1] - 1)))
+    kind = PackedLocations if kept else Locations
+    return [kind(own, height * plane, partial(mask_in, one)) for own, one in zip(counts, selections, strict=True)]
 
 
-def pack(
-    label: torch.Tensor, image: torch.Tensor | None, threshold: float, selections: Sequence[Selection]
-) -> list[PackedMask]:
-    """What `locate` finds, in a form that is small enough to keep."""
-    slabs = _Slabs(label, image, threshold, _HOST_SLAB // 4)  # each lookup unpacks one
-    packed = [PackedMask(slabs.voxels) for _ in selections]
-    for slab in slabs.numbers:
-        for one, mask in zip(packed, slabs.masks(slab, selections), strict=True):
-            one.append(mask)
-    return packed
-
-
-def _in_numpy(voxels: torch.Tensor) -> np.ndarray:
+def _in_numpy(voxels: Any) -> Any:
+    if not isinstance(voxels, torch.Tensor):
+        return voxels
     return (voxels.float() if voxels.dtype is torch.bfloat16 else voxels).numpy(force=True)  # NumPy has no bfloat16
 
 
-class _Slabs:
-    """A label and its image, cut along the first spatial axis. NumPy compares them, which is faster."""
+def on_device(
+    searches: Sequence[Search],
+    selections: Sequence[Selection],
+    device: torch.device,
+    backend: str | None,
+    kept: Sequence[bool],
+) -> list[list[Locations]]:
+    """`locate` on `device`, for one wait. One copy brings the counts of all masks to the host, and their bits too.
 
-    def __init__(self, label: torch.Tensor, image: torch.Tensor | None, threshold: float, slab: int) -> None:
-        tensors = [label] if image is None else [label, image]
-        self._arrays: list[Any] = [one if one.dtype is torch.bfloat16 else one.numpy(force=True) for one in tensors]
-        self._threshold = threshold
-        plane = math.prod(label.shape[2:])
-        self._height = max(1, slab // plane)
-        self.voxels = self._height * plane
+    Bits of more than `_MOST_BYTES` stay on the device unless some are kept. A lookup then copies its own block.
+    """
+    moved = iter(transfer.upload([one for search in searches for one in search[:2] if one is not None], device))
+    searches = [Search(next(moved), None if one.image is None else next(moved), one.threshold) for one in searches]
+    masks = Masks(searches, selections)
+    backends.provider(backend)(device).pack(masks)
+    is_whole = any(kept) or masks.memory.nbytes <= _MOST_BYTES
+    bits: Any = masks.bits
+    if is_whole:
+        bits, counts = (part.numpy() for part in masks.split(download(masks.memory)))
+    else:
+        counts = download(masks.counts).numpy()
 
-    def flatten(self, voxels: int) -> None:
-        """Cut contiguous arrays after every so many `voxels` instead."""
-        self._arrays = [array.reshape(len(array), -1) for array in self._arrays]
-        self._height = self.voxels = voxels
+    def mask_in(first: int, selection: int, block: int) -> np.ndarray:
+        return masks.unpack(bits[first + block] if is_whole else download(bits[first + block]).numpy(), selection)
 
-    @property
-    def numbers(self) -> range:
-        return range(-(-self._arrays[0].shape[1] // self._height))
+    found = []
+    for (first, end), is_kept in zip(itertools.pairwise(masks.starts), kept, strict=True):
+        kind, columns = PackedLocations if is_kept else Locations, enumerate(counts[first:end].T)
+        found.append([kind(own, masks.block, partial(mask_in, first, selection)) for selection, own in columns])
+    return found
 
-    def masks(self, slab: int, selections: Sequence[Selection]) -> Iterator[np.ndarray]:
-        cut = [array[:, slab * self._height : (slab + 1) * self._height] for array in self._arrays]
-        label, *image = [one if type(one) is np.ndarray else _in_numpy(one) for one in cut]
-        return select(label, image[0] if image else None, self._threshold, selections)
 
-    def mask(self, selection: Selection, slab: int) -> np.ndarray:
-        return next(self.masks(slab, [selection]))
-
-    def counts(self, slab: int, selections: Sequence[Selection]) -> list[int]:
-        return [int(np.count_nonzero(mask)) for mask in self.masks(slab, selections)]
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` on the host. This waits for the current stream of its device, and for no other."""
+    pinned = tensor.is_cuda and tensor.nbytes <= _MOST_BYTES  # torch keeps what it pins
+    with unlocked, torch.cuda.device(tensor.device) if pinned else nullcontext():  # pinning needs a context
+        copy = tensor.to("cpu", non_blocking=pinned)
+        if pinned:
+            torch.cuda.current_stream(tensor.device).record_event().synchronize()
+    return copy

@@ -22,11 +22,9 @@ from monai_gpu.backends import fallback
 from monai_gpu.backends.torch_backend import labels as torch_labels
 from monai_gpu.core import searches as core_searches
 from monai_gpu.core.searches import Masks, Search
-from monai_gpu.tracing import device_locations, locations
-from monai_gpu.tracing.device_locations import DeviceMasks
+from monai_gpu.tracing import locations
 from monai_gpu.tracing.origins import Origin
 from monai_gpu.tracing.reading import Stored
-from monai_gpu.utils import transfer
 from tests.backends.engines import ENGINES, TRITON_PARAM, needs_triton
 from tests.data.simulated_cuda import simulated_gpu
 from tests.parity.harness import KEYS, stock_batch
@@ -60,11 +58,10 @@ def check(engine, pairs, threshold=0.0, classes=4):
         (locations.foreground_and_background(*facts), map_binary_to_indices),
         (locations.classes(*facts, classes), lambda label, *rest: map_classes_to_indices(label, classes, *rest)),
     ]:
-        masks = DeviceMasks(searches, selections, engine.device, engine.name, whole=False)
-        for number, (label, image) in enumerate(pairs):
-            expected = stock(label.double(), None if image is None else image.double(), threshold)
-            assert_lists(masks.locate(number), expected)
-            assert_lists([one.locations() for one in masks.pack(number)], expected)
+        for kept in False, True:
+            found = locations.on_device(searches, selections, engine.device, engine.name, [kept] * len(pairs))
+            for own, (label, image) in zip(found, pairs, strict=True):
+                assert_lists(own, stock(label.double(), None if image is None else image.double(), threshold))
 
 
 @each_engine
@@ -157,28 +154,26 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("count", [2, 5])
-@pytest.mark.parametrize(("limit", "waits"), [(device_locations._MOST_BYTES, 1), (0, 2)])
+@pytest.mark.parametrize("limit", [locations._MOST_BYTES, 0])
 @pytest.mark.parametrize(("make", "options"), CHAINS.values(), ids=CHAINS)
-def test_one_wait_for_a_batch_or_two_beyond_the_limit(make, options, count, limit, waits, monkeypatch):
-    monkeypatch.setattr(device_locations, "_MOST_BYTES", limit)
+def test_one_wait_for_a_batch_and_beyond_the_limit_a_copy_for_each_patch(make, options, count, limit, monkeypatch):
+    monkeypatch.setattr(locations, "_MOST_BYTES", limit)
     samples = samples_of(count, **options)
     stock = mt.Compose(make()).set_random_state(0)
     expected = [stock_batch(stock, samples) for _ in range(2)]
     with simulated_gpu() as gpu:
         resident, ours = moved(samples, "cuda"), BatchCompose(make(), strict=True, backend="torch").set_random_state(0)
-        # The simulation takes any copy from pageable memory for a wait, which a small one is not.
-        monkeypatch.setattr(transfer, "upload_array", lambda x, device: transfer.upload([torch.tensor(x)], device)[0])
         for want in expected:
             before = gpu.host_waits
             got = ours(resident)
-            assert gpu.host_waits - before == waits
+            assert gpu.host_waits - before == 1 + (0 if limit else len(want["label"]))
             assert_crops(got, want)
     assert not gpu.races
 
 
-@pytest.mark.parametrize("limit", [device_locations._MOST_BYTES, 0])
+@pytest.mark.parametrize("limit", [locations._MOST_BYTES, 0])
 def test_kept_labels_wait_once_for_a_batch_and_then_never(limit, monkeypatch):
-    monkeypatch.setattr(device_locations, "_MOST_BYTES", limit)
+    monkeypatch.setattr(locations, "_MOST_BYTES", limit)
     samples, stock = samples_of(3), mt.Compose([pos_neg(image_key="image")]).set_random_state(0)
     expected = [stock_batch(stock, samples) for _ in range(2)]
     with simulated_gpu() as gpu:
@@ -195,7 +190,7 @@ def test_kept_labels_wait_once_for_a_batch_and_then_never(limit, monkeypatch):
 
 
 def test_beyond_the_limit_monai_still_warns_once_and_raises(monkeypatch):
-    monkeypatch.setattr(device_locations, "_MOST_BYTES", 0)
+    monkeypatch.setattr(locations, "_MOST_BYTES", 0)
     (sample,) = samples_of(1)
     sample["label"].zero_()
     with pytest.warns(UserWarning, match="Num foregrounds 0"):
@@ -217,11 +212,11 @@ class Work(TorchDispatchMode):
         from monai_gpu.backends.triton_backend.counting import count
 
         super().__init__()
-        self.names, with_grid, download = [], type(count).__getitem__, device_locations.download
+        self.names, with_grid, download = [], type(count).__getitem__, locations.download
         monkeypatch.setattr(
             type(count), "__getitem__", lambda kernel, grid: partial(self.note, "kernel", with_grid(kernel, grid))
         )
-        monkeypatch.setattr(device_locations, "download", partial(self.note, "download", download))
+        monkeypatch.setattr(locations, "download", partial(self.note, "download", download))
 
     def note(self, name, function, *args, **kwargs):
         before = self.names.copy()
@@ -257,7 +252,7 @@ def test_torchs_default_device_does_not_matter(engine):
     label = volume(1, torch.int32, [0, 1, 2], (9, 8)).to(engine.device)
     for selections in (locations.classes(1, True, 3), locations.foreground_and_background(1, True)):
         with torch.device("meta"):
-            found = DeviceMasks([Search(label, label, 0.0)], selections, engine.device, engine.name, False).locate(0)
+            (found,) = locations.on_device([Search(label, label, 0.0)], selections, engine.device, engine.name, [False])
         assert sum(map(len, found)) == label.count_nonzero()
 
 
@@ -270,7 +265,7 @@ def test_a_gpu_is_waited_for_once(make, options, backend, monkeypatch):
     with torch.device("cuda"):
         first = ours(resident)  # checks the kernels, which waits
     assert_crops(first, stock_batch(stock, samples))
-    monkeypatch.setattr(device_locations, "download", download := mock.Mock(wraps=device_locations.download))
+    monkeypatch.setattr(locations, "download", download := mock.Mock(wraps=locations.download))
     torch.cuda.set_sync_debug_mode("error")  # it sees every wait but that for an event
     try:
         got = ours(resident)

@@ -10,6 +10,7 @@ from monai.transforms import CastToTyped, RandCropByPosNegLabeld
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
 from monai_gpu.backends.numba_backend import counting
+from monai_gpu.core.searches import Search
 from monai_gpu.tracing import locations
 from tests.parity.harness import check_parity
 
@@ -36,8 +37,8 @@ def check(label, image, threshold, backend="numba"):
         (binary, map_binary_to_indices(label, image, threshold)),
         (locations.classes(*facts, 4), map_classes_to_indices(label, 4, image, threshold)),
     ]:
-        assert_lists(locations.locate(label, image, exact, selections, backend), expected)
-        assert_lists([one.locations() for one in locations.pack(label, image, exact, selections)], expected)
+        for kept in False, True:
+            assert_lists(locations.on_host(Search(label, image, exact), selections, backend, kept), expected)
 
 
 @pytest.fixture

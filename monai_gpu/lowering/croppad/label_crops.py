@@ -5,11 +5,9 @@ The centres are chosen on the host, where MONAI's sums round as it expects, so o
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -26,7 +24,6 @@ from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.tracing import draws, locations
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call, fan_out
-from monai_gpu.tracing.device_locations import DeviceMasks, device_of
 from monai_gpu.tracing.history import nest, push, temporary
 from monai_gpu.tracing.origins import question_about
 from monai_gpu.tracing.reading import Stored, Uneven, trace
@@ -34,23 +31,6 @@ from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 
 _CPU = torch.device("cpu")
-Draw = Callable[[Any, Shape, Sequence[Any], bool], Any]
-"""Gives a cropper's centres in one row, from its size, the locations of each selection, and whether it may warn."""
-
-
-class _Noting:
-    """Stands in for `found`, and notes the ranks that are asked for."""
-
-    def __init__(self, found: Any) -> None:
-        self.found = found
-        self.ranks: list[int] = []
-
-    def __len__(self) -> int:
-        return len(self.found)
-
-    def __getitem__(self, rank: int) -> np.int64:
-        self.ranks.append(rank)
-        return np.int64(0)
 
 
 class _Guide:
@@ -75,7 +55,6 @@ class _Guide:
             raise Decline("it cuts no patch")
         self.size = present[0].size
         check_fits(images, self.size)
-        self._on_device: list[tuple[DeviceMasks, list[int]]] = []  # masks whose bits stayed there, with their rows
 
     def given(self, key: Hashable, default: Any) -> list[Any] | None:
         """Each row's precomputed indices: those under `key`, else `default`."""
@@ -96,11 +75,7 @@ class _Guide:
         if 0 in self.label.channels or (self.image and 0 in self.image.channels):
             raise Decline("its label or image has no channels")
         context, rows = self.call.context, range(self.call.count)
-        threshold: Any = 0.0
-        if self.image:
-            if not isinstance(given := self.cropper.image_threshold, int | float | np.integer | np.floating):
-                raise Decline("its image_threshold is no number")
-            threshold = each(locations.exact_threshold, given, self.image.dtype, self._image_is_array)
+        threshold = locations.threshold_of(self.image, self.cropper.image_threshold, self._image_is_array)
         selections = select(self.label.channels[0], self.image is not None, *settings)
         context.end_runs(self.call.group)
         keys = [self.label, self.image] if self.image else [self.label]
@@ -110,60 +85,22 @@ class _Guide:
         for row, origin in enumerate(origins):
             if origin and (question := _question(keys, row, (select.__name__, settings, thresholds[row]))):
                 questions[row], found[row] = question, origin.answers.get(question)
-        unknown = [row for row in rows if found[row] is None]
-        searches = {
-            row: Search(label, image[0], locations.rounded_down(thresholds[row], image[0].dtype))
-            if image
-            else Search(label, None, 0.0)
-            for row, label, *image in zip(unknown, *(self._voxels(one, unknown) for one in keys), strict=True)
-        }
-        for row, answer in self._search(searches, selections, questions):
-            found[row] = answer
-            if questions[row]:
-                origins[row].remember(questions[row], answer)
+        if unknown := [row for row in rows if found[row] is None]:
+            searches = [
+                Search(label, image[0], locations.rounded_down(thresholds[row], image[0].dtype))
+                if image
+                else Search(label, None, 0.0)
+                for row, label, *image in zip(unknown, *(self._voxels(one, unknown) for one in keys), strict=True)
+            ]
+            answers = locations.locate(searches, selections, context.backend, [questions[row] for row in unknown])
+            for row, answer in zip(unknown, answers, strict=True):
+                found[row] = answer
+                if questions[row]:
+                    origins[row].remember(questions[row], answer)
         for volumes in keys:
             if Warp in [type(entry.op) for entry in volumes.resolved()]:
                 context.settle(volumes, "a crop reads it")  # with the crop in its matrix, it would round otherwise
-        return [[mask.locations() for mask in one] if kept else one for one, kept in zip(found, questions, strict=True)]
-
-    def _search(
-        self, searches: dict[int, Search], selections: Sequence[Selection], kept: Sequence[Any]
-    ) -> Iterator[tuple[int, Any]]:
-        """Each row with its locations, or with its packed masks if those are to be `kept`."""
-        backend = self.call.context.backend
-        places: dict[torch.device, list[int]] = {}
-        for row, search in searches.items():
-            if device := device_of(search, backend):
-                places.setdefault(device, []).append(row)
-            elif kept[row]:
-                yield row, locations.pack(*search, selections)
-            else:
-                yield row, locations.locate(*search, selections, backend)
-        for device, rows in places.items():
-            masks = DeviceMasks(
-                [searches[row] for row in rows], selections, device, backend, any(kept[row] for row in rows)
-            )
-            if not masks.is_whole:
-                self._on_device.append((masks, rows))
-            for number, row in enumerate(rows):
-                yield row, masks.pack(number) if kept[row] else masks.locate(number)
-
-    def centres(self, draw: Draw, found: Sequence[Sequence[Any]]) -> Each:
-        """Each row's centres. Where bits stayed on the device, a copy of the generator first tells which are needed."""
-        if self._on_device:
-            twin, noted = copy.copy(self.cropper), [list(map(_Noting, row)) for row in found]
-            twin.R = copy.deepcopy(twin.R)
-            with suppress(ValueError):  # the real draw raises it again, with the generator where MONAI leaves it
-                each(draw, twin, self.size, Each(noted), False)
-            for masks, rows in self._on_device:
-                asked = [
-                    (number, one)
-                    for number, row in enumerate(rows)
-                    for one in noted[row]
-                    if type(one.found) is locations.Locations
-                ]
-                masks.fetch((number, one.found.slab_of(rank)) for number, one in asked for rank in one.ranks)
-        return each(draw, self.cropper, self.size, Each(found), True)
+        return found
 
     def _voxels(self, volumes: Volumes, rows: Sequence[int]) -> list[torch.Tensor]:
         """Some rows as tensors, which may be narrower than their dtype."""
@@ -184,11 +121,12 @@ class _Guide:
                 return self._voxels(volumes, rows)
         return tensors
 
-    def cut(self, drawn: Each, *used_keys: Hashable) -> None:
-        call = self.call
-        for key in used_keys if call.keys is not None else ():
-            call.group.data.pop(key, None)
-        _cut_around(drawn, self.cropper, call)
+    def cut(self, draw: Callable[..., Any], found: Iterable[Any], *used_keys: Hashable) -> None:
+        """Cut around the centres that `draw` gives for the cropper, a row's size and its locations in `found`."""
+        drawn = each(draw, self.cropper, self.size, Each(found))
+        for key in used_keys if self.call.keys is not None else ():
+            self.call.group.data.pop(key, None)
+        _cut_around(drawn, self.cropper, self.call)
 
 
 def _cut_around(drawn: Each, cropper: Any, call: Call) -> None:
@@ -219,18 +157,13 @@ def rand_crop_by_pos_neg_label(t: Any, call: Call) -> None:
     guide = _Guide(t, call)
     c, keys = guide.cropper, [getattr(t, name, None) for name in ("fg_indices_key", "bg_indices_key")]
     fg, bg = guide.given(keys[0], c.fg_indices), guide.given(keys[1], c.bg_indices)
-    if fg is None or bg is None:
-        found = guide.locate(locations.foreground_and_background)
-    else:
-        found = list(zip(fg, bg, strict=True))
-    guide.cut(guide.centres(_pos_neg_centres, found), *keys)
+    found = guide.locate(locations.foreground_and_background) if fg is None or bg is None else zip(fg, bg, strict=True)
+    guide.cut(_pos_neg_centres, found, *keys)
 
 
-def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, found: Sequence[Any], warn: bool) -> Any:
+def _pos_neg_centres(c: mt.RandCropByPosNegLabel, size: Shape, found: Sequence[Any]) -> Any:
     """MONAI's centres. Its own function, which takes 0.1 ms for each, is kept for whatever it warns or raises about."""
     fg, bg = found
-    if not warn:  # MONAI draws the same numbers, and takes the side that has voxels
-        fg, bg = fg if len(fg) else bg, bg if len(bg) else fg
     axes, counts = _centre_limits(fit(c.spatial_size, size), size), (len(fg), len(bg))
     if not axes or 0 in counts:
         return generate_pos_neg_label_crop_centers(
@@ -264,21 +197,21 @@ def rand_crop_by_label_classes(t: Any, call: Call) -> None:
     guide = _Guide(t, call)
     c, key = guide.cropper, getattr(t, "indices_key", None)
     if (given := guide.given(key, c.indices)) is not None:
-        guide.cut(guide.centres(_class_centres, given), key)
+        guide.cut(_class_centres, given, key)
         return
     count = guide.label.channels[0] if guide.label and guide.label.channels[0] > 1 else c.num_classes
     if count is None or count < 1:
         raise Decline("it lacks num_classes")
-    guide.cut(guide.centres(_thinned_class_centres, guide.locate(locations.classes, count)), key)
+    guide.cut(_thinned_class_centres, guide.locate(locations.classes, count), key)
 
 
-def _thinned_class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any], warn: bool) -> Any:
+def _thinned_class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any]) -> Any:
     limit = c.max_samples_per_class
-    return _class_centres(c, size, [locations.Thinned(one, limit) for one in found] if limit else found, warn)
+    return _class_centres(c, size, [locations.Thinned(one, limit) for one in found] if limit else found)
 
 
-def _class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any], warn: bool) -> Any:
-    options = c.ratios, c.R, c.allow_smaller, warn and c.warn
+def _class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any]) -> Any:
+    options = c.ratios, c.R, c.allow_smaller, c.warn
     return generate_label_classes_crop_centers(c.spatial_size, c.num_samples, size, found, *options)
 
 

@@ -13,7 +13,7 @@ from monai.apps.detection.transforms import dictionary as dt
 from monai_gpu.core.ops import Cast, Code, Filter, Padding, Pointwise, Warp
 from monai_gpu.core.rows import Each, Shape, as_shapes, distinct, each, shared
 from monai_gpu.core.views import View, translation
-from monai_gpu.lowering.detection import host
+from monai_gpu.lowering.detection.boxes import array_under, check_boxes, read, write
 from monai_gpu.tracing import taps
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.reading import Uneven
@@ -55,9 +55,8 @@ def _set_rank(volumes: Volumes, rank: int) -> None:
 
 @lowers(dt.BoxToMaskd)
 def box_to_mask(t: Any, call: Call) -> None:
-    host.check_boxes(call, t.box_keys)
-    host.check_labels(call, t.label_keys)
-    sizes = [host.size_under(call, key) for key in t.box_ref_image_keys]
+    check_boxes(call, t.box_keys, t.label_keys)
+    sizes = [each(lambda shape: shape[1:], array_under(call, key).shape) for key in t.box_ref_image_keys]
     if any(map(_is_empty, sizes)):
         raise Decline("an image has no voxels")
     if {*t.box_mask_keys} & {*t.box_keys, *t.label_keys, *t.box_ref_image_keys}:
@@ -67,9 +66,9 @@ def box_to_mask(t: Any, call: Call) -> None:
             raise Uneven(channels)
     for box_key, label_key, key, size in zip(t.box_keys, t.label_keys, t.box_mask_keys, sizes, strict=True):
         boxes = call.get(box_key)
-        painted = each(_paint, t, host.read(call, boxes), host.read(call, call.get(label_key)), size)
+        painted = each(_paint, t, read(call, boxes), read(call, call.get(label_key)), size)
         windows, paddings = zip(*painted, strict=True)
-        mask = host.write(call, key, windows, boxes)
+        mask = write(call, key, windows, boxes)
         if not mask.arrays:
             call.volumes(0, key, mask).resample(Filter.stack(Each(paddings)))
             _set_rank(mask, mask.rank)
@@ -151,7 +150,7 @@ def _find_boxes(t: Any, call: Call, mask: Volumes) -> list[tuple[torch.Tensor, t
 
 @lowers(dt.MaskToBoxd)
 def mask_to_box(t: Any, call: Call) -> None:
-    masks = [host.array_under(call, key) for key in t.box_mask_keys]
+    masks = [array_under(call, key) for key in t.box_mask_keys]
     if len({*t.box_mask_keys, *t.box_keys, *t.label_keys}) < 3 * len(masks):
         raise Decline("it names a key twice")
     for mask in masks:
@@ -160,7 +159,7 @@ def mask_to_box(t: Any, call: Call) -> None:
             raise Decline("a mask is no 2D or 3D image of signed numbers")
     for box_key, label_key, key, mask in zip(t.box_keys, t.label_keys, t.box_mask_keys, masks, strict=True):
         if mask.arrays:
-            shifted = host.write(call, key, [array + t.bg_label for array in mask.arrays], mask)
+            shifted = write(call, key, [array + t.bg_label for array in mask.arrays], mask)
             found = each(t.converter, shifted.arrays)
         else:
             found = _find_boxes(t, call, call.volumes(0, key, mask))
@@ -168,4 +167,4 @@ def mask_to_box(t: Any, call: Call) -> None:
             mask.compute(Pointwise(Code.SCALE, d=t.bg_label))
             mask.cast(dtype)
         for name, rows in zip((box_key, label_key), zip(*found, strict=True), strict=True):
-            _set_rank(host.write(call, name, rows, mask), 1)
+            _set_rank(write(call, name, rows, mask), 1)

@@ -128,11 +128,11 @@ def undo_axis_flip(t: Any, recorded: Recorded) -> None:
     flip(recorded.image, each(spatial_axes, recorded.extra("axes"), recorded.whole.rank))
 
 
-def _with_plane(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
-    images = _with_axes(call, given)
-    if len(images[0][1]) != 2:
+def with_plane(images: list[Volumes], given: Any) -> list[tuple[Volumes, Shape]]:
+    found = [(image, spatial_axes(given, image.rank)) for image in images]
+    if found and len(found[0][1]) != 2:
         raise Decline(f"{given} is no plane")
-    return images
+    return found
 
 
 @array_cache(256)
@@ -169,13 +169,13 @@ def turn_image(image: Volumes, plane: Shape, k: Any, header: Record | None) -> R
 def rotate90(t: Any, call: Call) -> None:
     rotator = getattr(t, "rotator", t)
     header = call.header(rotator)
-    for image, plane in _with_plane(call, rotator.spatial_axes):
+    for image, plane in with_plane(call.images(any_dtypes=True), rotator.spatial_axes):
         push(image, turn_image(image, plane, rotator.k % 4, header))
 
 
 @lowers(mt.RandRotate90, mt.RandRotate90d, needs="_do_transform _rand_k")
 def rand_rotate90(t: Any, call: Call) -> None:
-    images = _with_plane(call, t.spatial_axes)
+    images = with_plane(call.images(any_dtypes=True), t.spatial_axes)
     integer, uniform, prob = draws.integers(t.R, t.max_k), t.R.random_sample, t.prob
     if call.keys is None:
         drawn = [(integer(), True) if uniform() < prob else (None, False) for _ in range(call.count)]

@@ -37,32 +37,23 @@ class _Search:
         if any(one.dtype is torch.bfloat16 or one.dtype.is_complex for one in columns):
             raise Decline("NumPy cannot compare its label or image")
         self.image: Volumes | None = images[0] if images else None
-        self.threshold = 0.0
-        if self.image:
-            if any(_form(one) != _form(self.image) for one in columns):
-                raise Decline("its label and image differ in size or class")
-            if not isinstance(given := self.converter.image_threshold, int | float | np.integer | np.floating):
-                raise Decline("its image_threshold is no number")
-            self.threshold = locations.exact_threshold(given, self.image.dtype, bool(self.image.arrays))
+        if self.image and any(_form(one) != _form(self.image) for one in columns):
+            raise Decline("its label and image differ in size or class")
+        in_numpy = any(image.arrays for image in images)
+        self.threshold = locations.threshold_of(self.image, self.converter.image_threshold, in_numpy)
 
     def indices(self, label: Volumes, selections: Sequence[Selection], limit: int | None = None) -> list[list[Any]]:
         """For each row, the flat indices of each of `selections`, thinned to `limit`."""
         images, rows = self.call.voxels(self.image, _REASON) if self.image else [None] * label.count, []
         for voxels, image in zip(self.call.voxels(label, _REASON), images, strict=True):
             arrays = [None if one is None else one.contiguous().numpy(force=True) for one in (voxels, image)]
-            masks = select(arrays[0], arrays[1], self.threshold, selections)
-            rows.append([_thinned(np.flatnonzero(mask), limit) for mask in masks])
+            found = map(np.flatnonzero, select(arrays[0], arrays[1], self.threshold, selections))
+            rows.append([one[locations.thinned(len(one), limit)] if limit else one for one in found])
         return rows
 
 
 def _form(volumes: Volumes) -> tuple[Any, ...]:
     return volumes.size, volumes.arrays is None, volumes.metadata is None
-
-
-def _thinned(indices: np.ndarray, limit: int | None) -> np.ndarray:
-    if not limit or len(indices) <= limit:
-        return indices
-    return indices[np.round(np.linspace(0, len(indices) - 1, limit)).astype(int)]
 
 
 def _like(source: Volumes, lists: Sequence[np.ndarray]) -> Each:

@@ -1,6 +1,5 @@
 """Kept items: label crops find their locations once, and the device is neither waited for nor sent voxels again."""
 
-import itertools
 import math
 
 import monai.transforms as mt
@@ -11,7 +10,6 @@ from monai.data import Dataset
 from monai_gpu import ContinuousDataLoader, CopyToDeviced, ThreadDataLoader
 from monai_gpu.data.resident import cache, pool
 from monai_gpu.tracing import locations
-from monai_gpu.tracing.device_locations import DeviceMasks
 from monai_gpu.utils import transfer
 from tests.data.simulated_cuda import UNORDERED, simulated_gpu
 from tests.data.support import KEYS, assert_alike, assert_identical, scanned, seeded
@@ -29,11 +27,14 @@ def loader_of(steps, budget="1MB", device="cpu", items=None, **kwargs):
 
 @pytest.fixture
 def searches(monkeypatch):
-    """The names of the functions that have gone through a whole label."""
-    calls = []
-    for owner, name in itertools.product((locations, DeviceMasks), ("locate", "pack")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
+    """For each search through a whole label, whether it was to pack the locations or only to locate them."""
+    calls, real = [], locations.locate
+
+    def locate(searches, selections, backend, kept):
+        calls.extend("pack" if one else "locate" for one in kept)
+        return real(searches, selections, backend, kept)
+
+    monkeypatch.setattr(locations, "locate", locate)
     return calls
 
 
