@@ -23,8 +23,8 @@ from monai_gpu.bench.scans import SHAPE
 from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, in_ras, write_scan
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.engine.single.compose import Compose
+from monai_gpu.inferers.postprocessing import split_postprocessing
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer
-from monai_gpu.inferers.splitting import split_postprocessing
 from monai_gpu.utils.devices import synchronize
 from monai_gpu.utils.memory import allocate
 

@@ -22,7 +22,7 @@ import yaml
 from monai.bundle import ConfigParser
 
 from monai_gpu.cli.config import Config, target_of
-from monai_gpu.inferers.splitting import split_postprocessing
+from monai_gpu.inferers.postprocessing import split_postprocessing
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.utils.errors import InputError, name_step
 

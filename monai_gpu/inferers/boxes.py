@@ -1,12 +1,17 @@
-"""The ops that make one box of a result, and the box of the input that they read. Nothing here touches a voxel."""
+"""Boxes of an image: MONAI's windows, and the ops that make one box of a result with the box that they read."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from monai.data.utils import dense_patch_slices
+from monai.utils import ensure_tuple_rep, fall_back_tuple
+from torch.nn import functional
 
 from monai_gpu.core.ops import Apply, Argmax, Cast, Filter, Pointwise, Taps
 from monai_gpu.core.rows import Shape
@@ -14,6 +19,48 @@ from monai_gpu.core.views import View
 from monai_gpu.utils.caching import array_cache
 
 Box = tuple[range, ...]  # the indices along each spatial axis
+
+
+class Windows:
+    """The windows on an image of `size`, which is padded by `margins` wherever it is smaller than one.
+
+    Attributes:
+        axis: the one that is the most windows long.
+        layers: the windows that start at each place along that axis, in its order.
+    """
+
+    def __init__(self, size: Shape, roi_size: Any, overlap: Any) -> None:
+        if hasattr(roi_size, "__len__") and len(roi_size) != len(size):
+            raise ValueError(
+                f"roi_size={roi_size} has {len(roi_size)} axes, but the inputs have the {len(size)} of {size} after "
+                "their batch and channel axes. Give a batch of channel-first images, such as image[None]."
+            )
+        overlaps = ensure_tuple_rep(overlap, len(size))
+        if not all(0 <= share < 1 for share in overlaps):
+            raise ValueError(f"overlap must be >= 0 and < 1, got {overlap}.")
+        self.size, self.shape = size, tuple(map(int, fall_back_tuple(roi_size, size)))
+        self.padded = tuple(map(max, size, self.shape))
+        self.margins = [(full - own) // 2 for full, own in zip(self.padded, size, strict=True)]
+        self.axis = max(range(len(size)), key=lambda axis: self.padded[axis] / self.shape[axis])
+        steps = [max(int(length * (1 - share)), 1) for length, share in zip(self.shape, overlaps, strict=True)]
+        slices = dense_patch_slices(self.padded, self.shape, steps)
+        self.boxes = sorted((tuple(range(one.start, one.stop) for one in box) for box in slices), key=self._start)
+        self.layers = {start: list(layer) for start, layer in itertools.groupby(self.boxes, self._start)}
+
+    def _start(self, box: Box) -> int:
+        return box[self.axis].start
+
+    def pad(self, inputs: torch.Tensor, mode: Any, value: float) -> torch.Tensor:
+        axes = zip(self.margins, self.size, self.padded, strict=True)
+        widths = [width for low, own, full in reversed(list(axes)) for width in (low, full - own - low)]
+        return functional.pad(inputs, widths, str(mode), value) if any(widths) else inputs
+
+    def batches(self, samples: int, length: int) -> list[list[list[slice]]]:
+        """The indices of the windows in a batch of `samples`, in batches of `length`."""
+        if length < 1:
+            raise ValueError(f"sw_batch_size must be at least 1, got {length}.")
+        indices = [[slice(row, row + 1), *as_index(box)] for row in range(samples) for box in self.boxes]
+        return [indices[start : start + length] for start in range(0, len(indices), length)]
 
 
 def can_cut(op: Any) -> bool:

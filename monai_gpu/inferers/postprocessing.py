@@ -1,4 +1,4 @@
-"""Reads the user's post-processing: which leading steps can run on a box of the scores, and as which ops."""
+"""Reads the user's post-processing: which leading steps an inferer can run on a box of the scores, and as which ops."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from typing import Any, NamedTuple, NoReturn
 
 import monai.transforms as mt
 import torch
-from monai.data import MetaTensor
+from monai import config
+from monai.data import MetaTensor, get_track_meta
 
 from monai_gpu.core.ops import Apply, Warp
 from monai_gpu.core.rows import Each
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.runner import Runner
+from monai_gpu.engine.single.compose import fusing
 from monai_gpu.engine.single.samples import SampleFallbacks
 from monai_gpu.engine.single.sharing import Sharing
 from monai_gpu.engine.steps import bind, is_plain
 from monai_gpu.inferers.boxes import can_cut
+from monai_gpu.tracing.chains import on_keys, steps_in
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.metadata import Metadata
@@ -35,11 +38,9 @@ _WHOLE = "it needs the whole image"
 _OBLIQUE = "it resamples between grids that are oblique to each other, or with splines"
 _ON_CHANNELS = (mt.Activationsd, mt.AsDiscreted)
 _STREAMED = (*_ON_CHANNELS, mt.Invertd, mt.EnsureTyped, mt.CastToTyped, mt.ToDeviced, mt.Identityd)
-_ADDING_NO_KEY = (
-    *_STREAMED,
-    *(mt.KeepLargestConnectedComponentd, mt.FillHolesd, mt.RemoveSmallObjectsd, mt.LabelFilterd, mt.MapLabelValued),
-    *(mt.Lambdad, mt.SqueezeDimd, mt.SaveImaged),
-)
+# They cannot be streamed, but need only the prediction, and may stand before `Invertd`.
+_CLEANING = (mt.KeepLargestConnectedComponentd, mt.FillHolesd, mt.RemoveSmallObjectsd, mt.LabelFilterd)
+_ADDING_NO_KEY = (*_STREAMED, *_CLEANING, mt.MapLabelValued, mt.Lambdad, mt.SqueezeDimd, mt.SaveImaged)
 
 
 def streamable(steps: Sequence[Any]) -> int:
@@ -99,10 +100,7 @@ class Streamed(NamedTuple):
 
 
 class _NeedsAll(Exception):
-    """A step needs all of its input at once."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    """A step needs all of its input at once, for the reason that is the message."""
 
 
 def _refuse(_: Any, reason: str | None) -> None:
@@ -142,7 +140,7 @@ def trace_steps(chain: mt.Compose, image: torch.Tensor, classes: int, device: to
         try:
             (group,) = runner.sequence([bind(step)], chain, [Group([(0,)], own)], 1)
         except _NeedsAll as error:
-            return Streamed(number, columns, error.reason)
+            return Streamed(number, columns, str(error))
         if type(result := group.data[PRED]) is not Volumes or result.arrays:
             return Streamed(number, columns, "it gives no tensor")
         if uncut := [op for op, steps in result.row_ops(0)[1:] if not _is_local(op, steps)]:
@@ -150,3 +148,72 @@ def trace_steps(chain: mt.Compose, image: torch.Tensor, classes: int, device: to
             return Streamed(number, columns, _OBLIQUE if is_oblique else _WHOLE)
         columns = group.data
     return Streamed(count, columns, "only an activation, Invertd, AsDiscreted or a cast is streamed")
+
+
+def split_postprocessing(postprocessing: Any) -> tuple[Any, Any]:
+    """Divide an evaluator's chain into the steps for `SlidingWindowInferer`, and those that must run after it.
+
+    The first part has the leading activation, `Invertd`, `AsDiscreted` and filters of components, on "pred" alone. The
+    second has what those do to other keys, such as "label", and all later steps. One after the other, they give what
+    the chain does. The chain is not changed.
+
+    Returns:
+        Two chains, or None and `postprocessing` itself if no step can move.
+
+    Example:
+        >>> from monai.transforms import AsDiscreted, Compose
+        >>> chain = Compose([AsDiscreted(["pred", "label"], argmax=[True, False], to_onehot=3)])
+        >>> [part.transforms[0].keys for part in split_postprocessing(chain)]
+        [('pred',), ('label',)]
+    """
+    steps = list(_opened(postprocessing))
+    moved, kept = [], []
+    while steps and _can_move(steps[0]):
+        step = steps.pop(0)
+        moved += [on_keys(step, {PRED})] if PRED in step.keys else []
+        kept += [on_keys(step, others)] if (others := set(step.keys) - {PRED}) else []
+    kept += steps
+    if not streamable(moved) or _misleads_inverse(moved, kept) or _misleads_inverse(kept, moved):
+        return None, postprocessing
+    return _chain_of(moved, postprocessing), _chain_of(kept, postprocessing)
+
+
+def _opened(step: Any) -> Iterator[Any]:
+    """A chain with options of its own stays whole."""
+    if is_plain(step) and step.map_items and not (step.unpack_items or step.lazy):
+        for inner in step.transforms:
+            yield from _opened(inner)
+    else:
+        yield step
+
+
+def _can_move(step: Any) -> bool:
+    """Whether what `step` does to the prediction needs only the image, and what it does to other keys neither."""
+    if not (isinstance(step, mt.MapTransform) and type(step) is getattr(mt, type(step).__name__, None)):
+        return False
+    if type(step) is mt.Invertd and (PRED in step.orig_keys or not _keeps_history_in_image(step.transform)):
+        return False
+    return IMAGE not in step.keys and (type(step) in _CLEANING or streamable([on_keys(step, {PRED})]) > 0)
+
+
+def _keeps_history_in_image(chain: Any) -> bool:
+    """Otherwise it is under a key of its own, which the inferer does not get."""
+    drops_it = any(isinstance(step, mt.FromMetaTensord) for step in steps_in(chain))
+    return get_track_meta() and not config.USE_META_DICT and not drops_it
+
+
+def _misleads_inverse(part: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether an `Invertd` would lose the steps that tell it that "pred" has classes, and not intensities."""
+
+    def has(steps: Sequence[Any], *kinds: type[mt.MapTransform]) -> bool:
+        return any(isinstance(leaf, kinds) and PRED in leaf.keys for step in steps for leaf in steps_in(step))
+
+    classifying = mt.Activationsd, mt.AsDiscreted
+    return has(part, mt.Invertd) and not has(part, *classifying) and has(other, *classifying)
+
+
+def _chain_of(steps: Sequence[Any], like: Any) -> mt.Compose:
+    """With the options of `like`. Passing the steps to a constructor would reseed them."""
+    chain = copy.copy(like) if is_plain(like) else mt.Compose()
+    chain.transforms = tuple(steps)
+    return fusing(chain)

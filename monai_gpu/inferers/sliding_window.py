@@ -17,9 +17,9 @@ from tqdm import tqdm
 from monai_gpu.core.rows import Each
 from monai_gpu.engine.single.compose import Compose, fusing
 from monai_gpu.engine.steps import is_plain
+from monai_gpu.inferers.boxes import Windows
 from monai_gpu.inferers.postprocessing import IMAGE, KEYS_ADVICE, PRED, check_keys, streamable, trace_steps
-from monai_gpu.inferers.stitching import Stitcher
-from monai_gpu.inferers.windows import Scores, Windows
+from monai_gpu.inferers.stitching import Scores, Stitcher
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.wrapping import wrap_batch
 from monai_gpu.utils.bundles import without_short_name

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,7 @@ from monai_gpu import backends
 from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.inferers.boxes import Box, as_index, box_at, cut, with_axis
-from monai_gpu.inferers.windows import Scores, Windows
+from monai_gpu.inferers.boxes import Box, Windows, as_index, box_at, cut, with_axis
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.memory import allocate
 from monai_gpu.utils.precision import without_autocast
@@ -23,6 +23,40 @@ from monai_gpu.utils.transfer import upload
 # How many scores go through the ops together: few enough for a CPU's cache, and enough to be worth a GPU's launches.
 _TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 22, 1 << 25
 _FEW_SCORES = 1 << 19  # up to so many scores are quicker in one round than layer by layer
+
+
+class Scores:
+    """Runs the network on the next of `batches` whenever the scores of the last are used up."""
+
+    def __init__(
+        self,
+        inputs: torch.Tensor,
+        batches: Iterable[list[list[slice]]],
+        network: Callable[[torch.Tensor, list[list[slice]]], Any],
+        device: torch.device,
+    ) -> None:
+        self._inputs, self._batches, self._network, self._device = inputs, iter(batches), network, device
+        self._waiting: deque[torch.Tensor] = deque()
+        self._classes: int | None = None
+
+    def classes(self) -> int | None:
+        """How many the next window's scores have. None unless the network gives one tensor of the windows' size."""
+        if not self._waiting:
+            indices = next(self._batches)
+            (batch,) = upload([torch.cat([self._inputs[tuple(index)] for index in indices])], self._device)
+            scores = self._network(batch, indices)
+            if not isinstance(scores, torch.Tensor) or scores.ndim != batch.ndim:
+                return None
+            self._classes = self._classes or scores.shape[1]
+            if scores.shape != (len(batch), self._classes, *batch.shape[2:]):
+                return None
+            self._waiting.extend(scores.as_subclass(torch.Tensor).detach())
+        return self._classes
+
+    def pop(self) -> torch.Tensor:
+        if self.classes() is None:
+            raise ValueError("The network gave a later window scores of another kind or shape than the first.")
+        return self._waiting.popleft()
 
 
 class _Round(NamedTuple):

@@ -19,16 +19,18 @@ from monai_gpu.tracing.volumes import Volumes
 AngleRange = tuple[float, float] | float
 
 
-def per_key(transform: MapTransform, name: str, value: Any) -> tuple[Any, ...]:
-    """`value` once for each of the transform's keys, from one value or from one for each."""
-    if not isinstance(value, list | tuple):
-        return (value,) * len(transform.keys)
-    if len(value) != len(transform.keys):
-        raise ValueError(
-            f"{type(transform).__name__} got {len(value)} values of `{name}` for the keys {list(transform.keys)}. "
-            "Give one value, or one for each key."
-        )
-    return tuple(value)
+def title(transform: object) -> str:
+    """How an error about its arguments names a transform."""
+    return type(transform).__name__ + (f"(keys={list(transform.keys)})" if isinstance(transform, MapTransform) else "")
+
+
+def per_key(transform: object, name: str, value: Any) -> tuple[Any, ...]:
+    """`value` once for each of the transform's keys, from one value or from one for each. An array form has one key."""
+    count = len(transform.keys) if isinstance(transform, MapTransform) else 1
+    values = tuple(value) if isinstance(value, list | tuple) else (value,) * count
+    if len(values) != count:
+        raise ValueError(f"{title(transform)} got {len(values)} values of `{name}`. Give one, or one for each key.")
+    return values
 
 
 def probability(transform: object, name: str, value: float) -> float:
@@ -37,11 +39,12 @@ def probability(transform: object, name: str, value: float) -> float:
     return value
 
 
-def choice(transform: object, name: str, value: Any, known: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in known:
-        keys = f"(keys={list(transform.keys)})" if isinstance(transform, MapTransform) else ""
-        raise ValueError(f"{type(transform).__name__}{keys} got {name}={value!r}. Use one of {', '.join(known)}.")
-    return str(value)
+def choices(transform: object, name: str, value: Any, known: Sequence[str]) -> list[str]:
+    """`per_key`, for values that must be `known`."""
+    for one in (values := per_key(transform, name, value)):
+        if not isinstance(one, str) or one not in known:
+            raise ValueError(f"{title(transform)} got {name}={one!r}. Use one of {', '.join(known)}.")
+    return list(map(str, values))
 
 
 def sizes(transform: object, name: str, value: Any) -> tuple[int, ...] | int:

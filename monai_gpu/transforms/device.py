@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,30 +19,24 @@ from monai_gpu.tracing.call import Call, present_keys
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.transforms.checks import per_key
+from monai_gpu.transforms.checks import per_key, title
 from monai_gpu.utils.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
 from monai_gpu.utils.devices import DeviceLike, default_device_type, parse_device, resolve_device, supported_dtype
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.nested import map_leaves
 
-
-class _Deferral(threading.local):
-    called: list[Boundary] | None = None
-
-
-_deferral = _Deferral()
+_deferred: ContextVar[list[Boundary] | None] = ContextVar("deferred", default=None)
 
 
 @contextmanager
 def defer_copies() -> Iterator[list[Boundary]]:
     """Make boundaries in this thread leave data on the CPU. Each one that is called adds itself to the list."""
-    outer = _deferral.called
     called: list[Boundary] = []
-    _deferral.called = called
+    token = _deferred.set(called)
     try:
         yield called
     finally:
-        _deferral.called = outer
+        _deferred.reset(token)
 
 
 def copy_to_device(obj: Any, device: DeviceLike = None) -> Any:
@@ -81,19 +75,15 @@ def _move(item: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     def move(leaf: Any) -> Any:
         if not is_numeric(leaf):
             return leaf
-        return _move_tensor(from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf, device, dtype)
+        tensor = from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf
+        with plain_torch():
+            moved = tensor.to(supported_dtype(tensor.dtype, device)).to(device).to(dtype)
+            if moved is tensor or not isinstance(tensor, MetaTensor):
+                return moved
+            wrapped = moved.as_subclass(type(tensor))
+        return wrapped.copy_meta_from(tensor)
 
     return map_leaves(move, item, subclasses=True)
-
-
-def _move_tensor(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
-    with plain_torch():
-        moved = tensor.to(supported_dtype(tensor.dtype, device)).to(device).to(dtype)
-        if moved is tensor or not isinstance(tensor, MetaTensor):
-            return moved
-        wrapped = moved.as_subclass(type(tensor))
-    wrapped.copy_meta_from(tensor)
-    return wrapped
 
 
 class Boundary(Transform, RandomizableTrait):
@@ -104,25 +94,22 @@ class Boundary(Transform, RandomizableTrait):
     """
 
     backend = EnsureType.backend
-    device: DeviceLike
-    dtype: Any
     keeps_arrays = False  # set on a boundary that a loader adds, so that the steps see what they would in MONAI
 
-    def _set_device(self, device: DeviceLike) -> None:
+    def __init__(self, device: DeviceLike = None, dtype: Any = None) -> None:
         try:
             parse_device(device)
         except ValueError as error:
-            add_context(error, f"in {self._title()}")
+            add_context(error, f"in {title(self)}")
             raise
+        dtypes = tuple(None if one is None else torch_dtype(one) for one in per_key(self, "dtype", dtype))
         self.device = device
-
-    def _title(self) -> str:
-        return type(self).__name__
+        self.dtype: Any = dtypes if isinstance(self, MapTransform) else dtypes[0]
 
     def _destination(self) -> torch.device:
-        if _deferral.called is None:
-            return _target(self.device, self._title())
-        _deferral.called.append(self)
+        if (called := _deferred.get()) is None:
+            return _target(self.device, title(self))
+        called.append(self)
         return torch.device("cpu")
 
 
@@ -140,10 +127,6 @@ class CopyToDevice(Boundary):
         >>> CopyToDevice("cpu", dtype=torch.float32)(np.ones((1, 4, 4), np.int16)).dtype
         torch.float32
     """
-
-    def __init__(self, device: DeviceLike = None, dtype: Any = None) -> None:
-        self._set_device(device)
-        self.dtype = None if dtype is None else torch_dtype(dtype)
 
     def __call__(self, img: Any) -> Any:
         return _move(img, self._destination(), self.dtype)
@@ -168,11 +151,7 @@ class CopyToDeviced(Boundary, MapTransform):
         self, keys: KeysCollection, device: DeviceLike = None, dtype: Any = None, allow_missing_keys: bool = False
     ) -> None:
         MapTransform.__init__(self, keys, allow_missing_keys)
-        self._set_device(device)
-        self.dtype = tuple(None if one is None else torch_dtype(one) for one in per_key(self, "dtype", dtype))
-
-    def _title(self) -> str:
-        return f"{type(self).__name__}(keys={list(self.keys)})"
+        Boundary.__init__(self, device, dtype)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> MutableMapping[Hashable, Any]:
         present = present_keys(self, data)
@@ -185,7 +164,7 @@ class CopyToDeviced(Boundary, MapTransform):
 @lowers(CopyToDevice, CopyToDeviced)
 def _lower(t: Boundary, call: Call) -> None:
     device = call.context.devices.get(t.device)
-    if device is None or _deferral.called is not None:
+    if device is None or _deferred.get() is not None:
         device = call.context.devices[t.device] = t._destination()
     group = call.group
     if call.keys is None and type(group.data) is Each and dict in map(type, group.data):

@@ -143,13 +143,10 @@ class RandErase(mt.RandomizableTransform):
 
 
 class RandErased(RandErase, mt.MapTransform):
-    """The dictionary form of `RandErase`: one box for all keys.
+    """The dictionary form of `RandErase`: one box for all keys. Its other arguments are the array form's.
 
     Args:
         keys: the images, all of one spatial size.
-        prob: the chance of erasing.
-        scale: the least and the greatest share of the voxels that the box covers.
-        ratio: the least and the greatest length of one side over that of a later side, in voxels.
         value: a number, one for each channel, or "random". Or a dictionary with one of those for each key.
         allow_missing_keys: skip keys that a sample lacks.
 

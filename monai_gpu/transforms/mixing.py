@@ -132,8 +132,7 @@ class RandMixUpd(RandMixUp, mt.MapTransform):
 
     Args:
         keys: images, one-hot masks, class vectors and regression targets.
-        alpha: the partner's share is drawn from `Beta(alpha, alpha)`.
-        prob: the chance that a sample is mixed.
+        alpha: as in `RandMixUp`, like `prob`.
         allow_missing_keys: skip keys that no sample of the batch has.
 
     Example:
@@ -202,8 +201,7 @@ class RandCutMixd(RandCutMix, mt.MapTransform):
 
     Args:
         keys: images and masks, all of one spatial size.
-        alpha: the box's share of the image is drawn from `Beta(alpha, alpha)`.
-        prob: the chance that a sample is mixed.
+        alpha: as in `RandCutMix`, like `prob`.
         label_keys: class vectors and regression targets, which are weighted by the share of voxels really pasted. A
             mask that is named here gets the box, as in `keys`.
         allow_missing_keys: skip keys that no sample of the batch has.

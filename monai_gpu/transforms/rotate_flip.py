@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import monai.transforms as mt
@@ -26,35 +26,60 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, push, record
 from monai_gpu.tracing.registry import lowers
 from monai_gpu.tracing.volumes import Volumes, only
-from monai_gpu.transforms.checks import AngleRange, angle_ranges, choice, images_of, per_key, probability, sizes
+from monai_gpu.transforms.checks import AngleRange, angle_ranges, choices, images_of, probability, sizes
 
 _MODES = ("nearest", *LINEAR)
 _PADDINGS = ("zeros", "border", "reflection")
 
 
-class _RotateFlip(mt.Randomizable, mt.InvertibleTransform):
-    """Draws as the stock chain that it equals, by holding that chain's random steps."""
+class RandRotateFlip(mt.Randomizable, mt.InvertibleTransform):
+    """Rotate by random angles, keep the centre, and flip at random, computing only the voxels that are kept.
+
+    For a seed it gives the values of `Compose([RandRotate, CenterSpatialCrop, RandFlip for each axis])`. Floats keep
+    their dtype, as does anything in nearest mode; interpolated integers become float32.
+
+    Args:
+        range_x: the angle about the first axis (in 2D, in the plane) is drawn from `(-range_x, range_x)`, or from a
+            pair. In radians.
+        range_y: likewise about the second axis, in 3D.
+        range_z: likewise about the third axis, in 3D.
+        prob: the chance of rotating. The crop and the flips do not depend on it.
+        flip_prob: the chance of flipping, for each axis.
+        flip_axes: the spatial axes that may flip. None is all of them.
+        spatial_size: the size of the centre to keep. None keeps all. See `rotation_input_size`.
+        mode: "bilinear" or "nearest".
+        padding_mode: "border", "zeros" or "reflection".
+
+    Example:
+        >>> RandRotateFlip(spatial_size=(64, 64))(torch.rand(3, 92, 92)).shape
+        torch.Size([3, 64, 64])
+    """
 
     backend = mt.RandRotate.backend
 
     def __init__(
         self,
-        rotate: mt.RandRotate | mt.RandRotated,
-        flip_prob: float,
-        flip_axes: Sequence[int] | int | None,
-        spatial_size: Sequence[int] | int | None,
-        modes: Sequence[str],
-        padding_modes: Sequence[str],
+        range_x: AngleRange = math.pi,
+        range_y: AngleRange = 0.0,
+        range_z: AngleRange = 0.0,
+        prob: float = 1.0,
+        flip_prob: float = 0.5,
+        flip_axes: Sequence[int] | int | None = None,
+        spatial_size: Sequence[int] | int | None = None,
+        mode: Sequence[str] | str = "bilinear",
+        padding_mode: Sequence[str] | str = "border",
     ) -> None:
+        turns = *angle_ranges(type(self).__name__, range_x, range_y, range_z), probability(self, "prob", prob)
+        rotate = mt.RandRotated(self.keys, *turns) if isinstance(self, mt.MapTransform) else mt.RandRotate(*turns)
         self.flip_axes = None if flip_axes is None else tuple(ensure_tuple(flip_axes))
         if not all(isinstance(axis, int | np.integer) and -3 <= axis < 3 for axis in self.flip_axes or ()):
             raise ValueError(f"{type(self).__name__} got flip_axes={flip_axes!r}. Give spatial axes, from 0 to 2.")
         self.spatial_size = None if spatial_size is None else sizes(self, "spatial_size", spatial_size)
-        self._modes = [choice(self, "mode", mode, _MODES) for mode in modes]
-        self._padding_modes = [choice(self, "padding_mode", mode, _PADDINGS) for mode in padding_modes]
+        self._modes = choices(self, "mode", mode, _MODES)
+        self._padding_modes = choices(self, "padding_mode", padding_mode, _PADDINGS)
         count = 3 if self.flip_axes is None else len(self.flip_axes)
         flips = [mt.RandFlip(probability(self, "flip_prob", flip_prob)) for _ in range(count)]
-        self._steps = mt.Compose([rotate, *flips])
+        self._steps = mt.Compose([rotate, *flips])  # the random steps of the stock chain, which draw for it
 
     def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Any:
         self._steps.set_random_state(seed, state)
@@ -99,7 +124,8 @@ class _RotateFlip(mt.Randomizable, mt.InvertibleTransform):
         for slot, key, item in call.items():
             metadata = getattr(item, "metadata", None)
             history = first(metadata.states).get("_applied_operations", []) if metadata else []
-            mine = [index for index, entry in enumerate(history) if self._wrote(entry)]
+            # A record holds all that the inverse needs, so one from a copy in a worker process serves as well.
+            mine = [index for index, entry in enumerate(history) if entry.get("class") == type(self).__name__]
             if not (metadata and mine):
                 raise RuntimeError(
                     f"{type(self).__name__} cannot invert {'the image' if key is None else f'key {key!r}'}, whose "
@@ -116,16 +142,12 @@ class _RotateFlip(mt.Randomizable, mt.InvertibleTransform):
             back = np.linalg.inv(extra["rot_mat"]) if turned else identity(image.rank)
             _resample(image, turned, back, extra["mode"], extra["padding_mode"])
 
-    def _wrote(self, entry: Mapping[str, Any]) -> bool:
-        # A record holds all that the inverse needs, so one from a copy in a worker process serves as well.
-        return bool(entry.get("class") == type(self).__name__)
-
     def __call__(self, data: Any) -> Any:
-        return run_alone(_RotateFlip._lower, self, data)
+        return run_alone(RandRotateFlip._lower, self, data)
 
     def inverse(self, data: Any) -> Any:
         """Undo the flips, pad with zeros to the size before the crop, and rotate back."""
-        return run_alone(_RotateFlip._lower_inverse, self, data)
+        return run_alone(RandRotateFlip._lower_inverse, self, data)
 
 
 def _resample(image: Volumes, turned: Subset, matrix: np.ndarray, mode: str, padding_mode: str) -> None:
@@ -136,60 +158,14 @@ def _resample(image: Volumes, turned: Subset, matrix: np.ndarray, mode: str, pad
     image.cast(dtype)
 
 
-class RandRotateFlip(_RotateFlip):
-    """Rotate by random angles, keep the centre, and flip at random, computing only the voxels that are kept.
-
-    For a seed it gives the values of `Compose([RandRotate, CenterSpatialCrop, RandFlip for each axis])`. Floats keep
-    their dtype, as does anything in nearest mode; interpolated integers become float32.
-
-    Args:
-        range_x: the angle about the first axis (in 2D, in the plane) is drawn from `(-range_x, range_x)`, or from a
-            pair. In radians.
-        range_y: likewise about the second axis, in 3D.
-        range_z: likewise about the third axis, in 3D.
-        prob: the chance of rotating. The crop and the flips do not depend on it.
-        flip_prob: the chance of flipping, for each axis.
-        flip_axes: the spatial axes that may flip. None is all of them.
-        spatial_size: the size of the centre to keep. None keeps all. See `rotation_input_size`.
-        mode: "bilinear" or "nearest".
-        padding_mode: "border", "zeros" or "reflection".
-
-    Example:
-        >>> RandRotateFlip(spatial_size=(64, 64))(torch.rand(3, 92, 92)).shape
-        torch.Size([3, 64, 64])
-    """
-
-    def __init__(
-        self,
-        range_x: AngleRange = math.pi,
-        range_y: AngleRange = 0.0,
-        range_z: AngleRange = 0.0,
-        prob: float = 1.0,
-        flip_prob: float = 0.5,
-        flip_axes: Sequence[int] | int | None = None,
-        spatial_size: Sequence[int] | int | None = None,
-        mode: str = "bilinear",
-        padding_mode: str = "border",
-    ) -> None:
-        x, y, z = angle_ranges(type(self).__name__, range_x, range_y, range_z)
-        rotate = mt.RandRotate(x, y, z, probability(self, "prob", prob))
-        super().__init__(rotate, flip_prob, flip_axes, spatial_size, [mode], [padding_mode])
-
-
-class RandRotateFlipd(_RotateFlip, mt.MapTransform):
+class RandRotateFlipd(RandRotateFlip, mt.MapTransform):
     """The dictionary form of `RandRotateFlip`: one geometry for all keys, and a mode for each.
 
-    For a seed it gives the values of `Compose([RandRotated, CenterSpatialCropd, RandFlipd for each axis])`.
+    For a seed it gives the values of `Compose([RandRotated, CenterSpatialCropd, RandFlipd for each axis])`. Its other
+    arguments are the array form's.
 
     Args:
         keys: the images, all of one spatial size.
-        range_x: as in `RandRotateFlip`.
-        range_y: as in `RandRotateFlip`.
-        range_z: as in `RandRotateFlip`.
-        prob: the chance of rotating.
-        flip_prob: the chance of flipping, for each axis.
-        flip_axes: the spatial axes that may flip. None is all of them.
-        spatial_size: the size of the centre to keep. None keeps all.
         mode: "bilinear" or "nearest", or one for each key. Labels need "nearest".
         padding_mode: "border", "zeros" or "reflection", or one for each key.
         allow_missing_keys: skip keys that a sample lacks.
@@ -215,13 +191,12 @@ class RandRotateFlipd(_RotateFlip, mt.MapTransform):
         allow_missing_keys: bool = False,
     ) -> None:
         mt.MapTransform.__init__(self, keys, allow_missing_keys)
-        x, y, z = angle_ranges(type(self).__name__, range_x, range_y, range_z)
-        rotate = mt.RandRotated(self.keys, x, y, z, probability(self, "prob", prob))
-        modes, padding_modes = per_key(self, "mode", mode), per_key(self, "padding_mode", padding_mode)
-        _RotateFlip.__init__(self, rotate, flip_prob, flip_axes, spatial_size, modes, padding_modes)
+        RandRotateFlip.__init__(
+            self, range_x, range_y, range_z, prob, flip_prob, flip_axes, spatial_size, mode, padding_mode
+        )
 
 
-lowers(RandRotateFlip, RandRotateFlipd)(_RotateFlip._lower)
+lowers(RandRotateFlip, RandRotateFlipd)(RandRotateFlip._lower)
 RandRotateFlipD = RandRotateFlipDict = RandRotateFlipd
 
 
@@ -233,11 +208,7 @@ def rotation_input_size(
 ) -> tuple[int, ...]:
     """The size to crop before `RandRotateFlip`, so that no padding shows in its result at any angle.
 
-    Args:
-        spatial_size: the size of the result, in 2D or 3D.
-        range_x: as in `RandRotateFlip`.
-        range_y: as in `RandRotateFlip`.
-        range_z: as in `RandRotateFlip`.
+    `spatial_size` is that of the result, in 2D or 3D. The ranges are those of `RandRotateFlip`.
 
     Example:
         >>> rotation_input_size((512, 512))
@@ -267,6 +238,4 @@ def rotation_input_size(
     moves = np.isin(np.arange(len(halves)), [plane for plane, _, _ in turning])
     reach = np.minimum(reach + moves * radius * spacing**2 / 8, radius)
     # Whole voxels on each side, so that the kept centre is the centre of rotation.
-    return tuple(
-        int(side + 2 * max(0, math.ceil(gap - 1e-9))) for side, gap in zip(spatial_size, reach - halves, strict=True)
-    )
+    return tuple(map(int, np.add(spatial_size, 2 * np.ceil(reach - halves - 1e-9).clip(0))))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -36,28 +36,56 @@ from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.transforms.checks import image_of, images_of, sizes
 from monai_gpu.utils.arrays import HostArray
 
+_lender: ContextVar[Any] = ContextVar("lender", default=None)
 
-class _ValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
+
+class RandValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait):
+    """Cut random patches whose centre reaches a threshold, at a cost that does not depend on the image's size.
+
+    It tests random candidates, so it builds no index and never copies the image, which may be an `np.memmap`, a tensor
+    in shared memory or one on a device. All valid centres that leave room for a patch are equally likely. An image in
+    which candidates keep failing is scanned instead, and one with no valid voxel is an error.
+
+    Args:
+        spatial_size: the size of a patch, in 2D or 3D. A size below 1 keeps that axis whole.
+        threshold: a voxel is valid if any of its channels is at least this.
+        num_samples: how many patches to return, in a list. They may overlap.
+        source: the image that is held against `threshold`, such as a mask. None is the image that is cut. A call may
+            be given one too.
+
+    Example:
+        >>> image = torch.zeros(1, 1000, 1000)
+        >>> image[0, 300, 700] = 1
+        >>> [patch.meta["crop_center"] for patch in RandValidCrop((64, 64), threshold=1, num_samples=2)(image)]
+        [(300, 700), (300, 700)]
+    """
+
     backend = mt.SpatialCrop.backend
-    spatial_size: Shape | int
-    threshold: float
-    num_samples: int
 
-    def __init__(self, spatial_size: Sequence[int] | int, threshold: float, num_samples: int) -> None:
+    def __init__(
+        self, spatial_size: Sequence[int] | int, threshold: float = 0.5, num_samples: int = 1, source: Any = None
+    ) -> None:
         name = type(self).__name__
         if not (isinstance(threshold, Real) and math.isfinite(threshold)):
             raise ValueError(f"{name} got threshold={threshold!r}. Give a finite number.")
         if not (isinstance(num_samples, Integral) and num_samples >= 1):
             raise ValueError(f"{name} got num_samples={num_samples!r}. Give a whole number of at least 1.")
         self.spatial_size = sizes(self, "spatial_size", spatial_size)
-        self.threshold, self.num_samples = float(threshold), int(num_samples)
+        self.threshold, self.num_samples, self.source = float(threshold), int(num_samples), source
         check_limits(self)
 
-    def _run(self, lowering: Callable[..., None], sample: Any) -> Any:
-        return run_alone(lowering, self, sample, _views if _lending.step is self else materialize_column)
+    def __call__(self, img: Any, source: Any = None) -> Any:
+        finish = _views if _lender.get() is self else materialize_column
+        return run_alone(partial(RandValidCrop._lower, given=source), self, img, finish)
 
-    def _cut(self, call: Call, images: list[Volumes], source: Volumes, subject: str) -> None:
-        """Replace the call's rows by their patches. `subject` names `source` in messages."""
+    def _source(self, call: Call, given: Any) -> tuple[Any, str]:
+        """The column that places the patches, and how messages name it."""
+        source = self.source if given is None else given
+        return (call.get(None), "its input") if source is None else (trace(Each([source] * call.count)), "its source")
+
+    def _lower(self, call: Call, given: Any = None) -> None:
+        images, (column, subject) = images_of(call, self.spatial_size), self._source(call, given)
+        source = column if images and column is images[0] else image_of(self, subject, column, self.spatial_size)
         name, size = type(self).__name__, source.size
         roi = shared(each(self._fit, size, images[0].size if images else size, subject))
         if not is_read_in_place(source):
@@ -123,76 +151,28 @@ def _views(patches: Volumes, context: Context) -> list[Any]:
     return wrap_rows(windows, patches.metadata) if patches.metadata else windows
 
 
-class _Lending(threading.local):
-    step: Any = None
-
-
-_lending = _Lending()
-
-
 @contextmanager
 def lending_views(step: Any) -> Iterator[None]:
     """Have `step`, if it is a valid crop, return views in this thread. Only for results that are never written to.
 
     A worker then sends a window of shared memory as a handle, and any other with one copy.
     """
-    _lending.step = step
+    token = _lender.set(step)
     try:
         yield
     finally:
-        _lending.step = None
+        _lender.reset(token)
 
 
-class RandValidCrop(_ValidCrop):
-    """Cut random patches whose centre reaches a threshold, at a cost that does not depend on the image's size.
-
-    It tests random candidates, so it builds no index and never copies the image, which may be an `np.memmap`, a tensor
-    in shared memory or one on a device. All valid centres that leave room for a patch are equally likely. An image in
-    which candidates keep failing is scanned instead, and one with no valid voxel is an error.
-
-    Args:
-        spatial_size: the size of a patch, in 2D or 3D. A size below 1 keeps that axis whole.
-        threshold: a voxel is valid if any of its channels is at least this.
-        num_samples: how many patches to return, in a list. They may overlap.
-        source: the image that is held against `threshold`, such as a mask. None is the image that is cut. A call may
-            be given one too.
-
-    Example:
-        >>> image = torch.zeros(1, 1000, 1000)
-        >>> image[0, 300, 700] = 1
-        >>> [patch.meta["crop_center"] for patch in RandValidCrop((64, 64), threshold=1, num_samples=2)(image)]
-        [(300, 700), (300, 700)]
-    """
-
-    def __init__(
-        self, spatial_size: Sequence[int] | int, threshold: float = 0.5, num_samples: int = 1, source: Any = None
-    ) -> None:
-        super().__init__(spatial_size, threshold, num_samples)
-        self.source = source
-
-    def _lower(self, call: Call, source: Any = None) -> None:
-        images = images_of(call, self.spatial_size)
-        source = self.source if source is None else source
-        if source is None:
-            self._cut(call, images, images[0], "its input")
-        else:
-            column = trace(Each([source] * call.count))
-            self._cut(call, images, image_of(self, "its source", column, self.spatial_size), "its source")
-
-    def __call__(self, img: Any, source: Any = None) -> Any:
-        return self._run(partial(RandValidCrop._lower, source=source), img)
-
-
-class RandValidCropd(_ValidCrop, mt.MapTransform):
+class RandValidCropd(RandValidCrop, mt.MapTransform):
     """The dictionary form of `RandValidCrop`: the same patches of all keys, which may differ in channels and dtype.
+
+    Its other arguments are the array form's.
 
     Args:
         keys: the images to cut, all of one spatial size.
         source_key: the image that is held against `threshold`. Unless it is one of `keys`, the patches come without
             it, since a batch would otherwise hold all of it once for each patch.
-        spatial_size: the size of a patch, in 2D or 3D. A size below 1 keeps that axis whole.
-        threshold: a voxel is valid if any of its channels is at least this.
-        num_samples: how many patches to return, in a list. They may overlap.
         allow_missing_keys: skip keys that a sample lacks. It must have `source_key`.
 
     Example:
@@ -212,32 +192,29 @@ class RandValidCropd(_ValidCrop, mt.MapTransform):
         allow_missing_keys: bool = False,
     ) -> None:
         mt.MapTransform.__init__(self, keys, allow_missing_keys)
-        _ValidCrop.__init__(self, spatial_size, threshold, num_samples)
+        RandValidCrop.__init__(self, spatial_size, threshold, num_samples)
         self.source_key = source_key
 
-    def _lower(self, call: Call) -> None:
-        images, key = images_of(call, self.spatial_size), self.source_key
-        if key not in call.group.data:
+    def _source(self, call: Call, given: Any) -> tuple[Any, str]:
+        if (key := self.source_key) not in call.group.data:
             raise KeyError(
                 f"{type(self).__name__} places its patches by source_key={key!r}, but the sample has only "
                 f"{list(call.group.data)}."
             )
-        source = image_of(self, f"key {key!r}", call.get(key), self.spatial_size)
+        column = call.get(key)
         if key not in self.keys:
             del call.group.data[key]
-        self._cut(call, images, source, f"key {key!r}")
+        return column, f"key {key!r}"
 
-    def __call__(self, data: Any) -> Any:
-        patches = self._run(RandValidCropd._lower, data)
-        if _lending.step is not self:  # a step that writes in place must reach neither the input nor other patches
+    def __call__(self, data: Any) -> Any:  # type: ignore[override]
+        patches = RandValidCrop.__call__(self, data)
+        if _lender.get() is not self:  # a step that writes in place must reach neither the input nor other patches
             for key in patches[0].keys() - self.keys:
-                for patch, item in zip(
-                    patches, materialize_column(Each([data[key]] * len(patches)), Context()), strict=True
-                ):
+                copies = materialize_column(Each([data[key]] * len(patches)), Context())
+                for patch, item in zip(patches, copies, strict=True):
                     patch[key] = item
         return patches
 
 
-lowers(RandValidCrop)(RandValidCrop._lower)
-lowers(RandValidCropd)(RandValidCropd._lower)
+lowers(RandValidCrop, RandValidCropd)(RandValidCrop._lower)
 RandValidCropD = RandValidCropDict = RandValidCropd

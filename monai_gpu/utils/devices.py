@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from monai_gpu.integrations.private import DeviceContext, function_modes, pop_fu
 DeviceLike = torch.device | str | int | None
 
 _usable: set[torch.device] = set()
+_users_default: ContextVar[torch.device | None] = ContextVar("users_default", default=None)
 
 
 def parse_device(device: DeviceLike) -> torch.device | None:
@@ -81,35 +82,28 @@ def synchronize(device: torch.device) -> None:
         torch.get_device_module(device).synchronize(*([] if device.type == "mps" else [device]))
 
 
-class _Users(threading.local):
-    default: torch.device | None = None
-
-
-_users = _Users()
-
-
 @contextmanager
 def without_default_device() -> Iterator[None]:
     """Keeps `torch.set_default_device` away from our own work, whose tables and affines belong on the host.
 
     Setting it to the CPU would not do: `torch.as_tensor`, which MONAI's helpers call, would then move device tensors.
     """
-    modes, outer = function_modes(), _users.default
+    modes = function_modes()
     if not (defaults := [mode.device for mode in modes if isinstance(mode, DeviceContext)]):
         yield
         return
-    _users.default = defaults[-1]
+    token = _users_default.set(defaults[-1])
     _set_modes([mode for mode in modes if not isinstance(mode, DeviceContext)])
     try:
         yield
     finally:
-        _users.default = outer
+        _users_default.reset(token)
         _set_modes(modes)
 
 
 def users_default_device() -> AbstractContextManager[Any]:
     """Brings the default back, for code that is not ours."""
-    return _users.default or nullcontext()
+    return _users_default.get() or nullcontext()
 
 
 def _set_modes(modes: list[Any]) -> None:

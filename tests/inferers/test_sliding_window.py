@@ -18,7 +18,8 @@ from monai.metrics import DiceMetric
 
 import monai_gpu
 from monai_gpu import Compose, SlidingWindowInferer
-from monai_gpu.inferers import stitching, streamable
+from monai_gpu.inferers import stitching
+from monai_gpu.inferers.postprocessing import streamable
 from tests.inferers.common import (
     assert_as_monai,
     batch_of,
