@@ -15,22 +15,23 @@ from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
 from monai_gpu.data.background import Background
-from monai_gpu.data.datasets.cutting import check_cut, cut_chains
 from monai_gpu.data.datasets.marks import restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import Seeds, draw_seed
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.datasets.sources import Calls, Iterated, as_dataset, indices_of
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.epoch import Epoch, Progress
 from monai_gpu.data.from_workers import Team
 from monai_gpu.data.loader import Lifetime, Loader, with_options
+from monai_gpu.data.placement import check_cut, cut_chains
 from monai_gpu.data.resident.cache import made_from
 from monai_gpu.data.resident.packing import PackingReader
 from monai_gpu.data.resident.pool import POLL, Pool, Refill
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.tasks import InitFn, Item, Response, Task, Workers
+from monai_gpu.data.workers.tasks import InitFn, Response, Task, Workers
 
 
 class _Lifetime(Lifetime):

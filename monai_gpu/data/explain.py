@@ -8,16 +8,17 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
+from monai_gpu.data.datasets.chains import DatasetChain
 from monai_gpu.data.datasets.copies import Copies
-from monai_gpu.data.datasets.cuts import DatasetChain
-from monai_gpu.data.datasets.members import head_of, part_chains, reads_as_stock
+from monai_gpu.data.datasets.members import head_of, reads_as_stock
 from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.parts import rows_by_tail
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.wiring import Wiring
 from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.tasks import Item, Response
+from monai_gpu.data.workers.tasks import Response
 from monai_gpu.engine.explain import explain_chain
 from monai_gpu.engine.inputs import Samples
 from monai_gpu.utils.devices import without_default_device
@@ -42,7 +43,7 @@ def explain_loader(wiring: Wiring, samples: Sequence[Any] | None) -> str:
     elif workers:
         place += " (every item is in memory, so workers are not needed)"
     for member in {(type(member), id(head_of(member))): member for member in plan.members}.values():
-        chains = _chains_of(plan, member)
+        chains = plan.chains_of(member) if reads_as_stock(member) else list(plan.by_compose.values())
         lines = [f"{type(member).__name__}, per sample, in {place}"]
         settings = Settings([*plan.datasets, *plan.stateful.keepers.values()])
         try:
@@ -58,13 +59,6 @@ def explain_loader(wiring: Wiring, samples: Sequence[Any] | None) -> str:
             settings.restore()
         sections.append("\n".join(lines))
     return "\n\n".join(sections)
-
-
-def _chains_of(plan: Plan, member: Any) -> list[DatasetChain]:
-    if not reads_as_stock(member):
-        return list(plan.by_compose.values())
-    composes = part_chains(member) if (head := head_of(member)) is None else [head]
-    return [plan.by_compose[id(compose)] for compose in composes if id(compose) in plan.by_compose]
 
 
 def _head_lines(member: Any, chains: list[DatasetChain], settled: set[int]) -> list[str]:

@@ -14,11 +14,11 @@ from torch.utils.data import IterableDataset
 
 from monai_gpu.data.background import Background
 from monai_gpu.data.datasets.copies import Copies
-from monai_gpu.data.datasets.cuts import Stateful
-from monai_gpu.data.datasets.marks import Marks, restore, standing
+from monai_gpu.data.datasets.marks import Marks, Stateful, restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import APART, Seeds, derive, rank, worker_globals
 from monai_gpu.data.datasets.snapshot import ItemWatch, Seen
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.resuming.checkpoints import Run
@@ -27,7 +27,7 @@ from monai_gpu.data.sampling import can_guess
 from monai_gpu.data.wiring import Kept, Wiring
 from monai_gpu.data.workers.kinds import InlineWorkers
 from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.tasks import Item, Response, Task
+from monai_gpu.data.workers.tasks import Response, Task
 from monai_gpu.data.workers.threads import join_overdue
 from monai_gpu.utils.devices import without_default_device
 from monai_gpu.utils.generators import State, global_states, own_state
@@ -205,7 +205,7 @@ class Guess(Opaque):
         self._settings, self._tracks = plan.settings(self._with_tails), get_track_meta()
         self._copies = Copies(plan, self._settings)
         self._is_checked = not isinstance(plan.dataset, IterableDataset)  # whose items cannot be read again
-        self.taken, self.served = standing(plan.shared), 0
+        self.taken, self.served = plan.shared.states() | plan.shared.numbers(), 0
         self.reader.begin(self._copies, {})
         workers, tails = InlineWorkers(self.reader), Tails(plan, self._copies, {}) if self._with_tails else self.tails
         self._background = Background(workers, tasks, poll, self.maker, lambda _: tails, batches, prepare=self._dealt)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, IterableDataset, Sampler, SequentialSampler
 
-from monai_gpu.data.datasets.known import is_known_sampler
 from monai_gpu.data.workers.tasks import Task
+from monai_gpu.engine.order import module_of
 from monai_gpu.utils.generators import (
     State,
     from_state,
@@ -24,17 +24,15 @@ from monai_gpu.utils.generators import (
     is_generator,
     state_of,
 )
+from monai_gpu.utils.objects import wrapped_in
+
+# These draw all that they take from a global generator with their first index.
+_SAMPLER_MODULES = ("torch.utils.data.", "monai.data.samplers", "accelerate.data_loader", "builtins", "numpy")
 
 
 def samplers_of(loader: Any) -> list[Any]:
     """The loader's sampler and all that it wraps."""
-    found: dict[int, Any] = {}
-    todo = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    while todo:
-        if id(sampler := todo.pop()) not in found and hasattr(sampler, "__dict__"):
-            found[id(sampler)] = sampler
-            todo += _wrapped(sampler)
-    return list(found.values())
+    return wrapped_in(_outermost(loader), _wrapped)
 
 
 def _wrapped(sampler: Any) -> Iterator[Any]:
@@ -51,19 +49,19 @@ def can_guess(loader: Any) -> bool:
     """Whether a copy of the loader's sampler tells what that will give."""
     if is_sequential(loader):
         return True
-    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    inner = [
-        vars(one)[name] for one in samplers_of(loader) for name in ("sampler", "batch_sampler") if name in vars(one)
-    ]
-    return all(map(is_known_sampler, [outer, *inner, *samplers_of(loader)]))
+    samplers = samplers_of(loader)
+    inner = [vars(one)[name] for one in samplers for name in ("sampler", "batch_sampler") if name in vars(one)]
+    every = [_outermost(loader), *inner, *samplers]
+    return all(module_of(one).startswith(_SAMPLER_MODULES) and hasattr(one, "__len__") for one in every)
 
 
 def is_sequential(loader: Any) -> bool:
-    batches = loader.batch_sampler
-    return (
-        type(loader.sampler if batches is None else type(batches) is BatchSampler and batches.sampler)
-        is SequentialSampler
-    )
+    sampler = _outermost(loader)
+    return type(sampler.sampler if type(sampler) is BatchSampler else sampler) is SequentialSampler
+
+
+def _outermost(loader: Any) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def _copied(sampler: Any) -> Any:
@@ -90,8 +88,7 @@ class Tasks:
     """
 
     def __init__(self, loader: Any, guessing: bool = False) -> None:
-        self._is_batched = loader.batch_sampler is not None
-        self._sampler = loader.batch_sampler if self._is_batched else loader.sampler
+        self._sampler, self._is_batched = _outermost(loader), loader.batch_sampler is not None
         if isinstance(loader.dataset, IterableDataset):
             self._sampler, self._is_batched = itertools.repeat(range(loader.batch_size or 1)), True
         self._is_guessing = guessing and not isinstance(loader.dataset, IterableDataset)
@@ -107,7 +104,7 @@ class Tasks:
         self._source = self._tasks(self._sampler)
 
     def _tasks(self, sampler: Any) -> Iterator[Task]:
-        return map(_listed if self._is_batched else _alone, iter(sampler))
+        return map(_listed if self._is_batched else lambda index: [index], iter(sampler))
 
     def __iter__(self) -> Tasks:
         return self
@@ -166,7 +163,3 @@ class Tasks:
 def _listed(indices: Any) -> Task:
     """A copy, since we read ahead and the sampler may reuse its list."""
     return indices if type(indices) is range else list(indices)
-
-
-def _alone(index: Any) -> Task:
-    return [index]

@@ -11,13 +11,12 @@ import monai.data
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
-from monai_gpu.data.datasets.cutting import check_repeatable, cut_chains
-from monai_gpu.data.datasets.known import is_known_dataset
+from monai_gpu.data.datasets.members import is_known_dataset
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import Seeds
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.loader import Lifetime
-from monai_gpu.data.placement import Placer
+from monai_gpu.data.placement import Placer, check_repeatable, cut_chains
 from monai_gpu.data.resident.cache import CacheEpoch, DeviceCache
 from monai_gpu.data.resident.packing import PackingReader
 from monai_gpu.data.resuming.checkpoints import Checkpoints

@@ -68,7 +68,7 @@ def stop_iteration_is_an_error(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except StopIteration as error:
-            raise RuntimeError(f"A step raised StopIteration, as an exhausted iterator does: {error}") from error
+            raise RuntimeError(f"Your code raised StopIteration, as an exhausted iterator does: {error}") from error
 
     return guarded
 

@@ -6,13 +6,13 @@ import ctypes
 import random
 import struct
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from monai_gpu.utils.nested import map_leaves
 from monai_gpu.utils.objects import attributes_of, by_name, reach
 
 State = tuple[Any, ...]
@@ -149,6 +149,11 @@ class Slot(NamedTuple):
     def generator(self) -> Any:
         return self.holder if self.key is None else getattr(self.holder, self.key)
 
+    @property
+    def is_own(self) -> bool:
+        """False for a transform that still has the generator of its class."""
+        return self.key is None or self.key in vars(self.holder)
+
 
 Slots = Mapping[str, Slot]
 GLOBAL_SLOTS: Slots = {name: Slot(generator, None) for name, generator in GLOBAL.items()}
@@ -205,14 +210,10 @@ def globals_at(states: Mapping[str, State]) -> Turn:
     return Turn({name: GLOBAL_SLOTS[name] for name in states}, states)
 
 
-@contextmanager
-def generators_kept(*roots: Any) -> Iterator[None]:
+def generators_kept(*roots: Any) -> Turn:
     """Put the global generators, and all that `roots` reach, back as they were after the block."""
-    with Turn({**GLOBAL_SLOTS, **slots_in(reach(roots))}):
-        yield
+    return Turn({**GLOBAL_SLOTS, **slots_in(reach(roots))})
 
 
 def _with_lists(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _with_lists(part) for name, part in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
+    return map_leaves(lambda part: part.tolist() if isinstance(part, np.ndarray | np.generic) else part, state)

@@ -69,6 +69,16 @@ def reach(root: Any, enters: Callable[[Any], bool] | None = None, seen: dict[int
                 todo += reversed(_inside(part))
 
 
+def wrapped_in(root: Any, wraps: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """`root` and the instances that it `wraps`, however deep, each once."""
+    found, todo = {}, [root]
+    while todo:
+        if id(one := todo.pop()) not in found and hasattr(one, "__dict__"):
+            found[id(one)] = one
+            todo += wraps(one)
+    return list(found.values())
+
+
 def by_name(objects: Iterable[Any]) -> dict[str, Any]:
     """Each of `objects` once, under a name that it will have in another process too: "RandFlip 2"."""
     counts: Counter[str] = Counter()
@@ -111,27 +121,29 @@ def _inside(part: Any) -> list[Any]:
 
 
 def _items(container: Any) -> list[Any]:
-    items = list(_values(container))
-    return items if len(items) <= _FEW else _objects_among(items)
+    """Of a long one, what is neither a value, an array nor a plain container. A million records take a moment."""
+    if len(items := list(_values(container))) <= _FEW:
+        return items
+    found: list[Any] = []
+    for level, kinds in levels(items):
+        if odd := {kind for kind in kinds.difference(CONTAINERS) if not issubclass(kind, _VALUES + ARRAYS)}:
+            found += [item for item in level if type(item) in odd]
+    return found
 
 
 def _values(container: Any) -> Iterable[Any]:
     return dict.values(container) if isinstance(container, dict) else container
 
 
-def _objects_among(items: list[Any]) -> list[Any]:
-    """What is neither a value, an array nor a plain container, however deep. A million records take a moment."""
-    found: list[Any] = []
+def levels(items: list[Any]) -> Iterator[tuple[list[Any], set[type]]]:
+    """`items`, then what their plain containers hold, and so on, with the classes on each level. Records may loop."""
     seen: set[int] = set()
     while items:
-        kinds = set(map(type, items))
-        if odd := {kind for kind in kinds.difference(CONTAINERS) if not issubclass(kind, _VALUES + ARRAYS)}:
-            found += [item for item in items if type(item) in odd]
+        yield items, (kinds := set(map(type, items)))
         inner = kinds.intersection(CONTAINERS)
         level = {id(item): item for item in items if type(item) in inner and id(item) not in seen} if inner else {}
         seen.update(level)
         items = list(itertools.chain.from_iterable(map(dict.values if inner == {dict} else _values, level.values())))
-    return found
 
 
 @lru_cache(1024)

@@ -28,7 +28,8 @@ class Settings:
 
     def __init__(self, parts: Iterable[Any]) -> None:
         self._parts = [(part, contents) for part in parts if (contents := _contents(part)) is not None]
-        self.untraced = {id(part) for part, _ in self._parts if _is_untraced(part)}
+        tracing = ((part, attributes_of(part).get("_tracing")) for part, _ in self._parts)
+        self.untraced = {id(part) for part, local in tracing if not getattr(local, "value", True)}
 
     @property
     def saved(self) -> dict[int, Any]:
@@ -53,14 +54,6 @@ class Settings:
             now.restore()
 
 
-def _is_untraced(part: Any) -> bool:
-    return not getattr(attributes_of(part).get("_tracing"), "value", True)
-
-
-def _entries(part: Any) -> dict[Any, Any]:
-    return part if type(part) is dict else attributes_of(part)
-
-
 def _contents(part: Any) -> Any:
     if type(part) is list:
         return part.copy()
@@ -68,11 +61,12 @@ def _contents(part: Any) -> Any:
         return part.copy() if part.nbytes <= _SMALL else None
     if isinstance(part, torch.Tensor):
         return _version(part)
-    return dict(entries) if (entries := _entries(part)) or type(part) is dict or _is_instance(part) else None
+    is_instance = type(part).__module__ != "builtins" and type(getattr(part, "__dict__", None)) is dict
+    return dict(entries) if (entries := _entries(part)) or type(part) is dict or is_instance else None
 
 
-def _is_instance(part: Any) -> bool:
-    return type(part).__module__ != "builtins" and type(getattr(part, "__dict__", None)) is dict
+def _entries(part: Any) -> dict[Any, Any]:
+    return part if type(part) is dict else attributes_of(part)
 
 
 def _version(tensor: torch.Tensor) -> int:

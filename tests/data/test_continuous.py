@@ -19,9 +19,9 @@ import pytest
 import torch
 
 from monai_gpu import ContinuousDataLoader, CopyToDeviced
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.resident import pool as pooling
 from monai_gpu.data.resident.pool import Pool
-from monai_gpu.data.workers.tasks import Item
 from tests.data.support import Hooked, draws, ids, running, shift, stored_bytes, until, zeros
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from monai_gpu import CopyToDeviced, DataLoader, RandMixUpd
-from monai_gpu.data.datasets.known import is_known_step
+from monai_gpu.data.datasets.chains import is_known_step
 from monai_gpu.data.placement import why_it_falls_back
 from monai_gpu.utils.objects import reach
 from tests.data.resuming.support import assert_resumes, dataset

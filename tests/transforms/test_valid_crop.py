@@ -22,8 +22,8 @@ from monai_gpu import (
 )
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.data.datasets.copies import Copies
-from monai_gpu.data.datasets.cutting import cut_chains
 from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.placement import cut_chains
 from monai_gpu.data.workers import transport
 from monai_gpu.data.workers.reader import Reader
 from monai_gpu.tracing import valid_centres

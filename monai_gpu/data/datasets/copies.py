@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
+from monai_gpu.data.datasets.chains import DatasetChain
+from monai_gpu.data.datasets.marks import Stateful
 from monai_gpu.data.datasets.plan import Plan, stand_in_for
 from monai_gpu.data.datasets.seeding import Seeds
 from monai_gpu.engine.single.compose import Compose
 from monai_gpu.tracing.clone import Cloner
-from monai_gpu.utils.generators import State, own_state
+from monai_gpu.utils.generators import Slot, State, own_state
 from monai_gpu.utils.objects import CACHES, Opaque
 from monai_gpu.utils.settings import Settings
 
@@ -39,12 +40,9 @@ class Copies(Opaque):
     def seed_shared(self) -> None:
         """Seed what lies outside of the chains, and is the user's own."""
         if self.seeds is not None:
-            seeder = self._plan.seeder
-            seeder.seed_generators(self._plan.outer.slots, self.seeds, self._worker)
-            holders = {id(slot.holder) for slot in self._plan.outer.slots.values()}
-            for target, _ in seeder.places.values():
-                if id(target) in holders:
-                    seeder.seed_object(target, target, self.seeds, self._worker)
+            seeder, slots = self._plan.seeder, self._plan.outer.slots
+            holders = {id(slot.holder): slot.holder for slot in slots.values()}
+            seeder.seed(slots, {key: holders[key] for key in seeder.places if key in holders}, self.seeds, self._worker)
 
     def whole(self, chain: DatasetChain) -> Compose:
         """The chain as ours."""
@@ -79,23 +77,18 @@ class Copies(Opaque):
             return
         if self.settings is not None:
             self._clone.recall(self.settings[chain.number])
-        steps = [self._step(chain, k) if k in span else stand_in_for(step) for k, step in enumerate(chain.steps)]
+        steps = list(map(stand_in_for, chain.steps))
+        for k in span:
+            steps[k] = self._clone(chain.steps[k]) if self.settings is not None and chain.copied[k] else chain.steps[k]
         twin, own, twins = self._compose(chain, steps), chain.stateful_of(span), self._clone.twins
-        slots = {
-            name: slot._replace(holder=twins.get(id(slot.holder), slot.holder)) for name, slot in own.slots.items()
-        }
+        slots = {name: Slot(twins.get(id(holder), holder), key) for name, (holder, key) in own.slots.items()}
         keepers = {name: twins.get(id(keeper), keeper) for name, keeper in own.keepers.items()}
         self._spans[chain.number, span] = twin, Stateful(slots, keepers)
         if self.seeds is not None and span:
-            self._plan.seeder.seed_generators(slots, self.seeds, self._worker)
-            self._plan.seeder.seed_object(chain.compose, twin, self.seeds, self._worker)
+            self._plan.seeder.seed(slots, {id(chain.compose): twin}, self.seeds, self._worker)
         elif self.settings is not None:
             copied = [name for name, slot in slots.items() if slot.holder is not own.slots[name].holder]
             self.origins |= {name: own_state(slots[name].generator) for name in copied if name not in self.origins}
-
-    def _step(self, chain: DatasetChain, place: int) -> Any:
-        step = chain.steps[place]
-        return self._clone(step) if self.settings is not None and chain.copied[place] else step
 
     def _compose(self, chain: DatasetChain, steps: list[Any]) -> Compose:
         saved = vars(chain.compose) if self.settings is None else self.settings[chain.number].saved[id(chain.compose)]

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from monai_gpu.data.datasets.cuts import Stateful
-from monai_gpu.utils.generators import from_state, is_generator, own_state, set_state, state_of
+from monai_gpu.utils.generators import Slot, from_state, is_generator, own_state, set_state, state_of
 from monai_gpu.utils.objects import CACHES
 
 Marks = dict[str, Any]
@@ -25,6 +25,34 @@ UNMARKED = "unmarked"
 FEW = 4096  # numbers in one attribute of a transform; more are data, or a sample's noise
 _DATA = frozenset({"data", "dataset", "data_source", "R", *CACHES})  # `R` is stored with the other generators
 _SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+@dataclass
+class Stateful:
+    """What may change as some steps run, by names that hold in another process too.
+
+    Attributes:
+        slots: the generators.
+        keepers: the user's objects, which may keep state such as a counter.
+    """
+
+    slots: dict[str, Slot] = field(default_factory=dict)
+    keepers: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, *others: Stateful) -> Stateful:
+        for other in others:
+            self.slots |= other.slots
+            self.keepers |= other.keepers
+        return self
+
+    def states(self) -> Marks:
+        """Where the generators are now."""
+        return {name: own_state(slot.generator) for name, slot in self.slots.items()}
+
+    def numbers(self) -> Marks:
+        """Those that the keepers hold now."""
+        held = ((f"{name}:{key}", one) for name, keeper in self.keepers.items() for key, one in vars(keeper).items())
+        return {name: one for name, one in held if type(one) in (int, float)}
 
 
 class Marker:
@@ -42,7 +70,7 @@ class Marker:
             self._followed[name] = Followed(stateful.keepers[name], FEW)
 
     def __call__(self, stateful: Stateful) -> Marks:
-        now: Marks = {name: own_state(slot.generator) for name, slot in stateful.slots.items()}
+        now = stateful.states()
         for name in stateful.keepers:
             known = [key.partition(":")[2] for key in self._last if key.startswith(f"{name}:")]
             changed = self._followed[name].changed(known)
@@ -50,14 +78,6 @@ class Marker:
         moved = {name: state for name, state in now.items() if state != self._last.get(name, self)}
         self._last |= moved
         return moved
-
-
-def standing(stateful: Stateful) -> Marks:
-    """Where the generators are now, and the numbers that the keepers hold."""
-    marks: Marks = {name: own_state(slot.generator) for name, slot in stateful.slots.items()}
-    for name, keeper in stateful.keepers.items():
-        marks |= {f"{name}:{key}": value for key, value in vars(keeper).items() if type(value) in (int, float)}
-    return marks
 
 
 def restore(marks: Marks, stateful: Stateful) -> None:

@@ -1,10 +1,13 @@
-"""How MONAI's and torch's datasets are built: which ones hold the items, and which chain each runs last."""
+"""How MONAI's and torch's datasets are built: which ones hold the items, made from what and by which chain."""
 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -12,11 +15,16 @@ from typing import Any
 import monai.data as md
 import numpy as np
 import torch
-from monai.transforms import Compose
-from torch.utils.data import ChainDataset, ConcatDataset, Subset
+from monai.data import MetaTensor
+from monai.transforms import Compose, apply_transform
+from torch.utils.data import ChainDataset, ConcatDataset, Dataset, Subset
 
 from monai_gpu.data.datasets import cache_reads
+from monai_gpu.engine.order import is_library
 from monai_gpu.engine.steps import is_plain
+from monai_gpu.tracing.registry import is_transform
+from monai_gpu.utils.errors import add_context, name_step
+from monai_gpu.utils.objects import attributes_of, wrapped_in
 
 ANNOTATIONS = ("labels", "seg_files", "targets")  # lists that go with a dataset's files, entry for entry
 _READING = (
@@ -39,28 +47,17 @@ def members(dataset: Any) -> Iterator[Any]:
 
 def datasets_in(dataset: Any) -> list[Any]:
     """``dataset`` and all those that it reads from, however deep."""
-    found: dict[int, Any] = {}
-    todo = [dataset]
-    while todo:
-        if id(one := todo.pop()) not in found and hasattr(one, "__dict__"):
-            found[id(one)] = one
-            for value in vars(one).values():
-                inner = value if type(value) in (list, tuple) and value and _is_dataset(value[0]) else [value]
-                todo += filter(_is_dataset, inner)
-    return list(found.values())
+    return wrapped_in(dataset, _datasets_of)
 
 
-def _is_dataset(value: Any) -> bool:
-    return isinstance(value, torch.utils.data.Dataset)
-
-
-def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
-    """The member that holds item ``index``, and the item's index there."""
-    return locate_all(dataset, [index])[0]
+def _datasets_of(dataset: Any) -> Iterator[Any]:
+    for value in vars(dataset).values():
+        is_list = type(value) in (list, tuple) and value and isinstance(value[0], Dataset)
+        yield from (one for one in (value if is_list else [value]) if isinstance(one, Dataset))
 
 
 def locate_all(dataset: Any, indices: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """`locate` for each of ``indices``."""
+    """For each of ``indices``, the member that holds that item, and the item's index there."""
     if selects(dataset):
         return locate_all(dataset.dataset, [dataset.indices[index] for index in indices])
     if not joins(dataset):
@@ -170,7 +167,19 @@ def reads_as_stock(dataset: Any) -> bool:
 def _is_stock_class(kind: type) -> bool:
     methods = [getattr(kind, name) for name in _READING if hasattr(kind, name)]
     is_stock = all(str(getattr(method, "__module__", "")).startswith(_STOCK) for method in methods)
-    return is_stock and issubclass(kind, torch.utils.data.Dataset)
+    return is_stock and issubclass(kind, Dataset)
+
+
+def is_known_dataset(dataset: Any) -> bool:
+    """Whether reading `dataset` runs none of the user's code, apart from its transforms."""
+    if not reads_as_stock(dataset):
+        return False
+    attributes = attributes_of(dataset)
+    sources = [attributes[name] for name in ("data", "dataset", "image_files", "labels") if name in attributes]
+    if isinstance(dataset, ConcatDataset | ChainDataset | md.ZipDataset):
+        sources = list(dataset.data if isinstance(dataset, md.ZipDataset) else dataset.datasets)
+    code = [one for one in attributes.values() if callable(one) and not is_transform(one)]
+    return all(is_known_dataset(source) for source in sources if source is not None) and all(map(is_library, code))
 
 
 def selects(dataset: Any) -> bool:
@@ -198,3 +207,56 @@ def chain_attribute(dataset: Any) -> str | None:
         streams = (md.IterableDataset, md.ShuffleBuffer, md.CSVIterableDataset, md.PatchDataset)
         known = any(runs(dataset, cls, "__iter__") for cls in streams)
     return name if known and is_plain(getattr(dataset, name, None)) else None
+
+
+def name_item(dataset: Any, index: Any, sample: Any = None) -> str:
+    """Say "item 3 (ct_3.nii.gz)", with the files taken from the dataset's records or else from ``sample``."""
+    files = files_of(dataset, index) or list(dict.fromkeys(files_in(sample)))
+    listed = ", ".join(files[:4]) + (", ..." if len(files) > 4 else "")
+    return f"item {index} ({listed})" if files else f"item {index}"
+
+
+def files_of(dataset: Any, index: Any) -> list[str]:
+    """The files that an item is made from, as far as the dataset's records tell."""
+    record = None
+    with contextlib.suppress(Exception):  # the index itself may be what is wrong
+        record = record_of(*locate_all(dataset, [index])[0])
+    return list(dict.fromkeys(files_in(record)))
+
+
+def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:
+    """Add the item, the step and the underlying error to the message of one that reading the item raised."""
+    # MONAI wraps a step's error once per `Compose`, and the frames that did so know the step and its input.
+    causes = list(causes_of(error))
+    calls = [
+        frame.f_locals
+        for cause in causes
+        for frame, _ in traceback.walk_tb(cause.__traceback__)
+        if frame.f_code is apply_transform.__code__
+    ]
+    text = f"Failed to load {name_item(dataset, index, calls[0].get('data') if calls else None)}"
+    if calls:
+        text += f" at step {name_step(calls[-1]['transform'])}"
+    if len(causes) > 1:
+        text += f": {type(causes[-1]).__name__}: {causes[-1]}"
+    add_context(error, text)
+
+
+def causes_of(error: BaseException) -> Iterator[BaseException]:
+    """``error`` and the errors that it was raised from, outermost first."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__
+
+
+def files_in(value: Any) -> Iterator[str]:
+    if isinstance(value, MetaTensor):
+        value = value.meta.get("filename_or_obj")
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and ("." in value or os.sep in value)):
+        yield str(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from files_in(part)

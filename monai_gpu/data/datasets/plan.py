@@ -13,10 +13,18 @@ import monai.transforms as mt
 from torch.utils.data import Dataset, IterableDataset
 
 from monai_gpu import backends
-from monai_gpu.data.datasets.cuts import Cut, DatasetChain, Stateful
-from monai_gpu.data.datasets.known import draws, is_known_dataset, is_known_step
-from monai_gpu.data.datasets.marks import Marks, standing
-from monai_gpu.data.datasets.members import cached_steps, datasets_in, holds_in_memory, members, reseeds_for_each_item
+from monai_gpu.data.datasets.chains import Cut, DatasetChain, draws, is_known_step
+from monai_gpu.data.datasets.marks import Marks, Stateful
+from monai_gpu.data.datasets.members import (
+    cached_steps,
+    datasets_in,
+    head_of,
+    holds_in_memory,
+    is_known_dataset,
+    members,
+    part_chains,
+    reseeds_for_each_item,
+)
 from monai_gpu.data.datasets.seeding import Place, Seeder, Seeds, places_in
 from monai_gpu.data.datasets.sources import Calls
 from monai_gpu.engine.limits import check_limits
@@ -26,7 +34,7 @@ from monai_gpu.integrations import private
 from monai_gpu.tracing.clone import pose_as
 from monai_gpu.tracing.registry import is_transform
 from monai_gpu.transforms.device import Boundary
-from monai_gpu.utils.generators import Slot, slots_in
+from monai_gpu.utils.generators import slots_in
 from monai_gpu.utils.objects import CACHES, Opaque, attributes_of, by_name, reach
 from monai_gpu.utils.settings import Settings
 
@@ -48,8 +56,7 @@ class Plan(Opaque):
         loose: the outermost transforms that are no plain chains, and all that those reach.
         chains: the outermost plain chains, and last the `appended` one.
         outer: what may change outside of those.
-        held: the identities of all that the user's code can get at, other than through a chain's `transforms`.
-        beside: those of `held` that stay with the dataset whatever the cuts are.
+        beside: the identities of what the user's code can get at outside of the chains, whatever the cuts are.
         holds_collate: whether `collate` must run where the dataset is read.
         sharing: the identities of the chains that hold a random step of an earlier one.
     """
@@ -83,9 +90,9 @@ class Plan(Opaque):
         collated_beside = (step for chain in self.by_compose.values() for step in chain.steps if self.holds_collate)
         self.beside = {id(part) for part in (*self.loose, *collated_beside)}
         self.beside |= {id(slot.generator) for slot in self.outer.slots.values()}
-        self.held = self.beside | {id(part) for chain in self.chains for part in self.users_reach(chain, chain.whole)}
+        held = self.beside | {id(part) for chain in self.chains for part in chain.users_reach(chain.whole)}
         for chain in self.chains:
-            chain.copied = [known and not self.holds(self.held, chain, k) for k, known in enumerate(chain.known)]
+            chain.copied = [known and not chain.is_among(held, k) for k, known in enumerate(chain.known)]
         self.ways: dict[int, Any] = {}  # for the readers, by the identity of a member
         self._links = _links(one for one in (*self.datasets, *composes) if not isinstance(one, IterableDataset))
         lists = [
@@ -105,7 +112,7 @@ class Plan(Opaque):
         asks = any("get_worker_info" in function.__code__.co_names for function in functions)
         reached = set(map(id, parts))
         is_filled = any(id(part) in reached for part in reach(init_fn) if type(part) in (dict, list, set))
-        return asks or is_filled or any(self.holds(reached, chain, k) for chain in chains for k in chain.whole)
+        return asks or is_filled or any(chain.is_among(reached, k) for chain in chains for k in chain.whole)
 
     def _survey(self, compose: mt.Compose, number: int) -> DatasetChain:
         steps = tuple(vars(compose)["transforms"])
@@ -154,16 +161,10 @@ class Plan(Opaque):
         self.outer = stateful("", self.outside + self.loose)
         self.stateful.add(self.outer)
 
-    @staticmethod
-    def users_reach(chain: DatasetChain, span: range) -> Iterable[Any]:
-        """All that the user's code among these steps reaches."""
-        return (part for place in span if not chain.known[place] for part in chain.reached[place])
-
-    @staticmethod
-    def holds(held: set[int], chain: DatasetChain, place: int) -> bool:
-        """Whether a step, or a transform or generator in it, is among the objects with the identities `held`."""
-        own = [*filter(is_transform, chain.reached[place]), *map(_own_generator, chain.stateful[place].slots.values())]
-        return not held.isdisjoint(map(id, own))
+    def chains_of(self, member: Any) -> list[DatasetChain]:
+        """Those that make a stock member's items, or the parts of those."""
+        composes = part_chains(member) if (head := head_of(member)) is None else [head]
+        return [chain for compose in composes if (chain := self.by_compose.get(id(compose)))]
 
     @property
     def cut_chains(self) -> list[DatasetChain]:
@@ -203,11 +204,7 @@ class Plan(Opaque):
     @cached_property
     def shared(self) -> Stateful:
         """What may change before the boundary, in objects that are never copied."""
-        found = Stateful().add(self.outer)
-        for chain in self.chains:
-            for place in chain.head:
-                found.add(Stateful() if chain.copied[place] else chain.stateful[place])
-        return found
+        return Stateful().add(self.outer, *(chain.uncopied(chain.head) for chain in self.chains))
 
     def settings(self, with_tails: bool = True) -> dict[int, Settings]:
         """For each chain, the settings that it and its copied steps have now."""
@@ -219,7 +216,7 @@ class Plan(Opaque):
 
     def standing(self) -> Marks:
         """Where all generators are now."""
-        return standing(Stateful(self.stateful.slots))
+        return self.stateful.states()
 
     def lasting_generators(self) -> list[Any]:
         """The generators that stay the same objects unless the user seeds a step."""
@@ -246,28 +243,20 @@ class Plan(Opaque):
             random = [(target, place) for target, place in places if callable(target) and draws(target)]
             follows_one = len(random) == 1 and is_plain(random[0][0])
             places.append((self.appended.compose, random[0][1] if follows_one else Place(offset=None if random else 0)))
-        member_of = {id(target): place.member for target, place in places}
         # A dataset's own generator may have to give all workers one order. That of a source of new samples may not.
         own = slots_in(part for part in self.outside if not (is_transform(part) or isinstance(self.dataset, Calls)))
-        spared_ids = {
-            id(slot.generator) for slot in own.values() if slot.key != "R" or isinstance(slot.holder, IterableDataset)
+        spared = {
+            id(one.generator) for one in own.values() if one.key != "R" or isinstance(one.holder, IterableDataset)
         }
-        owners = {name: () for name, slot in self.stateful.slots.items() if id(_own_generator(slot)) not in spared_ids}
-        for chain in self.chains:
-            names = chain.stateful_of(chain.whole).slots.keys() & owners.keys()
-            owners |= dict.fromkeys(names, member_of.get(id(chain.compose), ()))  # type: ignore[arg-type]
-        seeder = Seeder(places, self.sharing, owners)
-        seeder.number(self.stateful.slots)
-        return seeder
+        slots = self.stateful.slots
+        names = {name for name, slot in slots.items() if not (slot.is_own and id(slot.generator) in spared)}
+        owners = {name: chain.compose for chain in self.chains for name in chain.stateful_of(chain.whole).slots}
+        return Seeder(places, self.sharing, slots, {name: owners.get(name) for name in names})
 
     def seed(self, seeds: Seeds, worker: int, spares_seeded: bool = False) -> None:
         """Seed the user's own objects. With `spares_seeded`, generators that MONAI would not seed go on as they are."""
-        slots = self.stateful.slots
-        if spares_seeded:
-            slots = {name: slot for name, slot in slots.items() if _own_generator(slot) is None}
-        self.seeder.seed_generators(slots, seeds, worker)
-        for target, _ in self.seeder.places.values():
-            self.seeder.seed_object(target, target, seeds, worker)
+        slots = {name: slot for name, slot in self.stateful.slots.items() if not (spares_seeded and slot.is_own)}
+        self.seeder.seed(slots, {key: target for key, (target, _) in self.seeder.places.items()}, seeds, worker)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker surveys its own copy, in which functions find the globals of its own modules."""
@@ -317,11 +306,6 @@ def _has_idle_generator(part: Any) -> bool:
     """Whether `part` has an `R` that reading never draws from."""
     is_stock = isinstance(part, md.Dataset) and isinstance(part, mt.Randomizable) and is_monais(part)
     return part is _SKIPPED or is_plain(part) or is_stock
-
-
-def _own_generator(slot: Slot) -> Any:
-    """None for a transform that still has the generator of its class."""
-    return slot.generator if slot.key is None or slot.key in vars(slot.holder) else None
 
 
 def _nested(transform: Any) -> list[Any]:

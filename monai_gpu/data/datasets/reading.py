@@ -16,15 +16,15 @@ import numpy as np
 from monai.data import get_track_meta
 from monai.utils import MAX_SEED, get_seed
 
+from monai_gpu.data.datasets.chains import DatasetChain
 from monai_gpu.data.datasets.copies import Copies
-from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
-from monai_gpu.data.datasets.marks import Marker, Marks, restore
+from monai_gpu.data.datasets.marks import Marker, Marks, Stateful, restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.unfinished import (
+    Item,
     Lazy,
     LazyDict,
     LazyList,
-    Unfinished,
     detached,
     is_guarded,
     size_of,
@@ -32,7 +32,6 @@ from monai_gpu.data.datasets.unfinished import (
 )
 from monai_gpu.engine.steps import bind, plain
 from monai_gpu.transforms.valid_crop import lending_views
-from monai_gpu.utils.generators import own_state
 from monai_gpu.utils.objects import CACHES, Opaque, reach
 from monai_gpu.utils.settings import Settings
 
@@ -71,9 +70,8 @@ class Reading(Opaque):
         self.watches = plan.reads_users_code
         self.starts: Marks = {}
         self.used: dict[int, DatasetChain] = {}
-        self.waiting: list[tuple[Unfinished, weakref.ref[Lazy] | None]] = []
+        self.waiting: list[tuple[Item, weakref.ref[Lazy] | None]] = []
         self.settled: set[int] = set()
-        self._sent: set[str] = set()
         self._left: set[int] = set()  # the chains of which a sample has left unfinished
         self._planned: dict[int, Settings] = {}
         self._watched: dict[int, tuple[Settings, Marks]] = {}
@@ -116,7 +114,7 @@ class Reading(Opaque):
     def run(self, chain: DatasetChain, data: Any, start: int, end: int | None, threading: bool, lazy: Any) -> Any:
         """`Compose.__call__`."""
         steps = self.steps_of(chain)
-        if isinstance(data, Lazy | Unfinished) or (self.by_hand and self.may_stop):
+        if isinstance(data, Lazy | Item) or (self.by_hand and self.may_stop):
             data = substituted(data, self._finished)
         is_plain_call = end is None and not threading and lazy is None and start <= chain.start
         if is_plain_call and self.stops(chain) and not (self.by_hand and is_guarded(sys._getframe(), _READER)):
@@ -125,7 +123,7 @@ class Reading(Opaque):
             self.settle(chain)
         return self.head(chain, partial(steps, data, start, end, threading, lazy), lends=False)
 
-    def _finished(self, given: Lazy | Unfinished) -> Any:
+    def _finished(self, given: Lazy | Item) -> Any:
         """What one chain returned, as the input of another."""
         if isinstance(given, Lazy):
             return given.plain()
@@ -166,10 +164,10 @@ class Reading(Opaque):
             sample = detached(sample)
         if form is list:
             return [self._wait(chain, patch) for patch in sample]
-        return self._wait(chain, sample, None if form is Unfinished else form())
+        return self._wait(chain, sample, None if form is Item else form())
 
     def _form(self, chain: DatasetChain, sample: Any) -> Any:
-        """What can stand for the finished `sample`: a class, `list` for one `Unfinished` a patch, or None."""
+        """What can stand for the finished `sample`: a class, `list` for one `Item` a patch, or None."""
         if get_track_meta() != self._tracks_meta:
             return None
         if self.plan.stops_only_small_samples and size_of(sample) > _SMALL and not chain.needs_a_batch():
@@ -182,10 +180,10 @@ class Reading(Opaque):
         if is_list and chain.cut is not None and chain.cut.is_part:
             takes_lists = any(bind(chain.steps[place]).takes_lists for place in chain.tail)
             return None if takes_lists or type(sample) is not list else list
-        return Unfinished
+        return Item
 
     def _wait(self, chain: DatasetChain, sample: Any, lazy: Any = None) -> Any:
-        unfinished = Unfinished(sample, chain.number, self._seeds.pop(chain.number, None), next(self._order))
+        unfinished = Item(sample, None, chain.number, self._seeds.pop(chain.number, None), next(self._order))
         self.waiting.append((unfinished, None if lazy is None else weakref.ref(lazy)))
         if lazy is None:
             return unfinished
@@ -198,39 +196,32 @@ class Reading(Opaque):
         known = [step for step, is_known in zip(tail, chain.known[chain.start :], strict=False) if is_known]
         return Settings([whole, whole.transforms, *tail, *reach(known)])
 
-    def _tail_states(self, chain: DatasetChain) -> Marks:
-        return {name: own_state(one.generator) for name, one in self.copies.stateful(chain, chain.tail).slots.items()}
-
     def observe(self, chain: DatasetChain) -> None:
         """Settle the chain if the user's code has changed its tail. The first time, note where that starts from."""
         if self.copies.settings is not None and not chain.has_copied_tail:
             return  # the loop's thread is using it
+        tail = self.copies.stateful(chain, chain.tail)
         if chain.number in self._watched:
             settings, states = self._watched[chain.number]
-            if self.watches and (settings.changed() or states != self._tail_states(chain)):
-                now = self._tail_states(chain)
+            if self.watches and ((now := tail.states()) != states or settings.changed()):
                 with settings.restored():
                     self.settle(chain, states)
-                moved = {name: state for name, state in now.items() if state != states[name]}
-                restore(moved, self.copies.stateful(chain, chain.tail))
+                restore({name: state for name, state in now.items() if state != states[name]}, tail)
             return
         steps = tuple(self.copies.whole(chain).transforms)
         is_stale = self.copies.settings is None and list(map(id, steps)) != list(map(id, chain.steps))
         if is_stale or (chain.number in self._planned and self._planned[chain.number].changed()):
             self.settle(chain)
             return
-        states = self._tail_states(chain)
+        states = tail.states()
         self._watched[chain.number] = self._settings(chain) if self.watches else Settings(()), states
-        self.starts |= {name: state for name, state in states.items() if name not in self._sent}
-        self._sent.update(states)
+        self.starts |= states if self._ask is not None else {}
 
     def settle(self, chain: DatasetChain, states: Marks | None = None) -> None:
         """Finish what waits for this chain, with its generators in `states`, and let it stop no more."""
         if chain.cut is None or chain.number in self.settled or chain is self.plan.appended:
             return
-        chains = (
-            [one for one in self.plan.cut_chains if one is not self.plan.appended] if self.plan.sharing else [chain]
-        )
+        chains = [one for one in self.plan.by_compose.values() if one.cut] if self.plan.sharing else [chain]
         numbers = {one.number for one in chains}
         self.settled |= numbers
         states = {**(states or {}), **(self._ask() if self._ask is not None and numbers & self._left else {})}
@@ -278,18 +269,19 @@ class Reading(Opaque):
         if slots and get_seed() is not None and self.is_reading and self.plan.has_several_random_chains:
             self.settle(chain)
             if self.item_seed is None:
-                self.item_seed = _draw(slots)
+                generators = (one.generator for one in slots.values() if type(one.generator) is np.random.RandomState)
+                self.item_seed = next((int(one.randint(MAX_SEED, dtype="uint32")) for one in generators), 0)
             steps.flatten().set_random_state(seed=self.item_seed)
         return len(steps)
 
     def claim(self, holder: list[Any], first: int) -> Any:
-        """The item in `holder`, which a hand-written dataset returned, with an `Unfinished` for each untouched `Lazy`.
+        """The item in `holder`, which a hand-written dataset returned, with an `Item` for each untouched `Lazy`.
 
         Samples wait from number `first` on. One that the dataset has kept, dropped or returned twice is finished.
         """
         if not (self.by_hand and self.may_stop):
             return holder.pop()
-        returned = Counter[Unfinished]()
+        returned = Counter[Item]()
 
         def unwrap(lazy: Any) -> Any:
             if lazy.unfinished is None:
@@ -323,17 +315,8 @@ class Reading(Opaque):
         return marks, used
 
     def _stateful(self, chain: DatasetChain) -> Stateful:
-        head = self.copies.stateful(chain, chain.head)
-        return (
-            Stateful().add(head).add(self.copies.stateful(chain, chain.tail)) if chain.number in self.settled else head
-        )
-
-
-def _draw(slots: Any) -> int:
-    generators = (slot.generator for slot in slots.values())
-    return next(
-        (int(one.randint(MAX_SEED, dtype="uint32")) for one in generators if type(one) is np.random.RandomState), 0
-    )
+        head, is_whole = self.copies.stateful(chain, chain.head), chain.number in self.settled
+        return Stateful().add(head, self.copies.stateful(chain, chain.tail)) if is_whole else head
 
 
 class _Active(threading.local):
@@ -348,10 +331,6 @@ def _reading_of(compose: Any) -> tuple[Reading, DatasetChain] | None:
     reading = active.reading
     chain = None if reading is None else reading.plan.by_compose.get(id(compose))
     return None if reading is None or chain is None else (reading, chain)
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(kind)
 
 
 @cache
@@ -398,7 +377,7 @@ def stopping(kind: type) -> type:
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             state = {name: value for name, value in vars(self).items() if name not in CACHES}
-            return _blank, (kind,), state | {"transforms": self.transforms}
+            return object.__new__, (kind,), state | {"transforms": self.transforms}
 
     Stopping.__name__, Stopping.__qualname__, Stopping.__module__ = kind.__name__, kind.__qualname__, kind.__module__
     return plain(Stopping)

@@ -14,7 +14,7 @@ import torch
 from monai.utils import MAX_SEED
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, IterableDataset
 
-from monai_gpu.data.datasets.known import draws
+from monai_gpu.data.datasets.chains import draws
 from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.generators import Slots, State, reseed, seeded_state, state_of
 from monai_gpu.utils.objects import attributes_of
@@ -138,48 +138,42 @@ class Seeder:
     Args:
         places: as `places_in` gives them.
         sharing: the identities of the chains that hold a random step of an earlier one. It has one stream for all.
-        members: for the name of each generator that may be seeded, the `Place.member` of what holds it.
+        slots: all generators. Those that the user left in step, as for images and labels, stay so.
+        owners: for the name of each that may be seeded, the chain that holds it, if any.
     """
 
     def __init__(
-        self, places: list[tuple[Any, Place]], sharing: Container[int], members: Mapping[str, tuple[int, ...]]
+        self, places: list[tuple[Any, Place]], sharing: Container[int], slots: Slots, owners: Mapping[str, Any]
     ) -> None:
         self.places = {
             id(target): (target, replace(place, member=()) if id(target) in sharing else place)
             for target, place in places
             if place.offset is not None and hasattr(target, "set_random_state")
         }
-        self._members = members
-        self._streams: dict[str, int] = {}
+        members, first = {id(target): place.member for target, place in places}, dict[Any, int]()
+        self._streams = {}
+        for number, (name, slot) in enumerate(slots.items()):
+            stream = first.setdefault(pickle.dumps(state_of(slot.generator)) if slot.is_own else name, number)
+            if name in owners:
+                self._streams[name] = stream, *members.get(id(owners[name]), ())
         # `set_rnd` counts up from a worker's seed. So with one dataset inside another, worker 1's inner chain would
         # repeat worker 0's outer one.
-        offsets = [(place.owner, place.offset or 0) for one, place in self.places.values() if _is_chain(one)]
+        offsets = [(at.owner, at.offset or 0) for one, at in self.places.values() if callable(one) and draws(one)]
         firsts, counts = set(dict(reversed(offsets)).values()), [offset for _, offset in offsets]
         self._stride = max(counts) - min(counts) + 1 if len(firsts) > 1 else 1
 
-    def number(self, slots: Slots) -> None:
-        """Give each generator its stream. Those that the user left in step, as for images and labels, share one."""
-        first: dict[Any, int] = {}
-        for number, (name, slot) in enumerate(slots.items()):
-            is_own = slot.key is None or slot.key in vars(slot.holder)
-            self._streams[name] = first.setdefault(pickle.dumps(state_of(slot.generator)) if is_own else name, number)
+    def seed(self, slots: Slots, targets: Mapping[int, Any], seeds: Seeds, worker: int) -> None:
+        """Give each of the `targets` the seed that `set_rnd` has for the object with that identity, if any.
 
-    def seed_generators(self, slots: Slots, seeds: Seeds, worker: int) -> None:
-        """Seed what `set_random_state` may not reach, and would repeat in every worker and epoch. Call that next."""
-        for name, slot in slots.items():
-            if name in self._members:
-                seed = derive(seeds.own, LOOSE, worker, self._streams[name], *self._members[name]) % MAX_SEED
-                if slot.key is None or slot.key in vars(slot.holder):
-                    reseed(slot.generator, seed)
-                else:
-                    setattr(slot.holder, slot.key, np.random.RandomState(seed))
-
-    def seed_object(self, original: Any, seeded: Any, seeds: Seeds, worker: int) -> None:
-        """Give `seeded` the seed that `original` gets, if `set_rnd` reaches that."""
-        seed = seeds.common if isinstance(original, IterableDataset) else seeds.own
-        if id(original) in self.places and seed is not None:
-            seeded.set_random_state(seed=self.places[id(original)][1].seed(seed, worker, self._stride))
-
-
-def _is_chain(target: Any) -> bool:
-    return callable(target) and draws(target)
+        First come the `slots`, which `set_random_state` may not reach, and would repeat in every worker and epoch.
+        """
+        for name in filter(self._streams.__contains__, slots):
+            slot, seed = slots[name], derive(seeds.own, LOOSE, worker, *self._streams[name]) % MAX_SEED
+            if slot.is_own:
+                reseed(slot.generator, seed)
+            else:
+                setattr(slot.holder, str(slot.key), np.random.RandomState(seed))
+        for key, target in targets.items():
+            start = seeds.common if isinstance(target, IterableDataset) else seeds.own
+            if key in self.places and start is not None:
+                target.set_random_state(seed=self.places[key][1].seed(start, worker, self._stride))

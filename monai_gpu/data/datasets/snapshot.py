@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 
 from monai_gpu.data.datasets.members import ANNOTATIONS, datasets_in, holds_in_memory, locate_all, records_of
 from monai_gpu.utils.arrays import plain_torch
-from monai_gpu.utils.objects import ARRAYS, attributes_of
+from monai_gpu.utils.objects import ARRAYS, attributes_of, levels
 
 _SOURCES = ("data", "image_files", *ANNOTATIONS)
 _SMALL = 4096  # bytes of a NumPy array that are worth comparing for each batch
@@ -77,14 +77,7 @@ class ItemWatch:
             return [], []
         if not self._opens:
             return records, []
-        found: list[Any] = []
-        seen: set[int] = set()  # a record may refer to itself
-        while records:  # a level at a time
-            found += records
-            level = {id(one): one for one in records if type(one) in (dict, list, tuple) and id(one) not in seen}
-            seen.update(level)
-            inner = (one.values() if type(one) is dict else one for one in level.values())
-            records = list(itertools.chain.from_iterable(inner))
+        found = [one for level, _ in levels(records) for one in level]
         with plain_torch():
             return found, [_stamp(one) for one in found if issubclass(type(one), ARRAYS)]
 

@@ -33,25 +33,27 @@ _SPARED = {
 
 
 @dataclass(slots=True, eq=False)
-class Unfinished:
-    """A sample that has yet to go through a tail.
+class Item:
+    """An output of a head, or a part of one, such as the mask.
 
     Attributes:
-        tail: the number of its chain, or None once it is finished after all.
-        seed: what the dataset seeded the chain with for it.
-        order: tells in which order the chains returned.
+        index: the one that it was read for. A part has none.
+        tail: the number of the chain whose tail it has yet to go through, if any.
+        seed: what the dataset seeded that chain with for it.
+        order: tells in which order the chains returned the parts.
     """
 
     sample: Any
-    tail: int | None
+    index: Any = None
+    tail: int | None = None
     seed: int | None = None
     order: int = 0
 
 
 class Lazy:
-    """What a hand-written dataset gets of an `Unfinished`: empty, until the first use of it calls `finish`."""
+    """What a hand-written dataset gets of an `Item`: empty, until the first use of it calls `finish`."""
 
-    unfinished: Unfinished | None = None
+    unfinished: Item | None = None
     finish: Callable[[], None]
 
     def touch(self) -> None:
@@ -111,11 +113,11 @@ register_container(LazyList, lambda one: (list(one), None), lambda values, _: li
 
 
 def substituted(data: Any, function: Callable[[Any], Any]) -> Any:
-    """`data` with `function` applied to each `Lazy` and `Unfinished` in its plain containers. It touches none.
+    """`data` with `function` applied to each `Lazy` and `Item` in its plain containers. It touches none.
 
     A container that holds none is returned as it is.
     """
-    if isinstance(data, Lazy | Unfinished):
+    if isinstance(data, Lazy | Item):
         return function(data)
     if not (type(data) in (dict, list, tuple) or (isinstance(data, tuple) and hasattr(data, "_make"))):
         return data

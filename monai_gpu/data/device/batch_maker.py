@@ -15,9 +15,10 @@ import torch
 from monai.data import MetaTensor, list_data_collate
 
 from monai_gpu.data.datasets.cache_reads import copy_windows
-from monai_gpu.data.datasets.item_errors import name_item
 from monai_gpu.data.datasets.marks import Marks
+from monai_gpu.data.datasets.members import name_item
 from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.parts import Rows, finish_parts, rows_by_tail
 from monai_gpu.data.device.slow_steps import SlowSteps
 from monai_gpu.data.device.streams import Handoff, SideStreams
@@ -26,7 +27,7 @@ from monai_gpu.data.device.upload import upload_batch
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.collate import Collate, is_users
 from monai_gpu.data.workers.reader import add_batch_context
-from monai_gpu.data.workers.tasks import Item, Response
+from monai_gpu.data.workers.tasks import Response
 from monai_gpu.engine.engine import Engine, Options
 from monai_gpu.engine.inputs import Samples
 from monai_gpu.integrations.private import pin_memory

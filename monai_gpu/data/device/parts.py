@@ -8,25 +8,24 @@ from typing import Any
 import torch
 from monai.data import list_data_collate
 
-from monai_gpu.data.datasets.unfinished import Unfinished, substituted
+from monai_gpu.data.datasets.unfinished import Item, substituted
 from monai_gpu.data.workers.collate import Collate
-from monai_gpu.data.workers.tasks import Item
 from monai_gpu.transforms.device import copy_to_device
 from monai_gpu.utils.nested import map_leaves, rebuilt
 
-Rows = list[tuple[int, Unfinished]]
+Rows = list[tuple[int, Item]]
 """What one tail has to finish: parts, each with the number of its item."""
 
 
 def _marked(items: Sequence[Item]) -> list[Any]:
-    return [one.sample if one.tail is None else Unfinished(one.sample, one.tail, one.seed) for one in items]
+    return [one.sample if one.tail is None else one for one in items]
 
 
 def rows_by_tail(items: Sequence[Item], samples: list[Any] | None = None) -> dict[int, Rows]:
     """For each tail, its parts in the order in which the chain returned them."""
     rows: dict[int, Rows] = {}
     for number, sample in enumerate(samples or _marked(items)):
-        parts: list[Unfinished] = []
+        parts: list[Item] = []
         substituted(sample, parts.append)
         for part in sorted(parts, key=lambda one: one.order):
             rows.setdefault(part.tail or 0, []).append((number, part))
@@ -46,7 +45,7 @@ def finish_parts(
     if collate is list_data_collate and not makes_lists and (columns := _columns(samples, rows)) is not None:
         batch = {
             place: run(tail := column[0].tail or 0, rows[tail], collate)
-            if type(column[0]) is Unfinished
+            if type(column[0]) is Item
             else collate([(value,) for value in column])[0]
             for place, column in columns.items()
         }
@@ -58,7 +57,7 @@ def finish_parts(
     }
 
     def finish(part: Any) -> Any:
-        if type(part) is Unfinished:
+        if type(part) is Item:
             return finished[part]
         return copy_to_device(part, device) if isinstance(part, torch.Tensor) else part  # it may be stacked with those
 
@@ -73,6 +72,6 @@ def _columns(samples: list[Any], rows: dict[int, Rows]) -> dict[Any, list[Any]] 
     if any(one.keys() != opened[0].keys() or isinstance(one.get(None), list) for one in opened):
         return None
     columns = {place: [one[place] for one in opened] for place in opened[0]}
-    tails = [{part.tail if type(part) is Unfinished else None for part in column} for column in columns.values()]
+    tails = [{part.tail if type(part) is Item else None for part in column} for column in columns.values()]
     own = sorted(tail for found in tails if len(found) == 1 for tail in found if tail is not None)
     return columns if own == sorted(rows) and all(len(one) == len(samples) for one in rows.values()) else None

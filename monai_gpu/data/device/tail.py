@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
+from monai_gpu.data.datasets.chains import DatasetChain, leaves_of
 from monai_gpu.data.datasets.copies import Copies
-from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
-from monai_gpu.data.datasets.known import leaves_of
-from monai_gpu.data.datasets.marks import Marker, Marks, restore
+from monai_gpu.data.datasets.marks import Marker, Marks, Stateful, restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.engine.engine import Chain
 from monai_gpu.tracing.reading import can_trace

@@ -17,11 +17,12 @@ from torch.utils.data import Subset
 from monai_gpu.data.datasets.members import locate_all, records_of, reseeds_for_each_item
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.snapshot import Snapshot
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.resident.item import Arena, Block, Resident, is_out_of_memory, size_of
 from monai_gpu.data.resident.packing import CacheHit, PackedItem, Request, copied_by, unpack
-from monai_gpu.data.workers.tasks import Item, Task
+from monai_gpu.data.workers.tasks import Task
 from monai_gpu.utils.memory import format_size
 from monai_gpu.utils.objects import Opaque, attributes_of
 from monai_gpu.utils.settings import Settings

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_gpu.data.datasets.cuts import DatasetChain
+from monai_gpu.data.datasets.chains import DatasetChain
 from monai_gpu.data.datasets.members import locate_all, reseeds_for_each_item, skip_item
 from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.tasks import Item, Response, Task
+from monai_gpu.data.workers.tasks import Response, Task
 from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import from_numpy

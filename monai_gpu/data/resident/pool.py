@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.resident.item import Resident, is_out_of_memory
 from monai_gpu.data.stats import PoolStats
-from monai_gpu.data.workers.tasks import Item, Producer, Response, Workers
+from monai_gpu.data.workers.tasks import Producer, Response, Workers
 from monai_gpu.data.workers.threads import defer_pauses
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.profiling import interpreter_seconds

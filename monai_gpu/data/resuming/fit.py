@@ -11,9 +11,8 @@ import numpy as np
 from monai.data import SmartCacheDataset
 from torch.utils.data import IterableDataset
 
-from monai_gpu.data.datasets.item_errors import files_in, files_of
-from monai_gpu.data.datasets.known import draws
-from monai_gpu.data.datasets.members import locate_all, reads_as_stock
+from monai_gpu.data.datasets.chains import draws
+from monai_gpu.data.datasets.members import files_in, files_of, locate_all, reads_as_stock
 from monai_gpu.data.datasets.plan import Plan, is_stand_in
 from monai_gpu.data.datasets.seeding import world_size
 from monai_gpu.data.sampling import samplers_of

@@ -14,7 +14,7 @@ import numpy as np
 from monai.transforms import Randomizable
 from monai.utils import MAX_SEED
 
-from monai_gpu.data.datasets.known import draws
+from monai_gpu.data.datasets.chains import draws
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.members import datasets_in
 from monai_gpu.data.datasets.plan import Plan

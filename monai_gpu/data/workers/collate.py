@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from monai.data import MetaTensor, list_data_collate
+from monai.data import MetaTensor, list_data_collate, pad_list_data_collate
+from monai.data.utils import no_collation
 from torch import Tensor
 from torch.utils.data import default_collate, default_convert
 
 from monai_gpu.core.rows import Each
-from monai_gpu.data.datasets.known import is_known_collate
 from monai_gpu.data.workers.transport import CAN_SEND_FILES, SMALL, Stack, is_dense
 from monai_gpu.integrations import private
 from monai_gpu.tracing.metadata import Metadata
@@ -21,6 +21,7 @@ from monai_gpu.tracing.wrapping import wrap_batch
 from monai_gpu.utils.arrays import plain_torch
 
 Collate = Callable[[list[Any]], Any]
+_KNOWN = (list_data_collate, pad_list_data_collate, no_collation, default_collate, default_convert)
 
 
 @dataclass
@@ -36,7 +37,8 @@ class Unbatched:
 
 
 def is_users(collate: Collate) -> bool:
-    return not is_known_collate(collate.collate_fn if isinstance(collate, Unbatched) else collate)
+    function = collate.collate_fn if isinstance(collate, Unbatched) else collate
+    return not any((function.func if type(function) is partial else function) is one for one in _KNOWN)
 
 
 def quicker(collate: Collate | None, to_send: bool) -> Collate | None:

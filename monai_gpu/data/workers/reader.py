@@ -7,27 +7,34 @@ import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import monai.data as md
 import numpy as np
 from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.cache_reads import is_cached, read_cached
+from monai_gpu.data.datasets.chains import DatasetChain
 from monai_gpu.data.datasets.copies import Copies
-from monai_gpu.data.datasets.cuts import DatasetChain, Stateful
-from monai_gpu.data.datasets.item_errors import add_item_context, name_item
-from monai_gpu.data.datasets.marks import UNMARKED, Marker, Marks, restore
-from monai_gpu.data.datasets.members import head_of, holds_in_memory, locate_all, members, part_chains, reads_as_stock
+from monai_gpu.data.datasets.marks import UNMARKED, Marker, Marks, Stateful, restore
+from monai_gpu.data.datasets.members import (
+    add_item_context,
+    head_of,
+    holds_in_memory,
+    locate_all,
+    members,
+    name_item,
+    reads_as_stock,
+)
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.reading import Reading
-from monai_gpu.data.datasets.unfinished import Unfinished, detached, substituted
+from monai_gpu.data.datasets.unfinished import Item, detached, substituted
 from monai_gpu.data.workers.collate import Collate, is_users, quicker
-from monai_gpu.data.workers.tasks import Item, Response, Task
+from monai_gpu.data.workers.tasks import Response, Task
 from monai_gpu.data.workers.threads import Cancelled, defer_pauses
 from monai_gpu.integrations.worker_info import thread_worker
 from monai_gpu.transforms.device import defer_copies
-from monai_gpu.utils.errors import add_context
+from monai_gpu.utils.errors import add_context, stop_iteration_is_an_error
 from monai_gpu.utils.generators import GLOBAL, GLOBAL_SLOTS, Turn, generator_keys, global_states
 from monai_gpu.utils.objects import Opaque
 from monai_gpu.utils.profiling import profiled
@@ -57,13 +64,13 @@ def way_of(plan: Plan, member: Any) -> Way:
     if not reads_as_stock(member):
         lazy = {chain.number for chain in plan.chains if chain.cut and chain.cut.is_lazy}
         return Way(None, lazy, not plan.trusts_datasets)
+    may_stop = {chain.number for chain in plan.chains_of(member) if chain.cut}
     if (chain := plan.by_compose.get(id(head_of(member)))) is None:
-        parts = filter(None, (plan.by_compose.get(id(compose)) for compose in part_chains(member)))
-        return Way(None, {part.number for part in parts if part.cut}, items=member if type(member) is list else None)
+        return Way(None, may_stop, items=member if type(member) is list else None)
     is_cache = isinstance(member, md.CacheDataset)
     at_hand = chain.start == (chain.cached if is_cache else 0) and holds_in_memory(member)
     items = (member._cache if is_cache else member.data) if at_hand and not vars(member).get("hash_as_key") else None
-    return Way(chain, {chain.number} if chain.cut else (), items=items)
+    return Way(chain, may_stop, items=items)
 
 
 class Reader(Opaque):
@@ -110,21 +117,29 @@ class Reader(Opaque):
         plan, self._marker = self.plan, None if marks is None else Marker()
         self.reading = reading = Reading(plan, copies, self._marker, ask)
         self.owns_globals, self.collate = owns_globals, quicker(self.collate, to_send=owns_globals)
-        self._gate = _no_gate if copies.settings is None else defer_pauses
+        self._gate: Callable[[], AbstractContextManager[Any]] = nullcontext if copies.settings is None else defer_pauses
         self._outer = Stateful(dict(GLOBAL_SLOTS)).add(plan.outer) if owns_globals else plan.outer
         self._turn = Turn(plan.shared.slots) if copies.seeds and plan.shared.slots else _NOTHING
         self._stream = self._stream if ask is None else None
         with self._turn:
             copies.seed_shared()
             if init is not None:
-                self._initialise(init, owns_globals)
+                for chain in plan.chains:
+                    reading.note_settings(chain)
+                with _NOTHING if owns_globals else reading:
+                    init()
+                starts = {f"tail {name}": state for name, state in global_states().items() if owns_globals}
+                reading.starts |= {name: state for name, state in starts.items() if name not in (marks or ())}
             if marks:
-                reading.starts = {name: state for name, state in reading.starts.items() if name not in marks}
                 restore(marks, self._outer)
                 for chain in plan.chains:
-                    spans = [chain.head] + [chain.tail] * (copies.settings is None or chain.has_copied_tail)
-                    for span in spans:
-                        restore(marks, copies.stateful(chain, span))
+                    restore(marks, copies.stateful(chain, chain.head))
+                    if copies.settings is None or chain.has_copied_tail:
+                        restore(marks, copies.stateful(chain, chain.tail))
+            for chain in (
+                plan.cut_chains if init is not None else ()
+            ):  # now, as an item that is only looked up never stops
+                reading.observe(chain)
             if self._marker is not None:
                 self._marker.follow(self._outer)
                 self._holders = [*itertools.filterfalse(reads_as_stock, plan.datasets), *plan.stateful.keepers.values()]
@@ -134,20 +149,11 @@ class Reader(Opaque):
         """Those of the user's own objects, which may make one on first use."""
         return sum(len(generator_keys(holder)) for holder in self._holders)
 
-    def _initialise(self, init: Callable[[], Any], owns_globals: bool) -> None:
-        reading = self.reading
-        for chain in self.plan.chains:
-            reading.note_settings(chain)
-        with _NOTHING if owns_globals else reading:
-            init()
-        for chain in self.plan.cut_chains:  # now, as an item that is only looked up or kept on the device never stops
-            reading.observe(chain)
-        reading.starts |= {f"tail {name}": state for name, state in global_states().items() if owns_globals}
-
     def restart(self) -> None:
         """Start another epoch, from where the last one ended."""
         self._stream = None
 
+    @stop_iteration_is_an_error
     def read(self, task: Task, cancelled: Callable[[], bool]) -> Response:
         start = time.perf_counter()
         with profiled("monai_gpu.read"):
@@ -162,6 +168,7 @@ class Reader(Opaque):
         response.seconds = time.perf_counter() - start
         return response
 
+    @stop_iteration_is_an_error
     def read_as_monai(self, task: Task) -> Any:
         """The batch, by the shortest way. That is for the loop's thread, where no chain is cut."""
         dataset, reading, samples = self.plan.dataset, self.reading, None
@@ -170,11 +177,12 @@ class Reader(Opaque):
                 samples = [listed[index] for index in task]
         reading.is_reading = True
         with reading if samples is None and reading.composes else _NOTHING:
-            samples = samples or list(map(self._fetch if reading.composes else self._fetch_plainly, task))
+            samples = samples or [self._fetch(index) for index in task]
             try:
                 return self.collate(samples)  # type: ignore[misc]
             except Exception as error:
-                _fail_to_collate(error, dataset, list(map(Item, samples, task)))
+                add_batch_context(error, dataset, list(map(Item, samples, task)))
+                raise
 
     def way(self, member: Any) -> Way:
         if id(member) not in self._ways:
@@ -183,10 +191,10 @@ class Reader(Opaque):
 
     def stand_in(self) -> Reader:
         """Keep the records as they are now, as a worker process would."""
-        ways = {id(member): self.way(member) for member in self.plan.members}
-        self._ways = {
-            number: way._replace(items=way.items and list(map(_own, way.items))) for number, way in ways.items()
-        }
+        self._ways = {id(member): self.way(member) for member in self.plan.members}
+        for key, way in self._ways.items():
+            records = way.items and [one.copy() if type(one) is dict else one for one in way.items]
+            self._ways[key] = way._replace(items=records)
         return self
 
     def _look_up(self, task: Task) -> list[Item] | None:
@@ -244,17 +252,15 @@ class Reader(Opaque):
                     self.reading.settle(chain)
 
     def _respond(self, response: Response, samples: Any) -> Response:
-        items = response.items or []
         # A function that may draw stays in one process, or two copies of a generator would give it the same numbers.
-        is_elsewhere = (
-            self._collate_may_draw and self.owns_globals and not self._together and self.reading.leaves_work()
-        )
-        if self.collate is not None and not (is_elsewhere or response.needs_tails):
+        may_draw = self._collate_may_draw and self.owns_globals and not self._together
+        if self.collate is not None and not ((may_draw and self.reading.leaves_work()) or response.needs_tails):
             try:
                 with self._gate(), thread_worker(None):  # in a worker, torch would stack into shared memory
                     response.batch, response.items = self.collate(samples), None
             except Exception as error:
-                _fail_to_collate(error, self.plan.dataset, items)
+                add_batch_context(error, self.plan.dataset, response.items or ())
+                raise
         return response
 
     def _items(self, task: Task, cancelled: Callable[[], bool]) -> list[Item]:
@@ -281,9 +287,9 @@ class Reader(Opaque):
 
     def _unwrap(self, item: Item) -> bool:
         """Put in what was finished after all. Says whether parts of the item are not."""
-        parts: list[Unfinished] = []
+        parts: list[Item] = []
 
-        def finished(one: Unfinished) -> Any:
+        def finished(one: Item) -> Any:
             parts.extend([] if one.tail is None else [one])
             return one.sample if one.tail is None else one
 
@@ -301,25 +307,21 @@ class Reader(Opaque):
         dataset, reading = self.plan.dataset, self.reading
         reading.item_seed = None
         try:
+            if not reading.composes and reading.copies.settings is None:
+                return dataset[index]
             member, place = (dataset, index) if self._is_one_member else _located(dataset, index)
             chain, reading.may_stop, reading.by_hand, _ = self.way(member) if member is not None else Way(None, ())
             if chain and type(place) in _INDICES and isinstance(member, md.CacheDataset | md.PersistentDataset):
                 if not (self.may_write_ahead or reading.copies.settings is None or is_cached(member, place)):
                     raise LookupError("The item is left to the loop's thread, as reading it fills a cache.")
                 stops = reading.stops(chain) and chain.cached <= chain.start
-                read = partial(
-                    read_cached, member, place, reading.steps_of(chain), chain.start if stops else None, stops
-                )
+                end = chain.start if stops else None
+                read = partial(read_cached, member, place, reading.steps_of(chain), end, lend=stops)
                 return reading.stop(chain, reading.head(chain, read)) if stops else reading.head(chain, read, False)
             return dataset[index]
         except Exception as error:
-            _fail_to_read(error, dataset, index)
-
-    def _fetch_plainly(self, index: Any) -> Any:
-        try:
-            return self.plan.dataset[index]
-        except Exception as error:
-            _fail_to_read(error, self.plan.dataset, index)
+            add_item_context(error, dataset, index)
+            raise
 
     def _fetch_together(self, task: Task) -> Any:
         try:
@@ -348,33 +350,11 @@ class Reader(Opaque):
             raise
 
 
-def _own(record: Any) -> Any:
-    return record.copy() if type(record) is dict else record
-
-
-def _no_gate() -> AbstractContextManager[Any]:
-    return _NOTHING
-
-
 def _located(dataset: Any, index: Any) -> tuple[Any, Any]:
     try:
         return locate_all(dataset, [index])[0]
     except (LookupError, TypeError):  # a list of indices, or one that the dataset will refuse
         return None, index
-
-
-def _fail_to_read(error: Exception, dataset: Any, index: Any) -> NoReturn:
-    add_item_context(error, dataset, index)
-    if isinstance(error, StopIteration):  # it would end the training loop as if the epoch were whole
-        raise RuntimeError(f"The dataset raised StopIteration: {error}") from error
-    raise error
-
-
-def _fail_to_collate(error: Exception, dataset: Any, items: Sequence[Item]) -> NoReturn:
-    add_batch_context(error, dataset, items)
-    if isinstance(error, StopIteration):
-        raise RuntimeError(f"collate_fn raised StopIteration: {error}") from error
-    raise error
 
 
 def add_batch_context(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:

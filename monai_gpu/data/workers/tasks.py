@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.seeding import Seeds
+from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.workers.threads import Cancelled, end_threads, join_threads, pausing_threads, start_thread
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.objects import Opaque
@@ -31,16 +32,6 @@ _interrupted = threading.Event()
 _running: set[Producer] = set()
 
 
-@dataclass(slots=True)
-class Item:
-    """One output of the head: its index, the chain whose tail it still needs, and any seed for that."""
-
-    sample: Any
-    index: Any
-    tail: int | None = None
-    seed: int | None = None
-
-
 @dataclass
 class Response:
     """A reader's answer to a task.
@@ -48,7 +39,7 @@ class Response:
     Attributes:
         items: the uncollated items, or None if the reader has collated them into ``batch``.
         has_ended: whether an iterable dataset has run out, so that there is no batch.
-        in_parts: whether the items hold `Unfinished` parts.
+        in_parts: whether the items hold others, each for a part that needs a tail.
         deferred: the boundaries that the loader could not cut at, and that left their data on the CPU.
         seconds: how long the reading took.
         interpreter: for how long other threads of this process held the interpreter to make it.

@@ -34,7 +34,7 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from monai_gpu.data.datasets.item_errors import causes_of
+from monai_gpu.data.datasets.members import causes_of
 from monai_gpu.utils import mapped
 from monai_gpu.utils.errors import add_context, add_note
 

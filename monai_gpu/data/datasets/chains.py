@@ -1,20 +1,62 @@
-"""A dataset's chain, and where it is cut."""
+"""A dataset's chain: which of its steps are known, and where it is cut. All others are the user's code."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import monai.transforms as mt
 
-from monai_gpu.data.datasets.known import draws, leaves_of
-from monai_gpu.engine.steps import bind
+from monai_gpu.data.datasets.marks import Stateful
+from monai_gpu.engine.order import draws_as_stock, is_library, is_monais, is_pure, module_of
+from monai_gpu.engine.steps import CONTAINERS, bind, is_plain, walk
+from monai_gpu.lowering.utility.lambdas import LAMBDAS, variables_of
 from monai_gpu.tracing.chains import makes_patches
-from monai_gpu.tracing.registry import draws_dense_field, is_transform
+from monai_gpu.tracing.registry import LOWERINGS, draws_dense_field, is_transform, kind_of
 from monai_gpu.transforms.device import Boundary
-from monai_gpu.utils.generators import Slot
+from monai_gpu.utils.generators import holds_global_generator
+from monai_gpu.utils.objects import reach
+
+# These write something, or look at the steps around them.
+_UNMOVABLE = (mt.SaveImage, mt.DataStats, mt.WriteFileMapping, mt.Invertd, getattr(mt, "Invert", mt.Invertd))
+_TRANSFORM_MODULES = ("monai.transforms.", "monai.apps.detection.", "monai_gpu.")
+
+
+def draws(step: Any) -> bool:
+    """Whether `step` is random itself or, for a plain `Compose`, holds a step that is."""
+    return any(map(draws, step.transforms)) if is_plain(step) else hasattr(step, "set_random_state")
+
+
+def leaves_of(step: Any) -> list[Any]:
+    """The steps inside a container, or else `step` itself."""
+    if type(step) not in CONTAINERS:
+        return [step]
+    return [one.transform for _, one in walk([bind(step)]) if one.children is None]
+
+
+def is_known_step(step: Any, parts: Sequence[Any]) -> bool:
+    """Whether a step that reaches `parts` is MONAI's, ours, declared or pure, and so may run anywhere, on a copy."""
+    if not all(map(is_transform, leaves_of(step))):
+        return False
+    vouched: dict[int, Any] = {}
+    for part in filter(is_transform, parts):
+        if kind_of(part) in LAMBDAS and is_pure(part) and not variables_of(part):
+            vouched |= {id(one): one for one in reach(part)}
+        elif not is_monais(part) and (type(part) in LOWERINGS or is_plain(part)):
+            vouched |= {id(one): one for one in (part, *reach(type(part)))}
+    others = [part for part in parts if id(part) not in vouched]
+    code = list(filter(callable, others))
+    may_draw = draws_as_stock([part for part in code if type(part) not in LOWERINGS])
+    return all(map(_is_known_code, code)) and not (may_draw or any(map(holds_global_generator, others)))
+
+
+def _is_known_code(part: Any) -> bool:
+    if not is_transform(part):
+        return is_library(part)
+    is_stock = type(part) in LOWERINGS or module_of(part).startswith(_TRANSFORM_MODULES)
+    return is_stock and not isinstance(part, (*LAMBDAS, *_UNMOVABLE))
 
 
 @dataclass(frozen=True)
@@ -35,24 +77,6 @@ class Cut:
     is_part: bool = False
     with_class: bool = False
     is_lazy: bool = False
-
-
-@dataclass
-class Stateful:
-    """What may change as some steps run, by names that hold in another process too.
-
-    Attributes:
-        slots: the generators.
-        keepers: the user's objects, which may keep state such as a counter.
-    """
-
-    slots: dict[str, Slot] = field(default_factory=dict)
-    keepers: dict[str, Any] = field(default_factory=dict)
-
-    def add(self, other: Stateful) -> Stateful:
-        self.slots |= other.slots
-        self.keepers |= other.keepers
-        return self
 
 
 @dataclass(eq=False)
@@ -105,14 +129,24 @@ class DatasetChain:
     def is_random(self) -> bool:
         return any(map(draws, self.steps))
 
-    def reached_by(self, span: range) -> Iterator[Any]:
-        return (part for place in span for part in self.reached[place])
+    def reached_by(self, places: Iterable[int]) -> Iterator[Any]:
+        return (part for place in places for part in self.reached[place])
 
-    def stateful_of(self, span: range) -> Stateful:
-        found = Stateful()
-        for place in span:
-            found.add(self.stateful[place])
-        return found
+    def stateful_of(self, places: Iterable[int]) -> Stateful:
+        return Stateful().add(*[self.stateful[place] for place in places])
+
+    def uncopied(self, span: range) -> Stateful:
+        """What may change in those of these steps that are never copied."""
+        return self.stateful_of(place for place in span if not self.copied[place])
+
+    def users_reach(self, span: range) -> Iterator[Any]:
+        """All that the user's code among these steps reaches."""
+        return self.reached_by(place for place in span if not self.known[place])
+
+    def is_among(self, held: set[int], place: int) -> bool:
+        """Whether a step, or a transform or generator in it, is among the objects with the identities `held`."""
+        generators = [slot.generator for slot in self.stateful[place].slots.values() if slot.is_own]
+        return not held.isdisjoint(map(id, [*filter(is_transform, self.reached[place]), *generators]))
 
     def mixes(self) -> bool:
         return any(bind(self.steps[place]).mixes for place in self.tail)
