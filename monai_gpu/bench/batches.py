@@ -17,11 +17,9 @@ from typing import Any
 import torch
 
 from monai_gpu.bench import workloads
-from monai_gpu.bench.comparing import CPU, OURS, STOCK, Bench, Contender, Row, Table
-from monai_gpu.bench.memory import MB
-from monai_gpu.bench.outline import Sample, plain
-from monai_gpu.bench.peers import PEERS
-from monai_gpu.bench.workloads import Workload, per_sample
+from monai_gpu.bench.comparing import CPU, MB, OURS, STOCK, Bench, Contender, Row, Table
+from monai_gpu.bench.peers import PEERS, problem_with
+from monai_gpu.bench.workloads import Sample, Workload, per_sample, plain
 from monai_gpu.utils.errors import one_line
 
 FLOOR = "floor: one copy"
@@ -56,47 +54,43 @@ def race(name: str, bench: Bench) -> Table:
 
 def enter(workload: Workload, device: torch.device) -> tuple[dict[str, Contender], list[str]]:
     """The contenders that made a batch of the right shape, by name, and notes on the others."""
-    samples = workload.samples(device)
-    contenders = {OURS: Contender(workload.ours(), samples=samples, device=device, calls=workload.batches)}
+    ours = Contender(workload.ours(), samples=workload.samples(device), device=device, calls=workload.batches)
     for _ in range(3 * workload.batches):  # compiles the kernels of rare steps too
-        wanted = plain(contenders[OURS].result())
-    unable, notes = [], []
+        wanted = plain(ours.result())
+    contenders, notes = {OURS: ours}, []
 
-    def admit(name: str, build: Callable[[], Contender | None], samples: Any, place: torch.device = device) -> None:
+    def admit(name: str, build: Callable[[], Contender], samples: Any, place: torch.device = device) -> None:
         try:
-            if (contender := build()) is None:
-                unable.append(name)
-                return
-            contender = replace(contender, samples=samples, device=place, calls=workload.batches)
+            contender = replace(build(), samples=samples, device=place, calls=workload.batches)
             if (shapes := _shapes(plain(contender.result()))) != _shapes(wanted):
                 raise ValueError(f"it gave {shapes}, not {_shapes(wanted)}")
+            contenders[name if place == device else f"{name} (on the CPU)"] = contender
         except Exception as error:  # a peer's new version must not cost the figures of all the others
             notes.append(f"{name} failed: {one_line(error)}")
-        else:
-            contenders[name if place == device else f"{name} (on the CPU)"] = contender
 
-    admit(STOCK, lambda: Contender(per_sample(workload.stock())), samples)
-    admit("MONAI lazy", lambda: Contender(per_sample(workload.stock(), lazy=True)), samples)
-    bare = {place: [{key: x.to(place) for key, x in plain(one).items()} for one in samples] for place in {device, CPU}}
+    admit(STOCK, lambda: Contender(per_sample(workload.stock())), ours.samples)
+    admit("MONAI lazy", lambda: Contender(per_sample(workload.stock(), lazy=True)), ours.samples)
+    bare = {place: list(map(plain, workload.samples(place))) for place in {device, CPU}}
     for peer in PEERS:
-        if peer.problem() is None:
+        if peer.has(workload.outline) and not problem_with(peer.library):
             place = CPU if peer.cpu_only else device
             admit(peer.name, partial(peer.build, workload.outline), bare[place], place)
-    admit(FLOOR, _floor, wanted)
-    return contenders, [*notes, f"Cannot express it: {', '.join(unable)}"] if unable else notes
+    admit(FLOOR, lambda: Contender(_copy, _with_targets), wanted)
+    unable = ", ".join(peer.name for peer in PEERS if not peer.has(workload.outline))
+    return contenders, [*notes, f"Cannot express it: {unable}"] if unable else notes
 
 
 def _shapes(batch: Sample) -> dict[str, tuple[int, ...]]:
     return {key: tuple(item.shape) for key, item in batch.items()}
 
 
-def _floor() -> Contender:
-    """Copies a finished batch into memory that has been written before, which is the least that any contender does."""
+def _with_targets(batch: Sample) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    return {key: (item, torch.zeros_like(item)) for key, item in batch.items()}
 
-    def prepare(batch: Sample) -> tuple[Sample, Sample]:
-        return batch, {key: torch.zeros_like(item) for key, item in batch.items()}
 
-    return Contender(lambda pair: {key: target.copy_(pair[0][key]) for key, target in pair[1].items()}, prepare)
+def _copy(pairs: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> Sample:
+    """A finished batch, into memory that has been written before. That is the least that any contender does."""
+    return {key: target.copy_(item) for key, (item, target) in pairs.items()}
 
 
 def scaling(bench: Bench) -> Table:

@@ -1,25 +1,30 @@
-"""The one way to time contenders and to tabulate them. They take turns, so a drift in speed hits all of them alike."""
+"""The one way to measure contenders and to tabulate them. They take turns, so a drift in speed hits all alike."""
 
 from __future__ import annotations
 
 import copy
+import ctypes
+import gc
+import platform
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
 import torch
 from monai.data import get_track_meta, set_track_meta
 
-from monai_gpu.bench.memory import peak_mb
 from monai_gpu.utils.devices import synchronize
+from monai_gpu.utils.memory import release_spares
 
 CPU = torch.device("cpu")
 OURS, STOCK = "monai_gpu", "MONAI"
+MB = 1e6
+SEES_HOST_MEMORY = platform.libc_ver()[0] == "glibc" and Path("/proc/self/smaps_rollup").exists()
 _SPIN_SECONDS = 0.015
 
 Row = dict[str, Any]
@@ -142,26 +147,60 @@ def milliseconds(device: torch.device, run: Callable[..., Any], *arguments: Any)
 
 
 @contextmanager
-def _setting(get: Callable[[], Any], put: Callable[[Any], Any], value: Any) -> Iterator[None]:
-    before = get()
-    put(value)
-    try:
+def tracking(metadata: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(set_track_meta, get_track_meta())
+        set_track_meta(metadata)
         yield
-    finally:
-        put(before)
-
-
-tracking = partial(_setting, get_track_meta, set_track_meta)
 
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
     """Give `count` threads to torch, which our kernels follow, and to the loaded libraries with pools of their own."""
-    with _setting(torch.get_num_threads, torch.set_num_threads, count), ExitStack() as stack:
-        if cv2 := sys.modules.get("cv2"):
-            stack.enter_context(_setting(cv2.getNumThreads, cv2.setNumThreads, count))
-        if itk := getattr(sys.modules.get("SimpleITK"), "ProcessObject", None):
-            stack.enter_context(
-                _setting(itk.GetGlobalDefaultNumberOfThreads, itk.SetGlobalDefaultNumberOfThreads, count)
-            )
+    pools = [(torch.get_num_threads, torch.set_num_threads)]
+    if cv2 := sys.modules.get("cv2"):
+        pools.append((cv2.getNumThreads, cv2.setNumThreads))
+    if itk := getattr(sys.modules.get("SimpleITK"), "ProcessObject", None):
+        pools.append((itk.GetGlobalDefaultNumberOfThreads, itk.SetGlobalDefaultNumberOfThreads))
+    with ExitStack() as stack:
+        for get, put in pools:
+            stack.callback(put, get())
+            put(count)
         yield
+
+
+def peak_mb(device: torch.device, run: Callable[..., Any], *arguments: Any) -> float | None:
+    """The most memory that `run` takes on `device` beyond what was in use, its result included. It runs in any case.
+
+    On the CPU that is the rise of the process's resident memory, which only Linux with glibc can tell; else None.
+    """
+    free_unused()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run(*arguments)
+        synchronize(device)
+        return (torch.cuda.max_memory_allocated(device) - before) / MB
+    if device.type != "cpu" or not SEES_HOST_MEMORY:
+        run(*arguments)
+        return None
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    start = read_sizes("self/status")["VmRSS"]
+    result = run(*arguments)
+    after = read_sizes("self/status")  # the mark is kept less exactly than the current figure, so keep the result
+    del result
+    return max(after["VmHWM"], after["VmRSS"], start) - start
+
+
+def free_unused() -> None:
+    """Freed memory that we or malloc still hold would be reused unseen."""
+    gc.collect()
+    release_spares()
+    if SEES_HOST_MEMORY:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def read_sizes(name: str) -> dict[str, float]:
+    """The MB that a file of /proc lists. Seen from outside the allocators, every library's memory counts."""
+    lines = [line.split() for line in Path("/proc", name).read_text().splitlines() if line.endswith(" kB")]
+    return {title.rstrip(":"): 1024 * int(size) / MB for title, size, _ in lines}

@@ -22,8 +22,7 @@ from monai_gpu import backends
 from monai_gpu.backends import torch_backend
 from monai_gpu.bench import workloads
 from monai_gpu.bench.comparing import CPU, OURS, Bench, Contender, Row, Table, timed
-from monai_gpu.bench.outline import plain
-from monai_gpu.bench.workloads import flips, fused
+from monai_gpu.bench.workloads import flips, fused, plain
 from monai_gpu.checks.synthetic import KEYS, MODES, pair
 from monai_gpu.core.searches import Masks
 from monai_gpu.core.stages import Upload

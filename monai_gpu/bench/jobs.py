@@ -17,8 +17,7 @@ import monai.transforms as mt
 import torch
 from monai.metrics import DiceMetric
 
-from monai_gpu.bench.comparing import OURS, STOCK, Bench, Row, Table, milliseconds
-from monai_gpu.bench.memory import peak_mb
+from monai_gpu.bench.comparing import OURS, STOCK, Bench, Row, Table, milliseconds, peak_mb
 from monai_gpu.bench.scans import SHAPE
 from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, in_ras, write_scan
 from monai_gpu.data.dataloader import DataLoader

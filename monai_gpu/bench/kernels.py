@@ -14,15 +14,14 @@ import monai.transforms as mt
 from monai_gpu.backends import fallback, table, torch_backend
 from monai_gpu.bench import workloads
 from monai_gpu.bench.comparing import CPU, Bench, Table
-from monai_gpu.bench.outline import Outline
 from monai_gpu.core.ops import Code
 
 CAPABILITY = 90
 _BATCHES = 12  # enough for rare steps to fire
 _BLUR = workloads.Workload(
     "a blur of 9 taps along each axis, and nothing else",
-    lambda: [mt.RandGaussianSmoothd("image", (1, 1), (1, 1), (1, 1), prob=1.0)],
-    Outline((128,) * 3),
+    lambda _: [mt.RandGaussianSmoothd("image", (1, 1), (1, 1), (1, 1), prob=1.0)],
+    workloads.Outline((128,) * 3),
     [(128,) * 3] * 2,
 )
 

@@ -17,8 +17,7 @@ import numpy as np
 import torch
 
 from monai_gpu.bench import workloads
-from monai_gpu.bench.comparing import CPU, OURS, STOCK, Bench, Contender, Row, Table, timed, tracking
-from monai_gpu.bench.memory import MB
+from monai_gpu.bench.comparing import CPU, MB, OURS, STOCK, Bench, Contender, Row, Table, timed, tracking
 from monai_gpu.checks.synthetic import KEYS, MODES, Files, pair, write_scan
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.data.dataloader import DataLoader
@@ -29,17 +28,19 @@ _RESIDENT, _RECIPE = "monai_gpu, device_cache", "MONAI's GPU-cache recipe"
 _VOLUME, _CROP, _CROPS, _WORKERS = (96, 96, 40), (64, 64, 24), 4, 2
 
 
-def epoch(loader: Iterable[Any], device: torch.device, metadata: bool = True) -> None:
+def _epoch(loader: Iterable[Any], device: torch.device, metadata: bool = True) -> None:
     with tracking(metadata):
         for batch in loader:
             for key in KEYS:
                 batch[key].to(device, non_blocking=True)
 
 
-def _both(dataset: md.Dataset, workers: int, device: torch.device) -> dict[str, Contender]:
-    ours = DataLoader(dataset, workers, batch_size=_BATCH_SIZE, device=device)
-    stock = md.DataLoader(dataset, workers, batch_size=_BATCH_SIZE, pin_memory=device.type == "cuda")
-    return {OURS: timed(device, epoch, ours, device), STOCK: timed(device, epoch, stock, device)}
+def both_loaders(dataset: md.Dataset, workers: int, device: torch.device, **options: Any) -> dict[str, Contender]:
+    """An epoch of ours and one of MONAI's."""
+    options = {"batch_size": _BATCH_SIZE} | options
+    ours = DataLoader(dataset, workers, device=device, **options)
+    stock = md.DataLoader(dataset, workers, pin_memory=device.type == "cuda", **options)
+    return {OURS: timed(device, _epoch, ours, device), STOCK: timed(device, _epoch, stock, device)}
 
 
 def _write_mri(folder: str, size: Sequence[int]) -> Files:
@@ -71,18 +72,17 @@ def _epochs(bench: Bench, name: str, folder: str) -> list[Row]:
     def chain(*head: Any) -> mt.Compose:
         return mt.Compose([load, *head, *workload.stock()]).set_random_state(0)
 
-    rows = bench.compare(
-        _both(md.Dataset(files, chain(window)), bench.workers, device), 2, chain=name, data=".nii files"
-    )
+    both = partial(both_loaders, workers=bench.workers, device=device)
+    rows = bench.compare(both(md.Dataset(files, chain(window))), 2, chain=name, data=".nii files")
     cached = md.CacheDataset(files, chain(window), progress=False)
     to_device = mt.EnsureTyped(KEYS, device=device, track_meta=False)
     on_device = md.CacheDataset(files, chain(window, to_device), progress=False, copy_cache=False)
     recipe = md.ThreadDataLoader(on_device, batch_size=_BATCH_SIZE)
     narrow = md.Dataset(files, chain(CopyToDeviced(KEYS, device), window))
     with DataLoader(narrow, bench.workers, batch_size=_BATCH_SIZE, device_cache="8GB") as own:
-        epoch(own, device)
-        more = {_RESIDENT: timed(device, epoch, own, device), _RECIPE: timed(device, epoch, recipe, device, False)}
-        found = bench.compare(_both(cached, bench.workers, device) | more, 2, chain=name, data="cached")
+        _epoch(own, device)  # fills its cache
+        more = {_RESIDENT: timed(device, _epoch, own, device), _RECIPE: timed(device, _epoch, recipe, device, False)}
+        found = bench.compare(both(cached) | more, 2, chain=name, data="cached")
     sizes = {_RESIDENT: own.stats.cache_bytes + own.stats.location_bytes}
     stock_size = sum(item[key].nbytes for item in cached._cache for key in KEYS)
     return rows + [row | {"cache_mb": sizes.get(row["contender"], stock_size) / MB} for row in found]
@@ -111,9 +111,9 @@ def placement(bench: Bench) -> Table:
         ]
         steps.insert(index, mt.Lambdad("image", slow_steps[code]))
         dataset = md.Dataset([pair((size,) * 3)] * _ITEMS, steps)
-        table.rows += bench.compare(_both(dataset, bench.workers, device), 3, slow_step=code, at=place)
+        table.rows += bench.compare(both_loaders(dataset, bench.workers, device), 3, slow_step=code, at=place)
     tiny = md.Dataset([pair((32, 32))] * _ITEMS * 10, mt.RandShiftIntensityd("image", 0.1, prob=0.5))
-    table.rows += bench.compare(_both(tiny, 0, device), 3, slow_step="none", at=None)
+    table.rows += bench.compare(both_loaders(tiny, 0, device), 3, slow_step="none", at=None)
     table.notes.append(f"The last case is our worst: {len(tiny)} images of 32^2, one cheap step and no workers.")
     return table
 

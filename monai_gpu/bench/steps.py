@@ -11,9 +11,8 @@ import monai.transforms as mt
 import torch
 
 from monai_gpu.bench.comparing import OURS, STOCK, Bench, Contender, Table
-from monai_gpu.bench.outline import plain
-from monai_gpu.bench.peers import is_usable
-from monai_gpu.bench.workloads import flips, fused, per_sample
+from monai_gpu.bench.peers import nnunet_chain, problem_with
+from monai_gpu.bench.workloads import flips, fused, per_sample, plain
 from monai_gpu.checks.synthetic import KEYS, MODES, pair
 from monai_gpu.transforms.erase import RandErased
 from monai_gpu.transforms.mixing import RandCutMix, RandCutMixd, RandMixUpd
@@ -61,7 +60,7 @@ def mixing(bench: Bench) -> Table:
 
     ways: Ways = {OURS: fused(RandCutMix()), "MONAI's step, fused": fused(mt.CutMix(_VOLUMES[0]))}
     compare("cutmix, volumes", torch.rand(_VOLUMES, device=bench.device), ways | {STOCK: mt.CutMix(_VOLUMES[0])})
-    if not is_usable("torchvision"):
+    if problem_with("torchvision"):
         return table
     from torchvision.transforms import v2
 
@@ -114,9 +113,7 @@ def nnunet(bench: Bench) -> Table:
     for first in choice.transforms:
         fused([first, *rare])(samples)
     ways: Ways = {OURS: fused(nnunet_steps(patch)), STOCK: per_sample(nnunet_steps(patch))}
-    if is_usable("batchgeneratorsv2"):
-        from monai_gpu.bench.peers.with_batchgenerators import nnunet_chain
-
+    if not problem_with("batchgeneratorsv2"):
         ways["batchgeneratorsv2"] = nnunet_chain(patch, _ANGLE, _LEVELS, "nearest")
         ways["batchgeneratorsv2, each class"] = nnunet_chain(patch, _ANGLE, _LEVELS, "bilinear")
     contenders = {way: Contender(run, samples=samples, calls=calls) for way, run in ways.items()}

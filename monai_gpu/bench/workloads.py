@@ -4,23 +4,72 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import torch
 from monai.data import list_data_collate
 
-from monai_gpu.bench.outline import Chance, Outline
 from monai_gpu.checks.synthetic import KEYS, MODES, pair
 from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.transforms.rotate_flip import RandRotateFlipd
 
+Size = tuple[int, ...]
+Sample = dict[str, torch.Tensor]  # "image", and "label" where the workload has one
+
 AXES = (0, 1, 2)
 _SHRINK = 4
+_TURN_AND_ZOOM: dict[str, Any] = {"rotate_range": (0.26,) * 3, "scale_range": (0.2,) * 3}
+_rotation = partial(mt.RandRotated, KEYS, prob=1.0, mode=MODES)
 
-Size = tuple[int, ...]
-Fit = Callable[..., Size]  # from a real size to the one in use
+
+class Chance(NamedTuple):
+    """A step that fires with probability `prob`, by an amount from `low` to `high`."""
+
+    prob: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The steps of a chain in their order, in words that belong to no library. Each peer builds its own from them.
+
+    Images are interpolated linearly, and labels by nearest neighbour.
+
+    Attributes:
+        size: the spatial size of the result. After a rotation or zoom, the centre is kept.
+        crop: whether a patch is cut at a random place.
+        label_crops: how many patches are cut around voxels of the label, half of them foreground.
+        rotate: in radians, about each axis.
+        blur: the standard deviation, in voxels.
+        normalise: whether each channel's nonzero voxels get mean 0 and variance 1.
+        scale: a factor for the intensities.
+        noise: its standard deviation.
+        flips: the axes that each flip with `flip_prob`.
+        turn: by quarter turns.
+    """
+
+    size: Size
+    crop: bool = False
+    label_crops: int = 0
+    rotate: Chance | None = None
+    zoom: Chance | None = None
+    blur: Chance | None = None
+    normalise: bool = False
+    scale: Chance | None = None
+    shift: Chance | None = None
+    noise: Chance | None = None
+    gamma: Chance | None = None
+    flips: Size = ()
+    flip_prob: float = 0.5
+    turn: Chance | None = None
+
+    @property
+    def steps(self) -> set[str]:
+        return {name for name, value in vars(self).items() if value} - {"size", "flip_prob"}
 
 
 @dataclass(frozen=True)
@@ -28,29 +77,38 @@ class Workload:
     """A chain with one batch of inputs.
 
     Attributes:
-        stock: makes the chain, in stock MONAI transforms.
+        steps: makes the chain for the outline's size, in stock MONAI transforms.
         outline: the same chain, for the peers.
         sizes: of the inputs.
         batches: how many go into one timing, so that rare steps get their share.
-        own: makes the chain in monai_gpu's own transforms, where it has them.
+        own: as `steps`, in monai_gpu's own transforms, where it has them.
     """
 
     title: str
-    stock: Callable[[], list[Any]]
+    steps: Callable[[Size], list[Any]]
     outline: Outline
     sizes: list[Size]
     channels: int = 1
     labelled: bool = True
     batches: int = 1
-    own: Callable[[], list[Any]] | None = None
+    own: Callable[[Size], list[Any]] | None = None
 
     def samples(self, device: torch.device) -> list[Any]:
         pairs = {size: pair(size, self.channels) for size in set(self.sizes)}
         samples = [{key: item.clone().to(device) for key, item in pairs[size].items()} for size in self.sizes]
         return samples if self.labelled else [sample["image"] for sample in samples]
 
+    def stock(self) -> list[Any]:
+        return self.steps(self.outline.size)
+
     def ours(self, **options: Any) -> BatchCompose:
-        return fused((self.own or self.stock)(), **options)
+        return fused((self.own or self.steps)(self.outline.size), **options)
+
+
+def plain(data: Any) -> Sample:
+    """A sample or a batch as a dictionary of plain tensors."""
+    items = data if isinstance(data, dict) else {"image": data}
+    return {key: item.as_subclass(torch.Tensor) for key, item in items.items()}
 
 
 def fused(steps: Any, **options: Any) -> BatchCompose:
@@ -67,110 +125,88 @@ def flips(prob: float, axes: Size = AXES) -> list[Any]:
     return [mt.RandFlipd(KEYS, prob, axis) for axis in axes]
 
 
-def _rotate3d(fit: Fit) -> Workload:
-    size = fit(128, 128, 128)
-    return Workload(
+_WORKLOADS = {
+    "rotate3d": Workload(
         "rotation about all three axes, then flips",
-        lambda: [mt.Compose([mt.RandRotated(KEYS, 0.5, 0.5, 0.5, prob=1.0, mode=MODES), *flips(0.5)])],
-        Outline(size, rotate=Chance(1, -0.5, 0.5), flips=AXES),
-        [size] * 2,
-        own=lambda: [RandRotateFlipd(KEYS, 0.5, 0.5, 0.5, flip_axes=AXES, mode=MODES)],
-    )
-
-
-def _tiles2d(fit: Fit) -> Workload:
-    size = fit(512, 512)
-
-    def stock() -> list[Any]:
-        rotate = mt.RandRotated(KEYS, math.pi, prob=1.0, mode=MODES)
-        return [mt.Compose([rotate, mt.CenterSpatialCropd(KEYS, size), *flips(0.5, (1,))])]
-
-    return Workload(
+        lambda _: [mt.Compose([_rotation(0.5, 0.5, 0.5), *flips(0.5)])],
+        Outline((128, 128, 128), rotate=Chance(1, -0.5, 0.5), flips=AXES),
+        [(128, 128, 128)] * 2,
+        own=lambda _: [RandRotateFlipd(KEYS, 0.5, 0.5, 0.5, flip_axes=AXES, mode=MODES)],
+    ),
+    "tiles2d": Workload(
         "oversized tiles, rotated by any angle, cut to their centre and flipped",
-        stock,
-        Outline(size, rotate=Chance(1, -math.pi, math.pi), flips=(1,)),
-        [fit(726, 726)] * 16,
-        own=lambda: [RandRotateFlipd(KEYS, math.pi, flip_axes=(1,), spatial_size=size, mode=MODES)],
-    )
-
-
-def _mednist(fit: Fit) -> Workload:
-    angle = math.pi / 12
-    return Workload(
+        lambda size: [mt.Compose([_rotation(math.pi), mt.CenterSpatialCropd(KEYS, size), *flips(0.5, (1,))])],
+        Outline((512, 512), rotate=Chance(1, -math.pi, math.pi), flips=(1,)),
+        [(726, 726)] * 16,
+        own=lambda size: [RandRotateFlipd(KEYS, math.pi, flip_axes=(1,), spatial_size=size, mode=MODES)],
+    ),
+    "mednist": Workload(
         "MedNIST classification, with array transforms on many tiny images",
-        lambda: [mt.RandRotate(angle, prob=0.5), mt.RandFlip(0.5, 0), mt.RandZoom(0.5, 0.9, 1.1)],
-        Outline((64, 64), rotate=Chance(0.5, -angle, angle), zoom=Chance(0.5, 0.9, 1.1), flips=(0,)),
-        [(64, 64)] * fit(300)[0],
+        lambda _: [mt.RandRotate(math.pi / 12, prob=0.5), mt.RandFlip(0.5, 0), mt.RandZoom(0.5, 0.9, 1.1)],
+        Outline((64, 64), rotate=Chance(0.5, -math.pi / 12, math.pi / 12), zoom=Chance(0.5, 0.9, 1.1), flips=(0,)),
+        [(64, 64)] * 300,
         labelled=False,
-    )
-
-
-def _btcv(fit: Fit) -> Workload:
-    size = fit(96, 96, 96)
-    return Workload(
+    ),
+    "btcv": Workload(
         "Swin UNETR on BTCV, with label-driven crops from volumes of unequal size",
-        lambda: [
+        lambda size: [
             mt.RandCropByPosNegLabeld(KEYS, "label", size, num_samples=4, image_key="image"),
             *flips(0.1),
             mt.RandRotate90d(KEYS, 0.1),
             mt.RandShiftIntensityd("image", 0.1, prob=0.5),
         ],
-        Outline(size, label_crops=4, shift=Chance(0.5, -0.1, 0.1), flips=AXES, flip_prob=0.1, turn=Chance(0.1, 1, 4)),
-        [fit(255, 223, 176), fit(226, 157, 113)],
+        Outline(
+            (96,) * 3, label_crops=4, shift=Chance(0.5, -0.1, 0.1), flips=AXES, flip_prob=0.1, turn=Chance(0.1, 1, 4)
+        ),
+        [(255, 223, 176), (226, 157, 113)],
         batches=2,
-    )
-
-
-def _brats(fit: Fit) -> Workload:
-    size = fit(224, 224, 144)
-    return Workload(
+    ),
+    "brats": Workload(
         "BraTS, with four channels and statistics taken after the crop",
-        lambda: [
+        lambda size: [
             mt.RandSpatialCropd(KEYS, size),
             *flips(0.5),
             mt.NormalizeIntensityd("image", nonzero=True, channel_wise=True),
             mt.RandScaleIntensityd("image", 0.1, prob=1.0),
             mt.RandShiftIntensityd("image", 0.1, prob=1.0),
         ],
-        Outline(size, crop=True, normalise=True, scale=Chance(1, 0.9, 1.1), shift=Chance(1, -0.1, 0.1), flips=AXES),
-        [fit(240, 240, 155)],
+        Outline(
+            (224, 224, 144),
+            crop=True,
+            normalise=True,
+            scale=Chance(1, 0.9, 1.1),
+            shift=Chance(1, -0.1, 0.1),
+            flips=AXES,
+        ),
+        [(240, 240, 155)],
         channels=4,
-    )
-
-
-def _dynunet(fit: Fit) -> Workload:
-    size, sigma = fit(160, 192, 80), (0.5, 1.15)
-    return Workload(
+    ),
+    "dynunet": Workload(
         "DynUNet, with zoom, noise and blur that rarely fire",
-        lambda: [
+        lambda _: [
             mt.RandZoomd(KEYS, 0.15, 0.9, 1.2, mode=("trilinear", "nearest"), align_corners=(True, None)),
             mt.RandGaussianNoised("image", 0.15, std=0.01),
-            mt.RandGaussianSmoothd("image", sigma, sigma, sigma, prob=0.15),
+            mt.RandGaussianSmoothd("image", (0.5, 1.15), (0.5, 1.15), (0.5, 1.15), prob=0.15),
             mt.RandScaleIntensityd("image", 0.3, prob=0.15),
             *flips(0.5),
             mt.CastToTyped(KEYS, (torch.float32, torch.uint8)),
         ],
         Outline(
-            size,
+            (160, 192, 80),
             zoom=Chance(0.15, 0.9, 1.2),
-            blur=Chance(0.15, *sigma),
+            blur=Chance(0.15, 0.5, 1.15),
             scale=Chance(0.15, 0.7, 1.3),
             noise=Chance(0.15, 0, 0.01),
             flips=AXES,
         ),
-        [size] * 6,
+        [(160, 192, 80)] * 6,
         batches=4,
-    )
-
-
-def _segresnet(fit: Fit) -> Workload:
-    size, sigma = fit(128, 128, 128), (0.5, 1.0)
-    affine: dict[str, Any] = {"rotate_range": (0.26,) * 3, "scale_range": (0.2,) * 3, "padding_mode": "border"}
-    return Workload(
+    ),
+    "segresnet": Workload(
         "Auto3DSeg's SegResNet, with every step firing",
-        lambda: [
-            mt.RandAffined(KEYS, size, 1.0, mode=MODES, cache_grid=True, **affine),
-            mt.RandGaussianSmoothd("image", sigma, sigma, sigma, prob=1.0),
+        lambda size: [
+            mt.RandAffined(KEYS, size, 1.0, mode=MODES, padding_mode="border", cache_grid=True, **_TURN_AND_ZOOM),
+            mt.RandGaussianSmoothd("image", (0.5, 1.0), (0.5, 1.0), (0.5, 1.0), prob=1.0),
             mt.RandScaleIntensityd("image", 0.3, prob=1.0),
             mt.RandShiftIntensityd("image", 0.1, prob=1.0),
             mt.RandGaussianNoised("image", 1.0, std=0.1),
@@ -178,22 +214,20 @@ def _segresnet(fit: Fit) -> Workload:
             *flips(0.5),
         ],
         Outline(
-            size,
+            (128, 128, 128),
             rotate=Chance(1, -0.26, 0.26),
             zoom=Chance(1, 0.8, 1.2),
-            blur=Chance(1, *sigma),
+            blur=Chance(1, 0.5, 1.0),
             scale=Chance(1, 0.7, 1.3),
             shift=Chance(1, -0.1, 0.1),
             noise=Chance(1, 0, 0.1),
             gamma=Chance(1, 0.7, 1.5),
             flips=AXES,
         ),
-        [fit(160, 160, 160)] * 2,
-    )
-
-
-_BUILDERS = {one.__name__[1:]: one for one in (_rotate3d, _tiles2d, _mednist, _btcv, _brats, _dynunet, _segresnet)}
-NAMES = tuple(_BUILDERS)
+        [(160, 160, 160)] * 2,
+    ),
+}
+NAMES = tuple(_WORKLOADS)
 
 
 def load(name: str, small: bool = False) -> Workload:
@@ -201,4 +235,9 @@ def load(name: str, small: bool = False) -> Workload:
 
 
 def shrunk(name: str, by: int) -> Workload:
-    return _BUILDERS[name](lambda *size: tuple(side // by for side in size))
+    """With smaller images or, if they are tiny already, with fewer."""
+    whole = _WORKLOADS[name]
+    if name == "mednist":
+        return replace(whole, sizes=whole.sizes[: len(whole.sizes) // by])
+    size, *sizes = (tuple(side // by for side in size) for size in (whole.outline.size, *whole.sizes))
+    return replace(whole, outline=replace(whole.outline, size=size), sizes=sizes)

@@ -72,9 +72,8 @@ def place_boundaries(steps: Iterable[Step], device: DeviceLike) -> torch.device:
     try:
         device = resolve_device(boundaries[0].device if device is None and boundaries else device)
     except RuntimeError as error:
-        raise InputError(
-            f"{type(boundaries[0]).__name__}: {one_line(error)} The device option overrides it."
-        ) from error
+        name = type(boundaries[0]).__name__
+        raise InputError(f"{name}: {one_line(error)} The device option overrides it.") from error
     for boundary in boundaries:
         boundary.device = device
     return device

@@ -73,20 +73,17 @@ def usable_cores() -> int:
 def _more_workers(trial: Trial, size: float) -> Iterator[Change]:
     # Persistent workers would miss a call of `set_epoch`, and each worker may repeat the whole of a stream.
     persist = not any(hasattr(one, "set_epoch") for one in datasets_in(trial.dataset))
-    is_new = persist and not trial.arguments["persistent_workers"]
+    is_new, persistent = persist and not trial.arguments["persistent_workers"], trial.having(persistent_workers=True)
     if trial.workers and is_new:
-        yield "Pass persistent_workers=True", trial.having(persistent_workers=True)
+        yield "Pass persistent_workers=True", persistent
     if trial.is_stream and trial.workers < 2:
         return
     fitting = free_host_bytes() / max(_ITEMS_IN_A_WORKER * size * (trial.arguments["batch_size"] or 1), 1)
     most = int(min(usable_cores(), _MOST_WORKERS, fitting))
-    keep = {"persistent_workers": True} if is_new else {}
+    kept, also = (persistent, ", persistent_workers=True") if is_new else (trial, "")
     for count in (most // 2, most) if most >= 8 else (most,):
         if count and count != trial.workers:
-            yield (
-                f"Pass num_workers={count}{', persistent_workers=True' * is_new}",
-                trial.having(num_workers=count, **keep),
-            )
+            yield f"Pass num_workers={count}{also}", kept.having(num_workers=count)
 
 
 def _is_listed(member: Any) -> bool:

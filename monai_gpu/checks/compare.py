@@ -49,9 +49,8 @@ def moving_ties(signs: Sequence[float]) -> Replacing:
     def sample(image: torch.Tensor, grid: torch.Tensor, **options: Any) -> torch.Tensor:
         if options["mode"] == "nearest":
             spans = [max(side - bool(options["align_corners"]), 1) for side in reversed(image.shape[2:])]
-            grid = grid + grid.new_tensor(
-                [2 * TIE_WIDTH * sign / span for sign, span in zip(signs, spans, strict=False)]
-            )
+            shifts = [2 * TIE_WIDTH * sign / span for sign, span in zip(signs, spans, strict=False)]
+            grid = grid + grid.new_tensor(shifts)
         return grid_sample(image, grid, **options)
 
     return Replacing(grid_sample, sample)

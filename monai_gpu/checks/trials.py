@@ -236,10 +236,8 @@ def make_trial(
         later = with_steps(Compose(), later if isinstance(later, list | tuple) else [later])
 
     copier = Copier(scratch, _copy_budget())
-    dataset = copier.dataset(loader.dataset, () if is_stream else itertools.chain(*batches))
-    trial = Trial(
-        dataset, copier(later), copier.chains, batches, length, arguments, seed, scratch, copier.shares_arrays
-    )
+    dataset, later = copier.dataset(loader.dataset, () if is_stream else itertools.chain(*batches)), copier(later)
+    trial = Trial(dataset, later, copier.chains, batches, length, arguments, seed, scratch, copier.shares_arrays)
     arguments["use_thread_workers"] = arguments["use_thread_workers"] and not copier.shares_arrays
     arguments["device"] = place_boundaries(trial.steps, arguments.get("device") if device is None else device)
     try:

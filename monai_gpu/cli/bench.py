@@ -21,22 +21,9 @@ from typing import Any
 import torch
 
 import monai_gpu
-from monai_gpu.bench import (
-    batches,
-    fusing,
-    host,
-    huge,
-    jobs,
-    kernels,
-    loaders,
-    ranks,
-    scans,
-    steps,
-    training,
-    workloads,
-)
+from monai_gpu.bench import batches, fusing, host, jobs, kernels, loaders, memory, scans, steps, training, workloads
 from monai_gpu.bench.comparing import Bench, Table, using_threads
-from monai_gpu.bench.peers import PEERS
+from monai_gpu.bench.peers import PEERS, problem_with
 from monai_gpu.checks.changes import usable_cores
 from monai_gpu.checks.machine import describe_device, versions
 from monai_gpu.checks.trials import seeded
@@ -45,7 +32,7 @@ from monai_gpu.utils.errors import InputError, one_line
 from monai_gpu.utils.memory import free_host_bytes
 
 _OTHERS = (
-    *(jobs.jobs, scans.scans, training.training, ranks.ranks, huge.huge),
+    *(jobs.jobs, scans.scans, training.training, memory.ranks, memory.huge),
     *(loaders.epochs, loaders.placement, loaders.overlap, loaders.continuous),
     *(steps.artefacts, steps.mixing, steps.nnunet, batches.scaling, batches.startup),
     *(fusing.fusing, fusing.small, host.host, host.launches, host.copies, kernels.kernels),
@@ -105,9 +92,8 @@ def describe_machine(device: torch.device) -> dict[str, str]:
         "device": describe_device(device),
         "versions": f"monai_gpu {monai_gpu.__version__}, Python {platform.python_version()}, {versions()}",
     }
-    problems = {peer: peer.problem() for peer in PEERS if peer.library != "torch"}
-    if usable := [peer.library for peer in problems if not problems[peer]]:
+    if usable := [peer.library for peer in PEERS if peer.library != "torch" and not problem_with(peer.library)]:
         found["peers"] = versions(usable)
-    if missing := [f"{peer.name} ({problem})" for peer, problem in problems.items() if problem]:
+    if missing := [f"{peer.name} ({problem})" for peer in PEERS if (problem := problem_with(peer.library))]:
         found["left out"] = f"{', '.join(missing)}; pip install 'monai_gpu[bench]' adds them"
     return found

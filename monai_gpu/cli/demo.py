@@ -10,17 +10,16 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-import monai.data
 import torch
-from monai.data import decollate_batch
+from monai.data import Dataset, decollate_batch
 from monai.losses import DiceCELoss
 from monai.networks.nets import UNet
 from monai.utils import set_determinism
 from torch.utils.data import RandomSampler
 from tqdm import tqdm
 
-from monai_gpu.bench.comparing import OURS, STOCK, Bench, timed
-from monai_gpu.bench.loaders import epoch
+from monai_gpu.bench.comparing import Bench
+from monai_gpu.bench.loaders import both_loaders
 from monai_gpu.checks.chains import first_random, run_steps
 from monai_gpu.checks.machine import describe_device
 from monai_gpu.checks.synthetic import EXAMPLE, KEYS
@@ -51,16 +50,15 @@ def run(args: argparse.Namespace) -> int:
     print(f"Batches: {_BATCH_SIZE} patches of {recipe.patch}; {len(recipe.label_values)} classes in {labels}")
     print(f"Device: {describe_device(device)}", flush=True)
 
-    def loader(kind: type[monai.data.DataLoader], batches: int, **options: Any) -> monai.data.DataLoader:
-        dataset = monai.data.Dataset(volumes, chain.transforms[start:])
-        sampler = RandomSampler(dataset, num_samples=batches * _BATCH_SIZE)
-        return kind(dataset, batch_size=_BATCH_SIZE, sampler=sampler, num_workers=args.workers, **options)
+    def options(batches: int) -> dict[str, Any]:
+        return {"batch_size": _BATCH_SIZE, "sampler": RandomSampler(volumes, num_samples=batches * _BATCH_SIZE)}
 
-    losses, batch = _train(loader(DataLoader, args.steps, device=device), recipe, len(volumes[0]["image"]), device)
+    dataset = Dataset(volumes, chain.transforms[start:])
+    loader = DataLoader(dataset, args.workers, device=device, **options(args.steps))
+    losses, batch = _train(loader, recipe, len(volumes[0]["image"]), device)
     print(f"Loss: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last")
 
-    ours, stock = loader(DataLoader, _TIMED_BATCHES, device=device), loader(monai.data.DataLoader, _TIMED_BATCHES)
-    contenders = {OURS: timed(device, epoch, ours, device), STOCK: timed(device, epoch, stock, device)}
+    contenders = both_loaders(dataset, args.workers, device, **options(_TIMED_BATCHES))
     rows = Bench(device, (), args.workers).compare(contenders, 3)
     fast, slow = (1e3 * _TIMED_BATCHES * _BATCH_SIZE / row["ms"] for row in rows)
     print(

@@ -9,7 +9,7 @@ import torch
 
 from monai_gpu import BatchCompose
 from monai_gpu.bench import workloads
-from monai_gpu.bench.outline import plain
+from monai_gpu.bench.workloads import plain
 from monai_gpu.checks.compare import compare, with_ties_moved
 from monai_gpu.core.ops import Cast, Code, Filter, Measure, Measured, Padding, Pointwise, Statistic, Taps
 from monai_gpu.core.views import View

@@ -11,10 +11,10 @@ import torch
 from monai.data import get_track_meta
 
 from monai_gpu import BatchCompose, backends
-from monai_gpu.bench import batches, comparing, host, huge, loaders, memory, training, workloads
+from monai_gpu.bench import batches, comparing, host, loaders, memory, training, workloads
 from monai_gpu.bench.comparing import OURS, Bench, Contender, Table
-from monai_gpu.bench.outline import Chance, Outline, plain
-from monai_gpu.bench.peers import PEERS, is_usable
+from monai_gpu.bench.peers import PEERS, Peer, problem_with
+from monai_gpu.bench.workloads import Chance, Outline, plain
 from monai_gpu.checks.compare import compare, with_ties_moved
 from monai_gpu.checks.synthetic import KEYS, pair
 from monai_gpu.cli import bench as command
@@ -64,7 +64,7 @@ def test_threads_are_restored():
 )
 def test_the_peak_sees_a_temporary_of_any_library(make):
     make(20_000_000)
-    assert memory.peak_mb(CPU, lambda: float(make(20_000_000)[0])) == pytest.approx(20, abs=3)
+    assert comparing.peak_mb(CPU, lambda: float(make(20_000_000)[0])) == pytest.approx(20, abs=3)
 
 
 def test_a_table_lines_up_and_shows_gaps():
@@ -84,8 +84,6 @@ def test_a_table_lines_up_and_shows_gaps():
 def test_missing_peers_are_named_in_one_line(monkeypatch):
     for module in ("kornia", "kornia.augmentation", "cv2"):
         monkeypatch.setitem(sys.modules, module, None)
-    for module in ("with_kornia", "with_opencv"):
-        monkeypatch.delitem(sys.modules, f"monai_gpu.bench.peers.{module}", raising=False)
     monkeypatch.setattr(command, "PEERS", [peer for peer in PEERS if peer.name in ("kornia", "OpenCV")])
     assert command.describe_machine(CPU)["left out"].startswith(
         "kornia (not installed), OpenCV (not installed); pip install"
@@ -126,8 +124,7 @@ def test_the_manual_lists_every_section():
 
 @pytest.mark.slow
 def test_a_peer_that_does_less_work_is_left_out(monkeypatch):
-    lazy = mock.Mock(cpu_only=True, problem=lambda: None, build=lambda _: Contender(lambda samples: samples[0]))
-    lazy.name = "idle"
+    lazy = Peer("idle", "torch", lambda _: Contender(lambda samples: samples[0]), None)
     monkeypatch.setattr(batches, "PEERS", [lazy])
     contenders, notes = batches.enter(workloads.load("rotate3d", small=True), CPU)
     assert "idle" not in contenders
@@ -140,8 +137,8 @@ def test_we_are_timed_on_monais_result(name):
     workload = workloads.load(name, small=True)
     samples = workload.samples(CPU)
     ours, stock = (
-        [step for step in make() if not draws_dense_field(step)]
-        for make in (workload.own or workload.stock, workload.stock)
+        [step for step in make(workload.outline.size) if not draws_dense_field(step)]
+        for make in (workload.own or workload.steps, workload.steps)
     )
     got = plain(BatchCompose(ours, strict=True).set_random_state(0)(samples))
 
@@ -161,8 +158,8 @@ def run(contender, samples):
 
 
 def need(peer):
-    if peer.problem():
-        pytest.skip(f"{peer.name} is {peer.problem()}")
+    if problem := problem_with(peer.library):
+        pytest.skip(f"{peer.name} is {problem}")
 
 
 @pytest.mark.slow
@@ -172,12 +169,12 @@ def need(peer):
 def test_a_peer_moves_image_and_label_together_and_each_sample_its_own_way(peer, size, step):
     need(peer)
     amounts = {"rotate": Chance(1, 0.2, 1.0), "zoom": Chance(1, 1.3, 1.8), "flips": (0, 1)}
-    contender = peer.build(Outline(tuple(side - 4 for side in size), **{step: amounts[step]}))
-    if contender is None:
+    outline = Outline(tuple(side - 4 for side in size), **{step: amounts[step]})
+    if not peer.has(outline):
         pytest.skip(f"{peer.name} has no {len(size)}D transforms")
     label = torch.zeros(1, *size, dtype=torch.uint8)
     label[:, 6:16, 8:20] = 4
-    batch = run(contender, [{"image": label.float(), "label": label.clone()} for _ in range(16)])
+    batch = run(peer.build(outline), [{"image": label.float(), "label": label.clone()} for _ in range(16)])
     assert batch["label"].dtype == torch.uint8
     assert batch["label"].unique().tolist() == [0, 4]
     assert (batch["image"] != batch["image"].round()).any() == (step != "flips")
@@ -190,22 +187,22 @@ def test_a_peer_moves_image_and_label_together_and_each_sample_its_own_way(peer,
 @pytest.mark.parametrize("step", ["blur", "scale", "shift", "noise", "gamma"])
 def test_a_peer_applies_an_intensity_step_to_the_image_alone(peer, step):
     need(peer)
-    contender = peer.build(Outline((12, 12, 12), **{step: Chance(1, 0.6, 0.8)}))
-    if contender is None:
+    outline = Outline((12, 12, 12), **{step: Chance(1, 0.6, 0.8)})
+    if not peer.has(outline):
         pytest.skip(f"{peer.name} has no {step}")
     sample = plain(pair((12, 12, 12)))
-    batch = run(contender, [sample])
+    batch = run(peer.build(outline), [sample])
     assert torch.equal(batch["label"][0], sample["label"])
     assert not torch.allclose(batch["image"][0], sample["image"])
 
 
 @pytest.mark.slow
 def test_both_sides_of_huge_give_the_same_kind_of_batch():
-    sizes = huge.Sizes((500, 600), (32, 32), 8)
-    source = huge.make_source(3, sizes.source)
-    sides = [huge.our_loader(source, sizes, 1, CPU, crop_in_workers) for crop_in_workers in (False, True)]
-    if is_usable("torchvision"):
-        sides.append(huge.torchvision_loader(source, sizes, 1, CPU))
+    sizes = memory.Sizes((500, 600), (32, 32), 8)
+    source = memory.make_source(3, sizes.source)
+    sides = [memory.our_loader(source, sizes, 1, CPU, crop_in_workers) for crop_in_workers in (False, True)]
+    if not problem_with("torchvision"):
+        sides.append(memory.torchvision_loader(source, sizes, 1, CPU))
     for loader in sides:
         first, *_ = loader
         image, label = (first[key] for key in KEYS)
@@ -230,7 +227,7 @@ def test_launches_do_not_grow_with_the_batch():
 @pytest.fixture
 def one_tiny_job(monkeypatch):
     """`training` with a network that notes each input's shape and the global settings, and may be told to raise."""
-    job, seen = next(training._jobs(small=True)), mock.Mock(return_value=None)
+    job, seen = training._jobs(small=True)[0], mock.Mock(return_value=None)
 
     def network():
         model = torch.nn.Conv3d(1, 2, 1)
@@ -263,7 +260,8 @@ def test_training_raises_a_steps_error_and_restores_the_global_settings(one_tiny
 def test_training_times_the_steps_that_start_in_three_seconds_after_the_warm_up(monkeypatch):
     taken = []
     monkeypatch.setattr(training, "time", mock.Mock(perf_counter=lambda: sum(taken)))
-    assert training._milliseconds(CPU, 1, False, taken.append, iter([9, 9, 1, 1, 2.5, 7]), warm_up=2) == 1500
+    bench = dataclasses.replace(TINY, small=False)
+    assert training._milliseconds(bench, taken.append, iter([9, 9, 1, 1, 2.5, 7]), warm_up=2) == 1500
 
 
 @pytest.fixture
@@ -284,7 +282,7 @@ def test_on_cuda_the_device_is_waited_for_and_the_allocator_is_asked(fake_cuda):
     work = mock.Mock(side_effect=torch.cuda.synchronize.assert_called_once)
     comparing.milliseconds(CUDA, work)
     assert (work.call_count, torch.cuda.synchronize.call_count) == (1, 2)
-    assert memory.peak_mb(CUDA, work.reset_mock) == 2
+    assert comparing.peak_mb(CUDA, work.reset_mock) == 2
     torch.cuda.reset_peak_memory_stats.assert_called_once_with(CUDA)
 
 
@@ -305,7 +303,7 @@ def test_the_cuda_sections_run_on_a_simulated_device(fake_cuda):
     assert rows["MONAI"]["peak_mb"] == 2
     contenders, _ = batches.enter(workloads.load("rotate3d", small=True), CUDA)
     assert all(plain(contenders[name].result())["image"].is_cuda for name in (OURS, "MONAI", batches.FLOOR))
-    assert ("TorchIO (on the CPU)" in rows) == is_usable("TorchIO")
+    assert ("TorchIO (on the CPU)" in rows) == (not problem_with("torchio"))
     assert len(loaders.epochs(dataclasses.replace(fake_cuda, workers=0)).rows) == 12
 
 

@@ -7,7 +7,7 @@ from tests.parity.harness import assert_same
 
 
 def test_every_way_gives_the_same_scan(tmp_path):
-    ways = scans.to_a_sample(write_scan(tmp_path, "scan.nii.gz", ct((90, 100, 31))), None)
+    ways = scans.to_a_sample(write_scan(tmp_path, "scan.nii.gz", ct((90, 100, 31))))
     want = ways.pop(scans.STOCK)()
     assert_same(ways.pop(scans.OURS)(), want)
     assert [one.shape for one in ways.pop("inflating alone")()] == [(90, 100, 31)] * 2
@@ -19,7 +19,7 @@ def test_every_way_gives_the_same_scan(tmp_path):
 
 
 def test_every_way_gives_the_same_segmentation(tmp_path):
-    ways = scans.back_to_the_scan(write_scan(tmp_path, "scan.nii.gz", ct((90, 100, 31))), None)
+    ways = scans.back_to_the_scan(write_scan(tmp_path, "scan.nii.gz", ct((90, 100, 31))))
     want = ways.pop(scans.STOCK)()
     assert len(want.unique()) > 3
     assert_same(ways.pop(scans.OURS)(), want)

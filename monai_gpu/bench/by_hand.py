@@ -10,17 +10,28 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 
 import numpy as np
 import torch
 from torch.nn.functional import affine_grid, grid_sample, pad
+from torch.utils.data import default_collate
 
 from monai_gpu.bench.comparing import Contender
-from monai_gpu.bench.outline import Outline, Sample, amount, centre, stack
+from monai_gpu.bench.workloads import Chance, Outline, Sample
 
-STEPS = {field.name for field in fields(Outline)}
 _MODES = {"image": "bilinear", "label": "nearest"}
+
+
+def amount(chance: Chance | None) -> float | None:
+    """The amount of a step, or None if it does not fire."""
+    return random.uniform(chance.low, chance.high) if chance and random.random() < chance.prob else None
+
+
+def centre(data: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """A view of the middle of the last axes."""
+    for axis, length in enumerate(size, -len(size)):
+        data = data.narrow(axis, data.shape[axis] // 2 - length // 2, length)
+    return data
 
 
 def build(outline: Outline) -> Contender:
@@ -30,11 +41,11 @@ def build(outline: Outline) -> Contender:
         return batch
 
     if outline.rotate or outline.zoom:
-        return Contender(lambda batch: finish(_warp(batch, outline)), stack)
-    return Contender(lambda samples: finish(stack([patch for one in samples for patch in _patches(one, outline)])))
+        return Contender(lambda batch: finish(_warp(batch, outline)), default_collate)
+    return Contender(lambda batch: finish(default_collate([part for one in batch for part in _patches(one, outline)])))
 
 
-def _flipped(outline: Outline) -> list[int]:
+def flipped(outline: Outline) -> list[int]:
     return [axis for axis in outline.flips if random.random() < outline.flip_prob]
 
 
@@ -49,7 +60,7 @@ def _patches(sample: Sample, outline: Outline) -> Iterator[Sample]:
         starts = np.clip(np.transpose(np.unravel_index(picks, size)) - half, 0, slack).tolist()
     for start in starts:
         box = (slice(None), *(slice(at, at + length) for at, length in zip(start, outline.size, strict=True)))
-        patch, axes, turns = {key: item[box] for key, item in sample.items()}, _flipped(outline), amount(outline.turn)
+        patch, axes, turns = {key: item[box] for key, item in sample.items()}, flipped(outline), amount(outline.turn)
         if axes:
             patch = {key: item.flip([axis + 1 for axis in axes]) for key, item in patch.items()}
         yield {key: item.rot90(int(turns), (1, 2)) for key, item in patch.items()} if turns else patch
@@ -70,7 +81,7 @@ def _warp(batch: Sample, outline: Outline) -> Sample:
         return warped
     result = {key: item.new_empty((*item.shape[:2], *outline.size)) for key, item in batch.items()}
     for index in set(range(len(image))) - set(fired):
-        axes = [axis + 1 for axis in _flipped(outline)]
+        axes = [axis + 1 for axis in flipped(outline)]
         for key, item in batch.items():
             kept = centre(item[index], outline.size)
             result[key][index] = kept.flip(axes) if axes else kept
@@ -90,7 +101,7 @@ def _matrix(outline: Outline, size: Sequence[int]) -> np.ndarray | None:
         turn, angle = np.eye(rank), random.uniform(rotate.low, rotate.high) if rotate else 0.0
         turn[[a, a, b, b], [a, b, a, b]] = math.cos(angle), -math.sin(angle), math.sin(angle), math.cos(angle)
         matrix = matrix @ turn
-    matrix[:, _flipped(outline)] *= -1
+    matrix[:, flipped(outline)] *= -1
     matrix *= np.array(outline.size) / np.array(size)[:, None]
     return np.hstack([matrix[::-1, ::-1], np.zeros((rank, 1))])
 
