@@ -9,7 +9,7 @@ import monai_gpu
 ROOT = Path(monai_gpu.__file__).parent
 LAYERS = [
     "integrations.private",
-    "integrations.worker_info",
+    "integrations.lookups",
     "utils",
     "core",
     "backends",

@@ -27,8 +27,8 @@ from monai_gpu.data.resuming.checkpoints import Start
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.wiring import Kept, Wiring
 from monai_gpu.integrations.lightning import Fit, resumed_fit
+from monai_gpu.integrations.lookups import without_short_name
 from monai_gpu.integrations.rebuilding import WrappedAttribute, wrap_collate, wrap_worker_init
-from monai_gpu.utils.bundles import without_short_name
 
 
 @with_options

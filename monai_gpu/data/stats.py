@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from monai_gpu.utils.memory import format_size
 
@@ -42,8 +42,8 @@ class LoaderStats:
     cache_items: int = 0
     cache_bytes: int = 0
     location_bytes: int = 0
-    interpreter: float = field(default=0.0, kw_only=True)
-    starts_workers: bool = field(default=False, kw_only=True)
+    interpreter: float = 0.0
+    starts_workers: bool = False
 
     @property
     def waiting_fraction(self) -> float:

@@ -20,12 +20,11 @@ from monai_gpu.engine.steps import is_plain
 from monai_gpu.inferers.boxes import Windows
 from monai_gpu.inferers.postprocessing import IMAGE, KEYS_ADVICE, PRED, check_keys, streamable, trace_steps
 from monai_gpu.inferers.stitching import Scores, Stitcher
+from monai_gpu.integrations.lookups import without_short_name
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.wrapping import wrap_batch
-from monai_gpu.utils.bundles import without_short_name
-from monai_gpu.utils.devices import resolve_device, users_default_device, without_default_device
+from monai_gpu.utils.devices import resolve_device, users_default_device, without_autocast, without_default_device
 from monai_gpu.utils.errors import add_context, name_step
-from monai_gpu.utils.precision import without_autocast
 from monai_gpu.utils.transfer import upload
 
 

@@ -16,8 +16,8 @@ from monai_gpu.core.rows import Shape
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.inferers.boxes import Box, Windows, as_index, box_at, cut, with_axis
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.devices import without_autocast
 from monai_gpu.utils.memory import allocate
-from monai_gpu.utils.precision import without_autocast
 from monai_gpu.utils.transfer import upload
 
 # How many scores go through the ops together: few enough for a CPU's cache, and enough to be worth a GPU's launches.

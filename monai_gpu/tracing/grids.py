@@ -18,7 +18,7 @@ from monai_gpu.core.ops.resampling import Sampling, grid_line
 from monai_gpu.core.rows import Shape
 from monai_gpu.tracing.taps import check_length
 from monai_gpu.utils.caching import array_cache
-from monai_gpu.utils.precision import full_precision
+from monai_gpu.utils.devices import full_precision
 
 
 @cache

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from monai_gpu.core.rows import Each, Entry, first, listed
 from monai_gpu.tracing import history
 from monai_gpu.tracing.metadata import BLANK, Metadata, State, attribute, copy_item, meta_of
-from monai_gpu.utils.lazy_list import LazyList
+from monai_gpu.utils.caching import LazyList
 from monai_gpu.utils.nested import map_leaves
 
 _Histories = Callable[[], list[list[Any]]]

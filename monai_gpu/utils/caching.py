@@ -1,4 +1,4 @@
-"""Caches of arrays whose size depends on the data. Together they hold a bounded number of bytes."""
+"""Results that are computed once: caches of arrays with a common bound, and a list that is filled on first use."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_BYTES = 64 << 20
 _caches: list[Any] = []
 _bytes = 0  # added since all were empty. It has no lock, which a fork could inherit: a race only miscounts one result.
+_LIST_METHODS = (
+    "__add__ __contains__ __delitem__ __eq__ __ge__ __getitem__ __gt__ __iadd__ __imul__ __iter__ __le__ __len__ "
+    "__lt__ __mul__ __ne__ __repr__ __reversed__ __rmul__ __setitem__ append clear copy count extend index insert "
+    "pop remove reverse sort"
+)
 
 
 def array_cache(entries: int) -> Callable[[Function], Function]:
@@ -41,3 +46,43 @@ def _make_room(size: int) -> None:
         _bytes = size
         for cache in _caches:
             cache.cache_clear()
+
+
+class LazyList(list[Any]):
+    """Acts as the list that `source` returns. Its copies and pickles are plain lists."""
+
+    source: Callable[[], list[Any]] | None = None  # None once it is filled
+
+    @staticmethod
+    def of(source: Callable[[], list[Any]]) -> LazyList:
+        lazy = LazyList()
+        lazy.source = source
+        return lazy
+
+    def _fill(self) -> None:
+        if (source := self.source) is not None:
+            items = source()
+            if self.source is not None:  # or another thread was faster
+                list.__setitem__(self, slice(None), items)
+                self.source = None
+
+    def __radd__(self, other: Any) -> Any:
+        self._fill()
+        return NotImplemented  # `other` then reads the items by itself
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
+
+def _filling(method: Callable[..., Any]) -> Callable[..., Any]:
+    def filled(*arguments: Any, **keywords: Any) -> Any:
+        for argument in arguments:
+            if type(argument) is LazyList:
+                argument._fill()
+        return method(*arguments, **keywords)
+
+    return filled
+
+
+for _name in _LIST_METHODS.split():
+    setattr(LazyList, _name, _filling(getattr(list, _name)))

@@ -1,18 +1,23 @@
-"""From what users write for a device to a device that exists, and torch's default device."""
+"""Devices as users name them, and how our work is kept from the loop's default device and lower precision."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from monai_gpu.integrations.private import DeviceContext, function_modes, pop_function_mode, push_function_mode
+from monai_gpu.utils.nested import map_leaves
 
 DeviceLike = torch.device | str | int | None
 
+_PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "einsum", "affine_grid_generator"})
+_DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps")
 _usable: set[torch.device] = set()
 _users_default: ContextVar[torch.device | None] = ContextVar("users_default", default=None)
 
@@ -111,3 +116,52 @@ def _set_modes(modes: list[Any]) -> None:
         pop_function_mode()
     for mode in modes:
         push_function_mode(mode)
+
+
+def is_lowered() -> bool:
+    """Whether `full_precision` has anything to do."""
+    return _allows_coarse_products() or any(map(torch.is_autocast_enabled, _DEVICE_TYPES))
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, _DEVICE_TYPES):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Have this thread's float32 products keep all their digits, of which autocast and TF32 leave three or four."""
+    with without_autocast(), _WideProducts() if _allows_coarse_products() else nullcontext():
+        yield
+
+
+def _allows_coarse_products() -> bool:
+    try:
+        return torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # it was set for one backend only
+        return True
+
+
+class _WideProducts(TorchFunctionMode):
+    """Multiplies in float64 where float32 is coarse. The setting cannot be undone, as it holds for all threads."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") not in _PRODUCTS or "out" in kwargs or not any(map(_is_coarse, args)):
+            return func(*args, **kwargs)
+        return func(*map_leaves(lambda one: one.double() if _is_float32(one) else one, args), **kwargs).float()
+
+
+def _is_float32(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype is torch.float32
+
+
+def _is_coarse(item: Any) -> bool:
+    """Most CPUs ignore the setting, and there the product stays as it is, since its last digit settles ties."""
+    if not (_is_float32(item) and item.is_cpu):
+        return _is_float32(item) and bool(item.is_cuda)
+    probe = torch.full((32, 32), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    return bool(probe.mm(probe)[0, 0] == 32)

@@ -14,7 +14,7 @@ import torch
 from monai.data import decollate_batch
 
 from monai_gpu import BatchCompose
-from monai_gpu.utils.lazy_list import LazyList
+from monai_gpu.utils.caching import LazyList
 from tests.parity.harness import KEYS, assert_same, scan, stock_batch
 
 SAMPLES = [scan((12, 10, 9), seed) for seed in range(4)]

@@ -16,7 +16,7 @@ from monai_gpu.core.ops.resampling import Grid
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
-from monai_gpu.utils.precision import full_precision
+from monai_gpu.utils.devices import full_precision
 
 _SLAB_VOXELS = 1 << 19  # a warp's coordinates are made for this many voxels at a time
 _GRID_SLAB_ON_CPU, _GRID_SLAB_ON_DEVICE = 1 << 15, 1 << 23  # the same for a `Grid`; on the CPU they stay in the cache

@@ -16,7 +16,7 @@ from monai_gpu.core.ops.fields import Field, Index
 from monai_gpu.core.rows import Each, Shape, each, first, shared, take
 from monai_gpu.core.views import View, take_matrices
 from monai_gpu.utils.caching import array_cache
-from monai_gpu.utils.precision import full_precision
+from monai_gpu.utils.devices import full_precision
 
 _FEWEST_POINTS = 64  # torch multiplies fewer with another kernel, which may round otherwise
 

@@ -15,9 +15,8 @@ from monai_gpu.data.datasets.marks import UNMARKED, Marks, restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import draw_seed, rank
 from monai_gpu.data.epoch import Progress
-from monai_gpu.data.resuming.changes import Changes
+from monai_gpu.data.resuming.changes import Changes, Restarts
 from monai_gpu.data.resuming.fit import FORMAT, VERSION, check_format, describe, misfit, random_steps
-from monai_gpu.data.resuming.restarts import Restarts
 from monai_gpu.data.resuming.version_1 import upgraded
 from monai_gpu.data.sampling import Tasks, is_sequential
 from monai_gpu.utils.generators import State, global_states, globals_at
@@ -62,10 +61,10 @@ class Run(Progress, Opaque):
             super().__init__(in_order, repeats=repeats if stored is None else 0)
         else:
             super().__init__(in_order, stored["batches"], stored["early"], stored["repeats"])
-        self._owner, self.start, self.in_order = weakref.ref(owner), start, in_order
+        self._owner, self._changes, self.start, self.in_order = weakref.ref(owner), owner.changes, start, in_order
         states = owner.restarts.look(may_draw)
         stand_ins = owner.restarts.stand_ins(states) if stored is None else stored["globals"]
-        self._globals, self._changes = states | stand_ins, owner.changes.store(within_epoch=True)
+        self._globals, self._first_changes = states | stand_ins, owner.changes.store(within_epoch=True)
         self._suspect, self.number = owner.restarts.suspect, owner.restarts.epochs
         self._stand_in(stand_ins)
         self.marks: Callable[[], Mapping[int, Marks]] = dict
@@ -110,8 +109,8 @@ class Run(Progress, Opaque):
 
     def apply_changes(self) -> None:
         """Once the workers have the user's objects as the epoch found them, give those what they have become."""
-        if self.start.state is not None and self.start.discard is None and (owner := self._owner()) is not None:
-            owner.changes.go_on(self.start.state["changes"], own_rank=True, order=False)
+        if self.start.state is not None and self.start.discard is None:
+            self._changes.go_on(self.start.state["changes"], own_rank=True, order=False)
 
     def started(self, marks: Callable[[], Mapping[int, Marks]]) -> None:
         self.marks = marks
@@ -122,24 +121,23 @@ class Run(Progress, Opaque):
             owner.runs = [*(run for run in owner.runs if run.is_open and run is not self), self]
 
     def before_batch(self) -> None:
-        if (owner := self._owner()) is not None:
-            self._before_repeats = self._standing(owner.changes)
+        self._before_repeats = self._standing()
 
-    def store(self, changes: Changes, length: int | None) -> dict[str, Any]:
+    def store(self, length: int | None) -> dict[str, Any]:
         """The parts of a state that tell of this epoch. A batch that is still to be repeated will be made again."""
-        stored = self._before_repeats if self.repeats and self._before_repeats else self._standing(changes)
+        stored = self._before_repeats if self.repeats and self._before_repeats else self._standing()
         is_complete = not self.repeats and (self.complete or self.batches == length)
         epoch = stored["epoch"] | {"repeats": self.repeats, "complete": is_complete}
         return stored | {"epoch": None if self.finished else epoch}
 
-    def _standing(self, changes: Changes) -> dict[str, Any]:
+    def _standing(self) -> dict[str, Any]:
         marks = {worker: dict(own) for worker, own in self.marks().items()} if self._lasts or not self.finished else {}
         workers = {"count": self.workers, "seed": self.seed, "last": self._lasts, "marks": marks}
         epoch = {
             "globals": self._globals or global_states(),
             "first globals": self.tasks.first_globals,
             "last globals": global_states() | self._turn.states,
-            "changes": self._changes,
+            "changes": self._first_changes,
             "marks": dict(self.marks_at_start),
             "calls": self._calls,
             "shares tails": self.start.shares_tails,
@@ -148,7 +146,7 @@ class Run(Progress, Opaque):
             "batches": self.batches,
             "early": sorted(self.early),
         }
-        return {"changes": changes.store(within_epoch=False), "workers": workers, "epoch": epoch}
+        return {"changes": self._changes.store(within_epoch=False), "workers": workers, "epoch": epoch}
 
 
 class Checkpoints(Opaque):
@@ -181,19 +179,12 @@ class Checkpoints(Opaque):
             return dict(self.loaded)
         if run := self._current():
             fit = run.fit = (None if run.finished else run.fit) or describe(loader, self._plan)
-            stored = run.store(self.changes, _length(loader))
+            stored = run.store(_length(loader))
         else:
             marks = {} if loader.num_workers or self.needs_seeding else {0: self._plan.standing()}
             fit, workers = describe(loader, self._plan), {"count": 0, "seed": 0, "last": bool(marks), "marks": marks}
             stored = {"changes": self.changes.store(within_epoch=False), "workers": workers, "epoch": None}
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            "rank": rank(),
-            "fit": fit,
-            "run": self.restarts.store(),
-            **stored,
-        }
+        return {"format": FORMAT, "version": VERSION, "rank": rank(), "fit": fit, "run": self.restarts.store()} | stored
 
     def _current(self) -> Run | None:
         """The epoch that was used last, unless that was a glance from inside one that goes on."""
@@ -280,13 +271,8 @@ class Checkpoints(Opaque):
     def begin(self, loader: Any, start: Start, in_order: bool, repeats: int) -> Run:
         """A new epoch leaves out so many `repeats` of its first batch."""
         start, self._next = start if start.state is not None else self._next, Start()
-        return Run(
-            self,
-            start,
-            in_order,
-            repeats,
-            not is_sequential(loader) or self._plan is None or self._plan.reads_users_code,
-        )
+        may_draw = not is_sequential(loader) or self._plan is None or self._plan.reads_users_code
+        return Run(self, start, in_order, repeats, may_draw)
 
 
 def _length(loader: Any) -> int | None:

@@ -19,19 +19,18 @@ from monai_gpu.data.sampling import samplers_of
 from monai_gpu.tracing.registry import is_transform
 
 FORMAT, VERSION = "monai_gpu.loader", 2
-_STATE = {"rank": int, "fit": dict, "run": dict, "changes": dict, "epoch": dict | None}
-_RUN = {"epochs": int, "seeds": list, "suspect": list, "at": dict}
-_WORKERS = {"count": int, "last": bool, "marks": dict}
 _EPOCH = {
     **dict.fromkeys(("batches", "repeats", "drawn", "checksum"), int),
     **dict.fromkeys(("globals", "changes", "marks"), dict),
     "early": list,
     "complete": bool,
 }
-_EPOCH_OF: dict[Any, dict[str, type]] = {
-    1: {"workers": int},
-    2: {"first globals": dict, "last globals": dict, "calls": int, "shares tails": bool},
+_STATE = {"rank": int, "fit": dict, "changes": dict, "run": {"epochs": int, "seeds": list, "suspect": list, "at": dict}}
+_FIELDS: dict[Any, dict[str, Any]] = {  # by version
+    1: _STATE | {"epoch": _EPOCH | {"workers": int}},
+    2: _STATE | {"workers": {"count": int, "last": bool, "marks": dict}},
 }
+_FIELDS[2]["epoch"] = _EPOCH | {"first globals": dict, "last globals": dict, "calls": int, "shares tails": bool}
 _SETTINGS = ("batch_size", "drop_last", "shuffle", "replacement", "num_samples", "num_replicas", "num_processes")
 _FILES = "checksum of the items"
 _LISTS = "checksum of the lists"
@@ -89,22 +88,20 @@ def _listed_files(member: Any, index: int) -> list[str]:
 def check_format(state: Any) -> None:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ValueError("This state was not made by a loader of monai_gpu. Pass what its state_dict() returned.")
-    if (version := state.get("version")) not in _EPOCH_OF:
+    if (version := state.get("version")) not in _FIELDS:
         raise ValueError(
             f"This loader state has version {version!r}, but this release reads up to {VERSION}. Upgrade monai_gpu."
         )
-    _check_fields(state, _STATE)
-    _check_fields(state["run"], _RUN)
-    if version != 1:
-        _check_fields(state, {"workers": dict})
-        _check_fields(state["workers"], _WORKERS)
-    if state["epoch"] is not None:
-        _check_fields(state["epoch"], _EPOCH | _EPOCH_OF[version])
+    _check_fields(state, _FIELDS[version])
 
 
 def _check_fields(part: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
     for name, kind in fields.items():
-        if name not in part or not isinstance(part[name], kind) or (kind is int and part[name] < 0):
+        if type(kind) is dict and isinstance(part.get(name), dict):
+            _check_fields(part[name], kind)
+        elif name == "epoch" and part.get(name, ...) is None:  # between epochs
+            continue
+        elif type(kind) is dict or not isinstance(part.get(name), kind) or (kind is int and part[name] < 0):
             raise ValueError(f"This loader state is damaged: its {name!r} is missing or wrong. Use another one.")
 
 

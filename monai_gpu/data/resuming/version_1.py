@@ -44,14 +44,12 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
 def marks_of_version_1(plan: Plan, stored: Mapping[str, Any], seed: int, count: int, skips: bool) -> dict[int, Marks]:
     """Where each of `count` workers stood, or unless the loader `skips` what was consumed, where it had started."""
     seed, places = Seeds.of(seed).own, places_in(plan.dataset)
-    offsets = [place.offset for one, place in places if callable(one) and draws(one) and place.offset is not None] or [
-        0
-    ]
-    stride, place_of = max(offsets) - min(offsets) + 1, {id(one): place for one, place in places}
-    place_of |= {id(one): place for one, place in plan.seeder.places.values()}
+    offsets = [place.offset for one, place in places if callable(one) and draws(one) and place.offset is not None]
+    stride = max(offsets) - min(offsets) + 1 if offsets else 1
+    place_of = {id(one): place for one, place in [*places, *plan.seeder.places.values()]}
     tails = [part for chain in plan.cut_chains for part in chain.reached_by(chain.tail)]
     in_tails = set(map(id, tails))
-    heads = [part for part in reach([one for one, _ in places if callable(one)], is_step) if id(part) not in in_tails]
+    heads = [part for part in reach([one for one, _ in places if callable(one)], _is_step) if id(part) not in in_tails]
     marks: dict[int, Marks] = {}
     for worker in range(count):
         targets = [(one, place_of[id(one)]) for one, _ in places]
@@ -65,7 +63,7 @@ def marks_of_version_1(plan: Plan, stored: Mapping[str, Any], seed: int, count: 
     return marks
 
 
-def is_step(part: Any) -> bool:
+def _is_step(part: Any) -> bool:
     """Whether version 1 looked into `part` for transforms and generators."""
     return is_transform(part) or type(part) in (list, tuple, dict)
 
@@ -82,7 +80,7 @@ def _seeded(
         if not callable(target):
             continue
         twin = clone(target)
-        found = [part for part in reach(target, is_step) if is_generator(part) and id(part) not in left_out]
+        found = [part for part in reach(target, _is_step) if is_generator(part) and id(part) not in left_out]
         for number, generator in enumerate(found, own):
             number = numbers.setdefault(pickle.dumps(state_of(generator)), number)
             own = number if generator is getattr(target, "R", None) else own

@@ -20,11 +20,11 @@ from monai_gpu.engine.single.plans import Plan, Plans, Way, find_ways
 from monai_gpu.engine.single.samples import can_undo, undo_samples
 from monai_gpu.engine.single.stretch import can_fuse
 from monai_gpu.engine.steps import CONTAINERS, bind, is_plain, plain
+from monai_gpu.integrations.lookups import without_short_name
 from monai_gpu.lowering.post.predictions import RUNNING
 from monai_gpu.tracing.chains import dictionary_steps, leaves_of, makes_patches, steps_in
 from monai_gpu.tracing.registry import LOWERINGS, kind_of
-from monai_gpu.utils.bundles import without_short_name
-from monai_gpu.utils.precision import full_precision, is_lowered
+from monai_gpu.utils.devices import full_precision, is_lowered
 
 _finish_exactly = full_precision()(apply_pending_transforms)
 

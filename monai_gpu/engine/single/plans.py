@@ -15,7 +15,7 @@ from monai_gpu.engine.steps import Step, is_plain
 from monai_gpu.lowering.io.loading import LOADERS
 from monai_gpu.tracing.chains import keys_of, makes_patches, steps_in
 from monai_gpu.tracing.registry import kind_of
-from monai_gpu.utils.precision import full_precision, is_lowered
+from monai_gpu.utils.devices import full_precision, is_lowered
 
 _EAGER = {"lazy": False}
 _ONE_ITEM_OF_EACH = ("monai.transforms.spatial", "monai.transforms.croppad", "monai.transforms.intensity")

@@ -22,8 +22,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.utils.devices import without_default_device
-from monai_gpu.utils.precision import full_precision
+from monai_gpu.utils.devices import full_precision, without_default_device
 
 Finish = Callable[[Hashable, Column, Context], list[Any]]
 """Gives the rows of a key's column. A bare image has the key None."""

@@ -23,7 +23,7 @@ from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, kind_of, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
-from monai_gpu.utils.precision import full_precision
+from monai_gpu.utils.devices import full_precision
 
 
 def array_under(call: Call, key: Hashable) -> Volumes:

@@ -26,7 +26,7 @@ from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import Later, push, record
 from monai_gpu.tracing.registry import Decline, declines, foresees, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes, only
-from monai_gpu.utils.lazy_list import LazyList
+from monai_gpu.utils.caching import LazyList
 
 _SLAB_VOXELS = 1 << 18
 

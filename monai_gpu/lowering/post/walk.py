@@ -24,8 +24,8 @@ from monai_gpu.tracing.group import Group, evenly, in_order
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.registry import Decline, find_inverse, undoes
 from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.utils.devices import full_precision
 from monai_gpu.utils.errors import add_context, name_step
-from monai_gpu.utils.precision import full_precision
 
 _ERASED = (
     "ToTensord has erased the history of the steps before it. Put EnsureTyped in its place, or run both the chain "

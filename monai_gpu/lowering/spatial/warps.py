@@ -32,7 +32,7 @@ from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, r
 from monai_gpu.tracing.registry import Decline, declines, foresees, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache
-from monai_gpu.utils.precision import full_precision
+from monai_gpu.utils.devices import full_precision
 
 
 class _Parameters(NamedTuple):

@@ -1,9 +1,9 @@
-"""Makes torch's `get_worker_info()` answer in our workers, whether they are processes or threads."""
+"""How other libraries find our objects: torch's `get_worker_info()` in our workers, and a bundle's short names."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,3 +46,11 @@ def thread_worker(info: Any) -> Iterator[None]:
         yield
     finally:
         _monai_gpu_worker.info = outer
+
+
+def without_short_name(namespace: dict[str, Any], *names: str) -> Callable[[], list[str]]:
+    """A module's `__dir__` that hides classes which are named like MONAI's.
+
+    A bundle looks for a short `_target_` in every module whose name begins with "monai", and so in ours too.
+    """
+    return lambda: [other for other in namespace if other not in names]
