@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from monai_gpu.checks.advice import report_speed
-from monai_gpu.checks.chains import flat_copy
 from monai_gpu.checks.compare import Report
-from monai_gpu.checks.copies import empty_cache
+from monai_gpu.checks.copies import empty_cache, flat_copy
 from monai_gpu.checks.machine import example_chain, report_machine
 from monai_gpu.checks.parity import report_parity, without_mixing
 from monai_gpu.checks.trials import Trial, make_trial

@@ -17,9 +17,8 @@ import monai.transforms as mt
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from monai_gpu.checks.chains import READERS, first_random, with_steps
 from monai_gpu.checks.compare import compare
-from monai_gpu.checks.copies import empty_cache
+from monai_gpu.checks.copies import READERS, empty_cache, first_random, with_steps
 from monai_gpu.checks.trials import Trial
 from monai_gpu.data.datasets.members import (
     cached_steps,

@@ -19,8 +19,8 @@ import monai.data as md
 from monai.transforms import Compose, RandomizableTrait, RandomizableTransform, Transform
 from torch.utils.data import get_worker_info
 
-from monai_gpu.checks.chains import Step, with_steps
 from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, Line, Report, compare, moving_ties
+from monai_gpu.checks.copies import Step, with_steps
 from monai_gpu.checks.quirks import known_cause, normalising_zeros, remove_quirks, run_under, skips_resampled_zeros
 from monai_gpu.checks.trials import Trial
 from monai_gpu.engine.order import draws_as_stock, holds_foreign_code

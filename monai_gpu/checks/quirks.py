@@ -11,8 +11,8 @@ import monai.transforms as mt
 import torch
 from torch.nn.functional import grid_sample
 
-from monai_gpu.checks.chains import Step
 from monai_gpu.checks.compare import Replacing
+from monai_gpu.checks.copies import Step
 from monai_gpu.integrations import private
 from monai_gpu.tracing.chains import both_forms, steps_in
 from monai_gpu.tracing.clone import clone_chain

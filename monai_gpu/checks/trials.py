@@ -24,8 +24,17 @@ from monai.transforms import Compose, apply_transform
 from torch.utils.data import BatchSampler, IterableDataset, default_collate
 from torch.utils.data import DataLoader as TorchLoader
 
-from monai_gpu.checks.chains import Step, as_monais, file_of, map_steps, place_boundaries, run_steps, with_steps
-from monai_gpu.checks.copies import Copier, Edit
+from monai_gpu.checks.copies import (
+    Copier,
+    Edit,
+    Step,
+    as_monais,
+    file_of,
+    map_steps,
+    place_boundaries,
+    run_steps,
+    with_steps,
+)
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.datasets.members import datasets_in, head_of, locate_all, record_of
 from monai_gpu.engine.limits import check_limits

@@ -1,9 +1,4 @@
-"""Check a bundle's loader against MONAI's, or check this machine.
-
-With a CONFIG (a bundle's folder or its configs), or --images: whether monai_gpu.DataLoader gives MONAI's batches, both
-speeds, and the change that gains most. Without: versions, each backend against the reference, the loader's ordering
-under stress, and the result and speed of a typical chain. The exit status is 1 if anything differs.
-"""
+"""The command `check`, and the loader or dataset that its options name."""
 
 from __future__ import annotations
 
@@ -17,16 +12,22 @@ from unittest import mock
 import monai.data as md
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from monai_gpu.checks import check
+from monai_gpu import checks
 from monai_gpu.cli.config import BuildError, Config, read_file
+from monai_gpu.cli.folders import pair_files
 from monai_gpu.cli.inputs import chain_for, find_cases
-from monai_gpu.cli.pairing import pair_files
 from monai_gpu.utils.errors import InputError, one_line
 
 _USUAL_IDS = ("train::dataloader", "train_dataloader", "train_loader", "dataloader", "train::dataset", "train_dataset")
 
 
-def run(args: argparse.Namespace) -> int:
+def check(args: argparse.Namespace) -> int:
+    """Check a bundle's loader against MONAI's, or check this machine.
+
+    With a CONFIG (a bundle's folder or its configs), or --images: whether monai_gpu.DataLoader gives MONAI's batches,
+    both speeds, and the change that gains most. Without: versions, each backend against the reference, the loader's
+    ordering under stress, and the result and speed of a typical chain. The exit status is 1 if anything differs.
+    """
     if args.datalist and (args.images or not args.configs):
         raise InputError("--datalist needs a CONFIG, and does not go with --images")
     if args.data_dir and not args.datalist:
@@ -35,10 +36,10 @@ def run(args: argparse.Namespace) -> int:
         source = _own_source(args) if args.configs and not (args.images or args.labels) else None
         source = _chain_on_scans(args) if source is None else source
         sizes = {"batch_size": args.batch_size, "num_workers": args.workers, "batches": args.batches}
-        report = check(source, device=args.device, seed=args.seed, seconds=args.seconds, **sizes)
+        report = checks.check(source, device=args.device, seed=args.seed, seconds=args.seconds, **sizes)
     else:
         print("Checking this machine. The first run also compiles kernels, which takes a while.", flush=True)
-        report = check(device=args.device, seed=args.seed)
+        report = checks.check(device=args.device, seed=args.seed)
     if args.explain and report.plan:
         report.add("plan", report.plan)
     print(report)

@@ -12,11 +12,10 @@ import nibabel
 import numpy as np
 import torch
 
-from monai_gpu.checks.chains import READERS, flat_copy, with_steps
+from monai_gpu.checks.copies import READERS, flat_copy, with_steps
 from monai_gpu.checks.synthetic import EXAMPLE, KEYS, MODES, in_ras, mri, synthetic_label, write_scan
 from monai_gpu.cli.config import Config
-from monai_gpu.cli.pairing import Case, folded, pair_files
-from monai_gpu.cli.scans import read_image, vet_cases
+from monai_gpu.cli.folders import Case, folded, pair_files, read_image, vet_cases
 from monai_gpu.tracing.chains import steps_in
 from monai_gpu.transforms.rotate_flip import rotation_input_size
 from monai_gpu.utils.errors import InputError

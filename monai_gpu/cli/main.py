@@ -1,23 +1,23 @@
 """The command line: the options of each command, and the exit status.
 
-A command is a module. Its docstring is its help, and its `run(args)` returns the exit status or raises `InputError`.
+A command is a function of the parsed `args`. Its docstring is its help. It returns the status or raises `InputError`.
 `args.scratch` is a folder that lasts as long as the command.
 """
 
 from __future__ import annotations
 
 import argparse
+import inspect
 import io
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
 import monai_gpu
-from monai_gpu.cli import bench, check, compile, demo, overrides, preview
+from monai_gpu.cli import bench, check, overrides, show
 from monai_gpu.utils.devices import resolve_device
 from monai_gpu.utils.errors import InputError
 
@@ -64,13 +64,11 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"monai_gpu {monai_gpu.__version__}")
     commands, count = parser.add_subparsers(dest="command", required=True), _whole_number(1)
 
-    def command(module: ModuleType, configs: str = "", scans: bool = False) -> Callable[..., object]:
+    def command(run: Callable[..., int], configs: str = "", scans: bool = False) -> Callable[..., object]:
         """With as many `configs` as `nargs` says, and the options for `scans`. Returns what adds further ones."""
-        name, text = module.__name__.rpartition(".")[2], module.__doc__ or ""
-        own = commands.add_parser(
-            name, help=text.partition("\n")[0], description=text, formatter_class=argparse.RawDescriptionHelpFormatter
-        )
-        own.set_defaults(run=module.run)
+        text, verbatim = inspect.getdoc(run) or "", argparse.RawDescriptionHelpFormatter
+        own = commands.add_parser(run.__name__, help=text.split("\n")[0], description=text, formatter_class=verbatim)
+        own.set_defaults(run=run)
         add = own.add_argument
         if configs:
             add("configs", nargs=configs, type=_path, metavar="CONFIG", help="a bundle or config: code that you trust")
@@ -82,12 +80,12 @@ def _build_parser() -> argparse.ArgumentParser:
             add("--seed", type=_whole_number(0, _LARGEST_SEED), default=0, help="(default: %(default)s)")
         return add
 
-    add = command(demo, scans=True)
+    add = command(show.demo, scans=True)
     add("--steps", type=count, default=60, metavar="N", help="training steps (default: %(default)s)")
     add("--workers", type=_whole_number(0), default=0, metavar="N", help="of both loaders (default: %(default)s)")
     add("--out", type=_path, default="monai_gpu_demo", metavar="DIR", help="for the PNG (default: %(default)s)")
 
-    add = command(check, configs="*", scans=True)
+    add = command(check.check, configs="*", scans=True)
     add("--id", help="of the loader, dataset or chain (default: train::dataloader, or the only one)")
     add("--datalist", type=_path, metavar="FILE", help="JSON with the items, in place of the bundle's own")
     add("--section", default="training", metavar="NAME", help="of the datalist (default: %(default)s)")
@@ -98,12 +96,12 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--seconds", type=_whole_number(0), default=120, metavar="N", help="for timing changes (default: %(default)s)")
     add("--explain", action="store_true", help="also print where each step runs")
 
-    command(overrides, configs="+")
+    command(overrides.overrides, configs="+")
 
-    add = command(compile)
+    add = command(bench.compile)
     add("--device", type=_device, help="such as cpu or cuda:1 (default: a GPU if there is one)")
 
-    add = command(bench)
+    add = command(bench.bench)
     add("sections", nargs="*", metavar="SECTION", help=f"{', '.join([*bench.GROUPS, *bench.SECTIONS])} (default: all)")
     add("--device", type=_device, help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--json", type=_path, metavar="FILE", help="also write the figures there")
@@ -113,7 +111,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--layers", type=count, default=4, metavar="N", help="of `huge` (default: %(default)s)")
     add("--small", action="store_true", help="shrink the inputs, to try the command; the figures mean little")
 
-    add = command(preview, configs="*", scans=True)
+    add = command(show.preview, configs="*", scans=True)
     add("--id", help="of the chain (default: train::preprocessing, or the only one)")
     add("--case", metavar="NAME", help="the scan to draw, by its file name without the suffix (default: the first)")
     add("--draws", type=_whole_number(1, 64), default=4, metavar="N", help="augmented versions (default: %(default)s)")

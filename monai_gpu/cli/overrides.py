@@ -1,11 +1,4 @@
-"""Print the override file that switches a bundle to monai_gpu.
-
-It switches every Compose, every loader and the sliding windows, and moves post-processing into those where that
-changes no result. Standard error says what was left, and why. No file is changed, and no data is needed.
-
-    monai-gpu overrides configs/train.json > configs/monai_gpu.yaml
-    python -m monai.bundle run --config_file "['configs/train.json', 'configs/monai_gpu.yaml']"
-"""
+"""The command `overrides`, and its rules for what a bundle can have switched."""
 
 from __future__ import annotations
 
@@ -38,7 +31,15 @@ _LOOK_ALIKES = re.compile(r"Compose$|DataLoader$|SlidingWindow\w*$|SliceInferer$
 _IN_EXPRESSION = re.compile(rf"\b({'|'.join(_OURS)}|sliding_window_inference)\(")
 
 
-def run(args: argparse.Namespace) -> int:
+def overrides(args: argparse.Namespace) -> int:
+    """Print the override file that switches a bundle to monai_gpu.
+
+    It switches every Compose, every loader and the sliding windows, and moves post-processing into those where that
+    changes no result. Standard error says what was left, and why. No file is changed, and no data is needed.
+
+        monai-gpu overrides configs/train.json > configs/monai_gpu.yaml
+        python -m monai.bundle run --config_file "['configs/train.json', 'configs/monai_gpu.yaml']"
+    """
     # The notes go to standard error. So does whatever the bundle's scripts print, which must leave no files either.
     with redirect_stdout(sys.stderr), mock.patch.object(sys, "dont_write_bytecode", True):
         overrides = {name.replace("::", "#"): value for name, value in _switch(Config(args.configs, args.set))}

@@ -9,9 +9,9 @@ from monai.utils import set_determinism
 from PIL import Image
 
 from monai_gpu import check
+from monai_gpu.cli.folders import pair_files
 from monai_gpu.cli.inputs import fit_recipe
 from monai_gpu.cli.main import main
-from monai_gpu.cli.pairing import pair_files
 from monai_gpu.cli.picture import TILE, label_colour
 
 KEYS = ["seg", "img"]

@@ -7,10 +7,9 @@ import pytest
 from monai.transforms import LoadImage
 from PIL import Image
 
-from monai_gpu.cli import scans
+from monai_gpu.cli import folders
+from monai_gpu.cli.folders import Case, pair_files, vet_cases
 from monai_gpu.cli.main import main
-from monai_gpu.cli.pairing import Case, pair_files
-from monai_gpu.cli.scans import vet_cases
 from monai_gpu.utils.errors import InputError
 from tests.cli.conftest import SHAPE
 from tests.scans.test_readers import by_itk, by_numpy, by_pillow, series
@@ -218,6 +217,6 @@ def test_a_damaged_file_of_another_format_is_named(tmp_path, name):
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):
     (tmp_path / "a.mha").touch()
-    monkeypatch.setattr(scans, "find_spec", lambda _: None)
+    monkeypatch.setattr(folders, "find_spec", lambda _: None)
     with pytest.raises(InputError, match="pip install itk-io"):
         vet_cases(pair_files(tmp_path), 1, tmp_path)

@@ -9,7 +9,7 @@ import monai.transforms as mt
 import pytest
 
 from monai_gpu import BatchCompose
-from monai_gpu.bench.steps import nnunet_steps
+from monai_gpu.bench.batches import nnunet_steps
 from tests.parity.harness import assert_same, check_parity, scan
 
 pytestmark = pytest.mark.slow
