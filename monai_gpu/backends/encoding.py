@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,47 +20,25 @@ _SINGLE = Taps(np.zeros(1, int), np.ones(1, int), np.ones((1, 1)))  # the first 
 _SPARE_WORDS = bytes(64)  # they let a kernel read a whole vector at the end of the last taps
 
 
-class Table(NamedTuple):
-    """The `words` of a table, and for each job a view of its `rows` in them."""
+class Table:
+    """A job table that is being made. Its maker keeps the jobs' tensors alive until the kernels are queued.
 
-    words: np.ndarray
-    rows: list[np.ndarray]
+    Attributes:
+        rows: for each job so far, an array of its own.
+        blocks: the arrays that follow the rows of all jobs, up to word `end`.
+    """
 
+    __slots__ = ("_taps", "blocks", "end", "rows")
 
-def encode_jobs(jobs: Sequence[Job]) -> Table:
-    """The table for `jobs`, in their order. The caller keeps their tensors alive until the kernels are queued."""
-    return _encode(jobs, _encode_job)
-
-
-def encode_probes(probes: Sequence[Probe]) -> Table:
-    """The table for `probes`. Their targets are the caller's to fill in."""
-    return _encode(probes, _encode_probe)
-
-
-def _encode(jobs: Sequence[Any], encode: Callable[..., None]) -> Table:
-    count = 0
-    for job in jobs:
-        count += len(job.source.layout)
-    rows, heap, start = np.zeros((count, table.JOB_WORDS), np.int64), _Heap(count * table.JOB_WORDS), 0
-    spans = []
-    for job in jobs:
-        spans.append(span := slice(start, start + len(job.source.layout)))
-        encode(rows[span], start, job, heap)
-        start = span.stop
-    words = rows.ravel()
-    if heap.blocks:
-        words = np.frombuffer(bytearray().join([words, *heap.blocks, _SPARE_WORDS]), np.int64)  # type: ignore[list-item]
-        rows = np.ndarray(rows.shape, np.int64, words)
-    return Table(words, [rows] if len(spans) == 1 else list(map(rows.__getitem__, spans)))
-
-
-class _Heap:
-    """The part of a table after the jobs."""
-
-    def __init__(self, start: int) -> None:
-        self.blocks: list[Any] = []
-        self.end = start
+    def __init__(self, count: int) -> None:
+        self.rows: list[np.ndarray] = []
+        self.blocks: list[np.ndarray | bytes] = []
+        self.end = count * table.JOB_WORDS
         self._taps: dict[Taps, tuple[int, ...]] = {}
+
+    def joined(self, *before: bytes) -> bytearray:
+        """All its words, after any other bytes."""
+        return bytearray().join([*before, *self.rows, *self.blocks, _SPARE_WORDS])  # type: ignore[list-item]
 
     def add(self, data: np.ndarray) -> int:
         """Append a contiguous array, and say at which word it starts."""
@@ -79,9 +57,39 @@ class _Heap:
         return words
 
 
+def encode_jobs(jobs: Sequence[Job]) -> Table:
+    made = Table(sum([len(job.source.layout) for job in jobs]))
+    for job in jobs:
+        made.rows.append(_encode_job(job, made))
+    return made
+
+
+def encode_probes(probes: Sequence[Probe], moments: torch.Tensor) -> Table:
+    """The table for `probes`, whose target is their rows of `moments`."""
+    rows = [_reading(source, stage.window, stage.window.shape, stage.measure.nonzero) for source, stage in probes]
+    made = Table(len(moments))
+    made.rows.append(rows[0] if len(rows) == 1 else np.concatenate(rows))
+    made.rows[0][:, table.TARGET : table.TARGET + 4] = Tensors.of_batch(moments).layout
+    return made
+
+
 @lru_cache(1024)
-def _shape_words(window: Shape, channels: int, size: Shape) -> np.ndarray:
-    return np.array([*(1, *window)[-3:], channels, *(1, *size)[-3:]])
+def _blank_row(window: Shape, channels: int, size: Shape, mode: int) -> np.ndarray:
+    row = np.zeros((1, table.JOB_WORDS), np.int64)
+    row[0, table.WINDOW : table.TARGET], row[0, table.MODE] = (*(1, *window)[-3:], channels, *(1, *size)[-3:]), mode
+    return row
+
+
+def _reading(source: Tensors, window: View, size: Any, mode: int) -> np.ndarray:
+    """New rows that read a `window` of `source`, and visit `size`."""
+    layout, blank = source.layout, each(_blank_row, window.shape, source.channels[0], size, mode)
+    rows = np.concatenate(blank) if type(blank) is Each else blank.repeat(len(layout), 0)
+    _put_layout(rows, table.SOURCE, layout)
+    if window.matrix is not identity(rank := layout.shape[1] - 2):
+        walked, addresses = window.walk(layout[:, 2:]), rows[:, table.SOURCE]
+        addresses += walked[:, -1] * source.dtype.itemsize
+        rows[:, table.WINDOW - rank : table.WINDOW] = walked[:, :-1]
+    return rows
 
 
 def _put_layout(rows: np.ndarray, word: int, layout: np.ndarray) -> None:
@@ -101,26 +109,10 @@ def _put_strides(words: np.ndarray, word: int, strides: Any) -> None:
         words[..., word], words[..., word + 2 : word + 4] = strides[..., 0], strides[..., 1:]
 
 
-def _put_source(rows: np.ndarray, source: Tensors, window: View, size: Any) -> None:
-    layout, shape = source.layout, window.shape
-    _put_layout(rows, table.SOURCE, layout)
-    if window.matrix is not identity(rank := layout.shape[1] - 2):
-        walked, addresses = window.walk(layout[:, 2:]), rows[:, table.SOURCE]
-        addresses += walked[:, -1] * source.dtype.itemsize
-        rows[:, table.WINDOW - rank : table.WINDOW] = walked[:, :-1]
-    rows[:, table.WINDOW : table.TARGET] = each(_shape_words, shape, source.channels[0], size)
-
-
-def _encode_probe(rows: np.ndarray, start: int, probe: Probe, heap: _Heap) -> None:
-    _put_source(rows, probe.source, probe.stage.window, probe.stage.window.shape)
-    if probe.stage.measure.nonzero:
-        rows[:, table.MODE] = 1
-
-
-def _encode_job(rows: np.ndarray, start: int, job: Job, heap: _Heap) -> None:
+def _encode_job(job: Job, heap: Table) -> np.ndarray:
     source, stage, target, _ = job
     sampler, rank = stage.sampler, source.layout.shape[1] - 2
-    _put_source(rows, source, stage.window, stage.visited)
+    rows = _reading(source, stage.window, stage.visited, sampler.padding if type(sampler) is Warp else 0)
     if table.reads_low_half(source.dtype, stage.arithmetic, stage.dtype):
         rows[:, table.SOURCE_STRIDES : table.WINDOW] *= 2
     _put_layout(rows, table.TARGET, target.layout)
@@ -132,17 +124,18 @@ def _encode_job(rows: np.ndarray, start: int, job: Job, heap: _Heap) -> None:
     if stage.program:
         _encode_program(rows, job, heap)
     if type(sampler) is Warp:
-        _encode_warp(rows, start, sampler, rank, heap)
+        _encode_warp(rows, sampler, rank, heap)
     elif type(sampler) is Filter:
         _encode_filter(rows, job, sampler, rank, heap)
+    return rows
 
 
-def _encode_warp(rows: np.ndarray, start: int, warp: Warp, rank: int, heap: _Heap) -> None:
-    rows[:, table.MODE] = int(warp.padding)
+def _encode_warp(rows: np.ndarray, warp: Warp, rank: int, heap: Table) -> None:
     matrices = np.ndarray((len(rows), 3, 4), np.float64, rows, 8 * table.MATRIX, (8 * table.JOB_WORDS, 32, 8))
     matrices[:, 3 - rank :, 3 - rank :] = warp.matrix[..., :-1, :]
     if warp.displacement:
         words, numbers = _encode_displacement(warp.displacement, len(rows), rank), np.arange(len(rows))
+        start = sum(map(len, heap.rows))
         rows[:, table.DISPLACEMENT] = heap.add(words) + numbers * words.shape[1] - (start + numbers) * table.JOB_WORDS
 
 
@@ -155,7 +148,7 @@ def _encode_displacement(displacement: Displacement, count: int, rank: int) -> n
     return words
 
 
-def _encode_filter(rows: np.ndarray, job: Job, op: Filter, rank: int, heap: _Heap) -> None:
+def _encode_filter(rows: np.ndarray, job: Job, op: Filter, rank: int, heap: Table) -> None:
     if type(op.taps) is Each:
         numbers: dict[tuple[Taps, ...], int] = {}
         picks = [numbers.setdefault(axes, len(numbers)) for axes in op.taps]
@@ -172,7 +165,7 @@ def _encode_filter(rows: np.ndarray, job: Job, op: Filter, rank: int, heap: _Hea
         rows[:, table.FILL] = int.from_bytes(value.to(kernel.work).numpy().tobytes(), "little", signed=True)
 
 
-def _encode_program(rows: np.ndarray, job: Job, heap: _Heap) -> None:
+def _encode_program(rows: np.ndarray, job: Job, heap: Table) -> None:
     """Every row gets instructions of its own, and has those left out whose gate is shut."""
     program, count, channels = job.stage.program, len(rows), job.source.channels[0]
     if channels > 1 and not any(_varies(operand) for op, _ in program for operand in op[1:5]):
@@ -247,7 +240,7 @@ def _statistic_offsets(channels: int, statistic: int) -> np.ndarray:
     return 8 * (len(Statistic) * np.arange(channels, dtype=np.int64) + int(statistic))
 
 
-def _put_places(words: np.ndarray, op: Pointwise, job: Job, heap: _Heap) -> None:
+def _put_places(words: np.ndarray, op: Pointwise, job: Job, heap: Table) -> None:
     """What depends on a voxel's place, in `words` of (channel, row, word). A region is given by its word offset."""
     if op.stream:
         words[..., table.KEY], words[..., table.COUNTER] = op.stream.key, op.stream.counter

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from monai_gpu.backends import fallback
-from monai_gpu.core.backend import Job, Probe
+from monai_gpu.core.backend import Job
 from monai_gpu.core.ops import Filter, Measured, Padding, Pointwise, Warp, is_lossless
 from monai_gpu.core.tensors import Tensors
 
@@ -142,9 +142,9 @@ def form_of(op: Pointwise) -> int:
     return form
 
 
-def reduction_kernel(probe: Probe) -> Kernel:
-    work = exact_work_dtype(probe.source.dtype)
-    return Kernel(Sampler.COPY, probe.source.dtype, work, work)
+def reduction_kernel(dtype: torch.dtype) -> Kernel:
+    work = exact_work_dtype(dtype)
+    return Kernel(Sampler.COPY, dtype, work, work)
 
 
 def exact_work_dtype(dtype: torch.dtype) -> torch.dtype:

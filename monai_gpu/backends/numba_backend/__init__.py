@@ -15,9 +15,9 @@ from monai_gpu.backends.numba_backend.compiling import names
 from monai_gpu.backends.numba_backend.counting import count
 from monai_gpu.backends.numba_backend.grid_sampling import sample
 from monai_gpu.backends.numba_backend.summary import summarise
-from monai_gpu.backends.numba_backend.threads import address, launch
+from monai_gpu.backends.numba_backend.threads import launch
 from monai_gpu.backends.numba_backend.winners import argmax, compete
-from monai_gpu.backends.table import Kernel, Sampler
+from monai_gpu.backends.table import Sampler
 from monai_gpu.backends.torch_backend import pack
 from monai_gpu.core.backend import MOMENTS, Job, Probe
 from monai_gpu.core.ops import Code, Filter, Padding
@@ -30,7 +30,7 @@ __all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run
 always_packs = False
 
 _FILTER_WORDS = np.array([*range(table.TAPS + 2, table.FILL, 4), table.WINDOW + 2])  # what `scratch_bytes` takes
-_NO_VOXELS = np.array([0, 0, 0, math.inf, -math.inf])
+_NO_VOXELS = np.array([[0, 0, 0, math.inf, -math.inf]])
 _FLOAT = torch.float32
 _STORED = (torch.bool, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.int64, _FLOAT, torch.float64)
 _RESULTS = (*_STORED, torch.float16, torch.bfloat16)
@@ -39,40 +39,32 @@ _RESULTS = (*_STORED, torch.float16, torch.bfloat16)
 def run(jobs: Sequence[Job]) -> None:
     if not (jobs := torch_backend.run_unencodable(jobs)):
         return
-    words, rows = encoding.encode_jobs(jobs)
-    packed, voxels, scratch = [], 0, 0
-    for job, own in zip(jobs, rows, strict=True):
-        transposed, room = transposing.swap_axes(job, own), 0
-        voxels += count_voxels(len(own), job.target.channels, job.target.size)
-        if type(job.stage.sampler) is Filter:
-            room = filters.scratch_bytes(*map(max, own.take(_FILTER_WORDS, 1).T.tolist()))
-        recipe, tile = recipes.for_job(job), 0
-        if any(transposed):
-            recipe, tile = transposing.recipes_around(recipe, own, transposed)
+    made, packed, voxels, scratch = encoding.encode_jobs(jobs), [], 0, 0
+    for job, rows in zip(jobs, made.rows, strict=True):
+        recipe, room = recipes.for_job(job), 0
+        voxels += count_voxels(len(rows), job.target.channels, job.target.size)
+        if any(transposed := transposing.swap_axes(job, rows)):
+            recipe, room = transposing.recipes_around(recipe, rows, transposed)
         else:
-            recipe *= len(own)
+            recipe *= len(rows)
+        if type(job.stage.sampler) is Filter:
+            room += filters.scratch_bytes(*map(max, rows.take(_FILTER_WORDS, 1).T.tolist()))
         packed.append(recipe)
-        scratch = max(scratch, tile + room)
-    launch(words, b"".join(packed), voxels, scratch, jobs)
+        scratch = max(scratch, room)
+    launch(made, b"".join(packed), voxels, scratch, jobs)
 
 
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
     if not all(table.accepts(source, source.dtype) for source, _ in probes):
         return torch_backend.moments(probes)
-    probes = list(map(transposing.in_memory_order, probes))
-    sizes = [(1, *size)[-3:] for _, stage in probes for size in distinct(stage.window.shape)]
-    deep, tall = recipes.REDUCTION_TILE
-    parts = max([-(-depth // deep) * -(-height // tall) for depth, height, _ in sizes])
-    words, _ = encoding.encode_probes(probes)
-    rows, channels = words.reshape(-1, table.JOB_WORDS), probes[0].source.channels
-    result = np.empty((len(rows), *channels, parts, MOMENTS))
-    result[:] = _NO_VOXELS
-    rows[:, table.TARGET] = np.arange(start := address(result), start + result.nbytes, result.strides[0])
-    rows[:, table.TARGET_STRIDES : table.TARGET_STRIDES + 2] = parts * MOMENTS, MOMENTS
-    packed = b"".join([recipes.for_reduction(table.reduction_kernel(probe)) * len(probe.source) for probe in probes])
-    voxels = sum([count_voxels(len(source), channels, stage.window.shape) for source, stage in probes])
-    launch(words, packed, voxels, 0, (probes, result))
-    return torch.from_numpy(result)
+    packed, voxels, parts, count, channels = [], 0, 0, 0, probes[0].source.channels
+    for source, stage in (probes := list(map(transposing.in_memory_order, probes))):
+        packed.append(recipes.for_reduction(source.dtype) * len(source))
+        voxels += count_voxels(len(source), channels, stage.window.shape)
+        parts, count = max(parts, *map(recipes.count_parts, distinct(stage.window.shape))), count + len(source)
+    result = torch.from_numpy(_NO_VOXELS.repeat(count * channels[0] * parts, 0).reshape(count, -1, parts, MOMENTS))
+    launch(encoding.encode_probes(probes, result), b"".join(packed), voxels, 0, (probes, result))
+    return result
 
 
 def compile_common() -> None:
@@ -92,7 +84,7 @@ def compile_common() -> None:
             recipes.for_kernel(kernel, program, "displaced" if flag else "matrix")
     for dtype in _STORED:
         work = table.exact_work_dtype(dtype)
-        recipes.for_reduction(Kernel(Sampler.COPY, dtype, work, work))
+        recipes.for_reduction(dtype)
         for image in {_FLOAT, torch.int16, dtype}:
             counting.counter_of(*names(dtype, image, work, table.exact_work_dtype(image)))
     for dtype, mode in itertools.product((torch.uint8, torch.int16, torch.uint16, _FLOAT), ("nearest", "linear")):

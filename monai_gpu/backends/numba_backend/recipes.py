@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import copies, filters, pointwise, summary, tiles, warps
@@ -14,8 +15,9 @@ from monai_gpu.backends.numba_backend.pointwise import formula
 from monai_gpu.backends.table import Kernel, Sampler
 from monai_gpu.core.backend import Job
 from monai_gpu.core.ops import Code
+from monai_gpu.core.rows import Shape
 
-REDUCTION_TILE = (8, 64)
+_REDUCTION_TILE = (8, 64)
 _WARPS = {  # the rank, and whether it is linear
     Sampler.NEAREST_2D: (2, False),
     Sampler.NEAREST_3D: (3, False),
@@ -46,11 +48,19 @@ def _program(*steps: tuple[Code, bool]) -> Program:
     return Program(frozenset(code for code, _ in steps), any(has_region for _, has_region in steps))
 
 
+@lru_cache(1024)
+def count_parts(size: Shape) -> int:
+    """How many tiles a reduction has."""
+    (depth, height, _), (deep, tall) = (1, *size)[-3:], _REDUCTION_TILE
+    return -(-depth // deep) * -(-height // tall)
+
+
 @cache
-def for_reduction(kernel: Kernel) -> bytes:
+def for_reduction(dtype: torch.dtype) -> bytes:
+    kernel = table.reduction_kernel(dtype)
     source, work = names(kernel.source, kernel.work)
     pieces = {tiles.WALK: summary.reducer(work), tiles.READ: copies.mover(source, work, work)}
-    return _packed(kernel, REDUCTION_TILE, pieces)
+    return _packed(kernel, _REDUCTION_TILE, pieces)
 
 
 @cache

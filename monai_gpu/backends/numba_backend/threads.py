@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_gpu.backends.encoding import Table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.utils.profiling import unlocked
 
@@ -107,17 +108,17 @@ def call(kernel: Any, threads: int, *items: torch.Tensor | np.ndarray | int | No
     run_together(kernel, address(words), threads, (kept, words))
 
 
-def launch(words: np.ndarray, packed: bytes, voxels: int, scratch_bytes: int, memory: object) -> None:
+def launch(table: Table, recipes: bytes, voxels: int, scratch_bytes: int, memory: object) -> None:
     """Run a job table, given a recipe for each of its rows, and each thread's scratch."""
     threads = threads_for(voxels // _VOXELS_PER_THREAD)
     scratch = np.zeros(threads * scratch_bytes, np.uint8) if scratch_bytes else None
-    count = len(packed) // (8 * tiles.RECIPE_WORDS)
-    head = tiles.DEAL.pack(0, 0, address(words), count, 0 if scratch is None else address(scratch), scratch_bytes)
-    schedule = bytearray(head + packed)
+    request = address(schedule := table.joined(bytes(tiles.DEAL.size), recipes))
+    rows = request + tiles.DEAL.size + len(recipes), len(recipes) // (8 * tiles.RECIPE_WORDS)
+    tiles.DEAL.pack_into(schedule, 0, 0, 0, *rows, 0 if scratch is None else address(scratch), scratch_bytes)
     if voxels < _BRIEF_VOXELS:
-        tiles.scheduler().ctypes(address(schedule))
+        tiles.scheduler().ctypes(request)
     else:
-        run_together(tiles.scheduler(), address(schedule), threads, (memory, words, scratch, schedule))
+        run_together(tiles.scheduler(), request, threads, (memory, scratch, schedule))
 
 
 def address(memory: np.ndarray | bytearray) -> int:

@@ -25,7 +25,8 @@ from monai_gpu.backends.triton_backend.summary import summarise
 from monai_gpu.backends.triton_backend.variants import Forms
 from monai_gpu.core.backend import MOMENTS, Job, Probe
 from monai_gpu.core.ops import Warp
-from monai_gpu.core.tensors import Tensors, count_voxels
+from monai_gpu.core.rows import distinct
+from monai_gpu.core.tensors import count_voxels
 from monai_gpu.utils import transfer
 
 __all__ = ["always_packs", "argmax", "compete", "count", "moments", "pack", "run", "sample", "summarise"]
@@ -40,7 +41,7 @@ def run(jobs: Sequence[Job]) -> None:
             groups[_group_of(job)].append(job)
     if not groups:
         return
-    words, _ = encoding.encode_jobs([job for group in groups.values() for job in group])
+    words = np.frombuffer(encoding.encode_jobs([job for group in groups.values() for job in group]).joined(), np.int64)
     parts, start = [words], 0
     work: list[tuple[Variant, list[Job], list[Launch]]] = []
     scratch = []
@@ -73,19 +74,18 @@ def run(jobs: Sequence[Job]) -> None:
 def moments(probes: Sequence[Probe]) -> torch.Tensor:
     if not all(table.accepts(source, source.dtype) for source, _ in probes):
         return torch_backend.moments(probes)
-    words, _ = encoding.encode_probes(probes)
-    rows = words.reshape(-1, table.JOB_WORDS)
-    channels, *size = rows[:, table.CHANNELS : table.TARGET].max(0).tolist()
+    sizes = [(1, *size)[-3:] for _, stage in probes for size in distinct(stage.window.shape)]
+    size, source = tuple(map(max, zip(*sizes, strict=True))), probes[0].source
     if max(size) > launch.LONGEST_AXIS:
         return torch_backend.moments(probes)
 
-    variants = [Variant("reduction", *table.reduction_kernel(probe)[1:]) for probe in probes]
-    bits, tiles = launch.tile(variants[0], tuple(size))
-    parts = max(1, -(-tiles // launch.TILES_PER_PART))
-    device = probes[0].source.device
-    result = torch.empty((len(rows), channels, parts, MOMENTS), dtype=torch.float64, device=device)
-    rows[:, table.TARGET] = Tensors.of_batch(result).layout[:, 0]
-    uploaded, start = transfer.upload_array(words, device), 0
+    variants = [Variant("reduction", *table.reduction_kernel(probe.source.dtype)[1:]) for probe in probes]
+    bits, tiles = launch.tile(variants[0], size)
+    parts, (channels,) = max(1, -(-tiles // launch.TILES_PER_PART)), source.channels
+    shape = sum([len(probe.source) for probe in probes]), channels, parts, MOMENTS
+    result = torch.empty(shape, dtype=torch.float64, device=source.device)
+    words = np.frombuffer(encoding.encode_probes(probes, result).joined(), np.int64)
+    uploaded, start = transfer.upload_array(words, source.device), 0
     for variant, group in itertools.groupby(zip(variants, probes, strict=True), operator.itemgetter(0)):
         count = sum(len(probe.source) for _, probe in group)
         launches = [Launch(variant, start, count, parts, bits, channels)]
