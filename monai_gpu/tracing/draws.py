@@ -21,7 +21,7 @@ from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.caching import array_cache
 
 _ENDS = operator.itemgetter(0, 1)
-Ranges = tuple[np.ndarray, np.ndarray]  # their lows, and their lengths
+Ranges = tuple[tuple[float, ...], tuple[float, ...]]  # their lows, and their lengths
 
 
 def ranges(*pairs: Sequence[Any]) -> Ranges:
@@ -34,10 +34,24 @@ def ranges(*pairs: Sequence[Any]) -> Ranges:
 
 @lru_cache(256)
 def _ranges(*ends: float) -> Ranges:
-    lows, lengths = ends[::2], list(map(operator.sub, ends[1::2], ends[::2]))
+    lows, lengths = ends[::2], tuple(map(operator.sub, ends[1::2], ends[::2]))
     if not all(map(math.isfinite, lengths)):
         raise Decline(f"the ranges {tuple(zip(lows, ends[1::2], strict=True))} are not finite")
-    return np.array(lows), np.array(lengths)
+    return lows, lengths
+
+
+def to_ranges(numbers: np.ndarray, bounds: Ranges) -> np.ndarray:
+    """Take the last columns of `numbers` from [0, 1) to `bounds`, in place."""
+    lows, lengths = _in_full(bounds, numbers.shape)
+    numbers *= lengths
+    numbers += lows
+    return numbers
+
+
+@array_cache(256)
+def _in_full(bounds: Ranges, shape: Shape) -> tuple[np.ndarray, ...]:
+    """NumPy takes twice as long where it has to broadcast."""
+    return tuple(np.tile((0.0,) * (shape[1] - len(one)) + one, (shape[0], 1)) for one in bounds)
 
 
 @array_cache(64)
@@ -57,7 +71,7 @@ def uniforms(t: Any, count: int, bounds: Ranges) -> tuple[Subset, np.ndarray]:
     width, draw, prob = len(bounds[0]), t.R.random_sample, t.prob
     if prob >= 1:
         t._do_transform = True
-        return everyone(count), _scaled(draw((count, 1 + width))[:, 1:], bounds)
+        return everyone(count), to_ranges(draw((count, 1 + width)), bounds)[:, 1:]
     # Where a row's gate lies among the numbers depends on the earlier gates. No more are drawn than are surely needed.
     numbers: list[float] = []
     flags, starts, place = [], [], 0
@@ -72,21 +86,13 @@ def uniforms(t: Any, count: int, bounds: Ranges) -> tuple[Subset, np.ndarray]:
     numbers += draw(place - len(numbers)).tolist()
     t._do_transform = flags[-1]
     drawn = np.array([numbers[start : start + width] for start in starts]).reshape(len(starts), width)
-    return Subset.of(np.array(flags)), _scaled(drawn, bounds)
-
-
-def _scaled(numbers: np.ndarray, bounds: Ranges) -> np.ndarray:
-    lows, lengths = bounds
-    if len(lows) == 1:  # NumPy takes three times as long where it has to broadcast
-        return (numbers[:, 0] * lengths.item() + lows.item())[:, None]
-    return numbers * lengths + lows
+    return Subset.of(np.array(flags)), to_ranges(drawn, bounds)
 
 
 def fire(t: Any, inner: Any, count: int, bounds: Ranges) -> tuple[Subset, np.ndarray]:
     """`uniforms` of an array transform (`t` is `inner`), or of a dictionary one whose gate comes before `inner`."""
-    if t is inner:
-        return uniforms(t, count, bounds)
-    outer = gate(t, count)
+    if t is inner or (outer := gate(t, count)).is_all:
+        return uniforms(inner, count, bounds)
     if not outer.mask:
         return outer, np.empty((0, len(bounds[0])))
     fired, numbers = uniforms(inner, len(outer.rows), bounds)

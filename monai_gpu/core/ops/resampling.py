@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -18,6 +19,7 @@ from monai_gpu.core.views import View, take_matrices
 from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.devices import full_precision
 
+_FLOAT = struct.Struct("f").pack
 _FEWEST_POINTS = 64  # torch multiplies fewer with another kernel, which may round otherwise
 
 
@@ -96,11 +98,10 @@ class Taps:
         """One centred `kernel` for each of `size` outputs. A blur draws new ones for each row, so they come packed."""
         if (beyond := len(kernel) // 2 - size + 1) > 0:  # these taps would read nothing but zeros
             kernel = kernel[beyond:-beyond]
-        first, count, blank = _sliding(size, len(kernel))
-        packed = blank.copy()
-        weights = packed[3:].view(np.float32)
-        weights.T[:] = kernel
-        taps = Taps(first, count, weights, slides=True)
+        first, count, head = _sliding(size, len(kernel))
+        memory = bytearray().join([head, *[_FLOAT(weight) * size for weight in kernel]])
+        packed = np.ndarray((3 + len(kernel), size), np.int32, memory)
+        taps = Taps(first, count, np.ndarray((len(kernel), size), np.float32, memory, len(head)), slides=True)
         taps.packed = packed
         return taps
 
@@ -131,9 +132,9 @@ class Taps:
 
 
 @array_cache(256)
-def _sliding(size: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    taps = Taps(np.arange(size) - width // 2, np.full(size, width), np.zeros((width, size)))
-    return taps.first, taps.count, taps.packed
+def _sliding(size: int, width: int) -> tuple[np.ndarray, np.ndarray, memoryview]:
+    taps = Taps(np.arange(size) - width // 2, np.full(size, width), np.zeros((0, size)))
+    return taps.first, taps.count, taps.packed.data.cast("B")
 
 
 @dataclass(slots=True, eq=False)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -21,32 +20,29 @@ _NARROW_TIE_WIDTH = 2e-5  # by chance, about one point in 8,000 lies so near to 
 _NO_SLOPE = 1e-6  # what the cosine of a right angle comes to in float32, with room to spare
 _POINTS, _MOST_TIES = 1 << 14, 5e-4
 ON_TIES = "it puts many points halfway between two voxels, where rounding errors pick the nearest"
-
-
-def _turn_terms(rank: int, planes: Sequence[tuple[int, int]]) -> np.ndarray:
-    """For a turn in each plane, flat: what goes with its cosine, what goes with its sine, and what stays."""
-    terms = np.zeros((len(planes), 3, rank + 1, rank + 1), np.float32)
-    for place, (a, b) in enumerate(planes):
-        terms[place, 0, [a, b], [a, b]] = 1
-        terms[place, 1, [b, a], [a, b]] = 1, -1
-    terms[:, 2] = identity(rank) - terms[:, 0]
-    return terms.reshape(len(planes), 3, -1)
-
-
-_TURNS = {2: _turn_terms(2, [(0, 1)]), 3: _turn_terms(3, [(1, 2), (2, 0), (0, 1)])}
+_PLANES = {2: [(0, 1)], 3: [(1, 2), (2, 0), (0, 1)]}
 _COMPOSES_SHEARS = create_shear(2, (1, 1))[1, 1] == 2  # MONAI 1.5 puts them side by side in one matrix
 
 
 def _turns(rank: int, cosines: np.ndarray, sines: np.ndarray) -> list[np.ndarray]:
-    """The matrices of the turn in each plane, from a line of `cosines` and of `sines` for each."""
-    factors = np.empty((*cosines.shape, 3), cosines.dtype)
-    factors[..., 0], factors[..., 1], factors[..., 2] = cosines, sines, 1
-    return list((factors @ _TURNS[rank][: len(factors)]).reshape(*cosines.shape, rank + 1, rank + 1))
+    """The matrices of the turn in each plane, from a column of `cosines` and of `sines` for each."""
+    count, planes = cosines.shape
+    numbers = np.concatenate((_identities(count, 1)[:, 1], cosines, sines, -sines), 1)
+    return [numbers.take(places, 1) for places in _turn_places(rank, planes)]
+
+
+@cache
+def _turn_places(rank: int, planes: int) -> list[np.ndarray]:
+    """For each plane, where its matrix finds its entries among 0, 1, the cosines, the sines and their negatives."""
+    matrices = [np.eye(rank + 1, dtype=np.intp) for _ in range(planes)]
+    for plane, (a, b) in enumerate(_PLANES[rank][:planes]):
+        matrices[plane][[a, b, b, a], [a, b, a, b]] = 2 + plane + planes * np.array([0, 0, 1, 2])
+    return matrices
 
 
 def rotation(rank: int, angles: np.ndarray) -> np.ndarray:
     """MONAI's rotation for each row of `angles`: by the first in 2D, and about each axis in turn in 3D."""
-    if not len(used := angles.T[: len(_TURNS[rank])]):
+    if not (used := angles[:, : len(_PLANES[rank])]).shape[1]:
         return identity(rank)[None].repeat(len(angles), 0)
     return reduce(np.matmul, _turns(rank, np.cos(used), np.sin(used)))
 
@@ -59,8 +55,9 @@ def affine(rank: int, angles: np.ndarray, shears: np.ndarray, shifts: np.ndarray
     """
     eye, factors = _identities(len(angles), rank), []
     if angles.shape[1]:
-        given = torch.from_numpy(angles.T[: len(_TURNS[rank])].astype(np.float32))
+        given = torch.from_numpy(angles[:, : len(_PLANES[rank])].astype(np.float32))
         factors = _turns(rank, given.cos().numpy(), given.sin().numpy())
+        factors[:2] = [reduce(np.matmul, factors[:2])]  # which adds nothing but zeros
     if shears.shape[1]:
         shear = eye
         for (a, b), amounts in zip(itertools.permutations(range(rank), 2), shears.T, strict=False):

@@ -60,11 +60,11 @@ def _parameters(grid: mt.RandAffineGrid) -> _Parameters:
 
 def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: list[int], fired: Subset, rank: int) -> Any:
     """Use up so many `calls` of `grid.randomize()` for each row. MONAI builds a matrix from the second."""
-    (lows, lengths), (a, b, c, _), seconds = parameters.bounds, parameters.stops, list(accumulate(calls, initial=1))
-    numbers = grid.R.random_sample((seconds[-1] - 1, len(lows)))
-    if not fired:
+    (a, b, c, width), seconds = parameters.stops, list(accumulate(calls, initial=1))
+    numbers = grid.R.random_sample((seconds[-1] - 1, width))
+    if not fired.mask:
         return None
-    drawn = numbers.take([seconds[row] for row in fired.rows.tolist()], 0) * lengths + lows
+    drawn = draws.to_ranges(numbers.take([seconds[row] for row in fired.rows.tolist()], 0), parameters.bounds)
     drawn[:, c:] += 1
     last = drawn[-1].tolist()
     grid.rotate_params, grid.shear_params = last[:a], last[a:b]
