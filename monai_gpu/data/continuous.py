@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-import time
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.datasets.sources import Calls, Iterated, as_dataset, indices_of
 from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
-from monai_gpu.data.epoch import Epoch, Progress
+from monai_gpu.data.epoch import Epoch, Progress, Source
 from monai_gpu.data.from_workers import Team
 from monai_gpu.data.loader import Lifetime, Loader, with_options
 from monai_gpu.data.placement import check_cut, cut_chains
@@ -50,7 +50,7 @@ class _Lifetime(Lifetime):
 
 
 @with_options
-class ContinuousDataLoader(Loader[_Lifetime]):
+class ContinuousDataLoader(Loader):
     """Draws batches from a pool of samples on the device, which workers refill in the background.
 
     For sources that are slower than training, such as simulators and huge archives. Each sample is copied to the device
@@ -117,8 +117,9 @@ class ContinuousDataLoader(Loader[_Lifetime]):
         self.worker_init_fn, self.multiprocessing_context = worker_init_fn, multiprocessing_context
         self._plan().check_limits()
 
-    def _renew(self) -> None:
-        self._lifetime = _Lifetime()
+    @cached_property
+    def _lifetime(self) -> _Lifetime:
+        return _Lifetime()
 
     @property
     def stats(self) -> PoolStats:
@@ -129,9 +130,9 @@ class ContinuousDataLoader(Loader[_Lifetime]):
         return self.steps_per_epoch
 
     def __iter__(self) -> Epoch:
-        started, lifetime, plan = time.perf_counter(), self._lifetime, self._plan()
-        for epoch in list(lifetime.epochs):
-            epoch.close()
+        epoch, lifetime, plan = Epoch(self), self._lifetime, self._plan()
+        for earlier in list(lifetime.epochs):
+            earlier.close()
         stats, streams = PoolStats(), lifetime.streams
         maker = BatchMaker(
             plan, self.collate_fn, self._options(), self.device, False, streams, lifetime.reported, stats
@@ -142,8 +143,7 @@ class ContinuousDataLoader(Loader[_Lifetime]):
         pool = self._fill(maker, seed)
         pool.report(stats)
         source = _FromPool(lifetime.closing, maker, _team(plan, 1, seed), self)
-        epoch = Epoch(source, Progress(), 1, stats, streams, started, owner=self)
-        lifetime.epochs.add(epoch)
+        epoch.begin(source, Progress(), stats)
         return epoch
 
     def _plan(self) -> Plan:
@@ -240,10 +240,8 @@ class _Draws(Workers):
             self._kept["refill"].stop(grace=grace)
 
 
-class _FromPool:
+class _FromPool(Source):
     """One epoch's draws. A whole epoch leaves the workers running, and any other stops them."""
-
-    can_go_on = False
 
     def __init__(self, kept: dict[str, Any], maker: BatchMaker, team: Team, loader: ContinuousDataLoader) -> None:
         self._pool, self._plan, draws = kept["pool"], maker.plan, _Draws(kept, Seeds.of(team.seed).own, loader)
@@ -267,6 +265,3 @@ class _FromPool:
         self._background.stop(error)
         if error is not None:  # after a `break`, an error that the loop has not seen waits for the next epoch
             self._pool.error = None
-
-    def drop(self) -> None:
-        self._background.stop()

@@ -5,9 +5,8 @@ from __future__ import annotations
 import collections
 import copy
 import itertools
-import time
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import monai.data
@@ -18,7 +17,7 @@ from torch.utils.data import IterDataPipe, default_collate, default_convert
 
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import Seeds, peek_seed, rank
-from monai_gpu.data.epoch import Epoch, ResumedEpoch
+from monai_gpu.data.epoch import Epoch, Progress, Source
 from monai_gpu.data.explain import explain_loader
 from monai_gpu.data.foreground import Foreground
 from monai_gpu.data.from_workers import FromWorkers, idle_team
@@ -32,7 +31,7 @@ from monai_gpu.integrations.rebuilding import WrappedAttribute, wrap_collate, wr
 
 
 @with_options
-class DataLoader(Loader[Kept], monai.data.DataLoader):
+class DataLoader(Loader, monai.data.DataLoader):
     """MONAI's `DataLoader`, with its batches for a seed, and with the chain fused. Given `device`, they arrive there.
 
     Your own code runs where MONAI would run it. So do reading, cached steps and steps that cannot be fused. A crop goes
@@ -87,8 +86,9 @@ class DataLoader(Loader[Kept], monai.data.DataLoader):
         if not num_workers:
             self._lifetime.seed(plan, Seeds.of(peek_seed(self.generator)), spares_seeded=not rank())
 
-    def _renew(self) -> None:
-        self._lifetime = Kept()
+    @cached_property
+    def _lifetime(self) -> Kept:
+        return Kept()
 
     def _wiring(self) -> Wiring:
         return Wiring(self, self._lifetime, self._options(), self._reads_in_a_thread)
@@ -154,22 +154,25 @@ class DataLoader(Loader[Kept], monai.data.DataLoader):
         plan = self._wiring().plan(self.num_workers)
         return [(chain.compose, chain.start) for chain in plan.cut_chains if chain is not plan.appended]
 
-    def __iter__(self) -> Epoch | ResumedEpoch:  # type: ignore[override]
+    def __iter__(self) -> Epoch:  # type: ignore[override]
         if (fit := resumed_fit(self)) or self._lifetime.checkpoints.loaded:
-            return ResumedEpoch(partial(self._resume, fit), self)
-        return self._start(Start())
+            return Epoch(self, partial(self._resume, fit))
+        self._start(Start(), epoch := Epoch(self))
+        return epoch
 
-    def _resume(self, fit: Fit | None) -> Epoch | None:
+    def _resume(self, fit: Fit | None, epoch: Epoch) -> None:
         checkpoints = self._lifetime.checkpoints
         if fit is not None:
             self.load_state_dict(fit.take_state(self))
             fit.set_epoch(self)  # again, as the state may have been loaded only now
             checkpoints.catch_up(self, fit.epoch)
-        start = checkpoints.next_start(self, None if fit is None else fit.trained)
-        return None if start is None else self._start(start)
+        if (start := checkpoints.next_start(self, None if fit is None else fit.trained)) is None:
+            epoch.begin(Source(), Progress(), LoaderStats())
+        else:
+            self._start(start, epoch)
 
-    def _start(self, start: Start) -> Epoch:
-        started, lifetime, wiring = time.perf_counter(), self._lifetime, self._wiring()
+    def _start(self, start: Start, epoch: Epoch) -> None:
+        lifetime, wiring = self._lifetime, self._wiring()
         lifetime.stats = wiring.stats
         count = wiring.count_workers(self.num_workers if start.workers is None else start.workers)
         team = idle_team(wiring, count)
@@ -179,12 +182,10 @@ class DataLoader(Loader[Kept], monai.data.DataLoader):
         run = lifetime.checkpoints.begin(self, start, in_order, self._skipped_repeats)
         source = FromWorkers(wiring, plan, run, count, team) if count else Foreground(wiring, plan, run)
         run.started(source.marks)
-        epoch = Epoch(source, run, self.repeats, wiring.stats, lifetime.streams, started, self)
-        lifetime.epochs.add(epoch)
+        epoch.begin(source, run, wiring.stats, self.repeats)
         if start.discard is not None:
             collections.deque(itertools.islice(epoch, start.discard), maxlen=0)
             run.caught_up()
-        return epoch
 
 
 @with_options

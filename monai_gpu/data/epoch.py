@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from monai_gpu.data.background import CLOSED
-from monai_gpu.data.device.streams import SideStreams
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.workers.threads import pausing_threads
 from monai_gpu.utils.errors import raise_late_errors
@@ -17,25 +16,29 @@ from monai_gpu.utils.objects import Opaque
 from monai_gpu.utils.profiling import profiled
 
 
-class Source(Protocol):
-    """Where an epoch's batches come from."""
+class Source(Opaque):
+    """Where an epoch's batches come from. This one has none."""
 
     @property
     def is_over(self) -> bool:
         """Whether it is known to have no more."""
+        return False
 
     @property
     def can_go_on(self) -> bool:
         """Whether it has the batches after one that failed."""
+        return False
 
     def take(self) -> tuple[Any, int]:
         """The next batch, with the number of its task among those drawn. Raises `StopIteration` at the end."""
+        raise StopIteration
 
     def stop(self, error: BaseException | None = None) -> None:
         """End whatever runs."""
 
     def drop(self) -> None:
         """Like `stop`, for an iterator that the loop has let go of."""
+        self.stop()
 
 
 class Progress:
@@ -82,23 +85,19 @@ class Epoch(Opaque):
 
     Args:
         owner: the loader, which this keeps alive, and with it any persistent workers.
+        start: calls `begin` at the first batch. Lightning makes the iterator before it tells samplers their epoch.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        progress: Progress,
-        repeats: int,
-        stats: LoaderStats,
-        streams: SideStreams,
-        started: float,
-        owner: Any,
-    ) -> None:
-        self._source, self._progress, self._repeats, self._stats = source, progress, repeats, stats
-        self._streams, self._started, self._owner = streams, started, owner
+    def __init__(self, owner: Any, start: Callable[[Epoch], None] | None = None) -> None:
+        self._owner, self._start, self._started = owner, start, time.perf_counter()
+        self._source, self._progress, self._streams = Source(), Progress(), owner._lifetime.streams
         self._repeated: list[Any] = []
-        self._ended = self._has_failed = False
-        stats.waiting = time.perf_counter() - started
+        self._ended = self._has_failed = self._progress.is_open = False
+
+    def begin(self, source: Source, progress: Progress, stats: LoaderStats, repeats: int = 1) -> None:
+        self._source, self._progress, self._stats, self._repeats = source, progress, stats, repeats
+        stats.waiting = time.perf_counter() - self._started
+        self._owner._lifetime.epochs.add(self)
 
     def __iter__(self) -> Epoch:
         return self
@@ -107,16 +106,19 @@ class Epoch(Opaque):
         return len(self._owner)
 
     def __next__(self) -> Any:
-        progress, stats = self._progress, self._stats
+        if self._start is not None:
+            begin, self._start, self._started = self._start, None, time.perf_counter()
+            begin(self)
         if self._ended:
             raise StopIteration
+        progress = self._progress
         if not (progress.is_open or progress.complete):
             self._ended = True  # said once, so that a loop which skips over errors still ends
             raise RuntimeError(CLOSED)
         if threading.get_ident() in pausing_threads():
             raise RuntimeError("A paused loader makes no batches. Take the batch before `with loader.paused()`.")
         self._streams.limit_queued_steps()  # a wait for the loop's own work, and so not one for the loader
-        start = time.perf_counter()
+        start, stats = time.perf_counter(), self._stats
         try:
             if not self._repeated:
                 self._take()
@@ -154,38 +156,9 @@ class Epoch(Opaque):
 
     def close(self) -> None:
         """Stop the epoch's thread and workers."""
-        self._progress.is_open = False
+        self._start, self._progress.is_open = None, False
         self._source.stop()
 
     def __del__(self) -> None:
         self._progress.is_open = False
         self._source.drop()
-
-
-class ResumedEpoch(Opaque):
-    """An epoch that starts with its first batch. Lightning makes the iterator before it tells samplers their epoch."""
-
-    def __init__(self, start: Callable[[], Epoch | None], owner: Any) -> None:
-        self._start, self._owner = start, owner
-        self._batches: Iterator[Any] | None = None
-        self._closed = False
-
-    def __iter__(self) -> ResumedEpoch:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._owner)
-
-    def __next__(self) -> Any:
-        if self._batches is None:
-            if self._closed:
-                raise RuntimeError(CLOSED)
-            self._closed = True  # in case it fails to start
-            epoch = self._start()
-            self._batches = iter(()) if epoch is None else epoch
-        return next(self._batches)
-
-    def close(self) -> None:
-        self._closed = True
-        if isinstance(self._batches, Epoch):
-            self._batches.close()

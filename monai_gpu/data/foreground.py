@@ -21,6 +21,7 @@ from monai_gpu.data.datasets.snapshot import ItemWatch, Seen
 from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.tail import Tails
+from monai_gpu.data.epoch import Source
 from monai_gpu.data.resuming.checkpoints import Run
 from monai_gpu.data.resuming.version_1 import marks_of_version_1
 from monai_gpu.data.sampling import can_guess
@@ -39,16 +40,14 @@ _WORTH_COPYING = 0.04  # seconds of reading beside which the copy of one more ch
 _WORTH_GUESSING = 4  # batches that a guess must have served for another to be made
 
 
-class Foreground(Opaque):
+class Foreground(Source):
     """One epoch on the user's own objects. Its first batch is always made in the loop's thread.
 
     If that moved no global generator and all that runs is known, a `Guess` makes the next ones.
     """
 
-    is_over = False  # the sampler is not asked ahead
-
     def __init__(self, wiring: Wiring, plan: Plan, run: Run) -> None:
-        self._wiring, self.can_go_on, self._count, self._left_at = wiring, not wiring.is_stream, 0, math.inf
+        self._wiring, self._count, self._left_at = wiring, 0, math.inf
         self._guess: Guess | None = None
         self._left_with: Marks = {}  # the attributes of steps when the loop let go, which a thread may have moved on
         self._equip(plan)
@@ -93,6 +92,10 @@ class Foreground(Opaque):
         elif not self._plan.is_current():  # a stream cannot be begun anew
             for chain in self._plan.cut_chains:
                 self._reader.reading.settle(chain)
+
+    @property
+    def can_go_on(self) -> bool:
+        return not self._wiring.is_stream
 
     def marks(self) -> dict[int, Marks]:
         marks = self._plan.standing() | self._tails.mark_globals()

@@ -20,6 +20,7 @@ from monai_gpu.data.datasets.seeding import APART, Seeds, derive, worker_globals
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.device.slow_steps import SlowSteps
 from monai_gpu.data.device.tail import Tails
+from monai_gpu.data.epoch import Source
 from monai_gpu.data.resuming.checkpoints import Run
 from monai_gpu.data.resuming.version_1 import marks_of_version_1
 from monai_gpu.data.wiring import Wiring
@@ -101,7 +102,7 @@ class Team(Opaque):
         marks |= response.marks
 
 
-class FromWorkers(Opaque):
+class FromWorkers(Source):
     """One epoch of a team. If that is persistent, the loader keeps this until the next epoch takes the team over.
 
     Persistent workers finish what was dealt to them when an epoch is left early, as torch's do, and the next epoch's

@@ -6,8 +6,8 @@ import inspect
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from functools import cache
-from typing import Any, Generic, TypeVar
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,7 +21,7 @@ from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike, parse_device
 from monai_gpu.utils.objects import Opaque
 
-Self = TypeVar("Self", bound="Loader[Any]")
+Self = TypeVar("Self", bound="Loader")
 
 
 class Lifetime(Opaque):
@@ -58,10 +58,7 @@ def _close(closing: dict[str, Any]) -> None:
         closing.popitem()[1].close()
 
 
-Kept = TypeVar("Kept", bound=Lifetime)
-
-
-class Loader(Generic[Kept], Opaque):
+class Loader(Opaque):
     """Each option is an attribute, with its default here. Lightning rebuilds a loader from those."""
 
     device: DeviceLike = None
@@ -74,27 +71,19 @@ class Loader(Generic[Kept], Opaque):
     track_meta: bool | None = None
     memory_format: torch.memory_format | None = None
 
-    _lifetime: Kept
-
     @classmethod
     @cache
     def option_names(cls) -> list[str]:
-        bases = [
-            base
-            for base in reversed(cls.__mro__)
-            if issubclass(base, Loader) and base.__module__.startswith("monai_gpu.")
-        ]
-        return [
-            name for base in bases for name in inspect.get_annotations(base) if name in vars(base) and name[0] != "_"
-        ]
+        ours = (base for base in reversed(cls.__mro__) if base.__module__.startswith("monai_gpu."))
+        return [name for base in ours for name in inspect.get_annotations(base)]
+
+    @cached_property
+    def _lifetime(self) -> Lifetime:
+        return Lifetime()
 
     def _take_options(self, given: dict[str, Any]) -> None:
-        """Move the options out of `given`, and start with nothing kept."""
+        """Move the options out of `given`."""
         vars(self).update({name: given.pop(name, getattr(type(self), name)) for name in self.option_names()})
-        self._renew()
-
-    def _renew(self) -> None:
-        raise NotImplementedError
 
     def _options(self) -> Options:
         return Options(self.lazy, self.strict, self.backend, self.track_meta, self.memory_format)
@@ -129,15 +118,8 @@ class Loader(Generic[Kept], Opaque):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lifetime"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._renew()
 
-
-Kind = TypeVar("Kind", bound=type[Loader[Any]])
-
-
-def with_options(kind: Kind) -> Kind:
+def with_options(kind: type[Self]) -> type[Self]:
     """Name the options that a loader's constructor takes through `**kwargs` in its signature, where frameworks look."""
     signature = inspect.signature(kind.__init__)
     *named, rest = signature.parameters.values()

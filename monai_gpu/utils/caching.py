@@ -1,4 +1,4 @@
-"""Results that are computed once: caches of arrays with a common bound, and a list that is filled on first use."""
+"""Results that are computed once: caches of arrays with a common bound, and containers that are filled on first use."""
 
 from __future__ import annotations
 
@@ -11,11 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_BYTES = 64 << 20
 _caches: list[Any] = []
 _bytes = 0  # added since all were empty. It has no lock, which a fork could inherit: a race only miscounts one result.
-_LIST_METHODS = (
-    "__add__ __contains__ __delitem__ __eq__ __ge__ __getitem__ __gt__ __iadd__ __imul__ __iter__ __le__ __len__ "
-    "__lt__ __mul__ __ne__ __repr__ __reversed__ __rmul__ __setitem__ append clear copy count extend index insert "
-    "pop remove reverse sort"
-)
+_SPARED = {"__class_getitem__", "__new__", "__init__", "__hash__", "__doc__", "__getattribute__", "fromkeys"}
 
 
 def array_cache(entries: int) -> Callable[[Function], Function]:
@@ -48,41 +44,50 @@ def _make_room(size: int) -> None:
             cache.cache_clear()
 
 
-class LazyList(list[Any]):
-    """Acts as the list that `source` returns. Its copies and pickles are plain lists."""
+class Lazy:
+    """Mixed into `list` or `dict`, it acts as the one that `source` returns. Its copies and pickles are plain."""
 
-    source: Callable[[], list[Any]] | None = None  # None once it is filled
+    source: Callable[[], Any] | None = None  # None once it is filled
 
-    @staticmethod
-    def of(source: Callable[[], list[Any]]) -> LazyList:
-        lazy = LazyList()
+    def __init_subclass__(cls) -> None:
+        """Have each method fill its operands first. With `__iter__` replaced, Python uses no short cut."""
+        for base in {list, dict}.intersection(cls.__bases__):
+            for name in vars(base).keys() - _SPARED:
+                setattr(cls, name, _filling(getattr(base, name)))
+
+    @classmethod
+    def of(cls, source: Callable[[], Any]) -> Any:
+        lazy = cls()
         lazy.source = source
         return lazy
 
-    def _fill(self) -> None:
+    def fill(self) -> None:
         if (source := self.source) is not None:
             items = source()
             if self.source is not None:  # or another thread was faster
-                list.__setitem__(self, slice(None), items)
+                super().__init__(items)  # type: ignore[call-arg]
                 self.source = None
 
+    def plain(self) -> Any:
+        return dict(self) if isinstance(self, dict) else list(self)  # type: ignore[call-overload]
+
     def __radd__(self, other: Any) -> Any:
-        self._fill()
+        self.fill()
         return NotImplemented  # `other` then reads the items by itself
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return list, (), None, iter(self)
+        return type(plain := self.plain()), (plain,)
 
 
 def _filling(method: Callable[..., Any]) -> Callable[..., Any]:
     def filled(*arguments: Any, **keywords: Any) -> Any:
         for argument in arguments:
-            if type(argument) is LazyList:
-                argument._fill()
+            if isinstance(argument, Lazy):
+                argument.fill()
         return method(*arguments, **keywords)
 
     return filled
 
 
-for _name in _LIST_METHODS.split():
-    setattr(LazyList, _name, _filling(getattr(list, _name)))
+class LazyList(Lazy, list[Any]):
+    """Stands for a list that may never be read, such as a batch's history."""

@@ -22,9 +22,9 @@ from monai_gpu.data.datasets.marks import Marker, Marks, Stateful, restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.unfinished import (
     Item,
-    Lazy,
-    LazyDict,
-    LazyList,
+    Waiting,
+    WaitingDict,
+    WaitingList,
     detached,
     is_guarded,
     size_of,
@@ -70,7 +70,7 @@ class Reading(Opaque):
         self.watches = plan.reads_users_code
         self.starts: Marks = {}
         self.used: dict[int, DatasetChain] = {}
-        self.waiting: list[tuple[Item, weakref.ref[Lazy] | None]] = []
+        self.waiting: list[tuple[Item, weakref.ref[Waiting] | None]] = []
         self.settled: set[int] = set()
         self._left: set[int] = set()  # the chains of which a sample has left unfinished
         self._planned: dict[int, Settings] = {}
@@ -84,7 +84,7 @@ class Reading(Opaque):
         with _lock:
             for compose in self.composes:
                 _readers[id(compose)] += 1
-                compose.__class__ = stopping(type(compose))
+                compose.__class__ = _stopping(getattr(type(compose), "_own_class", type(compose)))
         self._outer, active.reading = active.reading, self
 
     def __exit__(self, *error: object) -> None:
@@ -111,10 +111,18 @@ class Reading(Opaque):
         if chain.cut is not None and chain.number not in self._planned:
             self._planned[chain.number] = self._settings(chain)
 
-    def run(self, chain: DatasetChain, data: Any, start: int, end: int | None, threading: bool, lazy: Any) -> Any:
+    def run(
+        self,
+        chain: DatasetChain,
+        input_: Any,
+        start: int = 0,
+        end: int | None = None,
+        threading: bool = False,
+        lazy: Any = None,
+    ) -> Any:
         """`Compose.__call__`."""
-        steps = self.steps_of(chain)
-        if isinstance(data, Lazy | Item) or (self.by_hand and self.may_stop):
+        steps, data = self.steps_of(chain), input_
+        if isinstance(data, Waiting | Item) or (self.by_hand and self.may_stop):
             data = substituted(data, self._finished)
         is_plain_call = end is None and not threading and lazy is None and start <= chain.start
         if is_plain_call and self.stops(chain) and not (self.by_hand and is_guarded(sys._getframe(), _READER)):
@@ -123,12 +131,14 @@ class Reading(Opaque):
             self.settle(chain)
         return self.head(chain, partial(steps, data, start, end, threading, lazy), lends=False)
 
-    def _finished(self, given: Lazy | Item) -> Any:
-        """What one chain returned, as the input of another."""
-        if isinstance(given, Lazy):
+    def _finished(self, given: Waiting | Item) -> Any:
+        """What a chain returned, once it has been through the tail."""
+        if isinstance(given, Waiting):
             return given.plain()
         if given.tail is not None:
             self.settle(self.plan.chains[given.tail])
+        if given.tail is not None:
+            raise RuntimeError("This sample cannot be finished, as its chain has failed. See the earlier error.")
         return given.sample
 
     def stops(self, chain: DatasetChain) -> bool:
@@ -164,7 +174,7 @@ class Reading(Opaque):
             sample = detached(sample)
         if form is list:
             return [self._wait(chain, patch) for patch in sample]
-        return self._wait(chain, sample, None if form is Item else form())
+        return self._wait(chain, sample, form)
 
     def _form(self, chain: DatasetChain, sample: Any) -> Any:
         """What can stand for the finished `sample`: a class, `list` for one `Item` a patch, or None."""
@@ -176,19 +186,21 @@ class Reading(Opaque):
         if self.by_hand:
             if not all(type(one) is dict for one in (sample if is_list else [sample])):
                 return None
-            return LazyList if is_list or chain.makes_patches() else LazyDict
+            return WaitingList if is_list or chain.makes_patches() else WaitingDict
         if is_list and chain.cut is not None and chain.cut.is_part:
             takes_lists = any(bind(chain.steps[place]).takes_lists for place in chain.tail)
             return None if takes_lists or type(sample) is not list else list
         return Item
 
-    def _wait(self, chain: DatasetChain, sample: Any, lazy: Any = None) -> Any:
-        unfinished = Item(sample, None, chain.number, self._seeds.pop(chain.number, None), next(self._order))
-        self.waiting.append((unfinished, None if lazy is None else weakref.ref(lazy)))
-        if lazy is None:
-            return unfinished
-        lazy.unfinished, lazy.finish = unfinished, partial(self.settle, chain)
-        return lazy
+    def _wait(self, chain: DatasetChain, sample: Any, form: Any = Item) -> Any:
+        item = Item(sample, None, chain.number, self._seeds.pop(chain.number, None), next(self._order))
+        if form is Item:
+            self.waiting.append((item, None))
+            return item
+        waiting = form.of(partial(self._finished, item))
+        waiting.item = item
+        self.waiting.append((item, weakref.ref(waiting)))
+        return waiting
 
     def _settings(self, chain: DatasetChain) -> Settings:
         whole = self.copies.whole(chain)
@@ -230,19 +242,19 @@ class Reading(Opaque):
             self.steps_of(one)
             if self._marker is not None:
                 self._marker.follow(self._stateful(one))
-        for unfinished, reference in [pair for pair in self.waiting if pair[0].tail in numbers]:
-            assert unfinished.tail is not None
-            own, unfinished.tail = self.plan.chains[unfinished.tail], None
-            unfinished.sample = self._finish(own, detached(unfinished.sample), unfinished.seed)
-            if reference is not None and (lazy := reference()) is not None:
-                lazy.fill(unfinished.sample)
+        for item, reference in self.waiting:
+            if item.tail is not None and item.tail in numbers:
+                item.sample = self._finish(self.plan.chains[item.tail], detached(item.sample), item.seed)
+                item.tail = None
+                if reference is not None and (waiting := reference()) is not None:
+                    waiting.fill()
 
     def _finish(self, chain: DatasetChain, sample: Any, seed: int | None) -> Any:
         if seed is not None:
             self.copies.span(chain, chain.tail).set_random_state(seed=seed)
         return self.head(chain, partial(self.copies.whole(chain), sample, chain.start), lends=False)
 
-    def seed(self, chain: DatasetChain, seed: int | None, state: Any) -> None:
+    def seed(self, chain: DatasetChain, seed: int | None = None, state: Any = None) -> mt.Compose:
         """`Compose.set_random_state`. The seed that a stock dataset sets for an item goes with it to the tail."""
         steps = self.steps_of(chain)
         if self.stops(chain) and not self.by_hand and seed is not None:
@@ -250,6 +262,7 @@ class Reading(Opaque):
         else:
             self.touch(chain)
         steps.set_random_state(seed=seed, state=state)
+        return chain.compose
 
     def touch(self, chain: DatasetChain) -> Any:
         """The steps, for the user's code to do anything with."""
@@ -257,6 +270,13 @@ class Reading(Opaque):
         if self.is_reading:
             self.settle(chain)
         return steps
+
+    def replace(self, chain: DatasetChain, steps: Any) -> None:
+        self.touch(chain)
+        vars(self.steps_of(chain))["transforms"] = steps
+
+    def index_of_first(self, chain: DatasetChain, predicate: Callable[[Any], bool]) -> Any:
+        return self.steps_of(chain).get_index_of_first(predicate)
 
     def count(self, chain: DatasetChain) -> int:
         """`len(compose)`, as in `if self.transform:`. After `set_determinism`, MONAI's gives the steps that seed again.
@@ -275,7 +295,7 @@ class Reading(Opaque):
         return len(steps)
 
     def claim(self, holder: list[Any], first: int) -> Any:
-        """The item in `holder`, which a hand-written dataset returned, with an `Item` for each untouched `Lazy`.
+        """The item in `holder`, which a hand-written dataset returned, with an `Item` for each untouched `Waiting`.
 
         Samples wait from number `first` on. One that the dataset has kept, dropped or returned twice is finished.
         """
@@ -283,19 +303,19 @@ class Reading(Opaque):
             return holder.pop()
         returned = Counter[Item]()
 
-        def unwrap(lazy: Any) -> Any:
-            if lazy.unfinished is None:
-                return lazy.plain()
-            returned[lazy.unfinished] += 1
-            return lazy.unfinished
+        def unwrap(waiting: Waiting) -> Any:
+            if waiting.source is None:
+                return waiting.plain()
+            returned[waiting.item] += 1
+            return waiting.item
 
-        item = substituted(holder.pop(), unwrap)
-        for unfinished, reference in self.waiting[first:]:
-            if unfinished.tail is not None and reference is not None:
-                chain = self.plan.chains[unfinished.tail]
-                if reference() is not None or returned[unfinished] != 1 or (item is not unfinished and chain.mixes()):
+        whole = substituted(holder.pop(), unwrap)
+        for item, reference in self.waiting[first:]:
+            if item.tail is not None and reference is not None:
+                chain = self.plan.chains[item.tail]
+                if reference() is not None or returned[item] != 1 or (whole is not item and chain.mixes()):
                     self.settle(chain)
-        return item
+        return whole
 
     def end_batch(self) -> None:
         """Look once more whether a tail was changed."""
@@ -305,7 +325,7 @@ class Reading(Opaque):
 
     def mark(self) -> tuple[Marks, list[int]]:
         """What has changed in this batch, and the numbers of the chains that it used. The samples that wait leave."""
-        self._left.update(unfinished.tail for unfinished, _ in self.waiting if unfinished.tail is not None)
+        self._left.update(item.tail for item, _ in self.waiting if item.tail is not None)
         marks: Marks = {}
         for chain in self.used.values() if self._marker is not None else ():
             marks |= self._marker(self._stateful(chain))  # type: ignore[misc]
@@ -326,54 +346,27 @@ class _Active(threading.local):
 active = _Active()
 
 
-def _reading_of(compose: Any) -> tuple[Reading, DatasetChain] | None:
-    """In any thread but the reading one, the chain is what it was."""
-    reading = active.reading
-    chain = None if reading is None else reading.plan.by_compose.get(id(compose))
-    return None if reading is None or chain is None else (reading, chain)
-
-
 @cache
-def stopping(kind: type) -> type:
-    """The class that a `Compose` of this `kind` has while it is read."""
-    if hasattr(kind, "_own_class"):
-        return kind
-    base: Any = kind
+def _stopping(kind: Any) -> type:
+    """The class that a `Compose` of this `kind` has while it is read. In any other thread it is what it was."""
 
-    class Stopping(base):
+    def redirected(method: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+        def call(compose: mt.Compose, *args: Any, **kwargs: Any) -> Any:
+            if (reading := active.reading) is not None and (chain := reading.plan.by_compose.get(id(compose))):
+                return method(reading, chain, *args, **kwargs)
+            return otherwise(compose, *args, **kwargs)
+
+        return call
+
+    class Stopping(kind):
         _own_class = kind
-
-        def __call__(
-            self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: Any = None
-        ) -> Any:
-            if found := _reading_of(self):
-                return found[0].run(found[1], input_, start, end, threading, lazy)
-            return base.__call__(self, input_, start, end, threading, lazy)
-
-        @property
-        def transforms(self) -> Any:
-            found = _reading_of(self)
-            return found[0].touch(found[1]) if found else vars(self)["transforms"]
-
-        @transforms.setter
-        def transforms(self, steps: Any) -> None:
-            found = _reading_of(self)
-            if found:
-                found[0].touch(found[1])
-            (found[0].steps_of(found[1]) if found else self).__dict__["transforms"] = steps
-
-        def set_random_state(self, seed: int | None = None, state: Any = None) -> mt.Compose:
-            found = _reading_of(self)
-            found[0].seed(found[1], seed, state) if found else base.set_random_state(self, seed, state)
-            return self
-
-        def get_index_of_first(self, predicate: Any) -> Any:
-            found = _reading_of(self)
-            return base.get_index_of_first(found[0].steps_of(found[1]) if found else self, predicate)
-
-        def __len__(self) -> int:
-            found = _reading_of(self)
-            return found[0].count(found[1]) if found else base.__len__(self)
+        __call__, __len__ = redirected(Reading.run, kind.__call__), redirected(Reading.count, kind.__len__)
+        set_random_state = redirected(Reading.seed, kind.set_random_state)
+        get_index_of_first = redirected(Reading.index_of_first, kind.get_index_of_first)
+        transforms = property(
+            redirected(Reading.touch, lambda compose: vars(compose)["transforms"]),
+            redirected(Reading.replace, lambda compose, steps: compose.__dict__.update(transforms=steps)),
+        )
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             state = {name: value for name, value in vars(self).items() if name not in CACHES}

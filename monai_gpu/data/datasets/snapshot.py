@@ -27,20 +27,13 @@ class Snapshot:
     """Tells whether a dataset's items were swapped, which workers that hold an older copy would miss.
 
     Args:
-        indices: also tell whether a `Subset` selects other items.
-        records: also tell whether an entry of a dataset's list was replaced or edited.
         settings: whatever else must stay equal.
         objects: whatever else must stay the same objects.
+        indices: also tell whether a `Subset` selects other items.
+        records: also tell whether an entry of a dataset's list was replaced or edited.
     """
 
-    def __init__(
-        self,
-        dataset: Any,
-        indices: bool = False,
-        records: bool = False,
-        settings: Any = None,
-        objects: Sequence[Any] = (),
-    ) -> None:
+    def __init__(self, dataset: Any, settings: Any, objects: list[Any], indices: bool, records: bool = False) -> None:
         self._objects = list(objects)
         self._values: list[Any] = [settings]
         for member in datasets_in(dataset) or [dataset]:

@@ -17,19 +17,10 @@ import torch
 from monai_gpu.integrations.private import register_container
 from monai_gpu.utils import mapped
 from monai_gpu.utils.arrays import is_numeric, plain_torch
+from monai_gpu.utils.caching import Lazy
 from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that the user's code looked up, not a buffer that it fills
-_SPARED = {
-    "__class__",
-    "__class_getitem__",
-    "__new__",
-    "__init__",
-    "__hash__",
-    "__doc__",
-    "__getattribute__",
-    "fromkeys",
-}
 
 
 @dataclass(slots=True, eq=False)
@@ -50,74 +41,33 @@ class Item:
     order: int = 0
 
 
-class Lazy:
-    """What a hand-written dataset gets of an `Item`: empty, until the first use of it calls `finish`."""
+class Waiting(Lazy):
+    """What a hand-written dataset gets of an `item`. Its first use runs the tail."""
 
-    unfinished: Item | None = None
-    finish: Callable[[], None]
-
-    def touch(self) -> None:
-        if self.unfinished is not None:
-            self.finish()
-
-    def plain(self) -> Any:
-        return dict(self) if isinstance(self, dict) else list(self)  # type: ignore[call-overload]
-
-    def fill(self, result: Any) -> None:
-        self.unfinished = None
-        (self.update if isinstance(self, dict) else self.extend)(result)  # type: ignore[attr-defined]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(plain := self.plain()), (plain,)
+    item: Item
 
 
-def _touching(base: type) -> Callable[[type], type]:
-    """Have each method of `base` touch its operands first. With `__iter__` replaced, Python uses no short cut."""
-
-    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
-        def touching(*args: Any, **kwargs: Any) -> Any:
-            for operand in args:
-                if isinstance(operand, Lazy):
-                    operand.touch()
-            return method(*args, **kwargs)
-
-        return touching
-
-    def decorate(kind: type) -> type:
-        for name in vars(base).keys() - _SPARED:
-            setattr(kind, name, wrap(getattr(base, name)))
-        return kind
-
-    return decorate
-
-
-@_touching(dict)
-class LazyDict(Lazy, dict[Any, Any]):
+class WaitingDict(Waiting, dict[Any, Any]):
     """One sample."""
 
 
-@_touching(list)
-class LazyList(Lazy, list[Any]):
+class WaitingList(Waiting, list[Any]):
     """A sample's patches."""
-
-    def __radd__(self, other: Any) -> Any:
-        self.touch()
-        return NotImplemented
 
 
 # torchvision's transforms go by the exact class, and would pass these by.
 register_container(
-    LazyDict, lambda one: (list(one.values()), list(one)), lambda values, keys: dict(zip(keys, values, strict=True))
+    WaitingDict, lambda one: (list(one.values()), list(one)), lambda values, keys: dict(zip(keys, values, strict=True))
 )
-register_container(LazyList, lambda one: (list(one), None), lambda values, _: list(values))
+register_container(WaitingList, lambda one: (list(one), None), lambda values, _: list(values))
 
 
 def substituted(data: Any, function: Callable[[Any], Any]) -> Any:
-    """`data` with `function` applied to each `Lazy` and `Item` in its plain containers. It touches none.
+    """`data` with `function` applied to each `Waiting` and `Item` in its plain containers. It touches none.
 
     A container that holds none is returned as it is.
     """
-    if isinstance(data, Lazy | Item):
+    if isinstance(data, Waiting | Item):
         return function(data)
     if not (type(data) in (dict, list, tuple) or (isinstance(data, tuple) and hasattr(data, "_make"))):
         return data
@@ -144,7 +94,7 @@ def detached(sample: Any) -> Any:
         vars(twin).update({name: copy.copy(value) for name, value in vars(leaf).items()})
         return twin
 
-    return map_leaves(own, substituted(sample, lambda one: one.plain() if isinstance(one, Lazy) else one))
+    return map_leaves(own, substituted(sample, lambda one: one.plain() if isinstance(one, Waiting) else one))
 
 
 def _is_source(tensor: torch.Tensor) -> bool:

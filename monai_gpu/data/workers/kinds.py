@@ -28,7 +28,8 @@ from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
-from monai_gpu.data.datasets.seeding import worker_globals
+from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.seeding import Seeds, worker_globals
 from monai_gpu.data.workers import transport
 from monai_gpu.data.workers.collate import stack_small_tensors_privately
 from monai_gpu.data.workers.reader import Reader
@@ -171,11 +172,15 @@ class ProcessWorkers(Workers):
         self._heard: set[int] = set()
         context = context or multiprocessing.get_context()
         self._method = context.get_start_method()
-        parcels = [_Parcel(_Worker(reader, number, size, init_fn)) for number in range(size)]
+        parcels = [_Parcel(partial(_serve, reader, k, size, init_fn, get_track_meta())) for k in range(size)]
         try:
             with paused() if self._method == "fork" else spawning_by_name():
                 for parcel in parcels:
-                    self._start(context, parcel)
+                    ours, theirs = context.Pipe()
+                    self._pipes.append(ours)
+                    with theirs:
+                        (process := context.Process(target=_run, args=(parcel, theirs), daemon=True)).start()
+                    self._processes.append(process)
             for pipe, parcel in zip(self._pipes, parcels, strict=True):
                 with contextlib.suppress(OSError):  # a dead worker is reported when its batch is due
                     pipe.send_bytes(parcel.pickled)
@@ -185,14 +190,6 @@ class ProcessWorkers(Workers):
                 advice = "need a picklable dataset: no lambdas or open files."
                 add_context(error, f"Workers started by {self._method} {advice}")
             raise
-
-    def _start(self, context: Any, parcel: _Parcel) -> None:
-        ours, theirs = context.Pipe()
-        self._pipes.append(ours)
-        with theirs:
-            process = context.Process(target=_run, args=(parcel, theirs), daemon=True)
-            process.start()
-        self._processes.append(process)
 
     def is_alive(self) -> bool:
         return os.getpid() == self._owner and sum(process.is_alive() for process in self._processes) == self.size
@@ -266,11 +263,11 @@ class _Parcel:
     It is still pickled as the process starts, as only then can locks and queues be.
     """
 
-    def __init__(self, worker: _Worker | None) -> None:
-        self.worker, self.pickled = worker, b""
+    def __init__(self, serve: Callable[[Connection], None] | None) -> None:
+        self.serve, self.pickled = serve, b""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.pickled = bytes(ForkingPickler.dumps(self.worker))
+        self.pickled = bytes(ForkingPickler.dumps(self.serve))
         return _Parcel, (None,)
 
 
@@ -281,7 +278,7 @@ def _run(parcel: _Parcel, pipe: Connection) -> None:
     with contextlib.suppress(ConnectionError, EOFError):
         pickled = pipe.recv_bytes()
         try:
-            worker = parcel.worker or pickle.loads(pickled)
+            serve = parcel.serve or pickle.loads(pickled)
         except Exception as error:
             add_context(
                 error,
@@ -292,46 +289,40 @@ def _run(parcel: _Parcel, pipe: Connection) -> None:
             while pipe.recv():  # closing a pipe with unread orders would discard the message
                 pass
         else:
-            worker.run(pipe)
+            serve(pipe)
 
 
-class _Worker:
-    """The child's side: a thread listens to the parent, so that a slow item can neither block it nor outlive it."""
+def _serve(reader: Reader, number: int, size: int, init_fn: InitFn, tracks_meta: bool, pipe: Connection) -> None:
+    """The child's side. A thread listens to the parent, so that a slow item can neither block it nor outlive it."""
+    torch.set_num_threads(1)
+    torch.set_default_device(None)  # a fork inherits it
+    set_track_meta(tracks_meta)  # a spawned process would start from the default
+    stack_small_tensors_privately()
+    threading.Thread(target=_listen, args=(pipe, inbox := _Inbox()), daemon=True).start()
+    init, plan = init_fn and partial(init_fn, number), reader.plan
+    while (told := inbox.orders.get()) and not inbox.is_closed():
+        try:
+            if not isinstance(order := told[1], Begin):
+                _send(pipe, reader.read(order, inbox.is_closed))
+            elif order.seeds is None:
+                reader.restart()
+            else:
+                become_worker(WorkerInfo(id=number, num_workers=size, seed=order.seed + number, dataset=plan.dataset))
+                _seed_process(plan, order.seeds, number)
+                reader.begin(Copies(plan), order.marks[number], partial(inbox.ask, pipe.send), init, owns_globals=True)
+                init = None
+        except BaseException as error:
+            if "shared memory" in str(error) and "No space left" in str(error):  # torch's, from `collate_fn`
+                error = transport.shared_memory_full(str(error))
+            if not inbox.is_closed():
+                transport.send(pipe, RemoteError(error, f"DataLoader worker {number}"), inline=True)
 
-    def __init__(self, reader: Reader, number: int, size: int, init_fn: InitFn) -> None:
-        self._reader, self._number, self._size, self._init_fn = reader, number, size, init_fn
-        self._track_meta = get_track_meta()  # a spawned process would start from the default
 
-    def run(self, pipe: Connection) -> None:
-        torch.set_num_threads(1)
-        torch.set_default_device(None)  # a fork inherits it
-        set_track_meta(self._track_meta)
-        stack_small_tensors_privately()
-        threading.Thread(target=_listen, args=(pipe, inbox := _Inbox()), daemon=True).start()
-        while (order := inbox.orders.get()) and not inbox.is_closed():
-            try:
-                if isinstance(order[1], Begin):
-                    self._begin(order[1], partial(inbox.ask, pipe.send))
-                else:
-                    _send(pipe, self._reader.read(order[1], inbox.is_closed))
-            except BaseException as error:
-                if "shared memory" in str(error) and "No space left" in str(error):  # torch's, from `collate_fn`
-                    error = transport.shared_memory_full(str(error))
-                if not inbox.is_closed():
-                    transport.send(pipe, RemoteError(error, f"DataLoader worker {self._number}"), inline=True)
-
-    def _begin(self, begin: Begin, ask: Callable[[], Marks]) -> None:
-        plan, number, seeds = self._reader.plan, self._number, begin.seeds
-        if seeds is None:
-            self._reader.restart()
-            return
-        become_worker(WorkerInfo(id=number, num_workers=self._size, seed=begin.seed + number, dataset=plan.dataset))
-        if (seed := seeds.common if isinstance(plan.dataset, IterableDataset) else seeds.own) is not None:
-            for name, state in worker_globals(seed, number).items():
-                set_state(GLOBAL[name], state)
-        plan.seed(seeds, number)
-        init, self._init_fn = self._init_fn and partial(self._init_fn, number), None
-        self._reader.begin(Copies(plan), begin.marks[number], ask, init, owns_globals=True)
+def _seed_process(plan: Plan, seeds: Seeds, worker: int) -> None:
+    if (seed := seeds.common if isinstance(plan.dataset, IterableDataset) else seeds.own) is not None:
+        for name, state in worker_globals(seed, worker).items():
+            set_state(GLOBAL[name], state)
+    plan.seed(seeds, worker)
 
 
 def _listen(pipe: Connection, inbox: _Inbox) -> None:

@@ -16,7 +16,7 @@ import torch
 from monai.utils import set_determinism
 
 import monai_gpu
-from monai_gpu.data.datasets.unfinished import Lazy
+from monai_gpu.data.datasets.unfinished import Waiting
 from tests.data.programs import users_code
 from tests.data.programs.comparing import first_difference
 
@@ -75,7 +75,7 @@ class Run:
         self.loader = self._names["loader"]
 
     def _note(self, value, what="a draw or item"):
-        is_kept_result = isinstance(value, Lazy) and what != "the batch"
+        is_kept_result = isinstance(value, Waiting) and what != "the batch"
         self.notes.append((f"{what} of {self._when}", value.plain() if is_kept_result else value))
 
     def train(self, checkpoint_by=0, start=(0, 0)):
