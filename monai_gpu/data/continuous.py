@@ -133,12 +133,9 @@ class ContinuousDataLoader(Loader):
         epoch, lifetime, plan = Epoch(self), self._lifetime, self._plan()
         for earlier in list(lifetime.epochs):
             earlier.close()
-        stats, streams = PoolStats(), lifetime.streams
-        maker = BatchMaker(
-            plan, self.collate_fn, self._options(), self.device, False, streams, lifetime.reported, stats
-        )
-        seed = draw_seed(self.generator)
-        lifetime.stats = stats
+        stats, streams, options = PoolStats(), lifetime.streams, self._options()
+        maker = BatchMaker(plan, self.collate_fn, options, self.device, False, streams, lifetime.reported, stats)
+        seed, lifetime.stats = draw_seed(self.generator), stats
         streams.begin()
         pool = self._fill(maker, seed)
         pool.report(stats)

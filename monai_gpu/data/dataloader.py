@@ -25,9 +25,9 @@ from monai_gpu.data.loader import Loader, with_options
 from monai_gpu.data.resuming.checkpoints import Start
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.wiring import Kept, Wiring
-from monai_gpu.integrations.lightning import Fit, resumed_fit
+from monai_gpu.integrations.lightning import hand_over, resumed_trainer
 from monai_gpu.integrations.lookups import without_short_name
-from monai_gpu.integrations.rebuilding import WrappedAttribute, wrap_collate, wrap_worker_init
+from monai_gpu.integrations.rebuilding import wrap_collate, wrap_worker_init, wrapped
 
 
 @with_options
@@ -70,8 +70,8 @@ class DataLoader(Loader, monai.data.DataLoader):
     buffer_timeout: float = 0.01
     repeats: int = 1
 
-    collate_fn = WrappedAttribute(wrap_collate)
-    worker_init_fn = WrappedAttribute(wrap_worker_init)
+    collate_fn = wrapped("collate_fn", wrap_collate)
+    worker_init_fn = wrapped("worker_init_fn", wrap_worker_init)
     _reads_in_a_thread = False  # whatever the dataset is
     _skipped_repeats = 0  # of the first batch, where accelerate skips steps
 
@@ -138,7 +138,7 @@ class DataLoader(Loader, monai.data.DataLoader):
         """
         if state_dict != {}:  # as in torchdata
             self._wiring().plan(self.num_workers)  # so that the checkpoints follow the present objects
-            self._lifetime.checkpoints.load(self, state_dict, may_move_on=resumed_fit(self) is not None)
+            self._lifetime.checkpoints.load(self, state_dict, may_move_on=resumed_trainer(self) is not None)
             self._lifetime.keep("workers", None)
 
     def explain(self, samples: Sequence[Any] | None = None) -> str:
@@ -155,18 +155,15 @@ class DataLoader(Loader, monai.data.DataLoader):
         return [(chain.compose, chain.start) for chain in plan.cut_chains if chain is not plan.appended]
 
     def __iter__(self) -> Epoch:  # type: ignore[override]
-        if (fit := resumed_fit(self)) or self._lifetime.checkpoints.loaded:
-            return Epoch(self, partial(self._resume, fit))
+        if (trainer := resumed_trainer(self)) is not None or self._lifetime.checkpoints.loaded:
+            return Epoch(self, partial(self._resume, trainer))
         self._start(Start(), epoch := Epoch(self))
         return epoch
 
-    def _resume(self, fit: Fit | None, epoch: Epoch) -> None:
-        checkpoints = self._lifetime.checkpoints
-        if fit is not None:
-            self.load_state_dict(fit.take_state(self))
-            fit.set_epoch(self)  # again, as the state may have been loaded only now
-            checkpoints.catch_up(self, fit.epoch)
-        if (start := checkpoints.next_start(self, None if fit is None else fit.trained)) is None:
+    def _resume(self, trainer: Any, epoch: Epoch) -> None:
+        epochs, trained = (0, None) if trainer is None else hand_over(trainer, self)
+        self._lifetime.checkpoints.catch_up(self, epochs)
+        if (start := self._lifetime.checkpoints.next_start(self, trained)) is None:
             epoch.begin(Source(), Progress(), LoaderStats())
         else:
             self._start(start, epoch)

@@ -56,10 +56,6 @@ def _run(chain: mt.Compose, samples: list[Any]) -> list[Any]:
     return [chain(copy.deepcopy(sample)) for sample in samples]
 
 
-def _on_a_copy(chain: mt.Compose, samples: list[Any]) -> list[Any]:
-    return _run(clone_chain(chain), samples)
-
-
 def _problems(own: mt.Compose, samples: list[Any], device: str | torch.device) -> Iterator[str]:
     fused, reasons = clone_chain(own), []
     (transform,) = fused.transforms
@@ -67,7 +63,7 @@ def _problems(own: mt.Compose, samples: list[Any], device: str | torch.device) -
     if is_dense:  # its fused form draws other numbers, so it is the parent's code that must agree
         transform.__class__ = kind_of(transform)
     for _ in range(2):  # a draw too many or too few shows in the next batch
-        tied = with_ties_moved(partial(_on_a_copy, clone_chain(own), samples))
+        tied = with_ties_moved(partial(lambda chain: _run(clone_chain(chain), samples), clone_chain(own)))
         want = _run(own, samples)
         if is_dense:
             got = _run(fused, samples)

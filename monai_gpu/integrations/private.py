@@ -51,9 +51,13 @@ def _lost(path: str) -> ImportError:
     )
 
 
-@cache
 def require(kind: type) -> None:
     """Raise unless the instances of `kind` have all `MEMBERS` that are listed for it and for its parents."""
+    _require(kind)
+
+
+@cache
+def _require(kind: type) -> None:
     for path, names in MEMBERS.items():
         if (owner := find(path)) in kind.__mro__:
             for name in names.split():

@@ -21,10 +21,16 @@ _UNUSED = dict.fromkeys(("device", "device_transform", "track_meta", "memory_for
 
 
 class _Wrapper:
-    """Stands for the user's function, with its class, attributes and docstring, by which MONAI knows its padding."""
+    """Stands for the user's function, with its class, attributes and docstring, by which MONAI knows its padding.
 
-    def __init__(self, function: Any, **own: Any) -> None:
-        vars(self).update(own, __wrapped__=function, __doc__=function.__doc__)
+    `monai_gpu_loader` is where it was taken from, until it is pickled.
+    """
+
+    def __init__(self, function: Any, argument: Any, loader: Any = None) -> None:
+        vars(self).update(__wrapped__=function, __doc__=function.__doc__, _argument=argument, monai_gpu_loader=loader)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__wrapped__, self._argument)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -48,35 +54,23 @@ def _unwrapped(function: Any) -> Any:
 
 
 class _WorkerInit(_Wrapper):
-    """Seeds a stock loader's worker as ours would be. `monai_gpu_loader` is where it was taken from."""
-
-    def __init__(self, function: Any, seed: Callable[[Any, int, int], None], loader: Any = None) -> None:
-        super().__init__(function, _seed=seed, monai_gpu_loader=loader)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WorkerInit, (self.__wrapped__, self._seed)
+    """Seeds a stock loader's worker as ours would be, with the function that is its argument."""
 
     def __call__(self, worker: int) -> None:
         if (info := torch.utils.data.get_worker_info()) is not None:
-            self._seed(info.dataset, info.seed - info.id, info.id)
+            self._argument(info.dataset, info.seed - info.id, info.id)
         if self.__wrapped__ is not None:
             self.__wrapped__(worker)
 
 
 class _Collate(_Wrapper):
-    """Refuses to serve a stock loader, which would ignore the `options`."""
-
-    def __init__(self, function: Any, options: list[str]) -> None:
-        super().__init__(function, _lost_options=options)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Collate, (self.__wrapped__, self._lost_options)
+    """Refuses to serve a stock loader, which would ignore the options that its argument names."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(frame.f_globals is vars(torch_fetch) for frame, _ in traceback.walk_stack(sys._getframe())):
             raise RuntimeError(
                 f"A stock DataLoader was built from the attributes of a monai_gpu loader, and would ignore its "
-                f"{', '.join(self._lost_options)}. Iterate over the monai_gpu loader, or build another of its class. "
+                f"{', '.join(self._argument)}. Iterate over the monai_gpu loader, or build another of its class. "
                 "If only the collation is wanted, pass your collate_fn itself."
             )
         return self.__wrapped__(*args, **kwargs)
@@ -92,20 +86,13 @@ def wrap_collate(loader: Any, function: Any) -> Any:
     return _Collate(function, options) if options else function
 
 
-class WrappedAttribute:
+def wrapped(name: str, wrap: Callable[[Any, Any], Any]) -> Any:
     """An attribute that reads as `wrap(loader, function)`. The loader's `vars` hold the function itself."""
 
-    def __init__(self, wrap: Callable[[Any, Any], Any]) -> None:
-        self._wrap = wrap
+    def store(loader: Any, value: Any) -> None:
+        vars(loader)[name] = _unwrapped(value)
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, loader: Any, owner: type | None = None) -> Any:
-        return self if loader is None else self._wrap(loader, vars(loader)[self._name])
-
-    def __set__(self, loader: Any, value: Any) -> None:
-        vars(loader)[self._name] = _unwrapped(value)
+    return property(lambda loader: wrap(loader, vars(loader)[name]), store)
 
 
 def _lead_accelerate() -> None:

@@ -69,7 +69,7 @@ class RandRotateFlip(mt.Randomizable, mt.InvertibleTransform):
         mode: Sequence[str] | str = "bilinear",
         padding_mode: Sequence[str] | str = "border",
     ) -> None:
-        turns = *angle_ranges(type(self).__name__, range_x, range_y, range_z), probability(self, "prob", prob)
+        turns: Any = *angle_ranges(type(self).__name__, range_x, range_y, range_z), probability(self, "prob", prob)
         rotate = mt.RandRotated(self.keys, *turns) if isinstance(self, mt.MapTransform) else mt.RandRotate(*turns)
         self.flip_axes = None if flip_axes is None else tuple(ensure_tuple(flip_axes))
         if not all(isinstance(axis, int | np.integer) and -3 <= axis < 3 for axis in self.flip_axes or ()):

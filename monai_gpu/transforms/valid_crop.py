@@ -61,6 +61,10 @@ class RandValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait)
     """
 
     backend = mt.SpatialCrop.backend
+    spatial_size: Shape | int
+    threshold: float
+    num_samples: int
+    source: Any
 
     def __init__(
         self, spatial_size: Sequence[int] | int, threshold: float = 0.5, num_samples: int = 1, source: Any = None
