@@ -14,26 +14,9 @@ import torch
 
 from monai_gpu import backends
 from monai_gpu.backends import fallback, torch_backend
-from monai_gpu.backends.fallback import say_compiling
+from monai_gpu.core import ops
 from monai_gpu.core.backend import Backend, Job, Probe
-from monai_gpu.core.ops import (
-    Cast,
-    Code,
-    Dense,
-    Displacement,
-    Field,
-    Filter,
-    Measure,
-    Measured,
-    Op,
-    Padding,
-    Pointwise,
-    RandomStream,
-    Region,
-    Statistic,
-    Taps,
-    Warp,
-)
+from monai_gpu.core.ops import Code, Field, Filter, Measured, Op, Padding, Pointwise, RandomStream, Statistic, Taps
 from monai_gpu.core.planner import plan
 from monai_gpu.core.rows import Entry, Shape
 from monai_gpu.core.stages import Pass, Reduction
@@ -109,7 +92,7 @@ def _say_if_cold(device: torch.device) -> None:
     versions = sources, triton.__version__, torch.cuda.get_device_capability(device)
     folder = get_cache_manager(hashlib.sha256(repr(versions).encode()).hexdigest())
     if not folder.get_file("monai_gpu"):
-        say_compiling()
+        fallback.say_compiling()
         folder.put(b"", "monai_gpu")
 
 
@@ -134,9 +117,9 @@ def _run(backend: Backend, device: torch.device, case: _Case) -> list[torch.Tens
     return results
 
 
-def _program(shape: Shape) -> tuple[Measure, list[Op]]:
+def _program(shape: Shape) -> tuple[ops.Measure, list[Op]]:
     """The commonest steps, and the statistics that they read."""
-    measure, strides = Measure(channel_wise=True, nonzero=True), contiguous_strides((_CHANNELS, *shape))
+    measure, strides = ops.Measure(channel_wise=True, nonzero=True), contiguous_strides((_CHANNELS, *shape))
     return measure, [
         Pointwise(Code.SCALE_NONZERO, Measured(measure, Statistic.MEAN), Measured(measure, Statistic.STD), 0.5, 1.0),
         Pointwise(Code.CLAMP, 0.25, [1.5, 1.75]),
@@ -151,8 +134,8 @@ def _steps_with_fields(shape: Shape) -> list[Op]:
     return [
         Pointwise(Code.CURVE, 0.0, 100.0, 6.0, field=Field(field.dense, 0, (0,) * 4)),
         Pointwise(Code.GAIN, c=2.0, field=field, factors=Field(field.dense, 0, (7, 0, 0, 1))),
-        Pointwise(Code.MIX, 0.5, 2.0, d=1.0, field=field, region=Region(holes)),
-        Pointwise(Code.MIX, 1.0, 3.0, stream=RandomStream(7, 99, strides), region=Region(holes, outside=True)),
+        Pointwise(Code.MIX, 0.5, 2.0, d=1.0, field=field, region=ops.Region(holes)),
+        Pointwise(Code.MIX, 1.0, 3.0, stream=RandomStream(7, 99, strides), region=ops.Region(holes, outside=True)),
         Pointwise(Code.QUADRATURE, 0.1, 2.0, stream=RandomStream(8, 99, strides)),
     ]
 
@@ -168,13 +151,13 @@ def _further_cases() -> Iterator[_Case]:
     yield _Case("linear 2D warp", torch.uint8, _PLANE, _warps(_PLANE, linear=True), channels_last=True)
     yield _Case("nearest 2D warp", torch.int64, _PLANE, _warps(_PLANE, linear=False))
     for shape, linear in ((_VOLUME, True), (_VOLUME, False), (_PLANE, True), (_PLANE, False)):
-        displacement = Displacement(_field(len(shape), shape), np.tri(len(shape)) - 0.5)
-        warp = Warp(shape, np.eye(len(shape) + 1), linear, Padding.REFLECTION, displacement)
+        displacement = ops.Displacement(_field(len(shape), shape), np.tri(len(shape)) - 0.5)
+        warp = ops.Warp(shape, np.eye(len(shape) + 1), linear, Padding.REFLECTION, displacement)
         yield _Case(f"displaced {len(shape)}D warp", torch.float32, shape, [[warp, View.flip(shape, (1,))]])
     turn = View.rot90(_VOLUME, 1, (1, 2))
     halve = Pointwise(Code.SCALE, 50.0, 2.0)
     lasts = Pointwise(Code.ROUND), Pointwise(Code.THRESHOLD, 3.0), Pointwise(Code.REPLACE, -4.0, 3.0, 0.0, 9.0)
-    yield _Case("rounding", torch.bfloat16, _VOLUME, [[turn, halve, last, Cast(torch.int16)] for last in lasts])
+    yield _Case("rounding", torch.bfloat16, _VOLUME, [[turn, halve, last, ops.Cast(torch.int16)] for last in lasts])
     yield _Case("padding", torch.int16, _VOLUME, [[_padding(_VOLUME, -7.0)]])
     for name, width in (("narrow filter", 2), ("wide filter", 5)):
         yield _Case(name, torch.float32, _VOLUME, [[Filter(tuple(_ramp(size, width) for size in _VOLUME)), turn]])
@@ -194,9 +177,8 @@ def _essential_lean_cases() -> Iterator[_Case]:
 
 def _further_lean_cases() -> Iterator[_Case]:
     yield _Case("lean copy", torch.int16, _VOLUME, [[View.flip(_VOLUME, (1,))]])
-    yield _Case(
-        "lean copy", torch.float32, _VOLUME, [[View.rot90(_VOLUME, 1, (1, 2)), *_steps_with_fields((5, 19, 9))]]
-    )
+    turn = View.rot90(_VOLUME, 1, (1, 2))
+    yield _Case("lean copy", torch.float32, _VOLUME, [[turn, *_steps_with_fields(turn.shape)]])
     for method, dtype in (("linear", torch.float32), ("nearest", torch.int64)):
         for shape, padding in ((_VOLUME, Padding.ZEROS), (_PLANE, Padding.REFLECTION)):
             yield _Case(f"lean {method}", dtype, shape, [_warps(shape, method == "linear")[padding]])
@@ -218,13 +200,13 @@ def _warps(shape: Shape, linear: bool) -> list[list[Op]]:
     matrix = np.eye(len(shape) + 1)
     matrix[:-1, :-1] = 1.25 * np.eye(len(shape)) + 0.125 * np.eye(len(shape))[::-1]
     matrix[:-1, -1] = -2.5
-    return [[Warp(shape, matrix, linear, padding)] for padding in Padding]
+    return [[ops.Warp(shape, matrix, linear, padding)] for padding in Padding]
 
 
 def _field(channels: int, shape: Shape) -> Field:
     """Quarters from -2 to 2."""
     values = np.random.default_rng(1).integers(-8, 9, (channels, *shape)).astype(np.float32) / 4
-    return Field.of(Dense(values.shape, torch.from_numpy(values)))
+    return Field.of(ops.Dense(values.shape, torch.from_numpy(values)))
 
 
 def _ramp(size: int, width: int) -> Taps:

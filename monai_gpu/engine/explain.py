@@ -40,18 +40,20 @@ def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Optio
         if isinstance(transform, mt.RandomizableTransform) and getattr(transform, "prob", 0) > 0:  # some have no gate
             transform.prob = 1.0
     report, samples = _Report(options.backend), read()
+    passes_by_key = report.passes
     try:
         with generators_kept(chain):  # a user's function may draw from any of them
             _run(bound, samples, options, report)
+            report.passes = {}  # the other runs only add verdicts and warnings
             for _ in _every_branch(transforms):
-                _look_for_blended_labels(bound, read(), options, report)
+                _run(bound, read(), options, report)
     except Exception as error:  # a step can raise anything, and the plan of the others still holds
         cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]).split()
         report.warnings[f"Warning: when every random step fires, this sample fails with {' '.join(cause)}"] = None
     rows = [("  " * depth + name_step(step.transform), report.verdict(step)) for depth, step in walk(bound.steps)]
     width = max((len(name) for name, _ in rows), default=0)
     lines = ["Steps", *(f"  {name:{width}}  {verdict}".rstrip() for name, verdict in rows)]
-    for key, passes in report.passes.items():
+    for key, passes in passes_by_key.items():
         lines += [f"Passes over {'the image' if key is None else repr(key)}, when every random step fires"]
         lines += [f"  {number}. {text}" for number, text in enumerate(passes, 1)]
     return "\n".join([*lines, *report.warnings])
@@ -64,14 +66,6 @@ def _run(chain: Chain, samples: Samples, options: Options, report: _Report) -> N
     engine.traced.groups = as_patches(engine.traced.groups[:1])
     engine.traced = _first_row(engine.traced)
     engine.collate()
-
-
-def _look_for_blended_labels(chain: Chain, samples: Samples, options: Options, report: _Report) -> None:
-    engine = Engine(options)
-    engine.context.watch_step, engine.context.watch = report.step, lambda volumes, _: report.check_label(volumes)
-    engine.trace(chain, _first_row(samples))
-    for volumes in engine.traced.groups[0].volumes():
-        report.check_label(volumes)
 
 
 def _first_row(samples: Samples) -> Samples:
@@ -147,9 +141,9 @@ class _Report:
         passes = self.passes.setdefault(volumes.key, [])
         if passes[-len(texts) :] != texts:  # the patches of a sample all tell the same
             passes += texts
-        self.check_label(volumes)
+        self._check_label(volumes)
 
-    def check_label(self, volumes: Volumes) -> None:
+    def _check_label(self, volumes: Volumes) -> None:
         (source, _), *ops = volumes.row_ops(0)
         if not (is_named_like_a_label(volumes.key) or source.dtype in (torch.bool, torch.int64)):
             return

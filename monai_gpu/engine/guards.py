@@ -42,11 +42,10 @@ _GEOMETRY = (
 )
 _FLIPS = both_forms("Flip RandFlip RandAxisFlip")
 _ON_POINTS, _FOREGROUND = both_forms("ApplyTransformToPoints"), both_forms("CropForeground")
-_FIND_BACKGROUND = both_forms("RandCropByPosNegLabel FgBgToIndices")
 # Those that docs/transforms.md lists as differing for ordinary inputs. MONAI's are slow, so fusing costs little.
 _ALWAYS_FUSED = (
     *both_forms("Rotate RandRotate Affine RandAffine Zoom RandZoom Spacing SpatialResample ResampleToMatch"),
-    *both_forms("MedianSmooth RandWeightedCrop Invert"),
+    *both_forms("MedianSmooth RandWeightedCrop RandCropByPosNegLabel FgBgToIndices Invert"),
     mt.RandGridDistortiond,
     BoxToMaskd,
 )
@@ -181,11 +180,6 @@ def fault_of(transform: Any) -> Callable[[Any], bool] | None:
         how = getattr(transform, "normalizer", transform)
         is_given = how.subtrahend is not None and how.divisor is not None
         return None if is_given else partial(_any_item, partial(_may_be_constant, how), keys_of(transform))
-    if kind in _FIND_BACKGROUND and not getattr(transform, "image_key", None):  # it takes all of such a label for that
-        if getattr(transform, "label", None) is not None:
-            return lambda _: _is_byte_tensor(transform.label)
-        keys = [transform.label_key] if hasattr(transform, "label_key") else keys_of(transform)
-        return partial(_any_item, _is_byte_tensor, keys)
     return partial(_any_item, _FAULTS[kind], keys_of(transform)) if kind in _FAULTS else None
 
 
@@ -221,11 +215,6 @@ def _may_be_constant(how: mt.NormalizeIntensity, item: Any) -> bool:
 
 def _is_integer(item: Any) -> bool:
     return item.dtype.kind != "f" if isinstance(item, np.ndarray) else not item.dtype.is_floating_point
-
-
-def _is_byte_tensor(item: Any) -> bool:
-    with plain_torch():
-        return item.dtype is torch.uint8
 
 
 def _is_on_device(item: Any) -> bool:

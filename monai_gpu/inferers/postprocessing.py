@@ -18,7 +18,7 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.runner import Runner
 from monai_gpu.engine.single.compose import fusing
 from monai_gpu.engine.single.samples import SampleFallbacks
-from monai_gpu.engine.single.sharing import Sharing
+from monai_gpu.engine.single.stretch import Sharing
 from monai_gpu.engine.steps import bind, is_plain
 from monai_gpu.inferers.boxes import can_cut
 from monai_gpu.tracing.chains import on_keys, steps_in

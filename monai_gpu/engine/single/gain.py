@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from monai.data import get_track_meta
 
-from monai_gpu.engine.single.sharing import PLUMBING
 from monai_gpu.engine.steps import Step, is_plain
 from monai_gpu.lowering.io.readers import Loaded
 from monai_gpu.tracing.chains import both_forms
@@ -57,6 +56,10 @@ _STEPS = {
     "RandGaussianSharpen MedianSmooth RandCropByPosNegLabel RandCropByLabelClasses RandWeightedCrop Invert",
 }
 _CLASSES = {kind: name for name, kinds in _STEPS.items() for kind in both_forms(kinds)}
+PLUMBING = both_forms(
+    "Identity RandIdentity EnsureType ToTensor ToDevice CastToType SelectItems DeleteItems CopyItems SqueezeDim "
+    "ApplyPending EnsureChannelFirst BoundingRect"
+)
 _REARRANGING = both_forms("AsChannelLast SplitDim ToNumpy FromMetaTensor ToMetaTensor")
 
 

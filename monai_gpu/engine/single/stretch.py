@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
 import monai.transforms as mt
-from monai.transforms import apply_transform
+import torch
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.transforms.traits import ThreadUnsafe
+from monai.utils.misc import MONAIEnvVars
 
+from monai_gpu.backends.torch_backend.geometry import apply_view
+from monai_gpu.core.rows import Each, take
+from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.views import View
+from monai_gpu.engine.materialize import materialize_column
 from monai_gpu.engine.order import Order
 from monai_gpu.engine.runner import Runner
-from monai_gpu.engine.single.gain import Gain, only_rearranges
+from monai_gpu.engine.single.gain import PLUMBING, Gain, only_rearranges
 from monai_gpu.engine.single.samples import SampleFallbacks, run_samples
-from monai_gpu.engine.single.sharing import Sharing
 from monai_gpu.engine.steps import Step, identities, walk
 from monai_gpu.lowering.io.loading import LOADERS, can_read, finish_sample, is_unfinished, read_sample
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, only_computes
+from monai_gpu.tracing.chains import both_forms, keys_of, makes_patches
 from monai_gpu.tracing.context import Context
-from monai_gpu.tracing.group import Group
+from monai_gpu.tracing.group import Column, Group
 from monai_gpu.tracing.history import Record
 from monai_gpu.tracing.registry import draws_dense_field, kind_of
+from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.wrapping import wrap_rows
+from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.devices import without_default_device
-from monai_gpu.utils.errors import name_step
+
+_SLICING = both_forms(
+    "SpatialCrop CenterSpatialCrop RandSpatialCrop RandSpatialCropSamples CenterScaleCrop RandScaleCrop "
+    "RandCropByPosNegLabel RandCropByLabelClasses RandWeightedCrop"
+)
+_PASSING_ON = both_forms("SelectItems DeleteItems CopyItems BoundingRect")
+_MAY_DO_NOTHING = both_forms("SpatialPad BorderPad DivisiblePad FgBgToIndices ClassesToIndices")
+_COPY_UNFIRED = both_forms("RandZoom RandLambda RandTorchVision")
 
 
 def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
@@ -44,10 +60,10 @@ def can_fuse(step: Step, threading: bool, lazy: bool | None) -> bool:
 
 
 class Stretch:
-    """The `steps` of a chain from number `start` on."""
+    """The `steps` of a chain from number `start` on. They are fused if that gains, or for data that has a `fault`."""
 
-    def __init__(self, steps: Sequence[Step], start: int) -> None:
-        self.steps, self.start, self.gain = steps, start, Gain(steps)
+    def __init__(self, steps: Sequence[Step], start: int, fault: Callable[[Any], bool] | None = None) -> None:
+        self.steps, self.start, self.gain, self._fault = steps, start, Gain(steps), fault
         self._nested = [(step.transform, identities(step.transform)) for step in steps if step.children is not None]
         self._sharing = Sharing([step.transform for _, step in walk(steps) if step.children is None])
         self._loads = kind_of(steps[0].transform) in LOADERS
@@ -65,22 +81,19 @@ class Stretch:
         if self._loads:  # how large the images are is known only once they are read
             if not can_read(self.steps[0].transform, data):
                 return data, self.start
-            data = self._read(data)
+            try:
+                data = read_sample(self.steps[0].transform, data, maps=self._may_crop)
+            except Exception as error:
+                raise_as_monai(self.steps[0].transform, error)
             if not (is_unfinished(data) and self.gain.is_worth_it(data, chain)):
                 return finish_sample(data), self.start + 1
-        elif not self.gain.is_worth_it(data, chain):
+        elif not (self._fault(data) if self._fault else self.gain.is_worth_it(data, chain)):
             return data, self.start
         return self.fuse(data, chain), self.start + len(self.steps)
 
-    def _read(self, data: Any) -> Any:
-        try:
-            return read_sample(self.steps[0].transform, data, maps=self._may_crop)
-        except Exception as error:
-            return raise_as_monai(self.steps[0].transform, error, data)
-
     def fuse(self, data: Any, chain: mt.Compose) -> Any:
         """What the steps make of `data`, whether or not that gains."""
-        transform = None
+        transform = self.steps[0].transform
 
         def work(runner: Runner, group: Group) -> list[Group]:
             nonlocal transform
@@ -92,29 +105,60 @@ class Stretch:
 
         with without_default_device():
             data = apply_pending_transforms(data, None, chain.overrides)
+        fallbacks = SampleFallbacks(Context(headers=self._headers, may_wait=True), self._sharing)
         try:
-            return run_samples(
-                [data], work, SampleFallbacks(Context(headers=self._headers, may_wait=True), self._sharing)
-            )[0]
+            return run_samples([data], work, fallbacks)[0]
         except Exception as error:
-            if transform is None:
-                raise
-            return raise_as_monai(transform, error, data)
+            raise_as_monai(transform, error)
 
 
-def raise_as_monai(transform: Any, error: Exception, data: Any) -> Any:
-    return apply_transform(_Failure(transform, error), data, map_items=False)
+def raise_as_monai(transform: Any, error: Exception) -> NoReturn:
+    """Wrap the `error` of a step as MONAI's `apply_transform` does."""
+    if MONAIEnvVars.debug():
+        raise error
+    raise RuntimeError(f"applying transform {transform}: {error}") from error
 
 
-class _Failure:
-    """Stands for a step and raises its `error` again, so that MONAI wraps that as it does any other."""
+def _may_return_input(transform: Any) -> bool:
+    """Whether MONAI's `transform` makes no copy of an image to which its lowering adds no op, or only a crop."""
+    kind = kind_of(transform)
+    if issubclass(kind, mt.RandomizableTransform) and getattr(transform, "prob", 1) < 1:
+        return kind not in _COPY_UNFIRED
+    return kind in _SLICING or kind in PLUMBING or kind in _MAY_DO_NOTHING or kind.__module__.startswith("monai_gpu.")
 
-    def __init__(self, transform: Any, error: Exception) -> None:
-        self.__name__, self.keys, self._error = name_step(transform, False), getattr(transform, "keys", None), error
-        self._text = f"{transform}: {error}"
 
-    def __call__(self, _: Any) -> NoReturn:
-        raise self._error
+class Sharing:
+    """Finishes the columns that some steps leave. A result shares memory with the input only where MONAI's does."""
 
-    def __repr__(self) -> str:
-        return self._text
+    def __init__(self, transforms: Sequence[Any]) -> None:
+        self._makes_patches = any(map(makes_patches, transforms))
+        self._copies = {name for one in transforms if kind_of(one) is mt.CopyItemsd for name in one.names}
+        self._last = {key: one for one in transforms if kind_of(one) not in _PASSING_ON for key in keys_of(one)}
+        self._written = {key for one in transforms if not _may_return_input(one) for key in keys_of(one)}
+
+    def __call__(self, key: Hashable, column: Column, context: Context) -> list[Any]:
+        is_made = key in self._copies
+        if isinstance(column, Volumes):
+            is_made = is_made or key in self._written or (column.step is not None and key not in self._last)
+            if not (is_made or column.arrays) and (tensors := self._slices(key, column)):
+                return wrap_rows(tensors, column.metadata) if column.metadata else tensors
+        items = column if isinstance(column, Each) else column.arrays
+        return materialize_column(column, context) if is_made or self._makes_patches or not items else items
+
+    def _slices(self, key: Hashable, volumes: Volumes) -> list[torch.Tensor] | None:
+        """Each row as a slice of the tensor that it starts from. MONAI's steps copy one that is not contiguous."""
+        last = self._last.get(key)
+        crop = (last,) if kind_of(last) in _SLICING else None
+        if not all(type(one.op) is Tensors or (type(one.op) is View and one.steps == crop) for one in volumes.ops):
+            return None
+        tensors = []
+        for row in range(volumes.count):
+            (source, _), *views = volumes.row_ops(row)
+            is_own = isinstance(take(source.bases, 0), torch.Tensor) and source.device == take(volumes.device, row)
+            if not is_own or (self._makes_patches and not views):
+                return None
+            with plain_torch():
+                if not (tensor := source.tensor(0)).is_contiguous() and last is not None:
+                    return None
+            tensors.append(apply_view(tensor, views[0][0]) if views else tensor)
+        return tensors
