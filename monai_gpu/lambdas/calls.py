@@ -16,6 +16,7 @@ from monai_gpu.core.rows import Each, distinct, each, first, shared
 from monai_gpu.core.tensors import split_shape
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
+from monai_gpu.utils.arrays import value_range
 from monai_gpu.utils.nested import leaves
 
 
@@ -49,12 +50,7 @@ CONVERSIONS |= {"detach"}
 IN_PLACE = frozenset(f"{name}_" for name in ELEMENTWISE | {"clip", "div"} if hasattr(torch.Tensor, f"{name}_"))
 NAMES = ELEMENTWISE | REDUCTIONS | JOINS | REARRANGEMENTS | CONVERSIONS | IN_PLACE | ALIASES.keys()
 
-_TORCH_KEYWORDS = {"a_min": "min", "a_max": "max"}
-
-
-def python_operator(name: str) -> Callable[..., Any]:
-    function: Callable[..., Any] = getattr(operator, f"__{name}__")
-    return function
+_PROMOTES_BY_VALUE = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
 
 def reduced_shape(
@@ -85,20 +81,27 @@ def as_numpy_does(name: str, common: torch.dtype, *operands: Any) -> torch.Tenso
             return one.to(common)
         return None if one is None else like.new_full((), one, dtype=common)
 
-    function = getattr(torch, name, None) or python_operator(name)
+    function = getattr(torch, name, None) or getattr(operator, f"__{name}__")
     first = operands[0].bool() if name == "where" else convert(operands[0])
     result: torch.Tensor = function(first, *map(convert, operands[1:]))
     return result
 
 
-def numpy_operands(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
-    """All operands of an elementwise call of NumPy's, in their order."""
-    keywords = {_TORCH_KEYWORDS.get(key, key): value for key, value in keywords.items()}
+def numpy_operands(name: str, common: torch.dtype, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """All operands of an elementwise call of NumPy's that computes in `common`, in their order."""
+    keywords = {key.removeprefix("a_"): value for key, value in keywords.items()}
     if name == "clamp":
         arguments += tuple(keywords.pop(key, None) for key in ("min", "max")[len(arguments) - 1 :])
     if name not in _SHARED or keywords or len(arguments) > (1 if name in _UNARY else 3):
         raise Decline(f"its function calls NumPy's `{name}` in a way that has no fused form")
-    return arguments
+    operands = tuple(one.item() if isinstance(one, np.generic) else one for one in arguments)
+    if not common.is_floating_point:
+        low, high = value_range(common)
+        if name == "pow" or any(type(one) in (int, float) and not low <= one <= high for one in operands):
+            raise Decline(f"its function calls NumPy's `{name}` with a number that may not fit {common}")
+    if _PROMOTES_BY_VALUE and {one.dtype for one in operands if type(one) is Node and not first(one.shape)} - {common}:
+        raise Decline("its function hands NumPy a single value as an array")
+    return operands
 
 
 def reduce_as_numpy_does(
@@ -120,25 +123,16 @@ def numpy_rearrangement(
     """The torch function that does what a call of NumPy's does, whose arguments may have other names."""
     if name == "permute" or any(type(one) is str for one in (*arguments, *keywords.values())):
         raise Decline(f"its function calls NumPy's `{name}` in a way that has no fused form")
-    if name in ("flip", "repeat"):
-        function: Callable[..., torch.Tensor] = _flip if name == "flip" else _repeat
-        return lambda data: function(*arguments, **keywords, data=data)
+    if name == "flip":
+        axis = keywords.get("axis", *arguments[:1])
+        return partial(torch.flip, dims=np.ravel(range(ndim) if axis is None else axis).tolist())
+    if name == "repeat":
+        given = dict(zip(("repeats", "axis"), arguments, strict=False)) | keywords
+        return partial(torch.repeat_interleave, repeats=given["repeats"], dim=given.get("axis"))
     if name in ("movedim", "transpose"):
         order = rearrange(np.broadcast_to(0, range(2, 2 + ndim))).shape
         return partial(torch.permute, dims=[size - 2 for size in order])
-    return rearrange if name == "getitem" else partial(_reshape_as, rearrange)
-
-
-def _reshape_as(rearrange: Callable[[Any], Any], data: torch.Tensor) -> torch.Tensor:
-    return data.reshape(rearrange(np.broadcast_to(0, data.shape)).shape)
-
-
-def _flip(axis: Any = None, *, data: torch.Tensor) -> torch.Tensor:
-    return data.flip(tuple(range(data.ndim)) if axis is None else axis)
-
-
-def _repeat(repeats: int, axis: int | None = None, *, data: torch.Tensor) -> torch.Tensor:
-    return data.repeat_interleave(repeats, axis)
+    return lambda data: data.reshape(rearrange(np.broadcast_to(0, data.shape)).shape)
 
 
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16}

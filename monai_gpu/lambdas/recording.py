@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial, partialmethod
 from typing import Any, NoReturn
 
@@ -24,12 +23,10 @@ from monai_gpu.lambdas.calls import Node
 from monai_gpu.lambdas.purity import is_plain
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
-from monai_gpu.utils.arrays import value_range
 from monai_gpu.utils.nested import leaves, map_leaves
 
 NEEDS_VALUES = "its function needs the values of the voxels"
 _NUMPY = (np.ndarray, np.generic)
-_PROMOTES_BY_VALUE = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
 
 class StandIn:
@@ -66,13 +63,13 @@ class StandIn:
         return _record(function.__name__, function, *args, **kwargs or {})
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _record(function.__name__.removesuffix("_"), _Numpy(function), *args, **kwargs)  # NumPy 1.24's `round_`
+        return _record(function.__name__.removesuffix("_"), function, *args, **kwargs)  # NumPy 1.24's `round_`
 
     def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         # A NumPy scalar before an operator comes here too, which it would not for a plain tensor.
         if method != "__call__" or any(one.kind is torch.Tensor for one in _stand_ins(args)):
             raise Decline(f"its function calls NumPy's `{function.__name__}` on a tensor")
-        return _record(function.__name__, _Numpy(function), *args, **kwargs)
+        return _record(function.__name__, function, *args, **kwargs)
 
     def __setitem__(self, mask: Any, value: Any) -> None:
         is_mask = type(mask) is StandIn and (mask.node.dtype, mask.node.shape) == (torch.bool, self.node.shape)
@@ -122,26 +119,16 @@ OWN_DEVICE = Opaque("the device")  # `x.device`, which is good for making a cons
 
 def _define_operators() -> None:
     def define(method: str, name: str, reflected: bool = False) -> None:
-        function = calls.python_operator(name)
+        function = getattr(operator, f"__{name}__")
         setattr(StandIn, method, lambda *both: _record(name, function, *both[:: -1 if reflected else 1]))
 
     for name in calls.ARITHMETIC | calls.COMPARISONS | {"neg", "abs", "invert", "getitem"}:
         define(f"__{name}__", name)
     for name in calls.ARITHMETIC:
         define(f"__r{name}__", name, reflected=True)
-        setattr(StandIn, f"__i{name}__", partialmethod(StandIn._update, name, calls.python_operator(name)))
+        setattr(StandIn, f"__i{name}__", partialmethod(StandIn._update, name, getattr(operator, f"__{name}__")))
     for name in ("bool", "int", "float", "index", "iter", "reversed", "contains", "array", "repr", "format", "hash"):
         setattr(StandIn, f"__{name}__", _refuse)
-
-
-@dataclass
-class _Numpy:
-    """One of NumPy's functions."""
-
-    function: Callable[..., Any]
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.function(*arguments, **keywords)
 
 
 def _call_method(name: str, data: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -165,7 +152,8 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
     writes = name in calls.IN_PLACE or keywords.get("inplace")
     if name not in calls.NAMES or writes or keywords.keys() & {"out", "rounding_mode", "device"}:
         raise Decline(f"its function calls `{name}` in a way that has no fused form")
-    in_numpy = type(function) is _Numpy or any(one.kind is np.ndarray for one in given)
+    is_numpys = function is vars(np).get(getattr(function, "__name__", ""))
+    in_numpy = is_numpys or any(one.kind is np.ndarray for one in given)
     if name in calls.REARRANGEMENTS or name in calls.CONVERSIONS:
         if len(given) > 1 or given[0] is not arguments[0]:
             raise Decline("its function picks voxels by their values, or converts one array to be like another")
@@ -197,7 +185,7 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
         if name in calls.COMPARISONS or name.startswith(("logical_", "isnan")):
             common = _common_dtype(in_numpy, [*examples, *named.values()])
         if in_numpy:
-            nodes, keywords = _numpy_operands(name, common, nodes, keywords), {}
+            nodes, keywords = calls.numpy_operands(name, common, nodes, keywords), {}
             function = partial(calls.as_numpy_does, name, common)
         node = Node(name, shape, dtype, function, nodes, keywords, common)
     elif name in calls.JOINS and not (in_numpy and any(one.node.dtype is not dtype for one in given)):
@@ -219,18 +207,15 @@ def _with_constant(like: Node, operand: Any) -> Any:
     """A stand-in for an `operand` such as `torch.tensor(1.0)`, which is made on the device of `like`."""
     if type(operand) is not torch.Tensor or operand.ndim or operand.requires_grad or not operand.is_cpu:
         return operand
-    node = Node(
-        "constant", (), operand.dtype, torch.Tensor.new_full, (like, (), operand.item()), {"dtype": operand.dtype}
-    )
-    return StandIn(node, torch.Tensor)
+    make = partial(torch.Tensor.new_full, size=(), fill_value=operand.item(), dtype=operand.dtype)
+    return StandIn(Node("constant", (), operand.dtype, make, (like,)), torch.Tensor)
 
 
 def _form(name: str, result: Any) -> tuple[type, torch.dtype]:
-    if isinstance(result, np.generic):
-        return np.generic, get_equivalent_dtype(result.dtype, torch.Tensor)
-    if type(result) not in (MetaTensor, torch.Tensor, np.ndarray):
-        raise Decline(f"its function's `{name}` gives a {type(result).__name__}")
-    return type(result), get_equivalent_dtype(result.dtype, torch.Tensor)
+    kind = np.generic if isinstance(result, np.generic) else type(result)
+    if kind not in (MetaTensor, torch.Tensor, *_NUMPY):
+        raise Decline(f"its function's `{name}` gives a {kind.__name__}")
+    return kind, get_equivalent_dtype(result.dtype, torch.Tensor)
 
 
 def _common_dtype(in_numpy: bool, operands: list[Any]) -> torch.dtype:
@@ -239,21 +224,6 @@ def _common_dtype(in_numpy: bool, operands: list[Any]) -> torch.dtype:
     arrays = [one.numpy() if isinstance(one, torch.Tensor) else one for one in operands]
     dtype: torch.dtype = get_equivalent_dtype(np.result_type(*arrays), torch.Tensor)
     return dtype
-
-
-def _numpy_operands(name: str, common: torch.dtype, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, ...]:
-    operands = [
-        one.item() if isinstance(one, np.generic) else one for one in calls.numpy_operands(name, arguments, keywords)
-    ]
-    if not common.is_floating_point:
-        low, high = value_range(common)
-        if name == "pow" or any(type(one) in (int, float) and not low <= one <= high for one in operands):
-            raise Decline(f"its function calls NumPy's `{name}` with a number that may not fit {common}")
-    if _PROMOTES_BY_VALUE and any(
-        type(one) is Node and not first(one.shape) and one.dtype is not common for one in operands
-    ):
-        raise Decline("its function hands NumPy a single value as an array")
-    return tuple(operands)
 
 
 def _try_in_torch(node: Node, shape: Any) -> None:

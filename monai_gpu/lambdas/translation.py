@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +28,6 @@ _FLOATS = (torch.float32, torch.float64)
 _VIEWS = calls.REARRANGEMENTS - {"reshape", "repeat", "repeat_interleave", "flip"}
 _NEGATE, _COMPLEMENT = Pointwise(Code.SCALE, c=-1.0), Pointwise(Code.SCALE, c=-1.0, d=1.0)
 _INF = math.inf
-T = TypeVar("T")
 Ops = list[Pointwise | Cast | Apply]
 
 
@@ -41,6 +40,10 @@ class Translation(NamedTuple):
     touches_argument: bool = False  # whether it writes to its argument, or returns it
 
 
+Outputs = dict[Hashable, tuple[Hashable, Translation | None]]
+"""For each key of a function's result, the key of the item that it is made of, and how. None passes that on."""
+
+
 class Array(NamedTuple):
     """What a stand-in is made from."""
 
@@ -49,36 +52,24 @@ class Array(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]  # one for all rows, or one for each
 
 
-class Output(NamedTuple):
-    """An item of the result: that under the key `source`, as it is or after `change`. A constant has no source."""
+def translate(pure: Pure, form: Array | tuple[tuple[Hashable, Any], ...]) -> Any:
+    """The `Translation` of what a function does to an array, or the `Outputs` of what it does to a sample.
 
-    source: Hashable
-    change: Translation | None
-
-
-def translate(pure: Pure, array: Array) -> Translation:
-    """What a function does to an array."""
-    return _follow(_on_array, pure, array)
-
-
-def translate_sample(pure: Pure, forms: dict[Hashable, Any]) -> dict[Hashable, Output]:
-    """`forms` has for each key an `Array`, or None or a bool as itself, or `...` for what can only be passed on."""
-    return _follow(_on_sample, pure, tuple(forms.items()))
-
-
-def _follow(run: Callable[..., T], pure: Pure, form: Hashable) -> T:
-    result = _result_or_reason(run, pure, form, get_track_meta(), torch.get_default_dtype())
+    The `form` of a sample pairs each key with an `Array`, with None or a bool as itself, or with `...` for what can
+    only be passed on.
+    """
+    result = _result_or_reason(pure, form, get_track_meta(), torch.get_default_dtype())
     if isinstance(result, str):
         raise Decline(result)
     return result
 
 
 @lru_cache(256)
-def _result_or_reason(run: Callable[..., Any], pure: Pure, form: Hashable, *_settings: Hashable) -> Any:
-    """What `run` finds by calling the function on stand-ins, or the reason why it cannot."""
+def _result_or_reason(pure: Pure, form: Any, *_settings: Hashable) -> Any:
+    """What a call of the function on stand-ins shows, or the reason why it cannot be followed."""
     try:
         with np.errstate(all="ignore"):
-            return run(with_substitutes(pure.function), form)
+            return (_on_array if type(form) is Array else _on_sample)(with_substitutes(pure.function), form)
     except Uneven:
         raise
     except Decline as declined:
@@ -93,23 +84,24 @@ def _on_array(function: Callable[[Any], Any], array: Array) -> Translation:
     return _translation_of(result)._replace(touches_argument=result is argument or argument.node is not start)
 
 
-def _on_sample(function: Callable[[Any], Any], forms: tuple[tuple[Hashable, Any], ...]) -> dict[Hashable, Output]:
+def _on_sample(function: Callable[[Any], Any], forms: tuple[tuple[Hashable, Any], ...]) -> Outputs:
     sample = {key: _stand_in(form) for key, form in forms}
     starts = {one.node: key for key, one in sample.items() if type(one) is StandIn}
     opaque = {id(one): key for key, one in sample.items() if type(one) is Opaque}
     if type(result := function(dict(sample))) is not dict or not is_plain(list(result)):
         raise Decline("its function takes the whole sample, and returns no dictionary")
-    found, arrays = {}, [one for one in result.values() if type(one) is StandIn]
+    found: Outputs = {}
+    arrays = [one for one in result.values() if type(one) is StandIn]
     if len(set(map(id, arrays))) < len(arrays):
         raise Decline("its function returns one array under two keys")
     for key, one in result.items():
         if id(one) in opaque:
-            found[key] = Output(opaque[id(one)], None)
+            found[key] = opaque[id(one)], None
         elif type(one) is StandIn:
             start = _only_start(one.node)
-            found[key] = Output(starts[start], None if one.node is start else _translation_of(one))
+            found[key] = starts[start], None if one.node is start else _translation_of(one)
         else:
-            found[key] = Output(None, _translation_of(one))
+            found[key] = None, _translation_of(one)
     return found
 
 
@@ -132,7 +124,7 @@ def _translation_of(result: object) -> Translation:
         raise Decline(f"its function returns a {type(result).__name__} of its own")
     if result.kind is np.generic:
         raise Decline("its function returns a NumPy scalar")
-    return Translation(result.kind, _finish(_lower(result.node), result.node))
+    return Translation(result.kind, _lower(result.node).then(result.node.dtype).ops)
 
 
 class _Chain(NamedTuple):
@@ -144,10 +136,6 @@ class _Chain(NamedTuple):
 
     def then(self, dtype: torch.dtype, *ops: Pointwise, bounds: tuple[float, float] | None = None) -> _Chain:
         return _Chain([*self.ops, *[Cast(dtype)] * (dtype is not self.held), *ops], dtype, bounds)
-
-
-def _finish(chain: _Chain, node: Node) -> Ops:
-    return chain.then(node.dtype).ops
 
 
 def _limits(dtype: torch.dtype) -> tuple[float, float] | None:
@@ -174,7 +162,7 @@ def _lower(node: Node) -> _Chain:
     last_uses = {parent: one for one in between[1:] for parent in parents(one)}
     steps = [(one, [parent for parent in parents(one) if last_uses[parent] is one]) for one in between[1:]]
     apply = Apply(partial(_replay, source, steps), node.shape, node.dtype, free=node.name in _VIEWS)
-    return _Chain([*_finish(chain, source), apply], node.dtype, _limits(node.dtype))
+    return _Chain([*chain.then(source.dtype).ops, apply], node.dtype, _limits(node.dtype))
 
 
 def _since_one_array(node: Node) -> list[Node]:

@@ -100,11 +100,11 @@ def centred(size: int, length: int, padding: Padding, rank: int) -> Taps:
     return nearest(size, np.arange(length) - (length - 1) / 2, padding, rank)
 
 
-def nearest(size: int, centred: np.ndarray, padding: Padding, rank: int, dtype: torch.dtype = torch.float64) -> Taps:
-    """One axis of MONAI's `Resample` by nearest neighbour in `dtype`, at coordinates from the centre of `size`."""
-    points = torch.from_numpy(centred).to(dtype) * (2.0 / max(2, size))
+def nearest(size: int, centred: np.ndarray, padding: Padding, rank: int) -> Taps:
+    """One axis of MONAI's `Resample` by nearest neighbour, at coordinates from the centre of `size`."""
+    points = torch.from_numpy(centred) * (2.0 / max(2, size))
     grid = torch.stack([points, *[torch.zeros_like(points)] * (rank - 1)], -1).view(*[1] * rank, -1, rank)
-    ramp = torch.arange(1, size + 1, dtype=dtype, device="cpu").view(*[1] * (rank + 1), size)
+    ramp = torch.arange(1, size + 1, dtype=points.dtype, device="cpu").view(*[1] * (rank + 1), size)
     found = grid_sample(ramp, grid, "nearest", padding.name.lower(), align_corners=False)
     return Taps.copying(found.flatten().long().numpy() - 1)
 

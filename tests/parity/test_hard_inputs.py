@@ -10,7 +10,6 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose, CopyToDeviced
-from monai_gpu.lowering.intensity import normalisation
 from tests.parity.harness import KEYS, check_parity, plain, scan
 
 MODES = ("bilinear", "nearest")
@@ -90,8 +89,7 @@ def test_label_crops_over_many_slabs(kind):
 
 
 @pytest.mark.parametrize("channel_wise", [False, True])
-def test_normalisation_lists_the_voxels_that_it_turns_into_zero(channel_wise, monkeypatch):
-    monkeypatch.setattr(normalisation, "_SLAB_VOXELS", 300)
+def test_normalisation_lists_the_voxels_that_it_turns_into_zero(channel_wise):
     image = MetaTensor(torch.randint(4, (2, 12, 14, 9), generator=torch.Generator().manual_seed(0)).float())
     subtrahend, divisor = ([2.0, 3.0], [4.0, 5.0]) if channel_wise else (2.0, 4.0)
     batch = check_parity(

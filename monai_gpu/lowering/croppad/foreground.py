@@ -70,9 +70,7 @@ def bounding_rect(t: Any, call: Call) -> None:
     labels = {f"{key}_{t.bbox_key_postfix}": item for _, key, item in call.items()}
     if t.bbox.select_fn is not is_positive or labels.keys() & call.group.data.keys():
         raise Decline("it has a select_fn of its own, or the sample has its boxes already")
-    if not all(
-        type(one) is Volumes and one.channels and np.min(one.size) and one.channels[0] for one in labels.values()
-    ):
+    if not all(type(one) is Volumes and one.channels and np.min(one.shape) for one in labels.values()):
         raise Decline("an item is no image")
     for name, label in labels.items():
         call.put(name, each(_rectangles, call.voxels(label, "BoundingRectd looks at its voxels")))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +16,7 @@ from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import Code, Measured, Operand, Pointwise, Statistic
 from monai_gpu.core.rows import each
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.core.views import View, contiguous_strides
+from monai_gpu.core.views import View
 from monai_gpu.lowering.intensity.scaling import draw_factors, scale, takes_pictures, wide_images
 from monai_gpu.lowering.records import Recorded
 from monai_gpu.tracing import draws
@@ -27,8 +26,6 @@ from monai_gpu.tracing.history import Later, push, record
 from monai_gpu.tracing.registry import Decline, declines, foresees, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import LazyList
-
-_SLAB_VOXELS = 1 << 18
 
 
 def _shift_by_std(image: Volumes, how: Any, factors: Any, dtype: torch.dtype) -> None:
@@ -223,15 +220,15 @@ class _Report:
             if not self._nonzero or source.device.type == "meta":
                 continue
             parts = source.tensor(place).split(1) if self._channel_wise else [source.tensor(place)]
-            subtrahends, own = self._subtrahend or self._column(row, Statistic.MEAN), window.for_rows(place)
+            subtrahends = self._subtrahend or self._column(row, Statistic.MEAN)
+            crop, turn = window.for_rows(place).split()
+            marks = [_equals(apply_view(part, crop), one) for part, one in zip(parts, subtrahends, strict=True)]
+            listing = partial(_zeroed, turn, marks, subtrahends)
             if source.device.type == "cpu":
-                self._zeroed[row] = list(map(partial(_zeroed, own), parts, subtrahends))
-                continue
-            # Listing them would wait for the device, so they are only marked until the record is read.
-            crop, turn = own.split()
-            marks = [apply_view(part, crop).float() == one for part, one in zip(parts, subtrahends, strict=True)]
-            on_device += marks
-            self._zeroed[row] = LazyList.of(partial(_marked, turn, marks, subtrahends))
+                self._zeroed[row] = listing()
+            else:  # listing them would wait for the device, so they stay marks until the record is read
+                on_device += marks
+                self._zeroed[row] = LazyList.of(listing)
 
     def _column(self, row: int, statistic: Statistic) -> list[Any]:
         results, place = self._results[row]
@@ -250,25 +247,19 @@ class _Report:
         return extra
 
 
-def _marked(turn: View, marks: list[torch.Tensor], subtrahends: list[Any]) -> list[torch.Tensor]:
-    return [_zeroed(turn, mark.cpu(), bool(one)) for mark, one in zip(marks, subtrahends, strict=True)]
+def _equals(voxels: torch.Tensor, value: Any) -> torch.Tensor:
+    if voxels.is_cpu:  # where NumPy compares several times as fast
+        return torch.from_numpy(voxels.float().numpy(force=True) == np.float32(value))
+    return voxels.float() == value
 
 
-def _zeroed(window: View, source: torch.Tensor, subtrahend: Any) -> torch.Tensor:
+def _zeroed(turn: View, marks: list[torch.Tensor], subtrahends: list[Any]) -> list[torch.Tensor]:
     """The voxels that normalisation turns into 0, which the inverse must tell from the background."""
-    found = [np.empty(0, np.int64)]
-    if subtrahend != 0:
-        crop, turn = window.split()
-        voxels, value = apply_view(source.detach(), crop).float().numpy(), np.float32(float(subtrahend))
-        # Slabs are searched in the source's order, and the few matches are then numbered in the window's.
-        *strides, offset = turn.inverse(crop.shape).walk(np.array(contiguous_strides(turn.shape))).tolist()
-        height = max(1, _SLAB_VOXELS // math.prod(crop.shape[1:]))
-        for channel, top in itertools.product(range(len(voxels)), range(0, crop.shape[0], height)):
-            matches = voxels[channel, top : top + height] == value
-            if matches.any():
-                places = np.dot(strides, np.unravel_index(np.flatnonzero(matches), matches.shape))
-                found.append(channel * math.prod(crop.shape) + offset + top * strides[0] + places)
-    return torch.from_numpy(np.sort(np.concatenate(found)))
+    found = []
+    for mark, subtrahend in zip(map(torch.Tensor.cpu, marks), subtrahends, strict=True):
+        turned = apply_view(mark, turn).numpy() if subtrahend and mark.numpy().any() else ()
+        found.append(torch.from_numpy(np.flatnonzero(turned)))
+    return found
 
 
 def _recorded_numbers(recorded: list[Any], count: int, image: Volumes) -> list[float]:

@@ -14,11 +14,11 @@ from torch.nn import functional
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply, Cast, Code, Pointwise, class_dtype, is_lossless
-from monai_gpu.core.rows import Each, Shape, distinct, each, listed, shared
+from monai_gpu.core.rows import Each, Shape, distinct, each, first, listed, shared
 from monai_gpu.core.tensors import split_shape
 from monai_gpu.core.views import View
-from monai_gpu.lowering.utility.items import array_or_number, own_argument
-from monai_gpu.tracing.arguments import dtype_or_none, values_of
+from monai_gpu.lowering.utility.items import array_or_number
+from monai_gpu.tracing.arguments import dtype_or_none, for_key, values_of
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, NoKeys, declines, foresees, lowers
@@ -53,14 +53,11 @@ def _axis_of(dim: Any, volumes: Volumes) -> int:
 
 def _functions(t: Any, volumes: Volumes) -> list[Callable[..., torch.Tensor]]:
     converter = getattr(t, "converter", t)
-    sigmoid, softmax, other = converter.sigmoid, converter.softmax, converter.other
-    if t is not converter:
-        if t.sigmoid[volumes.slot] and t.softmax[volumes.slot]:
-            raise Decline("it is asked for both sigmoid and softmax")
-        sigmoid, softmax = sigmoid or t.sigmoid[volumes.slot], softmax or t.softmax[volumes.slot]
-        other = other if t.other[volumes.slot] is None else t.other[volumes.slot]
-    functions: list[Any] = [torch.sigmoid] if sigmoid else []
-    if softmax:
+    sigmoid, softmax, other = for_key(t, converter, volumes.slot, "sigmoid", "softmax", "other")
+    if t is not converter and sigmoid and softmax:
+        raise Decline("it is asked for both sigmoid and softmax")
+    functions: list[Any] = [torch.sigmoid] if sigmoid or converter.sigmoid else []
+    if softmax or converter.softmax:
         axis = _axis_of(converter.kwargs.get("dim", 0), volumes)
         functions.append(partial(torch.softmax, dim=axis) if axis else CHANNEL_SOFTMAX)
     return functions if other is None else [*functions, other]
@@ -108,13 +105,12 @@ def _check_rounding(threshold: Any, rounding: Any, dtype: torch.dtype | None = N
 
 def _check_arguments(t: Any) -> None:
     for slot in range(len(getattr(t, "keys", [None]))):
-        _check_rounding(own_argument(t, "threshold", slot), own_argument(t, "rounding", slot))
+        _check_rounding(*for_key(t, getattr(t, "converter", t), slot, "threshold", "rounding"))
 
 
 def _request(t: Any, volumes: Volumes, dim: Any, keepdim: bool) -> _Request:
-    reduces, count, threshold, rounding = (
-        own_argument(t, name, volumes.slot) for name in ("argmax", "to_onehot", "threshold", "rounding")
-    )
+    names = "argmax", "to_onehot", "threshold", "rounding"
+    reduces, count, threshold, rounding = for_key(t, getattr(t, "converter", t), volumes.slot, *names)
     _check_rounding(threshold, rounding, volumes.dtype)
     axis = _axis_of(dim, volumes) if reduces or (count is not None and (volumes.ndim or dim)) else 0
     shape = reduced = expanded = None
@@ -144,12 +140,11 @@ def as_discrete(t: Any, call: Call) -> None:
         if how.reduced is not None:
             _reduce(volumes, how.axis, keepdim, how.reduced)
         if how.expanded is not None:
-            count = own_argument(t, "to_onehot", volumes.slot)
+            count = first(how.expanded)[how.axis]
             problem = f"AsDiscrete(to_onehot={count}) needs the labels of key {volumes.key!r} to be 0 to {count - 1}."
             check = None if most <= count else label_check(volumes, count, problem, call)
-            volumes.apply(
-                Apply(partial(_one_hot, count, how.axis, check=check), how.expanded, torch.uint8, operands=())
-            )
+            one_hot = partial(_one_hot, count, how.axis, check=check)
+            volumes.apply(Apply(one_hot, how.expanded, torch.uint8, operands=()))
         if (threshold := how.threshold) is not None:
             if volumes.dtype in (torch.float16, torch.bfloat16):  # torch rounds the threshold to the image's dtype
                 threshold = torch.as_tensor(threshold, dtype=volumes.dtype, device="cpu")

@@ -14,17 +14,10 @@ from monai.utils import ensure_tuple_rep, fall_back_tuple
 from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Op, Padding, Pointwise, Taps, Warp
 from monai_gpu.core.rows import Each, Shape, Subset, each, first, listed, shared, take
 from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled
+from monai_gpu.lowering.spatial.resampling import modes_of
 from monai_gpu.lowering.spatial.warps import centre
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import (
-    check_uncompiled,
-    check_warp_modes,
-    fit,
-    for_key,
-    values_of,
-    warp_mode,
-    warp_padding,
-)
+from monai_gpu.tracing.arguments import check_uncompiled, check_warp_modes, fit, for_key, values_of
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
@@ -40,24 +33,21 @@ class _Key(NamedTuple):
     padding: Padding
 
 
-def _is_linear(mode: Any) -> bool:
+def _modes(mode: Any, padding: Any = "zeros") -> tuple[bool, Padding]:
     if mode == "bicubic":
         raise Decline("mode='bicubic' is not fused for a deformation")
-    return warp_mode(mode, 2) == "linear"
+    modes = modes_of(2, mode, padding, False, torch.float64)
+    return modes.mode == "linear", modes.padding
 
 
-_deforms = foresees(check_uncompiled, lambda t: list(map(_is_linear, values_of(t, "mode"))), check_warp_modes)
+_deforms = foresees(check_uncompiled, lambda t: list(map(_modes, values_of(t, "mode"))), check_warp_modes)
 
 
 def _keys(t: Any, defaults: Any, call: Call) -> list[_Key]:
     """Each image with its modes: a dictionary transform's own for that key, else those of `defaults`."""
     check_uncompiled()
-    images, keys = call.images(), []
-    check_ranks(images)
-    for image in images:
-        mode, padding = for_key(t, defaults, image.slot, "mode", "padding_mode")
-        keys.append(_Key(image, _is_linear(mode), warp_padding(padding)))
-    return keys
+    check_ranks(images := call.images())
+    return [_Key(image, *_modes(*for_key(t, defaults, image.slot, "mode", "padding_mode"))) for image in images]
 
 
 def _distorted_axis(size: int, cells: int, steps: Sequence[float]) -> np.ndarray:
@@ -81,14 +71,7 @@ def rand_grid_distortion(t: Any, call: Call) -> None:
     fired, steps = draws.fire_each(
         t, inner, call.count, lambda size: inner.randomize(size) or inner.distort_steps, keys[0].image.size
     )
-    size = None
-    for image, linear, padding in keys if fired else ():
-        part = image.only(fired)
-        if part.size != size:
-            size = part.size
-            grids = each(lambda size, steps: list(map(_distorted_axis, size, cells, steps)), size, steps)
-        part.resample(Filter(each(_distortion, size, grids, linear, padding)))
-        part.cast(torch.float32)
+    _distort(keys if fired else [], fired, cells, steps)
 
 
 @lowers(mt.GridDistortion, mt.GridDistortiond)
@@ -100,10 +83,17 @@ def grid_distortion(t: Any, call: Call) -> None:
     steps = [list(own[: count + 1]) for own, count in zip(inner.distort_steps, cells, strict=False)]
     if len(inner.distort_steps) != len(cells) or [len(own) - 1 for own in steps] != list(cells):
         raise Decline("its distort_steps do not suit its cells")
+    _distort(keys, draws.everyone(call.count), cells, steps)
+
+
+def _distort(keys: list[_Key], rows: Subset, cells: Shape, steps: Any) -> None:
+    size = None
     for image, linear, padding in keys:
-        grids = each(lambda size: list(map(_distorted_axis, size, cells, steps)), image.size)
-        image.resample(Filter(each(_distortion, image.size, grids, linear, padding)))
-        image.cast(torch.float32)
+        if (part := image.only(rows)).size != size:
+            size = part.size
+            grids = each(lambda size, steps: list(map(_distorted_axis, size, cells, steps)), size, steps)
+        part.resample(Filter(each(_distortion, size, grids, linear, padding)))
+        part.cast(torch.float32)
 
 
 def _distortion(size: Shape, grid: list[np.ndarray], linear: bool, padding: Padding) -> tuple[Taps, ...]:
@@ -219,9 +209,8 @@ def _smooth_noise(generator: np.random.RandomState, shape: Shape, sigma: float, 
     if cells[-1] < shape[-1]:  # taps along rows cost the most, so they are applied while there are few rows
         ops.append(Filter((*map(taps.unchanged, cells[:-1]), axes[-1])))
         axes = (*axes[:-1], taps.unchanged(shape[-1]))
-    return Dense(
-        (3, *shape), torch.zeros(3, 1, 1, 1, dtype=torch.float32, device="cpu"), [*ops, Filter(axes)], shared=True
-    )
+    zeros = torch.zeros(3, 1, 1, 1, dtype=torch.float32, device="cpu")
+    return Dense((3, *shape), zeros, [*ops, Filter(axes)], shared=True)
 
 
 @lowers(mt.Rand3DElastic, mt.Rand3DElasticd, needs="_do_transform", dense=True)

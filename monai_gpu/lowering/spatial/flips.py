@@ -195,10 +195,7 @@ def rand_rotate90(t: Any, call: Call) -> None:
 @undoes(mt.Rotate90, mt.RandRotate90, mt.RandRotate90d)
 def undo_rotate90(t: Any, recorded: Recorded) -> None:
     image = recorded.image
-    planes, turns = (
-        each(spatial_axes, recorded.extra("axes"), image.rank),
-        Each(-int(k) % 4 for k in recorded.extra("k")),
-    )
-    view, move = _turns(image.size, turns, planes)
+    planes = each(spatial_axes, recorded.extra("axes"), image.rank)
+    view, move = _turns(image.size, Each(-int(k) % 4 for k in recorded.extra("k")), planes)
     image.view(view, moves=False)
     image.move(move)

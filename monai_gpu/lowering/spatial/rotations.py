@@ -38,9 +38,9 @@ def _corners_to_faces(size: Shape) -> np.ndarray:
     return matrix
 
 
-def _shrunk(matrix: np.ndarray, size: Shape | Each, shape: Shape | Each) -> np.ndarray:
-    """The index map that MONAI samples along with `align_corners`."""
-    if not monai_shrinks_aligned_warps():
+def _sampled(matrix: np.ndarray, size: Shape | Each, shape: Shape | Each, modes: Modes) -> np.ndarray:
+    """The index map that MONAI samples along."""
+    if not (modes.sampling.align_corners and monai_shrinks_aligned_warps()):
         return matrix
     before, after = (as_array(each(_corners_to_faces, one)) for one in (size, shape))
     return np.asarray(np.linalg.inv(before) @ matrix @ after)
@@ -65,13 +65,7 @@ def _maps(turn: np.ndarray, size: Any, keep_size: bool) -> tuple[Any, np.ndarray
 
 def _rotate(image: Volumes, shape: Any, matrix: np.ndarray, modes: Modes, header: Record | None) -> Record | None:
     size = image.size
-    warp(
-        image,
-        shape,
-        _shrunk(matrix, size, shape) if modes.sampling.align_corners else matrix,
-        modes.mode,
-        modes.padding,
-    )
+    warp(image, shape, _sampled(matrix, size, shape, modes), modes.mode, modes.padding)
     image.move(matrix)
     return record(header, size, {"rot_mat": matrix, **modes.extra})
 
@@ -116,7 +110,7 @@ def undo_rotate(t: Any, recorded: Recorded) -> None:
     for part, *arguments, dtype in recorded.by(*_ARGUMENTS):
         size, shapes, matrices = part.image.size, part.sizes(), np.linalg.inv(part.arrays("rot_mat"))
         modes = _modes(part.image, shapes, *arguments, dtype=getattr(torch, dtype))
-        sampled = _shrunk(matrices, size, shapes) if modes.sampling.align_corners else matrices
+        sampled = _sampled(matrices, size, shapes, modes)
         # A round angle can put many points on ties, which only MONAI's own sums settle as it does.
         tied = np.array([modes.mode == "nearest" and _has_ties(t, *one) for one in zip(sampled, shapes, strict=True)])
         for rows in part.where(tied):

@@ -294,13 +294,10 @@ def undo_affine(t: Any, recorded: Recorded) -> None:
     for resampled in [recorded] if is_fixed else recorded.where(recorded.extra("do_resampling")):
         for part, mode, padding_mode, corners in resampled.by("mode", "padding_mode", "align_corners"):
             image, size, shape = part.image, part.image.size, shared(part.sizes())
-            stretches = is_fixed and bool(corners)  # also where `nearest_interp` has replaced it by a word
-            modes = modes_of(
-                image.rank, mode, padding_mode, is_fixed and corners, working_dtype(sampler.dtype, image.dtype)
-            )
+            how = is_fixed and bool(corners), torch.float32, is_fixed  # `nearest_interp` leaves a word, which is true
+            dtype = working_dtype(sampler.dtype, image.dtype)
+            modes = modes_of(image.rank, mode, padding_mode, is_fixed and corners, dtype)
             inverses = np.array([spatial_affine(np.linalg.inv(one), image.rank) for one in part.arrays("affine")])
-            given = Each(map(bytes, inverses))
-            _follow(
-                image, each(_plan, given, size, shape, modes.sampling, stretches, torch.float32, is_fixed), shape, modes
-            )
+            plans = each(_plan, Each(map(bytes, inverses)), size, shape, modes.sampling, *how)
+            _follow(image, plans, shape, modes)
             move_affine_alone(image, about_centres(inverses, size, shape))

@@ -17,7 +17,7 @@ from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.lambdas.purity import is_plain
 from monai_gpu.lowering.records import Recorded
-from monai_gpu.tracing.arguments import dtype_or_none
+from monai_gpu.tracing.arguments import dtype_or_none, for_key
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import RESTORED, Later, fill, name_with, push, record
@@ -25,12 +25,6 @@ from monai_gpu.tracing.reading import Uneven, trace
 from monai_gpu.tracing.registry import Decline, declines, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import later_histories
-
-
-def own_argument(t: Any, name: str, slot: int) -> Any:
-    """A dictionary transform's own value of an argument for one key, else its converter's."""
-    value = getattr(t, name)[slot] if isinstance(t, mt.MapTransform) else None
-    return getattr(getattr(t, "converter", t), name) if value is None else value
 
 
 def _convert(call: Call, converter: Any, slot: int, key: Any, item: Volumes, dtype: Any) -> Volumes:
@@ -51,15 +45,17 @@ def _convert_sample(t: Any, call: Call) -> None:
             call.put(key, Each(t({"item": one})["item"] for one in item))
 
 
-def _cast(call: Call, dtype_of: Callable[[int], Any], to_arrays: bool) -> None:
-    """NumPy arrays stay such."""
-    if to_arrays:
+@lowers(mt.CastToType, mt.CastToTyped, mt.ToNumpy, mt.ToNumpyd)
+def cast(t: Any, call: Call) -> None:
+    """NumPy arrays stay such. All steps but `CastToType` make arrays of tensors too."""
+    converter, cases = getattr(t, "converter", t), []
+    if to_arrays := not isinstance(converter, mt.CastToType):
         call.context.end_runs(call.group)
-    cases = []
     for slot, key, item in call.items():
         if type(item) is not Volumes:
             raise Decline("an item is no array")
-        dtype, ends_as_array = dtype_or_none(dtype_of(slot)), to_arrays or bool(item.arrays)
+        (given,) = for_key(t if hasattr(t, "dtype") else converter, converter, slot, "dtype")
+        dtype, ends_as_array = dtype_or_none(given), to_arrays or bool(item.arrays)
         if ends_as_array and torch.bfloat16 in (dtype, *distinct(item.dtype)):
             raise Decline("NumPy has no bfloat16")
         if not (item.arrays and dtype in (None, item.dtype)):
@@ -70,16 +66,11 @@ def _cast(call: Call, dtype_of: Callable[[int], Any], to_arrays: bool) -> None:
             as_arrays(item, call.context)
 
 
-@lowers(mt.ToNumpy, mt.ToNumpyd)
-def to_numpy(t: Any, call: Call) -> None:
-    _cast(call, lambda _: getattr(t, "converter", t).dtype, to_arrays=True)
-
-
 @lowers(mt.EnsureType, mt.EnsureTyped)
 def ensure_type(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
     if converter.data_type != "tensor":
-        _cast(call, partial(own_argument, t, "dtype"), to_arrays=True)
+        cast(t, call)
         return
     if call.take_all_keys():
         _convert_sample(t, call)
@@ -89,9 +80,9 @@ def ensure_type(t: Any, call: Call) -> None:
         raise Decline("the sample is no single array")
     for slot, key, item in items:
         if type(item) is Volumes:
-            _convert(call, converter, slot, key, item, own_argument(t, "dtype", slot))
+            _convert(call, converter, slot, key, item, *for_key(t, converter, slot, "dtype"))
         else:
-            call.put(key, each(converter, item, own_argument(t, "dtype", slot)))
+            call.put(key, each(converter, item, *for_key(t, converter, slot, "dtype")))
 
 
 @lowers(mt.ToTensor, mt.ToTensord)
@@ -205,11 +196,6 @@ def to_device(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
     for volumes in tensor_items(call):
         volumes.to(call.context.device(converter.device), converter.kwargs.get("dtype"))
-
-
-@lowers(mt.CastToType, mt.CastToTyped)
-def cast_to_type(t: Any, call: Call) -> None:
-    _cast(call, partial(own_argument, t, "dtype"), to_arrays=False)
 
 
 @lowers(mt.Identity, mt.Identityd, mt.RandIdentity)

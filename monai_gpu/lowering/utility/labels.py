@@ -61,10 +61,8 @@ def _map_values(label: Volumes, dtype: torch.dtype, pairs: dict[float, float]) -
         label.apply(Apply(partial(_renumber, pairs, dtype), label.shape, dtype))
         return
     if pairs:
-        narrow = is_lossless(label.dtype, torch.float32) and all(
-            float(np.float32(new)) == new for new in pairs.values()
-        )
-        label.cast(torch.float32 if narrow else torch.float64)
+        is_narrow = all(float(np.float32(new)) == new for new in pairs.values())
+        label.cast(torch.float32 if is_narrow and is_lossless(label.dtype, torch.float32) else torch.float64)
         label.compute(*_renumbering(pairs))
     label.cast(dtype)
 

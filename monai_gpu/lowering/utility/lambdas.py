@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Hashable
 from types import CodeType
 from typing import Any
 
@@ -17,7 +18,7 @@ from monai_gpu.core.rows import Each, each, first, listed, shared
 from monai_gpu.core.tensors import are_ordinary, split_shape
 from monai_gpu.lambdas.purity import Pure, is_plain, prove
 from monai_gpu.lambdas.recording import NEEDS_VALUES
-from monai_gpu.lambdas.translation import Array, Translation, translate, translate_sample
+from monai_gpu.lambdas.translation import Array, Translation, translate
 from monai_gpu.lowering.records import Recorded
 from monai_gpu.lowering.utility.items import array_or_number
 from monai_gpu.tracing import draws
@@ -106,7 +107,7 @@ def _check_batch(item: Volumes, result: Translation) -> None:
 
 def _translate(pure: Pure, item: Volumes, tracks: bool, overwrites: bool, kind: type | None = None) -> Translation:
     array = _array(item)
-    result = translate(pure, array._replace(kind=kind or array.kind))
+    result: Translation = translate(pure, array._replace(kind=kind or array.kind))
     _check_batch(item, result)
     if result.kind is np.ndarray and not tracks:
         raise Decline("its result would stay a NumPy array")
@@ -150,24 +151,27 @@ def _form(column: Any) -> Any:
     return form
 
 
+def _made(call: Call, slot: int, key: Hashable, item: Any, result: Translation) -> Any:
+    """The column for `key` that a function makes of `item`, which is changed."""
+    if result.kind is None:
+        return Each(copy.deepcopy(result.value) for _ in call.group.paths)
+    _add(volumes := call.volumes(slot, key, item), result)
+    if result.kind is not MetaTensor:
+        volumes.metadata = None
+    return volumes
+
+
 def _on_sample(pure: Pure, call: Call) -> None:
     columns = {key: column for _, key, column in call.items()}
-    items, data = translate_sample(pure, {key: _form(column) for key, column in columns.items()}), {}
-    for source, change in items.values():
+    outputs, data = translate(pure, tuple((key, _form(column)) for key, column in columns.items())), {}
+    for source, change in outputs.values():
         if change and change.ops:
             _check_batch(columns[source], change)
-    for key, (source, change) in items.items():
-        if change is None:
-            data[key] = columns[source]
-        elif change.kind is None:
-            data[key] = Each(copy.deepcopy(change.value) for _ in call.group.paths)
-        else:
-            data[key] = volumes = call.volumes(0, key, copy.deepcopy(columns[source]))
-            _add(volumes, change)
-            if change.kind is np.ndarray:
-                as_arrays(volumes, call.context)
-            elif change.kind is not MetaTensor:
-                volumes.metadata = None
+    for key, (source, change) in outputs.items():
+        item = columns.get(source)
+        data[key] = _made(call, 0, key, change.kind and copy.deepcopy(item), change) if change else item
+        if change and change.kind is np.ndarray:
+            as_arrays(data[key], call.context)
     call.group.data = data
 
 
@@ -189,17 +193,12 @@ def lambda_step(t: Any, call: Call) -> None:
             result = _on_plain_values(inner, functions[slot], item, targets == [key])
         cases += [(slot, key, target, item, result) for target in targets]
     for slot, key, target, item, result in cases:
-        if type(result) is Each or result.kind is None:
-            call.put(
-                target, result if type(result) is Each else Each(copy.deepcopy(result.value) for _ in call.group.paths)
-            )
-            continue
-        volumes = call.volumes(slot, target, item if target == key else copy.deepcopy(item))
-        _add(volumes, result)
-        if result.kind is not MetaTensor:
-            volumes.metadata = _blank(volumes) if inner.track_meta else None
-        push(volumes, record(call.header(inner), _size(volumes)))
-        call.put(target, volumes)
+        if type(result) is not Each:
+            result = _made(call, slot, target, item if target == key else copy.deepcopy(item), result)
+        if type(result) is Volumes:
+            result.metadata = result.metadata or (_blank(result) if inner.track_meta else None)
+            push(result, record(call.header(inner), _size(result)))
+        call.put(target, result)
 
 
 @lowers(mt.RandLambda, needs="track_meta", requires=_functions)
