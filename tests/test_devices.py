@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import monai_gpu
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
-from monai_gpu.tracing import grids
+from monai_gpu.tracing import taps
 from monai_gpu.utils.errors import raise_late_errors
 from monai_gpu.utils.nested import map_leaves
 from tests.data.simulated_cuda import simulated_gpu
@@ -82,10 +82,10 @@ RESAMPLINGS = {
 @pytest.mark.parametrize("name", RESAMPLINGS)
 def test_coordinates_keep_their_digits(name, setting, device):
     samples = [scan((31, 40, 27)) | {"onto": np.diag([2.1, 1.7, 2.9, 1]) + 0.01 * np.triu(np.ones(4), 1)}]
-    grids.axis_taps.cache_clear()
+    taps.axis_taps.cache_clear()
     with setting(device):
         got = batcher(device, RESAMPLINGS[name]())(samples)
-    grids.axis_taps.cache_clear()
+    taps.axis_taps.cache_clear()
     want = batcher(device, RESAMPLINGS[name]())(samples)
     if setting is autocast:
         assert_equal(got, want)

@@ -12,7 +12,7 @@ from isal import isal_zlib
 
 import monai_gpu
 from monai_gpu.integrations import private
-from monai_gpu.lowering.io import readers
+from monai_gpu.lowering.io import loading
 from monai_gpu.tracing.registry import LOWERINGS
 from tests.test_imports import TREES, imported
 
@@ -78,5 +78,5 @@ def test_a_file_is_inflated_without_isals_own_reader(monkeypatch, tmp_path):
     assert instead is not private.open_gzip
     monkeypatch.setattr(private, "open_gzip", instead)
     (tmp_path / "a.gz").write_bytes(gzip.compress(bytes(range(200))))
-    readers._inflate(str(tmp_path / "a.gz"), 50, memory := np.zeros(150, np.uint8))
+    loading._inflate(str(tmp_path / "a.gz"), 50, memory := np.zeros(150, np.uint8))
     assert memory.tolist() == list(range(50, 200))

@@ -20,7 +20,7 @@ from monai_gpu.bench.loaders import both_loaders
 from monai_gpu.bench.peers import problem_with
 from monai_gpu.checks.synthetic import KEYS, MODES, Files, ct, in_ras, write_scan
 from monai_gpu.engine.single.compose import Compose
-from monai_gpu.lowering.io.readers import read_voxels
+from monai_gpu.lowering.io.loading import read_voxels
 
 Ways = dict[str, Callable[[], Any]]
 

@@ -20,8 +20,8 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.materialize import is_empty, pack, unnest
 from monai_gpu.engine.steps import Step, is_plain
-from monai_gpu.lowering.post.predictions import RUNNING
-from monai_gpu.lowering.post.walk import undo
+from monai_gpu.lowering.inverses import undo
+from monai_gpu.lowering.post.invert import RUNNING
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.group import Group, Path, evenly, in_order
 from monai_gpu.tracing.history import Later, push, record

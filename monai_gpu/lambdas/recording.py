@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable
-from functools import partial, partialmethod
+from functools import partial, partialmethod, reduce
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +21,7 @@ from monai.utils import get_equivalent_dtype
 from monai_gpu.core.rows import Each, each, first, shared
 from monai_gpu.lambdas import calls
 from monai_gpu.lambdas.calls import Node
-from monai_gpu.lambdas.purity import is_plain
+from monai_gpu.lambdas.purity import is_known, is_plain, reached_by
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.nested import leaves, map_leaves
@@ -159,7 +160,7 @@ def _record(name: str, function: Callable[..., Any], /, *arguments: Any, **keywo
             raise Decline("its function picks voxels by their values, or converts one array to be like another")
         if given[0].kind is np.generic:
             raise Decline(f"its function calls `{name}` on a single value")
-        record = convert if name in calls.CONVERSIONS else partial(_rearrange, in_numpy)
+        record = _convert if name in calls.CONVERSIONS else partial(_rearrange, in_numpy)
         return record(name, function, arguments[0], *copy.deepcopy((arguments[1:], keywords)))
     arguments, keywords = map_leaves(partial(_with_constant, given[0].node), (arguments, keywords))
     given = _stand_ins((arguments, keywords))
@@ -236,7 +237,7 @@ def _try_in_torch(node: Node, shape: Any) -> None:
         raise Decline(f"its function's `{node.name}` gives another dtype or shape in torch")
 
 
-def convert(name: str, function: Any, source: StandIn, arguments: Any, keywords: dict[str, Any]) -> StandIn:
+def _convert(name: str, function: Any, source: StandIn, arguments: Any, keywords: dict[str, Any]) -> StandIn:
     """Record a call that changes at most the class and the dtype of `source`."""
     values = [*arguments, *keywords.values()]
     if keywords.keys() - {"dtype"} or len(values) > 1 or (values and name not in calls.TAKE_A_DTYPE):
@@ -291,3 +292,75 @@ def _rearrange(in_numpy: bool, name: str, function: Any, source: StandIn, argume
 
 
 _define_operators()
+
+
+def with_substitutes(value: Any) -> Any:
+    """A copy of a pure function, or of a value that one reaches, for a stand-in to go to.
+
+    Calls such as `np.array(x)` and `isinstance` do not ask their argument what to do, so their names mean substitutes.
+    """
+    if id(value) in _SUBSTITUTES:
+        return partial(_SUBSTITUTES[id(value)], value)
+    if value is np or value is torch:
+        return _Module(value)
+    if type(value) in (tuple, list, dict):
+        return map_leaves(with_substitutes, value)
+    if type(value) is SimpleNamespace:
+        return SimpleNamespace(**with_substitutes(vars(value)))
+    if type(value) is partial:
+        return partial(with_substitutes(value.func), *with_substitutes(value.args), **with_substitutes(value.keywords))
+    if type(value) is not FunctionType or is_known(value):
+        return value
+    named = with_substitutes(reached_by(value))
+    cells = tuple(CellType(named[name]) for name in value.__code__.co_freevars)
+    twin = FunctionType(value.__code__, named, value.__name__, with_substitutes(value.__defaults__), cells)
+    twin.__kwdefaults__ = with_substitutes(value.__kwdefaults__)
+    return twin
+
+
+class _Module:
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return with_substitutes(getattr(self._module, name))
+
+
+def _make_array(function: Any, data: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if keywords.get("device") is OWN_DEVICE:
+        del keywords["device"]
+    if type(data) is not StandIn:
+        return function(data, *arguments, **keywords)
+    return _convert(function.__name__, function, data, arguments, keywords)
+
+
+def _ask_class(function: Any, data: Any, /, *classes: Any) -> Any:
+    if type(data) is Opaque:
+        data.refuse()
+    return function(data.example() if type(data) is StandIn else data, *classes)
+
+
+def _is_in(function: Any, data: Any, values: Any, **keywords: Any) -> Any:
+    """An equality for each of the `values`."""
+    if type(data) is not StandIn:
+        return function(data, values, **keywords)
+    numbers = values.tolist() if type(values) in (torch.Tensor, np.ndarray) else values
+    numbers = list(numbers) if type(numbers) in (range, list, tuple) else [numbers]
+    if keywords or not numbers or not is_plain(numbers) or data.node.dtype is torch.bool:
+        raise Decline("its function calls `isin` with more than an image and some numbers")
+    kind = type(function(data.example(), values))
+    # Every dtype in which the call may compare has to hold them.
+    for dtype in (torch.float32, data.node.dtype):
+        if torch.tensor(numbers, dtype=torch.float64, device="cpu").to(dtype).tolist() != numbers:
+            raise Decline(f"its function calls `isin` with a number that does not fit {dtype}")
+    if not data.node.dtype.is_floating_point and not all(type(one) is int for one in numbers):
+        raise Decline("its function calls `isin` on integers with floats")
+    plain = StandIn(data.node, torch.Tensor)
+    return StandIn(reduce(operator.or_, [plain == one for one in numbers]).node, kind)
+
+
+_SUBSTITUTES: dict[int, Callable[..., Any]] = {
+    **dict.fromkeys(map(id, (np.array, np.asarray, torch.tensor, torch.as_tensor, torch.from_numpy)), _make_array),
+    **dict.fromkeys(map(id, (isinstance, torch.is_tensor)), _ask_class),
+    **dict.fromkeys(map(id, (np.isin, torch.isin)), _is_in),
+}

@@ -17,8 +17,7 @@ from monai_gpu.core.rows import Each, first, shared
 from monai_gpu.lambdas import calls
 from monai_gpu.lambdas.calls import Node, parents
 from monai_gpu.lambdas.purity import Pure, is_plain
-from monai_gpu.lambdas.recording import Opaque, StandIn
-from monai_gpu.lambdas.substitutes import with_substitutes
+from monai_gpu.lambdas.recording import Opaque, StandIn, with_substitutes
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.arrays import value_range

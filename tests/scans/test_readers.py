@@ -14,7 +14,7 @@ from monai.data import NumpyReader
 from PIL import Image
 
 from monai_gpu import BatchCompose, Compose, CopyToDeviced
-from monai_gpu.lowering.io import readers
+from monai_gpu.lowering.io import loading
 from monai_gpu.utils import mapped
 from tests.parity.harness import assert_same, plain, stock_batch
 from tests.scans.test_loading import check, write
@@ -83,7 +83,7 @@ FILES = {
 
 @pytest.fixture(autouse=True)
 def map_small_files(monkeypatch):
-    monkeypatch.setattr(readers, "_WORTH_MAPPING", 0)
+    monkeypatch.setattr(loading, "_WORTH_MAPPING", 0)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -162,7 +162,7 @@ def test_a_file_that_is_cut_short_is_named(name, tmp_path):
 
 def test_the_voxels_outlive_the_image_that_itk_made(tmp_path):
     path = by_itk(tmp_path / "a.mha", (40, 100, 100), "float32")
-    image = readers.Loader(mt.LoadImage("ITKReader", reverse_indexing=True))(path).finish()
+    image = loading.Loader(mt.LoadImage("ITKReader", reverse_indexing=True))(path).finish()
     gc.collect()
     assert np.array_equal(image, voxels((40, 100, 100), "float32"))
 

@@ -16,7 +16,7 @@ from monai_gpu.backends.numba_backend import grid_sampling
 from monai_gpu.core.ops import Padding
 from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.lowering.croppad import foreground
-from monai_gpu.tracing import grids
+from monai_gpu.tracing import taps
 from tests.backends.engines import ENGINES
 from tests.parity.harness import KEYS, assert_same, check_parity, independent, plain, stock_batch
 from tests.unfused import Unfused
@@ -167,7 +167,7 @@ def test_the_kernel_for_any_grid_against_torch(dtype, mode):
         [(40, 5, 33), (3, 1, 4)], [Padding.ZEROS, Padding.BORDER], [False, True]
     ):
         sampling = Sampling(mode, padding, corners, torch.float64)
-        given = source, Grid(grids.normalised(matrix, source.shape[1:], shape, sampling), shape, sampling)
+        given = source, Grid(taps.normalised(matrix, source.shape[1:], shape, sampling), shape, sampling)
         for fuses in (True, False):
             got = grid_sampling._in_kernel(*given, fuses)
             torch.testing.assert_close(got, torch_backend.sample(*given), equal_nan=True)

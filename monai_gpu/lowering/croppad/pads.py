@@ -16,7 +16,7 @@ from monai_gpu.core.ops import Apply, Filter, Padding, Warp
 from monai_gpu.core.rows import Shape, Subset, as_array, as_shapes, each, first, identity, listed, take
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_boxes, crop
-from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.tracing import taps
 from monai_gpu.tracing.arguments import for_key, pad_mode, values_of
 from monai_gpu.tracing.call import Call

@@ -16,7 +16,7 @@ from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Operand, Poi
 from monai_gpu.core.rows import Each, Shape, as_array, each
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.lowering.croppad.crops import random_starts
-from monai_gpu.lowering.intensity.masking import as_value_of
+from monai_gpu.lowering.intensity.scaling import as_value_of
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call

@@ -18,7 +18,7 @@ from monai_gpu.core.rows import each
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.lowering.intensity.scaling import draw_factors, scale, takes_pictures, wide_images
-from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call

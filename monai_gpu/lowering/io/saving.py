@@ -21,7 +21,7 @@ from monai.data import ImageWriter, ITKWriter, NibabelWriter
 from monai.utils import get_equivalent_dtype
 
 from monai_gpu.core.rows import Each
-from monai_gpu.lowering.io.readers import WORTH_A_KERNEL, read_voxels
+from monai_gpu.lowering.io.loading import WORTH_A_KERNEL, read_voxels
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.reading import trace
 from monai_gpu.tracing.volumes import Volumes

@@ -1,9 +1,9 @@
-"""Activations, argmax, one-hot, thresholds and rounding."""
+"""From scores to labels: activations, argmax, one-hot, thresholds, rounding, and ensembles of several models."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -15,15 +15,16 @@ from torch.nn import functional
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply, Cast, Code, Pointwise, class_dtype, is_lossless
 from monai_gpu.core.rows import Each, Shape, distinct, each, first, listed, shared
-from monai_gpu.core.tensors import split_shape
+from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View
-from monai_gpu.lowering.utility.items import array_or_number
+from monai_gpu.lowering.utility.items import array_or_number, tensor_items
 from monai_gpu.tracing.arguments import dtype_or_none, for_key, values_of
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, NoKeys, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import require
+from monai_gpu.utils.transfer import upload
 
 _ELEMENTWISE = (
     *(torch.sigmoid, torch.tanh, torch.relu, torch.exp, torch.abs),
@@ -142,7 +143,7 @@ def as_discrete(t: Any, call: Call) -> None:
         if how.expanded is not None:
             count = first(how.expanded)[how.axis]
             problem = f"AsDiscrete(to_onehot={count}) needs the labels of key {volumes.key!r} to be 0 to {count - 1}."
-            check = None if most <= count else label_check(volumes, count, problem, call)
+            check = None if most <= count else _label_check(volumes, count, problem, call)
             one_hot = partial(_one_hot, count, how.axis, check=check)
             volumes.apply(Apply(one_hot, how.expanded, torch.uint8, operands=()))
         if (threshold := how.threshold) is not None:
@@ -172,7 +173,7 @@ def _one_hot(count: int, axis: int, labels: Tensor, check: Check) -> Tensor:
     return torch.eq(labels, classes, out=result).byte()  # the CPU's vector code needs all three of one dtype
 
 
-def label_check(volumes: Volumes, count: int, problem: str, call: Call) -> Check:
+def _label_check(volumes: Volumes, count: int, problem: str, call: Call) -> Check:
     """Raise `problem` if a label is none of `count` classes. If that is not known yet, give a check for the result."""
     windows = None if all(device.type == "cpu" for device in distinct(volumes.device)) else _on_the_host(volumes)
     check = partial(_require_classes, count, problem, call.context.may_wait)
@@ -199,3 +200,75 @@ def _require_classes(count: int, problem: str, wait: bool, labels: Tensor) -> No
     if labels.numel():
         low, high = (labels if labels.dtype.is_signed or labels.itemsize == 1 else labels.long()).aminmax()
         require((low.float() > -1) & (high.float() < count), problem, wait)  # labels are truncated
+
+
+def _predictions(t: Any, call: Call) -> list[Volumes]:
+    if len(t.keys) < 2 or not call.keys:
+        raise Decline("its predictions are not under keys of their own")
+    parts = tensor_items(call)
+    for part in parts:
+        require_even(part)
+    forms = [(part.shape, part.dtype, part.device, bool(part.metadata)) for part in parts]
+    if any(form != forms[0] for form in forms) or not parts[0].ndim or parts[0].dtype.is_complex:
+        raise Decline("its keys are not real tensors of one shape, dtype, device and class")
+    return parts
+
+
+def _join(t: Any, call: Call, parts: list[Volumes], function: Callable[[Sequence[torch.Tensor]], Any]) -> Volumes:
+    like = parts[0]
+    columns = [call.voxels(part, f"it is a part of {t.output_key!r}", like.device) for part in parts]
+    joined = Volumes(Tensors.of(Each(map(function, zip(*columns, strict=True)))))
+    joined.metadata = like.metadata and like.metadata.copy()
+    call.put(t.output_key, call.volumes(0, t.output_key, joined))
+    return joined
+
+
+@lowers(mt.MeanEnsembled)
+def mean_ensemble(t: Any, call: Call) -> None:
+    parts, weights = _predictions(t, call), t.ensemble.weights
+    if not parts[0].dtype.is_floating_point:
+        raise Decline("its predictions are no floats")
+    if weights is not None and weights.shape not in ((len(parts),), (len(parts), *parts[0].channels)):
+        raise Decline("its weights are not one for each model, or for each model and channel")
+    if weights is not None:
+        (weights,) = upload([(weights / weights.mean(0)).cpu()], parts[0].device)
+    _join(t, call, parts, partial(_mean, weights)).cast(parts[0].dtype)
+
+
+def _mean(weights: torch.Tensor | None, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """They are added up one by one, and never stacked."""
+    total = torch.zeros_like(tensors[0], dtype=torch.float64 if tensors[0].dtype is torch.float64 else torch.float32)
+    for place, tensor in enumerate(tensors):
+        if weights is None:
+            total += tensor
+        else:
+            total.addcmul_(tensor, weights[place].view(-1, *[1] * (tensor.ndim - 1)))
+    return total.div_(len(tensors))
+
+
+@lowers(mt.VoteEnsembled)
+def vote_ensemble(t: Any, call: Call) -> None:
+    parts, classes = _predictions(t, call), t.ensemble.num_classes
+    if classes is None:
+        joined = _join(t, call, parts, partial(_mean, None))
+        joined.cast(torch.float32)
+        joined.compute(Pointwise(Code.ROUND))
+    elif parts[0].channels == (1,) and len(parts) < 256:
+        problem = f"VoteEnsembled(num_classes={classes}) needs the labels to be 0 to {classes - 1}, in key {{!r}}."
+        checks = [_label_check(part, classes, problem.format(part.key), call) for part in parts]
+        joined = _join(t, call, parts, partial(_majority, classes, checks))
+    else:
+        raise Decline("with num_classes, its predictions are no labels of one channel")
+    joined.cast(parts[0].dtype)
+
+
+def _majority(classes: int, checks: Sequence[Check], labels: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The commonest class at each voxel, and of several the lowest."""
+    votes = labels[0].new_zeros((classes, *labels[0].shape[1:]), dtype=torch.uint8)
+    one = votes.new_ones(()).expand(labels[0].shape)
+    for check, label in zip(checks, labels, strict=True):
+        if check:
+            check(label)
+        # A stray index would end in a device-side assert, after which the process cannot use the device.
+        votes.scatter_add_(0, label.long() if label.is_cpu else label.long().clamp(0, classes - 1), one)
+    return votes.max(0, keepdim=True).indices

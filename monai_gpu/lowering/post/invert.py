@@ -1,10 +1,14 @@
-"""`Invert` and `Invertd`. The steps that they undo may fall back one by one."""
+"""`Invert` and `Invertd`. The steps that they undo may fall back one by one.
+
+A predicted image gets its intensities back. A segmentation, which holds classes, masks or scores, is only moved.
+"""
 
 from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -17,11 +21,9 @@ from monai.transforms.utils import convert_applied_interp_mode
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Each, each, first
 from monai_gpu.core.tensors import are_ordinary
-from monai_gpu.lowering.post.predictions import history_for
-from monai_gpu.lowering.post.walk import undo
-from monai_gpu.lowering.records import histories
+from monai_gpu.lowering.inverses import histories, undo
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.chains import dictionary_steps, missing_keys_allowed, on_keys
+from monai_gpu.tracing.chains import dictionary_steps, keys_of, missing_keys_allowed, on_keys, steps_in
 from monai_gpu.tracing.context import made_now
 from monai_gpu.tracing.group import Column, Group, in_order
 from monai_gpu.tracing.history import whole_history
@@ -31,6 +33,11 @@ from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.arrays import plain_torch
+
+RUNNING: ContextVar[tuple[Any, ...]] = ContextVar("chains", default=())
+"""The chains that are being run, which show what comes before and after an `Invert(d)`."""
+
+_NO_NORMALISATION = {"sub": [0.0], "div": [1.0], "channel_wise": False, "nonzero": False}
 
 
 def _tracked(column: Any, like: Volumes | None = None) -> Volumes | None:
@@ -182,3 +189,87 @@ def _with_history_for(t: Any, key: Hashable, prediction: Any, image: Any) -> Any
         image = image.detach()
         image.applied_operations = history
     return image
+
+
+def _is_normalisation(record: Any) -> bool:
+    return isinstance(record, dict) and _NO_NORMALISATION.keys() <= (record.get("extra_info") or {}).keys()
+
+
+def history_for(
+    invert: Any,
+    key: Hashable,
+    history: list[Any],
+    channels: tuple[Sequence[int], Sequence[int] | None],
+    voxels: tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor] | None],
+) -> list[Any]:
+    """The records by which `invert` is to undo a prediction: for a segmentation, no normalisation changes anything.
+
+    Args:
+        invert: the `Invert(d)`.
+        key: the prediction's, or None if it is bare.
+        history: the image's.
+        channels: `shape[:1]` of the prediction and of the image, if there is one.
+        voxels: what gives those of the prediction and of the image. They are only asked for if nothing else tells.
+    """
+    normalisations = [record["extra_info"] for record in history if _is_normalisation(record)]
+    if not normalisations:
+        return history
+    own, expected = channels
+    if expected is None:
+        expected = (len(normalisations[-1]["sub"]),) if normalisations[-1]["channel_wise"] else own
+    if own == expected and not any(_is_classified(invert, key, chain) for chain in RUNNING.get()):
+        prediction, image = voxels
+        if not (_is_whole(prediction()) and not _is_whole(image()) if image else _is_integer(prediction())):
+            return history
+    neutral = {"extra_info": _NO_NORMALISATION | {"neutral": True}}
+    return [record | neutral if _is_normalisation(record) else record for record in history]
+
+
+def _is_integer(voxels: torch.Tensor) -> bool:
+    return not (voxels.is_floating_point() or voxels.is_complex())
+
+
+def _is_whole(voxels: torch.Tensor) -> bool:
+    with plain_torch():
+        if not voxels.is_floating_point() or voxels.is_meta:
+            return _is_integer(voxels)
+        middle = voxels[..., voxels.shape[-1] // 2]  # one slice is enough to tell for nearly any image
+        return not (middle.frac().any() or voxels.frac().any())
+
+
+def _is_classified(invert: Any, key: Hashable, chain: Any) -> bool:
+    """Whether an activation or `AsDiscrete(d)` of `chain` makes what `invert` finds under `key`, or meets it later."""
+    steps = list(steps_in(chain))
+    for place in (place for place, step in enumerate(steps) if step is invert):
+        made: set[Hashable] = set()
+        for step in steps[:place]:
+            made |= _classified_by(step) | _derived(step, made)
+        if key in made or _will_be_classified({key}, steps[place + 1 :]):
+            return True
+    return False
+
+
+def _will_be_classified(keys: set[Hashable], steps: Sequence[Any]) -> bool:
+    for step in steps:
+        if keys & _classified_by(step):
+            return True
+        keys = keys | _derived(step, keys)
+    return False
+
+
+def _classified_by(step: Any) -> set[Hashable]:
+    if isinstance(step, mt.Activationsd):
+        requests = zip(step.keys, step.sigmoid, step.softmax, step.other, strict=True)
+        return {key for key, *functions in requests if any(functions)}
+    if isinstance(step, mt.Activations):
+        return {None} if step.sigmoid or step.softmax or step.other else set()
+    return set(keys_of(step)) if isinstance(step, mt.AsDiscrete | mt.AsDiscreted | mt.VoteEnsembled) else set()
+
+
+def _derived(step: Any, keys: set[Hashable]) -> set[Hashable]:
+    """The keys under which `step` puts a copy or an ensemble of any of `keys`."""
+    if isinstance(step, mt.CopyItemsd):
+        return {name for key, name in zip(step.keys * step.times, step.names, strict=True) if key in keys}
+    if isinstance(step, mt.Ensembled) and keys.intersection(step.keys):
+        return {step.output_key}
+    return {step.name} if isinstance(step, mt.ConcatItemsd) and keys.issuperset(step.keys) else set()

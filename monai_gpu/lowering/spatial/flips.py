@@ -13,7 +13,7 @@ from monai.utils import ensure_tuple
 
 from monai_gpu.core.rows import Each, Shape, Subset, each, listed, shared, take
 from monai_gpu.core.views import View
-from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary

@@ -16,7 +16,7 @@ from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.core.rows import Each, Shape, Subset, each, identity, shared, take
 from monai_gpu.core.views import View
 from monai_gpu.lowering.spatial.flips import transposition
-from monai_gpu.tracing import grids
+from monai_gpu.tracing import taps
 from monai_gpu.tracing.arguments import warp_mode, warp_padding
 from monai_gpu.tracing.history import Later, Record, push, record
 from monai_gpu.tracing.products import torch_product
@@ -154,22 +154,22 @@ def _row(
     rank, sampling, as_they_are = len(size), how.sampling, tuple(range(len(size)))
     if matrix is None:
         return as_they_are, None
-    linear, theta = how.mode != "nearest", grids.normalised(matrix, size, shape, sampling)
+    linear, theta = how.mode != "nearest", taps.normalised(matrix, size, shape, sampling)
     factors = theta.numpy()[::-1, -2::-1]
     axes = tuple(np.abs(matrix[:-1, :-1]).argmax(0).tolist())  # the input axis that each output axis runs along
     leans = np.abs(factors).astype(np.float64)
     leans[axes, as_they_are] = 0
     leans = leans.sum(1) * size / 2
-    indices = grids.index_matrix(theta, size, shape, sampling.align_corners)
+    indices = taps.index_matrix(theta, size, shape, sampling.align_corners)
     warp = Warp(shape, indices, linear, how.padding)
     is_shared = sampling.mode != "bicubic" and len(set(axes)) == rank and leans.max() < _NEGLIGIBLE
     if is_shared and (not leans.any() or (not exact if linear else _is_clear_of_ties(warp, leans))):
         offsets = theta.numpy()[::-1, -1]
-        taps = tuple(
-            grids.axis_taps(float(factors[axis, place]), float(offsets[axis]), size[axis], length, rank, sampling)
+        lines = tuple(
+            taps.axis_taps(float(factors[axis, place]), float(offsets[axis]), size[axis], length, rank, sampling)
             for place, (axis, length) in enumerate(zip(axes, shape, strict=True))
         )
-        return axes, Filter(taps, as_warp=warp._replace(matrix=indices[[*axes, rank]]), shape=shape)
+        return axes, Filter(lines, as_warp=warp._replace(matrix=indices[[*axes, rank]]), shape=shape)
     if sampling.mode == "linear" and not exact:
         return as_they_are, warp
     return as_they_are, Apply(Grid(theta, shape, sampling), channels + shape, torch.float32, linear, resamples=True)

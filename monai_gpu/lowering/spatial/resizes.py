@@ -18,7 +18,7 @@ from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, 
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_box, margins
 from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of, undo_pad_or_crop
-from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.resampling import resample_rows
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import check_dtype, fit, for_key, pad_mode, resize_mode, values_of, working_dtype

@@ -11,15 +11,15 @@ from monai.transforms.utils import create_rotate
 from monai.utils import ensure_tuple_rep
 
 from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distinct, each, listed, shared
-from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.matrices import ON_TIES, about_centres, has_many_ties, rotation, tied_axes
 from monai_gpu.lowering.spatial.resampling import Modes, modes_of, move_affine_alone, resample_along, warp
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import check_dtype, check_warp_modes, for_key, working_dtype
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.grids import monai_shrinks_aligned_warps
 from monai_gpu.tracing.history import Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, foresees, lowers, undoes
+from monai_gpu.tracing.taps import monai_shrinks_aligned_warps
 from monai_gpu.tracing.volumes import Volumes
 
 _ARGUMENTS = "mode", "padding_mode", "align_corners", "dtype"

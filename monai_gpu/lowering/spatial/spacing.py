@@ -19,7 +19,7 @@ from monai.utils import SpaceKeys
 
 from monai_gpu.core.rows import Each, Shape, each, first, listed, shared
 from monai_gpu.core.views import View
-from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.resampling import Modes, modes_of, resample_to, spatial_affine
 from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes, for_key, working_dtype
 from monai_gpu.tracing.call import Call

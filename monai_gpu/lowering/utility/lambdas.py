@@ -19,7 +19,7 @@ from monai_gpu.core.tensors import are_ordinary, split_shape
 from monai_gpu.lambdas.purity import Pure, is_plain, prove
 from monai_gpu.lambdas.recording import NEEDS_VALUES
 from monai_gpu.lambdas.translation import Array, Translation, translate
-from monai_gpu.lowering.records import Recorded
+from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.utility.items import array_or_number
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, require_even
