@@ -67,7 +67,7 @@ def encode_jobs(jobs: Sequence[Job]) -> Table:
 def encode_probes(probes: Sequence[Probe], moments: torch.Tensor) -> Table:
     """The table for `probes`, whose target is their rows of `moments`."""
     rows = [_reading(source, stage.window, stage.window.shape, stage.measure.nonzero) for source, stage in probes]
-    made = Table(len(moments))
+    made = Table(sum(map(len, rows)))
     made.rows.append(rows[0] if len(rows) == 1 else np.concatenate(rows))
     made.rows[0][:, table.TARGET : table.TARGET + 4] = Tensors.of_batch(moments).layout
     return made

@@ -109,7 +109,7 @@ def _tail_lines(maker: BatchMaker, response: Response, is_settled: bool, thread:
     if by_tail := rows_by_tail([item for item in response.items or () if item.sample is not None]):
         assert maker.target is not None
         for number, rows in by_tail.items():
-            bound, samples = Tails(plan, Copies(plan)).chain(number, [part.sample for _, part in rows], maker.target)
+            bound, samples = Tails(plan, Copies(plan)).chain(number, [part.sample for part in rows], maker.target)
             chain, cut = bound.compose, plan.chains[number].cut
             steps = explain_chain(chain, partial(Samples.of, samples, bool(chain.map_items)), maker.options)
             lines += [f"The boundary is here, because {cut.reason}."] if cut and cut.is_automatic else []

@@ -18,11 +18,11 @@ from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import APART, Seeds, derive, worker_globals
 from monai_gpu.data.datasets.snapshot import Snapshot
-from monai_gpu.data.device.slow_steps import SlowSteps
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.epoch import Source
 from monai_gpu.data.resuming.checkpoints import Run
 from monai_gpu.data.resuming.version_1 import marks_of_version_1
+from monai_gpu.data.stats import SlowSteps
 from monai_gpu.data.wiring import Wiring
 from monai_gpu.data.workers.collate import is_users
 from monai_gpu.data.workers.kinds import InlineWorkers, ProcessWorkers, ThreadWorkers

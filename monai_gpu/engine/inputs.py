@@ -17,13 +17,12 @@ from monai.data import MetaTensor
 from monai_gpu.core.rows import Each
 from monai_gpu.core.tensors import Tensors, is_ordinary
 from monai_gpu.tracing.group import Column, Group
-from monai_gpu.tracing.metadata import Metadata
+from monai_gpu.tracing.metadata import Metadata, uncollate
 from monai_gpu.tracing.reading import Stored
-from monai_gpu.tracing.uncollating import count_axes, count_rows, unbind, uncollate
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils import transfer
-from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.utils.arrays import count_axes, count_rows, plain_torch, unbind
 from monai_gpu.utils.devices import supported_dtype
 
 

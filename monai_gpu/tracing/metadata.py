@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
-from functools import cache, reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import repeat
 from operator import contains
 from typing import Any
@@ -26,9 +26,8 @@ from monai_gpu.core.rows import (
     take_entries,
     take_mask,
 )
-from monai_gpu.tracing.products import Product
-from monai_gpu.tracing.uncollating import uncollate
-from monai_gpu.utils.arrays import plain_torch
+from monai_gpu.tracing.products import Product, after_moves
+from monai_gpu.utils.arrays import count_rows, plain_torch, unbind
 
 State = dict[str, Any]
 """The attributes of a MetaTensor. They may belong to a cache, and are never written to."""
@@ -55,28 +54,6 @@ def attribute(states: Iterable[State], name: str, default: Any = None) -> list[A
 def _metas(states: Iterable[State]) -> list[dict[Any, Any]]:
     metas = attribute(states, "_meta")
     return metas if all(metas) else [meta or _NO_META for meta in metas]
-
-
-def _moved(affines: np.ndarray, step: tuple[np.ndarray, Product]) -> np.ndarray:
-    move, product = step
-    if move.shape[-1] == affines.shape[-1]:
-        return product(affines, move)
-    affines, columns = affines.copy(), [*range(move.shape[-1] - 1), -1]  # 2D images with 3D affines
-    affines[..., columns] = product(affines[..., columns], move)
-    return affines
-
-
-_last_moves: list[tuple[Any, Any, Any]] = [(None, None, None)]
-
-
-def _after_moves(affines: np.ndarray, moves: list[tuple[np.ndarray, Product]]) -> np.ndarray:
-    """Not to be written to. An image and its label mostly ask for the same, so the last result is kept."""
-    question = affines.tobytes(), affines.shape, [(id(move), by) for move, by in moves]
-    asked, _, answer = _last_moves[0]
-    if asked != question:
-        answer = reduce(_moved, moves, affines)
-        _last_moves[0] = question, moves.copy(), answer  # which keeps their identities from being used again
-    return answer
 
 
 class Metadata:
@@ -170,7 +147,7 @@ class Metadata:
 
     def current_affines(self) -> np.ndarray:
         """In memory of their own. They move step by step as in MONAI, whose rounding settles later ties."""
-        return (_after_moves(self.affines, self.moves) if self.moves else self.affines).copy()
+        return (after_moves(self.affines, self.moves) if self.moves else self.affines).copy()
 
     def current_metas(self, affines: np.ndarray) -> list[dict[Any, Any]]:
         """Each row's `meta` for its current affine, but for the affine itself. They are not to be written to."""
@@ -229,6 +206,22 @@ def copy_item(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     return value.copy() if isinstance(value, np.ndarray | list | dict) else value
+
+
+def uncollate(item: Any, count: int, split: Callable[[Any], list[Any]] = unbind) -> Each | None:
+    """What collation made `item` of, or None if it cannot have. `split` takes a tensor apart. Nothing is copied."""
+    if isinstance(item, torch.Tensor | np.ndarray):
+        if count_rows(item) != count:
+            return None
+        return Each([item[row, ...] for row in range(count)] if isinstance(item, np.ndarray) else split(item))
+    if isinstance(item, list | tuple) and len(item) == count and all(isinstance(one, str | bytes) for one in item):
+        return Each(item)
+    if isinstance(item, Mapping | list | tuple) and item:
+        columns = [uncollate(one, count, split) for one in (item.values() if isinstance(item, Mapping) else item)]
+        if all(columns):
+            rows = zip(*columns, strict=True)
+            return Each(dict(zip(item, row, strict=True)) if isinstance(item, Mapping) else list(row) for row in rows)
+    return None
 
 
 def _row_states(batch: State, count: int) -> Each:

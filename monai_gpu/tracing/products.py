@@ -1,4 +1,4 @@
-"""Products of stacked matrices that round as torch's product of two does.
+"""Moves the affines of many rows, with products that round as MONAI's of two matrices do.
 
 MONAI moves an affine with torch in some steps and with NumPy in the others, and its last digit settles the ties of a
 later resampling. NumPy's BLAS fuses each multiplication with its addition. What MKL does depends on the CPU.
@@ -7,7 +7,8 @@ later resampling. NumPy's BLAS fuses each multiplication with its addition. What
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,3 +53,25 @@ def _product_for(dtype: np.dtype, size: int, flips: bool = False) -> Product:
             flip[row // 16, [row // 16, -1]] = -1, 2 * row + 3
     wanted = _row_by_row(left, right)
     return next((one for one in (np.matmul, _unfused) if np.array_equal(one(left, right), wanted)), _row_by_row)
+
+
+def _moved(affines: np.ndarray, step: tuple[np.ndarray, Product]) -> np.ndarray:
+    move, product = step
+    if move.shape[-1] == affines.shape[-1]:
+        return product(affines, move)
+    affines, columns = affines.copy(), [*range(move.shape[-1] - 1), -1]  # 2D images with 3D affines
+    affines[..., columns] = product(affines[..., columns], move)
+    return affines
+
+
+_last_moves: list[tuple[Any, Any, Any]] = [(None, None, None)]
+
+
+def after_moves(affines: np.ndarray, moves: list[tuple[np.ndarray, Product]]) -> np.ndarray:
+    """Not to be written to. An image and its label mostly ask for the same, so the last result is kept."""
+    question = affines.tobytes(), affines.shape, [(id(move), by) for move, by in moves]
+    asked, _, answer = _last_moves[0]
+    if asked != question:
+        answer = reduce(_moved, moves, affines)
+        _last_moves[0] = question, moves.copy(), answer  # which keeps their identities from being used again
+    return answer

@@ -94,3 +94,19 @@ def value_range(dtype: torch.dtype) -> tuple[float, float]:
         return 0, 1
     bounds = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return bounds.min, bounds.max
+
+
+def count_axes(item: Any) -> int:
+    with plain_torch():
+        return int(item.ndim) if isinstance(item, torch.Tensor | np.ndarray) else 0
+
+
+def count_rows(item: Any) -> int:
+    """The length of an array's first axis, or 0 for anything else."""
+    with plain_torch():
+        return int(item.shape[0]) if isinstance(item, torch.Tensor | np.ndarray) and item.ndim else 0
+
+
+def unbind(tensor: torch.Tensor) -> list[torch.Tensor]:
+    with plain_torch():
+        return list(tensor.as_subclass(torch.Tensor).unbind())

@@ -9,13 +9,17 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_gpu.integrations import private
+from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
+from monai_gpu.utils.nested import leaves, map_leaves
 from monai_gpu.utils.profiling import Stopwatch, unlocked
 
 _CPU = torch.device("cpu")
@@ -115,6 +119,33 @@ def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     return out
 
 
+def upload_batch(batch: Any, device: torch.device) -> Any:
+    """Copy the tensors of a collated batch without blocking. Its metadata moves to the result, uncopied.
+
+    Each gets memory of its own. Otherwise a kept label would keep its images, writing to it would fail ``backward``,
+    and ``torch.save`` would raise.
+    """
+    tensors = [leaf for leaf in leaves(batch, subclasses=True) if isinstance(leaf, Tensor)]
+    plain = [one.as_tensor() if isinstance(one, MetaTensor) else one for one in tensors]
+    plain = [one.to(supported_dtype(one.dtype, device)) for one in plain]
+    # Small ones, like the dozens in an image's header, cross together.
+    small = [one for one in plain if one.is_cpu and _is_dense(one) and one.nbytes <= _DIRECT_BYTES]
+    together, sources = dict(zip(map(id, small), upload(small, device), strict=True)), iter(plain)
+
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        source = next(sources)
+        tensor = together[id(source)] if id(source) in together else upload([source], device)[0]
+        tensor = tensor.clone() if id(source) in together and tensor is not source else tensor
+        if isinstance(leaf, MetaTensor):
+            tensor = tensor.as_subclass(type(leaf))
+            vars(tensor).update(vars(leaf))
+        return tensor
+
+    return map_leaves(moved, batch, subclasses=True)
+
+
 def upload_array(array: np.ndarray, device: torch.device) -> Tensor:
     """`upload` for one contiguous array that is often small, such as a job table."""
     tensor = torch.from_numpy(array)
@@ -157,7 +188,7 @@ def seconds_copying() -> float:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def _upload_packed(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:

@@ -19,12 +19,10 @@ from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.members import name_item
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.unfinished import Item
-from monai_gpu.data.device.parts import Rows, finish_parts, rows_by_tail
-from monai_gpu.data.device.slow_steps import SlowSteps
+from monai_gpu.data.device.parts import finish_parts, rows_by_tail
 from monai_gpu.data.device.streams import Handoff, SideStreams
 from monai_gpu.data.device.tail import Tails, choose_device, runs_in_the_loop
-from monai_gpu.data.device.upload import upload_batch
-from monai_gpu.data.stats import LoaderStats
+from monai_gpu.data.stats import LoaderStats, SlowSteps
 from monai_gpu.data.workers.collate import Collate, is_users
 from monai_gpu.data.workers.reader import add_batch_context
 from monai_gpu.data.workers.tasks import Response
@@ -159,7 +157,7 @@ class BatchMaker(Opaque):
         if self.target is None or (self.target.type == "cpu" and not torch.cuda.is_initialized()):
             return batch
         with profiled("monai_gpu.copy"):
-            return upload_batch(batch, self.target)
+            return transfer.upload_batch(batch, self.target)
 
     def _finish(
         self, response: Response, tails: Tails, arriving: Iterable[Item] | None = None, collate: Collate | None = None
@@ -233,28 +231,18 @@ class BatchMaker(Opaque):
             return collate([copy_windows(item.sample) for item in items]), None
         for tail, numbers in self._by_tail(items, present) if arriving is None else ():
             trace(tail, numbers)
-        batch = self._collated(engine, collate if len(present) == len(items) else collate_with_gaps)
+        if self.slow_steps is not None:
+            self.slow_steps.add(engine.runner.fallbacks.seconds)
+        batch = engine.collate(collate if len(present) == len(items) else collate_with_gaps)
         return batch, engine.device_data()
 
     def _run_parts(self, tails: Tails, collate: Collate, items: list[Item]) -> Finished:
-        def run(tail: int, rows: Rows, collate: Collate) -> Any:
-            def describe(row: int) -> str:
-                return name_item(self.plan.dataset, items[rows[row][0]].index, rows[row][1].sample)
-
-            def seed(row: int) -> None:
-                if (own := rows[row][1].seed) is not None:
-                    tails.seed_item(tail, own)
-
-            engine, seeded = Engine(self.options, describe, self.reported), any(one.seed is not None for _, one in rows)
-            chain, parts = tails.chain(tail, [part.sample for _, part in rows], device)
-            with self._failing_as_monai():
-                engine.trace(chain, Samples.of(parts, bool(chain.compose.map_items)), seed if seeded else None)
-            return self._collated(engine, collate)
+        def run(parts: list[Item], collate: Collate) -> Any:
+            return self._run_tails(tails, collate, parts)[0]
 
         assert self.target is not None
-        device: torch.device = self.target
         makes_lists = any(chain.makes_patches() for chain in self.plan.cut_chains)
-        return finish_parts(items, run, collate, device, makes_lists), None
+        return finish_parts(items, run, collate, self.target, makes_lists), None
 
     @contextmanager
     def _failing_as_monai(self) -> Iterator[None]:
@@ -266,11 +254,6 @@ class BatchMaker(Opaque):
             if is_automatic and not isinstance(error, RuntimeError | MemoryError):
                 raise RuntimeError(f"applying transform: {type(error).__name__}: {error}") from error
             raise
-
-    def _collated(self, engine: Engine, collate: Collate) -> Any:
-        if self.slow_steps is not None:
-            self.slow_steps.add(engine.runner.fallbacks.seconds)
-        return engine.collate(collate)
 
     def _by_tail(self, items: list[Item], numbers: list[int]) -> list[tuple[int | None, list[int]]]:
         """Each tail gets its items at once, as it may mix them. But tails that share a step take turns in order."""
