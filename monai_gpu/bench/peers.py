@@ -143,7 +143,7 @@ def _torchio(outline: Outline) -> Contender:
         (outline.noise, partial(tio.RandomNoise, 0)),
         (outline.gamma, lambda ends, **options: tio.RandomGamma((math.log(ends[0]), math.log(ends[1])), **options)),
     ]
-    steps = [*(tio.RandomAffine(**fixed | part) for part in parts if part), cut]
+    steps: list[Any] = [*(tio.RandomAffine(**fixed | part) for part in parts if part), cut]
     steps += [make(chance[1:], p=chance.prob, copy=False) for chance, make in makers if chance]
     steps.append(tio.RandomFlip(outline.flips, outline.flip_prob, copy=False))
 

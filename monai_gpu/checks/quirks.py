@@ -42,7 +42,7 @@ def remove_quirks(chain: mt.Compose, note: Callable[[str], object]) -> None:
                 "often gives 1 or -1, where monai_gpu gives 0."
             )
             inner, found = getattr(step, "normalizer", step), partial(note, text)
-            private.require(type(inner))
+            private.require(inner.__class__)
             inner._mean = partial(_statistic, inner._mean, lambda value: value, found)
             inner._std = partial(_statistic, inner._std, lambda _: 0.0, found)
         elif type(step) in _FIND_BACKGROUND and not getattr(step, "image_key", None):

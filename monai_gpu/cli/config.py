@@ -103,7 +103,7 @@ class Config:
         name = name or (_USUAL_ID if _USUAL_ID in found else found[0])
         if name not in self.parser:
             raise InputError(f"{self.name}: has no id '{name}' {hint}")
-        chain = self.build(name)
+        chain: Any = self.build(name)
         steps = list(chain) if isinstance(chain, list | tuple) else [chain]
         for step in [*steps, *getattr(chain, "transforms", ())]:
             if not callable(step) or isinstance(step, Dataset):

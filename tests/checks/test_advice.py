@@ -111,6 +111,10 @@ def test_a_dataset_that_is_too_large_for_memory_is_offered_the_disk(tmp_path, mo
     assert [text for text in found if "cache" in text.lower() or "Dataset" in text] == [
         "Use a PersistentDataset (about 2.56 MB on disk)"
     ]
+    with found["Use a PersistentDataset (about 2.56 MB on disk)"].running() as trial:
+        trial.fill()
+        assert list(trial.dataset.cache_dir.glob("*.pt"))
+    assert not list(tmp_path.rglob("*.pt"))
 
 
 def test_a_cache_is_timed_with_only_the_trials_items_in_it(tmp_path):
