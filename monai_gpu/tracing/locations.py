@@ -124,12 +124,13 @@ class PackedLocations(Locations):
     """`Locations` that keep the mask as compressed bits, and so need no voxels any more."""
 
     def __init__(self, counts: np.ndarray, slab_voxels: int, slab_mask: Callable[[int], np.ndarray]) -> None:
-        slabs = {slab: zlib.compress(np.packbits(slab_mask(slab)).tobytes(), 1) for slab in np.flatnonzero(counts)}
+        filled = np.flatnonzero(counts).tolist()
+        slabs = {slab: zlib.compress(np.packbits(slab_mask(slab)).tobytes(), 1) for slab in filled}
         super().__init__(counts, slab_voxels, partial(_unpacked, slabs))
         self.nbytes = sum(map(len, slabs.values())) + self._ends.nbytes
 
 
-def _unpacked(slabs: dict[Any, bytes], slab: int) -> np.ndarray:
+def _unpacked(slabs: dict[int, bytes], slab: int) -> np.ndarray:
     return np.unpackbits(np.frombuffer(zlib.decompress(slabs[slab]), np.uint8)).view(bool)
 
 

@@ -123,3 +123,15 @@ def test_a_name_among_the_keys_that_become_tensors():
     samples = [scan((5, 6), seed) for seed in range(2)]
     got = check_parity(lambda: [mt.ToTensord(["image", "name"]), mt.ToTensord(["name", "grade"])], samples)
     assert got["name"] == ["case 0", "case 1"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: mt.SpatialPadd(KEYS, 12, mode=("constant", "mean")),
+        lambda: mt.Spacingd(KEYS, 1.3, mode=("bilinear", 0)),
+        lambda: mt.AsDiscreted(KEYS, argmax=(True, False), threshold=(None, 1), rounding=(None, "torchrounding")),
+    ],
+)
+def test_a_step_that_falls_back_at_its_last_key_acts_once_on_the_first(make):
+    check_parity(lambda: [make()], [scan((9, 8))], strict=False)

@@ -19,6 +19,7 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.crops import later_margins
 from monai_gpu.lowering.croppad.pads import add_padding, prepare_padding
+from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.lowering.utility.lambdas import may_write
 from monai_gpu.tracing.arguments import for_key
 from monai_gpu.tracing.call import Call
@@ -46,20 +47,16 @@ def crop_foreground(t: Any, call: Call) -> None:
         raise Decline("its margin is negative, or its source is too long")
     boxes = each(_grown, _bounds(cropper, source, arrays, call), source.size, margins, cropper)
     starts, stops = np.array(boxes).swapaxes(0, 1)
-    cases = []
-    for image in images:
+    for image in on_copies(call, images):
         low, high = np.maximum(starts, 0), np.minimum(stops, image.size)
         if (high <= low).any():
             raise Decline("there is no foreground")
         (mode,), box = for_key(t, cropper.padder, image.slot, "mode"), View.crop(low, as_shapes(high - low))
         widths = Each(tuple(map(tuple, row)) for row in np.stack([low - starts, stops - high], -1).tolist())
-        cases.append((image, box, mode, each(prepare_padding, widths, box.shape, image.dtype, mode, cropper.padder)))
-    for image, box, mode, prepared in cases:
-        size = image.size
+        prepared, size = each(prepare_padding, widths, box.shape, image.dtype, mode, cropper.padder), image.size
         image.view(box)
-        extra = {"cropped": later_margins(size, box)}
-        extra["pad_info"] = add_padding(image, prepared, mode, call.header(cropper.padder))  # type: ignore[assignment]
-        push(image, record(call.header(cropper), size, extra))
+        padded = add_padding(image, prepared, mode, call.header(cropper.padder))
+        push(image, record(call.header(cropper), size, {"cropped": later_margins(size, box), "pad_info": padded}))
     for key, corner in () if t is cropper else ((t.start_coord_key, 0), (t.end_coord_key, 1)):
         if key is not None:
             call.put(key, Each(box[corner] for box in boxes))
@@ -165,9 +162,8 @@ def _search(mask: Callable[[View], Any], size: Shape, strides: Any, slab_voxels:
                     low, shape = bounds[0].copy(), bounds[1] - bounds[0]
                     low[axis], shape[axis] = start, len(seen)
                     found = mask(View.crop(low, tuple(shape.tolist())))
-                    seen[:] = (
-                        np.asarray(found).any(others) if getattr(found, "is_cpu", True) else found.any(others).cpu()
-                    )
+                    is_on_host = getattr(found, "is_cpu", True)
+                    seen[:] = np.asarray(found).any(others) if is_on_host else found.any(others).cpu()
                 if seen.any():
                     break
             else:

@@ -17,6 +17,7 @@ from monai_gpu.core.rows import Shape, Subset, as_array, as_shapes, each, first,
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_boxes, crop
 from monai_gpu.lowering.inverses import Recorded
+from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing import taps
 from monai_gpu.tracing.arguments import for_key, pad_mode, values_of
 from monai_gpu.tracing.call import Call
@@ -26,6 +27,7 @@ from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 
 Widths = tuple[tuple[int, int], ...]
+Prepared = tuple[Widths, tuple[Filter | Apply, np.ndarray] | None]  # with the op and its index map, if it pads at all
 
 WARP_PADDINGS = {
     "constant": Padding.ZEROS,
@@ -56,16 +58,12 @@ def padding(size: Shape, widths: Widths, mode: str, fill: float = 0.0) -> tuple[
     return Filter(axes, fill, as_warp), matrix
 
 
-def _prepare(
-    padder: Any, size: Shape, dtype: torch.dtype, given: Any
-) -> tuple[Widths, tuple[Filter | Apply, Any] | None]:
+def _prepare(padder: Any, size: Shape, dtype: torch.dtype, given: Any) -> Prepared:
     widths = tuple((int(before), int(after)) for before, after in padder.compute_pad_width(size)[1:])
     return prepare_padding(widths, size, dtype, given, padder)
 
 
-def prepare_padding(
-    widths: Widths, size: Shape, dtype: torch.dtype, given: Any, padder: Any
-) -> tuple[Widths, tuple[Filter | Apply, Any] | None]:
+def prepare_padding(widths: Widths, size: Shape, dtype: torch.dtype, given: Any, padder: Any) -> Prepared:
     if not any(map(any, widths)):
         return widths, None
     if given in _EXTREMES and not padder.kwargs and (dtype.is_signed or dtype.itemsize == 1):
@@ -128,24 +126,21 @@ def add_padding(image: Volumes, prepared: Any, mode: Any, header: Record | None)
 @lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd, mt.BorderPad, mt.BorderPadd)
 @_pads
 def pad(t: Any, call: Call) -> None:
-    padder, images = getattr(t, "padder", t), call.images()
-    cases = [(image, for_key(t, padder, image.slot, "mode")[0]) for image in images]
-    prepared = [each(_prepare, padder, image.size, image.dtype, mode) for image, mode in cases]
-    for (image, mode), how in zip(cases, prepared, strict=True):
+    padder = getattr(t, "padder", t)
+    for image in on_copies(call, call.images()):
+        (mode,) = for_key(t, padder, image.slot, "mode")
+        how = each(_prepare, padder, image.size, image.dtype, mode)
         push(image, add_padding(image, how, mode, call.header(padder)))
 
 
 @lowers(mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd)
 @_pads
 def resize_with_pad_or_crop(t: Any, call: Call) -> None:
-    both, images = t.padder if hasattr(t, "keys") else t, call.images()
-    cases = [
-        (image, for_key(t, both.padder, image.slot, "mode")[0], centre_boxes(both.cropper.roi_size, image.size))
-        for image in images
-    ]
-    prepared = [each(_prepare, both.padder, box.shape, image.dtype, mode) for image, mode, box in cases]
-    for (image, mode, box), how in zip(cases, prepared, strict=True):
-        size = image.size
+    both = t.padder if hasattr(t, "keys") else t
+    for image in on_copies(call, call.images()):
+        (mode,), size = for_key(t, both.padder, image.slot, "mode"), image.size
+        box = centre_boxes(both.cropper.roi_size, size)
+        how = each(_prepare, both.padder, box.shape, image.dtype, mode)
         cropped = crop(image, box, call.header(both.cropper))
         padded = add_padding(image, how, mode, call.header(both.padder))
         push(image, record(call.header(both), size, {"pad_info": padded, "crop_info": cropped}))

@@ -103,6 +103,5 @@ def torch_vision(t: Any, call: Call) -> None:
         drawn = [jitter.get_params(*ranges) for _ in items]
         for place, (order, *numbers) in enumerate(drawn):
             orders[place, row], factors[place, row] = order.tolist(), numbers
-    with kept_as_they_are(call, items):
-        for place, (_, _, item) in enumerate(items):
-            _jitter(item, orders[place], factors[place])
+    for place, image in enumerate(kept_as_they_are(call)):
+        _jitter(image, orders[place], factors[place])

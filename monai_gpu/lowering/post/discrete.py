@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import monai.transforms as mt
 import torch
@@ -14,10 +14,10 @@ from torch.nn import functional
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply, Cast, Code, Pointwise, class_dtype, is_lossless
-from monai_gpu.core.rows import Each, Shape, distinct, each, first, listed, shared
+from monai_gpu.core.rows import Each, Shape, distinct, each, listed, shared
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View
-from monai_gpu.lowering.utility.items import array_or_number, tensor_items
+from monai_gpu.lowering.utility.items import array_or_number, on_copies, tensor_items
 from monai_gpu.tracing.arguments import dtype_or_none, for_key, values_of
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.reading import Uneven
@@ -83,16 +83,6 @@ def activations(t: Any, call: Call) -> None:
 Check = Callable[[Tensor], None] | None
 
 
-class _Request(NamedTuple):
-    """What one key is asked for. The shapes are those after the argmax and after the one-hot, or None without."""
-
-    axis: int
-    reduced: Any
-    expanded: Any
-    threshold: Any
-    rounds: bool
-
-
 def _with_length(shape: Shape, axis: int, *length: int) -> Shape:
     return (*shape[:axis], *length, *shape[axis + 1 :])
 
@@ -109,59 +99,53 @@ def _check_arguments(t: Any) -> None:
         _check_rounding(*for_key(t, getattr(t, "converter", t), slot, "threshold", "rounding"))
 
 
-def _request(t: Any, volumes: Volumes, dim: Any, keepdim: bool) -> _Request:
-    names = "argmax", "to_onehot", "threshold", "rounding"
-    reduces, count, threshold, rounding = for_key(t, getattr(t, "converter", t), volumes.slot, *names)
-    _check_rounding(threshold, rounding, volumes.dtype)
-    axis = _axis_of(dim, volumes) if reduces or (count is not None and (volumes.ndim or dim)) else 0
-    shape = reduced = expanded = None
-    if reduces:
-        shape = reduced = shared(each(_with_length, volumes.shape, axis, *[1][:keepdim]))
-    if count is not None:
-        shape = volumes.shape if shape is None else shape
-        if type(count) is not int or count < 1 or (reduces and not keepdim and dim):
-            raise Decline(f"to_onehot={count} is not fused here")
-        if any(one[axis : axis + 1] not in ((), (1,)) for one in distinct(shape)):
-            raise Decline("to_onehot needs a label of one channel")
-        expanded = shared(each(_with_length, shape, axis, count))
-    for one in reduced, expanded:
-        if type(one) is Each and type(shared(each(lambda shape: split_shape(shape)[0], one))) is Each:
-            raise Uneven(one)  # a spatial axis becomes the channels
-    return _Request(axis, reduced, expanded, threshold, rounding is not None)
+def _shape_with(volumes: Volumes, axis: int, *length: int) -> Any:
+    """The shape of `volumes` with another `length` of an axis, or without that axis."""
+    shape = shared(each(_with_length, volumes.shape, axis, *length))
+    if type(shared(each(lambda one: split_shape(one)[0], shape))) is Each:
+        raise Uneven(shape)  # a spatial axis becomes the channels
+    return shape
 
 
 @lowers(mt.AsDiscrete, mt.AsDiscreted)
 @foresees(_check_arguments)
 def as_discrete(t: Any, call: Call) -> None:
-    kwargs = getattr(t, "converter", t).kwargs
-    dim, keepdim, dtype = kwargs.get("dim", 0), bool(kwargs.get("keepdim", True)), kwargs.get("dtype", torch.float32)
-    for volumes, how in [(volumes, _request(t, volumes, dim, keepdim)) for volumes in _scores(call)]:
-        result = dtype_or_none(dtype) or volumes.dtype
-        most = max(shape[how.axis] for shape in distinct(volumes.shape)) if how.reduced is not None else math.inf
-        if how.reduced is not None:
-            _reduce(volumes, how.axis, keepdim, how.reduced)
-        if how.expanded is not None:
-            count = first(how.expanded)[how.axis]
+    converter, names = getattr(t, "converter", t), ("argmax", "to_onehot", "threshold", "rounding")
+    dim, dtype = converter.kwargs.get("dim", 0), converter.kwargs.get("dtype", torch.float32)
+    keepdim = bool(converter.kwargs.get("keepdim", True))
+    for volumes in on_copies(call, _scores(call), declines_late=True):
+        reduces, count, threshold, rounding = for_key(t, converter, volumes.slot, *names)
+        _check_rounding(threshold, rounding, volumes.dtype)
+        axis = _axis_of(dim, volumes) if reduces or (count is not None and (volumes.ndim or dim)) else 0
+        result, most = dtype_or_none(dtype) or volumes.dtype, _reduce(volumes, axis, keepdim) if reduces else math.inf
+        if count is not None:
+            if type(count) is not int or count < 1 or (reduces and not keepdim and dim):
+                raise Decline(f"to_onehot={count} is not fused here")
+            if any(one[axis : axis + 1] not in ((), (1,)) for one in distinct(volumes.shape)):
+                raise Decline("to_onehot needs a label of one channel")
+            shape = _shape_with(volumes, axis, count)
             problem = f"AsDiscrete(to_onehot={count}) needs the labels of key {volumes.key!r} to be 0 to {count - 1}."
             check = None if most <= count else _label_check(volumes, count, problem, call)
-            one_hot = partial(_one_hot, count, how.axis, check=check)
-            volumes.apply(Apply(one_hot, how.expanded, torch.uint8, operands=()))
-        if (threshold := how.threshold) is not None:
+            volumes.apply(Apply(partial(_one_hot, count, axis, check=check), shape, torch.uint8, operands=()))
+        if threshold is not None:
             if volumes.dtype in (torch.float16, torch.bfloat16):  # torch rounds the threshold to the image's dtype
                 threshold = torch.as_tensor(threshold, dtype=volumes.dtype, device="cpu")
             volumes.compute(Pointwise(Code.THRESHOLD, float(threshold)))
-        if how.rounds and volumes.dtype.is_floating_point:
+        if rounding is not None and volumes.dtype.is_floating_point:
             volumes.compute(Pointwise(Code.ROUND))
         volumes.cast(result)
 
 
-def _reduce(volumes: Volumes, axis: int, keepdim: bool, shape: Any) -> None:
+def _reduce(volumes: Volumes, axis: int, keepdim: bool) -> int:
+    """Add an argmax. Returns the most classes that it chooses from."""
+    shape, most = _shape_with(volumes, axis, *[1][:keepdim]), max(one[axis] for one in distinct(volumes.shape))
     if axis or not 2 < volumes.ndim < 5:
         volumes.apply(Apply(partial(torch.argmax, dim=axis, keepdim=keepdim), shape, torch.int64))
-        return
-    volumes.argmax()
-    if not keepdim:
-        volumes.apply(Apply(partial(torch.squeeze, dim=0), shape, volumes.dtype, free=True))
+    else:
+        volumes.argmax()
+        if not keepdim:
+            volumes.apply(Apply(partial(torch.squeeze, dim=0), shape, volumes.dtype, free=True))
+    return int(most)
 
 
 def _one_hot(count: int, axis: int, labels: Tensor, check: Check) -> Tensor:

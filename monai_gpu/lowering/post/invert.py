@@ -108,9 +108,8 @@ def _result(groups: list[Group], key: Hashable, to_tensor: bool, device: Any, po
         done.append(Group(group.paths, column))
     done = done if len(done) == 1 else in_order(done)
     if callable(post_func):
-        done = [
-            call.fallbacks.part_of(call.transform, post_func, group, "its post_func may do anything") for group in done
-        ]
+        reason = "its post_func may do anything"
+        done = [call.fallbacks.part_of(call.transform, post_func, group, reason) for group in done]
     return done[0].data if len(done) == 1 else Each(row for group in done for row in _rows(group.data, call))
 
 

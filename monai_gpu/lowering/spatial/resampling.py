@@ -38,10 +38,9 @@ class Modes(NamedTuple):
 def modes_of(rank: int, mode: Any, padding_mode: Any, align_corners: Any, dtype: torch.dtype) -> Modes:
     """From a transform's arguments or from its record. Declines what is not fused."""
     corners = TraceKeys.NONE if align_corners is None else align_corners
-    sampling = Sampling(
-        warp_mode(mode, rank), warp_padding(padding_mode), corners not in (False, TraceKeys.NONE), dtype
-    )
-    mirrors = sampling.align_corners and sampling.padding is Padding.REFLECTION
+    aligned = corners not in (False, TraceKeys.NONE)
+    sampling = Sampling(warp_mode(mode, rank), warp_padding(padding_mode), aligned, dtype)
+    mirrors = aligned and sampling.padding is Padding.REFLECTION
     extra = {"mode": mode, "padding_mode": padding_mode, "align_corners": corners, "dtype": str(dtype).split(".")[1]}
     return Modes(sampling.mode, Padding.MIRROR if mirrors else sampling.padding, sampling, extra)
 

@@ -20,6 +20,7 @@ from monai_gpu.lowering.croppad.crops import centre_box, margins
 from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of, undo_pad_or_crop
 from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.resampling import resample_rows
+from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import check_dtype, fit, for_key, pad_mode, resize_mode, values_of, working_dtype
 from monai_gpu.tracing.call import Call, check_ranks
@@ -166,12 +167,11 @@ def _zoom_extra(zooming: _Zooming, scaled: Shape, how: _Scaling, header: Record)
 @lowers(mt.Zoom, mt.Zoomd)
 @foresees(check_dtype, check_zoom_padding)
 def zoom(t: Any, call: Call) -> None:
-    inner, cases = getattr(t, "zoomer", t), []
-    for image in call.images():
+    inner = getattr(t, "zoomer", t)
+    for image in on_copies(call, call.images()):
         factors = [float(factor) for factor in ensure_tuple_rep(inner.zoom, image.rank)]
-        cases.append((image, np.array(factors), zooming_of(t, inner, image, factors)))
-    for image, scales, zooming in cases:
-        push(image, zoom_image(image, scales, inner.keep_size, zooming, call.header(inner)))
+        zooming = zooming_of(t, inner, image, factors)
+        push(image, zoom_image(image, np.array(factors), inner.keep_size, zooming, call.header(inner)))
         image.cast(torch.float32)
 
 
@@ -219,19 +219,17 @@ def _anti_aliasing(size: Shape, shape: Shape, sigma: Any) -> Filter | None:
 @lowers(mt.Resize, mt.Resized)
 @foresees(check_dtype)
 def resize(t: Any, call: Call) -> None:
-    resizer, cases = getattr(t, "resizer", t), []
-    for image in call.images():
+    resizer = getattr(t, "resizer", t)
+    for image in on_copies(call, call.images()):
         names = "mode", "align_corners", "dtype", "anti_aliasing", "anti_aliasing_sigma"
         mode, aligned, dtype, smooths, sigma = for_key(t, resizer, image.slot, *names)
         shape = shared(each(_resized_shape, resizer, image.size))
         extra = {**_extra(mode, aligned, dtype, image.dtype), "new_dim": 0}
-        blurs = listed(each(_anti_aliasing, image.size, shape, sigma), call.count) if smooths else []
-        cases.append((image, shape, resize_mode(mode, aligned, image.rank), bool(aligned), blurs, extra))
-    header = call.header(resizer)
-    for image, shape, mode, aligned, blurs, extra in cases:
-        push(image, record(header, image.size, extra))
-        resample_rows(image, Each(blurs))
-        _scale(image, each(_scaling, image.size, shape, shape, mode, aligned))
+        how = each(_scaling, image.size, shape, shape, resize_mode(mode, aligned, image.rank), bool(aligned))
+        push(image, record(call.header(resizer), image.size, extra))
+        if smooths:
+            resample_rows(image, Each(listed(each(_anti_aliasing, image.size, shape, sigma), call.count)))
+        _scale(image, how)
         image.cast(torch.float32)
 
 

@@ -14,6 +14,7 @@ from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distin
 from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.matrices import ON_TIES, about_centres, has_many_ties, rotation, tied_axes
 from monai_gpu.lowering.spatial.resampling import Modes, modes_of, move_affine_alone, resample_along, warp
+from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import check_dtype, check_warp_modes, for_key, working_dtype
 from monai_gpu.tracing.call import Call
@@ -73,16 +74,14 @@ def _rotate(image: Volumes, shape: Any, matrix: np.ndarray, modes: Modes, header
 @lowers(mt.Rotate, mt.Rotated)
 @foresees(check_warp_modes, check_dtype)
 def fixed_rotate(t: Any, call: Call) -> None:
-    inner, cases = getattr(t, "rotator", t), []
+    inner = getattr(t, "rotator", t)
     order = {"rotate_order": inner.rotate_order} if hasattr(inner, "rotate_order") else {}
-    for image in call.images():
+    for image in on_copies(call, call.images()):
         turn = create_rotate(image.rank, ensure_tuple_rep(inner.angle, 1 if image.rank == 2 else 3), **order)
         modes = _modes(image, image.size, *for_key(t, inner, image.slot, *_ARGUMENTS))
         shape, matrix = _maps(np.asarray(turn)[None].repeat(call.count, 0), image.size, inner.keep_size)
         if modes.mode == "nearest" and any(map(has_many_ties, map(bytes, matrix), listed(shape, call.count))):
             raise Decline(ON_TIES)
-        cases.append((image, shape, matrix, modes))
-    for image, shape, matrix, modes in cases:
         push(image, _rotate(image, shape, matrix, modes, call.header(inner)))
         image.cast(torch.float32)
 
@@ -107,9 +106,9 @@ def rand_rotate(t: Any, call: Call) -> None:
 
 @undoes(mt.Rotate, mt.RandRotate, mt.RandRotated)
 def undo_rotate(t: Any, recorded: Recorded) -> None:
-    for part, *arguments, dtype in recorded.by(*_ARGUMENTS):
+    for part, mode, padding_mode, corners, dtype in recorded.by(*_ARGUMENTS):
         size, shapes, matrices = part.image.size, part.sizes(), np.linalg.inv(part.arrays("rot_mat"))
-        modes = _modes(part.image, shapes, *arguments, dtype=getattr(torch, dtype))
+        modes = _modes(part.image, shapes, mode, padding_mode, corners, getattr(torch, dtype))
         sampled = _sampled(matrices, size, shapes, modes)
         # A round angle can put many points on ties, which only MONAI's own sums settle as it does.
         tied = np.array([modes.mode == "nearest" and _has_ties(t, *one) for one in zip(sampled, shapes, strict=True)])

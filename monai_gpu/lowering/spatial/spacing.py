@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from monai_gpu.core.rows import Each, Shape, each, first, listed, shared
 from monai_gpu.core.views import View
 from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.resampling import Modes, modes_of, resample_to, spatial_affine
+from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes, for_key, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.history import push, record
@@ -30,30 +31,23 @@ from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import name_step
 
 
-def _lack_affines(call: Call) -> bool:
-    """Whether all items are plain arrays, for which some steps assume the identity."""
-    return all(type(item) is Volumes and not item.metadata for _, _, item in call.items())
-
-
-def _located(call: Call, assumed: bool = False) -> list[tuple[Volumes, Metadata]]:
-    """The transform's images, each with its metadata. That is blank if the identity is `assumed`."""
-    if not call.context.follows:
-        raise Decline("metadata is not tracked")
-    if not assumed and any(type(item) is Volumes and not item.metadata for _, _, item in call.items()):
-        raise Decline("an image has no affine")
-    return [(image, image.metadata) for image in call.images() if image.metadata]
+def _located(call: Call, warning: str = "") -> Iterator[tuple[Volumes, Metadata]]:
+    """`on_copies` of the images, each with its metadata. A step with a `warning` takes plain arrays too, if all are."""
+    are_plain = [type(item) is Volumes and not item.metadata for _, _, item in call.items()]
+    if not call.context.follows or (any(are_plain) and not (warning and all(are_plain))):
+        raise Decline("metadata is not tracked, or an image has no affine")
+    yield from ((image, image.metadata) for image in on_copies(call, call.images()) if image.metadata)
+    for _ in filter(None, are_plain):
+        warnings.warn(warning, stacklevel=1)
 
 
 @lowers(mt.Orientation, mt.Orientationd)
 def orientation(t: Any, call: Call) -> None:
-    inner, cases = getattr(t, "ornt_transform", t), []
-    for image, metadata in _located(call, assumed := _lack_affines(call)):
+    inner, plain = getattr(t, "ornt_transform", t), not any(getattr(one, "metadata", 1) for *_, one in call.items())
+    for image, metadata in _located(call, "`data_array` is not of type `MetaTensor, assuming affine to be identity."):
         affines = metadata.apply_moves()
-        cases.append((image, affines, each(_turn_to, inner, Each(affines), image.size, metadata.states)))
-    for image, affines, views in cases:
-        if assumed:
-            warnings.warn("`data_array` is not of type `MetaTensor, assuming affine to be identity.", stacklevel=1)
-        original = spatial_affine(affines, image.rank) if assumed else affines
+        views = each(_turn_to, inner, Each(affines), image.size, metadata.states)
+        original = spatial_affine(affines, image.rank) if plain else affines
         push(image, record(call.header(inner), image.size, {"original_affine": original}))
         image.view(View.stack(views))
 
@@ -150,27 +144,24 @@ def _warn_without_channel_axis(call: Call) -> None:
 @foresees(check_uncompiled, check_warp_modes, check_dtype)
 @declines("recompute_affine is not fused", lambda s: s.recompute_affine, of="spacing_transform")
 def spacing(t: Any, call: Call) -> None:
-    inner, cases, known = getattr(t, "spacing_transform", t), [], {}
+    inner, known = getattr(t, "spacing_transform", t), {}
+    earliest: tuple[Each, ...] = ()
     _warn_without_channel_axis(call)
-    for image, metadata in _located(call, assumed := _lack_affines(call)):
+    for image, metadata in _located(call, "`data_array` is not of type MetaTensor, assuming affine to be identity."):
         how, affines, grids = _resampler(t, inner.sp_resample, image), metadata.apply_moves(), Each()
-        options = (
-            {} if t is inner else {name: getattr(t, name)[image.slot] for name in ("align_corners", "scale_extent")}
-        )
-        for affine, size in zip(affines, listed(image.size, call.count), strict=True):
+        options = {name: getattr(t, name)[image.slot] for name in ("align_corners", "scale_extent") if t is not inner}
+        for affine, size in zip(affines, sizes := listed(image.size, call.count), strict=True):
             if (key := (affine.tobytes(), size, *options.values())) not in known:
                 known[key] = _new_grid(inner, affine, size, options)
             grids.append(known[key])
-        cases.append((image, how, grids, Each(zip(listed(image.size, call.count), _spacings(metadata), strict=True))))
-    for image, how, grids, before in cases:
-        if assumed:
-            warnings.warn("`data_array` is not of type MetaTensor, assuming affine to be identity.", stacklevel=1)
-        elif t is not inner and t.ensure_same_shape and before is not cases[0][3]:
-            grids = each(_with_shape_of, grids, before, cases[0][2], cases[0][3])
+        before = Each(zip(sizes, _spacings(metadata), strict=True))
+        if earliest and t.ensure_same_shape:
+            grids = each(_with_shape_of, grids, before, *earliest)
+        earliest = earliest or (grids, before)
         targets, shapes = map(Each, zip(*grids, strict=True))
         resample_to(image, targets, shared(shapes), how, call.header(inner.sp_resample))
-        if t is not inner:
-            _update_meta_dicts(call, image)
+    for _, _, image in call.items() if t is not inner else ():
+        _update_meta_dicts(call, image)
 
 
 def _spacings(metadata: Metadata) -> np.ndarray:
@@ -211,7 +202,7 @@ def _monai_updates_meta_dicts() -> bool:
 @lowers(mt.SpatialResample, mt.SpatialResampled)
 @foresees(check_uncompiled, check_warp_modes, check_dtype)
 def spatial_resample(t: Any, call: Call) -> None:
-    inner, cases = getattr(t, "sp_transform", t), []
+    inner = getattr(t, "sp_transform", t)
     for image, metadata in _located(call):
         sources = Each(spatial_affine(metadata.apply_moves(), image.rank))
         given = None if t is inner else call.group.data[t.dst_keys[image.slot]]
@@ -219,9 +210,7 @@ def spatial_resample(t: Any, call: Call) -> None:
             given = Each(call.context.tensors(given))
         targets = each(_given_affine, given, sources)
         shapes = each(lambda *grids: tuple(compute_shape_offset(*grids)[0].tolist()), image.size, sources, targets)
-        cases.append((image, targets, shared(shapes), _resampler(t, inner, image)))
-    for case in cases:
-        resample_to(*case, call.header(inner))
+        resample_to(image, targets, shared(shapes), _resampler(t, inner, image), call.header(inner))
 
 
 @undoes(mt.SpatialResample)
@@ -245,13 +234,13 @@ def _given_affine(given: Any, source: np.ndarray) -> np.ndarray:
 @lowers(mt.ResampleToMatchd)
 @foresees(check_uncompiled, check_warp_modes, check_dtype)
 def resample_to_match(t: Any, call: Call) -> None:
-    other, images = call.get(t.key_dst), _located(call)
-    if type(other) is not Volumes or not other.metadata or any(image.rank != other.rank for image, _ in images):
-        raise Decline(f"key {t.key_dst!r} is no image with an affine and the axes of the others")
-    for (image, metadata), how in zip(images, [_resampler(t, t.resampler, image) for image, _ in images], strict=True):
+    other = call.get(t.key_dst)
+    for image, metadata in _located(call):
+        if type(other) is not Volumes or not other.metadata or image.rank != other.rank:
+            raise Decline(f"key {t.key_dst!r} is no image with an affine and the axes of the others")
         affines = other.metadata.apply_moves()
         metas = Each(other.metadata.current_metas(affines))
-        resample_to(image, affines, other.size, how, call.header(t.resampler))
+        resample_to(image, affines, other.size, _resampler(t, t.resampler, image), call.header(t.resampler))
         metadata.set_affines(affines, min(affines.shape[-1] - 1, len(first(image.size))))
         metadata.edit(_with_meta, metas)
 

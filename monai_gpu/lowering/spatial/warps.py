@@ -25,6 +25,7 @@ from monai_gpu.lowering.spatial.resampling import (
     spatial_affine,
     warp,
 )
+from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes, fit, for_key, working_dtype
 from monai_gpu.tracing.call import Call
@@ -215,30 +216,27 @@ def _plan(
     matrix = about_centres(shrink @ centred @ stretch, size, shape)
     if sampling.mode != "nearest":
         return None, matrix
-    mixes = (centred[:-1, :-1] * (1 - np.eye(rank))).any(1)
+    mixes: Any = (centred[:-1, :-1] * (1 - np.eye(rank))).any(1)
     axes = list(range(rank)) if (is_all := is_fixed and not mixes.any()) else tied_axes(matrix, shape)
     picked, picks = np.eye(rank + 1), [Taps.copying(np.arange(whole)) for whole in size]
     picked[axes], matrix[axes] = matrix[axes], picked[axes]
     if mixes[axes].any() or (is_fixed and has_many_ties(matrix.tobytes(), shape)):
         raise Decline(ON_TIES)
     for axis in axes:
-        picks[axis] = _nearest(
-            *centred[axis, [axis, -1]].tolist(), size[axis], shape[axis], rank, sampling, stretches, grid
-        )
+        scale, offset = centred[axis, [axis, -1]].tolist()
+        picks[axis] = _nearest(scale, offset, size[axis], shape[axis], rank, sampling, stretches, grid)
     op = Filter(tuple(picks), as_warp=Warp(tuple(map(len, picks)), picked, False, sampling.padding))
     return op if axes else None, None if is_all else matrix
 
 
 @array_cache(256)
 @full_precision()
-def _nearest(
-    scale: float, offset: float, size: int, length: int, rank: int, how: Sampling, stretches: bool, grid: torch.dtype
-) -> Taps:
+def _nearest(scale: float, shift: float, size: int, length: int, rank: int, how: Any, aligns: bool, grid: Any) -> Taps:
     """One axis of an `Affine`. MONAI itself is asked, with an image that is thin along the others."""
     taps.check_length(size, length)
     matrix, thin = torch.zeros(rank + 1, rank + 1, dtype=grid, device="cpu"), (4,) * (rank - 1)
-    matrix[-2, -2], matrix[-2, -1], matrix[-1, -1] = scale, offset, 1
-    points, _ = mt.AffineGrid(affine=matrix, align_corners=stretches, dtype=grid)((*thin, length))
+    matrix[-2, -2], matrix[-2, -1], matrix[-1, -1] = scale, shift, 1
+    points, _ = mt.AffineGrid(affine=matrix, align_corners=aligns, dtype=grid)((*thin, length))
     numbers = torch.arange(1.0, size + 1, device="cpu").expand(1, *thin, size)
     sampler = mt.Resample("nearest", how.padding.name.lower(), align_corners=how.align_corners, dtype=how.dtype)
     return Taps.copying(np.asarray(sampler(numbers, points)).reshape(-1, length)[0].astype(int) - 1)
@@ -272,15 +270,14 @@ def _matrix(grid: mt.AffineGrid, rank: int, dtype: torch.dtype) -> np.ndarray:
 )
 @declines("it returns its matrix too", lambda t: not getattr(t, "image_only", True))
 def fixed_affine(t: Any, call: Call) -> None:
-    inner, cases = t if call.keys is None else t.affine, []
+    inner = t if call.keys is None else t.affine
     grid = working_dtype(inner.affine_grid.dtype, torch.float32)
-    for image in call.images():
+    for image in on_copies(call, call.images()):
         mode, padding_mode = for_key(t, inner, image.slot, "mode", "padding_mode")
         modes = modes_of(image.rank, mode, padding_mode, False, working_dtype(inner.resampler.dtype, image.dtype))
         shape, given = shared(each(fit, inner.spatial_size, image.size)), _matrix(inner.affine_grid, image.rank, grid)
         plans = each(_plan, given.astype(float).tobytes(), image.size, shape, modes.sampling, False, grid, True)
-        cases.append((image, modes, shape, given[None].repeat(call.count, 0), plans))
-    for image, modes, shape, centred, plans in cases:
+        centred = given[None].repeat(call.count, 0)
         push(image, _record(call.header(inner), image.size, centred, modes, True))
         image.move(about_centres(centred, image.size, shape))
         _follow(image, plans, shape, modes)

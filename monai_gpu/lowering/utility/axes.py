@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import cache, partial
 from operator import methodcaller
 from typing import Any
@@ -20,7 +20,7 @@ from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View
 from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.flips import transposition
-from monai_gpu.lowering.utility.items import array_items, tensor_items
+from monai_gpu.lowering.utility.items import array_items, on_copies, tensor_items
 from monai_gpu.tracing.call import Call, repeat_rows, require_even
 from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import push, record
@@ -147,43 +147,39 @@ def remove_repeated_channel(t: Any, call: Call) -> None:
         image.apply(Apply(methodcaller("__getitem__", slice(None, None, repeats)), shape, image.dtype, free=True))
 
 
-def _permute(call: Call, order_for: Callable[[int], Any]) -> list[Volumes]:
-    images = call.images()
-    orders = [[axis + image.ndim * (axis < 0) for axis in order_for(image.ndim)] for image in images]
-    if any(sorted(order) != list(range(image.ndim)) for image, order in zip(images, orders, strict=True)):
+def _permute(image: Volumes, given: Iterable[int]) -> None:
+    order = [axis + image.ndim * (axis < 0) for axis in given]
+    if sorted(order) != list(range(image.ndim)):
         raise Decline("its axes do not suit the image")
-    _require_one_shape([image for image, order in zip(images, orders, strict=True) if order[0]])
-    for image, order in zip(images, orders, strict=True):
-        shape = each(lambda shape, order: tuple(shape[axis] for axis in order), image.shape, order)
-        if order[0]:
-            image.apply(Apply(methodcaller("permute", order), shape, image.dtype, free=True))
-        else:
-            axes = tuple(axis - 1 for axis in order[1:])
-            image.view(View.stack(each(transposition, image.size, axes)), moves=False)
-    return images
+    if order[0]:
+        _require_one_shape([image])
+        shape = tuple(image.shape[axis] for axis in order)
+        image.apply(Apply(methodcaller("permute", order), shape, image.dtype, free=True))
+    else:
+        image.view(View.stack(each(transposition, image.size, tuple(axis - 1 for axis in order[1:]))), moves=False)
 
 
 @lowers(mt.Transpose, mt.Transposed)
 def transpose(t: Any, call: Call) -> None:
-    given = getattr(t, "transform", t).indices
-    for image in _permute(call, lambda count: given or range(count)[::-1]):
+    for image in on_copies(call, call.images()):
+        _permute(image, order := getattr(t, "transform", t).indices or range(image.ndim)[::-1])
         if call.keys is not None:
-            push(image, record(call.header(t), image.size, {"indices": given or range(image.ndim)[::-1]}))
+            push(image, record(call.header(t), image.size, {"indices": order}))
 
 
 @undoes(mt.Transposed)
 def undo_transpose(t: Any, recorded: Recorded) -> None:
-    image, orders = recorded.image, recorded.extra("indices")
-    if any(sorted(order) != list(range(image.ndim)) or order[0] for order in orders):
+    orders = set(map(tuple, recorded.extra("indices")))
+    if len(orders) > 1 or sorted(order := orders.pop()) != list(range(recorded.whole.ndim)) or order[0]:
         raise Decline("it moves the channels")
-    axes = Each(tuple(np.argsort(order[1:]).tolist()) for order in orders)
-    image.view(View.stack(each(transposition, image.size, axes)), moves=False)
+    _permute(recorded.image, np.argsort(order).tolist())
 
 
 @lowers(mt.AsChannelLast, mt.AsChannelLastd)
 def as_channel_last(t: Any, call: Call) -> None:
     moved = getattr(t, "converter", t).channel_dim
-    _permute(call, lambda count: [*(axis for axis in range(count) if axis != moved % count), moved])
+    for image in on_copies(call, call.images()):
+        _permute(image, [*(axis for axis in range(image.ndim) if axis != moved % image.ndim), moved])
 
 
 @lowers(mt.ConcatItemsd)
@@ -239,9 +235,7 @@ def _split_off(s: mt.SplitDim, image: Volumes, places: Any) -> Volumes:
     """Keep of each row the slice at its place."""
     dim, (*shape,) = s.dim % image.ndim, first(image.shape)
     shape[dim : dim + 1] = [1] * s.keepdim
-    functions = each(
-        lambda place: methodcaller(*("narrow", dim, place, 1) if s.keepdim else ("select", dim, place)), places
-    )
+    functions = each(methodcaller, "narrow", dim, places, 1) if s.keepdim else each(methodcaller, "select", dim, places)
     ndim = image.ndim
     image.apply(Apply(functions, tuple(shape), image.dtype, free=True))
     if s.update_meta and (metadata := image.metadata):
@@ -267,9 +261,8 @@ def split_dim(t: Any, call: Call) -> None:
         for image, count in zip(images, counts, strict=True)
         if not as_list
     ]
-    if 0 in counts or (
-        not as_list and (list(map(len, names)) != counts or call.group.data.keys() & set().union(*names))
-    ):
+    names_suit = as_list or (list(map(len, names)) == counts and call.group.data.keys().isdisjoint(set().union(*names)))
+    if 0 in counts or not names_suit:
         raise Decline("it has nothing to split, or its new keys do not suit the sample")
     for image in images:
         call.voxels(image, "its slices share this work", image.device)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -95,9 +94,7 @@ def to_tensor(t: Any, call: Call) -> None:
         _convert_sample(t, call)
         return
     converter, items = getattr(t, "converter", t), call.items()
-    names = [
-        key for _, key, item in items if t is not converter and type(item) is Each and set(map(type, item)) == {str}
-    ]
+    names = [key for _, key, item in items if call.keys and type(item) is Each and set(map(type, item)) == {str}]
     items = [one for one in items if one[1] not in names]
     loose = [one for _, _, item in items if type(item) is not Volumes for one in item]
     if not all(isinstance(one, int | float) or (converter.wrap_sequence and _is_list_of_numbers(one)) for one in loose):
@@ -112,8 +109,7 @@ def to_tensor(t: Any, call: Call) -> None:
         template = record(header, each(lambda shape: shape[1:], volumes.shape))
         if volumes.metadata:
             if template:
-                name = partial(_name_with_history, template["class"], cache(later_histories(volumes.metadata)))
-                template["class"] = Later(name, np.arange(call.count))
+                template["class"] = _later_name(template["class"], volumes.metadata)
             volumes.metadata.replace_history([])
         push(volumes, template)
         if template and not volumes.metadata:
@@ -132,8 +128,9 @@ def undo_to_tensor(t: Any, recorded: Recorded) -> None:
         as_arrays(recorded.whole, recorded.context)
 
 
-def _name_with_history(name: str, histories: Callable[[], list[list[Any]]], row: int) -> str:
-    return name_with(name, histories()[row])
+def _later_name(name: str, metadata: Metadata) -> Later:
+    histories = cache(later_histories(metadata))
+    return Later(lambda row: name_with(name, histories()[row]), np.arange(metadata.count))
 
 
 def _note_name(t: mt.ToTensord, call: Call, key: Any) -> None:
@@ -152,6 +149,18 @@ def _is_list_of_numbers(item: Any) -> bool:
     return type(item) in (list, tuple) and bool(item) and all(isinstance(one, int | float) for one in item)
 
 
+def on_copies(call: Call, columns: list[Volumes], declines_late: bool = False) -> Iterator[Volumes]:
+    """Copies of `columns` that take their places after the loop, so that this may decline at any of them.
+
+    The last needs no copy, unless the loop `declines_late`, when it has changed that already.
+    """
+    copies = {one.key: one.__deepcopy__({}) for one in (columns if declines_late else columns[:-1])}
+    for one in columns:
+        yield copies.get(one.key, one)
+    for key, one in copies.items():
+        call.put(key, one)
+
+
 def tensor_items(call: Call) -> list[Volumes]:
     """The items of a step that would leave NumPy arrays as such, and plain tensors plain."""
     items = call.items()
@@ -160,15 +169,15 @@ def tensor_items(call: Call) -> list[Volumes]:
     return [call.volumes(*item) for item in items]
 
 
-@contextmanager
-def kept_as_they_are(call: Call, items: list[tuple[int, Any, Volumes]]) -> Iterator[None]:
-    """For the ops of a step on `items` that leaves NumPy arrays as such and plain tensors plain."""
-    arrays = [item for _, _, item in items if item.arrays]
-    for item in items:
-        call.volumes(*item)
-    yield
-    for volumes in arrays:
-        as_arrays(volumes, call.context)
+def kept_as_they_are(call: Call) -> Iterator[Volumes]:
+    """Like `on_copies`, for a step that leaves NumPy arrays as such and plain tensors plain."""
+    copies: dict[Hashable, Volumes] = {}
+    for slot, key, item in array_items(call):
+        yield call.volumes(slot, key, volumes := copies.setdefault(key, copy.deepcopy(item)))
+        if item.arrays:
+            as_arrays(volumes, call.context)
+    for key, volumes in copies.items():
+        call.put(key, volumes)
 
 
 def array_or_number(item: Any) -> Volumes:
@@ -248,16 +257,12 @@ def delete_items(t: Any, call: Call) -> None:
 @declines("it has no dim", lambda s: s.dim is None, of="converter")
 def squeeze_dim(t: Any, call: Call) -> None:
     converter = getattr(t, "converter", t)
-    columns = [call.tensors(*item, call.context.follows) for item in array_items(call)]
-    for volumes in columns:
-        if not all(
-            -len(shape) <= converter.dim < len(shape) and shape[converter.dim] == 1 for shape in distinct(volumes.shape)
-        ):
+    for volumes in on_copies(call, [call.tensors(*item, call.context.follows) for item in array_items(call)]):
+        ndim, dim = volumes.ndim, converter.dim % max(volumes.ndim, 1)
+        if not -ndim <= converter.dim < ndim or any(shape[dim] != 1 for shape in distinct(volumes.shape)):
             raise Decline(f"axis {converter.dim} is not of size 1")
-        if converter.dim % volumes.ndim == 0 and volumes.ndim > 3 and type(volumes.size) is Each:
+        if dim == 0 and ndim > 3 and type(volumes.size) is Each:
             raise Uneven(volumes.size)  # the first spatial axis becomes the channels
-    for volumes in columns:
-        dim = converter.dim % volumes.ndim
         shape = each(lambda shape, dim: shape[:dim] + shape[dim + 1 :], volumes.shape, dim)
         volumes.apply(Apply(partial(torch.squeeze, dim=dim), shape, volumes.dtype))
         if volumes.metadata:

@@ -48,27 +48,19 @@ def _renumbering(pairs: dict[float, float]) -> Iterator[Pointwise]:
 
 @lowers(mt.MapLabelValue, mt.MapLabelValued)
 def map_label_value(t: Any, call: Call) -> None:
-    mapper, items, cases = getattr(t, "mapper", t), array_items(call), []
-    for _, _, label in items:
+    mapper = getattr(t, "mapper", t)
+    for label in kept_as_they_are(call):
         if label.dtype.is_complex or (mapper.use_numpy and np.dtype(mapper.dtype or object).kind not in "biuf"):
             raise Decline("its dtypes are no plain numbers")
         dtype: Any = dtype_or_none(mapper.dtype)
         pairs = {as_compared_with(label.dtype, old): as_value_of(dtype, new) for old, new in mapper.pair}
-        cases.append((label, dtype, pairs))
-    with kept_as_they_are(call, items):
-        for case in cases:
-            _map_values(*case)
-
-
-def _map_values(label: Volumes, dtype: torch.dtype, pairs: dict[float, float]) -> None:
-    if label.ndim not in (3, 4) or 0 in label.channels:  # such as the class of a whole image
-        label.apply(Apply(partial(_renumber, pairs, dtype), label.shape, dtype))
-        return
-    if pairs:
-        is_narrow = all(float(np.float32(new)) == new for new in pairs.values())
-        label.cast(torch.float32 if is_narrow and is_lossless(label.dtype, torch.float32) else torch.float64)
-        label.compute(*_renumbering(pairs))
-    label.cast(dtype)
+        if label.ndim not in (3, 4) or 0 in label.channels:  # such as the class of a whole image
+            label.apply(Apply(partial(_renumber, pairs, dtype), label.shape, dtype))
+        elif pairs:
+            is_narrow = all(float(np.float32(new)) == new for new in pairs.values())
+            label.cast(torch.float32 if is_narrow and is_lossless(label.dtype, torch.float32) else torch.float64)
+            label.compute(*_renumbering(pairs))
+        label.cast(dtype)
 
 
 def _renumber(pairs: dict[float, float], dtype: torch.dtype, label: torch.Tensor) -> torch.Tensor:
@@ -114,14 +106,13 @@ def _pick_channels(channels: Sequence[int], merge: bool, label: torch.Tensor) ->
 
 @lowers(mt.ConvertToMultiChannelBasedOnBratsClasses, mt.ConvertToMultiChannelBasedOnBratsClassesd)
 def brats_classes(t: Any, call: Call) -> None:
-    enhancing, items = getattr(getattr(t, "converter", t), "et_label", 4), array_items(call)
-    if not all(2 <= label.ndim <= 4 for _, _, label in items):
-        raise Decline("its label is no 2D or 3D image")
-    with kept_as_they_are(call, items):
-        for _, _, label in items:
-            squeezes = label.ndim == 4 and label.channels == (1,)
-            shape = each((3,).__add__, label.size if squeezes else label.shape)
-            label.apply(Apply(partial(_tumour_regions, enhancing, squeezes), shape, torch.bool))
+    enhancing = getattr(getattr(t, "converter", t), "et_label", 4)
+    for label in kept_as_they_are(call):
+        if not 2 <= label.ndim <= 4:
+            raise Decline("its label is no 2D or 3D image")
+        squeezes = label.ndim == 4 and label.channels == (1,)
+        shape = each((3,).__add__, label.size if squeezes else label.shape)
+        label.apply(Apply(partial(_tumour_regions, enhancing, squeezes), shape, torch.bool))
 
 
 def _tumour_regions(enhancing: int, squeezes: bool, label: torch.Tensor) -> torch.Tensor:
@@ -178,9 +169,8 @@ def _maps(dtype: torch.dtype, mask: torch.Tensor) -> torch.Tensor:
     instances = torch.searchsorted(labels.sort().values, labels).expand(2, -1)
 
     def of_instance(values: torch.Tensor, how: str) -> torch.Tensor:
-        return (
-            torch.zeros_like(values).scatter_reduce_(1, instances, values, how, include_self=False).gather(1, instances)
-        )
+        reduced = torch.zeros_like(values).scatter_reduce_(1, instances, values, how, include_self=False)
+        return reduced.gather(1, instances)
 
     offsets = places * of_instance(torch.ones_like(places), "sum") - of_instance(places, "sum")  # times the area
     reach = torch.where(offsets < 0, -of_instance(offsets, "amin"), of_instance(offsets, "amax")).clamp_(min=1)

@@ -168,7 +168,7 @@ def _on_sample(pure: Pure, call: Call) -> None:
         if change and change.ops:
             _check_batch(columns[source], change)
     for key, (source, change) in outputs.items():
-        item = columns.get(source)
+        item: Any = columns.get(source)
         data[key] = _made(call, 0, key, change.kind and copy.deepcopy(item), change) if change else item
         if change and change.kind is np.ndarray:
             as_arrays(data[key], call.context)
