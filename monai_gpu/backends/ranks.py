@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import torch
 _SORTED = 1 << 15  # so few voxels are sorted after all
 _SAMPLED = 1 << 16
 _CHUNK = 1 << 16  # voxels; their masks stay in the cache
+_CONTIGUOUS: Any = [["readonly", "contig"]]
 _MARGIN = 5.0  # standard deviations of a rank in the sample
 
 
@@ -43,7 +45,7 @@ def _on_host(voxels: np.ndarray, pairs: Sequence[tuple[int, int]]) -> np.ndarray
     return np.array([_by_sample(voxels, sample, pair) for pair in pairs], voxels.dtype)
 
 
-def _by_sample(voxels: np.ndarray, sample: np.ndarray, pair: tuple[int, int]) -> Sequence[float]:
+def _by_sample(voxels: np.ndarray, sample: np.ndarray, pair: tuple[int, int]) -> np.ndarray:
     """A sorted `sample` gives two values that almost surely enclose the pair, and one read lists the few between them.
 
     Voxels that equal either are only counted, as half of a scan may be air.
@@ -52,9 +54,9 @@ def _by_sample(voxels: np.ndarray, sample: np.ndarray, pair: tuple[int, int]) ->
     reach = _MARGIN * (math.sqrt(len(sample) * share * (1 - share)) + 1)
     first, last = math.floor(share * len(sample) - reach), math.ceil(share * len(sample) + reach)
     low, high = sample[first] if first >= 0 else voxels.min(), sample[last] if last < len(sample) else voxels.max()
-    below = to_low = to_high = 0
+    below = to_low = to_high = np.intp(0)
     parts = [sample[:0]]
-    for chunk in np.nditer(voxels, ["external_loop", "buffered"], [["readonly", "contig"]], buffersize=_CHUNK):
+    for chunk in np.nditer(voxels, ["external_loop", "buffered"], _CONTIGUOUS, buffersize=_CHUNK):
         above = chunk > low
         lows, highs = len(chunk) - np.count_nonzero(above), np.count_nonzero(chunk <= high)
         below, to_low, to_high = below + (lows and np.count_nonzero(chunk < low)), to_low + lows, to_high + highs

@@ -59,8 +59,8 @@ def _in_kernel(source: torch.Tensor, grid: Grid, fuses: bool) -> torch.Tensor:
     job = Job(Tensors.of([source]), stage, Tensors.of([result]))
     made = encoding.encode_jobs([job])
     floats = [np.c_[theta, size - corners, [not corners] * 3].ravel(), *grid.axes(), np.zeros(LANES)]
-    starts, places = 6 + np.cumsum(list(map(len, floats[:3]))), np.argsort(axes)
-    made.rows[0][0, table.DISPLACEMENT] = made.add(np.concatenate([starts, places, np.hstack(floats).view(np.int64)]))
-    recipe = recipes.for_kernel(table.kernel_of(job), recipes.NO_PROGRAM, "fused_grid" if fuses else "grid")
+    starts, places = 7 + np.cumsum(list(map(len, floats[:3]))), np.argsort(axes)
+    made.rows[0][0, table.DISPLACEMENT] = made.add(np.hstack([starts, places, fuses, np.hstack(floats).view(np.int64)]))
+    recipe = recipes.for_kernel(table.kernel_of(job), recipes.NO_PROGRAM, "grid")
     launch(made, recipe, result.numel(), 0, job)
     return result.permute(0, *(1 + places).tolist())

@@ -6,13 +6,14 @@ Nothing here checks bounds. The job table's sizes and the kernels' clamping keep
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from monai_gpu.backends.numba_backend import vectors
 from monai_gpu.backends.numba_backend.compiling import intrinsic
 from monai_gpu.backends.numba_backend.vectors import ELEMENTS, I32, I64, LANES, Vector, element_of, resize, shuffle
 
@@ -24,8 +25,10 @@ _BYTES |= {"int32": 4, "float32": 4, "int64": 8, "float64": 8}
 _PAIR_ORDER = [first + lane for first in range(0, LANES, 8) for lane in (0, 1, 4, 5, 2, 3, 6, 7)]
 
 
-class Pointer(types.Type):
+class Pointer(vectors.KernelType):
     """The address of `stored` values, which kernels see as `element`s. Adding an integer counts values."""
+
+    __add__: ClassVar[Callable[[Pointer, int], Pointer]]
 
     def __init__(self, stored: str, element: str) -> None:
         self.stored, self.element, self.bytes = stored, element, _BYTES[stored]

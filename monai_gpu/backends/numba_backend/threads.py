@@ -121,5 +121,5 @@ def launch(table: Table, recipes: bytes, voxels: int, scratch_bytes: int, memory
         run_together(tiles.scheduler(), request, threads, (memory, scratch, schedule))
 
 
-def address(memory: np.ndarray | bytearray) -> int:
+def address(memory: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))  # at a third of the cost of `ndarray.ctypes.data`

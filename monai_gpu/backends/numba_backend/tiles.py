@@ -24,8 +24,7 @@ TILE_WORDS = RECIPE_WORDS + 9
 TABLE, JOB, SCRATCH, ALL_TARGET_BYTES, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, TILE_WORDS)
 
 BLOCK = 1024  # the most voxels that a walker holds at a time, which stay in the first-level cache
-_ROWS_AHEAD = 6
-_SHORT_TILE = 32  # in tiles no taller than this, the row to ask for is the one in the next plane
+_ROWS_AHEAD = 6  # what to prefetch: rows are too short and far apart for the CPU to see them coming
 
 
 @inline
@@ -87,12 +86,6 @@ def offset(strides: Pointer, c: int, z: int, y: int, x: int) -> int:
 
 
 @inline
-def _ahead(tile: Pointer, strides: Pointer) -> int:
-    """How far on the voxels lie to prefetch. Rows are too short and far apart for the CPU to see them coming."""
-    return strides[1] if tile[TILE_HEIGHT] <= _SHORT_TILE else _ROWS_AHEAD * strides[2]
-
-
-@inline
 def locate_row(tile: Pointer, c: int, z: int, y: int, x: int) -> int:
     """The address of a voxel of the job's window."""
     job = words(tile[JOB])
@@ -103,7 +96,7 @@ def locate_row(tile: Pointer, c: int, z: int, y: int, x: int) -> int:
 def read(tile: Pointer, block: Pointer, rows: int, c: int, z: int, y: int, x: int, count: int) -> None:
     """Fill `block` with `rows` of the job's window."""
     strides = words(tile[JOB]) + table.SOURCE_STRIDES
-    source = locate_row(tile, c, z, y, x), strides[2], strides[3], _ahead(tile, strides)
+    source = locate_row(tile, c, z, y, x), strides[2], strides[3], _ROWS_AHEAD * strides[2]
     call(tile[READ], (block, padded(count), 1, 0, source, count, rows, 0))
 
 
@@ -122,4 +115,4 @@ def store_rows(tile: Pointer, block: Pointer, rows: int, c: int, z: int, y: int,
         call(tile[EVALUATE], (tile, block, pitch, rows, c, z, y, x, count))
     strides = job + table.TARGET_STRIDES
     to = job[table.TARGET] + offset(strides, c, z, y, x) * tile[TARGET_BYTES]
-    call(tile[WRITE], (to, strides[2], strides[3], _ahead(tile, strides), block, pitch, 1, 0, count, rows, 0))
+    call(tile[WRITE], (to, strides[2], strides[3], _ROWS_AHEAD * strides[2], block, pitch, 1, 0, count, rows, 0))

@@ -19,9 +19,10 @@ from monai_gpu.backends.numba_backend.compiling import inline, intrinsic
 LANES = 16
 I32, I64 = ir.IntType(32), ir.IntType(64)
 ELEMENTS = {"bool": ir.IntType(1), "int32": I32, "int64": I64, "float32": ir.FloatType(), "float64": ir.DoubleType()}
+KernelType: Any = types.Type  # the base of our types, whose operators a type checker cannot see
 
 
-class Vector(types.Type):
+class Vector(KernelType):
     """`LANES` values of one of the `ELEMENTS`."""
 
     def __init__(self, element: str) -> None:

@@ -22,10 +22,11 @@ _WEIGHTS = 2 * _PER_AXIS  # for each axis, a block for the lower neighbour and o
 _ROUNDING = 1e-5  # of an axis's length; far more than float32 coordinates can be off
 _UNUSED = -0.0  # the weight of a voxel that must not count even if it is NaN; no other weight has a sign
 _ZEROS, _REFLECTION, _MIRROR = int(Padding.ZEROS), int(Padding.REFLECTION), int(Padding.MIRROR)
-# A warp's coordinates come from its matrix, from that and a displacement, or from a `Grid`. That stands in the place of
-# the displacement. For each axis of the result it has where its coordinates start, and which of z, y and x it is. For
-# each of the source it has a row of theta, and the scale and the shift that lead from there to voxels.
-_LINES, _PLACES, _THETA, _THETA_WORDS = 0, 3, 6, 6
+# A `Grid` stands in the place of a warp's displacement, and has these words.
+_LINES = 0  # for each axis of the result, where its coordinates start
+_PLACES = 3  # and which of z, y and x it is
+_FUSES = 6  # whether products are added unrounded
+_THETA = 7  # for each axis of the source, a row of theta, and the scale and the shift that lead from there to voxels
 
 
 @inline
@@ -132,14 +133,14 @@ def _own(grid: Pointer, axis: int, z: int, y: int, x: int) -> Vector:
 
 
 @inline
-def _store_grid(job: Pointer, fuses: bool, given: Pointer, z: int, y: int, x: int, count: int) -> None:
-    """A row's points by the sums of torch's `affine_grid`, in its order. With `fuses`, products are added unrounded."""
+def _store_grid(job: Pointer, given: Pointer, z: int, y: int, x: int, count: int) -> None:
+    """A row's points by the sums of torch's `affine_grid`, in its order."""
     grid = job + job[table.DISPLACEMENT]
     for i in range(0, count, LANES):
         first, second, third = _own(grid, 0, z, y, x + i), _own(grid, 1, z, y, x + i), _own(grid, 2, z, y, x + i)
         for axis in range(3):
-            theta = doubles(address_of(grid + (_THETA + axis * _THETA_WORDS)))
-            if fuses:
+            theta = doubles(address_of(grid + (_THETA + 6 * axis)))
+            if grid[_FUSES]:
                 total = multiply_add(first, theta[2], multiply_add(second, theta[1], third * theta[0]))
             else:
                 total = third * theta[0] + second * theta[1] + first * theta[2]
@@ -148,8 +149,8 @@ def _store_grid(job: Pointer, fuses: bool, given: Pointer, z: int, y: int, x: in
 
 @piece
 def locator(rank: int, linear: bool, coordinates: str, work: str) -> Callable[..., None]:
-    """`coordinates` is "matrix", "displaced", "grid" or "fused_grid"."""
-    displaced, on_grid, fuses = coordinates == "displaced", "grid" in coordinates, coordinates == "fused_grid"
+    """`coordinates` is "matrix", "displaced" or "grid"."""
+    displaced, on_grid = coordinates == "displaced", coordinates == "grid"
 
     def locate(job_at: int, offsets_at: int, weights_at: int, z: int, y: int, x: int, count: int, rows: int) -> None:
         """Store each voxel's offset, and for a linear warp the weights of its cell.
@@ -162,7 +163,7 @@ def locator(rank: int, linear: bool, coordinates: str, work: str) -> Callable[..
             if displaced:
                 _store_shifts(job, rank, given + row * pitch, z, y + row, x, count)
             elif on_grid:
-                _store_grid(job, fuses, given + row * pitch, z, y + row, x, count)
+                _store_grid(job, given + row * pitch, z, y + row, x, count)
         if not linear and padding == _ZEROS:
             for i in range(0, rows * pitch, LANES):
                 store(weights + i, convert(1, weights))

@@ -203,7 +203,7 @@ def _apply(step: Any, data: Any, maps: Any, unpacks: bool, logs: Any, lazy: bool
         if isinstance(item, MetaObj) and item.pending_operations:
             return apply_transform(step, data, maps, unpacks, logs, lazy, overrides)
     try:
-        return step(data, lazy=False) if isinstance(step, LazyTrait) else step(data)
+        return step(data, **({"lazy": False} if isinstance(step, LazyTrait) else {}))
     except Exception as error:
         raise_as_monai(step, error)
 
