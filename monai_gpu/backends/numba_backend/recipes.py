@@ -68,7 +68,7 @@ def for_kernel(kernel: Kernel, program: Program, coordinates: str) -> bytes:
     """`coordinates` is what `warps.locator` takes."""
     source, work, target = names(kernel.source, kernel.work, kernel.target)
     if kernel.sampler is Sampler.COPY:
-        tile, pieces = (16, 64), {tiles.WALK: copies.copier(work), tiles.MOVE: copies.mover(source, work, target)}
+        tile, pieces = (8, 256), {tiles.WALK: copies.copier(work), tiles.MOVE: copies.mover(source, work, target)}
         if not program.codes:
             return _packed(kernel, tile, pieces)
         pieces[tiles.READ] = copies.mover(source, work, work)
