@@ -130,7 +130,7 @@ def test_a_name_among_the_keys_that_become_tensors():
     [
         lambda: mt.SpatialPadd(KEYS, 12, mode=("constant", "mean")),
         lambda: mt.Spacingd(KEYS, 1.3, mode=("bilinear", 0)),
-        lambda: mt.AsDiscreted(KEYS, argmax=(True, False), threshold=(None, 1), rounding=(None, "torchrounding")),
+        lambda: mt.AsDiscreted(KEYS, threshold=(30, torch.ones(1))),
     ],
 )
 def test_a_step_that_falls_back_at_its_last_key_acts_once_on_the_first(make):
