@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import list_data_collate
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, IterDataPipe
 from tqdm import tqdm
 
-from monai_gpu.data.background import Background
 from monai_gpu.data.datasets.marks import restore
+from monai_gpu.data.datasets.members import Calls
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import Seeds, draw_seed
 from monai_gpu.data.datasets.snapshot import Snapshot
-from monai_gpu.data.datasets.sources import Calls, Iterated, as_dataset, indices_of
 from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
-from monai_gpu.data.epoch import Epoch, Progress, Source
+from monai_gpu.data.epoch import Background, Epoch, Progress, Source
 from monai_gpu.data.from_workers import Team
 from monai_gpu.data.loader import Lifetime, Loader, with_options
 from monai_gpu.data.placement import check_cut, cut_chains
@@ -262,3 +263,49 @@ class _FromPool(Source):
         self._background.stop(error)
         if error is not None:  # after a `break`, an error that the loop has not seen waits for the next epoch
             self._pool.error = None
+
+
+class Iterated(IterableDataset[Any]):
+    """A plain iterable. It cannot be shared out among workers, and goes on where it was when its reader restarts."""
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        lock, items = threading.Lock(), iter(iterable)
+
+        def take(end: Any) -> Any:
+            with lock:  # the reader of an epoch that was stopped may still be inside
+                return next(items, end)
+
+        self._take = take
+
+    def __iter__(self) -> Iterator[Any]:
+        end = object()
+        while (item := self._take(end)) is not end:
+            yield item
+
+
+def as_dataset(source: Any) -> Any:
+    """``source`` as a map-style or iterable dataset."""
+    if isinstance(source, IterDataPipe):
+        raise TypeError("DataPipes are not supported. Use a monai.data.IterableDataset, which shards by worker.")
+    if isinstance(source, IterableDataset) or (hasattr(source, "__getitem__") and hasattr(source, "__len__")):
+        return source
+    if isinstance(source, Iterable):
+        return Iterated(source)
+    if inspect.isgeneratorfunction(source):
+        raise TypeError("The source is a generator function, whose calls return no sample. Pass its result: `f()`.")
+    if callable(source):
+        return Calls(source)
+    raise TypeError(
+        f"The source must be a dataset with a length, an iterable, or a function that returns a sample, not "
+        f"{type(source).__name__}."
+    )
+
+
+def indices_of(dataset: Any, shuffle: bool, seed: int, start: int) -> Iterator[int]:
+    """What to read, without end: all items over and over, or running numbers where there are no indices."""
+    if isinstance(dataset, Calls | IterableDataset):
+        return itertools.count(start)
+    size, rng = len(dataset), np.random.default_rng(seed)
+    if not shuffle:
+        return (number % size for number in itertools.count(start))
+    return (int(index) for _ in itertools.count() for index in rng.permutation(size))

@@ -22,6 +22,7 @@ from monai_gpu.data.explain import explain_loader
 from monai_gpu.data.foreground import Foreground
 from monai_gpu.data.from_workers import FromWorkers, idle_team
 from monai_gpu.data.loader import Loader, with_options
+from monai_gpu.data.placement import plan_for
 from monai_gpu.data.resuming.checkpoints import Start
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.wiring import Kept, Wiring
@@ -98,7 +99,7 @@ class DataLoader(Loader, monai.data.DataLoader):
         self._check_options({"repeats": self.repeats, "prefetch_factor": ahead}, self.timeout, self.num_workers)
         if isinstance(self.dataset, IterDataPipe):
             raise TypeError("DataPipes are not supported. Use a monai.data.IterableDataset, which shards by worker.")
-        plan = self._wiring().plan(self.num_workers)
+        plan = plan_for(self._wiring(), self.num_workers)
         plan.check_limits()
         return plan
 
@@ -137,7 +138,7 @@ class DataLoader(Loader, monai.data.DataLoader):
             ValueError: if the state is not one of ours, or is from the middle of an epoch of a different loader.
         """
         if state_dict != {}:  # as in torchdata
-            self._wiring().plan(self.num_workers)  # so that the checkpoints follow the present objects
+            plan_for(self._wiring(), self.num_workers)  # so that the checkpoints follow the present objects
             self._lifetime.checkpoints.load(self, state_dict, may_move_on=resumed_trainer(self) is not None)
             self._lifetime.keep("workers", None)
 
@@ -151,7 +152,7 @@ class DataLoader(Loader, monai.data.DataLoader):
 
     def boundaries(self) -> list[tuple[Compose, int]]:
         """Each of the dataset's chains that is cut, with the number of its first step after the boundary."""
-        plan = self._wiring().plan(self.num_workers)
+        plan = plan_for(self._wiring(), self.num_workers)
         return [(chain.compose, chain.start) for chain in plan.cut_chains if chain is not plan.appended]
 
     def __iter__(self) -> Epoch:  # type: ignore[override]
@@ -173,7 +174,7 @@ class DataLoader(Loader, monai.data.DataLoader):
         lifetime.stats = wiring.stats
         count = wiring.count_workers(self.num_workers if start.workers is None else start.workers)
         team = idle_team(wiring, count)
-        plan = team.plan if team else wiring.plan(count, start.version_1)
+        plan = team.plan if team else plan_for(wiring, count, start.version_1)
         lifetime.checkpoints.follow(self, plan)
         in_order = not count or getattr(self, "in_order", True) or wiring.is_stream
         run = lifetime.checkpoints.begin(self, start, in_order, self._skipped_repeats)

@@ -16,6 +16,7 @@ from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.parts import rows_by_tail
 from monai_gpu.data.device.tail import Tails
+from monai_gpu.data.placement import plan_for
 from monai_gpu.data.wiring import Wiring
 from monai_gpu.data.workers.reader import Reader
 from monai_gpu.data.workers.tasks import Response
@@ -34,9 +35,9 @@ _THREADS = {False: "the loop's thread", True: "the loader thread"}
 def explain_loader(wiring: Wiring, samples: Sequence[Any] | None) -> str:
     """Describe each distinct chain of the dataset, on ``samples`` or on the first items of a member that has it."""
     workers, batch_size = wiring.count_workers(wiring.loader.num_workers), wiring.loader.batch_size or 1
-    maker, sections = wiring.maker(plan := wiring.plan(workers)), []
-    kind = wiring.kind_of_workers(plan, None) if workers else "none"
-    is_ahead = bool(workers) or wiring.may_read_ahead(plan, None)
+    wiring.equip(plan := plan_for(wiring, workers), with_cache=False)
+    maker, kind, sections = wiring.maker, wiring.kind_of_workers() if workers else "none", []
+    is_ahead = bool(workers) or wiring.may_read_ahead()
     place = _THREADS[is_ahead]
     if kind != "none":
         place = f"{workers} worker {kind}{'' if workers == 1 else 'es' if kind == 'process' else 's'}"
@@ -50,10 +51,8 @@ def explain_loader(wiring: Wiring, samples: Sequence[Any] | None) -> str:
             with Turn({**GLOBAL_SLOTS, **plan.stateful.slots}):
                 response, settled = _peek(plan, member, chains, batch_size, samples)
                 lines += _head_lines(member, chains, settled)
-                if budget := wiring.budget:
-                    lines.append(
-                        f"Up to {format_size(budget)} of these items stay on the device, and skip all this next time"
-                    )
+                if budget := wiring.budget and format_size(wiring.budget):
+                    lines.append(f"Up to {budget} of these items stay on the device, and skip all this next time")
                 lines += _tail_lines(maker, response, bool(settled), _THREADS[is_ahead and not maker.in_the_loop])
         finally:
             settings.restore()
@@ -84,13 +83,10 @@ def _peek(
     if isinstance(member, IterableDataset):
         if not isinstance(getattr(member, "data", None), list | tuple):  # a stream may never give its items again
             return Response([]), set()
+        first: Any = member
     else:
-        batch_size = min(batch_size, len(member))
-    narrowed = object.__new__(Plan)
-    vars(narrowed).update(
-        vars(plan), dataset=member if isinstance(member, IterableDataset) else Subset(member, range(batch_size))
-    )
-    (reader := Reader(narrowed, None)).begin(Copies(plan))
+        first = Subset(member, range(batch_size := min(batch_size, len(member))))
+    (reader := Reader(plan.replaced(dataset=first), None)).begin(Copies(plan))
     try:
         return reader.read(range(batch_size), bool), reader.reading.settled
     except Exception:

@@ -5,26 +5,23 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from monai.data import get_track_meta
-from torch.utils.data import IterableDataset
 
-from monai_gpu.data.background import Background
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks, Stateful, restore
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import APART, Seeds, derive, rank, worker_globals
 from monai_gpu.data.datasets.snapshot import ItemWatch, Seen
 from monai_gpu.data.datasets.unfinished import Item
-from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.epoch import Source
+from monai_gpu.data.placement import plan_for
 from monai_gpu.data.resuming.checkpoints import Run
 from monai_gpu.data.resuming.version_1 import marks_of_version_1
-from monai_gpu.data.sampling import can_guess
+from monai_gpu.data.sampling import Tasks, can_guess
 from monai_gpu.data.wiring import Kept, Wiring
 from monai_gpu.data.workers.kinds import InlineWorkers
 from monai_gpu.data.workers.reader import Reader
@@ -62,17 +59,17 @@ class Foreground(Source):
             self._begin(marks)
 
     def _equip(self, plan: Plan) -> None:
-        wiring, self._plan = self._wiring, plan
-        cache = wiring.cache(maker := wiring.maker(plan))
-        self._maker, self._prepare = maker, cache.request if cache else None
-        self._may_guess, self._has_guessed = wiring.may_read_ahead(plan, cache), False
-        leaves_collating = self._may_guess and maker.collates_in_the_loop and not wiring.in_a_thread
-        self._reader = wiring.reader(plan, cache, collates=not leaves_collating)
-        self._reader.may_write_ahead = wiring.in_a_thread
+        wiring = self._wiring
+        wiring.equip(plan)
+        self._plan, self._maker, self._prepare = plan, wiring.maker, wiring.prepare
+        self._may_guess, self._has_guessed = wiring.may_read_ahead(), False
         self._is_eager = wiring.in_a_thread or bool(plan.cut_chains) or not wiring.on_the_host
 
     def _begin(self, tail_globals: Marks) -> None:
-        plan, reader, maker, copies = self._plan, self._reader, self._maker, Copies(self._plan)
+        wiring, plan, maker, copies = self._wiring, self._plan, self._maker, Copies(self._plan)
+        leaves_collating = self._may_guess and maker.collates_in_the_loop and not wiring.in_a_thread
+        self._reader = reader = wiring.reader(plan, collates=not leaves_collating)
+        reader.may_write_ahead = wiring.in_a_thread
         self._tails = Tails(plan, copies, own_globals=self._own_globals)
         self._tails.start_globals(tail_globals)
         is_plain = reader.reads_single_items and self._prepare is None
@@ -87,7 +84,7 @@ class Foreground(Source):
         """Go on with the objects as they are now."""
         if not self._wiring.is_stream:
             self._wiring.kept.plan, self._is_fresh = None, True
-            self._equip(self._wiring.plan(0))
+            self._equip(plan_for(self._wiring, 0))
             self._begin(self._tails.mark_globals())
         elif not self._plan.is_current():  # a stream cannot be begun anew
             for chain in self._plan.cut_chains:
@@ -133,8 +130,7 @@ class Foreground(Source):
         watch = ItemWatch(plan.dataset, [] if is_on_trust else plan.members)
         can_check = self._may_guess and watch.is_unchanged(last, watch.look(last))
         if can_check and (before is None or before == global_states()):
-            guess, self._has_guessed = Guess(self._reader, self._maker, self._tails, self._prepare, watch), True
-            self._guess = guess.start(self._tasks.guesses(), wiring.poll, wiring.loader.buffer_size + 1)
+            self._guess, self._has_guessed = Guess(wiring, self._reader, self._tails, self._tasks, watch), True
         self._may_guess = False
 
     @without_default_device()
@@ -183,40 +179,31 @@ def _set_generators(kept: Kept, plan: Plan, run: Run) -> Marks:
     return marks
 
 
-@dataclass(eq=False)
 class Guess(Opaque):
     """A thread that makes batches with copies of the known steps, supposing that the loop changes nothing.
 
-    The user's own generators count as advanced when the loop takes a batch.
+    The user's own generators count as advanced when the loop takes a batch. Their `own_tails` serve where tails run in
+    the loop's thread.
 
     Attributes:
-        tails: the user's own, for where they run in the loop's thread.
-        prepare: makes what the reader gets of a task.
         taken: where all that the thread changes stood after the last batch that the loop took.
         served: how many it has.
     """
 
-    reader: Reader
-    maker: BatchMaker
-    tails: Tails
-    prepare: Callable[[Task], Task] | None
-    watch: ItemWatch
-
-    def start(self, tasks: Iterator[Task], poll: float, batches: int) -> Guess:
-        self._plan = plan = self.reader.plan
-        self._with_tails, self._seen = not self.maker.in_the_loop, deque[Seen]()
+    def __init__(self, wiring: Wiring, reader: Reader, own_tails: Tails, tasks: Tasks, watch: ItemWatch) -> None:
+        self._plan = plan = reader.plan
+        self._with_tails, self._prepare = not wiring.maker.in_the_loop, wiring.prepare
         self._settings, self._tracks = plan.settings(self._with_tails), get_track_meta()
-        self._copies = Copies(plan, self._settings)
-        self._is_checked = not isinstance(plan.dataset, IterableDataset)  # whose items cannot be read again
+        self._copies, self._watch, self._seen = Copies(plan, self._settings), watch, deque[Seen]()
+        self._is_checked = not wiring.is_stream  # whose items cannot be read again
         self.taken, self.served = plan.shared.states() | plan.shared.numbers(), 0
-        self.reader.begin(self._copies, {})
-        workers, tails = InlineWorkers(self.reader), Tails(plan, self._copies, {}) if self._with_tails else self.tails
-        self._background = Background(workers, tasks, poll, self.maker, lambda _: tails, batches, prepare=self._dealt)
-        return self
+        reader.begin(self._copies, {})
+        workers, tails = InlineWorkers(reader), Tails(plan, self._copies, {}) if self._with_tails else own_tails
+        self._background = wiring.background(workers, tasks.guesses(), lambda _: tails, prepare=self._dealt)
 
     def _dealt(self, task: Task) -> Task:
-        self._seen.append(self.watch.look(task))
-        return task if self.prepare is None else self.prepare(task)
+        self._seen.append(self._watch.look(task))
+        return task if self._prepare is None else self._prepare(task)
 
     def take(self, task: Task) -> tuple[Any] | None:
         """The batch of `task`, or None if the guess was wrong."""
@@ -242,7 +229,7 @@ class Guess(Opaque):
         return (batch,)
 
     def _holds(self, task: Task) -> bool:
-        is_same = self.watch.is_unchanged(task, self._seen.popleft())
+        is_same = self._watch.is_unchanged(task, self._seen.popleft())
         return is_same and self._plan.is_current() and self._tracks == get_track_meta()
 
     def _is_unchanged(self, number: int) -> bool:

@@ -12,7 +12,6 @@ from typing import Any
 
 from monai.data import get_track_meta
 
-from monai_gpu.data.background import Background
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.plan import Plan
@@ -20,6 +19,7 @@ from monai_gpu.data.datasets.seeding import APART, Seeds, derive, worker_globals
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.epoch import Source
+from monai_gpu.data.placement import plan_for
 from monai_gpu.data.resuming.checkpoints import Run
 from monai_gpu.data.resuming.version_1 import marks_of_version_1
 from monai_gpu.data.stats import SlowSteps
@@ -82,12 +82,13 @@ class Team(Opaque):
             self.workers = ThreadWorkers([reader(plan) for _ in range(self.size)], self.copies, init_fn)
         else:
             if appended and set(map(id, reach(init_fn))).isdisjoint(map(id, appended.steps[appended.start :])):
-                plan = plan.without_appended_steps()
+                plan = plan.replaced(appended_steps=[])  # workers do not run those, so they need not pickle
             self.workers = ProcessWorkers(reader(plan), self.size, init_fn, context, self.is_persistent)
 
     def begin(self) -> Workers:
-        marks = {worker: {} if self._goes_on else dict(own) for worker, own in self.marks.items()}
-        self.workers.begin(Begin(self.seed, None if self._goes_on else self._seeds, marks))
+        for worker, marks in self.marks.items():
+            begin = Begin(self.seed, None, {}) if self._goes_on else Begin(self.seed, self._seeds, dict(marks))
+            self.workers.send(worker, begin)
         self._goes_on = True
         return self.workers
 
@@ -128,23 +129,21 @@ class FromWorkers(Source):
             self._made_from, self._kept["workers"] = _snapshot(wiring), self
 
     def _deal(self, team: Team, tasks: Iterator[Task], when_hired: Callable[[], None]) -> None:
-        wiring, loader, plan = self._wiring, self._wiring.loader, team.plan
+        wiring, loader, run = self._wiring, self._wiring.loader, self._run
         self._team, self._tasks, self._has_failed = team, tasks, False
         self._left: Iterator[Task] | None = None
-        cache = wiring.cache(maker := wiring.maker(plan))
-        maker.slow_steps = None if wiring.in_a_thread else SlowSteps(team.size, wiring.stats, wiring.kept.reported)
-        if team.kind != (kind := wiring.kind_of_workers(plan, cache)):
-            reader = partial(wiring.reader, cache=cache, collates=kind != "none")
+        wiring.equip(team.plan)
+        if not wiring.in_a_thread:
+            wiring.maker.slow_steps = SlowSteps(team.size, wiring.stats, wiring.kept.reported)
+        if team.kind != (kind := wiring.kind_of_workers()):
+            reader = partial(wiring.reader, collates=kind != "none")
             team.hire(reader, kind, wiring.init_fn, loader.multiprocessing_context)
         wiring.stats.starts_workers = kind == "process" and not loader.persistent_workers
         when_hired()
-        prepare = cache.request if cache else None
         # As many tasks as torch deals, and as MONAI's `ThreadDataLoader` holds besides.
         queued = (loader.prefetch_factor or 2) * team.size - (0 if wiring.in_a_thread else 2)
-        background = partial(Background, timeout=loader.timeout, in_order=self._run.in_order, first=self._run.batches)
-        self._background = background(
-            team.begin(), tasks, wiring.poll, maker, team.tails, loader.buffer_size + 1, queued, prepare=prepare
-        )
+        options = {"in_order": run.in_order, "first": run.batches, "timeout": loader.timeout, "prepare": wiring.prepare}
+        self._background = wiring.background(team.begin(), tasks, team.tails, queued=queued, **options)
 
     def marks(self) -> dict[int, Marks]:
         return self._marks
@@ -195,7 +194,7 @@ class FromWorkers(Source):
             )
         if self._is_kept:
             wiring.kept.keep("workers", None)
-        team = Team(wiring.plan(size), size, derive(run.seed, APART, run.number, run.batches), owns_globals=True)
+        team = Team(plan_for(wiring, size), size, derive(run.seed, APART, run.number, run.batches), owns_globals=True)
         team.reseed(Seeds.of(team.seed), {})
         self._deal(team, tasks, lambda: None)
 

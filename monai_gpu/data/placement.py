@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import monai.data as md
@@ -16,14 +17,18 @@ from monai.transforms import Compose, Randomizable, RandomizableTrait, Transform
 from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.chains import Cut, DatasetChain, can_finish_a_part, draws, has_one_form, leaves_of
-from monai_gpu.data.datasets.members import head_of, holds_in_memory, reads_as_stock
+from monai_gpu.data.datasets.members import head_of, holds_in_memory, is_known_dataset, reads_as_stock
 from monai_gpu.data.datasets.plan import Plan
-from monai_gpu.engine.order import holds_foreign_code
+from monai_gpu.data.wiring import Wiring
+from monai_gpu.data.workers.collate import is_users
+from monai_gpu.engine.engine import Options
+from monai_gpu.engine.order import draws_as_stock, holds_foreign_code
 from monai_gpu.engine.steps import Mixing, bind, is_mixing, is_plain
 from monai_gpu.lowering.utility.lambdas import variables_of
 from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, kind_of, refusal
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
+from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.nested import leaves
 
@@ -53,6 +58,29 @@ class Use(NamedTuple):
 
     members: list[Any]
     is_part: bool
+
+
+def plan_for(wiring: Wiring, workers: int, version_1: Mapping[str, Any] | None = None) -> Plan:
+    """The dataset's chains with their cuts. The marks of a state of `version_1` ask for the cuts that it had."""
+    loader, kept, may_last = wiring.loader, wiring.kept, not (workers or version_1 is not None or wiring.in_a_thread)
+    made_by = [loader.dataset, wiring.collate_fn, *map(vars(loader).get, loader.option_names())]
+    if may_last and kept.plan and all(map(operator.is_, made_by, kept.plan[1])) and kept.plan[0].is_current():
+        return kept.plan[0]
+    collate_fn, steps = wiring.collate_fn if is_users(wiring.collate) else None, loader.device_transform
+    plan = Plan(loader.dataset, steps, collate_fn, wiring.init_fn if workers else None)
+    is_placed = loader.device is not None and steps is None and not (wiring.in_a_thread or plan.holds_collate)
+    placer = Placer(wiring, plan, workers, version_1 is not None) if is_placed else None
+    any_dataset = steps is None and not wiring.budget and (version_1 is None or "tail" in version_1)
+    cut_chains(plan, placer, any_dataset, keeps_items=bool(wiring.budget))
+    plan.stops_only_small_samples = bool(placer and placer.is_alone and not placer.always) and plan.reads_users_code
+    plan.trusts_datasets = version_1 is not None
+    if wiring.budget:
+        check_repeatable(plan, loader.device)
+        plan = plan if plan.cut_chains else Plan(loader.dataset, [])  # items are kept one by one
+    may_last &= plan.reads_users_code or not plan.cut_chains  # or a thread is sure to need a fresh one
+    kept.plan = (plan, made_by) if may_last else None
+    kept.checkpoints.follow(loader, plan)
+    return plan
 
 
 def cut_chains(plan: Plan, placer: Placer | None, any_dataset: bool, keeps_items: bool) -> None:
@@ -149,27 +177,24 @@ def _last_held(chain: DatasetChain, held: set[int]) -> Bound | None:
     return None
 
 
-@dataclass
 class Placer:
     """Gives the number of steps that stay with the dataset and the reason, or None if the chain is left whole.
 
     Attributes:
-        keeps_items: whether `device_cache` is on, so that no draw may come before the boundary.
-        skips_workers: whether the loader can do without workers for items that are in memory.
-        lazy: the loader's option.
         always: whether an option needs a boundary, even if that gains no time.
-        collates: whether it gains to collate such items after the boundary, if no step is left.
-        batch_size: the chain's share of a batch that is made on the host and without workers, if it is.
-        movable: the identities of the steps that may come after the boundary although they are not known.
+        is_alone: whether batches are made on the host and without workers.
     """
 
-    keeps_items: bool
-    skips_workers: bool
-    lazy: bool
-    always: bool
-    collates: bool
-    batch_size: int | None
-    movable: Container[int]
+    def __init__(self, wiring: Wiring, plan: Plan, workers: int, is_version_1: bool) -> None:
+        loader, self._wiring, self._moves_all = wiring.loader, wiring, is_version_1
+        self.always = wiring.options != Options(track_meta=loader.track_meta) or is_version_1 or bool(wiring.budget)
+        self.is_alone, self._collates = wiring.on_the_host and not workers, not is_users(wiring.collate)
+        batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
+        self._share = max(batch_size // max(len(plan.chains), 1), 1)  # of a batch, for each chain
+        # The only step that uses the global generators gets the same numbers anywhere, but costs the loop's thread.
+        is_one = sum(chain.known.count(False) for chain in plan.chains) == 1 and not (plan.loose or plan.sharing)
+        is_worth_it = self.always or not (wiring.on_the_host and workers)
+        self._moves_one = is_one and is_worth_it and self._collates and is_known_dataset(plan.dataset)
 
     def __call__(self, chain: DatasetChain, use: Use, least: Bound) -> Bound | None:
         steps, cached, compose = chain.steps, chain.cached, chain.compose
@@ -180,27 +205,28 @@ class Placer:
         )
         while cached < start < latest and _is_lazy(steps[start - 1], compose) and _is_lazy(steps[start], compose):
             start, reason = start + 1, f"{name_step(steps[start])} shares a resampling with a step that cannot be fused"
-        in_memory = (
-            self.skips_workers and start == cached and bool(use.members) and all(map(holds_in_memory, use.members))
-        )
+        may_skip_workers = self._wiring.may_skip_workers and start == cached
+        in_memory = may_skip_workers and bool(use.members) and all(map(holds_in_memory, use.members))
         if in_memory:
             reason += ", and the items are in memory, from where only the windows that crops need are read"
-        elif not (self.lazy or compose.lazy is not False):  # a cut between lazy steps would resample twice
+        elif not (
+            self._wiring.options.lazy or compose.lazy is not False
+        ):  # a cut between lazy steps would resample twice
             start, reason = _after_shrinking(steps, start, latest) or (start, reason)
         if needs_it:
             return (start, reason) if start != latest else (start, needs_it)
         if self.always:
             return start, reason
         if start == len(steps):
-            return (start, reason) if in_memory and self.collates else None
+            return (start, reason) if in_memory and self._collates and not self.is_alone else None
         voxels = _voxels(use.members[0]) if in_memory else 0
-        return None if self.batch_size and _is_slight(steps[start:], self.batch_size, voxels) else (start, reason)
+        return None if self.is_alone and _is_slight(steps[start:], self._share, voxels) else (start, reason)
 
     def _latest(self, steps: Sequence[Any]) -> tuple[int, str | None]:
         for index, step in enumerate(steps):
             if any(isinstance(one, Mixing) for one in leaves_of(step)):
                 return index, f"{name_step(step)} needs the whole batch"
-            if self.keeps_items and draws(step):
+            if self._wiring.budget and draws(step):
                 return index, "device_cache keeps the items as they are before the first random step"
         return len(steps), None
 
@@ -214,7 +240,9 @@ class Placer:
                     yield end, f"{name_step(leaf)} cannot be fused: {why}"
                 elif kind_of(leaf) in _TAKE_ANY_CLASS and not self._gets_tensors(leaf, _opened(chain.steps[:end])):
                     yield end, f"{name_step(leaf)} may get NumPy arrays, on which it may have to run on the host"
-            if not (chain.known[end - 1] or id(step) in self.movable):
+            if not (
+                chain.known[end - 1] or self._moves_all or (self._moves_one and draws_as_stock(chain.reached[end - 1]))
+            ):
                 yield end, f"{name_step(step)} may use a global generator or have other effects"
 
     def _gets_tensors(self, leaf: Any, steps: list[Any]) -> bool:
@@ -291,7 +319,7 @@ def why_it_falls_back(step: Any, is_known: bool = False) -> str | None:
     return "it calls your own code" if holds_foreign_code(step) else None
 
 
-def check_repeatable(plan: Plan) -> None:
+def check_repeatable(plan: Plan, device: DeviceLike) -> None:
     """Raise unless an index stands for the same head output in every epoch, as far as that can be seen beforehand."""
     for member in plan.members:
         if isinstance(member, IterableDataset):
@@ -310,6 +338,11 @@ def check_repeatable(plan: Plan) -> None:
         raise ValueError(
             f"device_cache would freeze the draws of {name_step(part)}, which runs before the copy to the device. "
             "Move the random steps after CopyToDeviced or into device_transform, or leave device_cache out."
+        )
+    if not plan.cut_chains and device is None:
+        raise ValueError(
+            "device_cache keeps what is copied to a device, but nothing is. Add CopyToDeviced to the dataset's chain, "
+            "before its first random step, or pass device= or device_transform=."
         )
 
 

@@ -7,7 +7,7 @@ import contextlib
 import operator
 import os
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -32,6 +32,16 @@ _READING = (
     *("_load_cache_item", "_generate_patches", "generate_item", "randomized_pop", "randomize"),
 )
 _STOCK = ("monai.data.", "monai.apps.datasets", "monai.transforms.transform", "torch.utils.data.dataset")
+
+
+class Calls(Dataset[Any]):
+    """A function as a dataset: every item is the result of a new call."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+
+    def __getitem__(self, index: int) -> Any:
+        return self.function()
 
 
 def members(dataset: Any) -> Iterator[Any]:

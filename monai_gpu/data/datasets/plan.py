@@ -16,6 +16,7 @@ from monai_gpu import backends
 from monai_gpu.data.datasets.chains import Cut, DatasetChain, draws, is_known_step
 from monai_gpu.data.datasets.marks import Marks, Stateful
 from monai_gpu.data.datasets.members import (
+    Calls,
     cached_steps,
     datasets_in,
     head_of,
@@ -26,7 +27,6 @@ from monai_gpu.data.datasets.members import (
     reseeds_for_each_item,
 )
 from monai_gpu.data.datasets.seeding import Place, Seeder, Seeds, places_in
-from monai_gpu.data.datasets.sources import Calls
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.order import is_library, is_monais
 from monai_gpu.engine.steps import is_plain
@@ -46,7 +46,7 @@ class Plan(Opaque):
 
     Args:
         dataset: any dataset.
-        appended: the steps that every item goes through last, if there are to be such.
+        steps: the `appended` ones, which every item goes through last, if there are to be such.
         collate: the user's collate function, which may use the dataset's steps too.
         init_fn: the user's `worker_init_fn`.
 
@@ -64,10 +64,8 @@ class Plan(Opaque):
     stops_only_small_samples = False  # as larger ones are fused as quickly alone, where no thread or device waits
     trusts_datasets = False  # to return what their chains do, untouched; a state of version 1 may say so
 
-    def __init__(
-        self, dataset: Any, appended: DeviceTransform = None, collate: Any = None, init_fn: Any = None
-    ) -> None:
-        self.dataset, self._appended = dataset, appended
+    def __init__(self, dataset: Any, steps: DeviceTransform = None, collate: Any = None, init_fn: Any = None) -> None:
+        self.dataset, self.appended_steps = dataset, steps
         self.members = list({id(member): member for member in members(dataset)}.values())
         self.outside = list(reach(dataset, enters=lambda part: not is_transform(part)))
         self.datasets = [part for part in self.outside if issubclass(type(part), Dataset)]
@@ -81,7 +79,7 @@ class Plan(Opaque):
         self.loose = [part for _, parts in self._others for part in parts]
         self.chains = [self._survey(compose, number) for number, compose in enumerate(composes)]
         self.by_compose = {id(chain.compose): chain for chain in self.chains}
-        self.appended = None if appended is None else self._append(appended)
+        self.appended = None if steps is None else self._append(steps)
         for dataset in self.datasets:
             for chain in filter(None, (self.by_compose.get(id(value)) for value in vars(dataset).values())):
                 chain.cached = max(chain.cached, cached_steps(dataset))
@@ -95,10 +93,8 @@ class Plan(Opaque):
             chain.copied = [known and not chain.is_among(held, k) for k, known in enumerate(chain.known)]
         self.ways: dict[int, Any] = {}  # for the readers, by the identity of a member
         self._links = _links(one for one in (*self.datasets, *composes) if not isinstance(one, IterableDataset))
-        lists = [
-            value for value in (*self._links[2], appended) if type(value) is list and any(map(callable, value[:1]))
-        ]
-        self._lists = [(steps, list(map(id, steps))) for steps in lists]
+        lists = [one for one in (*self._links[2], steps) if type(one) is list and any(map(callable, one[:1]))]
+        self._lists = [(one, list(map(id, one))) for one in lists]
         if any(chain.steps for chain in self.chains):
             backends.prepare_host()  # or each epoch's forked workers would spend most of a second on that
 
@@ -261,12 +257,11 @@ class Plan(Opaque):
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker surveys its own copy, in which functions find the globals of its own modules."""
         outline = [(_outline(chain), chain.cut, list(map(id, _traceable(chain)))) for chain in self.chains]
-        return _survey_again, (self.dataset, self._appended, outline), {"trusts_datasets": self.trusts_datasets}
+        return _survey_again, (self.dataset, self.appended_steps, outline), {"trusts_datasets": self.trusts_datasets}
 
-    def without_appended_steps(self) -> Plan:
-        """This plan for worker processes. They do not run those steps, which need not pickle."""
+    def replaced(self, **attributes: Any) -> Plan:
         twin = object.__new__(Plan)
-        vars(twin).update(vars(self), _appended=None if self._appended is None else [])
+        vars(twin).update(vars(self), **attributes)
         return twin
 
 

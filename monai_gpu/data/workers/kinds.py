@@ -16,7 +16,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import ForkingPickler
@@ -57,11 +57,11 @@ class InlineWorkers(Workers):
         self._tasks: list[deque[Task]] = [deque() for _ in range(size)]
         self._cancelled = False
 
-    def begin(self, begin: Begin) -> None:
-        self._cancelled = False
-
-    def send(self, worker: int, order: Task) -> None:
-        self._tasks[worker].append(order)
+    def send(self, worker: int, order: Task | Begin) -> None:
+        if isinstance(order, Begin):
+            self._cancelled = False
+        else:
+            self._tasks[worker].append(order)
 
     def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer]:
         return workers[0], self._reader.read(self._tasks[workers[0]].popleft(), lambda: self._cancelled)
@@ -85,14 +85,10 @@ class ThreadWorkers(Workers):
         self._inboxes = [_Inbox() for _ in range(1 if readers[0].plan.shared.slots else self.size)]
         self._answers: list[deque[Answer | BaseException]] = [deque() for _ in readers]
         self._answered = threading.Condition()
-        self._threads: list[threading.Thread] = []
+        works = [partial(self._work, inbox) for inbox in self._inboxes]
+        self._threads = [start_thread(f"monai_gpu-worker-{number}", work) for number, work in enumerate(works)]
 
-    def begin(self, begin: Begin) -> None:
-        for number in range(count := len(self._inboxes)):
-            work = partial(self._work, range(number, self.size, count), begin)
-            self._threads.append(start_thread(f"monai_gpu-worker-{number}", work))
-
-    def send(self, worker: int, order: Task | Marks) -> None:
+    def send(self, worker: int, order: Task | Marks | Begin) -> None:
         self._inboxes[worker % len(self._inboxes)].put((worker, order))
 
     def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
@@ -112,23 +108,24 @@ class ThreadWorkers(Workers):
         self.cancel()
         join_threads(self._threads, grace)
 
-    def _work(self, workers: range, begin: Begin) -> None:
-        dataset, inbox = self._readers[0].plan.dataset, self._inboxes[workers[0]]
-        infos = {k: WorkerInfo(id=k, num_workers=self.size, seed=begin.seed + k, dataset=dataset) for k in workers}
-        try:
-            for k in workers:
-                ask, init = partial(inbox.ask, partial(self._answer, k)), self._init_fn and partial(self._init_fn, k)
+    def _work(self, inbox: _Inbox) -> None:
+        infos = {}
+        for k, order in inbox:
+            reader, answer, start = self._readers[k], partial(self._answer, k), interpreter_seconds()
+            try:
+                if isinstance(order, Begin):
+                    infos[k] = WorkerInfo(id=k, num_workers=self.size, seed=order.seed + k, dataset=reader.plan.dataset)
+                    init = self._init_fn and partial(self._init_fn, k)
+                    with thread_worker(infos[k]):
+                        reader.begin(self._copies(k), order.marks, partial(inbox.ask, answer), init)
+                    continue
                 with thread_worker(infos[k]):
-                    self._readers[k].begin(self._copies(k), begin.marks[k], ask, init)
-            for k, task in iter(inbox.orders.get, None):
-                start = interpreter_seconds()
-                with thread_worker(infos[k]):
-                    response = self._readers[k].read(task, inbox.is_closed)
+                    response = reader.read(order, inbox.is_closed)
                 response.interpreter = interpreter_seconds() - start
-                self._answer(k, response)
-        except BaseException as error:
-            for k in () if inbox.is_closed() else workers:
-                self._answer(k, error)
+                answer(response)
+            except BaseException as error:
+                if not inbox.is_closed():
+                    answer(error)
 
     def _answer(self, worker: int, answer: Answer | BaseException) -> None:
         with self._answered:
@@ -140,7 +137,7 @@ class _Inbox:
     """What a thread or process has been told, each with the number of its worker. None closes it."""
 
     def __init__(self) -> None:
-        self.orders: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[int, Marks] | None] = queue.SimpleQueue()
         self._is_closed = False
 
@@ -148,7 +145,11 @@ class _Inbox:
         if order is None:
             self._is_closed = True
             self._replies.put(None)
-        (self._replies if order and isinstance(order[1], dict) else self.orders).put(order)
+        (self._replies if order and isinstance(order[1], dict) else self._orders).put(order)
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        while (order := self._orders.get()) and not self._is_closed:
+            yield order
 
     def is_closed(self) -> bool:
         return self._is_closed
@@ -193,10 +194,6 @@ class ProcessWorkers(Workers):
 
     def is_alive(self) -> bool:
         return os.getpid() == self._owner and sum(process.is_alive() for process in self._processes) == self.size
-
-    def begin(self, begin: Begin) -> None:
-        for worker in range(self.size):
-            self.send(worker, begin._replace(marks={worker: begin.marks[worker]}))
 
     def send(self, worker: int, order: Task | Marks | Begin | None) -> None:
         with self._telling, contextlib.suppress(OSError):  # a dead worker is reported when its batch is due
@@ -300,16 +297,16 @@ def _serve(reader: Reader, number: int, size: int, init_fn: InitFn, tracks_meta:
     stack_small_tensors_privately()
     threading.Thread(target=_listen, args=(pipe, inbox := _Inbox()), daemon=True).start()
     init, plan = init_fn and partial(init_fn, number), reader.plan
-    while (told := inbox.orders.get()) and not inbox.is_closed():
+    for _, order in inbox:
         try:
-            if not isinstance(order := told[1], Begin):
+            if not isinstance(order, Begin):
                 _send(pipe, reader.read(order, inbox.is_closed))
             elif order.seeds is None:
                 reader.restart()
             else:
                 become_worker(WorkerInfo(id=number, num_workers=size, seed=order.seed + number, dataset=plan.dataset))
                 _seed_process(plan, order.seeds, number)
-                reader.begin(Copies(plan), order.marks[number], partial(inbox.ask, pipe.send), init, owns_globals=True)
+                reader.begin(Copies(plan), order.marks, partial(inbox.ask, pipe.send), init, owns_globals=True)
                 init = None
         except BaseException as error:
             if "shared memory" in str(error) and "No space left" in str(error):  # torch's, from `collate_fn`

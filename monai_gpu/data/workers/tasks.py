@@ -10,7 +10,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -79,17 +79,17 @@ Answer = Response | Asking
 
 
 class Begin(NamedTuple):
-    """The start of an epoch.
+    """Tells a worker that an epoch starts.
 
     Attributes:
-        seed: the one that torch would have drawn for these workers.
-        seeds: for their generators. With None, persistent workers go on from where they are.
-        marks: for each worker, where it resumes from.
+        seed: the one that torch would have drawn for all workers.
+        seeds: for its generators. With None, a persistent worker goes on from where it is.
+        marks: where it resumes from.
     """
 
     seed: int
     seeds: Seeds | None
-    marks: Mapping[int, Marks]
+    marks: Marks
 
 
 class Workers:
@@ -97,11 +97,8 @@ class Workers:
 
     size = 1
 
-    def begin(self, begin: Begin) -> None:
-        """Start an epoch."""
-
     def send(self, worker: int, order: Any) -> None:
-        """Queue a task, or give the marks that the worker is `Asking` for."""
+        """Queue a `Begin` or a task, or give the marks that the worker is `Asking` for."""
         raise NotImplementedError
 
     def receive(self, workers: Sequence[int], timeout: float) -> tuple[int, Answer] | None:
