@@ -9,7 +9,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import monai.data as md
@@ -21,6 +21,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Dataset, Subset
 
 from monai_gpu.data.datasets import cache_reads
 from monai_gpu.engine.order import is_library
+from monai_gpu.engine.single.stretch import raise_as_monai
 from monai_gpu.engine.steps import is_plain
 from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.errors import add_context, name_step
@@ -238,12 +239,9 @@ def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:
     """Add the item, the step and the underlying error to the message of one that reading the item raised."""
     # MONAI wraps a step's error once per `Compose`, and the frames that did so know the step and its input.
     causes = list(causes_of(error))
-    calls = [
-        frame.f_locals
-        for cause in causes
-        for frame, _ in traceback.walk_tb(cause.__traceback__)
-        if frame.f_code is apply_transform.__code__
-    ]
+    frames = [frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__)]
+    wrappers = apply_transform.__code__, raise_as_monai.__code__  # the caller of ours has the input
+    calls = [{**caller.f_locals, **one.f_locals} for caller, one in pairwise(frames) if one.f_code in wrappers]
     text = f"Failed to load {name_item(dataset, index, calls[0].get('data') if calls else None)}"
     if calls:
         text += f" at step {name_step(calls[-1]['transform'])}"
