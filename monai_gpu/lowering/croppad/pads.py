@@ -58,9 +58,8 @@ def padding(size: Shape, widths: Widths, mode: str, fill: float = 0.0) -> tuple[
     return Filter(axes, fill, as_warp), matrix
 
 
-def _prepare(padder: Any, size: Shape, dtype: torch.dtype, given: Any) -> Prepared:
-    widths = tuple((int(before), int(after)) for before, after in padder.compute_pad_width(size)[1:])
-    return prepare_padding(widths, size, dtype, given, padder)
+def _widths(padder: Any, size: Shape) -> Widths:
+    return tuple((int(before), int(after)) for before, after in padder.compute_pad_width(size)[1:])
 
 
 def prepare_padding(widths: Widths, size: Shape, dtype: torch.dtype, given: Any, padder: Any) -> Prepared:
@@ -85,9 +84,6 @@ def check_padding(modes: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     for mode in modes:
         if mode not in _EXTREMES or kwargs:
             constant_of(pad_mode(mode), kwargs)
-
-
-_pads = foresees(lambda t: check_padding(values_of(t, "mode"), values_of(t, "kwargs")[0]))
 
 
 def _pad_by_extreme(extreme: Callable[..., torch.Tensor], widths: Widths, image: torch.Tensor) -> torch.Tensor:
@@ -124,26 +120,21 @@ def add_padding(image: Volumes, prepared: Any, mode: Any, header: Record | None)
 
 
 @lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd, mt.BorderPad, mt.BorderPadd)
-@_pads
-def pad(t: Any, call: Call) -> None:
-    padder = getattr(t, "padder", t)
-    for image in on_copies(call, call.images()):
-        (mode,) = for_key(t, padder, image.slot, "mode")
-        how = each(_prepare, padder, image.size, image.dtype, mode)
-        push(image, add_padding(image, how, mode, call.header(padder)))
-
-
 @lowers(mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd)
-@_pads
-def resize_with_pad_or_crop(t: Any, call: Call) -> None:
-    both = t.padder if hasattr(t, "keys") else t
+@foresees(lambda t: check_padding(values_of(t, "mode"), values_of(t, "kwargs")[0]))
+def pad(t: Any, call: Call) -> None:
+    inner, size = t if call.keys is None else t.padder, None
+    padder, cropper = getattr(inner, "padder", inner), getattr(inner, "cropper", None)
     for image in on_copies(call, call.images()):
-        (mode,), size = for_key(t, both.padder, image.slot, "mode"), image.size
-        box = centre_boxes(both.cropper.roi_size, size)
-        how = each(_prepare, both.padder, box.shape, image.dtype, mode)
-        cropped = crop(image, box, call.header(both.cropper))
-        padded = add_padding(image, how, mode, call.header(both.padder))
-        push(image, record(call.header(both), size, {"pad_info": padded, "crop_info": cropped}))
+        if image.size != size:
+            size = image.size
+            box = centre_boxes(cropper.roi_size, size) if cropper else View.whole(size)
+            widths = each(_widths, padder, box.shape)
+        (mode,) = for_key(t, padder, image.slot, "mode")
+        how = each(prepare_padding, widths, box.shape, image.dtype, mode, padder)
+        cropped = cropper and crop(image, box, call.header(cropper))
+        padded = add_padding(image, how, mode, call.header(padder))
+        push(image, record(call.header(inner), size, {"pad_info": padded, "crop_info": cropped}) if cropper else padded)
 
 
 @undoes(mt.Crop)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
@@ -101,28 +101,30 @@ def _distortion(size: Shape, grid: list[np.ndarray], linear: bool, padding: Padd
     return tuple(taps.linear(*pair, padding) if linear else taps.nearest(*pair, padding, len(size)) for pair in pairs)
 
 
-def _elastic_shape(inner: Any, keys: list[_Key], rank: int) -> Any:
-    if keys[0].image.rank != rank:
-        raise Decline(f"it is for {rank}D images")
-    if len(inner.rand_affine_grid.rotate_range) > 3:
-        raise Decline("it has more than three rotation ranges")
-    shape = shared(each(fit, inner.spatial_size, keys[0].image.size))
-    taps.check_length(max(first(keys[0].image.size)), max(first(shape)))
-    return shape
-
-
 def _draw_affine(grid: mt.RandAffineGrid) -> tuple[Sequence[float], ...]:
     grid.randomize()  # MONAI draws again as it builds the grid, and this draw counts
     return tuple(one or () for one in (grid.rotate_params, grid.shear_params, grid.translate_params, grid.scale_params))
 
 
-def _deform(keys: list[_Key], shape: Any, drawn: Each) -> None:
-    """Move each output voxel by a row's shifts and then by its affine, for the rows that have `drawn` those."""
+def _deform(t: Any, inner: Any, call: Call, rank: int, draw_shifts: Callable[[Shape], Dense | None]) -> None:
+    """Move each output voxel by a row's shifts and then by its affine. `draw_shifts` gives none if it does not fire."""
+    keys = _keys(t, inner, call)
+    if keys[0].image.rank != rank or len(inner.rand_affine_grid.rotate_range) > 3:
+        raise Decline(f"it is for {rank}D images, or has more than three rotation ranges")
+    shape = shared(each(fit, inner.spatial_size, keys[0].image.size))
+    taps.check_length(max(first(keys[0].image.size)), max(first(shape)))
+
+    def draw(shape: Shape) -> tuple[Dense, Any] | None:
+        if t is not inner:
+            t.randomize(None)
+        return (dense, _draw_affine(inner.rand_affine_grid)) if (dense := draw_shifts(shape)) else None
+
+    drawn = each(draw, Each(listed(shape, call.count)))
     fired = Subset.of(np.array([row is not None for row in drawn]))
     if fired:
         shifts, parameters = zip(*filter(None, drawn), strict=True)
         field, own = Field.of(Each(shifts)), shared(take(shape, fired.rows))
-        matrices = affine(keys[0].image.rank, *(np.array(kind, float) for kind in zip(*parameters, strict=True)))
+        matrices = affine(rank, *(np.array(kind, float) for kind in zip(*parameters, strict=True)))
     for image, linear, padding in keys:
         for part in only([image], ~fired):
             centre(part, shared(take(shape, (~fired).rows)), linear, padding)
@@ -160,22 +162,17 @@ def _spline_shifts(offsets: np.ndarray, spacing: Sequence[float], shape: Shape) 
 @_deforms
 def rand_2d_elastic(t: Any, call: Call) -> None:
     inner = getattr(t, "rand_2d_elastic", t)
-    keys = _keys(t, inner, call)
-    shape, points = _elastic_shape(inner, keys, 2), inner.deform_grid
-    spacing = fall_back_tuple(points.spacing, (1.0, 1.0))
+    points, spacing = inner.deform_grid, fall_back_tuple(inner.deform_grid.spacing, (1.0, 1.0))
 
-    def draw(shape: Shape) -> tuple[Dense, Any] | None:
-        if t is not inner:
-            t.randomize(None)
+    def draw(shape: Shape) -> Dense | None:
         if draws.open_gate(inner):
             inner.rand_affine_grid.randomize()  # MONAI also draws an offset for every pixel here, and drops them
         if not t._do_transform:
             return None
         points.randomize(tuple(map(_control_points, shape, spacing)))
-        shifts = _spline_shifts(np.float32(points.rand_mag) * points.random_offset, spacing, shape)
-        return shifts, _draw_affine(inner.rand_affine_grid)
+        return _spline_shifts(np.float32(points.rand_mag) * points.random_offset, spacing, shape)
 
-    _deform(keys, shape, each(draw, Each(listed(shape, call.count))))
+    _deform(t, inner, call, 2, draw)
 
 
 def smoothing_from_cells(size: int, sigma: float) -> tuple[int, Taps]:
@@ -217,15 +214,9 @@ def _smooth_noise(generator: np.random.RandomState, shape: Shape, sigma: float, 
 @_deforms
 def rand_3d_elastic(t: Any, call: Call) -> None:
     inner = getattr(t, "rand_3d_elastic", t)
-    keys = _keys(t, inner, call)
-    shape = _elastic_shape(inner, keys, 3)
 
-    def draw(shape: Shape) -> tuple[Dense, Any] | None:
-        if t is not inner:
-            t.randomize(None)
+    def draw(shape: Shape) -> Dense | None:
         inner.randomize((0, 0, 0))  # makes all of MONAI's draws except the field
-        if not t._do_transform:
-            return None
-        return _smooth_noise(inner.R, shape, inner.sigma, inner.magnitude), _draw_affine(inner.rand_affine_grid)
+        return _smooth_noise(inner.R, shape, inner.sigma, inner.magnitude) if t._do_transform else None
 
-    _deform(keys, shape, each(draw, Each(listed(shape, call.count))))
+    _deform(t, inner, call, 3, draw)

@@ -173,7 +173,7 @@ def kept_as_they_are(call: Call) -> Iterator[Volumes]:
     """Like `on_copies`, for a step that leaves NumPy arrays as such and plain tensors plain."""
     copies: dict[Hashable, Volumes] = {}
     for slot, key, item in array_items(call):
-        yield call.volumes(slot, key, volumes := copies.setdefault(key, copy.deepcopy(item)))
+        yield call.volumes(slot, key, volumes := copies.setdefault(key, item.__deepcopy__({})))
         if item.arrays:
             as_arrays(volumes, call.context)
     for key, volumes in copies.items():
