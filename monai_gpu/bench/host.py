@@ -24,10 +24,10 @@ from monai_gpu.bench import workloads
 from monai_gpu.bench.comparing import CPU, OURS, Bench, Contender, Row, Table, timed
 from monai_gpu.bench.workloads import flips, fused, plain
 from monai_gpu.checks.synthetic import KEYS, MODES, pair
+from monai_gpu.core.executor import upload
 from monai_gpu.core.searches import Masks
 from monai_gpu.core.stages import Upload
 from monai_gpu.core.tensors import Tensors
-from monai_gpu.core.uploads import upload
 from monai_gpu.core.views import View
 from monai_gpu.data.dataloader import ThreadDataLoader
 from monai_gpu.data.device import streams
@@ -35,7 +35,6 @@ from monai_gpu.engine.mixing import edits
 from monai_gpu.tracing import locations
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.transforms.mixing import RandCutMixd, RandMixUpd
-from monai_gpu.utils import streams as cuda_streams
 
 _META = torch.device("meta")
 _NO_TRITON = "Not measured: Triton is not installed."
@@ -160,7 +159,7 @@ def _as_on_cuda(device: torch.device, launch: bool) -> Iterator[list[Any]]:
         patches += [
             (backends, "choose", lambda name, own: "triton" if own == device else choose(name, own)),
             (edits, "works_by_row", lambda batch: False),
-            (cuda_streams, "_uses_cuda", lambda: True),
+            (streams, "_uses_cuda", lambda: True),
             (streams.SideStreams, "running", searching_inputs),
         ]
     if not launch:

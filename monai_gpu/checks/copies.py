@@ -23,8 +23,7 @@ from monai.transforms import Compose, LoadImage, LoadImaged, Randomizable, Rando
 from torch.utils.data import Dataset, Sampler
 
 from monai_gpu.data.datasets.members import cached_steps, head_of, locate_all, members
-from monai_gpu.engine.steps import is_plain
-from monai_gpu.tracing.chains import steps_in
+from monai_gpu.tracing.chains import is_plain, steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.devices import DeviceLike, resolve_device

@@ -24,8 +24,8 @@ from monai_gpu.checks.copies import Step, with_steps
 from monai_gpu.checks.quirks import known_cause, normalising_zeros, remove_quirks, run_under, skips_resampled_zeros
 from monai_gpu.checks.trials import Trial
 from monai_gpu.engine.order import draws_as_stock, holds_foreign_code
-from monai_gpu.engine.steps import is_mixing, is_plain
-from monai_gpu.tracing.chains import steps_in
+from monai_gpu.engine.steps import is_mixing
+from monai_gpu.tracing.chains import is_plain, steps_in
 from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
 from monai_gpu.transforms.device import Boundary

@@ -39,8 +39,7 @@ from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.data.datasets.members import datasets_in, head_of, locate_all, record_of
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.single.compose import fusing
-from monai_gpu.engine.steps import is_plain
-from monai_gpu.tracing.chains import steps_in
+from monai_gpu.tracing.chains import is_plain, steps_in
 from monai_gpu.transforms.device import defer_copies
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.errors import InputError, one_line

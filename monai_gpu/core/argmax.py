@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from monai_gpu.core.merging import dtype_after, size_after
+from monai_gpu.core.merging import forms_along
 from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply, Argmax, Cast, Filter, Op, Pointwise, Warp
 from monai_gpu.core.rows import Each, Entry, each, first, rows_of, shared, take
 from monai_gpu.core.stages import Contest
@@ -61,14 +60,6 @@ def _is_voxelwise(op: Op) -> bool:
     return type(op) is Cast or (type(op) is Apply and op.activates)
 
 
-def _along(after: Callable[[Entry, Any, int], Any], entries: list[Entry], count: int) -> list[Any]:
-    """The size or the dtype before each of `entries`, and after the last."""
-    values: list[Any] = [None]
-    for entry in entries:
-        values.append(after(entry, values[-1], count))
-    return values
-
-
 def _run_start(entries: list[Entry], stop: int, *tests: Callable[[Op], bool]) -> int:
     """Where the entries before `stop` begin that each pass one of `tests`."""
     while any(test(entries[stop - 1].op) for test in tests):
@@ -78,7 +69,7 @@ def _run_start(entries: list[Entry], stop: int, *tests: Callable[[Op], bool]) ->
 
 def _postpone_copies(entries: list[Entry], count: int, numbers: torch.dtype) -> tuple[list[Entry], list[Entry]]:
     """`entries` as those that come before the argmax, and those that can come after it, on its one channel."""
-    sizes = _along(size_after, entries, count)
+    sizes, _ = forms_along(entries, count)
     places = range(_run_start(entries, len(entries), _copies, _is_voxelwise), len(entries) + 1)
     cut = min(places, key=lambda place: count_voxels(count, (), sizes[place]))
     before, after = entries[:cut], []
@@ -102,7 +93,7 @@ def _for_labels(op: Op, numbers: torch.dtype) -> list[Op]:
 
 def _take_in(entries: list[Entry], argmax: Entry, count: int, mask: int) -> list[Entry]:
     """`entries` and then the argmax, which takes in the last interpolation and leaves out a softmax at the end."""
-    sizes, dtype = _along(size_after, entries, count), _along(dtype_after, entries, count)[-1]
+    sizes, dtypes = forms_along(entries, count)
     cut = stop = len(entries) - _is_softmax(entries[-1].op)
     start = _run_start(entries, stop, _copies, _blends, lambda op: _is_voxelwise(op) and not _is_softmax(op))
     if blends := [place for place in range(start, stop) if _blends(entries[place].op)]:
@@ -112,7 +103,7 @@ def _take_in(entries: list[Entry], argmax: Entry, count: int, mask: int) -> list
     softmax, contests = entries[-1].mask if stop < len(entries) else 0, Each()
     for row in rows_of(mask).tolist():
         ops = [entry.at(row) for entry in entries[cut:stop] if entry.mask >> row & 1]
-        contests.append(Contest(ops, take(sizes[-1], row), take(dtype, row), bool(softmax >> row & 1)))
+        contests.append(Contest(ops, take(sizes[-1], row), take(dtypes[-1], row), bool(softmax >> row & 1)))
     op = Apply(contests, shared(Each((1, *one.size) for one in contests)), argmax.op.dtype)
     steps = tuple(step for entry in (*entries[cut:], argmax) for step in entry.steps)
     return [*entries[:cut], Entry.on(op, mask, count, steps)]

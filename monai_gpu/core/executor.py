@@ -5,28 +5,28 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from monai_gpu.core.backend import Backend, BackendFor, Job, Probe
+from monai_gpu.core.backend import Backend, BackendFor, Grid, Job, Probe
 from monai_gpu.core.ops import Apply, Dense, Measure, Op, Statistic, Warp, class_dtype
-from monai_gpu.core.ops.resampling import Grid
 from monai_gpu.core.planner import plan
-from monai_gpu.core.rows import Each, Entry, full_mask, listed, rows_of
-from monai_gpu.core.slabs import join_passes, run_in_slabs
-from monai_gpu.core.stages import Application, Contest, Pass, Reduction, Stage, Upload
-from monai_gpu.core.tensors import Tensors, are_ordinary, count_voxels
-from monai_gpu.core.uploads import upload
+from monai_gpu.core.rows import Each, Entry, as_shapes, each, full_mask, listed, rows_of, take
+from monai_gpu.core.stages import SLAB_VOXELS, Application, Contest, Pass, Reduction, Stage, Upload, join_passes, narrow
+from monai_gpu.core.tensors import LARGE_VOXELS, Tensors, are_ordinary, count_voxels
 from monai_gpu.core.views import View
 from monai_gpu.utils import transfer
+from monai_gpu.utils.arrays import HostArray
 from monai_gpu.utils.errors import add_context, name_step
 from monai_gpu.utils.memory import allocate
+from monai_gpu.utils.profiling import profiled
 
 _CHUNK_VOXELS = 1 << 20  # on the CPU, rows with several stages go this much at a time, to stay in the cache
 CONTEST_VOXELS = 1 << 24  # of all the classes that are resampled together for an argmax
+_CPU = torch.device("cpu")
 
 
 @dataclass(slots=True)
@@ -314,3 +314,79 @@ def _measure(measured: list[tuple[_Task, Probe]], backend: Backend) -> None:
         if stage.measure.report:
             rows, places = rows_of(stage.mask), stage.entries[0].places
             stage.measure.report(rows if places is None else places[rows], own, source, stage.window)
+
+
+def upload(stages: Sequence[Upload], device: torch.device, backend_for: BackendFor) -> list[Tensors]:
+    """The result of each of `stages`. Boxes on the host are packed by one kernel, and sent in one copy."""
+    with profiled("monai_gpu.copy"):
+        stages = [_converted(stage) if stage.source.converts else stage for stage in stages]
+        hosted = [stage for stage in stages if _is_packed(stage.source, device)]
+        packed = iter(_pack(hosted, device, backend_for) if hosted else ())
+        return [next(packed) if _is_packed(stage.source, device) else _send_apart(stage, device) for stage in stages]
+
+
+def _is_packed(source: Tensors, device: torch.device) -> bool:
+    return source.device == _CPU != device and source.ordinary
+
+
+def _converted(stage: Upload) -> Upload:
+    source, box = stage.source, stage.box
+    windows = each(HostArray.read, source.bases, as_shapes(box.starts), box.shape)
+    return Upload(stage.mask, Tensors.of(windows), View.whole(box.shape), stage.dtype)
+
+
+def _pack(stages: list[Upload], device: torch.device, backend_for: BackendFor) -> list[Tensors]:
+    sizes = [count_voxels(len(one.source), one.source.channels, one.box.shape) * one.dtype.itemsize for one in stages]
+
+    def places(memory: list[torch.Tensor]) -> list[Tensors]:
+        return [
+            Tensors.packed(part.view(one.dtype), len(one.source), one.source.channels, one.box.shape)
+            for one, part in zip(stages, memory, strict=True)
+        ]
+
+    def fill(memory: list[torch.Tensor]) -> None:
+        passes = [Pass(one.mask, one.source.channels, one.box, one.dtype) for one in stages]
+        backend_for(_CPU).run(list(map(Job, [one.source for one in stages], passes, places(memory))))
+
+    return places(transfer.send(sizes, device, fill))
+
+
+def _send_apart(stage: Upload, device: torch.device) -> Tensors:
+    source, count = stage.source, len(stage.source)
+    windows = Each()
+    for row, starts in enumerate(listed(as_shapes(stage.box.starts), count)):
+        box: Any = (slice(start, start + size) for start, size in zip(starts, take(stage.box.shape, row), strict=True))
+        windows.append(source.tensor(row)[(..., *box)].to(stage.dtype))
+    return Tensors.of(transfer.upload(windows, device))
+
+
+def run_in_slabs(job: Job, backend: Backend) -> None:
+    """A prologue and its filter in turns, so that what lies between them never exists whole.
+
+    Memory that a process touches for the first time costs more than the two passes do.
+    """
+    source, stage, target, statistics = job
+    assert stage.prologue is not None
+    assert stage.sampler is not None
+    strides = stage.window.for_rows(0).walk(source.layout[0, 2:])[:-1]
+    whole = stage.crop or View.whole(stage.sampler.shape)
+    whole = (whole.then(stage.turn) if stage.turn else whole).for_rows(0)
+    # Slabs keep the source's lines and the target's whole, if there is a third axis.
+    reads, writes = np.abs(whole.walk(strides)[:-1]), target.layout[0, 2:]
+    axis = int(np.lexsort((reads, np.minimum(reads, writes)))[-1])
+    count = min(math.prod(stage.window.shape) // SLAB_VOXELS, math.prod(whole.shape) // LARGE_VOXELS)
+    slabs = []
+    for rows in np.array_split(np.arange(whole.shape[axis]), max(1, min(count, whole.shape[axis]))):
+        starts, shape = np.zeros(whole.rank, np.int64), np.array(whole.shape)
+        starts[axis], shape[axis] = rows[0], len(rows)
+        crop, turn = whole.then(View.crop(starts, tuple(shape.tolist()))).split()
+        slab = replace(stage, crop=crop, turn=turn, prologue=None)
+        window = narrow(slab).then(slab.window)
+        slab.window = View.whole(window.shape)
+        slabs.append((replace(stage.prologue, window=window), slab, target.cropped(starts[None], shape[None])))
+    most = stage.channels[0] * max(math.prod(first.size) for first, _, _ in slabs)
+    memory = allocate((most,), stage.prologue.dtype, source.device)
+    for first, second, part in slabs:
+        between = Tensors.empty_like(strides, 1, stage.channels, first.size, first.dtype, memory)
+        backend.run([Job(source, first, between, statistics)])
+        backend.run([Job(between, second, part, statistics)])

@@ -39,7 +39,7 @@ from monai_gpu.core.rows import (
     shared,
     take,
 )
-from monai_gpu.core.tensors import Tensors, split_shape
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 
 
@@ -68,10 +68,9 @@ def merge_runs(entries: Sequence[Entry], count: int) -> list[Entry]:
     """`entries` without their `RunEnd`s, and with the runs before those merged."""
     merged: list[Entry] = []
     links: list[_Link] = []
-    size = dtype = None
-    for entry in entries:
+    sizes, dtypes = forms_along(entries, count)
+    for entry, size, dtype in zip(entries, sizes[1:], dtypes[1:], strict=True):
         if type(entry.op) is not RunEnd:
-            size, dtype = size_after(entry, size, count), dtype_after(entry, dtype, count)
             if type(entry.op) is not Tensors:
                 links.append(_Link(len(merged), entry.mask, size))
             merged.append(entry)
@@ -84,25 +83,22 @@ def merge_runs(entries: Sequence[Entry], count: int) -> list[Entry]:
     return [entry for entry in merged if entry.mask]
 
 
-def size_after(entry: Entry, size: Any, count: int) -> Any:
-    if not isinstance(entry.op, Tensors | View | Warp | Filter | Apply):
-        return size
-    rows = rows_of(entry.mask)
-    op = entry.at(rows)
-    if isinstance(op, Apply):
-        new = each(lambda shape: split_shape(shape)[1], op.full_shape)
-    else:
-        new = op.size if isinstance(op, Tensors) else op.shape
-    return put(first(new) if size is None else size, count, rows, new)
-
-
-def dtype_after(entry: Entry, dtype: Any, count: int) -> Any:
-    op, rows = entry.op, rows_of(entry.mask)
-    if isinstance(op, Tensors | Cast | Apply | Argmax):
-        return put(dtype or op.dtype, count, rows, op.dtype)
-    if isinstance(op, Pointwise) or (isinstance(op, Warp | Filter) and op.linear):
-        return put(dtype, count, rows, each(arithmetic_dtype, take(dtype, rows)))
-    return dtype
+def forms_along(entries: Sequence[Entry], count: int) -> tuple[list[Any], list[Any]]:
+    """The sizes and the dtypes of a group's rows before each of `entries`, and after the last."""
+    sizes: list[Any] = [None]
+    dtypes: list[Any] = [None]
+    for entry in entries:
+        op, rows, size, dtype = entry.op, rows_of(entry.mask), sizes[-1], dtypes[-1]
+        if isinstance(op, Tensors | View | Warp | Filter | Apply):
+            new = entry.at(rows).size if type(op) is Tensors else entry.at(rows).shape
+            size = put(first(new) if size is None else size, count, rows, new)
+        if isinstance(op, Tensors | Cast | Apply | Argmax):
+            dtype = put(dtype or op.dtype, count, rows, op.dtype)
+        elif isinstance(op, Pointwise) or (isinstance(op, Warp | Filter) and op.linear):
+            dtype = put(dtype, count, rows, each(arithmetic_dtype, take(dtype, rows)))
+        sizes.append(size)
+        dtypes.append(dtype)
+    return sizes, dtypes
 
 
 def _alike(mask: int, run: list[_Link], entries: list[Entry], count: int) -> list[int]:

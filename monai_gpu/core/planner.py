@@ -22,7 +22,7 @@ from monai_gpu.core.argmax import place_argmaxes
 from monai_gpu.core.ops import Apply, Argmax, Cast, Filter, Measure, Pointwise, Warp, arithmetic_dtype, is_lossless
 from monai_gpu.core.rows import Each, Entry, Shape, each, first, flags_of, full_mask, put, rows_of, shared, take
 from monai_gpu.core.stages import Application, Instruction, Pass, Reduction, Stage, Upload, narrow
-from monai_gpu.core.tensors import Tensors, split_shape
+from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.utils.devices import supported_dtype
 
@@ -287,7 +287,7 @@ def _fill(draft: _Draft, entries: list[Entry], count: int, size: Any, stages: li
         stages.append(Reduction(mask, stage.window, entry.op, (entry,), draft.left))
         return size
     stages.append(Application(mask, op := entry.at(draft.rows), (entry,), draft.left))
-    return shared(each(lambda shape: split_shape(shape)[1], op.full_shape))
+    return op.shape
 
 
 def _fold(draft: _Draft, entries: list[Entry], size: Any) -> Pass:

@@ -14,12 +14,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Selection
-
 TILE_VOXELS = 1024
 COUNTED_BLOCK = 2048  # voxels; a block of each array stays in the first-level cache
 _LARGEST_BLOCK = 1 << 15  # voxels; a lookup on the host unpacks one
 _BITS = (1 << np.arange(8, dtype=np.uint8))[:, None]
+
+
+class Selection(NamedTuple):
+    """The voxels at which a label's channels from `start` to `stop` all hold `value`, or without `equal` the others.
+
+    It is no op: crops count such voxels. If `masked`, only those count where an image exceeds a threshold.
+    """
+
+    start: int
+    stop: int
+    value: int
+    equal: bool
+    masked: bool
 
 
 class Search(NamedTuple):

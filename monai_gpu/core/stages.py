@@ -15,12 +15,13 @@ import torch
 
 from monai_gpu.core.ops import Apply, Cast, Dense, Filter, Measure, Op, Padding, Pointwise, Taps, Warp
 from monai_gpu.core.rows import Each, Entry, Shape, as_shapes, distinct, each, listed, take
-from monai_gpu.core.tensors import Tensors
+from monai_gpu.core.tensors import LARGE_VOXELS, Tensors
 from monai_gpu.core.views import View, translation
 
 _SOFTMAX_TIE = 2.0**-25  # scores that are no further apart come out of a float32 softmax equal
 _BLEND_TIE = 2.0**-21  # the share by which float32 may part blends that are equal in MONAI's float64
 Ties = tuple[float, float]  # scores tie if they are no further apart than this share of their size plus this gap
+SLAB_VOXELS = 1 << 22  # that a prologue makes at a time
 _WORTH_TRIMMING = 1.5  # a warp's input over its output; below that, it reads nearly all of it anyway
 
 
@@ -121,6 +122,28 @@ class Upload:
 
 
 Stage = Pass | Reduction | Application | Upload
+
+
+def join_passes(stages: list[Stage]) -> list[Stage]:
+    """The `stages` of one row on the CPU, with a large pointwise pass as the prologue of the filter after it."""
+    joined: list[Stage] = []
+    for stage in stages:
+        if joined and type(last := joined[-1]) is Pass and type(stage) is Pass and _can_join(last, stage):
+            joined[-1] = replace(stage, window=last.window.then(stage.window), prologue=last)
+        else:
+            joined.append(stage)
+    return joined
+
+
+def _can_join(pointwise: Pass, after: Pass) -> bool:
+    if pointwise.sampler or type(after.sampler) is not Filter or len(after.channels) != 1:
+        return False
+    follows_places = any(op.stream or op.field or op.region for op, _ in (*pointwise.program, *after.program))
+    return (
+        math.prod(pointwise.size) >= 2 * SLAB_VOXELS
+        and math.prod(after.size) >= 2 * LARGE_VOXELS
+        and not follows_places
+    )
 
 
 def narrow(stage: Pass) -> View:

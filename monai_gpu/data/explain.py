@@ -13,8 +13,7 @@ from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.members import head_of, reads_as_stock
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.unfinished import Item
-from monai_gpu.data.device.batch_maker import BatchMaker
-from monai_gpu.data.device.parts import rows_by_tail
+from monai_gpu.data.device.batch_maker import BatchMaker, rows_by_tail
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.placement import plan_for
 from monai_gpu.data.wiring import Wiring

@@ -23,8 +23,9 @@ from monai_gpu.data.wiring import Wiring
 from monai_gpu.data.workers.collate import is_users
 from monai_gpu.engine.engine import Options
 from monai_gpu.engine.order import draws_as_stock, holds_foreign_code
-from monai_gpu.engine.steps import Mixing, bind, is_mixing, is_plain
+from monai_gpu.engine.steps import Mixing, bind, is_mixing
 from monai_gpu.lowering.utility.lambdas import variables_of
+from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, kind_of, refusal
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd

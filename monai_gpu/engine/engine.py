@@ -20,7 +20,8 @@ from monai_gpu.engine.materialize import as_lists, as_patches, is_empty, materia
 from monai_gpu.engine.mixing.mixer import Mixer, sections
 from monai_gpu.engine.order import Order
 from monai_gpu.engine.runner import Runner
-from monai_gpu.engine.steps import Step, bind, identities, is_plain, walk
+from monai_gpu.engine.steps import Step, bind, identities, walk
+from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, in_order
 from monai_gpu.tracing.history import Record

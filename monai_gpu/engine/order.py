@@ -15,8 +15,9 @@ from typing import Any
 import monai.transforms as mt
 import numpy as np
 
-from monai_gpu.engine.steps import Step, is_plain, walk
+from monai_gpu.engine.steps import Step, walk
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, variables_of
+from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.registry import PARENTS, find, kind_of
 from monai_gpu.utils.objects import ARRAYS, reach
 

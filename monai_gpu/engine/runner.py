@@ -12,6 +12,7 @@ from typing import Any
 
 import monai.transforms as mt
 import numpy as np
+import torch
 from monai.data import MetaTensor
 
 from monai_gpu.core.merging import RunEnd, is_mergeable
@@ -19,17 +20,17 @@ from monai_gpu.core.rows import FAILED_ROW, Each, Entry, each, full_mask
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.materialize import is_empty, pack, unnest
-from monai_gpu.engine.steps import Step, is_plain
+from monai_gpu.engine.steps import Step
 from monai_gpu.lowering.inverses import undo
 from monai_gpu.lowering.post.invert import RUNNING
 from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.group import Group, Path, evenly, in_order
 from monai_gpu.tracing.history import Later, push, record
 from monai_gpu.tracing.reading import Stored, Uneven, trace
 from monai_gpu.tracing.registry import Decline, NoKeys
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import add_context, name_step
-from monai_gpu.utils.streams import refuse_capture
 
 _MOST_JOINED = 16  # parts that went their own ways: each one's ops take room in the table of all
 Choice = tuple[int, ...]  # which of a container's steps a sample takes, in their order
@@ -46,7 +47,12 @@ class Runner:
     """
 
     def __init__(self, fallbacks: Fallbacks, describe: Callable[[int], str] = lambda _: "the sample") -> None:
-        refuse_capture()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "monai_gpu's transforms cannot be captured in a CUDA graph: they draw and plan on the host for each "
+                "batch, which a replay would not do. Call them outside the capture, and copy their result to the "
+                "graph's input."
+            )
         self.context, self.describe, self.fallbacks = fallbacks.context, describe, fallbacks
         self.in_turn = False
 

@@ -12,13 +12,11 @@ from monai import config
 
 import monai_gpu.lowering  # noqa: F401  # fills the registry
 from monai_gpu.tracing import registry
-from monai_gpu.tracing.chains import CONTAINERS, is_plain, plain
+from monai_gpu.tracing.chains import CONTAINERS
 from monai_gpu.utils.errors import name_step
 
 if TYPE_CHECKING:
     from monai_gpu.engine.mixing.columns import Rows
-
-__all__ = ["CONTAINERS", "Mixing", "Step", "bind", "identities", "is_mixing", "is_plain", "plain", "walk"]
 
 
 class Mixing(mt.RandomizableTransform):
@@ -41,13 +39,7 @@ _MIXING = (Mixing, mt.MixUp, mt.MixUpd, mt.CutMix, mt.CutMixd, mt.CutOut, mt.Cut
 
 def is_mixing(transform: Any) -> bool:
     """Whether `transform` itself needs the whole batch."""
-    kind: type = type(transform)
-    return _is_mixing(kind)
-
-
-@cache
-def _is_mixing(kind: type) -> bool:
-    return issubclass(kind, _MIXING)
+    return issubclass(type(transform), _MIXING)
 
 
 class Step(NamedTuple):

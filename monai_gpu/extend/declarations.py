@@ -12,9 +12,9 @@ import torch
 from monai_gpu.core.rows import Each
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.order import is_monais
-from monai_gpu.engine.steps import CONTAINERS, plain
 from monai_gpu.extend.images import Images, tensors_of
 from monai_gpu.tracing.call import Call
+from monai_gpu.tracing.chains import CONTAINERS, plain
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import LOWERINGS, PARENTS, Lowering
 from monai_gpu.tracing.volumes import Volumes

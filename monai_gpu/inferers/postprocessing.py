@@ -19,9 +19,9 @@ from monai_gpu.engine.runner import Runner
 from monai_gpu.engine.single.compose import fusing
 from monai_gpu.engine.single.samples import SampleFallbacks
 from monai_gpu.engine.single.stretch import Sharing
-from monai_gpu.engine.steps import bind, is_plain
+from monai_gpu.engine.steps import bind
 from monai_gpu.inferers.boxes import can_cut
-from monai_gpu.tracing.chains import on_keys, steps_in
+from monai_gpu.tracing.chains import is_plain, on_keys, steps_in
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.metadata import Metadata

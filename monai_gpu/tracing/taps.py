@@ -18,8 +18,8 @@ from monai.networks.layers import AffineTransform, gaussian_1d
 from monai.networks.utils import to_norm_affine
 from torch.nn.functional import grid_sample, interpolate
 
+from monai_gpu.core.backend import Sampling, grid_line
 from monai_gpu.core.ops import Padding, Taps
-from monai_gpu.core.ops.resampling import Sampling, grid_line
 from monai_gpu.core.rows import Each, Shape, listed
 from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.devices import full_precision

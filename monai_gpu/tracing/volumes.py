@@ -38,8 +38,7 @@ from monai_gpu.core.rows import (
 )
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View, product
-from monai_gpu.tracing.metadata import Metadata
-from monai_gpu.tracing.products import Product
+from monai_gpu.tracing.metadata import Metadata, Product
 from monai_gpu.utils.devices import supported_dtype
 
 
@@ -188,7 +187,7 @@ class Volumes:
         self.ops.append(self.entry(op))
         self.channels, size = split_shape(first(op.full_shape))
         self.rank = len(size)
-        self._resize(shared(each(lambda shape: split_shape(shape)[1], op.full_shape)))
+        self._resize(op.shape)
         self._set("dtype", op.dtype)
 
     def argmax(self) -> None:

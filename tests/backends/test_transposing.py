@@ -8,7 +8,8 @@ import torch
 from monai.data import MetaTensor
 
 from monai_gpu import BatchCompose
-from monai_gpu.core import executor, slabs
+from monai_gpu.core import executor, stages
+from monai_gpu.core.executor import run_in_slabs
 from tests.parity.harness import plain
 
 CHAINS = {
@@ -58,8 +59,9 @@ def test_pointwise_ops_and_a_filter_in_slabs(order, backend, monkeypatch):
         chain, calls = BatchCompose([*before, middle, *after], backend=backend), []
         want = chain([image])
         with monkeypatch.context() as patch:
-            patch.setattr(slabs, "SLAB_VOXELS", 1 << 17)
-            patch.setattr(executor, "run_in_slabs", lambda *given: calls.append(slabs.run_in_slabs(*given)))  # noqa: B023
+            for module in (stages, executor):
+                patch.setattr(module, "SLAB_VOXELS", 1 << 17)
+            patch.setattr(executor, "run_in_slabs", lambda *given: calls.append(run_in_slabs(*given)))  # noqa: B023
             torch.testing.assert_close(plain(chain([image])), plain(want), atol=1e-5, rtol=0)
         assert calls
 

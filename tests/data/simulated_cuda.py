@@ -20,8 +20,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from monai_gpu import backends
+from monai_gpu.data.device import streams
 from monai_gpu.integrations import private
-from monai_gpu.utils import devices, streams, transfer
+from monai_gpu.utils import devices, transfer
 from tests.data.simulated_memory import DeviceMemory, PinnedMemory
 
 CUDA = torch.device("cuda", 0)

@@ -13,8 +13,8 @@ from monai.data import MetaTensor
 from monai_gpu import BatchCompose, Compose
 from monai_gpu.backends import torch_backend
 from monai_gpu.backends.numba_backend import grid_sampling
+from monai_gpu.core.backend import Grid, Sampling
 from monai_gpu.core.ops import Padding
-from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.lowering.croppad import foreground
 from monai_gpu.tracing import taps
 from tests.backends.engines import ENGINES

@@ -23,8 +23,7 @@ from monai_gpu.backends.torch_backend import labels as torch_labels
 from monai_gpu.core import searches as core_searches
 from monai_gpu.core.searches import Masks, Search
 from monai_gpu.tracing import locations
-from monai_gpu.tracing.origins import Origin
-from monai_gpu.tracing.reading import Stored
+from monai_gpu.tracing.reading import Origin, Stored
 from tests.backends.engines import ENGINES, TRITON_PARAM, needs_triton
 from tests.data.simulated_cuda import simulated_gpu
 from tests.parity.harness import KEYS, stock_batch

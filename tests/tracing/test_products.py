@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from monai_gpu.tracing import products
+from monai_gpu.tracing import metadata
 
 
-@pytest.mark.parametrize("product", [products.torch_product, products._row_by_row])
+@pytest.mark.parametrize("product", [metadata.torch_product, metadata._row_by_row])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("size", [3, 4])
 def test_products_round_as_torchs(product, dtype, size):
@@ -21,4 +21,4 @@ def test_flips_of_one_axis_round_as_torchs(size):
     flips = np.eye(size)[None].repeat(len(left), 0)
     for row, flip in enumerate(flips):
         flip[row % (size - 1), [row % (size - 1), -1]] = -1, row
-    assert np.array_equal(products.flip_product(left, flips), products._row_by_row(left, flips))
+    assert np.array_equal(metadata.flip_product(left, flips), metadata._row_by_row(left, flips))

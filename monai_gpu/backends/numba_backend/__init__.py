@@ -19,9 +19,8 @@ from monai_gpu.backends.numba_backend.threads import launch
 from monai_gpu.backends.numba_backend.winners import argmax, compete
 from monai_gpu.backends.table import Sampler
 from monai_gpu.backends.torch_backend import pack
-from monai_gpu.core.backend import MOMENTS, Job, Probe
+from monai_gpu.core.backend import MOMENTS, Grid, Job, Probe, Sampling
 from monai_gpu.core.ops import Code, Filter, Padding
-from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.core.rows import distinct
 from monai_gpu.core.tensors import count_voxels
 

@@ -11,9 +11,8 @@ from monai_gpu.backends import encoding, table, torch_backend
 from monai_gpu.backends.numba_backend import recipes
 from monai_gpu.backends.numba_backend.threads import launch
 from monai_gpu.backends.numba_backend.vectors import LANES
-from monai_gpu.core.backend import Job
+from monai_gpu.core.backend import Grid, Job, Sampling
 from monai_gpu.core.ops import Padding, Warp
-from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.core.stages import Pass
 from monai_gpu.core.tensors import Tensors, is_ordinary
 from monai_gpu.core.views import View

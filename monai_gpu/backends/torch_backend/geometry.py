@@ -11,8 +11,8 @@ import torch
 from torch.nn.functional import grid_sample
 
 from monai_gpu.backends import fallback
+from monai_gpu.core.backend import Grid
 from monai_gpu.core.ops import Field, Filter, Padding, Taps, Warp
-from monai_gpu.core.ops.resampling import Grid
 from monai_gpu.core.rows import Shape
 from monai_gpu.core.views import View
 from monai_gpu.utils import transfer

@@ -11,9 +11,9 @@ import monai.transforms as mt
 
 from monai_gpu.data.datasets.marks import Stateful
 from monai_gpu.engine.order import draws_as_stock, is_library, is_monais, is_pure, module_of
-from monai_gpu.engine.steps import CONTAINERS, bind, is_plain, walk
+from monai_gpu.engine.steps import bind, walk
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, variables_of
-from monai_gpu.tracing.chains import makes_patches
+from monai_gpu.tracing.chains import CONTAINERS, is_plain, makes_patches
 from monai_gpu.tracing.registry import LOWERINGS, draws_dense_field, is_transform, kind_of
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.generators import holds_global_generator

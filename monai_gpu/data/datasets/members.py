@@ -22,7 +22,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Dataset, Subset
 from monai_gpu.data.datasets import cache_reads
 from monai_gpu.engine.order import is_library
 from monai_gpu.engine.single.stretch import raise_as_monai
-from monai_gpu.engine.steps import is_plain
+from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.errors import add_context, name_step
 from monai_gpu.utils.objects import attributes_of, wrapped_in

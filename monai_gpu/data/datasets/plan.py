@@ -29,8 +29,8 @@ from monai_gpu.data.datasets.members import (
 from monai_gpu.data.datasets.seeding import Place, Seeder, Seeds, places_in
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.order import is_library, is_monais
-from monai_gpu.engine.steps import is_plain
 from monai_gpu.integrations import private
+from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.clone import pose_as
 from monai_gpu.tracing.registry import is_transform
 from monai_gpu.transforms.device import Boundary

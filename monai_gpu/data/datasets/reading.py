@@ -30,7 +30,8 @@ from monai_gpu.data.datasets.unfinished import (
     size_of,
     substituted,
 )
-from monai_gpu.engine.steps import bind, plain
+from monai_gpu.engine.steps import bind
+from monai_gpu.tracing.chains import plain
 from monai_gpu.transforms.valid_crop import lending_views
 from monai_gpu.utils.objects import CACHES, Opaque, reach
 from monai_gpu.utils.settings import Settings

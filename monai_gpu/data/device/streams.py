@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import gc
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
+from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monai_gpu.tracing.reading import Stored
-from monai_gpu.utils.streams import cuda_tensors, on_side_stream
+from monai_gpu.utils.arrays import plain_torch
 
 _QUEUED_STEPS = 2  # enough that the device never runs out of work while the host waits
+_ATOMS = frozenset({str, int, float, bool, type(None)})
+_streams: dict[tuple[torch.device, str], torch.cuda.Stream] = {}
 
 
 class SideStreams:
@@ -38,7 +43,8 @@ class SideStreams:
         if device.type != "cuda":
             yield
             return
-        with on_side_stream(device) as (side, loop):
+        with torch.cuda.device(device):  # leaving a stream would otherwise make a context on the thread's own device
+            side, loop = _stream(device, "batches"), torch.cuda.current_stream(device)
             self._streams[device] = side
             borrowed = borrowed_tensors(inputs, device)
             if borrowed or not (only_copies or device in self._caught_up):
@@ -47,7 +53,8 @@ class SideStreams:
                 self._caught_up.add(device)
             for tensor in borrowed:
                 tensor.record_stream(side)
-            yield
+            with torch.cuda.stream(side):
+                yield
 
     @contextmanager
     def in_the_loop(self, device: torch.device, inputs: Any) -> Iterator[None]:
@@ -112,3 +119,62 @@ def borrowed_tensors(inputs: Any, device: torch.device) -> list[Tensor]:
     """
     found = cuda_tensors(inputs, opens=attrgetter("is_cuda"), skips=(Stored,))
     return [tensor for tensor in found if tensor.device == device]
+
+
+def _stream(device: torch.device, use: str) -> torch.cuda.Stream:
+    """One stream for the whole process, because memory that a stream has freed serves only that stream.
+
+    It comes from torch's high-priority pool, as every 32nd `torch.cuda.Stream()` would be the same ordinary one.
+    """
+    if (device, use) not in _streams:
+        _streams.setdefault((device, use), torch.cuda.Stream(device, priority=-1))
+    return _streams[device, use]
+
+
+def lasting_memory(size: int, device: torch.device) -> Tensor:
+    """Bytes for the current stream that are no part of what batches have freed, whose rest they would tie up."""
+    with torch.cuda.device(device), torch.inference_mode(False):  # they may be filled outside inference mode
+        user, owner = torch.cuda.current_stream(device), _stream(device, "lasting")
+        with torch.cuda.stream(owner):
+            memory = torch.empty(size, dtype=torch.uint8, device=device)
+        user.wait_stream(owner)
+        memory.record_stream(user)
+    return memory
+
+
+def _uses_cuda() -> bool:
+    return torch.cuda.is_initialized()
+
+
+def cuda_tensors(
+    obj: Any, opens: Callable[[Tensor], bool] | None = lambda tensor: True, skips: tuple[type, ...] = ()
+) -> list[Tensor]:
+    """Every CUDA tensor that `obj` refers to, also in the metadata and history of the MetaTensors that it `opens`."""
+    found: list[Tensor] = []
+    seen: set[int] = set()
+    todo, closed = [obj] if _uses_cuda() else [], _ATOMS.union(skips)
+    with plain_torch():
+        for item in todo:
+            if (kind := type(item)) in closed or id(item) in seen:
+                continue
+            seen.add(id(item))
+            if kind is dict:
+                todo += item.values()
+            elif isinstance(item, Tensor):
+                if item.is_cuda and item.layout == torch.strided:
+                    found.append(item if kind is Tensor else item.as_subclass(Tensor))
+                if opens and opens(item):
+                    todo += vars(item).values()
+            elif kind is list or kind is tuple:
+                todo += item
+            else:
+                todo += _referents(item)
+    return found
+
+
+def _referents(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return item.flat if item.dtype == object else ()
+    if isinstance(item, FunctionType):
+        return item.__closure__, item.__defaults__
+    return () if isinstance(item, type | ModuleType) else gc.get_referents(item)

@@ -11,15 +11,14 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from monai_gpu.data.device.streams import lasting_memory
 from monai_gpu.data.resident.packing import Packed
-from monai_gpu.tracing.origins import Origin
-from monai_gpu.tracing.reading import Stored
+from monai_gpu.tracing.reading import Origin, Stored
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
 from monai_gpu.utils.nested import leaves, map_leaves
 from monai_gpu.utils.profiling import profiled
-from monai_gpu.utils.streams import lasting_memory
 
 _CUDA_GRANULE = 512  # bytes; the allocator rounds up to it
 _STEP = 2 << 20

@@ -19,7 +19,7 @@ from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.members import datasets_in
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import LOOSE, UNPLACED, Place, Seeds, derive, places_in
-from monai_gpu.engine.steps import is_plain
+from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.clone import Cloner
 from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.generators import GLOBAL, is_generator, reseed, state_of

@@ -21,8 +21,9 @@ from monai_gpu.engine.materialize import as_patches, is_empty
 from monai_gpu.engine.mixing.columns import MixedKey, Rows
 from monai_gpu.engine.mixing.edits import Blend, Paste
 from monai_gpu.engine.runner import Runner, draw_choice
-from monai_gpu.engine.steps import Mixing, Step, is_plain, walk
+from monai_gpu.engine.steps import Mixing, Step, walk
 from monai_gpu.integrations import private
+from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.group import in_order
 from monai_gpu.utils.errors import add_context, name_step
 

@@ -20,11 +20,20 @@ from monai_gpu.engine import guards
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.single.samples import can_undo, undo_samples
 from monai_gpu.engine.single.stretch import Stretch, can_fuse, raise_as_monai
-from monai_gpu.engine.steps import CONTAINERS, Step, bind, is_plain, plain
+from monai_gpu.engine.steps import Step, bind
 from monai_gpu.integrations.lookups import without_short_name
 from monai_gpu.lowering.io.loading import LOADERS
 from monai_gpu.lowering.post.invert import RUNNING
-from monai_gpu.tracing.chains import dictionary_steps, keys_of, leaves_of, makes_patches, steps_in
+from monai_gpu.tracing.chains import (
+    CONTAINERS,
+    dictionary_steps,
+    is_plain,
+    keys_of,
+    leaves_of,
+    makes_patches,
+    plain,
+    steps_in,
+)
 from monai_gpu.tracing.registry import LOWERINGS, kind_of
 from monai_gpu.utils.devices import full_precision, is_lowered
 

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from monai.data import get_track_meta
 
-from monai_gpu.engine.steps import Step, is_plain
+from monai_gpu.engine.steps import Step
 from monai_gpu.lowering.io.loading import Loaded
-from monai_gpu.tracing.chains import both_forms
+from monai_gpu.tracing.chains import both_forms, is_plain
 from monai_gpu.tracing.registry import kind_of
 from monai_gpu.utils.arrays import plain_torch
 

@@ -17,7 +17,7 @@ from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
-from monai_gpu.tracing.products import flip_product, torch_product
+from monai_gpu.tracing.metadata import flip_product, torch_product
 from monai_gpu.tracing.registry import Decline, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache

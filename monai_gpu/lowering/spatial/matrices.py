@@ -12,7 +12,7 @@ from monai.transforms.utils import create_shear
 
 from monai_gpu.core.rows import Shape, as_array, distinct, each, identity
 from monai_gpu.core.views import translation
-from monai_gpu.tracing.products import torch_product
+from monai_gpu.tracing.metadata import torch_product
 from monai_gpu.utils.caching import array_cache
 
 _TIE_WIDTH = 1e-3  # voxels, within which rounding errors may pick either neighbour

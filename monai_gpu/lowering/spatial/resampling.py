@@ -11,15 +11,15 @@ from monai.data.utils import AFFINE_TOL
 from monai.utils import TraceKeys
 from torch.nn.functional import grid_sample
 
+from monai_gpu.core.backend import Grid, Sampling
 from monai_gpu.core.ops import Apply, Filter, Padding, Warp, arithmetic_dtype
-from monai_gpu.core.ops.resampling import Grid, Sampling
 from monai_gpu.core.rows import Each, Shape, Subset, each, identity, shared, take
 from monai_gpu.core.views import View
 from monai_gpu.lowering.spatial.flips import transposition
 from monai_gpu.tracing import taps
 from monai_gpu.tracing.arguments import warp_mode, warp_padding
 from monai_gpu.tracing.history import Later, Record, push, record
-from monai_gpu.tracing.products import torch_product
+from monai_gpu.tracing.metadata import torch_product
 from monai_gpu.tracing.volumes import Volumes
 
 _NEGLIGIBLE = 1e-4  # voxels, by which an axis may lean over the whole image and still count as shared

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from monai import config
 
+from monai_gpu.core.backend import Sampling
 from monai_gpu.core.ops import Filter, Padding, Taps, Warp
-from monai_gpu.core.ops.resampling import Sampling
 from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, each, identity, listed, shared, take
 from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.matrices import ON_TIES, about_centres, affine, as_sampled, has_many_ties, tied_axes
