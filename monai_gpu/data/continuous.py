@@ -269,18 +269,14 @@ class Iterated(IterableDataset[Any]):
     """A plain iterable. It cannot be shared out among workers, and goes on where it was when its reader restarts."""
 
     def __init__(self, iterable: Iterable[Any]) -> None:
-        lock, items = threading.Lock(), iter(iterable)
-
-        def take(end: Any) -> Any:
-            with lock:  # the reader of an epoch that was stopped may still be inside
-                return next(items, end)
-
-        self._take = take
+        self._lock, self._items = threading.Lock(), iter(iterable)
 
     def __iter__(self) -> Iterator[Any]:
-        end = object()
-        while (item := self._take(end)) is not end:
-            yield item
+        return self
+
+    def __next__(self) -> Any:
+        with self._lock:  # the reader of an epoch that was stopped may still be inside
+            return next(self._items)
 
 
 def as_dataset(source: Any) -> Any:

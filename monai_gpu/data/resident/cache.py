@@ -7,9 +7,8 @@ import itertools
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from monai.data import ImageDataset, ImageReader, get_track_meta
 from torch.utils.data import Subset
@@ -21,7 +20,7 @@ from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.resident.item import Arena, Block, Resident, is_out_of_memory, size_of
-from monai_gpu.data.resident.packing import CacheHit, PackedItem, Request, copied_by, unpack
+from monai_gpu.data.resident.packing import CacheHit, PackedItem, Request, copied_by
 from monai_gpu.data.workers.tasks import Task
 from monai_gpu.utils.memory import format_size
 from monai_gpu.utils.objects import Opaque, attributes_of
@@ -29,18 +28,17 @@ from monai_gpu.utils.settings import Settings
 
 _FEW = 64  # entries of a list whose own entries the walk over objects yields
 _KEPT_AFTER_OOM = 0.8  # a device that the cache has filled to the brim has no room for a batch
+_DRAWS = "draws before the boundary"
 
 Key = tuple[int, Hashable]
 """A member of the dataset, by its id, and an index into it. A `Subset` may change its indices without harm."""
 
 
-@dataclass
-class _Entry:
+class _Entry(NamedTuple):
     resident: Resident
     block: Block | None
     others: int
     record: list[Any]
-    location_bytes: int = 0
 
 
 class DeviceCache(Opaque):
@@ -48,6 +46,7 @@ class DeviceCache(Opaque):
 
     Attributes:
         refused: items that are not worth packing again.
+        location_bytes: of the items that have foreground locations.
         filling: False once the device has run out of memory.
     """
 
@@ -59,8 +58,8 @@ class DeviceCache(Opaque):
         self._lock = threading.RLock()  # two epochs may run at once
         self.entries: dict[Key, _Entry] = {}
         self.refused: set[Key] = set()
-        self.arena, self.location_bytes = Arena(budget, self.device), 0
-        self.filling, self.warned_of_draws = True, False
+        self.location_bytes: dict[Key, int] = {}
+        self.arena, self.filling = Arena(budget, self.device), True
 
     def fits(self, budget: int, maker: BatchMaker) -> bool:
         """Whether a new cache would come to hold the same."""
@@ -77,18 +76,18 @@ class DeviceCache(Opaque):
     def wants(self, key: Key) -> bool:
         return self.filling and not self.arena.is_full and key not in self.refused
 
-    def add(self, key: Key, sample: Any, record: list[Any]) -> None:
-        """Keep a packed item, if there is room."""
+    def add(self, packed: PackedItem, record: list[Any]) -> None:
+        """Keep an item, if there is room."""
         with self._lock:
-            if key in self.entries or not self.filling:
+            if (key := packed.key) in self.entries or not self.filling:
                 return
-            size, others = size_of(sample, self.device)
+            size, others = size_of(packed, self.device)
             if (claim := self.arena.claim(size, others)) is None:
                 self.refused.add(key)
                 return
             block, memory = claim
             try:
-                self.entries[key] = _Entry(Resident(sample, self.device, memory), block, others, record)
+                self.entries[key] = _Entry(Resident(packed, self.device, memory), block, others, record)
             except BaseException:
                 self.arena.release(block, others)
                 raise
@@ -97,13 +96,7 @@ class DeviceCache(Opaque):
         with self._lock:
             if (entry := self.entries.pop(key, None)) is not None:
                 self.arena.release(entry.block, entry.others)
-                self.location_bytes -= entry.location_bytes
-
-    def count_locations(self, keys: Iterable[Key]) -> None:
-        with self._lock:
-            for entry in filter(None, map(self.entries.get, keys)):
-                before, entry.location_bytes = entry.location_bytes, entry.resident.location_bytes
-                self.location_bytes += entry.location_bytes - before
+                self.location_bytes.pop(key, None)
 
     def back_off(self) -> None:
         """Stop filling, and give some memory back. A block goes as a whole, so the first stays unless this recurs."""
@@ -138,10 +131,10 @@ def made_from(maker: BatchMaker, sizes: Any, indices: bool = False) -> Snapshot:
 
 def _deciding(plan: Plan) -> list[Any]:
     """What the items depend on, besides the lists that have an entry for each."""
-    columns = {id(vars(member)[name]) for member in plan.members for name in _columns(member)}
-    rows = {id(row) for member in plan.members for name in _columns(member) for row in vars(member)[name][:_FEW]}
+    columns = [vars(member)[name] for member in plan.members for name in _columns(member)]
+    lists = {id(part) for column in columns for part in (column, *column[:_FEW])}
     selections = {id(part) for one in plan.datasets if isinstance(one, Subset) for part in (one, one.indices)}
-    left_out = columns | rows | selections | {id(one) for one in plan.datasets if reseeds_for_each_item(one)}
+    left_out = lists | selections | {id(one) for one in plan.datasets if reseeds_for_each_item(one)}
     own = [part for part in plan.outside if not callable(part) and id(part) not in left_out]
     steps = [*plan.loose, *(part for chain in plan.by_compose.values() for part in chain.reached_by(chain.head))]
     return [*own, *(part for part in steps if not isinstance(part, ImageReader))]  # a reader notes its last file
@@ -157,7 +150,7 @@ class CacheEpoch(Opaque):
 
     def __init__(self, cache: DeviceCache, maker: BatchMaker) -> None:
         self._cache, self._dataset, self._stats, self.reading = cache, maker.plan.dataset, maker.stats, cache.reading
-        maker.through = self.make_batch
+        maker.through, self._reported = self.make_batch, maker.reported
         self._members = {id(member): member for member in maker.plan.members}
         self._records = {number: records_of(member, _columns(member)) for number, member in self._members.items()}
         self._promised: dict[CacheHit, tuple[Key, Resident]] = {}
@@ -166,7 +159,7 @@ class CacheEpoch(Opaque):
         for key, kept in list(cache.entries.items()):
             if list(map(id, kept.record)) != list(map(id, self._record(key))):
                 cache.drop(key)
-        self._report()
+        self._report([])
 
     def holds_everything(self) -> bool:
         """Whether every item is resident. The workers of an `ImageDataset` still draw its seeds."""
@@ -193,47 +186,36 @@ class CacheEpoch(Opaque):
         offered = [item.sample for item in items if type(item.sample) is PackedItem]
         self._stats.cache_hits += len(hits)
         self._stats.cache_misses += len(items) - len(hits)
-        for packed in offered:
-            self._keep(packed)
         rewind = tails.checkpoint({item.tail for item in items if item.tail is not None}) if offered else None
 
         def fetch(sample: Any) -> Any:
             if type(sample) is CacheHit:
                 return hits[sample][1].sample()
-            return unpack(sample.sample) if type(sample) is PackedItem else sample
+            return sample.sample if type(sample) is PackedItem else sample
 
         while True:
             try:
+                for packed in offered:
+                    self._keep(packed)
                 batch = run([Item(fetch(item.sample), item.index, item.tail, item.seed) for item in items])
                 break
             except Exception as error:
-                if rewind is None or not (is_out_of_memory(error) and self._cache.entries):
+                if rewind is None or not (is_out_of_memory(error) and (self._cache.entries or self._cache.filling)):
                     raise
             self._cache.back_off()  # out here, where the traceback no longer holds the failed batch
             rewind()
-        self._cache.count_locations([key for key, _ in hits.values()] + [packed.key for packed in offered])
-        self._report()
+        self._report([key for key, _ in hits.values()] + [packed.key for packed in offered])
         return batch
 
     def _keep(self, packed: PackedItem) -> None:
-        cache, key = self._cache, packed.key
-        if packed.drew_from is not None:
-            self._refuse(key, packed.drew_from)
+        if packed.drew_from is None:
+            self._cache.add(packed, self._record(packed.key))
             return
-        try:
-            cache.add(key, packed.sample, self._record(key))
-            return
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        cache.back_off()
-
-    def _refuse(self, key: Key, generator: str) -> None:
-        self._cache.refused.add(key)
-        if not self._cache.warned_of_draws:
-            self._cache.warned_of_draws = True
+        self._cache.refused.add(packed.key)
+        if _DRAWS not in self._reported:
+            self._reported.add(_DRAWS)
             warnings.warn(
-                f"{type(self._members[key[0]]).__name__} drew from {generator} before the "
+                f"{type(self._members[packed.key[0]]).__name__} drew from {packed.drew_from} before the "
                 "copy to the device. device_cache does not keep such items, as that would freeze the draws. Move the "
                 "random code after CopyToDeviced, or into device_transform.",
                 stacklevel=1,
@@ -242,7 +224,8 @@ class CacheEpoch(Opaque):
     def _keys(self, indices: Sequence[Any]) -> list[Key | None]:
         with contextlib.suppress(Exception):  # a bad index is for the reader to report
             places = locate_all(self._dataset, indices)
-            return [(id(member), _hashable(k)) if id(member) in self._members else None for member, k in places]
+            keys = [(id(member), k if isinstance(k, (int, str, bytes)) else operator.index(k)) for member, k in places]
+            return [key if key[0] in self._members else None for key in keys]
         return [None] * len(indices)
 
     def _record(self, key: Key) -> list[Any]:
@@ -250,11 +233,10 @@ class CacheEpoch(Opaque):
         records, index = self._records.get(key[0], []), key[1]
         return [*records[index]] if isinstance(index, int) and -len(records) <= index < len(records) else []
 
-    def _report(self) -> None:
+    def _report(self, used: list[Key]) -> None:
         cache, stats = self._cache, self._stats
+        for key in used:
+            if (entry := cache.entries.get(key)) and (size := entry.resident.location_bytes):
+                cache.location_bytes[key] = size
         stats.cache_items, stats.cache_bytes = len(cache.entries), cache.arena.nbytes
-        stats.location_bytes = cache.location_bytes
-
-
-def _hashable(index: Any) -> Hashable:
-    return index if isinstance(index, (int, str, bytes)) else operator.index(index)
+        stats.location_bytes = sum(cache.location_bytes.values())

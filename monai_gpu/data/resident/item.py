@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_gpu.data.device.streams import lasting_memory
-from monai_gpu.data.resident.packing import Packed
-from monai_gpu.tracing.reading import Origin, Stored
+from monai_gpu.data.resident.packing import PackedItem
+from monai_gpu.tracing.reading import Origin, Stored, can_trace
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
@@ -38,24 +38,24 @@ class Resident:
         memory: bytes of a CUDA device, as many as `size_of` says, to hold the arrays that go there.
     """
 
-    def __init__(self, sample: Any, device: torch.device, memory: Tensor | None = None) -> None:
-        self.nbytes = sum(size_of(sample, device))
+    def __init__(self, packed: PackedItem, device: torch.device, memory: Tensor | None = None) -> None:
+        self.nbytes, moving = sum(size_of(packed, device)), set(map(id, packed.moving))
         self._origins: list[Origin] = []
 
         def keep(leaf: Any) -> Any:
             nonlocal memory
-            if type(leaf) is not Packed:
+            if type(leaf) is not Stored:
                 return _own(leaf)
             leaf.origin = Origin()
             self._origins.append(leaf.origin)
-            if memory is not None and leaf.moves:
+            if memory is not None and id(leaf) in moving:
                 voxels, memory = transfer.copy_into(memory, leaf.voxels), memory[_aligned(leaf.voxels) :]
             else:
-                voxels = _place(leaf.voxels, device if leaf.moves else leaf.voxels.device)
-            return Stored(voxels, leaf.dtype, leaf.kind, map_leaves(_own, leaf.state), leaf.origin)
+                voxels = _place(leaf.voxels, device if id(leaf) in moving else leaf.voxels.device)
+            return replace(leaf, voxels=voxels, state=map_leaves(_own, leaf.state))
 
         with profiled("monai_gpu.copy"):
-            self._sample = map_leaves(keep, sample)
+            self._sample = map_leaves(keep, packed.sample)
         self._is_safe = all(isinstance(leaf, _SAFE) for leaf in leaves(self._sample))
 
     def sample(self) -> Any:
@@ -129,17 +129,12 @@ class Arena:
         return self.blocks[-1]
 
 
-def size_of(sample: Any, device: torch.device) -> tuple[int, int]:
+def size_of(packed: PackedItem, device: torch.device) -> tuple[int, int]:
     """The bytes of a packed item's arrays on a CUDA device, and elsewhere. Those count too, or nothing limits them."""
-    on_cuda = others = 0
-    for leaf in leaves(sample):
-        if type(leaf) is Packed and leaf.moves and device.type == "cuda":
-            on_cuda += _aligned(leaf.voxels)
-        elif type(leaf) is Packed:
-            others += leaf.voxels.nbytes
-        elif isinstance(leaf, np.ndarray) or (isinstance(leaf, Tensor) and leaf.layout == torch.strided):
-            others += leaf.nbytes
-    return on_cuda, others
+    parts = [leaf.voxels if type(leaf) is Stored else leaf for leaf in leaves(packed.sample)]
+    arrays = [one for one in parts if isinstance(one, np.ndarray) or can_trace(one)]
+    on_cuda = [stored.voxels for stored in packed.moving if device.type == "cuda"]
+    return sum(map(_aligned, on_cuda)), sum(one.nbytes for one in arrays) - sum(one.nbytes for one in on_cuda)
 
 
 def _aligned(voxels: Tensor) -> int:

@@ -22,7 +22,7 @@ from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.utils.arrays import from_numpy
 from monai_gpu.utils.generators import global_states, own_state
-from monai_gpu.utils.nested import map_leaves, rebuilt
+from monai_gpu.utils.nested import rebuilt
 
 _SMALL = 4096  # bytes; classes and boxes are stacked on the host, and cross in one piece for the whole batch
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
@@ -32,18 +32,19 @@ _CHUNK = 1 << 18  # voxels: they stay in the cache, and an image with fractions 
 
 
 @dataclass
-class Packed(Stored):
-    """An array of an item on its way from a worker, and whether it `moves` to the device."""
+class PackedItem:
+    """An item whose `sample` has a `Stored` in the place of each array that the tail would make a volume of.
 
-    moves: bool = True
+    Attributes:
+        key: what it was asked for by.
+        drew_from: names a generator that went into it.
+        moving: those of its `Stored` that go to the device.
+    """
 
-
-def unpack(sample: Any) -> Any:
-    """A packed item as it came, for one batch."""
-    return map_leaves(
-        lambda one: Stored(one.voxels, one.dtype, one.kind, one.state, one.origin) if type(one) is Packed else one,
-        sample,
-    )
+    sample: Any
+    key: Any
+    drew_from: str | None
+    moving: list[Stored]
 
 
 def copied_by(chain: DatasetChain) -> tuple[tuple[Hashable, ...] | None, int]:
@@ -56,27 +57,28 @@ def copied_by(chain: DatasetChain) -> tuple[tuple[Hashable, ...] | None, int]:
     return getattr(chain.boundary, "keys", None), int(chain.compose.map_items)
 
 
-def _packed(sample: Any, keys: tuple[Hashable, ...] | None, depth: int) -> Any:
-    """``sample`` with `Packed` in the place of each array that the tail would make a volume of."""
+def _packed(sample: Any, keys: tuple[Hashable, ...] | None, depth: int, moving: list[Stored]) -> Any:
+    """The sample of a `PackedItem`. Adds to its `moving`."""
+
+    def pack(value: Any, key: Hashable, moves: bool) -> Any:
+        if not can_trace(value) or (isinstance(value, np.ndarray) and not moves):
+            return value
+        if value.ndim < 3 and (value.nbytes < _SMALL or str(key).endswith("_indices")):  # the host picks crop centres
+            return value
+        stored = Stored.of(from_numpy(value) if isinstance(value, np.ndarray) else value)
+        stored.voxels = (narrowed(stored.voxels) if value.ndim > 2 else stored.voxels).contiguous()
+        moving.extend([stored] if moves else [])
+        return stored
+
     if isinstance(sample, list | tuple) and depth:
         pair = isinstance(sample, tuple)  # its chain runs on the first part and on images, not on classes
-        is_class = [pair and k and getattr(part, "ndim", 0) < 3 for k, part in enumerate(sample)]
-        return rebuilt(sample, [one if is_class[k] else _packed(one, keys, depth - 1) for k, one in enumerate(sample)])
+        parts = ((one, pair and k and getattr(one, "ndim", 0) < 3) for k, one in enumerate(sample))
+        return rebuilt(sample, [one if is_class else _packed(one, keys, depth - 1, moving) for one, is_class in parts])
     if isinstance(sample, dict) and (keys is not None or type(sample) is dict):
         packed = copy.copy(sample)
-        packed.update({key: _pack(value, keys is None or key in keys, key) for key, value in sample.items()})
+        packed.update({key: pack(value, key, keys is None or key in keys) for key, value in sample.items()})
         return packed
-    return _pack(sample, keys is None, None)
-
-
-def _pack(value: Any, moves: bool, key: Hashable) -> Any:
-    if not can_trace(value) or (isinstance(value, np.ndarray) and not moves):
-        return value
-    if value.ndim < 3 and (value.nbytes < _SMALL or str(key).endswith("_indices")):  # the host picks crop centres
-        return value
-    stored = Stored.of(from_numpy(value) if isinstance(value, np.ndarray) else value)
-    voxels = narrowed(stored.voxels) if stored.voxels.ndim > 2 else stored.voxels
-    return Packed(voxels.contiguous(), stored.dtype, stored.kind, stored.state, moves=moves)
+    return pack(sample, None, keys is None)
 
 
 def narrowed(tensor: Tensor) -> Tensor:
@@ -117,17 +119,6 @@ class Request(list[Any]):
 class CacheHit(int):
     """Stands in for an item that is on the device, by a number."""
 
-    __slots__ = ()
-
-
-@dataclass
-class PackedItem:
-    """A packed item, with the key that it was asked for by. ``drew_from`` names a generator that went into it."""
-
-    sample: Any
-    key: Any
-    drew_from: str | None
-
 
 class PackingReader(Reader):
     """Answers a `Request` with a `CacheHit`, a `PackedItem` or a plain sample for each item.
@@ -163,8 +154,9 @@ class PackingReader(Reader):
             if before is not None and not self.reading.settled:  # or the item has been through its tail
                 drew_from = next((name for name, state in self._states().items() if state != before[name]), None)
                 chain = plan.cut_chains[0] if item.tail is None else plan.appended or plan.chains[item.tail]
+                item.sample = packed = PackedItem(item.sample, task.wanted[position], drew_from, [])
                 with self._gate():
-                    item.sample = PackedItem(_packed(item.sample, *copied_by(chain)), task.wanted[position], drew_from)
+                    packed.sample = _packed(packed.sample, *copied_by(chain), packed.moving)
             whole.deferred += response.deferred
             whole.seconds += response.seconds
             whole.marks |= response.marks

@@ -186,7 +186,7 @@ class Refill(Producer):
         self._pool.make_room()  # before the copy, so that the device never holds one more
         try:
             with defer_pauses(uses_device=True), self._streams.running(self._device, item.sample, only_copies=True):
-                resident = Resident(item.sample.sample, self._device)
+                resident = Resident(item.sample, self._device)
         except Exception as error:
             if is_out_of_memory(error):
                 add_context(error, "The pool of ContinuousDataLoader does not fit: lower max_data_size.")
