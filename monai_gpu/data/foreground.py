@@ -43,6 +43,8 @@ class Foreground(Source):
     If that moved no global generator and all that runs is known, a `Guess` makes the next ones.
     """
 
+    is_over = False  # the sampler is not asked ahead
+
     def __init__(self, wiring: Wiring, plan: Plan, run: Run) -> None:
         self._wiring, self._count, self._left_at = wiring, 0, math.inf
         self._guess: Guess | None = None
@@ -52,7 +54,7 @@ class Foreground(Source):
         guessing = self._may_guess and (not wiring.in_a_thread or can_guess(wiring.loader))
         with run.drawing(wiring.loader, 0, None, guessing):
             self._tasks, marks = run.tasks, _set_generators(wiring.kept, plan, run)
-            run.marks_at_start = {0: plan.standing()} if wiring.is_stream else {}
+            run.marks_at_start = {0: plan.stateful.states()} if wiring.is_stream else {}
             has_own = wiring.has_drawing_tails(plan)
             self._own_globals = worker_globals(derive(Seeds.of(run.seed).own, APART), 0) if has_own else None
             join_overdue()  # a dataset need not bear two readers at once
@@ -95,7 +97,7 @@ class Foreground(Source):
         return not self._wiring.is_stream
 
     def marks(self) -> dict[int, Marks]:
-        marks = self._plan.standing() | self._tails.mark_globals()
+        marks = self._plan.stateful.states() | self._tails.mark_globals()
         return {0: marks | (self._guess.taken if self._guess else self._left_with)}
 
     def take(self) -> tuple[Any, int]:

@@ -97,12 +97,11 @@ def cut_chains(plan: Plan, placer: Placer | None, any_dataset: bool, keeps_items
     uses = _uses(plan, any_dataset, keeps_items)
     by_hand = any_dataset and not all(map(reads_as_stock, plan.members))
     others = Use([], plan.has_several_random_chains)
-    uses = {chain: uses.get(chain, others) for chain in plan.chains if chain in uses or by_hand}
-    uses.pop(plan.appended, None)  # type: ignore[arg-type]
+    uses = {chain: uses.get(chain, others) for chain in plan.by_compose.values() if chain in uses or by_hand}
     bounds = dict.fromkeys(uses, (0, ""))
     while bounds:  # a step that stays in one head may keep a step that it shares a generator with in another
         for chain, bound in bounds.items():
-            chain.cut = _cut(chain, uses[chain], placer, bound, keeps_items)
+            chain.cut = _cut(chain, uses[chain], placer, bound)
             is_lazy = by_hand and _can_wait(chain)
             if chain.cut is not None:
                 chain.cut = replace(chain.cut, is_lazy=is_lazy) if is_lazy or uses[chain].members else None
@@ -135,7 +134,7 @@ def _needs_class(chain: DatasetChain, keeps_items: bool) -> bool:
     return keeps_items or any(isinstance(step, Boundary) or bind(step).mixes for step in chain.steps)
 
 
-def _cut(chain: DatasetChain, use: Use, placer: Placer | None, bound: Bound, keeps_items: bool) -> Cut | None:
+def _cut(chain: DatasetChain, use: Use, placer: Placer | None, bound: Bound) -> Cut | None:
     with_class = not use.is_part and any(map(_adds_class, use.members))
     for place in chain.whole[bound[0] :] if use.is_part else ():
         if not can_finish_a_part(chain.steps[place], chain.reached[place]):
@@ -201,18 +200,15 @@ class Placer:
         steps, cached, compose = chain.steps, chain.cached, chain.compose
         latest, needs_it = self._latest(steps)
         bounds = [(0, "every step is fused"), (cached, "the steps before it are cached"), least]
-        start, reason = max(
-            [*bounds, *(one for one in self._bounds(chain) if one[0] <= latest)], key=lambda one: one[0]
-        )
+        bounds += [one for one in self._bounds(chain) if one[0] <= latest]
+        start, reason = max(bounds, key=operator.itemgetter(0))
         while cached < start < latest and _is_lazy(steps[start - 1], compose) and _is_lazy(steps[start], compose):
             start, reason = start + 1, f"{name_step(steps[start])} shares a resampling with a step that cannot be fused"
         may_skip_workers = self._wiring.may_skip_workers and start == cached
         in_memory = may_skip_workers and bool(use.members) and all(map(holds_in_memory, use.members))
         if in_memory:
             reason += ", and the items are in memory, from where only the windows that crops need are read"
-        elif not (
-            self._wiring.options.lazy or compose.lazy is not False
-        ):  # a cut between lazy steps would resample twice
+        elif compose.lazy is False and not self._wiring.options.lazy:  # a cut between lazy steps would resample twice
             start, reason = _after_shrinking(steps, start, latest) or (start, reason)
         if needs_it:
             return (start, reason) if start != latest else (start, needs_it)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.generators import is_generator
 from monai_gpu.utils.objects import CACHES, attributes_of
 
@@ -60,7 +59,7 @@ def _contents(part: Any) -> Any:
     if type(part) is np.ndarray:
         return part.copy() if part.nbytes <= _SMALL else None
     if isinstance(part, torch.Tensor):
-        return _version(part)
+        return version_of(part)
     is_instance = type(part).__module__ != "builtins" and type(getattr(part, "__dict__", None)) is dict
     return dict(entries) if (entries := _entries(part)) or type(part) is dict or is_instance else None
 
@@ -69,9 +68,9 @@ def _entries(part: Any) -> dict[Any, Any]:
     return part if type(part) is dict else attributes_of(part)
 
 
-def _version(tensor: torch.Tensor) -> int:
-    with plain_torch():
-        return 0 if tensor.is_inference() else tensor._version
+def version_of(tensor: torch.Tensor) -> int:
+    """It goes up with each write."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _is_unchanged(part: Any, contents: Any) -> bool:
@@ -82,7 +81,7 @@ def _is_unchanged(part: Any, contents: Any) -> bool:
         return all(_is_same(now.get(key, now), contents.get(key, now), key) for key in now.keys() | contents.keys())
     if type(contents) is list:
         return len(part) == len(contents) and all(map(operator.is_, part, contents))
-    return contents == _version(part) if type(contents) is int else bool(part.tobytes() == contents.tobytes())
+    return contents == version_of(part) if type(contents) is int else bool(part.tobytes() == contents.tobytes())
 
 
 def _is_same(now: Any, then: Any, key: Any) -> bool:

@@ -99,7 +99,15 @@ class Followed:
         self._checksums: dict[str, int] = {}
 
     def _read(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return encode_all({key: one for key, one in _attributes(self.target).items() if key not in _DATA}, self._limit)
+        """The plain attributes, encoded, and then the others."""
+        plain, others = {}, {}
+        for key, value in _attributes(self.target).items():
+            try:
+                if key not in _DATA:
+                    plain[key] = _encode(value, self._limit)
+            except TypeError:
+                others[key] = value
+        return plain, others
 
     def checksum(self, key: str) -> int:
         """Of the value that an attribute had at first."""
@@ -137,17 +145,6 @@ def assign(target: Any, encoded: Mapping[str, Any]) -> None:
 
 def _attributes(target: Any) -> dict[str, Any]:
     return {"generator": target} if is_generator(target) else vars(target)
-
-
-def encode_all(attributes: Mapping[str, Any], limit: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of `attributes` that are plain and have at most `limit` numbers, encoded, and then the others."""
-    plain, others = {}, {}
-    for name, value in attributes.items():
-        try:
-            plain[name] = _encode(value, limit)
-        except TypeError:
-            others[name] = value
-    return plain, others
 
 
 def is_random_state(encoded: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from types import FunctionType
 from typing import Any
@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from monai_gpu import backends
 from monai_gpu.data.datasets.chains import Cut, DatasetChain, draws, is_known_step
-from monai_gpu.data.datasets.marks import Marks, Stateful
+from monai_gpu.data.datasets.marks import Stateful
 from monai_gpu.data.datasets.members import (
     Calls,
     cached_steps,
@@ -137,7 +137,7 @@ class Plan(Opaque):
             slots = slots_in(part for part in parts if not _has_idle_generator(part))
             idle = {id(part.R) for part in parts if _has_idle_generator(part)}
             slots = {name: slot for name, slot in slots.items() if slot.key or id(slot.holder) not in idle}
-            keepers = by_name(filter(may_keep_state, parts))
+            keepers = by_name(filter(_may_keep_state, parts))
             return Stateful(
                 {names.setdefault((id(one.holder), one.key), prefix + name): one for name, one in slots.items()},
                 {names.setdefault((id(one), ""), prefix + name): one for name, one in keepers.items()},
@@ -210,10 +210,6 @@ class Plan(Opaque):
             found[chain.number] = Settings([chain.compose, *(part for k in places for part in chain.reached[k])])
         return found
 
-    def standing(self) -> Marks:
-        """Where all generators are now."""
-        return self.stateful.states()
-
     def lasting_generators(self) -> list[Any]:
         """The generators that stay the same objects unless the user seeds a step."""
         reseeding = [one for dataset in self.datasets if reseeds_for_each_item(dataset) for one in datasets_in(dataset)]
@@ -241,10 +237,8 @@ class Plan(Opaque):
             places.append((self.appended.compose, random[0][1] if follows_one else Place(offset=None if random else 0)))
         # A dataset's own generator may have to give all workers one order. That of a source of new samples may not.
         own = slots_in(part for part in self.outside if not (is_transform(part) or isinstance(self.dataset, Calls)))
-        spared = {
-            id(one.generator) for one in own.values() if one.key != "R" or isinstance(one.holder, IterableDataset)
-        }
-        slots = self.stateful.slots
+        ordering = (slot for slot in own.values() if slot.key != "R" or isinstance(slot.holder, IterableDataset))
+        spared, slots = {id(slot.generator) for slot in ordering}, self.stateful.slots
         names = {name for name, slot in slots.items() if not (slot.is_own and id(slot.generator) in spared)}
         owners = {name: chain.compose for chain in self.chains for name in chain.stateful_of(chain.whole).slots}
         return Seeder(places, self.sharing, slots, {name: owners.get(name) for name in names})
@@ -287,7 +281,7 @@ def is_stand_in(step: Any) -> bool:
     return step is _SKIPPED or step is _NOTHING
 
 
-def may_keep_state(part: Any) -> bool:
+def _may_keep_state(part: Any) -> bool:
     """MONAI's steps remember nothing from one sample to the next, but for the number in the name of a saved file."""
     is_users = callable(part) and hasattr(part, "__dict__") and not is_library(type(part))
     return is_users or issubclass(type(part), mt.SaveImage | IterableDataset)
@@ -326,9 +320,13 @@ def _outline(chain: DatasetChain) -> list[str]:
     return [type(step).__name__ for step in chain.steps]
 
 
+def held_by_steps(root: Any) -> Iterator[Any]:
+    """What transforms and plain containers hold, without the globals and closures that differ between processes."""
+    return reach(root, enters=lambda part: is_transform(part) or type(part) in (list, tuple, dict))
+
+
 def _traceable(chain: DatasetChain) -> list[Any]:
-    held = reach(chain.compose, enters=lambda part: is_transform(part) or type(part) in (list, tuple, dict))
-    return [one for one in held if isinstance(one, mt.TraceableTransform)]
+    return [one for one in held_by_steps(chain.compose) if isinstance(one, mt.TraceableTransform)]
 
 
 def _survey_again(

@@ -15,6 +15,7 @@ from torch.utils.data import Subset
 from monai_gpu.data.datasets.members import ANNOTATIONS, datasets_in, holds_in_memory, locate_all, records_of
 from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.objects import ARRAYS, attributes_of, levels
+from monai_gpu.utils.settings import version_of
 
 _SOURCES = ("data", "image_files", *ANNOTATIONS)
 _SMALL = 4096  # bytes of a NumPy array that are worth comparing for each batch
@@ -72,7 +73,8 @@ class ItemWatch:
             return records, []
         found = [one for level, _ in levels(records) for one in level]
         with plain_torch():
-            return found, [_stamp(one) for one in found if issubclass(type(one), ARRAYS)]
+            arrays = [one for one in found if issubclass(type(one), ARRAYS)]
+            return found, [version_of(one) if isinstance(one, torch.Tensor) else _stamp(one) for one in arrays]
 
     def is_unchanged(self, indices: Sequence[Any], before: Seen) -> bool:
         """That can never be said of a large NumPy array, unless it is read-only."""
@@ -94,9 +96,7 @@ def _columns(member: Any) -> list[Any]:
     return [one for one in found if isinstance(one, (list, *ARRAYS)) and len(one) == len(member)]
 
 
-def _stamp(array: torch.Tensor | np.ndarray) -> Any:
-    if isinstance(array, torch.Tensor):
-        return 0 if array.is_inference() else array._version
+def _stamp(array: np.ndarray) -> object:
     if not array.flags.writeable:
         return None
     return array.tobytes() if array.nbytes <= _SMALL else object()

@@ -181,7 +181,7 @@ class Checkpoints(Opaque):
             fit = run.fit = (None if run.finished else run.fit) or describe(loader, self._plan)
             stored = run.store(_length(loader))
         else:
-            marks = {} if loader.num_workers or self.needs_seeding else {0: self._plan.standing()}
+            marks = {} if loader.num_workers or self.needs_seeding else {0: self._plan.stateful.states()}
             fit, workers = describe(loader, self._plan), {"count": 0, "seed": 0, "last": bool(marks), "marks": marks}
             stored = {"changes": self.changes.store(within_epoch=False), "workers": workers, "epoch": None}
         return {"format": FORMAT, "version": VERSION, "rank": rank(), "fit": fit, "run": self.restarts.store()} | stored

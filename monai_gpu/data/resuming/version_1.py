@@ -17,13 +17,12 @@ from monai.utils import MAX_SEED
 from monai_gpu.data.datasets.chains import draws
 from monai_gpu.data.datasets.marks import Marks
 from monai_gpu.data.datasets.members import datasets_in
-from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.plan import Plan, held_by_steps
 from monai_gpu.data.datasets.seeding import LOOSE, UNPLACED, Place, Seeds, derive, places_in
 from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.clone import Cloner
-from monai_gpu.tracing.registry import is_transform
 from monai_gpu.utils.generators import GLOBAL, is_generator, reseed, state_of
-from monai_gpu.utils.objects import by_name, reach
+from monai_gpu.utils.objects import by_name
 
 
 def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -49,7 +48,7 @@ def marks_of_version_1(plan: Plan, stored: Mapping[str, Any], seed: int, count: 
     place_of = {id(one): place for one, place in [*places, *plan.seeder.places.values()]}
     tails = [part for chain in plan.cut_chains for part in chain.reached_by(chain.tail)]
     in_tails = set(map(id, tails))
-    heads = [part for part in reach([one for one, _ in places if callable(one)], _is_step) if id(part) not in in_tails]
+    heads = [part for part in held_by_steps([one for one, _ in places if callable(one)]) if id(part) not in in_tails]
     marks: dict[int, Marks] = {}
     for worker in range(count):
         targets = [(one, place_of[id(one)]) for one, _ in places]
@@ -61,11 +60,6 @@ def marks_of_version_1(plan: Plan, stored: Mapping[str, Any], seed: int, count: 
         marks[0] |= _seeded(plan, target, set(), tails, (seed, number + 1, 0, 1))
     marks[0] |= _renamed(plan, stored.get("tail") if skips else None, tails)
     return marks
-
-
-def _is_step(part: Any) -> bool:
-    """Whether version 1 looked into `part` for transforms and generators."""
-    return is_transform(part) or type(part) in (list, tuple, dict)
 
 
 def _seeded(
@@ -80,7 +74,7 @@ def _seeded(
         if not callable(target):
             continue
         twin = clone(target)
-        found = [part for part in reach(target, _is_step) if is_generator(part) and id(part) not in left_out]
+        found = [part for part in held_by_steps(target) if is_generator(part) and id(part) not in left_out]
         for number, generator in enumerate(found, own):
             number = numbers.setdefault(pickle.dumps(state_of(generator)), number)
             own = number if generator is getattr(target, "R", None) else own

@@ -136,10 +136,9 @@ class Reader(Opaque):
                     restore(marks, copies.stateful(chain, chain.head))
                     if copies.settings is None or chain.has_copied_tail:
                         restore(marks, copies.stateful(chain, chain.tail))
-            for chain in (
-                plan.cut_chains if init is not None else ()
-            ):  # now, as an item that is only looked up never stops
+            for chain in () if init is None else plan.cut_chains:  # now, as an item that is looked up never stops
                 reading.observe(chain)
+            self._listed = self.way(plan.dataset).items if self._batched and self._is_one_member else None
             if self._marker is not None:
                 self._marker.follow(self._outer)
                 self._holders = [*itertools.filterfalse(reads_as_stock, plan.datasets), *plan.stateful.keepers.values()]
@@ -171,13 +170,14 @@ class Reader(Opaque):
     @stop_iteration_is_an_error
     def read_as_monai(self, task: Task) -> Any:
         """The batch, by the shortest way. That is for the loop's thread, where no chain is cut."""
-        dataset, reading, samples = self.plan.dataset, self.reading, None
-        if self._batched and self._is_one_member and (listed := self.way(dataset).items) is not None:
+        dataset, reading, samples = self.plan.dataset, self.reading, []
+        if (listed := self._listed) is not None:
             with suppress(LookupError, TypeError):
                 samples = [listed[index] for index in task]
         reading.is_reading = True
-        with reading if samples is None and reading.composes else _NOTHING:
-            samples = samples or [self._fetch(index) for index in task]
+        with reading if reading.composes and not samples else _NOTHING:
+            for index in () if samples else task:  # `map` would take the dataset's `StopIteration` for the end
+                samples.append(self._fetch(index))
             try:
                 return self.collate(samples)  # type: ignore[misc]
             except Exception as error:

@@ -19,7 +19,7 @@ from monai.data import CacheDataset, Dataset
 from monai.transforms import Compose, Lambdad, LoadImaged
 from torch.utils.data import ConcatDataset, Subset
 
-from monai_gpu import CopyToDeviced, ThreadDataLoader
+from monai_gpu import CopyToDeviced, DataLoader, ThreadDataLoader
 from tests.data.support import KEYS, Hooked, ids, running, shift, write_scans, zeros
 
 MODES = {
@@ -122,6 +122,11 @@ def test_stop_iteration_does_not_end_the_epoch_quietly(workers):
 
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(ThreadDataLoader(Hooked(4), num_workers=workers, collate_fn=collate))
+
+
+def test_stop_iteration_does_not_cut_a_batch_short():
+    with pytest.raises(RuntimeError, match=r"(?s)StopIteration.*item 7"):
+        list(DataLoader(Hooked(16, fail_at_7(StopIteration())), batch_size=8))
 
 
 def test_collate_error_names_the_batch():
