@@ -60,20 +60,17 @@ class Collator:
     def __call__(self, groups: Sequence[Group]) -> Any:
         self.groups = groups = opened(groups)
         if all(type(group.data) is dict for group in groups):
-            return {key: self._column(self.parts(key), key) for key in groups[0].data}
+            return {key: self._column(self._parts(key), key) for key in groups[0].data}
         columns = [
             Each(materialize(group, self.context, "", self.keep_metadata)) if type(group.data) is dict else group.data
             for group in groups
         ]
-        like = columns[0][0] if type(columns[0]) is Each else None
-        if not (
-            isinstance(like, tuple)
-            and all(type(column) is Each and all(_is_like(row, like) for row in column) for column in columns)
-        ):
+        rows = list(itertools.chain(*columns)) if set(map(type, columns)) == {Each} else []
+        if not (rows and all(isinstance(row, tuple) and len(row) == len(rows[0]) for row in rows)):
             return self._column(columns, None)
-        paths, rows = [path for group in groups for path in group.paths], list(itertools.chain(*columns))
+        paths = [path for group in groups for path in group.paths]
         places = [self([Group(paths, Each(place))]) for place in zip(*rows, strict=True)]
-        return like._make(places) if hasattr(like, "_make") else places
+        return getattr(rows[0], "_make", list)(places)
 
     def label(self, row: int) -> str:
         return self._name([path for group in self.groups for path in group.paths][row])
@@ -81,7 +78,7 @@ class Collator:
     def _name(self, path: Path) -> str:
         return "".join(f"patch {place} of " for place in reversed(path[1:])) + self.describe(path[0])
 
-    def parts(self, key: Hashable) -> list[Column]:
+    def _parts(self, key: Hashable) -> list[Column]:
         """Each group's column of `key`."""
         for group in self.groups:
             if key not in group.data:
@@ -215,10 +212,6 @@ class Collator:
 
 def _subject(key: Hashable) -> str:
     return "The samples" if key is None else f"Key {key!r}"
-
-
-def _is_like(row: Any, like: tuple[Any, ...]) -> bool:
-    return isinstance(row, tuple) and len(row) == len(like)
 
 
 def _only_cast(volumes: Volumes) -> torch.Tensor | None:

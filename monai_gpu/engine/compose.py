@@ -78,12 +78,8 @@ class BatchCompose(Randomizable, InvertibleTransform):
         samples, shared = read_batch(data, bool(self._chain.map_items))
         engine = Engine(self._options, reported=self._bound.reported)
         trace(engine, self._bound, samples)
-        passed = (
-            _take_shared(engine.traced, {key: shared[key] for key in shared.keys() - self._bound.keys})
-            if shared
-            else None
-        )
-        return engine.collate() | {key: shared[key] for key in shared if key in passed} if passed else engine.collate()
+        passed = shared and _take_shared(engine.traced, shared, self._bound.keys)
+        return engine.collate() | passed if passed else engine.collate()
 
     def explain(self, data: Any) -> str:
         """Tell which steps are fused, which share a pass, and which fall back and why. No draws are used up."""
@@ -106,19 +102,17 @@ class BatchCompose(Randomizable, InvertibleTransform):
         return {name: value for name, value in vars(self).items() if name != "_bound"}
 
 
-def _take_shared(traced: Samples, shared: dict[Hashable, Any]) -> set[Hashable]:
-    """Take a collated batch's items that belong to no one sample out of the rows, and name those that were there."""
-    traced.groups = opened(as_patches(traced.groups))
-    kept = {key for key in shared if all(type(group.data) is dict and key in group.data for group in traced.groups)}
-    numbers = [path[0] for group in traced.groups for path in group.paths]
-    for key in kept:
-        if len(numbers) != len(set(numbers)) and (
-            isinstance(shared[key], list | tuple) or getattr(shared[key], "ndim", 0) > 0
-        ):
+def _take_shared(traced: Samples, shared: dict[Hashable, Any], named: set[Hashable]) -> dict[Hashable, Any]:
+    """Take a collated batch's items that belong to no one sample out of the rows, unless a step has `named` them."""
+    traced.groups = groups = opened(as_patches(traced.groups))
+    kept = {key: shared[key] for key in shared if key not in named and all(key in one.columns() for one in groups)}
+    numbers = [path[0] for group in groups for path in group.paths]
+    for key, item in kept.items():
+        if len(numbers) != len(set(numbers)) and (isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0):
             raise ValueError(
                 f"The chain makes several patches of each sample, but key {key!r} of the collated batch has no row for "
                 "each sample to repeat with them. Pass a list of samples instead."
             )
-        for group in traced.groups:
+        for group in groups:
             del group.data[key]
     return kept

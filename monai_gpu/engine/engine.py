@@ -17,13 +17,13 @@ from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.inputs import Samples, aligned, beside_images, is_image
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.materialize import as_lists, as_patches, is_empty, materialize, pack
-from monai_gpu.engine.mixing.mixer import Mixer, sections
+from monai_gpu.engine.mixing.mixer import mix, sections
 from monai_gpu.engine.order import Order
-from monai_gpu.engine.runner import Runner
+from monai_gpu.engine.runner import Before, Runner
 from monai_gpu.engine.steps import Step, bind, identities, walk
 from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.context import Context
-from monai_gpu.tracing.group import Group, in_order
+from monai_gpu.tracing.group import Group, evenly, in_order
 from monai_gpu.tracing.history import Record
 from monai_gpu.utils.errors import stop_iteration_is_an_error
 from monai_gpu.utils.nested import rebuilt
@@ -102,15 +102,11 @@ class Engine:
         fallbacks = Fallbacks(self.context, options.strict, set() if reported is None else reported)
         self.runner = Runner(fallbacks, describe)
         self.collator = Collator(self.context, self.tracks, options.memory_format, describe, fallbacks.resized_by)
-        self.mixer = Mixer(self.runner, self.collator)
         self.traced = Samples([])
 
     @stop_iteration_is_an_error
-    def trace(self, chain: Chain, samples: Samples, before: Callable[[int], object] | None = None) -> None:
-        """Draw for `samples`, and add them to `traced`.
-
-        `before` is called with each sample's number before anything is drawn for it, and again after a mixing step.
-        """
+    def trace(self, chain: Chain, samples: Samples, before: Before | None = None) -> None:
+        """Draw for `samples`, and add them to `traced`. `before` is called again after a mixing step."""
         context, lazy = self.context, self.options.lazy or chain.compose.lazy
         context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
         self.runner.fallbacks.lazy = lazy
@@ -121,7 +117,7 @@ class Engine:
                 self._trace_each(chain, section, samples, before)
             else:
                 self.runner.in_turn = bool(chain.order.turns([section]).stop)
-                self.mixer(section, samples)
+                mix(section, samples, self.runner, self.collator)
         traced = self.traced
         traced.groups = in_order(traced.groups + samples.groups) if traced.groups else samples.groups
         for place, groups in samples.beside.items():
@@ -135,13 +131,11 @@ class Engine:
         samples.beside |= {place: self.runner.undo(chain.compose, groups) for place, groups in tracked.items()}
         self.traced = samples
 
-    def _trace_each(
-        self, chain: Chain, steps: Sequence[Step], samples: Samples, before: Callable[[int], object] | None
-    ) -> None:
+    def _trace_each(self, chain: Chain, steps: Sequence[Step], samples: Samples, before: Before | None) -> None:
         """Run `steps`, which are for the images of a tuple. MONAI would try them on its class too."""
         if not steps and not samples.beside:
             return
-        places = {0: samples.groups}
+        runner, compose, places = self.runner, chain.compose, {0: samples.groups}
         for place, groups in samples.beside.items():
             groups = [part for group in groups for part in group.split(is_image(group))]
             samples.beside[place] = [group for group in groups if not is_image(group)[0]]
@@ -149,21 +143,29 @@ class Engine:
                 places[place] = images
         if len(places) > 1 and chain.is_random:
             raise ValueError(
-                f"{self.runner.describe(list(places.values())[1][0].paths[0][0])} is a tuple of several images, and a "
+                f"{runner.describe(list(places.values())[1][0].paths[0][0])} is a tuple of several images, and a "
                 "random chain would draw anew for each, so they would no longer line up. Use dictionaries and "
                 "dictionary transforms."
             )
         turns = slice(0, len(steps)) if before else chain.order.turns(steps, len(places))
-        done = self.runner(steps, chain.compose, places, turns, before)
-        samples.groups = done.pop(0)
-        for place, groups in done.items():
+        runner.in_turn = False
+        if turns.stop:
+            places = {place: runner.sequence(steps[: turns.start], compose, own, 1) for place, own in places.items()}
+            places = runner.take_turns(steps[turns], compose, places, before)
+        for place, groups in places.items():
+            places[place] = runner.sequence(steps[turns.stop :], compose, groups, 1)
+            self.context.end_runs(*places[place])
+        samples.groups = places.pop(0)
+        for place, groups in places.items():
             samples.beside[place] = sorted(as_patches(samples.beside[place] + groups), key=lambda group: group.paths[0])
 
     @stop_iteration_is_an_error
     def collate(self, collate_fn: Callable[..., Any] | None = None) -> Any:
         """The batch of what was traced, in memory of its own. `list_data_collate` is fused with the chain."""
         traced, fallbacks = self.traced, self.runner.fallbacks
-        traced.groups = fallbacks.on_device(as_patches(traced.groups))
+        traced.groups = as_patches(traced.groups)
+        if fallbacks.left_device:
+            traced.groups = [part for group in traced.groups for part in evenly(fallbacks.send_back, group)]
         if collate_fn not in (None, list_data_collate):
             return self.on_batch(collate_fn, self._samples())
         groups = self._rows_of_batch()
@@ -175,7 +177,7 @@ class Engine:
         batch = self.collator(groups)
         if like is not None:
             columns = [batch, *(self.collator(aligned(traced.beside[place], groups)) for place in range(1, len(like)))]
-            batch = rebuilt(like, columns) if hasattr(like, "_make") else columns
+            batch = getattr(like, "_make", list)(columns)
         self.collator.flush()
         is_tuple = like is not None or (type(groups[0].data) is Each and isinstance(groups[0].data[0], tuple))
         return beside_images(batch) if is_tuple else batch

@@ -61,7 +61,11 @@ def explain_chain(chain: mt.Compose, read: Callable[[], Samples], options: Optio
 
 def _run(chain: Chain, samples: Samples, options: Options, report: _Report) -> None:
     engine = Engine(options)
-    engine.context.watch_step, engine.context.watch, engine.mixer.watch = report.step, report.volumes, report.mixed
+    engine.context.watch_step, engine.context.watch, engine.context.watch_mix = (
+        report.step,
+        report.volumes,
+        report.mixed,
+    )
     engine.trace(chain, _first_row(samples))
     engine.traced.groups = as_patches(engine.traced.groups[:1])
     engine.traced = _first_row(engine.traced)

@@ -20,7 +20,7 @@ from monai_gpu.engine.host_code import HostWhenRefused, accelerator_of
 from monai_gpu.engine.materialize import materialize, materialize_column
 from monai_gpu.engine.order import is_monais
 from monai_gpu.tracing.context import Context
-from monai_gpu.tracing.group import Group, evenly
+from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.reading import can_trace, trace
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import plain_torch
@@ -62,11 +62,11 @@ class Fallbacks:
             )
         return self.run(partial(self._call, transform, unpack), group, f"{name_step(transform)} needs it")
 
-    def part_of(self, transform: Any, function: Callable[[Any], Any], group: Group, reason: str) -> Group:
-        """Run the part of `transform` that `function` does one sample at a time."""
+    def part_of(self, transform: Any, function: Any, group: Group, reason: str, unpack: bool = False) -> Group:
+        """Run `function`, which does all or a part of the work of `transform`, one sample at a time."""
         if self.context.watch_step:
             self.context.watch_step(transform, reason)
-        return self(function, group, reason, False)
+        return self(function, group, reason, unpack)
 
     def on_batch(self, name: str, call: Callable[[Any], Any], batch: Any) -> Any:
         """`call` the user's code, which has this `name`, with a whole batch."""
@@ -75,16 +75,11 @@ class Fallbacks:
 
     def send_back(self, group: Group) -> Group:
         """Have what a step left on the host go back to the device for the next pass."""
-        data = group.open().data
-        for key, device in self.left_device.items():
-            column = data.get(key) if type(data) is dict else data if key is None else None
-            if type(column) is Each and type(column := trace(column)) is Volumes:
-                column.to(device)
-                group.data, group.private = group.data | {key: column} if type(data) is dict else column, False
+        for key, column in group.open().columns().items():
+            if key in self.left_device and type(column) is Each and type(column := trace(column)) is Volumes:
+                column.to(self.left_device[key])
+                group.put(key, column)
         return group
-
-    def on_device(self, groups: list[Group]) -> list[Group]:
-        return [part for group in groups for part in evenly(self.send_back, group)] if self.left_device else groups
 
     def finished(self, group: Group, reason: str) -> Group:
         """The samples of `group` with all ops applied, in memory that a step may write to."""
@@ -158,14 +153,16 @@ class Fallbacks:
         known, quiet = set(map(_address, given)), replace(self.context, watch=None)
 
         def own(leaf: Any) -> Any:
-            is_buffer = _is_writable(leaf) and _address(leaf) not in known and _nbytes(leaf) <= _BUFFER_BYTES
+            is_buffer = _may_be_buffer(leaf) and _address(leaf) not in known
             return materialize_column(Each([leaf]), quiet)[0] if is_buffer else leaf
 
         return map_leaves(own, data)
 
 
-def _is_writable(item: Any) -> bool:
-    return can_trace(item) and (not isinstance(item, np.ndarray) or item.flags.writeable)
+def _may_be_buffer(item: Any) -> bool:
+    with plain_torch():
+        is_read_only = isinstance(item, np.ndarray) and not item.flags.writeable
+        return can_trace(item) and not is_read_only and item.nbytes <= _BUFFER_BYTES
 
 
 def _is_foreign(item: Any) -> bool:
@@ -177,11 +174,6 @@ def _is_foreign(item: Any) -> bool:
 def _address(array: Any) -> Any:
     with plain_torch():
         return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
-
-
-def _nbytes(array: Any) -> Any:
-    with plain_torch():
-        return array.nbytes
 
 
 def _runs_user_code(transform: Any) -> bool:

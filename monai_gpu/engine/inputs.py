@@ -23,7 +23,6 @@ from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils import transfer
 from monai_gpu.utils.arrays import count_axes, count_rows, plain_torch, unbind
-from monai_gpu.utils.devices import supported_dtype
 
 
 @dataclass(slots=True)
@@ -45,14 +44,14 @@ class Samples:
         """`samples`, which may have other `numbers` in their batch than their places."""
         numbers = range(len(samples)) if numbers is None else numbers
         if not (maps_items and any(issubclass(kind, tuple) for kind in set(map(type, samples)))):
-            return Samples([Group(list(zip(numbers, strict=True)), Each(samples))])
+            return Samples([Group.of(numbers, Each(samples))])
         tuples = {number: one for number, one in zip(numbers, samples, strict=True) if isinstance(one, tuple) and one}
         images = Each(one[0] if number in tuples else one for number, one in zip(numbers, samples, strict=True))
         beside = {}
         for place in range(1, max(map(len, tuples.values()), default=0)):
             items = {number: one[place] for number, one in tuples.items() if place < len(one)}
-            beside[place] = [Group(list(zip(items, strict=True)), Each(items.values()))]
-        return Samples([Group(list(zip(numbers, strict=True)), images)], beside, tuples)
+            beside[place] = [Group.of(items, Each(items.values()))]
+        return Samples([Group.of(numbers, images)], beside, tuples)
 
 
 def read_batch(batch: Any, maps_items: bool) -> tuple[Samples, dict[Hashable, Any]]:
@@ -69,24 +68,22 @@ def read_batch(batch: Any, maps_items: bool) -> tuple[Samples, dict[Hashable, An
         if not maps_items and (rows := uncollate(batch, count, _split)):
             return Samples.of(list(map(tuple, rows)), maps_items), {}
         if all(columns := [_column(item, count, place) for place, item in enumerate(batch)]):
-            images, *others = ([_group(count, column)] for column in columns)
+            images, *others = ([Group.of(range(count), column)] for column in columns)
             return Samples(images, dict(enumerate(others, 1)), dict.fromkeys(range(count), (None,) * len(batch))), {}
     elif isinstance(batch, Mapping):
         count = count_rows(max(filter(count_rows, batch.values()), key=count_axes, default=None))
         found = {key: _column(item, count, key) for key, item in batch.items()}
         if count:
             data = {key: column or Each([batch[key]] * count) for key, column in found.items()}
-            return Samples([_group(count, data)]), {key: batch[key] for key, column in found.items() if not column}
+            return Samples([Group.of(range(count), data)]), {
+                key: batch[key] for key, column in found.items() if not column
+            }
     elif column := _column(batch, count := count_rows(batch), None):
-        return Samples([_group(count, column)]), {}
+        return Samples([Group.of(range(count), column)]), {}
     raise TypeError(
         f"BatchCompose takes a list of samples or a collated batch, but this {type(batch).__name__} holds no arrays "
         "with a common first axis. Put a lone sample in a list."
     )
-
-
-def _group(count: int, data: Any) -> Group:
-    return Group(list(zip(range(count), strict=True)), data)
 
 
 def _looks_collated(items: Sequence[Any]) -> bool:
@@ -118,11 +115,9 @@ def _column(item: Any, count: int, key: Hashable) -> Column | None:
 def _split(tensor: torch.Tensor, key: Hashable = None) -> list[Any]:
     _check_is_batch(tensor, key)
     rows = unbind(tensor)
-    return (
-        wrap_rows(rows, Metadata.of_batch(tensor, len(rows)))
-        if isinstance(tensor, MetaTensor) and tensor.is_batch
-        else rows
-    )
+    if isinstance(tensor, MetaTensor) and tensor.is_batch:
+        return wrap_rows(rows, Metadata.of_batch(tensor, len(rows)))
+    return rows
 
 
 def _check_is_batch(tensor: torch.Tensor, key: Hashable) -> None:
@@ -174,11 +169,5 @@ def beside_images(columns: Any) -> Any:
         device = next((one.device for one in images if isinstance(one, torch.Tensor) and not one.is_cpu), None)
     if device is None:
         return columns
-
-    def moved(column: Any) -> Any:
-        if not isinstance(column, torch.Tensor):
-            return column
-        column = column.to(supported_dtype(column.dtype, device))
-        return transfer.upload([column], device)[0] if type(column) is torch.Tensor else column.to(device)
-
-    return getattr(columns, "_make", list)([columns[0], *map(moved, columns[1:])])
+    others = [transfer.upload_batch(one, device) if isinstance(one, torch.Tensor) else one for one in columns[1:]]
+    return getattr(columns, "_make", list)([columns[0], *others])

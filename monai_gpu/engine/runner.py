@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
@@ -34,6 +35,8 @@ from monai_gpu.utils.errors import add_context, name_step
 
 _MOST_JOINED = 16  # parts that went their own ways: each one's ops take room in the table of all
 Choice = tuple[int, ...]  # which of a container's steps a sample takes, in their order
+Places = dict[int, list[Group]]  # the groups at each place of the samples' tuples; other samples have only place 0
+Before = Callable[[int], object]  # is called with a sample's number before anything is drawn for it
 
 
 class Runner:
@@ -56,48 +59,21 @@ class Runner:
         self.context, self.describe, self.fallbacks = fallbacks.context, describe, fallbacks
         self.in_turn = False
 
-    def __call__(
-        self,
-        steps: Sequence[Step],
-        chain: mt.Compose,
-        places: dict[int, list[Group]],
-        turns: slice,
-        before: Callable[[int], object] | None,
-    ) -> dict[int, list[Group]]:
-        """Run `steps` on the groups at each place of the samples' tuples. Other samples have only place 0.
-
-        The samples take `turns` through those steps, and `before` is called with the number of each.
-        """
-        self.in_turn = False
-        if turns.stop:
-            places = {place: self.sequence(steps[: turns.start], chain, own, 1) for place, own in places.items()}
-            places = self._take_turns(steps[turns], chain, places, before)
-        for place, groups in places.items():
-            places[place] = self.sequence(steps[turns.stop :], chain, groups, 1)
-            self.context.end_runs(*places[place])
-        return places
-
     def undo(self, chain: mt.Compose, groups: list[Group]) -> list[Group]:
         """What `chain.inverse` makes of the samples of `groups`."""
         call = Call(chain, groups[0], self.context, self.fallbacks)
         return [done for group in groups for done in undo(chain, group, call)]
 
-    def _take_turns(
-        self,
-        steps: Sequence[Step],
-        chain: mt.Compose,
-        places: dict[int, list[Group]],
-        before: Callable[[int], object] | None,
-    ) -> dict[int, list[Group]]:
+    def take_turns(self, steps: Sequence[Step], chain: mt.Compose, places: Places, before: Before | None) -> Places:
+        """Take each sample through all of `steps` before the next."""
         samples: dict[tuple[int, int], list[Group]] = {}
         for place, groups in places.items():
             for group in groups:
-                whole = group
                 if steps[0].children is None and isinstance(steps[0].lowering, str):  # one launch, not one for each
-                    whole = self.fallbacks.finished(group, f"{name_step(steps[0].transform)} needs it")
-                for part in whole.split([path[0] for path in group.paths]):
+                    group = self.fallbacks.finished(group, f"{name_step(steps[0].transform)} needs it")
+                for part in group.split([path[0] for path in group.paths]):
                     samples.setdefault((part.paths[0][0], place), []).append(part)
-        done: dict[int, list[Group]] = {place: [] for place in places}
+        done: Places = {place: [] for place in places}
         self.in_turn = True
         for (number, place), groups in sorted(samples.items()):
             if before and not place:
@@ -182,23 +158,18 @@ class Runner:
         header = self.context.header(chain)
         if header is None:
             return groups
-        extra: dict[str, Any] = (
-            {"index": np.int64(choice[0])} if type(chain) is mt.OneOf else {"applied_order": list(choice)}
-        )
-        if type(chain) is mt.RandomOrder:
-            extra = {"applied_order": Later(np.array, list(choice))}
+        order = Later(np.array, list(choice)) if type(chain) is mt.RandomOrder else list(choice)
+        extra = {"index": np.int64(choice[0])} if type(chain) is mt.OneOf else {"applied_order": order}
 
         def note(group: Group) -> Group:
             if len(group.paths[0]) > depth:
                 return group
-            data = group.open().data if type(group.data) is Each else group.data
+            data = group.open().data
             if type(chain) is mt.SomeOf and type(data) is dict and any(chain.trace_key(key) in data for key in data):
-                return self.fallbacks.run(
-                    lambda sample: _note_as_some_of(chain, choice, sample), group, "SomeOf notes it"
-                )
-            columns = [_trace_if_tracked(column) for column in group.columns()]
-            group.data = dict(zip(data, columns, strict=True)) if type(data) is dict else columns[0]
-            group.private &= type(group.data) is Each
+                return self.fallbacks.run(partial(_note_as_some_of, chain, choice), group, "SomeOf notes it")
+            for key, column in group.columns().items():
+                if type(column) is Each and any(isinstance(one, MetaTensor | Stored) for one in column):
+                    group.put(key, trace(column))
             for volumes in group.volumes():
                 push(volumes, record(header, each(lambda shape: shape[1:], volumes.shape), extra))
             return group
@@ -211,11 +182,7 @@ class Runner:
             return self._nested(step, [group], len(group.paths[0]))
         try:
             reason = lowering if isinstance(lowering, str) else self._lower(lowering, transform, group)
-            if reason is None:
-                return [group]
-            if self.context.watch_step:
-                self.context.watch_step(transform, reason)
-            return [self.fallbacks(transform, group, reason, unpack)]
+            return [group if reason is None else self.fallbacks.part_of(transform, transform, group, reason, unpack)]
         except Uneven as uneven:
             kinds = uneven.kinds
         except Exception as error:
@@ -270,15 +237,6 @@ def _pick(groups: list[Group], rows: list[tuple[int, int]]) -> list[Group]:
     """The groups of some `rows`, each given by the number of its group and its place there."""
     parts = ((groups[number], [row for _, row in run]) for number, run in itertools.groupby(rows, lambda row: row[0]))
     return [group if len(own) == len(group) else group.for_rows(np.array(own)) for group, own in parts]
-
-
-def _trace_if_tracked(column: Any) -> Any:
-    """A column as volumes if it may have a history."""
-    return (
-        trace(column)
-        if type(column) is Each and any(isinstance(one, MetaTensor | Stored) for one in column)
-        else column
-    )
 
 
 def _note_as_some_of(chain: mt.SomeOf, choice: Choice, sample: dict[Any, Any]) -> dict[Any, Any]:

@@ -12,11 +12,13 @@ from monai import config
 
 import monai_gpu.lowering  # noqa: F401  # fills the registry
 from monai_gpu.tracing import registry
-from monai_gpu.tracing.chains import CONTAINERS
+from monai_gpu.tracing.chains import CONTAINERS, both_forms
 from monai_gpu.utils.errors import name_step
 
 if TYPE_CHECKING:
     from monai_gpu.engine.mixing.columns import Rows
+
+STOCK_MIXERS = both_forms("MixUp CutMix CutOut")
 
 
 class Mixing(mt.RandomizableTransform):
@@ -34,12 +36,9 @@ class Mixing(mt.RandomizableTransform):
         )
 
 
-_MIXING = (Mixing, mt.MixUp, mt.MixUpd, mt.CutMix, mt.CutMixd, mt.CutOut, mt.CutOutd)
-
-
 def is_mixing(transform: Any) -> bool:
     """Whether `transform` itself needs the whole batch."""
-    return issubclass(type(transform), _MIXING)
+    return issubclass(type(transform), (Mixing, *STOCK_MIXERS))
 
 
 class Step(NamedTuple):

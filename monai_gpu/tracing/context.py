@@ -36,6 +36,7 @@ class Context:
         overrides: for each key, the `mode` and `padding_mode` of merged geometry, as in `Compose(overrides=...)`.
         watch: told of the volumes whose ops are about to run, and why that is before the end of the chain.
         watch_step: told of each step that ran, and if it fell back, why.
+        watch_mix: told of each `MixedKey`, and of the step that mixed it.
         headers: for the `id` of a transform, itself and what it starts its records with. They may outlast the batch.
         in_metadata: all that the batch's metadata and history may hold on a device.
         may_wait: whether a check may wait for the device, which a single sample can afford and a batch cannot.
@@ -48,6 +49,7 @@ class Context:
     overrides: Mapping[Any, Any] | None = None
     watch: Callable[[Volumes, str], None] | None = None
     watch_step: Callable[[Any, str | None], None] | None = None
+    watch_mix: Callable[[Any, Any], None] | None = None
     devices: dict[DeviceLike, torch.device] = field(default_factory=dict)
     headers: dict[int, tuple[Any, Record]] = field(default_factory=dict)
     in_metadata: list[Any] = field(default_factory=list)

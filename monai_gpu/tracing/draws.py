@@ -160,12 +160,5 @@ def seed(generator: np.random.RandomState) -> int:
 
 def stream(seeds: Sequence[int] | int, shape: Shape | Each) -> RandomStream:
     """Random numbers for arrays of `shape`, from the `seed` of each row or of the only one."""
-    strides = as_array(each(contiguous_strides, shape))
-    if isinstance(seeds, int):
-        return RandomStream(*_key_and_counter(seeds), strides)
-    words = np.array(list(map(_key_and_counter, seeds)), np.int64)
-    return RandomStream(words[:, 0], words[:, 1], strides)
-
-
-def _key_and_counter(seed: int) -> tuple[int, int]:
-    return seed >> 30, seed % (1 << 30) << 32
+    bits = seeds if isinstance(seeds, int) else np.array(seeds, np.int64)
+    return RandomStream(bits >> 30, bits % (1 << 30) << 32, as_array(each(contiguous_strides, shape)))

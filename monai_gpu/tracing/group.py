@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,14 +33,27 @@ class Group:
     def __init__(self, paths: list[Path], data: Any, private: bool = False) -> None:
         self.paths, self.data, self.private = paths, data, private
 
+    @staticmethod
+    def of(numbers: Iterable[int], data: Any) -> Group:
+        """The samples that have these `numbers` in their batch."""
+        return Group(list(zip(numbers, strict=True)), data)
+
     def __len__(self) -> int:
         return len(self.paths)
 
-    def columns(self) -> list[Column]:
-        return list(self.data.values()) if type(self.data) is dict else [self.data]
+    def columns(self) -> dict[Hashable, Column]:
+        """Bare items have the key None."""
+        return self.data if type(self.data) is dict else {None: self.data}
+
+    def get(self, key: Hashable) -> Any:
+        """The column under `key` or, whatever that is, the one of bare items."""
+        return self.data[key] if type(self.data) is dict else self.data
+
+    def put(self, key: Hashable, column: Column) -> None:
+        self.data, self.private = self.data | {key: column} if type(self.data) is dict else column, False
 
     def volumes(self) -> list[Volumes]:
-        return [column for column in self.columns() if isinstance(column, Volumes)]
+        return [column for column in self.columns().values() if isinstance(column, Volumes)]
 
     def open(self) -> Group:
         """Make columns of samples that are dictionaries. Raises `Uneven` unless all have the same keys."""
@@ -74,7 +87,7 @@ class Group:
         return [self] if len(parts) == 1 else list(map(self.for_rows, parts))
 
     def _form(self) -> Hashable:
-        forms = [column.form() if isinstance(column, Volumes) else None for column in self.columns()]
+        forms = [column.form() if isinstance(column, Volumes) else None for column in self.columns().values()]
         return len(self.paths[0]), self.private, tuple(self.data) if type(self.data) is dict else None, *forms
 
 
@@ -115,7 +128,7 @@ def _join(groups: list[Group]) -> Group:
         return groups[0]
     columns = [
         Volumes.join(parts) if isinstance(parts[0], Volumes) else Each(itertools.chain(*parts))
-        for parts in zip(*(group.columns() for group in groups), strict=True)
+        for parts in zip(*(group.columns().values() for group in groups), strict=True)
     ]
     data = dict(zip(groups[0].data, columns, strict=True)) if type(groups[0].data) is dict else columns[0]
     return Group([path for group in groups for path in group.paths], data, groups[0].private)

@@ -9,7 +9,6 @@ A lowering makes one *template* for all its rows: a record in which an `Each`, a
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import monai.transforms as mt
@@ -47,12 +46,7 @@ def record(header: Record | None, size: Any, extra: Any = None) -> Record | None
 
 def temporary(name: str, header: Record | None) -> Record | None:
     """The header of a transform that MONAI makes and drops within the step that has `header`."""
-    return header and _temporary(name)
-
-
-@cache
-def _temporary(name: str) -> Record:
-    return {"class": name, "id": "none", "tracing": True, "do_transforms": True}
+    return header and {"class": name, "id": "none", "tracing": True, "do_transforms": True}
 
 
 def nest(header: Record | None, image: Volumes, inner: Record | None) -> Record | None:

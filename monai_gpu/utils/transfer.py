@@ -33,17 +33,10 @@ class _PinnedPool:
     """Pinned buffers in power-of-two sizes, each kept with the event that marks the end of its last copy."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self._lock = threading.Lock()
         self._returned: defaultdict[int, deque[tuple[Tensor, torch.cuda.Event]]] = defaultdict(deque)
         self._bytes = 0
         self._device: torch.device | None = None
-
-    def after_fork(self) -> None:
-        self._inherited = self._returned  # freeing these would call CUDA, which a forked child must not
-        self.reset()
 
     @contextmanager
     def borrow(self, nbytes: int, device: torch.device) -> Iterator[Tensor | None]:
@@ -91,7 +84,8 @@ class _PinnedPool:
 _pool = _PinnedPool()
 _clock = Stopwatch(time.perf_counter)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.after_fork)
+    # A child holds on to the old buffers: freeing them would call CUDA, which it must not.
+    os.register_at_fork(after_in_child=lambda: globals().update(_inherited=_pool, _pool=_PinnedPool()))
 
 
 def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
@@ -130,7 +124,8 @@ def upload_batch(batch: Any, device: torch.device) -> Any:
     plain = [one.to(supported_dtype(one.dtype, device)) for one in plain]
     # Small ones, like the dozens in an image's header, cross together.
     small = [one for one in plain if one.is_cpu and _is_dense(one) and one.nbytes <= _DIRECT_BYTES]
-    together, sources = dict(zip(map(id, small), upload(small, device), strict=True)), iter(plain)
+    together = dict(zip(map(id, small), upload(small, device), strict=True)) if len(small) > 1 else {}
+    sources = iter(plain)
 
     def moved(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

@@ -17,7 +17,7 @@ from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.inputs import Samples, aligned
 from monai_gpu.engine.mixing.edits import Blend, Paste, edit
 from monai_gpu.tracing.call import present_keys
-from monai_gpu.tracing.group import Column, Group, evenly, opened
+from monai_gpu.tracing.group import Group, evenly, opened
 from monai_gpu.tracing.reading import can_trace, trace
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.memory import allocate_batch
@@ -139,7 +139,7 @@ class Rows:
                 if sum(map(len, groups)) != len(self):
                     raise KeyError(f"Only some samples have a {key!r}. All mixed samples need it.")
             groups[:] = [part for group in groups for part in evenly(partial(self._traced, key), group)]
-            self.columns[key] = MixedKey(key, [_get(group, key) for group in groups], self._collator)
+            self.columns[key] = MixedKey(key, [group.get(key) for group in groups], self._collator)
         return self.columns[key]
 
     def _groups(self, key: Hashable) -> list[Group]:
@@ -152,7 +152,7 @@ class Rows:
             raise KeyError(
                 f"{name(group.paths[0][0])} lacks the key {key!r}, and has only {known}. All mixed samples need it."
             )
-        if type(column := _get(group, key)) is not Volumes:
+        if type(column := group.get(key)) is not Volumes:
             arrays = Each(map(_as_array, column))
             for path, item, array in zip(group.paths, column, arrays, strict=True):
                 if array is None:
@@ -160,32 +160,27 @@ class Rows:
                         f"Only numbers and arrays can be mixed, but {name(path[0])} has a {type(item).__name__}"
                         f"{'' if key is None else f' under key {key!r}'}. Load it first, or leave it out of the keys."
                     )
-            _put(group, key, trace(arrays))
+            group.put(key, trace(arrays))
         return group
 
-    def store(self, always: bool) -> None:
-        """Carry out all edits, and put the results in the groups, which a later key may have split further."""
+    def store(self, transform: Any) -> None:
+        """Carry out the edits of `transform` in the groups, which a later key may have split further."""
+        watch = self._collator.context.watch_mix
         for key, column in self.columns.items():
             start, groups = 0, self._groups(key)
-            if (batch := column.mixed(always)) is None:
+            if (batch := column.mixed(always=watch is not None)) is None:
                 for group in groups:
-                    (own := _get(group, key)).cast(column.dtype)
+                    (own := group.get(key)).cast(column.dtype)
                     own.arrays = None
                 continue
             self._collator.stacked.append(result := Tensors.of_batch(batch))
             for group in groups:
-                own, heir = _get(group, key), Volumes(result)
+                own, heir = group.get(key), Volumes(result)
                 heir = heir if len(groups) == 1 else heir.for_rows(np.arange(start, start := start + len(group)))
                 heir.metadata, heir.resized_by, heir.key = own.metadata, own.resized_by, key
-                _put(group, key, heir)
-
-
-def _get(group: Group, key: Hashable) -> Any:
-    return group.data[key] if type(group.data) is dict else group.data
-
-
-def _put(group: Group, key: Hashable, column: Column) -> None:
-    group.data, group.private = group.data | {key: column} if type(group.data) is dict else column, False
+                group.put(key, heir)
+            if watch:
+                watch(column, transform)
 
 
 def _as_array(item: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_gpu.backends.torch_backend.geometry import movable
 from monai_gpu.core.backend import Backend
 from monai_gpu.core.executor import copy
 from monai_gpu.core.ops import arithmetic_dtype
@@ -19,7 +20,6 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.utils.transfer import upload_array
 
 _SLABS = 4  # a fixed number, so that launches do not grow with the batch
-_SAME_BITS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # which torch can index
 
 
 @dataclass(slots=True)
@@ -85,7 +85,7 @@ def edit(
         elif source:
             copy(source, rows, backend)
         if blends and batch.numel():
-            _blend_slabs(_indexable(batch), blends)
+            _blend_slabs(movable(batch), blends)
     for paste, piece in zip(pastes, pieces, strict=True):
         copy(piece, paste.boxes(rows, paste.rows), backend)
 
@@ -167,14 +167,10 @@ def _blend_slabs(batch: Tensor, blends: Sequence[Blend]) -> None:
                 part.index_copy_(0, rows, mine)
 
 
-def _indexable(data: Tensor) -> Tensor:
-    return data.view(_SAME_BITS[data.dtype]) if data.dtype in _SAME_BITS else data
-
-
 def _mix(mine: Tensor, theirs: Tensor, shares: Tensor | float, out: Tensor) -> None:
     work = arithmetic_dtype(mine.dtype)
     if isinstance(shares, Tensor) and shares.dtype is torch.bool:
-        _indexable(out).copy_(torch.where(shares, _indexable(theirs), _indexable(mine)))
+        movable(out).copy_(torch.where(shares, movable(theirs), movable(mine)))
     elif isinstance(shares, Tensor) and math.prod(shares.shape[1:]) > 1:  # no NaN may come from where nothing is taken
         out.copy_(torch.where(shares > 0, mine.to(work).lerp(theirs.to(work), shares.to(work)), mine))
     elif mine.dtype is work and not mine.requires_grad:

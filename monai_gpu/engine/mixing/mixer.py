@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import monai.transforms as mt
@@ -21,13 +20,12 @@ from monai_gpu.engine.materialize import as_patches, is_empty
 from monai_gpu.engine.mixing.columns import MixedKey, Rows
 from monai_gpu.engine.mixing.edits import Blend, Paste
 from monai_gpu.engine.runner import Runner, draw_choice
-from monai_gpu.engine.steps import Mixing, Step, walk
+from monai_gpu.engine.steps import STOCK_MIXERS, Mixing, Step, walk
 from monai_gpu.integrations import private
 from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.group import in_order
 from monai_gpu.utils.errors import add_context, name_step
 
-_STOCK = (mt.MixUp, mt.MixUpd, mt.CutMix, mt.CutMixd, mt.CutOut, mt.CutOutd)
 Section = Step | list[Step]  # a step for the whole batch, or steps for each sample
 
 
@@ -65,63 +63,44 @@ def _check_container(step: Step) -> None:
             )
 
 
-@dataclass(slots=True)
-class Mixer:
-    """Runs the mixing steps of one batch.
-
-    Attributes:
-        watch: told of each key that a step mixed.
-    """
-
-    runner: Runner
-    collator: Collator
-    watch: Callable[[MixedKey, Any], None] | None = None
-
-    def __call__(self, step: Step, samples: Samples) -> None:
-        """Mix `samples`, of which each patch counts as one."""
-        groups = as_patches(samples.groups, sys.maxsize)
-        samples.groups = [group for group in groups if not is_empty(group)]
-        if samples.groups:
-            self._mix(step, samples)
-        if empty := list(filter(is_empty, groups)):
-            samples.groups = in_order(samples.groups + empty)
-
-    def _mix(self, step: Step, samples: Samples) -> None:
-        rows = Rows(samples, self.collator)
+def mix(step: Step, samples: Samples, runner: Runner, collator: Collator) -> None:
+    """Mix `samples`, of which each patch counts as one."""
+    groups = as_patches(samples.groups, sys.maxsize)
+    samples.groups = [group for group in groups if not is_empty(group)]
+    if samples.groups:
+        rows = Rows(samples, collator)
         choices = [draw_choice(step.transform) for _ in range(len(rows))] if step.children else None
         for number, branch in enumerate(step.children or (step,)):
             if branch.mixes:  # also if no sample chose it, so that neither errors nor dtypes depend on the draw
                 chosen = [row for row in range(len(rows)) if choices is None or choices[row] == (number,)]
-                self._edit(branch, rows, chosen)
-        rows.store(always=self.watch is not None)
-        if self.watch:
-            for column in rows.columns.values():
-                self.watch(column, step.transform)
+                _edit(branch.transform, rows, chosen, runner.fallbacks)
+        rows.store(step.transform)
         if choices is not None:  # the branches that do not mix come after those that do
             done, left = [], iter(choices)
             for group in samples.groups:
-                own = dict(zip(group.paths, left, strict=False))
-                done += self.runner.choose(step, [group], own, len(group.paths[0]))
-            self.runner.context.end_runs(*done)
+                done += runner.choose(step, [group], dict(zip(group.paths, left, strict=False)), len(group.paths[0]))
+            runner.context.end_runs(*done)
             samples.groups = done
+    if empty := list(filter(is_empty, groups)):
+        samples.groups = in_order(samples.groups + empty)
 
-    def _edit(self, step: Step, rows: Rows, chosen: Sequence[int]) -> None:
-        transform = step.transform
-        try:
-            if isinstance(transform, Mixing):
-                transform.mix(rows, chosen)
-            elif type(transform) in _STOCK:
-                _mix_as_stock(transform, rows)
-            else:
-                _run_subclass(transform, rows, self.runner.fallbacks)
-        except Exception as error:
-            add_context(error, f"in {name_step(transform)}, which mixes the batch as it is at that step")
-            raise
+
+def _edit(transform: Any, rows: Rows, chosen: Sequence[int], fallbacks: Fallbacks) -> None:
+    try:
+        if isinstance(transform, Mixing):
+            transform.mix(rows, chosen)
+        elif type(transform) in STOCK_MIXERS:
+            _mix_as_stock(transform, rows)
+        else:
+            _run_subclass(transform, rows, fallbacks)
+    except Exception as error:
+        add_context(error, f"in {name_step(transform)}, which mixes the batch as it is at that step")
+        raise
 
 
 def _mix_as_stock(transform: mt.Transform, rows: Rows) -> None:
     """Add the edits that one of MONAI's mixers draws. A dictionary form holds the array form that does so."""
-    mixer = next((one for one in vars(transform).values() if type(one) in _STOCK), transform)
+    mixer = next((one for one in vars(transform).values() if type(one) in STOCK_MIXERS), transform)
     if not (columns := rows.of(transform)) and type(mixer) is not mt.MixUp:
         return
     weights, partners, corner = _draw(mixer, len(rows), None if type(mixer) is mt.MixUp else columns[0].shape)
@@ -192,9 +171,7 @@ def _run_subclass(transform: Any, rows: Rows, fallbacks: Fallbacks) -> None:
         results = [returned[column.key] for column in columns]
     else:
         columns += [] if isinstance(transform, mt.CutOut) else rows.beside()
-        returned = fallbacks.on_batch(
-            name, lambda batches: transform(*batches), [column.unmixed() for column in columns]
-        )
+        returned = fallbacks.on_batch(name, lambda batches: transform(*batches), list(map(MixedKey.unmixed, columns)))
         results = returned if len(columns) > 1 else [returned]
     for column, result in zip(columns, results, strict=True):
         column.replace(torch.as_tensor(result, device=column.device).as_subclass(torch.Tensor))

@@ -62,7 +62,7 @@ def run_samples(
     """What `work` makes of each sample: another, or a list of patches."""
     with without_default_device():
         try:
-            group = Group([(number,) for number in range(len(samples))], Each(samples))
+            group = Group.of(range(len(samples)), Each(samples))
             groups = work(Runner(fallbacks, "sample {}".format) if samples[1:] else Runner(fallbacks), group)
             rows = [row for group in groups for row in fallbacks.finished(group, "").data]
         except Exception as error:
