@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -43,12 +42,10 @@ class Windows:
         self.margins = [(full - own) // 2 for full, own in zip(self.padded, size, strict=True)]
         self.axis = max(range(len(size)), key=lambda axis: self.padded[axis] / self.shape[axis])
         steps = [max(int(length * (1 - share)), 1) for length, share in zip(self.shape, overlaps, strict=True)]
-        slices = dense_patch_slices(self.padded, self.shape, steps)
-        self.boxes = sorted((tuple(range(one.start, one.stop) for one in box) for box in slices), key=self._start)
-        self.layers = {start: list(layer) for start, layer in itertools.groupby(self.boxes, self._start)}
-
-    def _start(self, box: Box) -> int:
-        return box[self.axis].start
+        self.layers: dict[int, list[Box]] = {}
+        for box in dense_patch_slices(self.padded, self.shape, steps):
+            self.layers.setdefault(box[self.axis].start, []).append(tuple(range(one.start, one.stop) for one in box))
+        self.boxes = [box for layer in self.layers.values() for box in layer]
 
     def pad(self, inputs: torch.Tensor, mode: Any, value: float) -> torch.Tensor:
         axes = zip(self.margins, self.size, self.padded, strict=True)

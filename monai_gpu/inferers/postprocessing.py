@@ -21,7 +21,7 @@ from monai_gpu.engine.single.samples import SampleFallbacks
 from monai_gpu.engine.single.stretch import Sharing
 from monai_gpu.engine.steps import bind
 from monai_gpu.inferers.boxes import can_cut
-from monai_gpu.tracing.chains import is_plain, on_keys, steps_in
+from monai_gpu.tracing.chains import is_plain, leaves_of, on_keys, steps_in
 from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group
 from monai_gpu.tracing.metadata import Metadata
@@ -45,18 +45,15 @@ _ADDING_NO_KEY = (*_STREAMED, *_CLEANING, mt.MapLabelValued, mt.Lambdad, mt.Sque
 
 def streamable(steps: Sequence[Any]) -> int:
     """How many leading `steps` of a post-processing chain can run on slabs of the scores, if the scan allows it."""
-    return len(list(itertools.takewhile(lambda step: all(map(_streams, _leaves([step]))), steps)))
+    return len(list(itertools.takewhile(_streams, steps)))
 
 
 def _streams(step: Any) -> bool:
+    if is_plain(step):
+        return all(map(_streams, step.transforms))
     if type(step) in _ON_CHANNELS and (step.converter.kwargs.get("dim") or not step.converter.kwargs.get("keepdim", 1)):
         return False
     return type(step) in _STREAMED and _needed(step) <= {IMAGE, PRED}
-
-
-def _leaves(steps: Sequence[Any]) -> Iterator[Any]:
-    for step in steps:
-        yield from _leaves(step.transforms) if is_plain(step) else [step]
 
 
 def _needed(step: Any) -> set[Any]:
@@ -67,10 +64,10 @@ def _needed(step: Any) -> set[Any]:
     return needed
 
 
-def check_keys(steps: Sequence[Any]) -> None:
+def check_keys(chain: mt.Compose) -> None:
     """Refuse steps that need another key, as far as it is known that no earlier step makes that."""
     known = {IMAGE, PRED}
-    for step in _leaves(steps):
+    for step in leaves_of(chain):
         if type(step) is mt.CopyItemsd:
             known |= set(step.names)
         elif type(step) not in _ADDING_NO_KEY:
@@ -191,15 +188,11 @@ def _can_move(step: Any) -> bool:
     """Whether what `step` does to the prediction needs only the image, and what it does to other keys neither."""
     if not (isinstance(step, mt.MapTransform) and type(step) is getattr(mt, type(step).__name__, None)):
         return False
-    if type(step) is mt.Invertd and (PRED in step.orig_keys or not _keeps_history_in_image(step.transform)):
-        return False
-    return IMAGE not in step.keys and (type(step) in _CLEANING or streamable([on_keys(step, {PRED})]) > 0)
-
-
-def _keeps_history_in_image(chain: Any) -> bool:
-    """Otherwise it is under a key of its own, which the inferer does not get."""
-    drops_it = any(isinstance(step, mt.FromMetaTensord) for step in steps_in(chain))
-    return get_track_meta() and not config.USE_META_DICT and not drops_it
+    if type(step) is mt.Invertd:  # the inferer gets the image's history only if that is under no key of its own
+        drops_history = any(isinstance(one, mt.FromMetaTensord) for one in steps_in(step.transform))
+        if PRED in step.orig_keys or drops_history or config.USE_META_DICT or not get_track_meta():
+            return False
+    return IMAGE not in step.keys and (type(step) in _CLEANING or _streams(on_keys(step, {PRED})))
 
 
 def _misleads_inverse(part: Sequence[Any], other: Sequence[Any]) -> bool:
@@ -208,8 +201,7 @@ def _misleads_inverse(part: Sequence[Any], other: Sequence[Any]) -> bool:
     def has(steps: Sequence[Any], *kinds: type[mt.MapTransform]) -> bool:
         return any(isinstance(leaf, kinds) and PRED in leaf.keys for step in steps for leaf in steps_in(step))
 
-    classifying = mt.Activationsd, mt.AsDiscreted
-    return has(part, mt.Invertd) and not has(part, *classifying) and has(other, *classifying)
+    return has(part, mt.Invertd) and not has(part, *_ON_CHANNELS) and has(other, *_ON_CHANNELS)
 
 
 def _chain_of(steps: Sequence[Any], like: Any) -> mt.Compose:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -18,7 +19,7 @@ from monai_gpu.core.rows import Each
 from monai_gpu.engine.single.compose import Compose, fusing
 from monai_gpu.inferers.boxes import Windows
 from monai_gpu.inferers.postprocessing import IMAGE, KEYS_ADVICE, PRED, check_keys, streamable, trace_steps
-from monai_gpu.inferers.stitching import Scores, Stitcher
+from monai_gpu.inferers.stitching import Stitcher
 from monai_gpu.integrations.lookups import without_short_name
 from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.metadata import Metadata
@@ -70,7 +71,7 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
         self._explanation = "It has not been called yet. Call it on a batch first."
         if postprocessing is not None:
             self.postprocessing = postprocessing if is_plain(postprocessing) else Compose(postprocessing)
-            check_keys(self.postprocessing.transforms)
+            check_keys(self.postprocessing)
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run `network` on the windows of the batch `inputs`. Further arguments go to it, as in MONAI."""
@@ -110,21 +111,30 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
         if device is None and self.cpu_thresh is not None and inputs.shape[2:].numel() > self.cpu_thresh:
             device = "cpu"
         device, sw_device = (resolve_device(one or inputs.device) for one in (device, self.sw_device))
+        windows = Windows(tuple(inputs.shape[2:]), self.roi_size, self.overlap)
+        padded = windows.pad(inputs.as_subclass(torch.Tensor), self.padding_mode, self.cval)
+        batches, classes = windows.batches(len(inputs), self.sw_batch_size), 0
 
-        def predict(batch: torch.Tensor, indices: list[list[slice]]) -> Any:
+        def predict(indices: list[list[slice]]) -> Iterator[torch.Tensor]:
+            """The scores of each of these windows. If the first batch has no such scores, `classes` stays 0."""
+            nonlocal classes
+            (batch,) = upload([torch.cat([padded[tuple(index)] for index in indices])], sw_device)
             given = (batch, indices) if self.with_coord else (batch,)
             with users_default_device():
                 outputs = network(*given, *args, **kwargs)
             if bar is not None:
                 bar.update()
-            return outputs
+            shape = outputs.shape if torch.is_tensor(outputs) and outputs.ndim == batch.ndim else (0, 0)
+            if shape == (len(batch), classes or shape[1], *windows.shape):
+                classes = shape[1]
+                return iter(outputs.as_subclass(torch.Tensor).detach())
+            if classes:
+                raise ValueError("The network gave a later window scores of another kind or shape than the first.")
+            return iter(())
 
-        windows = Windows(tuple(inputs.shape[2:]), self.roi_size, self.overlap)
-        padded = windows.pad(inputs.as_subclass(torch.Tensor), self.padding_mode, self.cval)
-        batches = windows.batches(len(inputs), self.sw_batch_size)
         with tqdm(total=len(batches)) if self.progress else nullcontext() as bar:
-            scores = Scores(padded, batches, predict, sw_device)
-            if (classes := scores.classes()) is None:
+            scores = itertools.chain(predict(batches[0]), itertools.chain.from_iterable(map(predict, batches[1:])))
+            if not classes:
                 return None
             preds, lines = [], []
             for image in _samples(inputs):

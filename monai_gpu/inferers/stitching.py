@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from monai_gpu import backends
 from monai_gpu.core.executor import Work, execute
@@ -23,40 +23,6 @@ from monai_gpu.utils.transfer import upload
 # How many scores go through the ops together: few enough for a CPU's cache, and enough to be worth a GPU's launches.
 _TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 22, 1 << 25
 _FEW_SCORES = 1 << 19  # up to so many scores are quicker in one round than layer by layer
-
-
-class Scores:
-    """Runs the network on the next of `batches` whenever the scores of the last are used up."""
-
-    def __init__(
-        self,
-        inputs: torch.Tensor,
-        batches: Iterable[list[list[slice]]],
-        network: Callable[[torch.Tensor, list[list[slice]]], Any],
-        device: torch.device,
-    ) -> None:
-        self._inputs, self._batches, self._network, self._device = inputs, iter(batches), network, device
-        self._waiting: deque[torch.Tensor] = deque()
-        self._classes: int | None = None
-
-    def classes(self) -> int | None:
-        """How many the next window's scores have. None unless the network gives one tensor of the windows' size."""
-        if not self._waiting:
-            indices = next(self._batches)
-            (batch,) = upload([torch.cat([self._inputs[tuple(index)] for index in indices])], self._device)
-            scores = self._network(batch, indices)
-            if not isinstance(scores, torch.Tensor) or scores.ndim != batch.ndim:
-                return None
-            self._classes = self._classes or scores.shape[1]
-            if scores.shape != (len(batch), self._classes, *batch.shape[2:]):
-                return None
-            self._waiting.extend(scores.as_subclass(torch.Tensor).detach())
-        return self._classes
-
-    def pop(self) -> torch.Tensor:
-        if self.classes() is None:
-            raise ValueError("The network gave a later window scores of another kind or shape than the first.")
-        return self._waiting.popleft()
 
 
 class _Round(NamedTuple):
@@ -118,21 +84,21 @@ class Stitcher:
             first = min(reads(axis, left).start, following) if left else following
         yield _Round(last, first, with_axis(whole, axis, left))
 
-    def run(self, scores: Scores, weights: torch.Tensor | None, dtype: torch.dtype, device: torch.device) -> Any:
+    def run(self, scores: Iterator[Tensor], weights: Tensor | None, dtype: torch.dtype, device: torch.device) -> Any:
         """Take this sample's `scores`, and add them up in `dtype` on `device`. No `weights` stand for ones."""
         axis, origin = self._windows.axis, 0
         sums = allocate(self.held, dtype, device).zero_()
         result = allocate(self._pred.shape, self._pred.dtype, self._pred.device)
         scratch = sums.new_empty(0)
 
-        def held(box: Box) -> torch.Tensor:
+        def held(box: Box) -> Tensor:
             return sums[as_index(with_axis(box, axis, range(box[axis].start - origin, box[axis].stop - origin)))]
 
         for windows, first, box in self._rounds:
             _drop(sums, axis + 1, first - origin)
             origin = first
             for window in windows:
-                _add(held(window), upload([scores.pop()], device)[0], weights)
+                _add(held(window), upload([next(scores)], device)[0], weights)
             for tile, ops, read in self._tiles(box, _TILE_ON_CPU if device.type == "cpu" else _TILE_ON_DEVICE):
                 part = held(read)
                 if len(scratch) < (size := part[:-1].numel()):  # reused, as fresh memory costs more than the division
@@ -154,7 +120,7 @@ class Stitcher:
             yield from self._tiles(with_axis(box, axis, indices), most)
 
 
-def _add(sums: torch.Tensor, scores: torch.Tensor, weights: torch.Tensor | None) -> None:
+def _add(sums: Tensor, scores: Tensor, weights: Tensor | None) -> None:
     """As in MONAI, weighted scores are rounded to the network's dtype."""
     if weights is None:
         sums[:-1].add_(scores)
@@ -165,7 +131,7 @@ def _add(sums: torch.Tensor, scores: torch.Tensor, weights: torch.Tensor | None)
     sums[-1].add_(1 if weights is None else weights)
 
 
-def _drop(sums: torch.Tensor, dim: int, count: int) -> None:
+def _drop(sums: Tensor, dim: int, count: int) -> None:
     """Move the slices after the first `count` to the front, and make the others zero."""
     kept = sums.shape[dim] - count
     if not count:
@@ -176,7 +142,7 @@ def _drop(sums: torch.Tensor, dim: int, count: int) -> None:
         part.narrow(dim, kept, count).zero_()
 
 
-def _finish(scores: torch.Tensor, ops: list[Any], target: torch.Tensor) -> None:
+def _finish(scores: Tensor, ops: list[Any], target: Tensor) -> None:
     device = scores.device
     made = target if target.device == device else allocate(tuple(target.shape), target.dtype, device)
     with without_autocast():
