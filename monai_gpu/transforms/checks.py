@@ -106,12 +106,14 @@ def image_of(transform: object, subject: str, column: Any, spatial_size: Sequenc
 
 
 def _problem(image: Volumes, shape: Shape, state: State, spatial_size: Sequence[int] | int | None) -> str | None:
-    meta = meta_of(state)
     if state.get("_is_batch"):
         return "It is a batch. Run the transform on batches through monai_gpu.BatchCompose."
-    if len(shape) < 3 or _is_as_loaded_without_channel(shape, meta):
+    channel = (meta := meta_of(state)).get("original_channel_dim")
+    loaded = tuple(np.ravel(meta["spatial_shape"]).tolist()) if "spatial_shape" in meta else ()
+    had_no_channel = channel == "no_channel" or channel != channel  # some readers note NaN
+    if len(shape) < 3 or (had_no_channel and shape[0] > 1 and len(loaded) == len(shape)):
         return f"It has no channel axis. {_ADD_CHANNEL}"
-    if _is_as_loaded_with_channel_last(shape, meta):
+    if channel == -1 and shape[:-1] == loaded != shape[1:]:
         return f"Its channel axis is the last. {_ADD_CHANNEL}"
     if len(shape) > 4:
         return "Images are 2D or 3D, after one channel axis. For a batch, use monai_gpu.BatchCompose."
@@ -123,16 +125,3 @@ def _problem(image: Volumes, shape: Shape, state: State, spatial_size: Sequence[
     if image.metadata and image.metadata.affines.shape[-1] < len(shape):
         return "Its affine has fewer axes than it has. Give it a 4x4 affine."
     return None
-
-
-def _is_as_loaded_without_channel(shape: Shape, meta: dict[Any, Any]) -> bool:
-    channel = meta.get("original_channel_dim")
-    had_none = channel == "no_channel" if isinstance(channel, str) else channel is not None and channel != channel
-    return bool(had_none) and shape[0] > 1 and len(np.atleast_1d(meta.get("spatial_shape", ()))) == len(shape)
-
-
-def _is_as_loaded_with_channel_last(shape: Shape, meta: dict[Any, Any]) -> bool:
-    if "spatial_shape" not in meta or meta.get("original_channel_dim") != -1:
-        return False
-    loaded = tuple(np.ravel(meta["spatial_shape"]).tolist())
-    return shape[:-1] == loaded and shape[1:] != loaded

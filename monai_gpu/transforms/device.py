@@ -166,13 +166,10 @@ def _lower(t: Boundary, call: Call) -> None:
     device = call.context.devices.get(t.device)
     if device is None or _deferred.get() is not None:
         device = call.context.devices[t.device] = t._destination()
-    group = call.group
-    if call.keys is None and type(group.data) is Each and dict in map(type, group.data):
-        if len(set(kinds := list(map(type, group.data)))) > 1:
-            raise Uneven(kinds)
-        group.open()
-    if call.keys is None and type(group.data) is dict:  # the array form takes whole dictionaries too
-        call.keys = [(0, key) for key in group.data]
+    kinds = list(map(type, call.group.data)) if type(call.group.data) is Each else []
+    if dict in kinds and len(set(kinds)) > 1:
+        raise Uneven(kinds)
+    call.take_all_keys()
     for slot, key, item in call.items():
         dtype = t.dtype[slot] if isinstance(t, MapTransform) else t.dtype
         if type(item) is Volumes:

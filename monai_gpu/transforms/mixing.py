@@ -102,12 +102,10 @@ def _holds_classes(column: MixedKey) -> bool:
     if len(column.shape) > 2:
         return False
     # Several tasks' classes, or a mask without a channel axis. Values are only looked at where that costs no wait.
-    sources = [
-        part.ops[0].at(None) for part in column.parts if all(type(one.op) is Cast for one in part.resolved()[1:])
-    ]
+    as_given = [part for part in column.parts if all(type(one.op) is Cast for one in part.resolved()[1:])]
+    sources = [part.ops[0].at(None) for part in as_given]
     stored = [source.stacked().numpy(force=True) for source in sources if source.device.type == "cpu"]
-    values = np.concatenate(stored) if stored else np.zeros(1)
-    return bool(((values != 0) & (values != 1)).any())
+    return any(((values != 0) & (values != 1)).any() for values in stored)
 
 
 class RandMixUp(_BetaMixing):
@@ -197,10 +195,8 @@ class RandCutMix(_BetaMixing):
         """The starts and the sizes of `count` boxes."""
         rank = max(len(size) - size.count(1), 1)  # a single slice is a 2D image
         shares, centres = self.R.beta(self.alpha, self.alpha, (count, 1)), self.R.random_sample((count, len(size)))
-        reach = shares ** (1 / rank) / 2
-        if 1 in size:
-            reach = reach + np.equal(size, 1)
-        starts, stops = np.rint(np.minimum(np.maximum(centres + _SIDES * reach, 0), 1) * size).astype(np.int64)
+        reach = shares ** (1 / rank) / 2 + np.equal(size, 1)
+        starts, stops = np.rint((centres + _SIDES * reach).clip(0, 1) * size).astype(np.int64)
         return starts, stops - starts
 
 

@@ -218,24 +218,17 @@ def rotation_input_size(
     """
     if np.ndim(spatial_size) != 1 or len(spatial_size) not in (2, 3) or not all(side >= 1 for side in spatial_size):
         raise ValueError(f"rotation_input_size got spatial_size={spatial_size!r}. Give two or three positive sizes.")
-    ranges = angle_ranges("rotation_input_size", range_x, range_y, range_z)
-    planes = [(0, 1)] if len(spatial_size) == 2 else [(1, 2), (2, 0), (0, 1)]
-    turning = [(plane, min(ends), max(ends)) for plane, ends in zip(planes, ranges, strict=False) if any(ends)]
+    rank = len(spatial_size)
+    ranges = angle_ranges("rotation_input_size", range_x, range_y, range_z)[: 1 if rank == 2 else 3]
+    turning = [axis for axis, ends in enumerate(ranges) if any(ends)]
     count = _ANGLES_PER_AXIS[len(turning)]
+    tried = [np.linspace(min(ends), min(max(ends), min(ends) + math.tau), count if any(ends) else 1) for ends in ranges]
+    turns = rotation(rank, np.stack(np.meshgrid(*tried), -1).reshape(-1, len(tried)))[:, :-1, :-1]
     halves = (np.array(spatial_size) - 1) / 2
-    edges = np.diag(halves)  # columns: from the centre to the middle of each face
-    spacing = 0.0
-    for (a, b), low, high in reversed(turning):
-        angles = np.linspace(low, min(high, low + math.tau), count)
-        turn = np.tile(np.eye(len(halves)), (count, 1, 1))
-        turn[:, a, a] = turn[:, b, b] = np.cos(angles)
-        turn[:, b, a], turn[:, a, b] = np.sin(angles), -np.sin(angles)
-        edges = turn @ edges[..., None, :, :]
-        spacing += angles[1] - angles[0]
-    reach = np.abs(edges).sum(-1).reshape(-1, len(halves)).max(0)
+    reach, spacing = (np.abs(turns) @ halves).max(0), sum(tried[axis][1] - tried[axis][0] for axis in turning)
     # Between the tried angles a corner gets further out by no more than this, and never past its own distance.
     radius = np.linalg.norm(halves)
-    moves = np.isin(np.arange(len(halves)), [plane for plane, _, _ in turning])
+    moves = np.array([rank == 2 or turning != [axis] for axis in range(rank)])
     reach = np.minimum(reach + moves * radius * spacing**2 / 8, radius)
     # Whole voxels on each side, so that the kept centre is the centre of rotation.
     return tuple(map(int, np.add(spatial_size, 2 * np.ceil(reach - halves - 1e-9).clip(0))))

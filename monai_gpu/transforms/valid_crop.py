@@ -61,10 +61,6 @@ class RandValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait)
     """
 
     backend = mt.SpatialCrop.backend
-    spatial_size: Shape | int
-    threshold: float
-    num_samples: int
-    source: Any
 
     def __init__(
         self, spatial_size: Sequence[int] | int, threshold: float = 0.5, num_samples: int = 1, source: Any = None
@@ -74,8 +70,10 @@ class RandValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait)
             raise ValueError(f"{name} got threshold={threshold!r}. Give a finite number.")
         if not (isinstance(num_samples, Integral) and num_samples >= 1):
             raise ValueError(f"{name} got num_samples={num_samples!r}. Give a whole number of at least 1.")
-        self.spatial_size = sizes(self, "spatial_size", spatial_size)
-        self.threshold, self.num_samples, self.source = float(threshold), int(num_samples), source
+        self.spatial_size: Shape | int = sizes(self, "spatial_size", spatial_size)
+        self.threshold: float = float(threshold)
+        self.num_samples: int = int(num_samples)
+        self.source: Any = source
         check_limits(self)
 
     def __call__(self, img: Any, source: Any = None) -> Any:
