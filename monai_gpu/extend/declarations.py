@@ -89,11 +89,7 @@ def lowering(kind: type) -> Callable[[Function], Function]:
         ...     for image in images:
         ...         image.multiply(-1)
     """
-    return _register(kind, "lowering", _call_with_images)
-
-
-def _call_with_images(function: Callable[..., Any], transform: Any, call: Call) -> None:
-    function(transform, Images(call))
+    return _register(kind, "lowering", lambda function, transform, call: function(transform, Images(call)))
 
 
 def _register(kind: type, name: str, lower: Callable[..., None]) -> Callable[[Function], Function]:
@@ -106,9 +102,8 @@ def _register(kind: type, name: str, lower: Callable[..., None]) -> Callable[[Fu
             )
 
     def register(function: Function) -> Function:
-        LOWERINGS[kind] = Lowering(
-            partial(lower, function), (), dense=False, is_users=True, on_batch=name == "on_batch"
-        )
+        takes_batch = lower is _call_with_batch
+        LOWERINGS[kind] = Lowering(partial(lower, function), (), dense=False, is_users=True, on_batch=takes_batch)
         PARENTS.pop(kind, None)
         return function
 

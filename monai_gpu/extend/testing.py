@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,16 +39,12 @@ def assert_same(
         raise ValueError("assert_same needs at least one sample and one seed.")
     for prob in dict.fromkeys([transform.prob, 1.0]) if hasattr(transform, "prob") else [None]:
         for seed in range(seeds):
-            for problem in _problems(_seeded(transform, prob, seed), samples, device):
+            twin: Any = clone_chain(transform)
+            if prob is not None:
+                twin.prob = prob
+            for problem in _problems(mt.Compose([twin]).set_random_state(seed), samples, device):
                 setting = f"seed {seed}" if prob is None else f"seed {seed} and prob={prob}"
                 raise AssertionError(f"With {setting}, the fused form of {name_step(transform)} {problem}.")
-
-
-def _seeded(transform: Any, prob: float | None, seed: int) -> mt.Compose:
-    twin = clone_chain(transform)
-    if prob is not None:
-        twin.prob = prob
-    return mt.Compose([twin]).set_random_state(seed)
 
 
 def _run(chain: mt.Compose, samples: list[Any]) -> list[Any]:
@@ -73,7 +68,5 @@ def _problems(own: mt.Compose, samples: list[Any], device: str | torch.device) -
             engine.trace(Chain(fused), Samples.of(copy_to_device(samples, device), True))
             got = engine.collate(list)
         yield from (f"does not run, because {reason}" for reason in reasons if reason)
-        for difference in compare(got, want, tied):
-            if difference.problem:
-                named = replace(difference, path=("samples", *difference.path))
-                yield f"differs from its own code: {named}"
+        differences = compare({"samples": got}, {"samples": want}, ({"samples": one} for one in tied))
+        yield from (f"differs from its own code: {one}" for one in differences if one.problem)

@@ -51,24 +51,16 @@ def _lost(path: str) -> ImportError:
     )
 
 
+@cache
 def require(kind: type) -> None:
     """Raise unless the instances of `kind` have all `MEMBERS` that are listed for it and for its parents."""
-    _require(kind)
-
-
-@cache
-def _require(kind: type) -> None:
     for path, names in MEMBERS.items():
         if (owner := find(path)) in kind.__mro__:
+            # The attributes that its methods use tell without making an instance.
+            methods = [inspect.unwrap(one) for one in vars(owner).values() if inspect.isfunction(one)]
             for name in names.split():
-                if not (hasattr(owner, name) or _mentions(owner, name)):
+                if not (hasattr(owner, name) or any(name in method.__code__.co_names for method in methods)):
                     raise _lost(f"{path}.{name}")
-
-
-def _mentions(owner: type, name: str) -> bool:
-    """Whether a method of `owner` uses an attribute of this name, which tells without making an instance."""
-    methods = (inspect.unwrap(one) for one in vars(owner).values() if inspect.isfunction(one))
-    return any(name in method.__code__.co_names for method in methods)
 
 
 for _essential in "monai.data:MetaTensor", "monai.transforms:Compose", "monai.transforms:RandomizableTransform":

@@ -37,11 +37,8 @@ def parse_device(device: DeviceLike) -> torch.device | None:
 
 def default_device_type() -> str:
     """The kind of accelerator that this machine has, else "cpu"."""
-    for kind in ("cuda", "mps", "xpu"):
-        module = getattr(torch, kind, None)
-        if module is not None and module.device_count() > 0:  # unlike is_available(), safe before a fork
-            return kind
-    return "cpu"
+    kinds = ("cuda", "mps", "xpu")  # unlike is_available(), counting is safe before a fork
+    return next((kind for kind in kinds if getattr(torch, kind).device_count()), "cpu")
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
@@ -49,12 +46,10 @@ def resolve_device(device: DeviceLike) -> torch.device:
     parsed = parse_device(device) or torch.device(default_device_type())
     if parsed.type in ("cpu", "meta"):
         return torch.device(parsed.type)
-    module = getattr(torch, parsed.type, None)
+    module: Any = getattr(torch, parsed.type, None)
     if not hasattr(module, "device_count"):
         return parsed
-    assert module is not None
-    count = module.device_count()
-    if count == 0:
+    if not (count := module.device_count()):
         raise RuntimeError(
             f'device "{parsed}" was asked for, but torch {torch.__version__} finds no {parsed.type.upper()} device. '
             'Use device=None, which takes an accelerator if there is one, or device="cpu"; or check the driver and '

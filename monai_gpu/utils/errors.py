@@ -20,8 +20,6 @@ T = TypeVar("T")
 class _Verbatim(str):
     """A message that stays readable inside `KeyError`, which prints its argument's `repr`."""
 
-    __slots__ = ()
-
     def __repr__(self) -> str:
         return str(self)
 
@@ -31,8 +29,18 @@ def add_context(error: BaseException, text: str) -> None:
 
     The error keeps its type, identity and traceback, so the caller's `except` clauses still match.
     """
-    if not _extend_message(error, text):
-        add_note(error, text)
+    before = error.args
+    if isinstance(error, OSError) and isinstance(error.strerror, str):
+        error.strerror = f"{error.strerror} ({text})"
+        if text in str(error):
+            return
+    elif len(before) < 2 and all(isinstance(one, str) for one in before):  # others are data that a handler may read
+        message = f"{error}\n{text}" if before else text
+        error.args = (_Verbatim(message) if isinstance(error, KeyError) else message,)
+        if str(error) == message:
+            return
+        error.args = before  # the class builds its message some other way
+    add_note(error, text)
 
 
 def add_note(error: BaseException, text: str) -> None:
@@ -43,21 +51,6 @@ def add_note(error: BaseException, text: str) -> None:
         note = Exception(text)
         note.__cause__ = error.__cause__ or error.__context__
         error.__cause__ = note
-
-
-def _extend_message(error: BaseException, text: str) -> bool:
-    if isinstance(error, OSError) and isinstance(error.strerror, str):
-        error.strerror = f"{error.strerror} ({text})"
-        return text in str(error)
-    before = error.args
-    if len(before) > 1 or (before and not isinstance(before[0], str)):
-        return False  # the arguments are data that a handler may read
-    message = f"{error}\n{text}" if before else text
-    error.args = (_Verbatim(message) if isinstance(error, KeyError) else message,)
-    if str(error) == message:
-        return True
-    error.args = before  # the class builds its message some other way
-    return False
 
 
 def stop_iteration_is_an_error(function: Callable[P, T]) -> Callable[P, T]:
@@ -93,10 +86,8 @@ _lock = threading.Lock()
 
 def require(holds: torch.Tensor, message: str, wait: bool = False) -> None:
     """Raise a `RuntimeError` unless the boolean `holds`. On CUDA a later call may do that, unless this is to `wait`."""
-    if holds.is_meta:
-        return
     if wait or not holds.is_cuda:
-        if not holds:
+        if not (holds.is_meta or holds):
             raise RuntimeError(message)
         return
     with torch.cuda.device(holds.device):

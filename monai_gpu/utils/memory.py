@@ -31,13 +31,12 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     size = math.prod(shape) * dtype.itemsize
     if size < _LARGE_BYTES or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)  # accelerators refuse by themselves
-    block = _take_spare(size + _ALIGNMENT)
-    if block is None and size >= _CHECKED_BYTES and size > (free := free_host_bytes()):
-        raise MemoryError(
-            f"A result of shape {shape} and dtype {dtype} needs {size / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB of "
-            "memory are free. Check the sizes and zoom factors in the chain, or use a smaller batch."
-        )
-    if block is None:
+    if (block := _take_spare(size + _ALIGNMENT)) is None:
+        if size >= _CHECKED_BYTES and size > (free := free_host_bytes()):
+            raise MemoryError(
+                f"A result of shape {shape} and dtype {dtype} needs {size / 2**30:.1f} GiB, but {free / 2**30:.1f} GiB "
+                "of memory are free. Check the sizes and zoom factors in the chain, or use a smaller batch."
+            )
         block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     lease = block[start : start + size]  # lives exactly as long as the tensor's storage
@@ -105,10 +104,8 @@ def parse_size(size: Any, name: str) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups()
         return round(float(number) * math.pow(1024 if binary else 1000, " kmgt".index((prefix or " ").lower())))
-    if isinstance(size, Real) and not isinstance(size, bool) and math.isfinite(size):
-        whole = int(float(size))
-        if whole == size and whole >= 0:
-            return whole
+    if isinstance(size, Real) and not isinstance(size, bool) and float(size).is_integer() and float(size) >= 0:
+        return int(float(size))
     raise ValueError(f'{name} must be a whole number of bytes, or a size with a unit such as "8GB", not {size!r}.')
 
 

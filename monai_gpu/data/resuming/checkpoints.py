@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,10 +16,10 @@ from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.seeding import draw_seed, rank
 from monai_gpu.data.epoch import Progress
 from monai_gpu.data.resuming.changes import Changes, Restarts
-from monai_gpu.data.resuming.fit import FORMAT, VERSION, check_format, describe, misfit, random_steps
+from monai_gpu.data.resuming.fit import FORMAT, VERSION, check_format, describe, misfit
 from monai_gpu.data.resuming.version_1 import upgraded
 from monai_gpu.data.sampling import Tasks, is_sequential
-from monai_gpu.utils.generators import State, global_states, globals_at
+from monai_gpu.utils.generators import Turn, global_states, globals_at
 from monai_gpu.utils.objects import Opaque
 
 
@@ -66,15 +66,11 @@ class Run(Progress, Opaque):
         stand_ins = owner.restarts.stand_ins(states) if stored is None else stored["globals"]
         self._globals, self._first_changes = states | stand_ins, owner.changes.store(within_epoch=True)
         self._suspect, self.number = owner.restarts.suspect, owner.restarts.epochs
-        self._stand_in(stand_ins)
+        self.around: Turn = globals_at(stand_ins)
         self.marks: Callable[[], Mapping[int, Marks]] = dict
         self.marks_at_start: Mapping[int, Marks] = {}
         self.fit: dict[str, Any] | None = None
         self._before_repeats: dict[str, Any] = {}
-
-    def _stand_in(self, states: Mapping[str, State]) -> None:
-        self._turn = globals_at(states)
-        self.around = self._turn if states else nullcontext()
 
     @contextmanager
     def drawing(self, loader: Any, workers: int, seed: int | None, guessing: bool = False) -> Iterator[None]:
@@ -104,8 +100,8 @@ class Run(Progress, Opaque):
         """The stored draws have been made again. Only global generators that the script has not put back need ours."""
         assert self._stored is not None
         is_own = self.start.state is not None and self.start.state["rank"] == rank()
-        states = self._turn.states | (self._stored["last globals"] if is_own else {})
-        self._stand_in({name: states[name] for name in self._suspect})
+        states = self.around.states | (self._stored["last globals"] if is_own else {})
+        self.around = globals_at({name: states[name] for name in self._suspect})
 
     def apply_changes(self) -> None:
         """Once the workers have the user's objects as the epoch found them, give those what they have become."""
@@ -136,7 +132,7 @@ class Run(Progress, Opaque):
         epoch = {
             "globals": self._globals or global_states(),
             "first globals": self.tasks.first_globals,
-            "last globals": global_states() | self._turn.states,
+            "last globals": global_states() | self.around.states,
             "changes": self._first_changes,
             "marks": dict(self.marks_at_start),
             "calls": self._calls,
@@ -198,7 +194,7 @@ class Checkpoints(Opaque):
         check_format(state)
         given, state = state, upgraded(state)
         epoch, own_rank = state["epoch"], state["rank"] == rank()
-        self._misfit = misfit(state["fit"], describe(loader, self._plan), own_rank)
+        self._misfit = misfit(state["fit"], fit := describe(loader, self._plan), own_rank)
         if self._misfit and epoch is not None and epoch["complete"]:
             given, epoch = {**given, "epoch": None}, None
         if epoch is not None and not may_move_on:
@@ -208,7 +204,7 @@ class Checkpoints(Opaque):
         else:
             self.changes.go_back(epoch["changes"], own_rank)
         workers = state["workers"]
-        goes_on = own_rank and workers["last"] and state["fit"].get("random steps") == random_steps(self._plan)
+        goes_on = own_rank and workers["last"] and state["fit"].get("random steps") == fit["random steps"]
         self.needs_seeding, self._next = not goes_on or bool(workers["count"]), Start()
         if not self.needs_seeding and (epoch is None or epoch["complete"] or may_move_on):
             restore(workers["marks"].get(0, {}), self._plan.stateful)

@@ -38,13 +38,6 @@ _OF_THE_RANK = ("number of items", _FILES, _LISTS, "smart caches at", "sampler's
 _NAMED_ITEMS = 256  # spread over the dataset
 
 
-def random_steps(plan: Plan) -> list[str]:
-    """The names of the classes of the random transforms."""
-    chains = [*(chain.reached_by(chain.whole) for chain in plan.chains), plan.loose]
-    steps = {id(part): part for parts in chains for part in parts if is_transform(part) and draws(part)}.values()
-    return sorted(type(one).__name__ for one in steps if not hasattr(one, "transforms") and not is_stand_in(one))
-
-
 def describe(loader: Any, plan: Plan) -> dict[str, Any]:
     """What must be the same for the rest of an epoch to be the same."""
     dataset, samplers = loader.dataset, samplers_of(loader)
@@ -54,6 +47,9 @@ def describe(loader: Any, plan: Plan) -> dict[str, Any]:
     items = [str(index) for _, index in places] + _relative([one for k in indices for one in files_of(dataset, k)])
     listed = _relative([file for member, index in places for file in _listed_files(member, index)])
     settings = {name: [getattr(sampler, name, None) for sampler in samplers] for name in _SETTINGS}
+    chains = [*(chain.reached_by(chain.whole) for chain in plan.chains), plan.loose]
+    drawing = {id(part): part for parts in chains for part in parts if is_transform(part) and draws(part)}
+    steps = [one for one in drawing.values() if not hasattr(one, "transforms") and not is_stand_in(one)]
     return {
         "number of items": count,
         "batch_size": loader.batch_size and int(loader.batch_size),
@@ -63,7 +59,7 @@ def describe(loader: Any, plan: Plan) -> dict[str, Any]:
         "samplers": [type(sampler).__name__ for sampler in samplers],
         **{f"sampler's {name}": [one for one in found if type(one) in (bool, int)] for name, found in settings.items()},
         "use of a generator": loader.generator is not None,
-        "random steps": random_steps(plan),
+        "random steps": sorted(type(one).__name__ for one in steps),
         "smart caches at": [one._start_pos for one in plan.datasets if isinstance(one, SmartCacheDataset)],
         _FILES: zlib.crc32(os.fsencode(" ".join(items))),
         _LISTS: zlib.crc32(os.fsencode(" ".join(listed))),

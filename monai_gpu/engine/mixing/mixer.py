@@ -127,7 +127,7 @@ def _mix_as_stock(transform: mt.Transform, rows: Rows) -> None:
 
 def _draw(mixer: Any, count: int, shape: Shape | None) -> tuple[np.ndarray, np.ndarray, list[int]]:
     """The share that each of `count` samples keeps, its partner, and the corner that all boxes have in common."""
-    private.require(type(mixer))
+    private.require(mixer.__class__)
     twin = copy.copy(mixer)  # which shares the generator
     twin.batch_size = count
     twin.randomize(None if shape is None else torch.empty(count, *shape, device="meta"))

@@ -210,7 +210,7 @@ def _read_niftis(images: tuple[Any, ...]) -> tuple[Any, Any]:
     are_alike = len(set(scalings)) == 1
     for image, scaling in zip(images, scalings, strict=True):
         if is_unread(image):
-            private.require(type(image))
+            private.require(image.__class__)
             image._dataobj = _scaled(read_voxels(image), UNSCALED if are_alike else scaling)
     return scalings[0] if are_alike else UNSCALED
 
