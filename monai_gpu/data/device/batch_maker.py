@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -31,7 +30,7 @@ from monai_gpu.integrations.private import pin_memory
 from monai_gpu.transforms.device import copy_to_device
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike
-from monai_gpu.utils.nested import map_leaves, rebuilt
+from monai_gpu.utils.nested import map_leaves
 from monai_gpu.utils.objects import Opaque
 from monai_gpu.utils.profiling import profiled
 
@@ -94,7 +93,14 @@ class BatchMaker(Opaque):
         self.stats.interpreter += response.interpreter
         if response.deferred:
             self.target = choose_device(response.deferred, self.target)  # also for batches that skip it
-            self._report_unreachable(type(response.deferred[0]).__name__)
+        if response.deferred and _UNREACHABLE not in self.reported:
+            self.reported.add(_UNREACHABLE)
+            warnings.warn(
+                f"The loader cannot split this dataset's chain at {type(response.deferred[0]).__name__}, so the steps "
+                "after it run per sample on the CPU and the batch is copied afterwards. To run them batched on the "
+                "device, take them and the copy out of the chain and pass them to the loader as device_transform=.",
+                stacklevel=1,
+            )
 
     def __call__(self, response: Response, tails: Tails) -> Rest:
         """Do what any thread may."""
@@ -103,25 +109,28 @@ class BatchMaker(Opaque):
         if response.has_ended:
             return self._dropped(response, tails)
         if response.items is None:
-            return partial(_accepted, self._timed(self._copy, response.batch), {})
+            copied = self._timed(self._copy, response.batch)
+            return lambda: (copied.accept(), {})
         if self.in_the_loop:
             return partial(self.in_loop, response, tails)
         handoff, marks = self._timed(self._finish, response, tails)
         if self.collates_in_the_loop:
             return partial(self._timed, self._collate_here, handoff, marks, response, tails)
-        return partial(_accepted, handoff, marks)
+        return lambda: (handoff.accept(), marks)
 
     def _dropped(self, response: Response, tails: Tails) -> Rest:
         """The items that `drop_last` leaves out of an iterable dataset use up their draws, as in MONAI."""
 
-        def finish() -> Marks:
-            with tails.turn if self.in_the_loop else nullcontext():
+        def finish_here() -> tuple[None, Marks]:
+            with tails.turn:
                 marks = self._finish(response, tails, collate=list)[1]
-            return marks | tails.mark_globals() if self.in_the_loop else marks
+            return None, marks | tails.mark_globals()
 
-        if not response.items or any(chain.mixes() for chain in self.plan.cut_chains):
-            return partial(_accepted, Handoff(None), {})
-        return (lambda: (None, finish())) if self.in_the_loop else partial(_accepted, Handoff(None), finish())
+        draws = response.items and not any(chain.mixes() for chain in self.plan.cut_chains)
+        if draws and self.in_the_loop:
+            return finish_here
+        marks = self._finish(response, tails, collate=list)[1] if draws else {}
+        return lambda: (None, marks)
 
     def in_loop(self, response: Response, tails: Tails, arriving: Iterable[Item] | None = None) -> tuple[Any, Marks]:
         """Make the whole batch in the loop's thread. Items that are still `arriving` are each finished as they do."""
@@ -207,10 +216,15 @@ class BatchMaker(Opaque):
             assert self.target is not None
             chain, samples = tails.chain(tail, [items[number].sample for number in numbers], self.target)
             seeded = any(items[number].seed is not None for number in numbers)
-            with self._failing_as_monai():
-                engine.trace(
-                    chain, Samples.of(samples, bool(chain.compose.map_items), numbers), seed if seeded else None
-                )
+            own = Samples.of(samples, bool(chain.compose.map_items), numbers)
+            try:
+                engine.trace(chain, own, seed if seeded else None)
+            except Exception as error:
+                # A `Compose` raises a `RuntimeError` from a step's error, and an automatic boundary must not show.
+                is_automatic = any(one.cut and one.cut.is_automatic for one in self.plan.cut_chains)
+                if is_automatic and not isinstance(error, RuntimeError | MemoryError):
+                    raise RuntimeError(f"applying transform: {type(error).__name__}: {error}") from error
+                raise
 
         def collate_with_gaps(samples: list[Any]) -> Any:
             finished = iter(samples)
@@ -237,23 +251,26 @@ class BatchMaker(Opaque):
         return batch, engine.device_data()
 
     def _run_parts(self, tails: Tails, collate: Collate, items: list[Item]) -> Finished:
-        def run(parts: list[Item], collate: Collate) -> Any:
-            return self._run_tails(tails, collate, parts)[0]
-
-        assert self.target is not None
+        """For items whose parts have a tail each, such as an image and its mask."""
+        rows, samples, run = rows_by_tail(items), _marked(items), partial(self._run_tails, tails)
         makes_lists = any(chain.makes_patches() for chain in self.plan.cut_chains)
-        return finish_parts(items, run, collate, self.target, makes_lists), None
+        makes_lists |= any(isinstance(part.sample, list | tuple) for own in rows.values() for part in own)
+        if collate is list_data_collate and not makes_lists and (columns := _columns(samples, rows)) is not None:
+            batch = {
+                place: (run(collate, column) if type(column[0]) is Item else collate([(one,) for one in column]))[0]
+                for place, column in columns.items()
+            }
+            if isinstance(first := samples[0], tuple):
+                return getattr(first, "_make", list)(batch.values()), None
+            return batch if type(first) is dict else batch[None], None
+        finished = {part: done for own in rows.values() for part, done in zip(own, run(list, own)[0], strict=True)}
 
-    @contextmanager
-    def _failing_as_monai(self) -> Iterator[None]:
-        """A `Compose` raises a `RuntimeError` from a step's error, and an automatic boundary must not show."""
-        try:
-            yield
-        except Exception as error:
-            is_automatic = any(chain.cut and chain.cut.is_automatic for chain in self.plan.cut_chains)
-            if is_automatic and not isinstance(error, RuntimeError | MemoryError):
-                raise RuntimeError(f"applying transform: {type(error).__name__}: {error}") from error
-            raise
+        def finish(part: Any) -> Any:
+            if isinstance(part, torch.Tensor):  # it may be stacked with finished ones
+                return copy_to_device(part, self.target)
+            return finished[part] if type(part) is Item else part
+
+        return collate(map_leaves(finish, samples)), None
 
     def _by_tail(self, items: list[Item], numbers: list[int]) -> list[tuple[int | None, list[int]]]:
         """Each tail gets its items at once, as it may mix them. But tails that share a step take turns in order."""
@@ -261,20 +278,6 @@ class BatchMaker(Opaque):
             return [(tail, list(run)) for tail, run in itertools.groupby(numbers, lambda number: items[number].tail)]
         tails = dict.fromkeys([items[number].tail for number in numbers])
         return [(tail, [number for number in numbers if items[number].tail == tail]) for tail in tails]
-
-    def _report_unreachable(self, name: str) -> None:
-        if _UNREACHABLE not in self.reported:
-            self.reported.add(_UNREACHABLE)
-            warnings.warn(
-                f"The loader cannot split this dataset's chain at {name}, so the steps after it run per sample on the "
-                "CPU and the batch is copied afterwards. To run them batched on the device, take them and the copy "
-                "out of the chain and pass them to the loader as device_transform=.",
-                stacklevel=1,
-            )
-
-
-def _accepted(handoff: Handoff, marks: Marks) -> tuple[Any, Marks]:
-    return handoff.accept(), marks
 
 
 def _is_nested(sample: Any) -> bool:
@@ -296,34 +299,6 @@ def rows_by_tail(items: Sequence[Item]) -> dict[int, list[Item]]:
             part.index = item.index
             rows.setdefault(part.tail or 0, []).append(part)
     return rows
-
-
-def finish_parts(
-    items: Sequence[Item],
-    run: Callable[[list[Item], Collate], Any],
-    collate: Collate,
-    device: torch.device,
-    makes_lists: bool,
-) -> Any:
-    """The batch of items whose parts have a tail each, such as an image and its mask."""
-    rows, samples = rows_by_tail(items), _marked(items)
-    makes_lists |= any(isinstance(part.sample, list | tuple) for own in rows.values() for part in own)
-    if collate is list_data_collate and not makes_lists and (columns := _columns(samples, rows)) is not None:
-        batch = {
-            place: run(column, collate) if type(column[0]) is Item else collate([(value,) for value in column])[0]
-            for place, column in columns.items()
-        }
-        if isinstance(first := samples[0], tuple):
-            return rebuilt(first, batch.values()) if hasattr(first, "_make") else list(batch.values())
-        return batch if type(first) is dict else batch[None]
-    finished = {part: result for own in rows.values() for part, result in zip(own, run(own, list), strict=True)}
-
-    def finish(part: Any) -> Any:
-        if type(part) is Item:
-            return finished[part]
-        return copy_to_device(part, device) if isinstance(part, torch.Tensor) else part  # it may be stacked with those
-
-    return collate(map_leaves(finish, samples))
 
 
 def _columns(samples: list[Any], rows: dict[int, list[Item]]) -> dict[Any, list[Any]] | None:

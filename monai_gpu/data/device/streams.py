@@ -78,9 +78,8 @@ class SideStreams:
         if not self._streams:
             return
         for device in list(self._streams):
-            self._steps.append(
-                (device, torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True)))
-            )
+            ended = torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True))
+            self._steps.append((device, ended))
         while len(self._steps) > _QUEUED_STEPS * len(self._streams):
             device, ended = self._steps.popleft()
             with torch.cuda.device(device):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -55,12 +54,11 @@ class Tails(Opaque):
         for chain in plan.cut_chains if copies.seeds else ():
             for place in chain.tail:
                 shared.add(Stateful() if chain.copied[place] else chain.stateful[place])
-        self._turn = Turn(shared.slots, {f"tail {name}": state for name, state in (own_globals or {}).items()})
-        self.turn: AbstractContextManager[Any] = self._turn if shared.slots else nullcontext()
+        self.turn = Turn(shared.slots, {f"tail {name}": state for name, state in (own_globals or {}).items()})
         self.start_globals(self._starts)
 
     def start_globals(self, states: Mapping[str, State]) -> None:
-        self._turn.states |= {name: states[name] for name in self._globals.slots if name in states}
+        self.turn.states |= {name: states[name] for name in self._globals.slots if name in states}
 
     def start_from(self, starts: Marks) -> None:
         """Take the states that the worker's own tails had when they first stopped."""
@@ -92,7 +90,7 @@ class Tails(Opaque):
         return marks
 
     def mark_globals(self) -> Marks:
-        return {name: self._turn.states[name] for name in self._globals.slots}
+        return {name: self.turn.states[name] for name in self._globals.slots}
 
     def checkpoint(self, numbers: Iterable[int]) -> Callable[[], None]:
         """A function that takes the generators of these tails back to where they are now."""
@@ -125,24 +123,14 @@ class Tails(Opaque):
             twin = copy.copy(self._copies.span(chain, chain.tail))
             steps = list(twin.transforms[chain.start :]) if number is not None else []
             if steps and boundary is not None:
-                steps[0] = _sent_to(steps[0], device)
+                steps[0] = copy.copy(steps[0])
+                steps[0].device = device
             elif not (is_automatic and device.type == "cpu"):
-                steps.insert(0, _boundary(keys, device, is_automatic))
+                steps.insert(0, CopyToDeviced(keys, device, allow_missing_keys=True) if keys else CopyToDevice(device))
+                steps[0].keeps_arrays = is_automatic
             twin.transforms = tuple(steps)
             self._chains[key] = Chain(twin)
         return self._chains[key], samples
-
-
-def _sent_to(boundary: Boundary, device: torch.device) -> Boundary:
-    twin = copy.copy(boundary)
-    twin.device = device
-    return twin
-
-
-def _boundary(keys: tuple[Hashable, ...] | None, device: torch.device, keeps_arrays: bool) -> Boundary:
-    boundary = CopyToDeviced(keys, device, allow_missing_keys=True) if keys else CopyToDevice(device)
-    boundary.keeps_arrays = keeps_arrays
-    return boundary
 
 
 def runs_in_the_loop(chain: DatasetChain) -> bool:
