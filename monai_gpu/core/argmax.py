@@ -12,10 +12,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from monai_gpu.core.merging import forms_along
 from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply, Argmax, Cast, Filter, Op, Pointwise, Warp
 from monai_gpu.core.rows import Each, Entry, each, first, rows_of, shared, take
-from monai_gpu.core.stages import Contest
+from monai_gpu.core.stages import Contest, forms_along
 from monai_gpu.core.tensors import count_voxels
 from monai_gpu.core.views import View
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -297,9 +298,7 @@ def _measure_by_function(source: Tensors, stage: Reduction) -> Tensors:
     function = stage.measure.function
     lines: list[torch.Tensor] = []
     assert function is not None
-    for row, voxels in enumerate(source.tensors()):
-        box, _ = stage.window.for_rows(row).split()
-        voxels = voxels[(slice(None), *map(slice, box.starts.tolist(), (box.starts + box.shape).tolist()))]
+    for voxels in _boxes(source, stage.window.split()[0]):
         lines += map(function, voxels if stage.measure.channel_wise else [voxels])
     results = torch.nn.functional.pad(torch.stack(lines).double(), (0, len(Statistic) - len(lines[0])))
     return Tensors.of_batch(results.unflatten(0, (len(source), -1)))
@@ -318,15 +317,18 @@ def _measure(measured: list[tuple[_Task, Probe]], backend: Backend) -> None:
 
 def upload(stages: Sequence[Upload], device: torch.device, backend_for: BackendFor) -> list[Tensors]:
     """The result of each of `stages`. Boxes on the host are packed by one kernel, and sent in one copy."""
+
+    def is_packed(stage: Upload) -> bool:
+        return stage.source.device == _CPU != device and stage.source.ordinary
+
+    def send_apart(stage: Upload) -> Tensors:
+        return Tensors.of(transfer.upload([box.to(stage.dtype) for box in _boxes(stage.source, stage.box)], device))
+
     with profiled("monai_gpu.copy"):
         stages = [_converted(stage) if stage.source.converts else stage for stage in stages]
-        hosted = [stage for stage in stages if _is_packed(stage.source, device)]
+        hosted = list(filter(is_packed, stages))
         packed = iter(_pack(hosted, device, backend_for) if hosted else ())
-        return [next(packed) if _is_packed(stage.source, device) else _send_apart(stage, device) for stage in stages]
-
-
-def _is_packed(source: Tensors, device: torch.device) -> bool:
-    return source.device == _CPU != device and source.ordinary
+        return [next(packed) if is_packed(stage) else send_apart(stage) for stage in stages]
 
 
 def _converted(stage: Upload) -> Upload:
@@ -351,13 +353,10 @@ def _pack(stages: list[Upload], device: torch.device, backend_for: BackendFor) -
     return places(transfer.send(sizes, device, fill))
 
 
-def _send_apart(stage: Upload, device: torch.device) -> Tensors:
-    source, count = stage.source, len(stage.source)
-    windows = Each()
-    for row, starts in enumerate(listed(as_shapes(stage.box.starts), count)):
-        box: Any = (slice(start, start + size) for start, size in zip(starts, take(stage.box.shape, row), strict=True))
-        windows.append(source.tensor(row)[(..., *box)].to(stage.dtype))
-    return Tensors.of(transfer.upload(windows, device))
+def _boxes(source: Tensors, crop: View) -> Iterator[torch.Tensor]:
+    for row, starts in enumerate(listed(as_shapes(crop.starts), len(source))):
+        stops = map(operator.add, starts, take(crop.shape, row))
+        yield source.tensor(row)[(..., *map(slice, starts, stops))]
 
 
 def run_in_slabs(job: Job, backend: Backend) -> None:

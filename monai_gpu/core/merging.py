@@ -10,35 +10,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from monai_gpu.core.ops import (
-    Apply,
-    Argmax,
-    Cast,
-    Dense,
-    Displacement,
-    Field,
-    Filter,
-    Op,
-    Padding,
-    Pointwise,
-    Warp,
-    arithmetic_dtype,
-)
-from monai_gpu.core.rows import (
-    Each,
-    Entry,
-    Shape,
-    each,
-    first,
-    flags_of,
-    identity,
-    mask_of,
-    masks_by_kind,
-    put,
-    rows_of,
-    shared,
-    take,
-)
+from monai_gpu.core.ops import Cast, Dense, Displacement, Field, Filter, Op, Padding, Warp
+from monai_gpu.core.rows import Each, Entry, Shape, each, flags_of, mask_of, masks_by_kind, rows_of, shared, take
+from monai_gpu.core.stages import forms_along
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 
@@ -81,24 +55,6 @@ def merge_runs(entries: Sequence[Entry], count: int) -> list[Entry]:
             for mask in _alike(entry.mask, run, merged, count):
                 _merge_rows(merged, [link for link in run if link.mask & mask], entry, mask, dtype, count)
     return [entry for entry in merged if entry.mask]
-
-
-def forms_along(entries: Sequence[Entry], count: int) -> tuple[list[Any], list[Any]]:
-    """The sizes and the dtypes of a group's rows before each of `entries`, and after the last."""
-    sizes: list[Any] = [None]
-    dtypes: list[Any] = [None]
-    for entry in entries:
-        op, rows, size, dtype = entry.op, rows_of(entry.mask), sizes[-1], dtypes[-1]
-        if isinstance(op, Tensors | View | Warp | Filter | Apply):
-            new = entry.at(rows).size if type(op) is Tensors else entry.at(rows).shape
-            size = put(first(new) if size is None else size, count, rows, new)
-        if isinstance(op, Tensors | Cast | Apply | Argmax):
-            dtype = put(dtype or op.dtype, count, rows, op.dtype)
-        elif isinstance(op, Pointwise) or (isinstance(op, Warp | Filter) and op.linear):
-            dtype = put(dtype, count, rows, each(arithmetic_dtype, take(dtype, rows)))
-        sizes.append(size)
-        dtypes.append(dtype)
-    return sizes, dtypes
 
 
 def _alike(mask: int, run: list[_Link], entries: list[Entry], count: int) -> list[int]:
@@ -226,5 +182,5 @@ def _resampled(dense: Dense, shape: Shape, matrix: np.ndarray) -> Dense:
 
 def _is_shift(matrix: np.ndarray) -> np.ndarray:
     """Whether each matrix moves by whole voxels, as padding does."""
-    unturned = (matrix[..., :-1] == identity(matrix.shape[-1] - 1)[:, :-1]).all((-2, -1))
+    unturned = (matrix[..., :-1] == np.eye(matrix.shape[-1])[:, :-1]).all((-2, -1))
     return np.asarray(unturned & (matrix[..., -1] % 1 == 0).all(-1))

@@ -65,8 +65,8 @@ def _thins(op: Filter) -> bool:
 _TRAITS: dict[type, Callable[[Any], Any]] = {
     Tensors: lambda op: (op.channels, len(first(op.size)), op.dtype, op.ordinary, op.converts, op.device),
     Cast: lambda op: op.dtype,
-    Warp: lambda op: (op.linear, op.displacement is not None),
-    Filter: lambda op: (op.linear, bool(op.fill), _thins(op)),
+    Warp: lambda op: (op.linear, False, False, op.displacement is None),
+    Filter: lambda op: (op.linear, bool(op.fill), _thins(op), False),
     Apply: lambda op: (op.operands is not None, first(op.full_shape)[:1], len(first(op.full_shape)), op.dtype),
 }
 
@@ -82,6 +82,7 @@ class _State(NamedTuple):
     dtype: torch.dtype
     arithmetic: torch.dtype | None
     sampler: int | None = None
+    takes_thinning: bool = False  # whether that is a warp which a filter that `_thins` can join
 
     @staticmethod
     def reading(channels: Shape, rank: int, dtype: torch.dtype, ordinary: bool, remote: int | None = None) -> _State:
@@ -191,22 +192,16 @@ class _Drafter:
             state = self._close(state, mask) if state.rounds_beyond_arithmetic() else state
             self._move(mask, state, state.computing())
 
-    def _warp(self, entry: int, traits: Any, state: _State, mask: int) -> None:
-        self._resample(entry, traits[0], False, state, mask)
-
-    def _filter(self, entry: int, traits: Any, state: _State, mask: int) -> None:
-        linear, fills, thins = traits
-        if thins and state.sampler is not None:
-            kind, _, earlier = self.outline[state.sampler]
-            if kind is Warp and not earlier[1]:
-                mask &= self.programmed  # for the others it joins the warp, which has no displacement
-        self._resample(entry, linear, fills and state.dtype is not state.source, state, mask)
-
-    def _resample(self, entry: int, linear: bool, fills_after_cast: bool, state: _State, mask: int) -> None:
+    def _resample(self, entry: int, traits: Any, state: _State, mask: int) -> None:
+        linear, fills, thins, takes_thinning = traits
+        if thins and state.takes_thinning:
+            mask &= self.programmed  # for the others it joins the warp
         # Pointwise ops and casts that round must not see padding, nor values between voxels.
+        fills_after_cast = fills and state.dtype is not state.source
         closes = state.sampler is not None or fills_after_cast or state.rounds_beyond_arithmetic()
         for now, rows in self._close_some(state, mask, mask if closes else self.programmed):
-            self._move(rows, now, (now.computing() if linear else now)._replace(sampler=entry))
+            sampled = now.computing() if linear else now
+            self._move(rows, now, sampled._replace(sampler=entry, takes_thinning=takes_thinning))
 
     def _measure(self, entry: int, traits: Any, state: _State, mask: int) -> None:
         closes = state.sampler is not None or state.rounds()
@@ -262,8 +257,8 @@ class _Drafter:
 _RULES: dict[type, Callable[..., None]] = {
     Cast: _Drafter._cast,
     Pointwise: _Drafter._compute,
-    Warp: _Drafter._warp,
-    Filter: _Drafter._filter,
+    Warp: _Drafter._resample,
+    Filter: _Drafter._resample,
     Measure: _Drafter._measure,
     Apply: _Drafter._apply,
 }

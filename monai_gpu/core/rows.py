@@ -119,16 +119,10 @@ def flags_of(mask: int, count: int) -> np.ndarray:
     return np.frombuffer(f"{mask:0{count}b}".encode()[::-1].translate(_FLAGS), bool, count)
 
 
+@array_cache(1024)
 def rows_of(mask: int) -> np.ndarray:
     """The numbers of the rows in `mask`, ascending. Do not write to them."""
-    return (_rows_of if mask >> _FEW_ROWS else _few_rows_of)(mask)
-
-
-def _rows_of(mask: int) -> np.ndarray:
     return flags_of(mask, mask.bit_length()).nonzero()[0]
-
-
-_few_rows_of = lru_cache(1024)(_rows_of)
 
 
 def take_mask(mask: int, count: int, rows: np.ndarray) -> int:

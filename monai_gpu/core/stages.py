@@ -13,8 +13,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from monai_gpu.core.ops import Apply, Cast, Dense, Filter, Measure, Op, Padding, Pointwise, Taps, Warp
-from monai_gpu.core.rows import Each, Entry, Shape, as_shapes, distinct, each, listed, take
+from monai_gpu.core.ops import (
+    Apply,
+    Argmax,
+    Cast,
+    Dense,
+    Filter,
+    Measure,
+    Op,
+    Padding,
+    Pointwise,
+    Taps,
+    Warp,
+    arithmetic_dtype,
+)
+from monai_gpu.core.rows import Each, Entry, Shape, as_shapes, distinct, each, first, listed, put, rows_of, take
 from monai_gpu.core.tensors import LARGE_VOXELS, Tensors
 from monai_gpu.core.views import View, translation
 
@@ -122,6 +135,24 @@ class Upload:
 
 
 Stage = Pass | Reduction | Application | Upload
+
+
+def forms_along(entries: Sequence[Entry], count: int) -> tuple[list[Any], list[Any]]:
+    """The sizes and the dtypes of a group's rows before each of `entries`, and after the last."""
+    sizes: list[Any] = [None]
+    dtypes: list[Any] = [None]
+    for entry in entries:
+        op, rows, size, dtype = entry.op, rows_of(entry.mask), sizes[-1], dtypes[-1]
+        if isinstance(op, Tensors | View | Warp | Filter | Apply):
+            new = entry.at(rows).size if type(op) is Tensors else entry.at(rows).shape
+            size = put(first(new) if size is None else size, count, rows, new)
+        if isinstance(op, Tensors | Cast | Apply | Argmax):
+            dtype = put(dtype or op.dtype, count, rows, op.dtype)
+        elif isinstance(op, Pointwise) or (isinstance(op, Warp | Filter) and op.linear):
+            dtype = put(dtype, count, rows, each(arithmetic_dtype, take(dtype, rows)))
+        sizes.append(size)
+        dtypes.append(dtype)
+    return sizes, dtypes
 
 
 def join_passes(stages: list[Stage]) -> list[Stage]:

@@ -16,7 +16,7 @@ from monai_gpu import backends
 from monai_gpu.core.executor import Work, execute
 from monai_gpu.core.merging import RunEnd
 from monai_gpu.core.ops import Apply, Argmax, Warp
-from monai_gpu.core.rows import Each, Entry, rows_of, shared, take
+from monai_gpu.core.rows import Each, Entry, each, masks_by_kind, rows_of, shared, take
 from monai_gpu.core.tensors import Tensors, are_ordinary
 from monai_gpu.tracing.arguments import warp_overrides
 from monai_gpu.tracing.group import Group
@@ -87,7 +87,8 @@ class Context:
         strides = volumes.source_strides() if any_order and _keeps_order(volumes) else None
         entries, results = volumes.resolved(), []
         ordinary = are_ordinary(entries)
-        for (dtype, device), mask in volumes.kinds().items():
+        kinds = each(lambda *kind: kind, volumes.dtype, volumes.device)
+        for (dtype, device), mask in masks_by_kind(kinds, volumes.count).items():
             size = shared(take(volumes.size, rows_of(mask)))
             try:
                 form = mask.bit_count(), volumes.channels, size, dtype

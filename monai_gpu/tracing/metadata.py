@@ -20,17 +20,7 @@ from monai.data import MetaTensor
 from monai.transforms import Resize
 from monai.utils import SpaceKeys
 
-from monai_gpu.core.rows import (
-    Each,
-    Entry,
-    each,
-    join_entries,
-    join_values,
-    listed,
-    take,
-    take_entries,
-    take_mask,
-)
+from monai_gpu.core.rows import Each, Entry, each, join_entries, join_values, listed, take, take_entries, take_mask
 from monai_gpu.utils.arrays import count_rows, plain_torch, unbind
 
 State = dict[str, Any]

@@ -184,14 +184,9 @@ def _trace_stored(items: Each, stored: Sequence[Stored]) -> Volumes:
     _check_shapes(shapes)
     parts = []
     for (_, dtype, *_), mask in sources.items():
-        rows = rows_of(mask)
-        part = Volumes(
-            Tensors.of(take(voxels, rows), shared(take(shapes, rows)))
-            if len(sources) > 1
-            else Tensors.of(voxels, shapes)
-        )
-        part.cast(dtype)
-        parts.append(part)
+        source = Tensors.of(take(voxels, rows_of(mask))) if len(sources) > 1 else Tensors.of(voxels, shapes)
+        parts.append(Volumes(source))
+        parts[-1].cast(dtype)
     volumes = parts[0]
     if len(parts) > 1:
         volumes = Volumes.join(parts).for_rows(np.argsort(np.concatenate(list(map(rows_of, sources.values())))))

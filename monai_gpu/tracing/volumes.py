@@ -30,7 +30,6 @@ from monai_gpu.core.rows import (
     full_mask,
     join_entries,
     join_values,
-    masks_by_kind,
     put,
     shared,
     take,
@@ -221,10 +220,6 @@ class Volumes:
             strides = op.walk(strides)[:-1] if type(op) is View else strides
         return strides
 
-    def kinds(self) -> dict[tuple[torch.dtype, torch.device], int]:
-        """The rows of each dtype and device."""
-        return masks_by_kind(each(lambda *kind: kind, self.dtype, self.device), self.count)
-
     def restart(self, results: Iterable[tuple[int, Tensors]]) -> None:
         """Go on from `results`, which hold what the ops give for the rows of each mask."""
         self.ops, self.origins = [Entry.on(tensors, mask, self.count) for mask, tensors in results], None
@@ -265,7 +260,7 @@ class Volumes:
         whole.arrays = whole.arrays and Each(array for part in parts for array in part.arrays)
         whole.metadata = whole.metadata and Metadata.join([part.metadata for part in parts if part.metadata])
         whole.checked, whole.lazy = all(part.checked for part in parts), any(part.lazy for part in parts)
-        whole.resized_by = max((part for part in parts), key=lambda part: part.size != parts[0].size).resized_by
+        whole.resized_by = max(parts, key=lambda part: part.size != parts[0].size).resized_by
         return whole
 
 

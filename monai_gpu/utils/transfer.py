@@ -82,7 +82,7 @@ class _PinnedPool:
 
 
 _pool = _PinnedPool()
-_clock = Stopwatch(time.perf_counter)
+copying = Stopwatch(time.perf_counter)  # the host time that each thread has spent on copies to a device
 if hasattr(os, "register_at_fork"):
     # A child holds on to the old buffers: freeing them would call CUDA, which it must not.
     os.register_at_fork(after_in_child=lambda: globals().update(_inherited=_pool, _pool=_PinnedPool()))
@@ -103,7 +103,7 @@ def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
         if device.type == "cuda" and tensor.is_cpu and _is_dense(tensor) and not tensor.requires_grad:
             packed.append(i)
             continue
-        with _clock:
+        with copying:
             out[i] = tensor.to(
                 device, memory_format=torch.contiguous_format if _is_dense(tensor) else torch.preserve_format
             )
@@ -146,7 +146,7 @@ def upload_array(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     if device.type != "cuda" or array.nbytes > _DIRECT_BYTES:
         return tensor if device.type == "cpu" else upload([tensor], device)[0]
-    with _clock:
+    with copying:
         return tensor.to(device, non_blocking=True)
 
 
@@ -157,7 +157,7 @@ def send(sizes: Sequence[int], device: torch.device, fill: Callable[[list[Tensor
     def parts(memory: Tensor) -> list[Tensor]:
         return [memory[start : start + size] for start, size in zip(starts, sizes, strict=True)]
 
-    with _clock, _pool.borrow(total, device) if device.type == "cuda" else nullcontext() as pinned:
+    with copying, _pool.borrow(total, device) if device.type == "cuda" else nullcontext() as pinned:
         staged = allocate((total,), torch.uint8, _CPU) if pinned is None else pinned
         fill(parts(staged))
         return parts(staged.to(device, non_blocking=pinned is not None))
@@ -166,7 +166,7 @@ def send(sizes: Sequence[int], device: torch.device, fill: Callable[[list[Tensor
 def copy_into(memory: Tensor, tensor: Tensor) -> Tensor:
     """Copy a plain tensor to the first bytes of `memory`, which is on a CUDA device."""
     tensor, target = tensor.detach(), memory[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-    with _clock, _pool.borrow(tensor.nbytes, memory.device) if tensor.is_cpu else nullcontext() as pinned:
+    with copying, _pool.borrow(tensor.nbytes, memory.device) if tensor.is_cpu else nullcontext() as pinned:
         with unlocked:
             source = tensor if pinned is None else pinned.view(tensor.dtype).view(tensor.shape).copy_(tensor)
         return target.copy_(source, non_blocking=pinned is not None)
@@ -175,11 +175,6 @@ def copy_into(memory: Tensor, tensor: Tensor) -> Tensor:
 def release_pinned_memory() -> None:
     """Give the pinned buffers that no copy is being made into back to the system."""
     _pool.release()
-
-
-def seconds_copying() -> float:
-    """Host time that the calling thread has spent on copies to a device so far."""
-    return _clock.seconds
 
 
 def _is_dense(tensor: Tensor) -> bool:

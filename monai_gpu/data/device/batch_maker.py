@@ -141,9 +141,9 @@ class BatchMaker(Opaque):
         return handoff.accept(), marks | tails.mark_globals()
 
     def _timed(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        start, copying = time.perf_counter(), transfer.seconds_copying()
+        start, copying = time.perf_counter(), transfer.copying.seconds
         result = function(*arguments)
-        copying = transfer.seconds_copying() - copying
+        copying = transfer.copying.seconds - copying
         self.stats.copy += copying
         if function != self._copy:
             self.stats.device_transforms += time.perf_counter() - start - copying
