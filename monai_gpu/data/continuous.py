@@ -36,18 +36,14 @@ from monai_gpu.data.workers.tasks import InitFn, Response, Task, Workers
 
 
 class _Lifetime(Lifetime):
-    """It keeps the "pool" and its "refill".
+    """It keeps the "pool" and its "refill"."""
 
-    Attributes:
-        made_from: what the pool's samples were.
-        adapted: the source, and the dataset that was made of it.
-    """
+    made_from: Snapshot | None = None  # what the pool's samples were
+    adapted: tuple[Any, Any] | None = None  # the source, and the dataset that was made of it
 
     def __init__(self) -> None:
         super().__init__()
         self.stats: PoolStats = PoolStats()
-        self.made_from: Snapshot | None = None
-        self.adapted: tuple[Any, Any] | None = None
 
 
 @with_options
@@ -138,8 +134,7 @@ class ContinuousDataLoader(Loader):
         maker = BatchMaker(plan, self.collate_fn, options, self.device, False, streams, lifetime.reported, stats)
         seed, lifetime.stats = draw_seed(self.generator), stats
         streams.begin()
-        pool = self._fill(maker, seed)
-        pool.report(stats)
+        self._fill(maker, seed).report(stats)
         source = _FromPool(lifetime.closing, maker, _team(plan, 1, seed), self)
         epoch.begin(source, Progress(), stats)
         return epoch

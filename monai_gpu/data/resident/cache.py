@@ -20,7 +20,7 @@ from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.resident.item import Arena, Block, Resident, is_out_of_memory, size_of
-from monai_gpu.data.resident.packing import CacheHit, PackedItem, Request, copied_by
+from monai_gpu.data.resident.packing import CacheHit, PackedItem, copied_by
 from monai_gpu.data.workers.tasks import Task
 from monai_gpu.utils.memory import format_size
 from monai_gpu.utils.objects import Opaque, attributes_of
@@ -72,9 +72,6 @@ class DeviceCache(Opaque):
         is_unchanged = self._settings is not None and not self._settings.changed()
         yield
         self._settings = Settings(_deciding(self._plan)) if is_unchanged else None
-
-    def wants(self, key: Key) -> bool:
-        return self.filling and not self.arena.is_full and key not in self.refused
 
     def add(self, packed: PackedItem, record: list[Any]) -> None:
         """Keep an item, if there is room."""
@@ -153,7 +150,7 @@ class CacheEpoch(Opaque):
         maker.through, self._reported = self.make_batch, maker.reported
         self._members = {id(member): member for member in maker.plan.members}
         self._records = {number: records_of(member, _columns(member)) for number, member in self._members.items()}
-        self._promised: dict[CacheHit, tuple[Key, Resident]] = {}
+        self._promised: dict[int, tuple[Key, Resident]] = {}
         self._numbers = itertools.count()
         # A list of files may have been edited or shuffled in place.
         for key, kept in list(cache.entries.items()):
@@ -168,21 +165,21 @@ class CacheEpoch(Opaque):
         size = len(self._dataset) if hasattr(self._dataset, "__len__") else None
         return size is not None and all(key in self._cache.entries for key in self._keys(range(size)))
 
-    def request(self, task: Task) -> Request:
-        request = Request(task, {}, {})
+    def request(self, task: Task) -> Task:
+        """What a `PackingReader` gets of `task`."""
+        cache, asked = self._cache, list(task)
         for position, key in enumerate(self._keys(task)):
-            if key is None:
-                continue
-            if (entry := self._cache.entries.get(key)) is not None:
-                hit = request.hits[position] = CacheHit(next(self._numbers))
-                self._promised[hit] = key, entry.resident
-            elif self._cache.wants(key):
-                request.wanted[position] = key
-        return request
+            if key is not None and (entry := cache.entries.get(key)):
+                self._promised[number := next(self._numbers)] = key, entry.resident
+                asked[position] = CacheHit(task[position], number)
+            elif key is not None and cache.filling and key not in cache.refused:
+                asked[position] = PackedItem(task[position], key)
+        return asked
 
     def make_batch(self, items: list[Item], run: Callable[[list[Item]], Any], tails: Tails) -> Any:
         """Keep what is offered and fits, and make the batch with ``run``."""
-        hits = {item.sample: self._promised.pop(item.sample) for item in items if type(item.sample) is CacheHit}
+        numbers = [item.sample.number for item in items if type(item.sample) is CacheHit]
+        hits = {number: self._promised.pop(number) for number in numbers}
         offered = [item.sample for item in items if type(item.sample) is PackedItem]
         self._stats.cache_hits += len(hits)
         self._stats.cache_misses += len(items) - len(hits)
@@ -190,7 +187,7 @@ class CacheEpoch(Opaque):
 
         def fetch(sample: Any) -> Any:
             if type(sample) is CacheHit:
-                return hits[sample][1].sample()
+                return hits[sample.number][1].sample()
             return sample.sample if type(sample) is PackedItem else sample
 
         while True:

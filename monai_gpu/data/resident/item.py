@@ -90,10 +90,6 @@ class Arena:
         self._budget, self._device, self.nbytes = budget, device, 0
         self.blocks: list[Block] = []
 
-    @property
-    def is_full(self) -> bool:
-        return self.nbytes >= self._budget and all(block.used == len(block.memory) for block in self.blocks)
-
     def claim(self, size: int, others: int) -> tuple[Block | None, Tensor | None] | None:
         """``size`` bytes of a CUDA device's memory with their block, if those and ``others`` anywhere else fit."""
         room = self._budget - self.nbytes - others

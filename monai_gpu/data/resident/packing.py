@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,20 +31,30 @@ _WIDE = (torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, t
 _CHUNK = 1 << 18  # voxels: they stay in the cache, and an image with fractions is given up at the first that has one
 
 
+@dataclass(slots=True)
+class CacheHit:
+    """Stands for an item that is on the device already: in a task, and then as its sample."""
+
+    index: Any
+    number: int
+
+
 @dataclass
 class PackedItem:
-    """An item whose `sample` has a `Stored` in the place of each array that the tail would make a volume of.
+    """In a task it asks for the item at `index` to be packed. It comes back filled in, as the sample.
 
     Attributes:
-        key: what it was asked for by.
+        key: the item's in the cache.
+        sample: has a `Stored` in the place of each array that the tail would make a volume of.
+        moving: those of them that go to the device.
         drew_from: names a generator that went into it.
-        moving: those of its `Stored` that go to the device.
     """
 
-    sample: Any
-    key: Any
-    drew_from: str | None
-    moving: list[Stored]
+    index: Any
+    key: Any = None
+    sample: Any = None
+    moving: list[Stored] = field(default_factory=list)
+    drew_from: str | None = None
 
 
 def copied_by(chain: DatasetChain) -> tuple[tuple[Hashable, ...] | None, int]:
@@ -103,25 +113,8 @@ def narrowed(tensor: Tensor) -> Tensor:
     return result.view(ordered.shape).permute([order.index(axis) for axis in range(tensor.ndim)])
 
 
-class Request(list[Any]):
-    """A task that says which of its items need no reading, and which are to be packed. A plain task packs all.
-
-    Attributes:
-        hits: by position, what to answer in the place of an item that is on the device already.
-        wanted: by position, the keys of the items to pack.
-    """
-
-    def __init__(self, task: Task, hits: dict[int, CacheHit], wanted: dict[int, Any]) -> None:
-        super().__init__(task)
-        self.hits, self.wanted = hits, wanted
-
-
-class CacheHit(int):
-    """Stands in for an item that is on the device, by a number."""
-
-
 class PackingReader(Reader):
-    """Answers a `Request` with a `CacheHit`, a `PackedItem` or a plain sample for each item.
+    """Reads tasks that may have a `CacheHit` or a `PackedItem` in the place of an index.
 
     Args:
         around: gives the context for reading an item in the main process.
@@ -137,15 +130,13 @@ class PackingReader(Reader):
         return vars(self) | {"_around": nullcontext}
 
     def read(self, task: Task, cancelled: Callable[[], bool]) -> Response:
-        task = task if isinstance(task, Request) else Request(task, {}, dict(enumerate(task)))
-        whole, plan = Response(), self.plan
-        items: list[Item] = []
-        places = iter(locate_all(plan.dataset, [task[position] for position in task.hits]))
-        for position, index in enumerate(task):
-            if position in task.hits:
-                items.append(self._hit(task.hits[position], index, next(places)[0]))
+        whole, plan, hits = Response(), self.plan, [one.index for one in task if type(one) is CacheHit]
+        items, places = [], iter(locate_all(plan.dataset, hits))
+        for asked in task:
+            if type(asked) is CacheHit:
+                items.append(self._hit(asked, next(places)[0]))
                 continue
-            before = self._states() if position in task.wanted else None
+            index, before = (asked.index, self._states()) if type(asked) is PackedItem else (asked, None)
             with nullcontext() if self.owns_globals else self._around():
                 response = super().read([index], cancelled)
             if not response.items:
@@ -154,27 +145,27 @@ class PackingReader(Reader):
             if before is not None and not self.reading.settled:  # or the item has been through its tail
                 drew_from = next((name for name, state in self._states().items() if state != before[name]), None)
                 chain = plan.cut_chains[0] if item.tail is None else plan.appended or plan.chains[item.tail]
-                item.sample = packed = PackedItem(item.sample, task.wanted[position], drew_from, [])
                 with self._gate():
-                    packed.sample = _packed(packed.sample, *copied_by(chain), packed.moving)
+                    sample = _packed(item.sample, *copied_by(chain), moving := list[Stored]())
+                item.sample = PackedItem(index, asked.key, sample, moving, drew_from)
             whole.deferred += response.deferred
             whole.seconds += response.seconds
             whole.marks |= response.marks
             whole.starts |= response.starts
-        if task.hits and self._marker is not None:
+        if hits and self._marker is not None:
             with self._turn:
                 whole.marks |= self._marker(self._outer)
         whole.items, whole.used = items, [chain.number for chain in plan.cut_chains]
         whole.starts, self.reading.starts = whole.starts | self.reading.starts, {}
         return whole
 
-    def _hit(self, hit: CacheHit, index: Any, member: Any) -> Item:
+    def _hit(self, hit: CacheHit, member: Any) -> Item:
         chain = self.plan.appended or self.way(member).chain
         if chain is None or chain.cut is None:
-            return Item(hit, index)
+            return Item(hit, hit.index)
         with self._turn:
             seed = skip_item(member)
-        return Item(hit, index, chain.number, None if chain is self.plan.appended else seed)
+        return Item(hit, hit.index, chain.number, None if chain is self.plan.appended else seed)
 
     def _states(self) -> dict[str, Any]:
         """Of the generators that the user's code before the boundary may draw from, and no other thread does."""

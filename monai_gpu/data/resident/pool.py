@@ -10,6 +10,7 @@ import numpy as np
 from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
 from monai_gpu.data.resident.item import Resident, is_out_of_memory
+from monai_gpu.data.resident.packing import PackedItem
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.tasks import Producer, Response, Workers
 from monai_gpu.data.workers.threads import defer_pauses
@@ -118,10 +119,9 @@ class Pool:
         return picks if len(picks) == count else rng.permutation(np.concatenate([due, picks]))
 
     def _remove(self, places: list[int]) -> None:
-        if places:
-            for place in sorted(places, reverse=True):
-                self.totals.pool_bytes -= self._samples.pop(place).sample.nbytes
-            self._uses, self._due = np.delete(self._uses, places), np.delete(self._due, places)
+        for place in sorted(places, reverse=True):
+            self.totals.pool_bytes -= self._samples.pop(place).sample.nbytes
+        self._uses, self._due = np.delete(self._uses, places), np.delete(self._due, places)
 
     def _shortage(self, count: int) -> str:
         ended = f"The source ended after {self.totals.produced} samples"
@@ -140,7 +140,8 @@ class Refill(Producer):
     """
 
     def __init__(self, pool: Pool, workers: Workers, indices: Iterator[int], maker: BatchMaker, timeout: float) -> None:
-        super().__init__(workers, ([index] for index in indices), POLL, timeout=timeout, in_order=False)
+        tasks = ([index] for index in indices)
+        super().__init__(workers, tasks, POLL, timeout=timeout, in_order=False, prepare=lambda one: [PackedItem(*one)])
         assert maker.target is not None
         self._pool, self._streams, self._device = pool, maker.streams, maker.target
         self._gaps = 0
