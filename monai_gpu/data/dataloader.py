@@ -26,9 +26,8 @@ from monai_gpu.data.placement import plan_for
 from monai_gpu.data.resuming.checkpoints import Start
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.wiring import Kept, Wiring
-from monai_gpu.integrations.lightning import hand_over, resumed_trainer
+from monai_gpu.integrations.frameworks import hand_over, resumed_trainer, wrap_collate, wrap_worker_init, wrapped
 from monai_gpu.integrations.lookups import without_short_name
-from monai_gpu.integrations.rebuilding import wrap_collate, wrap_worker_init, wrapped
 
 
 @with_options
