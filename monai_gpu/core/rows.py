@@ -241,6 +241,22 @@ class Entry:
         """For an `op` that has values for the rows of `mask` alone."""
         return Entry(op, mask, None if mask == full_mask(count) else Subset.of(flags_of(mask, count)).places, steps)
 
+    @staticmethod
+    def join(parts: Sequence[Sequence[Entry]], counts: Sequence[int]) -> list[Entry]:
+        """The entries of groups that are put end to end. What they had in common before a split is one again."""
+        joined: dict[int, Entry] = {}
+        start, total = 0, sum(counts)
+        for entries, count in zip(parts, counts, strict=True):
+            own = np.arange(count)
+            for one in entries:
+                if one.number not in joined:
+                    joined[one.number] = Entry(one.op, 0, np.zeros(total, np.int64), one.steps, one.number)
+                whole: Any = joined[one.number]
+                whole.mask |= one.mask << start
+                whole.places[start : start + count] = own if one.places is None else one.places
+            start += count
+        return [joined[number] for number in sorted(joined)]
+
     def at(self, rows: np.ndarray | int | None) -> Any:
         """The op with the values of some `rows` of the group; None is all. Those outside `mask` get any values."""
         places = self.places
@@ -256,19 +272,3 @@ def take_entries(entries: Sequence[Entry], count: int, rows: np.ndarray) -> list
         for one in entries
         if (mask := take_mask(one.mask, count, rows))
     ]
-
-
-def join_entries(parts: Sequence[Sequence[Entry]], counts: Sequence[int]) -> list[Entry]:
-    """The entries of groups that are put end to end. What they had in common before they were split is one again."""
-    joined: dict[int, Entry] = {}
-    start, total = 0, sum(counts)
-    for entries, count in zip(parts, counts, strict=True):
-        own = np.arange(count)
-        for one in entries:
-            if one.number not in joined:
-                joined[one.number] = Entry(one.op, 0, np.zeros(total, np.int64), one.steps, one.number)
-            whole: Any = joined[one.number]
-            whole.mask |= one.mask << start
-            whole.places[start : start + count] = own if one.places is None else one.places
-        start += count
-    return [joined[number] for number in sorted(joined)]

@@ -63,7 +63,7 @@ class Chain:
         check_limits(compose)
         root = bind(compose)
         self.compose, self.mixes, self._identities = compose, root.mixes, identities(compose)
-        self.steps: Sequence[Step] = (root.children or ()) if is_plain(compose) else [root]
+        self.steps = list(root.children or ()) if is_plain(compose) else [root]
         transforms = [step.transform for _, step in walk(self.steps)]
         self.is_random = any(isinstance(one, mt.Randomizable) and not is_plain(one) for one in transforms)
         self.order = Order(self.steps)
@@ -110,9 +110,7 @@ class Engine:
         context, lazy = self.context, self.options.lazy or chain.compose.lazy
         context.lazy, context.overrides, context.headers = lazy is not False, chain.compose.overrides, chain.headers
         self.runner.fallbacks.lazy = lazy
-        first, later = sections(chain.steps) if chain.mixes else (chain.steps, ())
-        self._trace_each(chain, first, samples, before)
-        for section in later:
+        for section in sections(chain.steps) if chain.mixes else [chain.steps]:
             if isinstance(section, list):
                 self._trace_each(chain, section, samples, before)
             else:

@@ -20,7 +20,7 @@ from monai.data import MetaTensor
 from monai.transforms import Resize
 from monai.utils import SpaceKeys
 
-from monai_gpu.core.rows import Each, Entry, each, join_entries, join_values, listed, take, take_entries, take_mask
+from monai_gpu.core.rows import Each, Entry, each, join_values, listed, take, take_entries, take_mask
 from monai_gpu.utils.arrays import count_rows, plain_torch, unbind
 
 State = dict[str, Any]
@@ -181,7 +181,7 @@ class Metadata:
         counts, affines = [part.count for part in parts], np.concatenate([part.current_affines() for part in parts])
         states = join_values([part.states for part in parts], counts)
         whole = Metadata(sum(counts), parts[0].kind, states, affines, parts[0].rank)
-        whole.records = join_entries([part.records for part in parts], counts)
+        whole.records = Entry.join([part.records for part in parts], counts)
         for part in reversed(parts):
             whole.moved = whole.moved << part.count | part.moved
         return whole

@@ -21,20 +21,7 @@ from monai_gpu.core.ops import (
     class_dtype,
     is_lossless,
 )
-from monai_gpu.core.rows import (
-    Each,
-    Entry,
-    Subset,
-    each,
-    first,
-    full_mask,
-    join_entries,
-    join_values,
-    put,
-    shared,
-    take,
-    take_entries,
-)
+from monai_gpu.core.rows import Each, Entry, Subset, first, full_mask, join_values, put, shared, take, take_entries
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View, product
 from monai_gpu.tracing.metadata import Metadata, Product
@@ -77,7 +64,7 @@ class Volumes:
 
     @property
     def shape(self) -> Any:
-        return each(self.channels.__add__, self.size) if type(self.size) is Each else self.channels + self.size
+        return Each(map(self.channels.__add__, self.size)) if type(self.size) is Each else self.channels + self.size
 
     @property
     def ndim(self) -> int:
@@ -254,7 +241,7 @@ class Volumes:
         """The rows of `parts`, end to end."""
         whole, counts = parts[0]._copy(), [part.count for part in parts]
         whole.count, whole.mask = sum(counts), full_mask(sum(counts))
-        whole.ops = join_entries([part.ops for part in parts], counts)
+        whole.ops = Entry.join([part.ops for part in parts], counts)
         for name in ("size", "dtype", "device", "origins"):
             setattr(whole, name, shared(join_values([getattr(part, name) for part in parts], counts)))
         whole.arrays = whole.arrays and Each(array for part in parts for array in part.arrays)

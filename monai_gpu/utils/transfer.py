@@ -95,21 +95,16 @@ def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     from the host to a CUDA device travels in one non-blocking copy and shares one allocation there; the sources
     may be overwritten as soon as this returns.
     """
-    out = list(tensors)
-    packed = []
+    out, packed = list(tensors), {}
     for i, tensor in enumerate(tensors):
-        if tensor.device == device:
-            continue
         if device.type == "cuda" and tensor.is_cpu and _is_dense(tensor) and not tensor.requires_grad:
-            packed.append(i)
-            continue
-        with copying:
-            out[i] = tensor.to(
-                device, memory_format=torch.contiguous_format if _is_dense(tensor) else torch.preserve_format
-            )
-    if packed:
-        for i, moved in zip(packed, _upload_packed([tensors[i] for i in packed], device), strict=True):
-            out[i] = moved
+            packed[i] = tensor
+        elif tensor.device != device:
+            layout = torch.contiguous_format if _is_dense(tensor) else torch.preserve_format
+            with copying:
+                out[i] = tensor.to(device, memory_format=layout)
+    for i, moved in zip(packed, _upload_packed(list(packed.values()), device) if packed else (), strict=True):
+        out[i] = moved
     return out
 
 

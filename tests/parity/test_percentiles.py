@@ -9,7 +9,7 @@ import torch
 from monai.transforms.utils_pytorch_numpy_unification import percentile
 
 from monai_gpu import BatchCompose
-from monai_gpu.backends import ranks
+from monai_gpu.backends import torch_backend
 from monai_gpu.lowering.intensity.percentiles import percentiles
 from tests.parity.harness import check_parity
 
@@ -51,7 +51,7 @@ def test_special_values(shape, special):
 
 
 def test_a_misleading_sample_costs_only_time(monkeypatch):
-    monkeypatch.setattr(ranks, "_MARGIN", 0.0)
+    monkeypatch.setattr(torch_backend, "_MARGIN", 0.0)
     assert_monais(ct(SAMPLED))
 
 

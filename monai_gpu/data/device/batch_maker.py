@@ -151,16 +151,17 @@ class BatchMaker(Opaque):
 
     def _copy(self, batch: Any) -> Handoff:
         """Of a batch that a reader has collated."""
-        device, batch = self.target, self._tracked(batch)
+        device, batch = self.target, self._as_asked(batch)
         if device is None:
-            return Handoff(pin_memory(batch) if self.pin else batch)
+            return Handoff(batch)
         with self.streams.running(device, batch):
             return Handoff(self._uploaded(batch), device)
 
-    def _tracked(self, batch: Any) -> Any:
-        if self.options.track_meta is not False:
-            return batch
-        return map_leaves(lambda leaf: leaf.as_tensor() if isinstance(leaf, MetaTensor) else leaf, batch)
+    def _as_asked(self, batch: Any) -> Any:
+        """A batch that the engine has not collated, with `track_meta` and `pin_memory` applied."""
+        if self.options.track_meta is False:
+            batch = map_leaves(lambda leaf: leaf.as_tensor() if isinstance(leaf, MetaTensor) else leaf, batch)
+        return pin_memory(batch) if self.pin and self.target is None else batch
 
     def _uploaded(self, batch: Any) -> Any:
         if self.target is None or (self.target.type == "cpu" and not torch.cuda.is_initialized()):
@@ -197,9 +198,7 @@ class BatchMaker(Opaque):
         except Exception as error:
             add_batch_context(error, self.plan.dataset, response.items or ())
             raise
-        batch = self._tracked(batch)
-        if self.target is None and self.pin:
-            batch = pin_memory(batch)
+        batch = self._as_asked(batch)
         return self._uploaded(batch) if self._copies_all else batch, marks | tails.mark_globals()
 
     def _run_tails(

@@ -29,8 +29,8 @@ from monai_gpu.utils.errors import add_context, name_step
 Section = Step | list[Step]  # a step for the whole batch, or steps for each sample
 
 
-def sections(steps: Sequence[Step]) -> tuple[list[Step], list[Section]]:
-    """The steps before the first that mixes, and the sections from there on. Nested chains are cut too."""
+def sections(steps: Sequence[Step]) -> list[Section]:
+    """`steps`, cut at each that mixes. The first section is a list, which may be empty. Nested chains are cut too."""
     first: list[Step] = []
     later: list[Section] = []
     last = first
@@ -41,13 +41,12 @@ def sections(steps: Sequence[Step]) -> tuple[list[Step], list[Section]]:
                 later += [section, last := []]
             else:
                 last.append(section)
-    return first, list(filter(None, later))
+    return [first, *filter(None, later)]
 
 
 def _opened(chain: Step) -> list[Step]:
     """A nested chain's steps that mix, and between them the chain with only its steps from there."""
-    first, later = sections(chain.children or ())
-    parts: list[Section] = [first, *later]
+    parts = sections(chain.children or ())
     return [chain._replace(children=tuple(one), mixes=False) if isinstance(one, list) else one for one in parts]
 
 

@@ -24,16 +24,7 @@ from monai_gpu.engine.steps import Step, bind
 from monai_gpu.integrations.lookups import without_short_name
 from monai_gpu.lowering.io.loading import LOADERS
 from monai_gpu.lowering.post.invert import RUNNING
-from monai_gpu.tracing.chains import (
-    CONTAINERS,
-    dictionary_steps,
-    is_plain,
-    keys_of,
-    leaves_of,
-    makes_patches,
-    plain,
-    steps_in,
-)
+from monai_gpu.tracing.chains import dictionary_steps, is_plain, keys_of, leaves_of, makes_patches, plain, steps_in
 from monai_gpu.tracing.registry import LOWERINGS, kind_of
 from monai_gpu.utils.devices import full_precision, is_lowered
 
@@ -199,7 +190,7 @@ def _find_ways(steps: list[Step], place: int, can_fuse: Callable[[Step], bool], 
             guard = guards.Guard(metadata - guarded, voxels) if voxels or metadata - guarded else None
             apply = partial(_exactly, _apply) if guards.computes_coordinates(transform) else _apply
             called = fusing(transform) if is_plain(transform) else transform
-            yield _Way(place, called, stretches, guard, _mend_for(transform, lazy), apply)
+            yield _Way(place, called, stretches, guard, _mend_for(step, lazy), apply)
             is_simple = type(transform).__module__.startswith(_ONE_ITEM_OF_EACH) and not makes_patches(transform)
             place, guarded = place + 1, guarded | metadata if is_simple else set()
 
@@ -222,12 +213,12 @@ def _exactly(function: Callable[..., Any], *arguments: Any) -> Any:
     return (full_precision()(function) if is_lowered() else function)(*arguments)
 
 
-def _mend_for(transform: Any, lazy: bool | None) -> Callable[[Any], Any] | None:
+def _mend_for(step: Step, lazy: bool | None) -> Callable[[Any], Any] | None:
     """A container's own guard is for the metadata of all keys. Steps inside that need more run as chains of ours."""
-    if is_plain(transform) or type(transform) not in CONTAINERS:
-        return guards.mended if guards.needs_mending(transform) else None
+    if step.children is None or is_plain(step.transform):
+        return guards.mended if guards.needs_mending(step.transform) else None
     tests = guards.writes_voxels, guards.fault_of, guards.needs_mending, guards.computes_coordinates, makes_patches
-    needs_more = any(test(step) for step in steps_in(transform) for test in tests)
+    needs_more = any(test(one) for one in steps_in(step.transform) for test in tests)
     return partial(_with_our_steps, chains={}, lazy=lazy) if needs_more else None
 
 

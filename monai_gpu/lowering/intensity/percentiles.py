@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from monai.transforms.utils import rescale_array, soft_clip
 
-from monai_gpu.backends.ranks import ranked_pairs
+from monai_gpu.backends.torch_backend import ranked_pairs
 from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Pointwise
 from monai_gpu.core.rows import distinct, each
 from monai_gpu.lowering.intensity.scaling import takes_pictures, wide_images
