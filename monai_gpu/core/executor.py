@@ -355,8 +355,8 @@ def _pack(stages: list[Upload], device: torch.device, backend_for: BackendFor) -
 
 def _boxes(source: Tensors, crop: View) -> Iterator[torch.Tensor]:
     for row, starts in enumerate(listed(as_shapes(crop.starts), len(source))):
-        stops = map(operator.add, starts, take(crop.shape, row))
-        yield source.tensor(row)[(..., *map(slice, starts, stops))]
+        box: Any = map(slice, starts, map(operator.add, starts, take(crop.shape, row)))
+        yield source.tensor(row)[(..., *box)]
 
 
 def run_in_slabs(job: Job, backend: Backend) -> None:

@@ -49,7 +49,6 @@ class Collator:
     """
 
     context: Context
-    keep_metadata: bool
     memory_format: torch.memory_format | None
     describe: Callable[[int], str]
     resized_by: Mapping[Hashable, Any]
@@ -61,16 +60,16 @@ class Collator:
         self.groups = groups = opened(groups)
         if all(type(group.data) is dict for group in groups):
             return {key: self._column(self._parts(key), key) for key in groups[0].data}
-        columns = [
-            Each(materialize(group, self.context, "", self.keep_metadata)) if type(group.data) is dict else group.data
-            for group in groups
-        ]
+        columns = [Each(self.samples(group)) if type(group.data) is dict else group.data for group in groups]
         rows = list(itertools.chain(*columns)) if set(map(type, columns)) == {Each} else []
         if not (rows and all(isinstance(row, tuple) and len(row) == len(rows[0]) for row in rows)):
             return self._column(columns, None)
         paths = [path for group in groups for path in group.paths]
         places = [self([Group(paths, Each(place))]) for place in zip(*rows, strict=True)]
         return getattr(rows[0], "_make", list)(places)
+
+    def samples(self, group: Group) -> list[Any]:
+        return materialize(group, self.context, "", self.context.records)
 
     def label(self, row: int) -> str:
         return self._name([path for group in self.groups for path in group.paths][row])
@@ -97,7 +96,7 @@ class Collator:
         self.unify(parts, key)
         batch = self._take_stacked(parts) if self.stacked else None
         batch = self.fill(parts, key) if batch is None else batch
-        if not (self.keep_metadata and any(part.metadata for part in parts)):
+        if not (self.context.records and any(part.metadata for part in parts)):
             return batch
         metadata = [part.metadata or Metadata.blank(part.count, part.ndim - 1) for part in parts]
         try:
@@ -116,7 +115,7 @@ class Collator:
         if scalars := all(type(part) is Each and set(map(type, part)) <= _SCALARS for part in parts):
             items = list(itertools.chain(*parts))
         else:
-            items = [one for part in parts for one in materialize_column(part, self.context, "", self.keep_metadata)]
+            items = [one for part in parts for one in materialize_column(part, self.context, "", self.context.records)]
         try:
             if scalars:
                 return collate_items(items, [])

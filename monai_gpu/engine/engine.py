@@ -16,7 +16,7 @@ from monai_gpu.engine.collate import Collator
 from monai_gpu.engine.fallback import Fallbacks
 from monai_gpu.engine.inputs import Samples, aligned, beside_images, is_image
 from monai_gpu.engine.limits import check_limits
-from monai_gpu.engine.materialize import as_lists, as_patches, is_empty, materialize, pack
+from monai_gpu.engine.materialize import as_lists, as_patches, is_empty, pack
 from monai_gpu.engine.mixing.mixer import mix, sections
 from monai_gpu.engine.order import Order
 from monai_gpu.engine.runner import Before, Runner
@@ -97,11 +97,11 @@ class Engine:
         self, options: Options, describe: Callable[[int], str] = "sample {}".format, reported: set[str] | None = None
     ) -> None:
         follows = get_track_meta()
-        self.options, self.tracks = options, follows if options.track_meta is None else bool(options.track_meta)
-        self.context = Context(options.backend, self.tracks or follows, self.tracks)
+        tracks = follows if options.track_meta is None else bool(options.track_meta)
+        self.options, self.context = options, Context(options.backend, tracks or follows, tracks)
         fallbacks = Fallbacks(self.context, options.strict, set() if reported is None else reported)
         self.runner = Runner(fallbacks, describe)
-        self.collator = Collator(self.context, self.tracks, options.memory_format, describe, fallbacks.resized_by)
+        self.collator = Collator(self.context, options.memory_format, describe, fallbacks.resized_by)
         self.traced = Samples([])
 
     @stop_iteration_is_an_error
@@ -207,7 +207,7 @@ class Engine:
         traced, paths = self.traced, [path for group in self.traced.groups for path in group.paths]
 
         def finished(groups: list[Group]) -> list[Any]:
-            return [sample for group in groups for sample in materialize(group, self.context, "", self.tracks)]
+            return [sample for group in groups for sample in self.collator.samples(group)]
 
         rows = finished(traced.groups)
         others = {}

@@ -21,7 +21,7 @@ from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.materialize import materialize_column
-from monai_gpu.engine.single.samples import run_alone
+from monai_gpu.engine.single.samples import finish_volumes, run_alone
 from monai_gpu.lowering.croppad.crops import crop
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call, fan_out
@@ -77,7 +77,7 @@ class RandValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait)
         check_limits(self)
 
     def __call__(self, img: Any, source: Any = None) -> Any:
-        finish = _views if _lender.get() is self else materialize_column
+        finish = _views if _lender.get() is self else finish_volumes
         return run_alone(partial(RandValidCrop._lower, given=source), self, img, finish)
 
     def _source(self, call: Call, given: Any) -> tuple[Any, str]:
@@ -139,8 +139,8 @@ class RandValidCrop(mt.Randomizable, mt.TraceableTransform, mt.MultiSampleTrait)
         return starts
 
 
-def _views(patches: Volumes, context: Context) -> list[Any]:
-    """Like `materialize_column` for what a crop made, but as views of the image."""
+def _views(_: Hashable, patches: Any, context: Context) -> list[Any]:
+    """Like `finish_volumes` for what a crop made, but as views of the image."""
     windows = []
     for row in range(patches.count):
         (source, _), (box, _) = patches.row_ops(row)

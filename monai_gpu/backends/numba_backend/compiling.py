@@ -51,7 +51,7 @@ def _digest() -> str:
     index that it does not lock, so two machines can take one number, and then run each other's code.
     """
     here, core = Path(__file__).parent, Path(__file__).parents[2] / "core"
-    files = [*sorted(here.glob("*.py")), here.parent / "table.py", core / "ops.py", core / "searches.py"]
+    files = [*sorted(here.glob("*.py")), here.parent / "table.py", core / "ops.py", core / "backend.py"]
     target = numba.__version__, llvmlite.__version__, cpu_target.target_context.codegen().magic_tuple()
     sources = b"".join(file.read_bytes() for file in files if file.exists())
     return hashlib.sha256(sources + repr(target).encode()).hexdigest()[:12]

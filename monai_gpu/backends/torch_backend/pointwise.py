@@ -54,18 +54,16 @@ def _apply_everywhere(x: torch.Tensor, op: Pointwise, statistics: Statistics) ->
             return x.clamp(a, b)
         case Code.POWER:
             return x**a
-        case Code.NOISE:
+        case Code.NOISE | Code.QUADRATURE:
             assert op.stream is not None, "noise has a stream"
-            return x + (a + b * normal(op.stream, x).to(x.dtype))
+            noise = a + b * normal(op.stream, x).to(x.dtype)
+            return x + noise if op.code == Code.NOISE else (x.square() + noise.square()).sqrt()
         case Code.THRESHOLD:
             return (x >= a).to(x.dtype)
         case Code.REPLACE:
             return torch.where((x >= a) & (x <= b) | x.isnan() & (c != 0), d, x)
         case Code.ROUND:
             return x.round()
-        case Code.QUADRATURE:
-            assert op.stream is not None, "noise has a stream"
-            return (x.square() + (a + b * normal(op.stream, x).to(x.dtype)).square()).sqrt()
         case Code.MIX:
             return torch.where(a == 0, 0, a * x) + b * _supply(op, x) + d
         case Code.GAIN:

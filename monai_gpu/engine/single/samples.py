@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import monai.transforms as mt
@@ -28,17 +27,15 @@ Finish = Callable[[Hashable, Column, Context], list[Any]]
 """Gives the rows of a key's column. A bare image has the key None."""
 
 
-def _finish_volumes(
-    key: Hashable, column: Column, context: Context, finish: Callable[..., list[Any]] = materialize_column
-) -> list[Any]:
+def finish_volumes(key: Hashable, column: Column, context: Context) -> list[Any]:
     """New arrays for the items that a step acted on. The others are passed on."""
-    return finish(column, context) if isinstance(column, Volumes) else column
+    return materialize_column(column, context) if isinstance(column, Volumes) else column
 
 
 class SampleFallbacks(Fallbacks):
     """Runs a step that its lowering declined as `Compose` runs one that is not fused."""
 
-    def __init__(self, context: Context, finish: Finish = _finish_volumes) -> None:
+    def __init__(self, context: Context, finish: Finish = finish_volumes) -> None:
         super().__init__(context, False, set())
         self._finish = finish
 
@@ -56,9 +53,7 @@ class SampleFallbacks(Fallbacks):
         return Group(group.paths, group.samples(lambda key, column: self._finish(key, column, self.context)), True)
 
 
-def run_samples(
-    samples: list[Any], work: Callable[[Runner, Group], list[Group]], fallbacks: SampleFallbacks
-) -> list[Any]:
+def run_samples(samples: list[Any], work: Callable[[Runner, Group], list[Group]], fallbacks: Fallbacks) -> list[Any]:
     """What `work` makes of each sample: another, or a list of patches."""
     with without_default_device():
         try:
@@ -71,16 +66,14 @@ def run_samples(
     return list(as_lists([path for group in groups for path in group.paths], rows, 1)[1])
 
 
-def run_alone(
-    lowering: Callable[..., None], transform: Any, sample: Any, finish: Callable[..., list[Any]] = materialize_column
-) -> Any:
-    """Apply one of our own transforms. `finish` gives the rows of its keys."""
+def run_alone(lowering: Callable[..., None], transform: Any, sample: Any, finish: Finish = finish_volumes) -> Any:
+    """Apply one of our own transforms."""
 
     def work(runner: Runner, group: Group) -> list[Group]:
         lowering(transform, Call(transform, group, runner.context))
         return [group]
 
-    return run_samples([sample], work, SampleFallbacks(Context(), partial(_finish_volumes, finish=finish)))[0]
+    return run_samples([sample], work, SampleFallbacks(Context(), finish))[0]
 
 
 def can_undo(chain: mt.Compose, data: Any) -> bool:

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from monai.transforms.utils import generate_label_classes_crop_centers, generate_pos_neg_label_crop_centers
 
+from monai_gpu.core.backend import Search, Selection
 from monai_gpu.core.ops import Cast, Filter, Op, Warp, is_lossless
 from monai_gpu.core.rows import Each, Shape, each, listed, shared, take
-from monai_gpu.core.searches import Search, Selection
 from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.tracing import draws, locations
