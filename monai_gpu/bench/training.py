@@ -19,7 +19,7 @@ from monai.networks import nets
 
 from monai_gpu.bench import workloads
 from monai_gpu.bench.comparing import CPU, Bench, Row, Table, tracking
-from monai_gpu.checks.changes import usable_cores
+from monai_gpu.checks.machine import usable_cores
 from monai_gpu.checks.synthetic import KEYS, pair
 from monai_gpu.data.dataloader import DataLoader
 from monai_gpu.utils.devices import synchronize

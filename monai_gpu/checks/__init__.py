@@ -14,10 +14,11 @@ from monai_gpu.checks.advice import report_speed
 from monai_gpu.checks.compare import Report
 from monai_gpu.checks.copies import empty_cache, flat_copy
 from monai_gpu.checks.machine import example_chain, report_machine
-from monai_gpu.checks.parity import report_parity, without_mixing
+from monai_gpu.checks.parity import report_parity
 from monai_gpu.checks.trials import Trial, make_trial
 from monai_gpu.data.continuous import ContinuousDataLoader
 from monai_gpu.engine.compose import BatchCompose
+from monai_gpu.engine.steps import is_mixing
 from monai_gpu.utils.devices import DeviceLike, resolve_device
 from monai_gpu.utils.errors import InputError, one_line
 
@@ -77,7 +78,10 @@ def check(
             trial, seconds = trial.having(memory_format=torch.contiguous_format), 0
         _describe(report, trial)
         try:
-            _compare_and_time(report, trial, seconds)
+            if report_parity(report, trial):
+                report_speed(report, trial.without(is_mixing), seconds)
+                with trial.running(arrays=True) as ours, ours.ours([]) as loader:
+                    report.plan = loader.explain([] if trial.least_workers else None)  # None reads in this process
         except InputError:
             raise
         except Exception as error:
@@ -108,15 +112,6 @@ def _source(given: Any, data: Sequence[Any] | None, batch_size: int, batches: in
     items = [data[index] for index in range(min(len(data), batch_size * batches))]
     order = [index % len(items) for index in range(batch_size * batches)]
     return torch.utils.data.DataLoader(empty_cache(items, chain), batch_size, sampler=order)
-
-
-def _compare_and_time(report: Report, trial: Trial, seconds: float) -> None:
-    are_equal = report_parity(report, trial)
-    report.add("batches", f"{'equal to' if are_equal else 'differ from'} MONAI's", are_equal)
-    if are_equal:
-        report_speed(report, trial.changed(without_mixing), seconds)
-        with trial.running(arrays=True) as ours, ours.ours([]) as loader:
-            report.plan = loader.explain([] if trial.least_workers else None)  # None reads in this process
 
 
 def _describe(report: Report, trial: Trial) -> None:

@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -45,15 +46,14 @@ class Replacing(TorchFunctionMode):
 
 def moving_ties(signs: Sequence[float]) -> Replacing:
     """Moves nearest-neighbour warps by `TIE_WIDTH` along each axis, so that only voxels from a tie change."""
+    return Replacing(grid_sample, partial(_sample_moved, signs))
 
-    def sample(image: torch.Tensor, grid: torch.Tensor, **options: Any) -> torch.Tensor:
-        if options["mode"] == "nearest":
-            spans = [max(side - bool(options["align_corners"]), 1) for side in reversed(image.shape[2:])]
-            shifts = [2 * TIE_WIDTH * sign / span for sign, span in zip(signs, spans, strict=False)]
-            grid = grid + grid.new_tensor(shifts)
-        return grid_sample(image, grid, **options)
 
-    return Replacing(grid_sample, sample)
+def _sample_moved(signs: Sequence[float], image: torch.Tensor, grid: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options["mode"] == "nearest":
+        spans = [max(side - bool(options["align_corners"]), 1) for side in reversed(image.shape[2:])]
+        grid = grid + grid.new_tensor([2 * TIE_WIDTH * sign / span for sign, span in zip(signs, spans, strict=False)])
+    return grid_sample(image, grid, **options)
 
 
 def with_ties_moved(function: Callable[[], T]) -> Iterator[T]:

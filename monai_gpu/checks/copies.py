@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import os
 import tempfile
 import weakref
 from collections import defaultdict, deque
@@ -19,16 +18,17 @@ from typing import Any
 import monai.data as md
 import numpy as np
 import torch
-from monai.transforms import Compose, LoadImage, LoadImaged, Randomizable, RandomizableTrait, Transform
+from monai.transforms import Compose, LoadImage, LoadImaged, RandomizableTrait
 from torch.utils.data import Dataset, Sampler
 
-from monai_gpu.data.datasets.members import cached_steps, head_of, locate_all, members
+from monai_gpu.data.datasets.members import cached_steps, files_in, head_of, locate_all, members
 from monai_gpu.tracing.chains import is_plain, steps_in
 from monai_gpu.tracing.clone import clone_chain
+from monai_gpu.tracing.registry import is_transform
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.devices import DeviceLike, resolve_device
 from monai_gpu.utils.errors import InputError, name_step, one_line
-from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.nested import map_leaves
 from monai_gpu.utils.objects import reach
 
 Step = Callable[..., Any]
@@ -68,13 +68,6 @@ def with_steps(chain: Compose, steps: Iterable[Step]) -> Compose:
     return other
 
 
-def map_steps(step: Any, change: Callable[[Step], Step]) -> Any:
-    """``step`` with ``change`` applied to each step inside it, in new chains."""
-    if isinstance(step, Compose):
-        return with_steps(step, (map_steps(inner, change) for inner in step.transforms))
-    return change(step)
-
-
 def first_random(chain: Compose) -> int:
     """Where MONAI's caches stop: at the first random step or boundary, else at the end."""
     index = chain.get_index_of_first(lambda step: isinstance(step, RandomizableTrait))
@@ -101,15 +94,10 @@ def run_steps(chain: Compose, data: Any, where: str, end: int | None = None) -> 
             data = chain(data, start=index, end=index + 1)
         except Exception as error:  # a user's step can raise anything
             step = name_step(chain.transforms[index], with_keys=False)
-            is_unread = file_of(data) and not any(isinstance(one, READERS) for one in steps_in(chain))
+            is_unread = any(files_in(data)) and not any(isinstance(one, READERS) for one in steps_in(chain))
             hint = "; if that is an image, start with LoadImaged" if is_unread else ""
             raise InputError(f"{where}: step {index}, {step}, fails on it: {one_line(error)}{hint}") from error
     return data if isinstance(data, list) else [data]
-
-
-def file_of(item: object) -> str | None:
-    """The first file that an item of a dataset names."""
-    return next((str(part) for part in leaves(item, subclasses=True) if isinstance(part, str | os.PathLike)), None)
 
 
 def empty_cache(items: Any, chain: Any) -> md.CacheDataset:
@@ -188,7 +176,7 @@ class Copier:
             return map_leaves(self, item) if type(item) is not dict else {key: self(one) for key, one in item.items()}
         if isinstance(item, list | set | deque):
             return item.copy()
-        if _is_transform(item):
+        if is_transform(item):
             self.chains.append(clone_chain(self._edit(item) if self._edit else item))
             return self.chains[-1]
         if isinstance(item, MethodType):
@@ -196,7 +184,7 @@ class Copier:
         if inspect.isroutine(item) or inspect.isclass(item) or inspect.ismodule(item) or isinstance(item, partial):
             return item
         is_holder = isinstance(item, Dataset | Sampler | SimpleNamespace) or is_dataclass(type(item))
-        return self.whole(item) if is_holder or any(map(_is_transform, reach(item))) else item
+        return self.whole(item) if is_holder or any(map(is_transform, reach(item))) else item
 
     def _array(self, array: Any) -> Any:
         if isinstance(array, np.memmap):  # a copy would hide the time that reading takes
@@ -233,10 +221,6 @@ def _shallow_copy(item: Any) -> Any:
     twin = object.__new__(kind)
     vars(twin).update(vars(item))
     return twin
-
-
-def _is_transform(item: Any) -> bool:
-    return isinstance(item, Transform | Randomizable) and callable(item)
 
 
 def _cached_kinds(dataset: Any) -> list[type]:

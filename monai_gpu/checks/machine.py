@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from monai.data import Dataset, MetaTensor
 from torch import Tensor
 
 from monai_gpu import backends
+from monai_gpu.backends import selftest
 from monai_gpu.checks.compare import Report
 from monai_gpu.checks.synthetic import KEYS, MODES, ct
 from monai_gpu.data.dataloader import ThreadDataLoader
@@ -51,6 +53,10 @@ def report_machine(report: Report, device: torch.device) -> None:
     report.add("chain", "crop, rotate, flip, smooth, normalise and gamma, on a synthetic CT")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe_device(device: torch.device) -> str:
     if device.type != "cuda":
         return f"{device} ({platform.machine()}, {torch.get_num_threads()} threads)"
@@ -66,8 +72,6 @@ def versions(libraries: Sequence[str] = ("torch", "monai", "numpy", "numba", "tr
 
 
 def _check_backend(name: str, device: torch.device) -> tuple[str, bool]:
-    from monai_gpu.backends import selftest
-
     problem = selftest.difference(name, device)
     return f"{name} on {device}: {problem or 'agrees with the torch reference'}", problem is None
 

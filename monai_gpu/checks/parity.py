@@ -21,12 +21,11 @@ from torch.utils.data import get_worker_info
 
 from monai_gpu.checks.compare import TIE_DIRECTIONS, Difference, Line, Report, compare, moving_ties
 from monai_gpu.checks.copies import Step, with_steps
-from monai_gpu.checks.quirks import known_cause, normalising_zeros, remove_quirks, run_under, skips_resampled_zeros
+from monai_gpu.checks.quirks import known_cause, normalise_zeros, remove_quirks, run_under, skips_resampled_zeros
 from monai_gpu.checks.trials import Trial
 from monai_gpu.engine.order import draws_as_stock, holds_foreign_code
 from monai_gpu.engine.steps import is_mixing
 from monai_gpu.tracing.chains import is_plain, steps_in
-from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.tracing.registry import PARENTS, draws_dense_field, has_users_lowering
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.errors import InputError, name_step
@@ -52,7 +51,9 @@ def report_parity(report: Report, trial: Trial) -> bool:
     """Whether all that can be compared is equal. The report says what cannot."""
     for note in dict.fromkeys(filter(None, map(_note_on, trial.steps))):
         report.add("note", note)
-    trial = trial.changed(_comparable).having(in_order=True, lazy=False, track_meta=None)
+    # A step with a random field stays, as it may still crop or convert.
+    trial = _with_prob(trial.without(is_mixing), draws_dense_field, 0.0)
+    trial = trial.having(in_order=True, lazy=False, track_meta=None)
     for chain in trial.chains:
         if isinstance(chain, Compose):
             chain.lazy = False
@@ -62,9 +63,10 @@ def report_parity(report: Report, trial: Trial) -> bool:
     are_equal = _report_values(report, "values", trial)
     if are_equal and any(map(_is_gated, trial.steps)):
         try:  # a few batches may never meet a step with prob=0.1
-            are_equal = _report_values(report, "prob=1", trial.changed(_always_firing))
+            are_equal = _report_values(report, "prob=1", _with_prob(trial, _is_gated, 1.0))
         except InputError as error:
             report.add("prob=1", f"not compared, as stock MONAI fails when every step fires: {error}")
+    report.add("batches", f"{'equal to' if are_equal else 'differ from'} MONAI's", are_equal)
     return are_equal
 
 
@@ -102,7 +104,7 @@ class _Comparison(NamedTuple):
             if self.quirks is not None:
                 setup += [partial(remove_quirks, chain, partial(_leave_note, self.quirks)) for chain in stock.chains]
             steps = {id(step): step for step in stock.steps if isinstance(step, tied) and isinstance(step, Transform)}
-            setup += [partial(_move_ties, step, signs) for step in steps.values()]
+            setup += [partial(run_under, step, moving_ties(signs)) for step in steps.values()]
             return self._read(stock, Trial.stock, setup)
 
     def _read(self, side: Trial, open_loader: Callable[..., Any], setup: list[Callable[[], None]]) -> list[Any]:
@@ -132,10 +134,6 @@ def _seed_steps(device_transform: Compose | None, seed: int, dataset: Any = None
             reseed(slot.generator, zlib.crc32(f"{seed} {number} {root} {name}".encode()))
 
 
-def _move_ties(step: Transform, signs: Sequence[int]) -> None:
-    run_under(step, moving_ties(signs))
-
-
 def _leave_note(folder: Path, text: str) -> None:
     (folder / str(zlib.crc32(text.encode()))).write_text(text, "utf-8")
 
@@ -152,25 +150,14 @@ def _note_on(step: Step) -> str | None:
     return None
 
 
-def without_mixing(step: Step) -> Step:
-    return Compose() if is_mixing(step) else step
-
-
-def _comparable(step: Step) -> Step:
-    return _with_prob(step, 0.0) if draws_dense_field(step) else without_mixing(step)  # it may still crop or convert
-
-
 def _is_gated(step: Step) -> bool:
     return isinstance(step, RandomizableTransform) and 0 < getattr(step, "prob", 1) < 1
 
 
-def _always_firing(step: Step) -> Step:
-    return _with_prob(step, 1.0) if _is_gated(step) else step
-
-
-def _with_prob(step: Any, prob: float) -> Step:
-    twin: Any = clone_chain(step)
-    twin.prob = prob
+def _with_prob(trial: Trial, test: Callable[[Any], bool], prob: float) -> Trial:
+    twin = trial.edited()
+    for step in filter(test, twin.steps):
+        step.prob = prob
     return twin
 
 
@@ -191,7 +178,7 @@ def _attempts(trial: Trial) -> Iterator[_Comparison]:
     for seeded, same_seeds, _, notes in seedings:
         yield _Comparison(seeded, same_seeds, Path(tempfile.mkdtemp(dir=trial.scratch)), notes)
         if skips_resampled_zeros(trial.steps):
-            counting = seeded.changed(normalising_zeros)
+            normalise_zeros((counting := seeded.edited()).steps)
             yield _Comparison(counting, same_seeds, Path(tempfile.mkdtemp(dir=trial.scratch)), (*notes, _ZEROS))
 
 

@@ -15,7 +15,6 @@ from monai_gpu.checks.compare import Replacing
 from monai_gpu.checks.copies import Step
 from monai_gpu.integrations import private
 from monai_gpu.tracing.chains import both_forms, steps_in
-from monai_gpu.tracing.clone import clone_chain
 from monai_gpu.utils.errors import name_step
 
 Found = Callable[[], object]  # called where a correction makes a difference
@@ -71,12 +70,10 @@ def skips_resampled_zeros(steps: Sequence[Step]) -> bool:
     return any(map(_skips_zeros, itertools.dropwhile(lambda step: type(step) not in _RESAMPLINGS, steps)))
 
 
-def normalising_zeros(step: Any) -> Step:
-    """`step`, or a copy of it that has `nonzero=False`."""
-    if _skips_zeros(step):
-        step = clone_chain(step)
+def normalise_zeros(steps: Sequence[Any]) -> None:
+    """Set `nonzero=False` in private `steps`."""
+    for step in filter(_skips_zeros, steps):
         getattr(step, "normalizer", step).nonzero = False
-    return step
 
 
 def run_under(step: Any, mode: Replacing) -> None:

@@ -24,19 +24,9 @@ from monai.transforms import Compose, apply_transform
 from torch.utils.data import BatchSampler, IterableDataset, default_collate
 from torch.utils.data import DataLoader as TorchLoader
 
-from monai_gpu.checks.copies import (
-    Copier,
-    Edit,
-    Step,
-    as_monais,
-    file_of,
-    map_steps,
-    place_boundaries,
-    run_steps,
-    with_steps,
-)
+from monai_gpu.checks.copies import Copier, Edit, Step, as_monais, place_boundaries, run_steps, with_steps
 from monai_gpu.data.dataloader import DataLoader
-from monai_gpu.data.datasets.members import datasets_in, head_of, locate_all, record_of
+from monai_gpu.data.datasets.members import datasets_in, files_in, head_of, locate_all, record_of
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.single.compose import fusing
 from monai_gpu.tracing.chains import is_plain, steps_in
@@ -53,8 +43,8 @@ _MOST_DRAWN = 20_000  # batches of a sampler, which may have no end
 _MOST_NAMES = 4
 
 
-class OutOfTimeError(Exception):
-    """The deadline passed before a timing had a figure."""
+class OutOfTimeError(BaseException):
+    """The deadline passed before a timing had a figure. Like an interrupt, it is no failure of what was timed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,15 +93,21 @@ class Trial:
     def having(self, **arguments: Any) -> Trial:
         return replace(self, arguments=self.arguments | arguments)
 
-    def edited(self, edit: Edit | None, budget: float = 0) -> Trial:
+    def edited(self, edit: Edit | None = None, budget: float = 0) -> Trial:
         """With a dataset of its own, whose chains have been through `edit`. It shares the arrays beyond `budget`."""
         copier = Copier(self.scratch, budget, edit)
         dataset = copier.dataset(self.dataset, self.indices)
         return replace(self, dataset=dataset, device_transform=copier(self.device_transform), chains=copier.chains)
 
-    def changed(self, change: Callable[[Step], Step]) -> Trial:
-        """With `change` applied to every step, however deeply nested."""
-        return self.edited(partial(map_steps, change=change))
+    def without(self, test: Callable[[Step], bool], keep_places: bool = True) -> Trial:
+        """Without the steps that pass `test`, however deeply nested. An empty chain keeps the place of each."""
+
+        def edit(step: Step) -> Step:
+            if isinstance(step, Compose):
+                return with_steps(step, (edit(one) for one in step.transforms if keep_places or not test(one)))
+            return Compose() if test(step) else step
+
+        return self.edited(edit)
 
     @contextmanager
     def running(self, arrays: bool = False, edit: Edit | None = None) -> Iterator[Trial]:
@@ -132,8 +128,6 @@ class Trial:
             place_boundaries(stock.steps, "cpu")
             try:
                 yield stock
-            except OutOfTimeError:
-                raise
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # stops its workers, which the collector would wait 5 s for
                 raise InputError(stock._explain(one_line(error))) from error
@@ -143,7 +137,7 @@ class Trial:
         names = []
         for member, index in locate_all(self.dataset, self.indices):
             record, chain = record_of(member, index), head_of(member)
-            names.append(file_of(record) or f"item {index}")
+            names.append(next(files_in(record), f"item {index}"))
             if isinstance(member, md.Dataset) and record is not None and chain is not None:
                 with self.isolated():
                     run_steps(chain, copy.deepcopy(record), names[-1])
@@ -279,9 +273,7 @@ def _draw(loader: Any, batch_size: int | None, count: int, seed: int, scratch: P
         raise InputError("there is no batch to check: the dataset is empty, or drop_last leaves nothing of it")
     if type(sampler) is BatchSampler:  # a short last batch is filled up, as it is timed for all others
         epoch[-1] = (epoch[-1] + epoch[0] * sampler.batch_size)[: sampler.batch_size]
-    length = len(epoch)
-    if length == _MOST_DRAWN:
-        length = length_hint(sampler, length)
+    length = len(epoch) if len(epoch) < _MOST_DRAWN else length_hint(sampler, _MOST_DRAWN)
     count = min(count, len(epoch))
     return [epoch[place * len(epoch) // count] for place in range(count)], length
 

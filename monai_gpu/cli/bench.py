@@ -22,8 +22,7 @@ from monai_gpu import backends
 from monai_gpu.bench import batches, fusing, host, jobs, kernels, loaders, memory, scans, training, workloads
 from monai_gpu.bench.comparing import Bench, Table, using_threads
 from monai_gpu.bench.peers import PEERS, problem_with
-from monai_gpu.checks.changes import usable_cores
-from monai_gpu.checks.machine import describe_device, versions
+from monai_gpu.checks.machine import describe_device, usable_cores, versions
 from monai_gpu.checks.trials import seeded
 from monai_gpu.utils.devices import resolve_device, synchronize
 from monai_gpu.utils.errors import InputError, one_line

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from monai_gpu import CopyToDeviced, check, extend
-from monai_gpu.checks import advice, changes
+from monai_gpu.checks import advice
 from monai_gpu.checks.trials import OutOfTimeError, make_trial
 from monai_gpu.data.datasets.members import members
 from tests.checks.test_check import items, said
@@ -32,7 +32,7 @@ def names(trial):
 @pytest.fixture
 def costs(monkeypatch):
     """Set the seconds for a batch as a function of the trial. Each loader without workers still makes a real one."""
-    monkeypatch.setattr(changes.os, "sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.setattr(advice, "usable_cores", lambda: 4)
     monkeypatch.setattr(advice, "perf_counter", lambda: 0)
 
     def use(cost):
@@ -102,11 +102,11 @@ def test_says_what_there_was_no_time_for(costs, monkeypatch):
 
 def offered(source, scratch):
     trial = make_trial(source, "cpu", None, None, 2, 0, scratch)
-    return dict(changes.changes_to(trial, {"image": [4]}))
+    return dict(advice.changes_to(trial, {"image": [4]}))
 
 
 def test_a_dataset_that_is_too_large_for_memory_is_offered_the_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(changes, "free_host_bytes", lambda: 1e6)
+    monkeypatch.setattr(advice, "free_host_bytes", lambda: 1e6)
     found = offered(md.Dataset(items() * 5000, steps()), tmp_path)
     assert [text for text in found if "cache" in text.lower() or "Dataset" in text] == [
         "Use a PersistentDataset (about 2.56 MB on disk)"
