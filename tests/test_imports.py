@@ -9,7 +9,6 @@ import monai_gpu
 ROOT = Path(monai_gpu.__file__).parent
 LAYERS = [
     "integrations.private",
-    "integrations.lookups",
     "utils",
     "core",
     "backends",

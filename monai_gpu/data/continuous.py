@@ -28,7 +28,7 @@ from monai_gpu.data.from_workers import Team
 from monai_gpu.data.loader import Lifetime, Loader, with_options
 from monai_gpu.data.placement import check_cut, cut_chains
 from monai_gpu.data.resident.cache import made_from
-from monai_gpu.data.resident.packing import PackingReader
+from monai_gpu.data.resident.item import PackingReader
 from monai_gpu.data.resident.pool import POLL, Pool, Refill
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.collate import Collate

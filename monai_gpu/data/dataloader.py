@@ -27,7 +27,7 @@ from monai_gpu.data.resuming.checkpoints import Start
 from monai_gpu.data.stats import LoaderStats
 from monai_gpu.data.wiring import Kept, Wiring
 from monai_gpu.integrations.frameworks import hand_over, resumed_trainer, wrap_collate, wrap_worker_init, wrapped
-from monai_gpu.integrations.lookups import without_short_name
+from monai_gpu.integrations.private import without_short_name
 
 
 @with_options

@@ -17,7 +17,7 @@ from monai_gpu.data.device.tail import Tails
 from monai_gpu.data.epoch import Background
 from monai_gpu.data.loader import Lifetime
 from monai_gpu.data.resident.cache import CacheEpoch, DeviceCache
-from monai_gpu.data.resident.packing import PackingReader
+from monai_gpu.data.resident.item import PackingReader
 from monai_gpu.data.resuming.checkpoints import Checkpoints
 from monai_gpu.data.sampling import can_guess
 from monai_gpu.data.stats import LoaderStats

@@ -4,8 +4,7 @@ A declaration is for exactly one class, not for its subclasses. The class's own 
 wherever fusing does not apply or gains nothing.
 """
 
-from monai_gpu.extend.declarations import as_parent, lowering, on_batch
+from monai_gpu.extend.declarations import as_parent, assert_same, lowering, on_batch
 from monai_gpu.extend.images import Image, Images
-from monai_gpu.extend.testing import assert_same
 
 __all__ = ["Image", "Images", "as_parent", "assert_same", "lowering", "on_batch"]

@@ -20,7 +20,7 @@ from monai_gpu.engine.single.compose import Compose, fusing
 from monai_gpu.inferers.boxes import Windows
 from monai_gpu.inferers.postprocessing import IMAGE, KEYS_ADVICE, PRED, check_keys, streamable, trace_steps
 from monai_gpu.inferers.stitching import Stitcher
-from monai_gpu.integrations.lookups import without_short_name
+from monai_gpu.integrations.private import without_short_name
 from monai_gpu.tracing.chains import is_plain
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.wrapping import wrap_batch

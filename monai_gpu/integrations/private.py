@@ -1,6 +1,7 @@
 """The private names of other libraries that the package uses. Losing one is a fallback or an error that names it.
 
 Those that a lowering reads are not here: it lists them under `needs`, and without one the transform itself runs.
+At the end is how other libraries find our objects: `get_worker_info()` in our workers, and a bundle's short names.
 """
 
 from __future__ import annotations
@@ -8,6 +9,9 @@ from __future__ import annotations
 import inspect
 import pkgutil
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -85,3 +89,42 @@ free_pinned_memory = find("torch._C:_host_emptyCache", lambda: None)
 collate_functions = find("torch.utils.data._utils.collate:default_collate_fn_map", {torch.Tensor: default_collate})
 process_reducers = find("multiprocessing.reduction:ForkingPickler._extra_reducers", {})
 open_gzip = find("isal.isal_zlib:_GzipReader", igzip.open)  # which is the same behind a buffer that copies
+
+_monai_gpu_worker = threading.local()
+_worker_info = None
+
+
+def _get_worker_info() -> Any:
+    return getattr(_monai_gpu_worker, "info", None) or _worker_info  # runs with the globals of torch's module
+
+
+def become_worker(info: Any) -> None:
+    """Be the worker `info` in this whole process."""
+    torch_worker._worker_info = info
+
+
+def in_worker_process() -> bool:
+    """Thread workers have a worker info too, but live in the process that owns the device."""
+    return torch_worker._worker_info is not None and torch.multiprocessing.parent_process() is not None
+
+
+@contextmanager
+def thread_worker(info: Any) -> Iterator[None]:
+    """Be the worker `info` in this thread, or with None no thread worker."""
+    if info is not None:
+        # torch has one variable for the whole process, and modules import the function by name: so its code changes.
+        vars(torch_worker)["_monai_gpu_worker"] = _monai_gpu_worker
+        torch_worker.get_worker_info.__code__ = _get_worker_info.__code__
+    outer, _monai_gpu_worker.info = getattr(_monai_gpu_worker, "info", None), info
+    try:
+        yield
+    finally:
+        _monai_gpu_worker.info = outer
+
+
+def without_short_name(namespace: dict[str, Any], *names: str) -> Callable[[], list[str]]:
+    """A module's `__dir__` that hides classes which are named like MONAI's.
+
+    A bundle looks for a short `_target_` in every module whose name begins with "monai", and so in ours too.
+    """
+    return lambda: [other for other in namespace if other not in names]

@@ -14,7 +14,7 @@ from monai.data import MetaTensor
 from monai.transforms import EnsureType, MapTransform, RandomizableTrait, Transform
 
 from monai_gpu.core.rows import Each, each
-from monai_gpu.integrations.lookups import in_worker_process
+from monai_gpu.integrations.private import in_worker_process
 from monai_gpu.tracing.call import Call, present_keys
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import lowers

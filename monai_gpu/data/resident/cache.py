@@ -1,4 +1,4 @@
-"""The device cache: which items stay on the device, and how an epoch reads around them."""
+"""The device cache: which items stay on the device, in what memory, and how an epoch reads around them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import operator
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from monai.data import ImageDataset, ImageReader, get_track_meta
+from torch import Tensor
 from torch.utils.data import Subset
 
 from monai_gpu.data.datasets.members import locate_all, records_of, reseeds_for_each_item
@@ -18,20 +21,80 @@ from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.snapshot import Snapshot
 from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
+from monai_gpu.data.device.streams import lasting_memory
 from monai_gpu.data.device.tail import Tails
-from monai_gpu.data.resident.item import Arena, Block, Resident, is_out_of_memory, size_of
-from monai_gpu.data.resident.packing import CacheHit, PackedItem, copied_by
+from monai_gpu.data.resident.item import CacheHit, PackedItem, Resident, copied_by, is_out_of_memory, size_of
 from monai_gpu.data.workers.tasks import Task
 from monai_gpu.utils.memory import format_size
 from monai_gpu.utils.objects import Opaque, attributes_of
 from monai_gpu.utils.settings import Settings
 
+_STEP = 2 << 20
+_SMALLEST, _LARGEST = 20 << 20, 512 << 20  # of the blocks that items share
+_ALONE = 20 * _STEP  # rounding costs an item of this size less than sharing a block would
+_GROWTH = 8  # a new block is this fraction of all the others, so that a small dataset leaves little of it unused
 _FEW = 64  # entries of a list whose own entries the walk over objects yields
 _KEPT_AFTER_OOM = 0.8  # a device that the cache has filled to the brim has no room for a batch
 _DRAWS = "draws before the boundary"
 
 Key = tuple[int, Hashable]
 """A member of the dataset, by its id, and an index into it. A `Subset` may change its indices without harm."""
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory on a CUDA device, of which so many `items` have `used` the first bytes."""
+
+    memory: Tensor
+    used: int = 0
+    items: int = 0
+
+
+class Arena:
+    """Hands out at most ``budget`` bytes, counting what CUDA's allocator really takes for them.
+
+    torch serves a tensor of 1 to 10 MiB from a segment of 20 MiB, and rounds a larger one up to 2 MiB. Items of their
+    own would so take up to twice their size. They fill blocks instead, which are whole segments and are freed once all
+    their items are gone.
+    """
+
+    def __init__(self, budget: int, device: torch.device) -> None:
+        self._budget, self._device, self.nbytes = budget, device, 0
+        self.blocks: list[Block] = []
+
+    def claim(self, size: int, others: int) -> tuple[Block | None, Tensor | None] | None:
+        """``size`` bytes of a CUDA device's memory with their block, if those and ``others`` anywhere else fit."""
+        room = self._budget - self.nbytes - others
+        block = next((one for one in self.blocks if one.used + size <= len(one.memory)), None) if size else None
+        if room < 0 or (size and block is None and (block := self._grow(size, others, room)) is None):
+            return None
+        self.nbytes += others
+        if block is None:
+            return None, None
+        block.used, block.items = block.used + size, block.items + 1
+        return block, block.memory[block.used - size : block.used]
+
+    def release(self, block: Block | None, others: int) -> None:
+        self.nbytes -= others
+        if block:
+            block.items -= 1
+            if not block.items:
+                self.blocks.remove(block)
+                self.nbytes -= len(block.memory)
+
+    def _grow(self, size: int, others: int, room: int) -> Block | None:
+        count = 1 if size >= _ALONE else -(-min(max(self.nbytes // _GROWTH, _SMALLEST), _LARGEST) // size)
+        length = -(-count * size // _STEP) * _STEP
+        share = (room + others) * size // (size + others)  # the block's items need room for their other bytes too
+        if share < _SMALLEST:
+            length = 0 if self.blocks else share  # a budget under one segment can only be taken at its word
+        elif share - length < _SMALLEST:
+            length = share // _STEP * _STEP
+        if length < size:
+            return None
+        self.blocks.append(Block(lasting_memory(length, self._device)))
+        self.nbytes += length
+        return self.blocks[-1]
 
 
 class _Entry(NamedTuple):

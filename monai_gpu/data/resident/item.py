@@ -1,9 +1,11 @@
-"""Items that stay on the device without ever being written to, and the memory that holds them."""
+"""An item's way to the device: a worker packs it, and the main process keeps a copy that is never written to."""
 
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,21 +13,176 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from monai_gpu.data.device.streams import lasting_memory
-from monai_gpu.data.resident.packing import PackedItem
+from monai_gpu.data.datasets.chains import DatasetChain
+from monai_gpu.data.datasets.members import locate_all, reseeds_for_each_item, skip_item
+from monai_gpu.data.datasets.plan import Plan
+from monai_gpu.data.datasets.unfinished import Item
+from monai_gpu.data.workers.reader import Reader
+from monai_gpu.data.workers.tasks import Response, Task
 from monai_gpu.tracing.reading import Origin, Stored, can_trace
+from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.utils import transfer
+from monai_gpu.utils.arrays import from_numpy
 from monai_gpu.utils.devices import supported_dtype
+from monai_gpu.utils.generators import global_states, own_state
 from monai_gpu.utils.memory import allocate
-from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
 from monai_gpu.utils.profiling import profiled
 
+_SMALL = 4096  # bytes; classes and boxes are stacked on the host, and cross in one piece for the whole batch
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDE = (torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CHUNK = 1 << 18  # voxels: they stay in the cache, and an image with fractions is given up at the first that has one
 _CUDA_GRANULE = 512  # bytes; the allocator rounds up to it
-_STEP = 2 << 20
-_SMALLEST, _LARGEST = 20 << 20, 512 << 20  # of the blocks that items share
-_ALONE = 20 * _STEP  # rounding costs an item of this size less than sharing a block would
-_GROWTH = 8  # a new block is this fraction of all the others, so that a small dataset leaves little of it unused
 _SAFE = (Stored, Tensor, np.ndarray, str, int, float, type(None), np.generic)  # immutable, or copied by the engine
+
+
+@dataclass(slots=True)
+class CacheHit:
+    """Stands for an item that is on the device already: in a task, and then as its sample."""
+
+    index: Any
+    number: int
+
+
+@dataclass
+class PackedItem:
+    """In a task it asks for the item at `index` to be packed. It comes back filled in, as the sample.
+
+    Attributes:
+        key: the item's in the cache.
+        sample: has a `Stored` in the place of each array that the tail would make a volume of.
+        moving: those of them that go to the device.
+        drew_from: names a generator that went into it.
+    """
+
+    index: Any
+    key: Any = None
+    sample: Any = None
+    moving: list[Stored] = field(default_factory=list)
+    drew_from: str | None = None
+
+
+def copied_by(chain: DatasetChain) -> tuple[tuple[Hashable, ...] | None, int]:
+    """The keys that a chain's boundary copies, or None for all, and how many levels of lists hold samples."""
+    if chain.boundary is not None and type(chain.boundary) not in (CopyToDevice, CopyToDeviced):
+        raise TypeError(
+            f"The loader cannot keep items on the device for {type(chain.boundary).__name__}, which may do more "
+            "than copy. Use CopyToDeviced itself, and put the rest in a step before or after it."
+        )
+    return getattr(chain.boundary, "keys", None), int(chain.compose.map_items)
+
+
+def _packed(sample: Any, keys: tuple[Hashable, ...] | None, depth: int, moving: list[Stored]) -> Any:
+    """The sample of a `PackedItem`. Adds to its `moving`."""
+
+    def pack(value: Any, key: Hashable, moves: bool) -> Any:
+        if not can_trace(value) or (isinstance(value, np.ndarray) and not moves):
+            return value
+        if value.ndim < 3 and (value.nbytes < _SMALL or str(key).endswith("_indices")):  # the host picks crop centres
+            return value
+        stored = Stored.of(from_numpy(value) if isinstance(value, np.ndarray) else value)
+        stored.voxels = (narrowed(stored.voxels) if value.ndim > 2 else stored.voxels).contiguous()
+        moving.extend([stored] if moves else [])
+        return stored
+
+    if isinstance(sample, list | tuple) and depth:
+        pair = isinstance(sample, tuple)  # its chain runs on the first part and on images, not on classes
+        parts = ((one, pair and k and getattr(one, "ndim", 0) < 3) for k, one in enumerate(sample))
+        return rebuilt(sample, [one if is_class else _packed(one, keys, depth - 1, moving) for one, is_class in parts])
+    if isinstance(sample, dict) and (keys is not None or type(sample) is dict):
+        packed = copy.copy(sample)
+        packed.update({key: pack(value, key, keys is None or key in keys) for key, value in sample.items()})
+        return packed
+    return pack(sample, None, keys is None)
+
+
+def narrowed(tensor: Tensor) -> Tensor:
+    """``tensor`` in the smallest integer dtype that converts back to the very same bits, or else as it is.
+
+    A fraction, NaN, an infinity or -0.0 anywhere rules that out.
+    """
+    if tensor.dtype not in _WIDE or not tensor.is_cpu or tensor.numel() == 0 or tensor.requires_grad:
+        return tensor
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    ordered = tensor.permute(order)
+    flat = ordered.reshape(-1)
+    low, high = (bound.item() for bound in torch.aminmax(flat))
+    smaller = (dtype for dtype in _NARROW if dtype.itemsize < tensor.dtype.itemsize)
+    dtype = next((one for one in smaller if torch.iinfo(one).min <= low and high <= torch.iinfo(one).max), None)
+    if dtype is None:
+        return tensor
+    result, bits = torch.empty(len(flat), dtype=dtype, device="cpu"), _BITS[tensor.dtype.itemsize]
+    for wide, narrow in zip(flat.split(_CHUNK), result.split(_CHUNK), strict=True):
+        if not torch.equal(narrow.copy_(wide).to(wide.dtype).view(bits), wide.view(bits)):
+            return tensor
+    return result.view(ordered.shape).permute([order.index(axis) for axis in range(tensor.ndim)])
+
+
+class PackingReader(Reader):
+    """Reads tasks that may have a `CacheHit` or a `PackedItem` in the place of an index.
+
+    Args:
+        around: gives the context for reading an item in the main process.
+    """
+
+    def __init__(
+        self, plan: Plan, batched: bool = True, around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> None:
+        super().__init__(plan, collate=None, batched=batched)
+        self._around = around
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_around": nullcontext}
+
+    def read(self, task: Task, cancelled: Callable[[], bool]) -> Response:
+        whole, plan, hits = Response(), self.plan, [one.index for one in task if type(one) is CacheHit]
+        items, places = [], iter(locate_all(plan.dataset, hits))
+        for asked in task:
+            if type(asked) is CacheHit:
+                items.append(self._hit(asked, next(places)[0]))
+                continue
+            index, before = (asked.index, self._states()) if type(asked) is PackedItem else (asked, None)
+            with nullcontext() if self.owns_globals else self._around():
+                response = super().read([index], cancelled)
+            if not response.items:
+                return response
+            items.append(item := response.items[0])
+            if before is not None and not self.reading.settled:  # or the item has been through its tail
+                drew_from = next((name for name, state in self._states().items() if state != before[name]), None)
+                chain = plan.cut_chains[0] if item.tail is None else plan.appended or plan.chains[item.tail]
+                with self._gate():
+                    sample = _packed(item.sample, *copied_by(chain), moving := list[Stored]())
+                item.sample = PackedItem(index, asked.key, sample, moving, drew_from)
+            whole.deferred += response.deferred
+            whole.seconds += response.seconds
+            whole.marks |= response.marks
+            whole.starts |= response.starts
+        if hits and self._marker is not None:
+            with self._turn:
+                whole.marks |= self._marker(self._outer)
+        whole.items, whole.used = items, [chain.number for chain in plan.cut_chains]
+        whole.starts, self.reading.starts = whole.starts | self.reading.starts, {}
+        return whole
+
+    def _hit(self, hit: CacheHit, member: Any) -> Item:
+        chain = self.plan.appended or self.way(member).chain
+        if chain is None or chain.cut is None:
+            return Item(hit, hit.index)
+        with self._turn:
+            seed = skip_item(member)
+        return Item(hit, hit.index, chain.number, None if chain is self.plan.appended else seed)
+
+    def _states(self) -> dict[str, Any]:
+        """Of the generators that the user's code before the boundary may draw from, and no other thread does."""
+        if not self.plan.reads_users_code:
+            return {}
+        slots = {name: slot for name, slot in self.plan.shared.slots.items() if not reseeds_for_each_item(slot.holder)}
+        with self._turn:
+            states = {f"its generator `{name}`": own_state(slot.generator) for name, slot in slots.items()}
+        is_alone = self.reading.copies.settings is None
+        return states | {f"the global generator of `{name}`": one for name, one in global_states().items() if is_alone}
 
 
 class Resident:
@@ -69,62 +226,6 @@ class Resident:
         return sum([mask.nbytes for origin in self._origins for masks in origin.answers.values() for mask in masks])
 
 
-@dataclass(eq=False)
-class Block:
-    """Memory on a CUDA device, of which so many `items` have `used` the first bytes."""
-
-    memory: Tensor
-    used: int = 0
-    items: int = 0
-
-
-class Arena:
-    """Hands out at most ``budget`` bytes, counting what CUDA's allocator really takes for them.
-
-    torch serves a tensor of 1 to 10 MiB from a segment of 20 MiB, and rounds a larger one up to 2 MiB. Items of their
-    own would so take up to twice their size. They fill blocks instead, which are whole segments and are freed once all
-    their items are gone.
-    """
-
-    def __init__(self, budget: int, device: torch.device) -> None:
-        self._budget, self._device, self.nbytes = budget, device, 0
-        self.blocks: list[Block] = []
-
-    def claim(self, size: int, others: int) -> tuple[Block | None, Tensor | None] | None:
-        """``size`` bytes of a CUDA device's memory with their block, if those and ``others`` anywhere else fit."""
-        room = self._budget - self.nbytes - others
-        block = next((one for one in self.blocks if one.used + size <= len(one.memory)), None) if size else None
-        if room < 0 or (size and block is None and (block := self._grow(size, others, room)) is None):
-            return None
-        self.nbytes += others
-        if block is None:
-            return None, None
-        block.used, block.items = block.used + size, block.items + 1
-        return block, block.memory[block.used - size : block.used]
-
-    def release(self, block: Block | None, others: int) -> None:
-        self.nbytes -= others
-        if block:
-            block.items -= 1
-            if not block.items:
-                self.blocks.remove(block)
-                self.nbytes -= len(block.memory)
-
-    def _grow(self, size: int, others: int, room: int) -> Block | None:
-        count = 1 if size >= _ALONE else -(-min(max(self.nbytes // _GROWTH, _SMALLEST), _LARGEST) // size)
-        length = -(-count * size // _STEP) * _STEP
-        share = (room + others) * size // (size + others)  # the block's items need room for their other bytes too
-        if share < _SMALLEST:
-            length = 0 if self.blocks else share  # a budget under one segment can only be taken at its word
-        elif share - length < _SMALLEST:
-            length = share // _STEP * _STEP
-        if length < size:
-            return None
-        self.blocks.append(Block(lasting_memory(length, self._device)))
-        self.nbytes += length
-        return self.blocks[-1]
-
-
 def size_of(packed: PackedItem, device: torch.device) -> tuple[int, int]:
     """The bytes of a packed item's arrays on a CUDA device, and elsewhere. Those count too, or nothing limits them."""
     parts = [leaf.voxels if type(leaf) is Stored else leaf for leaf in leaves(packed.sample)]
@@ -157,8 +258,6 @@ def _own(leaf: Any) -> Any:
         return twin
     if isinstance(leaf, Tensor):
         return leaf.clone()
-    if isinstance(leaf, np.ndarray):
-        return np.array(leaf)
     try:
         return copy.deepcopy(leaf)
     except TypeError:  # an open file or a lock, which is no data

@@ -9,8 +9,7 @@ import numpy as np
 
 from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.device.batch_maker import BatchMaker
-from monai_gpu.data.resident.item import Resident, is_out_of_memory
-from monai_gpu.data.resident.packing import PackedItem
+from monai_gpu.data.resident.item import PackedItem, Resident, is_out_of_memory
 from monai_gpu.data.stats import PoolStats
 from monai_gpu.data.workers.tasks import Producer, Response, Workers
 from monai_gpu.data.workers.threads import defer_pauses

@@ -36,8 +36,7 @@ from monai_gpu.data.workers.reader import Reader
 from monai_gpu.data.workers.tasks import Answer, Asking, Begin, InitFn, Response, Task, Workers
 from monai_gpu.data.workers.threads import Cancelled, join_threads, paused, start_thread
 from monai_gpu.data.workers.transport import RemoteError
-from monai_gpu.integrations.lookups import become_worker, thread_worker
-from monai_gpu.integrations.private import WorkerInfo
+from monai_gpu.integrations.private import WorkerInfo, become_worker, thread_worker
 from monai_gpu.utils.errors import add_context
 from monai_gpu.utils.generators import GLOBAL, set_state
 from monai_gpu.utils.mapped import spawning_by_name

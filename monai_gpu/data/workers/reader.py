@@ -32,7 +32,7 @@ from monai_gpu.data.datasets.unfinished import Item, detached, substituted
 from monai_gpu.data.workers.collate import Collate, is_users, quicker
 from monai_gpu.data.workers.tasks import Response, Task
 from monai_gpu.data.workers.threads import Cancelled, defer_pauses
-from monai_gpu.integrations.lookups import thread_worker
+from monai_gpu.integrations.private import thread_worker
 from monai_gpu.transforms.device import defer_copies
 from monai_gpu.utils.errors import add_context, stop_iteration_is_an_error
 from monai_gpu.utils.generators import GLOBAL, GLOBAL_SLOTS, Turn, generator_keys, global_states

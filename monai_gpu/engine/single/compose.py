@@ -21,7 +21,7 @@ from monai_gpu.engine.limits import check_limits
 from monai_gpu.engine.single.samples import can_undo, undo_samples
 from monai_gpu.engine.single.stretch import Stretch, can_fuse, raise_as_monai
 from monai_gpu.engine.steps import Step, bind
-from monai_gpu.integrations.lookups import without_short_name
+from monai_gpu.integrations.private import without_short_name
 from monai_gpu.lowering.io.loading import LOADERS
 from monai_gpu.lowering.post.invert import RUNNING
 from monai_gpu.tracing.chains import dictionary_steps, is_plain, keys_of, leaves_of, makes_patches, plain, steps_in

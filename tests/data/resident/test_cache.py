@@ -18,7 +18,7 @@ from torch.utils.data import ConcatDataset, Subset
 from monai_gpu import CopyToDevice, CopyToDeviced, ThreadDataLoader
 from monai_gpu.data.device import batch_maker
 from monai_gpu.data.resident import item as resident
-from monai_gpu.data.resident.packing import narrowed
+from monai_gpu.data.resident.item import narrowed
 from monai_gpu.utils.memory import parse_size
 from tests.data.simulated_cuda import simulated_gpu
 from tests.data.support import (
