@@ -165,6 +165,15 @@ class Node:
         if type(forms := shared(each(lambda shape: (len(shape), split_shape(shape)[0]), self.shape))) is Each:
             raise Uneven(forms)
 
+    def compute(self, values: dict[Node, torch.Tensor]) -> Any:
+        """The array, given the `values` of its parents."""
+
+        def look_up(one: Any) -> Any:
+            return values[one] if type(one) is Node else list(map(look_up, one)) if type(one) in (list, tuple) else one
+
+        keywords = {name: look_up(one) for name, one in self.keywords.items()}
+        return self.function(*map(look_up, self.arguments), **keywords)
+
 
 def parents(node: Node) -> list[Node]:
     return list(dict.fromkeys(one for one in leaves((node.arguments, node.keywords)) if type(one) is Node))

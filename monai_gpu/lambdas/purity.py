@@ -24,7 +24,7 @@ from monai_gpu.lambdas.calls import NAMES
 from monai_gpu.tracing.registry import Decline
 
 # None of these has a side effect on an array, a plain value or one of the modules.
-_ATTRIBUTES = NAMES | set(
+ATTRIBUTES = NAMES | set(
     """shape ndim dtype size dim nn functional pi e inf nan newaxis
     Tensor FloatTensor LongTensor ndarray is_tensor isin device
     bool_ uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 get items keys values index count lower upper
@@ -37,7 +37,7 @@ _KNOWN = {
     id(one): one
     for one in (
         *_MODULES,
-        *(vars(module)[name] for module in _MODULES for name in _ATTRIBUTES & vars(module).keys()),
+        *(vars(module)[name] for module in _MODULES for name in ATTRIBUTES & vars(module).keys()),
         *(getattr(builtins, name) for name in _BUILTINS.split()),
         ValueError,
         MetaTensor,
@@ -150,7 +150,7 @@ class _Proof:
                 named[name] = vars(named[name])
                 only_read.add(name)
                 continue
-            refusals += [_unknown(use.name) for use in uses if use.way == "attribute" and use.name not in _ATTRIBUTES]
+            refusals += [_unknown(use.name) for use in uses if use.way == "attribute" and use.name not in ATTRIBUTES]
             if all(use.name in _READERS if use.way == "attribute" else use.way != "any" for use in uses):
                 only_read.add(name)
         self.variables += [name for name, value in named.items() if type(value) in _SCALARS or type(value) is tuple]
@@ -216,7 +216,7 @@ def _read(code: CodeType) -> _Reading:
                 use = _Use("any") if name in shadowed else _use(instructions[place + 1 : place + 3])
                 uses.setdefault(name, []).append(use)
             elif opname in _ATTRIBUTE_LOADS:  # those of outer variables are checked by `_Proof`
-                refusals += [_unknown(name)] * (name not in _ATTRIBUTES and use_before != _Use("attribute", name))
+                refusals += [_unknown(name)] * (name not in ATTRIBUTES and use_before != _Use("attribute", name))
             elif one.opcode in dis.hasname or (opname in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars):
                 refusals.append(f"{'imports' if opname.startswith('IMPORT') else 'assigns to'} `{name}`")
             elif opname.startswith(_CATCHES + _CLASSES):

@@ -10,7 +10,7 @@ import copy
 import operator
 from collections.abc import Callable
 from functools import partial, partialmethod, reduce
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,7 +21,7 @@ from monai.utils import get_equivalent_dtype
 from monai_gpu.core.rows import Each, each, first, shared
 from monai_gpu.lambdas import calls
 from monai_gpu.lambdas.calls import Node
-from monai_gpu.lambdas.purity import is_known, is_plain, reached_by
+from monai_gpu.lambdas.purity import ATTRIBUTES, is_known, is_plain, reached_by
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.nested import leaves, map_leaves
@@ -229,10 +229,7 @@ def _common_dtype(in_numpy: bool, operands: list[Any]) -> torch.dtype:
 
 def _try_in_torch(node: Node, shape: Any) -> None:
     """Make sure that the call works on plain tensors, which have no kernels for some of NumPy's dtypes."""
-    arguments, keywords = map_leaves(
-        lambda one: StandIn(one, torch.Tensor).example() if type(one) is Node else one, (node.arguments, node.keywords)
-    )
-    result = node.function(*arguments, **keywords)
+    result = node.compute({one: StandIn(one, torch.Tensor).example() for one in calls.parents(node)})
     if (result.dtype, result.shape, result.ndim) != (node.dtype, shape, len(first(node.shape))):
         raise Decline(f"its function's `{node.name}` gives another dtype or shape in torch")
 
@@ -302,7 +299,8 @@ def with_substitutes(value: Any) -> Any:
     if id(value) in _SUBSTITUTES:
         return partial(_SUBSTITUTES[id(value)], value)
     if value is np or value is torch:
-        return _Module(value)
+        known = {name: vars(value)[name] for name in ATTRIBUTES & vars(value).keys()}
+        return SimpleNamespace(**with_substitutes(known))
     if type(value) in (tuple, list, dict):
         return map_leaves(with_substitutes, value)
     if type(value) is SimpleNamespace:
@@ -316,14 +314,6 @@ def with_substitutes(value: Any) -> Any:
     twin = FunctionType(value.__code__, named, value.__name__, with_substitutes(value.__defaults__), cells)
     twin.__kwdefaults__ = with_substitutes(value.__kwdefaults__)
     return twin
-
-
-class _Module:
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        return with_substitutes(getattr(self._module, name))
 
 
 def _make_array(function: Any, data: Any, /, *arguments: Any, **keywords: Any) -> Any:

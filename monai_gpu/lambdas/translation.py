@@ -178,13 +178,8 @@ def _since_one_array(node: Node) -> list[Node]:
 def _replay(source: Node, steps: list[tuple[Node, list[Node]]], data: torch.Tensor) -> torch.Tensor:
     """Compute each node of `steps`, and free those that come with it."""
     values = {source: data}
-
-    def look_up(one: Any) -> Any:
-        return values[one] if type(one) is Node else list(map(look_up, one)) if type(one) in (list, tuple) else one
-
     for node, done in steps:
-        keywords = {name: look_up(one) for name, one in node.keywords.items()}
-        values[node] = node.function(*map(look_up, node.arguments), **keywords)
+        values[node] = node.compute(values)
         for one in done:
             del values[one]
     return values[node]

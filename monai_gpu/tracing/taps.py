@@ -10,7 +10,6 @@ import itertools
 import math
 from array import array
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from torch.nn.functional import grid_sample, interpolate
 
 from monai_gpu.core.backend import Sampling, grid_line
 from monai_gpu.core.ops import Padding, Taps
-from monai_gpu.core.rows import Each, Shape, listed
+from monai_gpu.core.rows import Shape
 from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.devices import full_precision
 
@@ -134,26 +133,14 @@ def unchanged(size: int) -> Taps:
 
 
 def gaussian(size: int, sigma: float, approx: str = "erf", truncated: float = 4.0) -> Taps:
-    """One axis of MONAI's `GaussianFilter`, which pads with zeros."""
-    return gaussians((size,), np.array([[sigma]]), approx, truncated)[0][0]
-
-
-def gaussians(size: Any, sigmas: np.ndarray, approx: str = "erf", truncated: float = 4.0) -> Each:
-    """The axes of MONAI's `GaussianFilter` for each row's `size` and line of `sigmas`."""
-    rows = Each()
-    for lengths, line in zip(listed(size, len(sigmas)), sigmas.astype(np.float32).tolist(), strict=True):
-        pairs = zip(lengths, line, strict=True)
-        rows.append(tuple([Taps.sliding(length, _gaussian_kernel(one, approx, truncated)) for length, one in pairs]))
-    return rows
-
-
-def _gaussian_kernel(sigma: float, approx: str, truncated: float) -> list[float]:
+    """One axis of MONAI's `GaussianFilter`, which pads with zeros. The numbers are rounded to float32 as its are."""
+    (sigma,) = array("f", [sigma])
     if approx != "erf" or sigma <= 0:
-        return list(gaussian_1d(torch.tensor(sigma, device="cpu"), truncated, approx).tolist())
+        return Taps.sliding(size, gaussian_1d(torch.tensor(sigma, device="cpu"), truncated, approx).tolist())
     reach, scale = int(max(sigma * truncated, 0.5) + 0.5), sigma * math.sqrt(2)
-    edges = array("f", [math.erf((face + 0.5) / scale) for face in range(reach + 1)])  # rounded as MONAI's are
+    edges = array("f", [math.erf((face + 0.5) / scale) for face in range(reach + 1)])
     side = [(far - near) / 2 for near, far in itertools.pairwise(edges)]
-    return [*side[::-1], edges[0], *side]
+    return Taps.sliding(size, [*side[::-1], edges[0], *side])
 
 
 @cache

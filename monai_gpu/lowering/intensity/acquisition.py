@@ -1,4 +1,4 @@
-"""What scanners and reconstruction do to an image: bias, ringing, spikes, Rician noise and lost resolution."""
+"""What scanners and reconstruction do to an image: bias, ringing, spikes, sharpening and Rician noise."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import operator
 import warnings
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -16,24 +16,13 @@ import numpy as np
 import torch
 from monai.utils import ensure_tuple_rep
 
-from monai_gpu.core.ops import (
-    Apply,
-    Code,
-    Dense,
-    Field,
-    Filter,
-    Measured,
-    Operand,
-    Pointwise,
-    Statistic,
-    Taps,
-    arithmetic_dtype,
-)
-from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, listed
+from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Operand, Pointwise, Statistic, arithmetic_dtype
+from monai_gpu.core.rows import Each, Shape, Subset, each, listed
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.lowering.intensity.scaling import given_sigmas, smooth, wide_images
-from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import LINEAR, check_dtype, dtype_or_none, resize_mode, working_dtype
+from monai_gpu.lowering.utility.items import on_copies
+from monai_gpu.tracing import draws
+from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, working_dtype
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
@@ -110,23 +99,17 @@ def _truncate_spectrum(alpha: float, image: torch.Tensor) -> torch.Tensor:
     return torch.fft.irfftn(spectrum, size, axes, norm="forward")
 
 
-def _ring(image: Volumes, alphas: Any) -> None:
-    image.cast(arithmetic_dtype(image.dtype))
-    image.apply(Apply(each(partial, _truncate_spectrum, alphas), image.shape, image.dtype))
-
-
 @lowers(mt.GibbsNoise, mt.GibbsNoised)
-def gibbs_noise(t: Any, call: Call) -> None:
-    for image in wide_images(call):
-        _ring(image, getattr(t, "transform", t).alpha)
-
-
 @lowers(mt.RandGibbsNoise, mt.RandGibbsNoised, needs="_do_transform")
-def rand_gibbs_noise(t: Any, call: Call) -> None:
+def gibbs_noise(t: Any, call: Call) -> None:
     inner, images = getattr(t, "rand_gibbs_noise", t), wide_images(call)
-    fired, alphas = draws.fire_each(t, inner, call.count, lambda: inner.randomize(None) or inner.sampled_alpha)
+    if isinstance(t, mt.Randomizable):
+        fired, alphas = draws.fire_each(t, inner, call.count, lambda: inner.randomize(None) or inner.sampled_alpha)
+    else:
+        fired, alphas = draws.everyone(call.count), getattr(t, "transform", t).alpha
     for image in only(images, fired):
-        _ring(image, alphas)
+        image.cast(arithmetic_dtype(image.dtype))
+        image.apply(Apply(each(partial, _truncate_spectrum, alphas), image.shape, image.dtype))
 
 
 def _warn_if_flat(rows: np.ndarray, results: torch.Tensor, *_: Any) -> None:
@@ -176,9 +159,8 @@ def rand_gaussian_sharpen(t: Any, call: Call) -> None:
 @lowers(mt.GaussianSharpen, mt.GaussianSharpend)
 def gaussian_sharpen(t: Any, call: Call) -> None:
     s = getattr(t, "converter", t)
-    cases = [(image, given_sigmas(s.sigma1, image), given_sigmas(s.sigma2, image)) for image in call.images()]
-    for image, before, after in cases:
-        _sharpen(image, before, after, float(s.alpha), s.approx)
+    for image in on_copies(call, call.images()):
+        _sharpen(image, given_sigmas(s.sigma1, image), given_sigmas(s.sigma2, image), float(s.alpha), s.approx)
 
 
 def _sharpen(image: Volumes, before: np.ndarray, after: np.ndarray, amounts: Any, approx: str) -> None:
@@ -226,56 +208,6 @@ def rand_rician_noise(t: Any, call: Call) -> None:
             for code, own in zip((Code.NOISE, Code.QUADRATURE), seeds, strict=True):
                 mean = means if inner.channel_wise else means[0]
                 image.compute(Pointwise(code, mean, std, stream=draws.stream(own, image.shape)))
-
-
-@cache
-def _monai_aligns_downsampling() -> bool:
-    """Older versions give `align_corners` to the upsampling alone."""
-    step = mt.RandSimulateLowResolution(1.0, "bilinear", "bilinear", (0.5, 0.5), align_corners=True)
-    return bool(step(torch.arange(4.0, device="cpu").expand(1, 4, 4))[0, 0, 0] == 0)
-
-
-def _resolution_mode(mode: Any, align_corners: Any, rank: int) -> tuple[str, bool]:
-    aligned = bool(align_corners) and mode in (*LINEAR, "bicubic")
-    return resize_mode(mode, None, rank), aligned
-
-
-def _resizing(size: Shape, shape: Shape, mode: str, aligned: bool) -> tuple[Taps, ...]:
-    axes = enumerate(zip(size, shape, strict=True))
-    return tuple(taps.resizing(*pair, mode, aligned, taps.resizing_context(shape, axis, mode)) for axis, pair in axes)
-
-
-@lowers(mt.RandSimulateLowResolution, mt.RandSimulateLowResolutiond, needs="_do_transform")
-def rand_simulate_low_resolution(t: Any, call: Call) -> None:
-    inner, cases = getattr(t, "sim_lowres_tfm", t), []
-    was_plain = t is inner and getattr(call.get(None), "metadata", None) is None
-    for image in call.images():
-        for size in distinct(image.size):
-            if any(length > 1 and length * min(inner.zoom_range) <= 0.5 for length in size):
-                raise Decline(f"its zoom_range could leave nothing of an image of size {size}")
-        rank, aligned = image.rank, inner.align_corners
-        down = _resolution_mode(inner.downsample_mode, aligned and _monai_aligns_downsampling(), rank)
-        cases.append((image, down, _resolution_mode(inner.upsample_mode, aligned, rank)))
-    outer = draws.everyone(call.count) if t is inner else draws.gate(t, call.count)
-
-    def draw() -> float:
-        inner.randomize()
-        return inner.zoom_factor if inner._do_transform else math.nan
-
-    zooms = np.array([[draw() for _ in cases] for _ in outer.rows]).T  # each key has a zoom of its own, as in MONAI
-    for (whole, down, up), drawn in zip(cases, zooms, strict=False):
-        fired = outer.within(Subset.of(~np.isnan(drawn)))
-        if was_plain and not fired:  # the array form then returns what it was given
-            whole.metadata, whole.checked = None, False
-        for image in only([whole], fired):
-            image.cast(torch.float32)
-            size, low = image.size, as_shapes(np.maximum(1, np.rint(drawn[~np.isnan(drawn), None] * image.size)))
-            # These filters have no `as_warp`, because merging them would undo the loss of resolution.
-            image.resample(Filter(each(_resizing, size, low, *down)))
-            image.resample(Filter(each(_resizing, low, size, *up)))
-    if t is not inner:
-        for whole, *_ in cases:
-            whole.cast(torch.float32)
 
 
 _DEFAULT_RANGE = 2.5 * 0.95, 2.5 * 1.1  # as factors of the spectrum's mean logarithm

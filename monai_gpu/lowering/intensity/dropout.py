@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Operand, Pointwise, Region, Statistic
-from monai_gpu.core.rows import Each, Shape, as_array, each
+from monai_gpu.core.rows import Each, Shape, Subset, as_array, each
 from monai_gpu.core.views import contiguous_strides
 from monai_gpu.lowering.croppad.crops import random_starts
 from monai_gpu.lowering.intensity.scaling import as_value_of
@@ -40,12 +40,24 @@ def _draw_holes(t: mt.RandCoarseTransform, size: Shape) -> list[Box]:
     return boxes
 
 
-def _draw_fill(t: mt.RandCoarseDropout, holes: list[Box], channels: Shape, size: Shape) -> Dense:
+def _fire(t: Any, inner: Any, images: list[Volumes], for_key: Callable[..., Any] | None) -> tuple[Subset, Each]:
+    """The rows that fire, each with its holes and then with what is drawn `for_key` of each of `images`."""
+    if any(image.size != images[0].size for image in images):
+        raise Decline("its keys differ in shape")
+
+    def draw(size: Shape) -> tuple[Any, ...] | None:
+        if not draws.open_gate(inner):
+            return None
+        holes = _draw_holes(inner, size)
+        return holes, *[for_key(inner, holes, image.channels + size) for image in images if for_key]
+
+    return draws.fire_each(t, inner, images[0].count, draw, images[0].size)
+
+
+def _draw_fill(t: mt.RandCoarseDropout, holes: list[Box], shape: Shape) -> Dense:
     """MONAI's own numbers, drawn on the host: the holes of later samples come from the same generator."""
-    voxels = (
-        sum(math.prod(map(operator.sub, highs, lows)) for lows, highs in holes) if t.dropout_holes else math.prod(size)
-    )
-    numbers = t.R.random_sample(channels[0] * voxels).astype(np.float32)
+    boxes = [map(operator.sub, highs, lows) for lows, highs in holes] if t.dropout_holes else [shape[1:]]
+    numbers = t.R.random_sample(shape[0] * sum(map(math.prod, boxes))).astype(np.float32)
     return Dense(numbers.shape, torch.from_numpy(numbers))
 
 
@@ -75,24 +87,15 @@ def _fill_at_random(t: mt.RandCoarseDropout, image: Volumes, holes: Region, numb
 def rand_coarse_dropout(t: Any, call: Call) -> None:
     inner, images = getattr(t, "dropper", t), call.images()
     fill = inner.fill_value
-    if any(image.size != images[0].size for image in images):
-        raise Decline("its keys differ in shape")
     if fill is not None and not all(isinstance(one, Real) for one in (fill if type(fill) in (tuple, list) else [fill])):
         raise Decline("its fill_value is neither a number nor a range")
     for image in images if isinstance(fill, Real) else ():
         as_value_of(image.dtype, fill)
-
-    def draw(size: Shape) -> tuple[list[Box], list[Dense]] | None:
-        if not draws.open_gate(inner):
-            return None
-        holes = _draw_holes(inner, size)
-        return holes, [] if isinstance(fill, Real) else [_draw_fill(inner, holes, one.channels, size) for one in images]
-
-    fired, drawn = draws.fire_each(t, inner, call.count, draw, images[0].size)
+    fired, drawn = _fire(t, inner, images, None if isinstance(fill, Real) else _draw_fill)
     if not fired:
         return
-    boxes = np.zeros((len(drawn), max(len(holes) for holes, _ in drawn), 2, images[0].rank), np.int64)
-    for row, (holes, _) in zip(boxes, drawn, strict=True):
+    boxes = np.zeros((len(drawn), max(len(holes) for holes, *_ in drawn), 2, images[0].rank), np.int64)
+    for row, (holes, *_) in zip(boxes, drawn, strict=True):
         row[: len(holes)] = holes
     region = Region(boxes, outside=not inner.dropout_holes)
     for place, image in enumerate(only(images, fired)):
@@ -100,7 +103,7 @@ def rand_coarse_dropout(t: Any, call: Call) -> None:
         if isinstance(fill, Real):
             image.compute(Pointwise(Code.MIX, d=float(fill), region=region))
         else:
-            _fill_at_random(inner, image, region, Each(numbers[place] for _, numbers in drawn))
+            _fill_at_random(inner, image, region, Each(numbers[place] for _, *numbers in drawn))
         image.cast(own)
 
 
@@ -135,19 +138,11 @@ def _shuffle(images: torch.Tensor, moves: torch.Tensor) -> torch.Tensor:
 @lowers(mt.RandCoarseShuffle, mt.RandCoarseShuffled, needs="_do_transform")
 def rand_coarse_shuffle(t: Any, call: Call) -> None:
     inner, images = getattr(t, "shuffle", t), call.images()
-    if any(
-        image.size != images[0].size or not (image.dtype.is_signed or image.dtype.itemsize == 1) for image in images
-    ):
-        raise Decline("its keys differ in shape, or torch cannot gather their dtype")
-
-    def draw(size: Shape) -> list[np.ndarray] | None:
-        if not draws.open_gate(inner):
-            return None
-        holes = _draw_holes(inner, size)
-        return [_draw_shuffle(inner, holes, image.channels + size) for image in images]
-
-    fired, drawn = draws.fire_each(t, inner, call.count, draw, images[0].size)
-    for image, rows in zip(only(images, fired), zip(*drawn, strict=True), strict=True):
+    if not all(image.dtype.is_signed or image.dtype.itemsize == 1 for image in images):
+        raise Decline("torch cannot gather the dtype of an image")
+    fired, drawn = _fire(t, inner, images, _draw_shuffle)
+    for place, image in enumerate(only(images, fired)):
+        rows = [keys[place] for _, *keys in drawn]
         moves = np.empty((len(rows), 2, max(row.shape[1] for row in rows)), np.int64)
         for line, row in zip(moves, rows, strict=True):  # a row with fewer repeats its first
             line[:, : row.shape[1]], line[:, row.shape[1] :] = row, row[:, :1]

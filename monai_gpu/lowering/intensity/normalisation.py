@@ -28,30 +28,23 @@ from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import LazyList
 
 
-def _shift_by_std(image: Volumes, how: Any, factors: Any, dtype: torch.dtype) -> None:
-    image.cast(dtype)
-    shift = Measured(image.measure(how.channel_wise, how.nonzero), Statistic.STD, factors)
-    image.compute(Pointwise(Code.SCALE_NONZERO if how.nonzero else Code.SCALE, d=shift))
-
-
 @lowers(mt.StdShiftIntensity, mt.StdShiftIntensityd)
-@foresees(check_dtype)
-def std_shift_intensity(t: Any, call: Call) -> None:
-    inner = getattr(t, "shifter", t)
-    for image, dtype in [(image, working_dtype(inner.dtype, image.dtype)) for image in call.images()]:
-        _shift_by_std(image, inner, float(inner.factor), dtype)
-
-
 @lowers(mt.RandStdShiftIntensity, mt.RandStdShiftIntensityd, needs="_do_transform")
 @foresees(check_dtype)
-def rand_std_shift_intensity(t: Any, call: Call) -> None:
-    inner, images = getattr(t, "shifter", t), call.images()
-    dtypes = [working_dtype(inner.dtype, image.dtype) for image in images]
-    fired, factors = draws.fire(t, inner, call.count, draws.ranges(inner.factors))
-    draws.keep_last(inner, "factor", factors)
+def std_shift_intensity(t: Any, call: Call) -> None:
+    s, images = getattr(t, "shifter", t), call.images()
+    dtypes = [working_dtype(s.dtype, image.dtype) for image in images]
+    factors: Any
+    if isinstance(t, mt.Randomizable):
+        fired, factors = draws.fire(t, s, call.count, draws.ranges(s.factors))
+        draws.keep_last(s, "factor", factors)
+    else:
+        fired, factors = draws.everyone(call.count), float(s.factor)
     for image, dtype in zip(only(images, fired), dtypes, strict=False):
-        _shift_by_std(image, inner, factors, dtype)
-    if t is inner:
+        image.cast(dtype)
+        shift = Measured(image.measure(s.channel_wise, s.nonzero), Statistic.STD, factors)
+        image.compute(Pointwise(Code.SCALE_NONZERO if s.nonzero else Code.SCALE, d=shift))
+    if t is s:
         images[0].cast(dtypes[0])
 
 
@@ -82,75 +75,52 @@ def scale_intensity(t: Any, call: Call) -> None:
         )
 
 
-def _scale_about_mean(image: Volumes, how: Any, factors: Operand, dtype: torch.dtype) -> None:
-    if how.fixed_mean or how.preserve_range:
-        of = partial(Measured, image.measure(getattr(how, "channel_wise", False)))  # not in older versions of MONAI
-    centre: Operand = of(Statistic.MEAN) if how.fixed_mean else 0.0
-    image.compute(Pointwise(Code.SCALE, centre, 1.0, factors, centre))
-    if how.preserve_range:
-        image.compute(Pointwise(Code.CLAMP, of(Statistic.MIN), of(Statistic.MAX)))
-    image.cast(dtype)
-
-
 @lowers(mt.ScaleIntensityFixedMean)
-def scale_intensity_fixed_mean(t: Any, call: Call) -> None:
-    (image,) = wide_images(call, integers=False)
-    _scale_about_mean(image, t, 1 + float(t.factor), dtype_or_none(t.dtype) or image.dtype)
-
-
 @lowers(mt.RandScaleIntensityFixedMean, mt.RandScaleIntensityFixedMeand, needs="_do_transform")
-def rand_scale_intensity_fixed_mean(t: Any, call: Call) -> None:
-    inner, images = t.scaler if hasattr(t, "keys") else t, wide_images(call, integers=False)
-    dtypes = [dtype_or_none(inner.dtype) or image.dtype for image in images]
-    fired, factors = draw_factors(t, inner, call, images, inner.factors, "factor")
+def scale_intensity_fixed_mean(t: Any, call: Call) -> None:
+    s, images = t if call.keys is None else t.scaler, wide_images(call, integers=False)
+    dtypes = [dtype_or_none(s.dtype) or image.dtype for image in images]
+    if isinstance(t, mt.Randomizable):
+        fired, factors = draw_factors(t, s, call, images, s.factors, "factor")
+    else:
+        fired, factors = draws.everyone(call.count), np.full((call.count, 1), float(s.factor))
     for image, dtype in zip(only(images, fired), dtypes, strict=False):
-        _scale_about_mean(image, inner, 1 + factors[:, : image.channels[0]], dtype)
-    if t is inner:
+        if s.fixed_mean or s.preserve_range:
+            of = partial(Measured, image.measure(getattr(s, "channel_wise", False)))  # not in older versions of MONAI
+        centre: Operand = of(Statistic.MEAN) if s.fixed_mean else 0.0
+        image.compute(Pointwise(Code.SCALE, centre, 1.0, 1 + factors[:, : image.channels[0]], centre))
+        if s.preserve_range:
+            image.compute(Pointwise(Code.CLAMP, of(Statistic.MIN), of(Statistic.MAX)))
+        image.cast(dtype)
+    if t is s:
         images[0].cast(dtypes[0])
 
 
-def _images_to_adjust(call: Call, how: mt.AdjustContrast) -> list[Volumes]:
-    return wide_images(call, integers=not (how.invert_image or how.retain_stats))
-
-
-def _adjust_contrast(image: Volumes, how: mt.AdjustContrast, gammas: Operand) -> None:
-    # Negating before and after, as invert_image does, is the same as measuring down from the maximum.
-    sign, end = (-1.0, Statistic.MAX) if how.invert_image else (1.0, Statistic.MIN)
-    of = partial(Measured, image.measure())
-    image.compute(
-        Pointwise(Code.SCALE, of(end), of(Statistic.RANGE, sign, sign * 1e-7)),
-        Pointwise(Code.POWER, gammas),
-        Pointwise(Code.SCALE, c=of(Statistic.RANGE, sign), d=of(end)),
-    )
-    if how.retain_stats:
-        now = partial(Measured, image.measure())
-        spread = now(Statistic.SAMPLE_STD, 1.0, 1e-8)
-        image.compute(Pointwise(Code.SCALE, now(Statistic.MEAN), spread, of(Statistic.SAMPLE_STD), of(Statistic.MEAN)))
-
-
 @lowers(mt.AdjustContrast, mt.AdjustContrastd)
+@lowers(mt.RandAdjustContrast, mt.RandAdjustContrastd, needs="_do_transform")
 @takes_pictures
 def adjust_contrast(t: Any, call: Call) -> None:
-    how = getattr(t, "adjuster", t)
-    for image in _images_to_adjust(call, how):
-        _adjust_contrast(image, how, float(how.gamma))
-
-
-@lowers(mt.RandAdjustContrast, mt.RandAdjustContrastd, needs="_do_transform")
-def rand_adjust_contrast(t: Any, call: Call) -> None:
     inner = getattr(t, "adjuster", t)
-    images = _images_to_adjust(call, inner.adjust_contrast)
-    fired, gammas = draws.fire(t, inner, call.count, draws.ranges(inner.gamma))
-    draws.keep_last(inner, "gamma_value", gammas)
+    how = getattr(inner, "adjust_contrast", inner)
+    images = wide_images(call, integers=not (how.invert_image or how.retain_stats))
+    gammas: Operand
+    if isinstance(t, mt.Randomizable):
+        fired, gammas = draw_factors(t, inner, call, images, inner.gamma, "gamma_value")
+    else:
+        fired, gammas = draws.everyone(call.count), float(how.gamma)
+    # Negating before and after, as invert_image does, is the same as measuring down from the maximum.
+    sign, end = (-1.0, Statistic.MAX) if how.invert_image else (1.0, Statistic.MIN)
     for image in only(images, fired):
-        _adjust_contrast(image, inner.adjust_contrast, gammas)
-
-
-def _is_per_channel(value: Any, image: Volumes) -> bool:
-    """Whether `value` is an array on the host that broadcasts over `image` with one number, or one for each channel."""
-    is_plain = type(value) is np.ndarray or (type(value) is torch.Tensor and value.is_cpu and not value.requires_grad)
-    shapes = [(), (1,)] if image.channels == (1,) else [(), (1,), (*image.channels, *[1] * image.rank)]
-    return is_plain and value.shape in shapes
+        of = partial(Measured, image.measure())
+        image.compute(
+            Pointwise(Code.SCALE, of(end), of(Statistic.RANGE, sign, sign * 1e-7)),
+            Pointwise(Code.POWER, gammas),
+            Pointwise(Code.SCALE, c=of(Statistic.RANGE, sign), d=of(end)),
+        )
+        if how.retain_stats:
+            now = partial(Measured, image.measure())
+            mean, spread = now(Statistic.MEAN), now(Statistic.SAMPLE_STD, 1.0, 1e-8)
+            image.compute(Pointwise(Code.SCALE, mean, spread, of(Statistic.SAMPLE_STD), of(Statistic.MEAN)))
 
 
 def _given(value: Any, image: Volumes, n: mt.NormalizeIntensity) -> list[float] | None:
@@ -160,7 +130,9 @@ def _given(value: Any, image: Volumes, n: mt.NormalizeIntensity) -> list[float] 
     values = value.tolist() if isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 1 else value
     if not n.channel_wise and isinstance(value, Real):
         return [float(value)]
-    if not (n.channel_wise or n.nonzero) and _is_per_channel(value, image):
+    is_plain = type(value) is np.ndarray or (type(value) is torch.Tensor and value.is_cpu and not value.requires_grad)
+    shapes = [(), (1,)] if image.channels == (1,) else [(), (1,), (*image.channels, *[1] * image.rank)]
+    if not (n.channel_wise or n.nonzero) and is_plain and value.shape in shapes:  # it broadcasts over the image
         return [float(one) for one in value.reshape(-1).tolist()]
     is_list = n.channel_wise and isinstance(values, Sequence) and len(values) == image.channels[0]
     if is_list and all(isinstance(one, Real) for one in values):

@@ -6,7 +6,6 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import cache, partial
-from numbers import Real
 from typing import Any
 
 import monai.transforms as mt
@@ -17,7 +16,7 @@ from monai.transforms.utils import rescale_array, soft_clip
 from monai_gpu.backends.torch_backend import ranked_pairs
 from monai_gpu.core.ops import Apply, Code, Dense, Field, Measured, Pointwise
 from monai_gpu.core.rows import distinct, each
-from monai_gpu.lowering.intensity.scaling import takes_pictures, wide_images
+from monai_gpu.lowering.intensity.scaling import are_bounds, takes_pictures, wide_images
 from monai_gpu.tracing.arguments import dtype_or_none, values_of, working_dtype
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, declines, lowers
@@ -53,7 +52,7 @@ def percentiles(voxels: torch.Tensor, wanted: Sequence[float], dtype: torch.dtyp
 
 
 def _images(call: Call, channel_wise: bool, *numbers: Any) -> list[Volumes]:
-    if not all(one is None or isinstance(one, Real) for one in numbers):
+    if not are_bounds(*numbers):
         raise Decline("its bounds are no numbers")
     images = call.images()
     for image in images:

@@ -52,7 +52,10 @@ def takes_pictures(lowering: Lowering) -> Lowering:
             return lowering(t, call)
         finally:
             for picture, count in zip(pictures, counts, strict=True):
-                _drop_channel(picture, count)
+                picture.apply(Apply(partial(torch.squeeze, dim=0), picture.size, picture.dtype, free=True))
+                picture.checked = False
+                for entry in picture.metadata.records[count:] if picture.metadata else ():
+                    entry.op[TraceKeys.ORIG_SIZE] = each(lambda size: size[1:], picture.size)
 
     return lowered
 
@@ -61,13 +64,6 @@ def _is_picture(item: Any) -> bool:
     if type(item) is not Volumes or item.ndim != 2:
         return False
     return all(map(all, distinct(item.size))) and not any(dtype.is_complex for dtype in distinct(item.dtype))
-
-
-def _drop_channel(picture: Volumes, earlier_records: int) -> None:
-    picture.apply(Apply(partial(torch.squeeze, dim=0), picture.size, picture.dtype, free=True))
-    picture.checked = False
-    for entry in picture.metadata.records[earlier_records:] if picture.metadata else ():
-        entry.op[TraceKeys.ORIG_SIZE] = each(lambda size: size[1:], picture.size)
 
 
 def wide_images(call: Call, integers: bool = True) -> list[Volumes]:
@@ -154,17 +150,13 @@ def rand_scale_intensity(t: Any, call: Call) -> None:
         images[0].cast(dtype_or_none(t.dtype))
 
 
+def are_bounds(*values: Any) -> bool:
+    return all(one is None or isinstance(one, Real) for one in values)
+
+
 @lowers(mt.ScaleIntensityRange, mt.ScaleIntensityRanged)
-@declines(
-    "its bounds are no numbers",
-    lambda s: not all(bound is None or isinstance(bound, Real) for bound in (s.a_min, s.a_max, s.b_min, s.b_max)),
-    of="scaler",
-)
-@declines(
-    "its ranges are empty",
-    lambda s: s.a_max == s.a_min or (s.clip and s.b_min is None and s.b_max is None),
-    of="scaler",
-)
+@declines("its bounds are no numbers", lambda s: not are_bounds(s.a_min, s.a_max, s.b_min, s.b_max), of="scaler")
+@declines("its ranges are empty", lambda s: s.a_max == s.a_min or (s.clip and s.b_min is s.b_max is None), of="scaler")
 @takes_pictures
 def scale_intensity_range(t: Any, call: Call) -> None:
     s, images = getattr(t, "scaler", t), wide_images(call)
@@ -210,7 +202,8 @@ def rand_gaussian_noise(t: Any, call: Call) -> None:
 
 def smooth(image: Volumes, sigmas: np.ndarray, approx: str) -> None:
     """Blur by a line of `sigmas` for each row, or by one for all."""
-    axes = taps.gaussians(image.size, sigmas[:, : image.rank], approx)
+    axis = partial(taps.gaussian, approx=approx)
+    axes = each(lambda size, line: tuple(map(axis, size, line)), image.size, Each(sigmas.tolist()))
     image.cast(torch.float32)
     image.resample(Filter(axes if len(axes) == image.count else axes[0], shape=image.size))
 
@@ -306,8 +299,5 @@ def _masking(select: Any, dtype: torch.dtype, device: torch.device, tracked: boo
     else:
         mask = mask.to(device, dtype, copy=True)
         chosen = torch.as_tensor(select(MetaTensor(mask) if tracked else mask)).as_subclass(torch.Tensor)
-    return partial(_multiply, transfer.upload([chosen], device)[0])
-
-
-def _multiply(mask: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
-    return (image * mask).to(image.dtype)
+    (chosen,) = transfer.upload([chosen], device)
+    return lambda image: (image * chosen).to(image.dtype)

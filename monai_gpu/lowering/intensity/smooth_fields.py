@@ -15,9 +15,10 @@ from torch.nn.functional import grid_sample, interpolate
 
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Shape, Subset, distinct
+from monai_gpu.tracing import draws
+from monai_gpu.tracing.arguments import for_key
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, declines, foresees, lowers
-from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.transfer import upload_array
 
@@ -85,15 +86,8 @@ _has_size = foresees(lambda t: _size_of(getattr(t, "trans", t).sfield))
 
 def _draw(t: Any, field: Any, count: int) -> tuple[Subset, np.ndarray]:
     """The rows for which `t` fires, and their small fields."""
-    flags, fields = np.empty(count, bool), np.empty((count, *field.field.shape[1:]), np.float32)
-    for row in range(count):
-        t.randomize()
-        flags[row], fields[row] = t._do_transform, field.field.numpy()[0]
-    return Subset.of(flags), fields[flags]
-
-
-def _own(t: Any, name: str, image: Volumes, default: Any) -> Any:
-    return getattr(t, name)[image.slot] if isinstance(t, mt.MapTransform) else default
+    fired, fields = draws.fire_each(t, t, count, lambda: t.randomize() or field.field.numpy()[0].copy())
+    return fired, np.array(fields, np.float32)
 
 
 def _scale(enlarge: Enlarge, images: torch.Tensor, fields: torch.Tensor) -> torch.Tensor:
@@ -110,31 +104,23 @@ def _broadcasts(one: Shape, other: Shape) -> bool:
     return one != other and all(a == b or 1 in (a, b) for a, b in zip(one[::-1], other[::-1], strict=False))
 
 
-def _adjust(function: Callable[..., torch.Tensor], t: Any, call: Call) -> None:
-    field, images = getattr(t, "trans", t).sfield, call.images()
-    size = _size_of(field)
+@lowers(mt.RandSmoothFieldAdjustIntensity, mt.RandSmoothFieldAdjustIntensityd, needs="_do_transform")
+@lowers(mt.RandSmoothFieldAdjustContrast, mt.RandSmoothFieldAdjustContrastd, needs="_do_transform")
+@_has_size
+def rand_smooth_field_adjust(t: Any, call: Call) -> None:
+    inner, images = getattr(t, "trans", t), call.images()
+    field, size = inner.sfield, _size_of(inner.sfield)
+    function = _scale if isinstance(inner, mt.RandSmoothFieldAdjustIntensity) else _bend
     for image in images:
         if not image.dtype.is_floating_point or any(_broadcasts(size, own) for own in distinct(image.size)):
             raise Decline("an image is not of floats, or meets its field only by broadcasting")
-    functions = [partial(function, _enlarging(field, _own(t, "mode", image, field.mode))) for image in images]
+    functions = [partial(function, _enlarging(field, *for_key(t, field, image.slot, "mode"))) for image in images]
     fired, fields = _draw(t, field, call.count)
     for image, own in zip(images, functions, strict=True) if fired else ():
         if (part := image.only(fired)).size != size:
             other = next(one for one in distinct(part.size) if one != size)
             raise ValueError(f"An image has the size {other}, but spatial_size is {size}. Crop or resize it first.")
         part.apply(Apply(own, part.shape, part.dtype, operands=(fields,)))
-
-
-@lowers(mt.RandSmoothFieldAdjustIntensity, mt.RandSmoothFieldAdjustIntensityd, needs="_do_transform")
-@_has_size
-def rand_smooth_field_adjust_intensity(t: Any, call: Call) -> None:
-    _adjust(_scale, t, call)
-
-
-@lowers(mt.RandSmoothFieldAdjustContrast, mt.RandSmoothFieldAdjustContrastd, needs="_do_transform")
-@_has_size
-def rand_smooth_field_adjust_contrast(t: Any, call: Call) -> None:
-    _adjust(_bend, t, call)
 
 
 def _deform(enlarge: Enlarge, options: dict[str, Any], images: torch.Tensor, fields: torch.Tensor) -> torch.Tensor:
@@ -155,11 +141,13 @@ def rand_smooth_deform(t: Any, call: Call) -> None:
     if any(image.rank != len(size) for image in images):
         raise Decline("its grid has other axes than an image")
     for image in images:
-        mode = look_up_option(_own(t, "grid_mode", image, inner.grid_mode), GridSampleMode).value
+        mode = look_up_option(*for_key(t, inner, image.slot, "grid_mode"), GridSampleMode).value
         options = {"mode": mode, "padding_mode": padding, "align_corners": inner.grid_align_corners}
         # Rounding decides whether the rim lies inside the image, and what a blend of integers is truncated to.
         exact = padding == "zeros" if mode == "nearest" else not image.dtype.is_floating_point
-        function = partial(_deform, _enlarging(field, _own(t, "field_mode", image, field.mode), exact), options)
+        function = partial(
+            _deform, _enlarging(field, field.mode if t is inner else t.field_mode[image.slot], exact), options
+        )
         cases.append((image, Apply(function, image.channels + size, torch.float32, mode != "nearest")))
     fired, fields = _draw(t, field, call.count)
     for image, op in cases if fired else ():

@@ -31,9 +31,10 @@ from nibabel.volumeutils import apply_read_scaling
 from monai_gpu.core.ops import Cast, Code, Pointwise
 from monai_gpu.core.rows import Each, Subset, each
 from monai_gpu.integrations import private
+from monai_gpu.lowering.utility.items import even
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.group import Column
-from monai_gpu.tracing.reading import Stored, Uneven, trace
+from monai_gpu.tracing.reading import Stored, trace
 from monai_gpu.tracing.registry import Decline, declines, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils import mapped
@@ -296,11 +297,8 @@ def _is_loaded(column: Column) -> bool:
 
 
 def _trace(column: Any) -> Any:
-    if not _is_loaded(column):
-        return column
-    if not all(kinds := [type(item) is Loaded for item in column]):
-        raise Uneven(kinds)
-    return trace(Each(map(_stored, column)))
+    is_loaded = type(column) is Each and even(Each(type(item) is Loaded for item in column))
+    return trace(Each(map(_stored, column))) if is_loaded else column
 
 
 def _stored(image: Loaded) -> Stored:

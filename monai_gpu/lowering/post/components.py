@@ -133,10 +133,8 @@ def _smaller(s: mt.KeepLargestConnectedComponent, image: np.ndarray, classes: An
 
 
 def _keep_classes(s: mt.KeepLargestConnectedComponent, label: np.ndarray) -> None:
-    if s.independent:
-        label.put(_smaller(s, label[0], s.applied_labels), 0)
-    else:
-        label.put(_smaller(s, np.isin(label[0], s.applied_labels or ())), 0)
+    image = label[0] if s.independent else np.isin(label[0], s.applied_labels or ())
+    label.put(_smaller(s, image, s.applied_labels if s.independent else None), 0)
 
 
 def _keep_channels(s: mt.KeepLargestConnectedComponent, label: np.ndarray) -> None:

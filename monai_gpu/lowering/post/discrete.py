@@ -14,13 +14,12 @@ from torch.nn import functional
 
 from monai_gpu.backends.torch_backend.geometry import apply_view
 from monai_gpu.core.ops import CHANNEL_SOFTMAX, Apply, Cast, Code, Pointwise, class_dtype, is_lossless
-from monai_gpu.core.rows import Each, Shape, distinct, each, listed, shared
-from monai_gpu.core.tensors import Tensors, split_shape
+from monai_gpu.core.rows import Each, distinct, each, listed
 from monai_gpu.core.views import View
+from monai_gpu.lowering.utility.axes import join_keys, shape_with
 from monai_gpu.lowering.utility.items import array_or_number, on_copies, tensor_items
 from monai_gpu.tracing.arguments import dtype_or_none, for_key, values_of
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, NoKeys, declines, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.errors import require
@@ -83,10 +82,6 @@ def activations(t: Any, call: Call) -> None:
 Check = Callable[[Tensor], None] | None
 
 
-def _with_length(shape: Shape, axis: int, *length: int) -> Shape:
-    return (*shape[:axis], *length, *shape[axis + 1 :])
-
-
 def _check_rounding(threshold: Any, rounding: Any, dtype: torch.dtype | None = None) -> None:
     if rounding is not None and (rounding != "torchrounding" or threshold is not None or dtype is torch.bool):
         raise Decline(f"rounding={rounding!r} is not fused here")
@@ -97,14 +92,6 @@ def _check_rounding(threshold: Any, rounding: Any, dtype: torch.dtype | None = N
 def _check_arguments(t: Any) -> None:
     for slot in range(len(getattr(t, "keys", [None]))):
         _check_rounding(*for_key(t, getattr(t, "converter", t), slot, "threshold", "rounding"))
-
-
-def _shape_with(volumes: Volumes, axis: int, *length: int) -> Any:
-    """The shape of `volumes` with another `length` of an axis, or without that axis."""
-    shape = shared(each(_with_length, volumes.shape, axis, *length))
-    if type(shared(each(lambda one: split_shape(one)[0], shape))) is Each:
-        raise Uneven(shape)  # a spatial axis becomes the channels
-    return shape
 
 
 @lowers(mt.AsDiscrete, mt.AsDiscreted)
@@ -123,7 +110,7 @@ def as_discrete(t: Any, call: Call) -> None:
                 raise Decline(f"to_onehot={count} is not fused here")
             if any(one[axis : axis + 1] not in ((), (1,)) for one in distinct(volumes.shape)):
                 raise Decline("to_onehot needs a label of one channel")
-            shape = _shape_with(volumes, axis, count)
+            shape = shape_with(volumes, axis, count)
             problem = f"AsDiscrete(to_onehot={count}) needs the labels of key {volumes.key!r} to be 0 to {count - 1}."
             check = None if most <= count else _label_check(volumes, count, problem, call)
             volumes.apply(Apply(partial(_one_hot, count, axis, check=check), shape, torch.uint8, operands=()))
@@ -138,7 +125,7 @@ def as_discrete(t: Any, call: Call) -> None:
 
 def _reduce(volumes: Volumes, axis: int, keepdim: bool) -> int:
     """Add an argmax. Returns the most classes that it chooses from."""
-    shape, most = _shape_with(volumes, axis, *[1][:keepdim]), max(one[axis] for one in distinct(volumes.shape))
+    shape, most = shape_with(volumes, axis, *[1][:keepdim]), max(one[axis] for one in distinct(volumes.shape))
     if axis or not 2 < volumes.ndim < 5:
         volumes.apply(Apply(partial(torch.argmax, dim=axis, keepdim=keepdim), shape, torch.int64))
     else:
@@ -153,31 +140,25 @@ def _one_hot(count: int, axis: int, labels: Tensor, check: Check) -> Tensor:
         check(labels)
     labels = labels.to(class_dtype(count))[(..., *[None] * (2 + axis - labels.ndim))]
     classes = torch.arange(count, dtype=labels.dtype, device=labels.device).view(-1, *[1] * (labels.ndim - 2 - axis))
-    result = labels.new_empty(_with_length(labels.shape, 1 + axis, count))
+    result = labels.new_empty((*labels.shape[: 1 + axis], count, *labels.shape[2 + axis :]))
     return torch.eq(labels, classes, out=result).byte()  # the CPU's vector code needs all three of one dtype
 
 
 def _label_check(volumes: Volumes, count: int, problem: str, call: Call) -> Check:
     """Raise `problem` if a label is none of `count` classes. If that is not known yet, give a check for the result."""
-    windows = None if all(device.type == "cpu" for device in distinct(volumes.device)) else _on_the_host(volumes)
     check = partial(_require_classes, count, problem, call.context.may_wait)
-    if windows is None:
+    if all(device.type == "cpu" for device in distinct(volumes.device)):
         return check
-    each(check, windows)
-    return None
-
-
-def _on_the_host(volumes: Volumes) -> Each | None:
-    """Each row's voxels, in any order, if they are on the host and will only be cropped, turned and widened."""
-    windows = Each()
+    windows = Each()  # labels on the host that will only be cropped, turned and widened can be looked at now
     for row in range(volumes.count):
         source, *ops = (op for op, _ in volumes.row_ops(row))
         are_exact = [type(op) is View or (type(op) is Cast and is_lossless(source.dtype, op.dtype)) for op in ops]
         if source.device.type != "cpu" or not all(are_exact):
-            return None
+            return check
         box, _ = reduce(View.then, [op for op in ops if type(op) is View], View.whole(source.size)).split()
         windows.append(apply_view(source.tensor(0), box))
-    return windows
+    each(check, windows)
+    return None
 
 
 def _require_classes(count: int, problem: str, wait: bool, labels: Tensor) -> None:
@@ -198,30 +179,21 @@ def _predictions(t: Any, call: Call) -> list[Volumes]:
     return parts
 
 
-def _join(t: Any, call: Call, parts: list[Volumes], function: Callable[[Sequence[torch.Tensor]], Any]) -> Volumes:
-    like = parts[0]
-    columns = [call.voxels(part, f"it is a part of {t.output_key!r}", like.device) for part in parts]
-    joined = Volumes(Tensors.of(Each(map(function, zip(*columns, strict=True)))))
-    joined.metadata = like.metadata and like.metadata.copy()
-    call.put(t.output_key, call.volumes(0, t.output_key, joined))
-    return joined
-
-
 @lowers(mt.MeanEnsembled)
 def mean_ensemble(t: Any, call: Call) -> None:
     parts, weights = _predictions(t, call), t.ensemble.weights
     if not parts[0].dtype.is_floating_point:
         raise Decline("its predictions are no floats")
-    if weights is not None and weights.shape not in ((len(parts),), (len(parts), *parts[0].channels)):
-        raise Decline("its weights are not one for each model, or for each model and channel")
     if weights is not None:
+        if weights.shape not in ((len(parts),), (len(parts), *parts[0].channels)):
+            raise Decline("its weights are not one for each model, or for each model and channel")
         (weights,) = upload([(weights / weights.mean(0)).cpu()], parts[0].device)
-    _join(t, call, parts, partial(_mean, weights)).cast(parts[0].dtype)
+    join_keys(call, parts, t.output_key, partial(_mean, weights)).cast(parts[0].dtype)
 
 
 def _mean(weights: torch.Tensor | None, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """They are added up one by one, and never stacked."""
-    total = torch.zeros_like(tensors[0], dtype=torch.float64 if tensors[0].dtype is torch.float64 else torch.float32)
+    total = torch.zeros_like(tensors[0], dtype=torch.promote_types(tensors[0].dtype, torch.float32))
     for place, tensor in enumerate(tensors):
         if weights is None:
             total += tensor
@@ -234,13 +206,13 @@ def _mean(weights: torch.Tensor | None, tensors: Sequence[torch.Tensor]) -> torc
 def vote_ensemble(t: Any, call: Call) -> None:
     parts, classes = _predictions(t, call), t.ensemble.num_classes
     if classes is None:
-        joined = _join(t, call, parts, partial(_mean, None))
+        joined = join_keys(call, parts, t.output_key, partial(_mean, None))
         joined.cast(torch.float32)
         joined.compute(Pointwise(Code.ROUND))
     elif parts[0].channels == (1,) and len(parts) < 256:
         problem = f"VoteEnsembled(num_classes={classes}) needs the labels to be 0 to {classes - 1}, in key {{!r}}."
         checks = [_label_check(part, classes, problem.format(part.key), call) for part in parts]
-        joined = _join(t, call, parts, partial(_majority, classes, checks))
+        joined = join_keys(call, parts, t.output_key, partial(_majority, classes, checks))
     else:
         raise Decline("with num_classes, its predictions are no labels of one channel")
     joined.cast(parts[0].dtype)

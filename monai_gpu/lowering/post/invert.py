@@ -37,6 +37,7 @@ from monai_gpu.utils.arrays import plain_torch
 RUNNING: ContextVar[tuple[Any, ...]] = ContextVar("chains", default=())
 """The chains that are being run, which show what comes before and after an `Invert(d)`."""
 
+_Array = tuple[Sequence[int], Callable[[], torch.Tensor]]
 _NO_NORMALISATION = {"sub": [0.0], "div": [1.0], "channel_wise": False, "nonzero": False}
 
 
@@ -69,9 +70,8 @@ def _take_history(volumes: Volumes, original: Volumes, key: Hashable, nearest: b
         return call.voxels(of, "its values tell classes from intensities")[row]
 
     def row_history(row: int, history: list[Any]) -> list[Any]:
-        channels, image = (None, None) if key is None else (first(original.shape)[:1], partial(voxels, original, row))
-        own = first(volumes.shape)[:1], channels
-        return history_for(call.transform, key, history, own, (partial(voxels, volumes, row), image))
+        arrays = [(first(one.shape), partial(voxels, one, row)) for one in (volumes, original)]
+        return history_for(call.transform, key, history, *arrays)
 
     past, own, given = each(whole_history, histories(original, call.context)), volumes.metadata, original.metadata
     assert own is not None
@@ -181,9 +181,8 @@ def stock_invert(t: Any, data: Any) -> Any:
 def _with_history_for(t: Any, key: Hashable, prediction: Any, image: Any) -> Any:
     if not (isinstance(prediction, MetaTensor) and isinstance(image, MetaTensor)):
         return image
-    channels, voxels = (None, None) if key is None else (image.shape[:1], image.as_tensor)
-    own = prediction.shape[:1], channels
-    history = history_for(t, key, whole_history(image.applied_operations), own, (prediction.as_tensor, voxels))
+    arrays = [(one.shape, one.as_tensor) for one in (prediction, image)]
+    history = history_for(t, key, whole_history(image.applied_operations), *arrays)
     if history is not image.applied_operations:
         image = image.detach()
         image.applied_operations = history
@@ -194,31 +193,25 @@ def _is_normalisation(record: Any) -> bool:
     return isinstance(record, dict) and _NO_NORMALISATION.keys() <= (record.get("extra_info") or {}).keys()
 
 
-def history_for(
-    invert: Any,
-    key: Hashable,
-    history: list[Any],
-    channels: tuple[Sequence[int], Sequence[int] | None],
-    voxels: tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor] | None],
-) -> list[Any]:
+def history_for(invert: Any, key: Hashable, history: list[Any], prediction: _Array, image: _Array) -> list[Any]:
     """The records by which `invert` is to undo a prediction: for a segmentation, no normalisation changes anything.
 
     Args:
         invert: the `Invert(d)`.
-        key: the prediction's, or None if it is bare.
+        key: the prediction's, or None if it is bare and has no `image`.
         history: the image's.
-        channels: `shape[:1]` of the prediction and of the image, if there is one.
-        voxels: what gives those of the prediction and of the image. They are only asked for if nothing else tells.
+        prediction: its shape, and what gives its voxels. They are only asked for if nothing else tells.
+        image: likewise.
     """
     normalisations = [record["extra_info"] for record in history if _is_normalisation(record)]
     if not normalisations:
         return history
-    own, expected = channels
-    if expected is None:
-        expected = (len(normalisations[-1]["sub"]),) if normalisations[-1]["channel_wise"] else own
-    if own == expected and not any(_is_classified(invert, key, chain) for chain in RUNNING.get()):
-        prediction, image = voxels
-        if not (_is_whole(prediction()) and not _is_whole(image()) if image else _is_integer(prediction())):
+    (shape, voxels), (expected, image_voxels) = prediction, image
+    if key is None and normalisations[-1]["channel_wise"]:
+        expected = (len(normalisations[-1]["sub"]),)
+    if shape[:1] == expected[:1] and not any(_is_classified(invert, key, chain) for chain in RUNNING.get()):
+        has_classes = _is_integer(voxels()) if key is None else _is_whole(voxels()) and not _is_whole(image_voxels())
+        if not has_classes:
             return history
     neutral = {"extra_info": _NO_NORMALISATION | {"neutral": True}}
     return [record | neutral if _is_normalisation(record) else record for record in history]
@@ -240,19 +233,15 @@ def _is_classified(invert: Any, key: Hashable, chain: Any) -> bool:
     """Whether an activation or `AsDiscrete(d)` of `chain` makes what `invert` finds under `key`, or meets it later."""
     steps = list(steps_in(chain))
     for place in (place for place, step in enumerate(steps) if step is invert):
-        made: set[Hashable] = set()
+        made, copies = set[Hashable](), {key}
         for step in steps[:place]:
             made |= _classified_by(step) | _derived(step, made)
-        if key in made or _will_be_classified({key}, steps[place + 1 :]):
+        if key in made:
             return True
-    return False
-
-
-def _will_be_classified(keys: set[Hashable], steps: Sequence[Any]) -> bool:
-    for step in steps:
-        if keys & _classified_by(step):
-            return True
-        keys = keys | _derived(step, keys)
+        for step in steps[place + 1 :]:
+            if copies & _classified_by(step):
+                return True
+            copies |= _derived(step, copies)
     return False
 
 

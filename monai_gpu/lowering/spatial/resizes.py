@@ -1,8 +1,9 @@
-"""Zooms and resizes, by the rules of `F.interpolate`."""
+"""Zooms, resizes and lost resolution, by the rules of `F.interpolate`."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from monai_gpu.tracing.arguments import check_dtype, fit, for_key, pad_mode, res
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.history import Later, Record, nest, push, push_skipped, record, temporary
 from monai_gpu.tracing.registry import Decline, foresees, lowers, undoes
-from monai_gpu.tracing.volumes import Volumes
+from monai_gpu.tracing.volumes import Volumes, only
 from monai_gpu.utils.caching import array_cache
 
 
@@ -245,3 +246,47 @@ def undo_resize(t: Any, recorded: Recorded) -> None:
         working_dtype(getattr(torch, dtype), image.dtype)
         _scale(image, each(_scaling, image.size, shape, shape, resize_mode(mode, corners, image.rank), bool(corners)))
     recorded.image.cast(torch.float32)
+
+
+@cache
+def _monai_aligns_downsampling() -> bool:
+    """Older versions give `align_corners` to the upsampling alone."""
+    step = mt.RandSimulateLowResolution(1.0, "bilinear", "bilinear", (0.5, 0.5), align_corners=True)
+    return bool(step(torch.arange(4.0, device="cpu").expand(1, 4, 4))[0, 0, 0] == 0)
+
+
+def _resizing(size: Shape, shape: Shape, mode: str, aligned: bool) -> tuple[Taps, ...]:
+    axes = enumerate(zip(size, shape, strict=True))
+    return tuple(taps.resizing(*pair, mode, aligned, taps.resizing_context(shape, axis, mode)) for axis, pair in axes)
+
+
+@lowers(mt.RandSimulateLowResolution, mt.RandSimulateLowResolutiond, needs="_do_transform")
+def rand_simulate_low_resolution(t: Any, call: Call) -> None:
+    inner, cases = getattr(t, "sim_lowres_tfm", t), []
+    modes, aligned = (inner.downsample_mode, inner.upsample_mode), bool(inner.align_corners)
+    was_plain = t is inner and getattr(call.get(None), "metadata", None) is None
+    for image in call.images():
+        for size in distinct(image.size):
+            if any(length > 1 and length * min(inner.zoom_range) <= 0.5 for length in size):
+                raise Decline(f"its zoom_range could leave nothing of an image of size {size}")
+        cases.append((image, *(resize_mode(mode, None, image.rank) for mode in modes)))
+    outer = draws.everyone(call.count) if t is inner else draws.gate(t, call.count)
+
+    def draw() -> float:
+        inner.randomize()
+        return inner.zoom_factor if inner._do_transform else math.nan
+
+    zooms = np.array([[draw() for _ in cases] for _ in outer.rows]).T  # each key has a zoom of its own, as in MONAI
+    for (whole, down, up), drawn in zip(cases, zooms, strict=False):
+        fired = outer.within(Subset.of(~np.isnan(drawn)))
+        if was_plain and not fired:  # the array form then returns what it was given
+            whole.metadata, whole.checked = None, False
+        for image in only([whole], fired):
+            image.cast(torch.float32)
+            size, low = image.size, as_shapes(np.maximum(1, np.rint(drawn[~np.isnan(drawn), None] * image.size)))
+            # These filters have no `as_warp`, because merging them would undo the loss of resolution.
+            image.resample(Filter(each(_resizing, size, low, down, aligned and _monai_aligns_downsampling())))
+            image.resample(Filter(each(_resizing, low, size, up, aligned)))
+    if t is not inner:
+        for whole, *_ in cases:
+            whole.cast(torch.float32)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from operator import methodcaller
 from typing import Any
@@ -15,22 +16,32 @@ from monai.data import MetaTensor
 from monai.data.utils import is_no_channel
 
 from monai_gpu.core.ops import Apply, Cast, Pointwise
-from monai_gpu.core.rows import Each, Entry, Shape, each, first, listed, rows_of, shared
+from monai_gpu.core.rows import Each, Entry, Shape, as_shapes, distinct, each, first, listed, rows_of, shared
 from monai_gpu.core.tensors import Tensors, split_shape
 from monai_gpu.core.views import View
 from monai_gpu.lowering.inverses import Recorded
 from monai_gpu.lowering.spatial.flips import transposition
-from monai_gpu.lowering.utility.items import array_items, on_copies, tensor_items
+from monai_gpu.lowering.utility.items import array_items, even, on_copies, tensor_items
 from monai_gpu.tracing.call import Call, repeat_rows, require_even
 from monai_gpu.tracing.context import as_arrays
 from monai_gpu.tracing.history import push, record
 from monai_gpu.tracing.metadata import Metadata, State, meta_of
-from monai_gpu.tracing.reading import Uneven
-from monai_gpu.tracing.registry import Decline, lowers, undoes
+from monai_gpu.tracing.registry import Decline, declines, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import HostArray, torch_dtype
 
 _NAME = "original_channel_dim"
+
+
+def _of_even_channels(shape: Any) -> Any:
+    """The `shape` of each row's result. The group is split if a spatial axis becomes channels that differ."""
+    even(each(lambda one: split_shape(one)[0], shape))
+    return shared(shape)
+
+
+def shape_with(volumes: Volumes, axis: int, *length: int) -> Any:
+    """The shape of `volumes` with another `length` of an axis, or without that axis."""
+    return _of_even_channels(each(lambda shape: (*shape[:axis], *length, *shape[axis + 1 :]), volumes.shape))
 
 
 @lowers(mt.EnsureChannelFirst, mt.EnsureChannelFirstd)
@@ -40,14 +51,9 @@ def ensure_channel_first(t: Any, call: Call) -> None:
     for slot, key, item in call.items():
         if type(item) is not Volumes or (given is None and not item.metadata):
             raise Decline("an item has no metadata that names its channels")
-        axis = shared(each(_axis, given, item.metadata.states if item.metadata else {}, item.ndim))
-        if type(axis) is Each:
-            raise Uneven(axis)
-        shape = each(_moved_shape, item.shape, axis)
-        if type(channels := shared(each(lambda one: split_shape(one)[0], shape))) is Each:
-            raise Uneven(channels)
+        axis = even(each(_axis, given, item.metadata.states if item.metadata else {}, item.ndim))
         require_even(item)
-        cases.append((slot, key, item, axis, shape))
+        cases.append((slot, key, item, axis, _of_even_channels(each(_moved_shape, item.shape, axis))))
     for slot, key, item, axis, shape in cases:
         volumes = call.volumes(slot, key, item)
         metadata = volumes.metadata or Metadata.blank(call.count, volumes.ndim - 1)
@@ -121,15 +127,14 @@ def _require_one_shape(columns: list[Volumes]) -> None:
     """For steps that make channels or patches of a spatial axis."""
     for volumes in columns:
         require_even(volumes)
-        if type(volumes.size) is Each:
-            raise Uneven(volumes.size)
+        even(volumes.size)
 
 
 @lowers(mt.RepeatChannel, mt.RepeatChanneld)
 def repeat_channel(t: Any, call: Call) -> None:
     repeats = getattr(t, "repeater", t).repeats
     for image in call.images():
-        shape = each((image.channels[0] * repeats,).__add__, image.size)
+        shape = shape_with(image, 0, image.channels[0] * repeats)
         image.apply(Apply(partial(_repeat, repeats), shape, image.dtype, free=image.channels == (1,)))
 
 
@@ -143,7 +148,7 @@ def remove_repeated_channel(t: Any, call: Call) -> None:
     if any(image.channels[0] < 2 for image in images):
         raise Decline("an image has only one channel")
     for image in images:
-        shape = each((-(-image.channels[0] // repeats),).__add__, image.size)
+        shape = shape_with(image, 0, -(-image.channels[0] // repeats))
         image.apply(Apply(methodcaller("__getitem__", slice(None, None, repeats)), shape, image.dtype, free=True))
 
 
@@ -182,6 +187,33 @@ def as_channel_last(t: Any, call: Call) -> None:
         _permute(image, [*(axis for axis in range(image.ndim) if axis != moved % image.ndim), moved])
 
 
+@lowers(mt.SqueezeDim, mt.SqueezeDimd)
+@declines("it has no dim", lambda s: s.dim is None, of="converter")
+def squeeze_dim(t: Any, call: Call) -> None:
+    converter = getattr(t, "converter", t)
+    for volumes in on_copies(call, [call.tensors(*item, call.context.follows) for item in array_items(call)]):
+        ndim, dim = volumes.ndim, converter.dim % max(volumes.ndim, 1)
+        if not -ndim <= converter.dim < ndim or any(shape[dim] != 1 for shape in distinct(volumes.shape)):
+            raise Decline(f"axis {converter.dim} is not of size 1")
+        volumes.apply(Apply(partial(torch.squeeze, dim=dim), shape_with(volumes, dim), volumes.dtype))
+        if volumes.metadata:
+            before = affines = volumes.metadata.current_affines()
+            if (squeezes := converter.update_meta and dim > 0) and affines.shape[1] > dim:
+                affines = np.delete(np.delete(affines, dim - 1, 1), dim - 1, 2)
+            for affine in before[np.linalg.det(affines) == 0] if squeezes else ():
+                warnings.warn(f"After SqueezeDim, img.affine is ill-posed: \n{torch.from_numpy(affine)}.", stacklevel=1)
+            volumes.metadata.set_affines(affines, max(1, min(affines.shape[1], volumes.ndim) - 1) if squeezes else None)
+
+
+def join_keys(call: Call, parts: list[Volumes], name: Any, function: Callable[..., torch.Tensor]) -> Volumes:
+    """Put under `name` what `function` makes of each row's `parts`, with the metadata of the first."""
+    columns = [call.voxels(part, f"it is a part of {name!r}", parts[0].device) for part in parts]
+    joined = Volumes(Tensors.of(each(function, Each(zip(*columns, strict=True)))))
+    joined.metadata = parts[0].metadata and parts[0].metadata.copy()
+    call.put(name, call.volumes(0, name, joined))
+    return joined
+
+
 @lowers(mt.ConcatItemsd)
 def concat_items(t: Any, call: Call) -> None:
     parts = [item if item.arrays else call.volumes(slot, key, item) for slot, key, item in array_items(call)]
@@ -194,15 +226,12 @@ def concat_items(t: Any, call: Call) -> None:
         raise Decline(f"its keys have no axis {t.dim}")
     if t.dim % like.ndim or not like.channels:
         _require_one_shape(parts)
-    rows = [call.voxels(part, f"it is a part of {t.name!r}", like.device) for part in parts]
     if like.arrays:  # NumPy promotes dtypes differently from torch
         dtype = torch_dtype(np.result_type(*(str(part.dtype).removeprefix("torch.") for part in parts)))
-        rows = [each(methodcaller("to", dtype), own) for own in rows]
-    joined = Volumes(Tensors.of(each(lambda *row: torch.cat(row, t.dim), *rows)))
-    joined.metadata, joined.key = like.metadata and like.metadata.copy(), t.name
-    if like.arrays:
+        joined = join_keys(call, parts, t.name, lambda row: torch.cat([one.to(dtype) for one in row], t.dim))
         as_arrays(joined, call.context)
-    call.put(t.name, joined)
+    else:
+        join_keys(call, parts, t.name, partial(torch.cat, dim=t.dim))
 
 
 @lowers(mt.GridSplit, mt.GridSplitd)
@@ -216,7 +245,7 @@ def grid_split(t: Any, call: Call) -> None:
         if (shape > size).any() or shape.min() < 1:
             raise Decline("its patches are empty, or larger than the image")
         starts = ((size - shape) // np.maximum(grid - 1, 1))[:, None] * np.indices(t.grid).reshape(2, -1).T
-        boxes.append(View.crop(starts.reshape(-1, 2), shared(Each(map(tuple, shape.repeat(grid.prod(), 0).tolist())))))
+        boxes.append(View.crop(starts.reshape(-1, 2), as_shapes(shape.repeat(grid.prod(), 0))))
     repeat_rows(call, int(grid.prod()))
     for (_, _, image), box in zip(call.items(), boxes, strict=True):
         image.view(box, moves=False)
@@ -233,11 +262,9 @@ def _shift_of_slices(dim: int, keepdim: bool, ndim: int, order: int) -> np.ndarr
 
 def _split_off(s: mt.SplitDim, image: Volumes, places: Any) -> Volumes:
     """Keep of each row the slice at its place."""
-    dim, (*shape,) = s.dim % image.ndim, first(image.shape)
-    shape[dim : dim + 1] = [1] * s.keepdim
+    dim, ndim = s.dim % image.ndim, image.ndim
     functions = each(methodcaller, "narrow", dim, places, 1) if s.keepdim else each(methodcaller, "select", dim, places)
-    ndim = image.ndim
-    image.apply(Apply(functions, tuple(shape), image.dtype, free=True))
+    image.apply(Apply(functions, shape_with(image, dim, *[1] * s.keepdim), image.dtype, free=True))
     if s.update_meta and (metadata := image.metadata):
         affines = metadata.current_affines()
         shift = _shift_of_slices(s.dim, s.keepdim, ndim, affines.shape[-1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
@@ -15,7 +14,7 @@ from monai.data import MetaTensor
 from monai.utils import SpaceKeys
 from monai.utils.enums import PostFix
 
-from monai_gpu.core.ops import Apply, Measure
+from monai_gpu.core.ops import Measure
 from monai_gpu.core.rows import Each, distinct, each, first, listed, shared
 from monai_gpu.lambdas.purity import is_plain
 from monai_gpu.lowering.inverses import Recorded
@@ -106,7 +105,7 @@ def to_tensor(t: Any, call: Call) -> None:
         if type(item) is not Volumes:
             call.put(key, item := trace(each(converter, item)))
         volumes = _convert(call, converter, slot, key, item, converter.dtype)
-        template = record(header, each(lambda shape: shape[1:], volumes.shape))
+        template = record_for(volumes, header)
         if volumes.metadata:
             if template:
                 template["class"] = _later_name(template["class"], volumes.metadata)
@@ -114,8 +113,13 @@ def to_tensor(t: Any, call: Call) -> None:
         push(volumes, template)
         if template and not volumes.metadata:
             call.put(t.trace_key(key), Each(fill([[] for _ in range(call.count)], [volumes.entry(template)])))
-    for key in names:
-        _note_name(t, call, key)
+    for key in names:  # a string stays as it is, but gets a history under a key of its own
+        own = t.trace_key(key)
+        samples = [{key: "", own: list(history)} for history in listed(call.group.data.get(own, ()), call.count)]
+        for sample in samples:
+            t.push_transform(sample, key)
+        if samples[0][own]:
+            call.put(own, Each(sample[own] for sample in samples))
 
 
 @undoes(mt.ToTensord)
@@ -133,20 +137,15 @@ def _later_name(name: str, metadata: Metadata) -> Later:
     return Later(lambda row: name_with(name, histories()[row]), np.arange(metadata.count))
 
 
-def _note_name(t: mt.ToTensord, call: Call, key: Any) -> None:
-    """A string stays as it is, but gets a history under a key of its own."""
-    data, own = call.group.data, t.trace_key(key)
-    samples = [
-        {key: data[key][row]} | ({own: list(data[own][row])} if own in data else {}) for row in range(call.count)
-    ]
-    for sample in samples:
-        t.push_transform(sample, key)
-    if own in samples[0]:
-        call.put(own, Each(sample[own] for sample in samples))
-
-
 def _is_list_of_numbers(item: Any) -> bool:
     return type(item) in (list, tuple) and bool(item) and all(isinstance(one, int | float) for one in item)
+
+
+def even(value: Any) -> Any:
+    """The `value` that all rows share. If they differ, the group is split, so nothing may have been drawn yet."""
+    if type(value := shared(value)) is Each:
+        raise Uneven(value)
+    return value
 
 
 def on_copies(call: Call, columns: list[Volumes], declines_late: bool = False) -> Iterator[Volumes]:
@@ -253,34 +252,13 @@ def delete_items(t: Any, call: Call) -> None:
     call.group.data = {key: Each(row[key] for row in rows) if key in deep else item for key, item in rows[0].items()}
 
 
-@lowers(mt.SqueezeDim, mt.SqueezeDimd)
-@declines("it has no dim", lambda s: s.dim is None, of="converter")
-def squeeze_dim(t: Any, call: Call) -> None:
-    converter = getattr(t, "converter", t)
-    for volumes in on_copies(call, [call.tensors(*item, call.context.follows) for item in array_items(call)]):
-        ndim, dim = volumes.ndim, converter.dim % max(volumes.ndim, 1)
-        if not -ndim <= converter.dim < ndim or any(shape[dim] != 1 for shape in distinct(volumes.shape)):
-            raise Decline(f"axis {converter.dim} is not of size 1")
-        if dim == 0 and ndim > 3 and type(volumes.size) is Each:
-            raise Uneven(volumes.size)  # the first spatial axis becomes the channels
-        shape = each(lambda shape, dim: shape[:dim] + shape[dim + 1 :], volumes.shape, dim)
-        volumes.apply(Apply(partial(torch.squeeze, dim=dim), shape, volumes.dtype))
-        if volumes.metadata:
-            affines, squeezes = volumes.metadata.current_affines(), converter.update_meta and dim > 0
-            before = affines
-            if squeezes and affines.shape[1] > dim:
-                affines = np.delete(np.delete(affines, dim - 1, 1), dim - 1, 2)
-            for affine in before[np.linalg.det(affines) == 0] if squeezes else ():
-                warnings.warn(f"After SqueezeDim, img.affine is ill-posed: \n{torch.from_numpy(affine)}.", stacklevel=1)
-            volumes.metadata.set_affines(affines, max(1, min(affines.shape[1], volumes.ndim) - 1) if squeezes else None)
-
-
 def _names(key: Hashable) -> tuple[str, str]:
     return PostFix.meta(str(key)), PostFix.transforms(str(key))
 
 
-def _record(t: Any, volumes: Volumes, call: Call) -> Record | None:
-    return record(call.header(t), each(lambda shape: shape[1:], volumes.shape))
+def record_for(volumes: Volumes, header: Record | None, extra: Any = None) -> Record | None:
+    """The record of a step that takes arrays of any shape, whose first axis MONAI counts as channels."""
+    return record(header, each(lambda shape: shape[1:], volumes.shape), extra)
 
 
 @lowers(mt.FromMetaTensord)
@@ -292,7 +270,7 @@ def from_meta_tensor(t: Any, call: Call) -> None:
     for slot, key, item in items:
         if any(type(entry.op) is Measure and entry.op.report for entry in item.ops):
             call.context.settle(item, "its history holds statistics")
-        push(item, _record(t, call.volumes(slot, key, item), call))
+        push(item, record_for(call.volumes(slot, key, item), call.header(t)))
         (for_meta, for_history), metadata, item.metadata = _names(key), item.metadata, None
         affines = metadata.current_affines()
         rows = zip(metadata.current_metas(affines), map(torch.from_numpy, affines), strict=True)
@@ -319,8 +297,7 @@ def to_meta_tensor(t: Any, call: Call) -> None:
             raise Decline("its metadata is no dictionary, or its history no list")
         if item.metadata and not metas and "_spatial_ndim" in BLANK and item.metadata.rank != item.ndim - 1:
             raise Decline("an item is a MetaTensor already, whose axes MONAI counts anew")
-        if metas and type(forms := shared(Each(np.shape(meta.get("affine")) for meta in metas))) is Each:
-            raise Uneven(forms)
+        even(each(lambda meta: np.shape(meta.get("affine")), metas or {}))
     for slot, key, item in items:
         metas, histories = (data.pop(name, None) for name in _names(key))
         was_tracked, volumes = bool(item.metadata), call.volumes(slot, key, item)
@@ -329,4 +306,4 @@ def to_meta_tensor(t: Any, call: Call) -> None:
         assert volumes.metadata is not None
         volumes.metadata.replace_history(histories or [])
         if not was_tracked:  # else MONAI notes itself in the history that it then replaces
-            push(volumes, _record(t, volumes, call))
+            push(volumes, record_for(volumes, call.header(t)))

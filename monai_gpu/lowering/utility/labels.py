@@ -17,6 +17,7 @@ from monai_gpu.core.backend import Selection, select
 from monai_gpu.core.ops import Apply, Code, Pointwise, is_lossless
 from monai_gpu.core.rows import Each, each
 from monai_gpu.lowering.intensity.scaling import as_compared_with, as_value_of
+from monai_gpu.lowering.utility.axes import shape_with
 from monai_gpu.lowering.utility.items import array_items, kept_as_they_are, tensor_items
 from monai_gpu.tracing import locations
 from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, working_dtype
@@ -93,7 +94,7 @@ def label_to_mask(t: Any, call: Call) -> None:
             label.cast(torch.bool)
         else:
             dtype = torch.bool if s.merge_channels and label.dtype is not torch.uint8 else label.dtype
-            shape = each((1 if s.merge_channels else len(wanted),).__add__, label.size)
+            shape = shape_with(label, 0, 1 if s.merge_channels else len(wanted))
             label.apply(Apply(partial(_pick_channels, wanted, s.merge_channels), shape, dtype))
 
 
@@ -157,7 +158,7 @@ def hover_maps(t: Any, call: Call) -> None:
         name, maps = key if call.keys is None else f"{t.new_key_prefix or ''}{key}", copy.deepcopy(mask)
         maps.metadata = None
         call.tensors(slot, name, maps, call.context.follows)
-        maps.apply(Apply(partial(_maps, dtype), each((2,).__add__, maps.size), dtype))
+        maps.apply(Apply(partial(_maps, dtype), shape_with(maps, 0, 2), dtype))
         call.put(name, maps)
 
 
@@ -193,7 +194,8 @@ class _Search:
         if any(one.dtype is torch.bfloat16 or one.dtype.is_complex for one in columns):
             raise Decline("NumPy cannot compare its label or image")
         self.image: Volumes | None = images[0] if images else None
-        if self.image and any(_form(one) != _form(self.image) for one in columns):
+        forms = [(one.size, one.arrays is None, one.metadata is None) for one in columns]
+        if images and any(form != forms[0] for form in forms):
             raise Decline("its label and image differ in size or class")
         in_numpy = any(image.arrays for image in images)
         self.threshold = locations.threshold_of(self.image, self.converter.image_threshold, in_numpy)
@@ -206,10 +208,6 @@ class _Search:
             found = map(np.flatnonzero, select(arrays[0], arrays[1], self.threshold, selections))
             rows.append([one[locations.thinned(len(one), limit)] if limit else one for one in found])
         return rows
-
-
-def _form(volumes: Volumes) -> tuple[Any, ...]:
-    return volumes.size, volumes.arrays is None, volumes.metadata is None
 
 
 def _like(source: Volumes, lists: Sequence[np.ndarray]) -> Each:

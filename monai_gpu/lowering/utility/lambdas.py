@@ -14,19 +14,18 @@ from monai.data import MetaTensor, get_track_meta
 from monai.data.utils import no_collation
 
 from monai_gpu.core.ops import Apply, Cast, Pointwise
-from monai_gpu.core.rows import Each, each, first, listed, shared
+from monai_gpu.core.rows import Each, each, first, listed
 from monai_gpu.core.tensors import are_ordinary, split_shape
 from monai_gpu.lambdas.purity import Pure, is_plain, prove
 from monai_gpu.lambdas.recording import NEEDS_VALUES
-from monai_gpu.lambdas.translation import Array, Translation, translate
+from monai_gpu.lambdas.translation import Array, Ops, Translation, translate
 from monai_gpu.lowering.inverses import Recorded
-from monai_gpu.lowering.utility.items import array_or_number
+from monai_gpu.lowering.utility.items import array_or_number, even, record_for
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.call import Call, require_even
 from monai_gpu.tracing.context import as_arrays
-from monai_gpu.tracing.history import push, record
+from monai_gpu.tracing.history import push
 from monai_gpu.tracing.metadata import Metadata
-from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, foresees, kind_of, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.devices import users_default_device
@@ -116,8 +115,8 @@ def _translate(pure: Pure, item: Volumes, tracks: bool, overwrites: bool, kind: 
     return result
 
 
-def _add(volumes: Volumes, result: Translation) -> None:
-    for op in result.ops:
+def _add(volumes: Volumes, ops: Ops) -> None:
+    for op in ops:
         if isinstance(op, Apply):
             volumes.apply(op)
         elif isinstance(op, Cast):
@@ -130,10 +129,6 @@ def _blank(volumes: Volumes) -> Metadata:
     return Metadata.blank(volumes.count, volumes.ndim - 1)
 
 
-def _size(volumes: Volumes) -> Any:
-    return each(lambda shape: shape[1:], volumes.shape)
-
-
 def _on_plain_values(inner: mt.Lambda, pure: Pure, column: Each, overwrites: bool) -> Each:
     """MONAI's own call for each row, which touches no image."""
     if not all(map(is_plain, column)) or (pure.writes and not overwrites):
@@ -144,18 +139,17 @@ def _on_plain_values(inner: mt.Lambda, pure: Pure, column: Each, overwrites: boo
 
 
 def _form(column: Any) -> Any:
+    """The function could tell None, True and False apart with `is`, which a stand-in cannot see."""
     if type(column) is Volumes:
         return _array(column)
-    if type(form := shared(each(lambda one: one if one is None or type(one) is bool else ..., column))) is Each:
-        raise Uneven(form)  # the function could tell these apart with `is`, which a stand-in cannot see
-    return form
+    return even(each(lambda one: one if one is None or type(one) is bool else ..., column))
 
 
 def _made(call: Call, slot: int, key: Hashable, item: Any, result: Translation) -> Any:
     """The column for `key` that a function makes of `item`, which is changed."""
     if result.kind is None:
         return Each(copy.deepcopy(result.value) for _ in call.group.paths)
-    _add(volumes := call.volumes(slot, key, item), result)
+    _add(volumes := call.volumes(slot, key, item), result.ops)
     if result.kind is not MetaTensor:
         volumes.metadata = None
     return volumes
@@ -197,7 +191,7 @@ def lambda_step(t: Any, call: Call) -> None:
             result = _made(call, slot, target, item if target == key else copy.deepcopy(item), result)
         if type(result) is Volumes:
             result.metadata = result.metadata or (_blank(result) if inner.track_meta else None)
-            push(result, record(call.header(inner), _size(result)))
+            push(result, record_for(result, call.header(inner)))
         call.put(target, result)
 
 
@@ -216,8 +210,11 @@ def rand_lambda(t: Any, call: Call) -> None:
         loses_metadata = result.kind is not MetaTensor and (t is not inner or item.metadata)
         if result.kind is None or not overwrites or (loses_metadata and not inner.track_meta):
             raise Decline("its result is no array with a history, or is dropped")
-        if t.prob < 1 and (loses_metadata or _changes_form(item, result)):
-            _require_one_gate(t, call.count)
+        if t.prob < 1 and call.count > 1 and (loses_metadata or _changes_form(item, result)):
+            state = t.R.get_state(legacy=False)  # look ahead at the gates, as all rows must fire or none
+            flags = draws.gate(t, call.count).flags.tolist()
+            t.R.set_state(state)
+            even(Each(flags))
         cases.append((slot, key, item, result))
     fired, header = draws.gate(t, call.count), call.header(t)
     for slot, key, item, result in cases:
@@ -225,34 +222,21 @@ def rand_lambda(t: Any, call: Call) -> None:
         if not volumes.metadata and t is not inner:
             volumes.metadata = _blank(volumes)
         if fired:
-            rows = None if fired.is_all else fired.rows
-            ops = [op.for_rows(rows) if isinstance(op, Apply) and rows is not None else op for op in result.ops]
-            _add(volumes.only(fired), result._replace(ops=ops))
+            _add(volumes.only(fired), [op.for_rows(fired.rows) if isinstance(op, Apply) else op for op in result.ops])
         if inner.track_meta and (not volumes.metadata or (fired and result.kind is not MetaTensor)):
             volumes.metadata = _blank(volumes)
         if header and fired:
-            size = _size(part := volumes.only(fired))
-            own = record(call.header(inner), size)
-            push(part, record(header, size, own if t is inner else {"lambda_info": own}))
+            own = record_for(part := volumes.only(fired), call.header(inner))
+            push(part, record_for(part, header, own if t is inner else {"lambda_info": own}))
         if header and not fired.is_all:
             part = volumes.only(~fired)
-            push(part, record(header | {"do_transforms": False}, _size(part), {} if t is inner else None))
+            push(part, record_for(part, header | {"do_transforms": False}, {} if t is inner else None))
 
 
 def _changes_form(item: Volumes, result: Translation) -> bool:
     """Whether the array has other channels or another number of axes at any point, which not only some rows can."""
     shapes = [first(op.full_shape) for op in result.ops if isinstance(op, Apply)]
     return any((len(shape), split_shape(shape)[0]) != (item.ndim, item.channels) for shape in shapes)
-
-
-def _require_one_gate(t: Any, count: int) -> None:
-    """Have the group split, unless `t` is going to fire for all its rows or for none."""
-    if count > 1:
-        state = t.R.get_state(legacy=False)
-        fired = draws.gate(t, count)
-        t.R.set_state(state)
-        if fired and not fired.is_all:
-            raise Uneven(fired.flags.tolist())
 
 
 @undoes(mt.Lambda)
