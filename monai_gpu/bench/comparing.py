@@ -129,7 +129,27 @@ class Contender:
         return self.run(self.inputs())
 
     def peak_mb(self) -> float | None:
-        return peak_mb(self.device, self.run, self.inputs())
+        """The most memory that `run` takes beyond what was in use, its result included. It runs in any case.
+
+        On the CPU that is the rise of the process's resident memory, which only Linux with glibc can tell; else None.
+        """
+        inputs, device = self.inputs(), self.device
+        free_unused()
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            before = torch.cuda.memory_allocated(device)
+            self.run(inputs)
+            synchronize(device)
+            return (torch.cuda.max_memory_allocated(device) - before) / MB
+        if device.type != "cpu" or not SEES_HOST_MEMORY:
+            self.run(inputs)
+            return None
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        start = read_sizes("self/status")["VmRSS"]
+        result = self.run(inputs)
+        after = read_sizes("self/status")  # the mark is less exact than the current figure, so keep the result
+        del result
+        return max(after["VmHWM"], after["VmRSS"], start) - start
 
 
 def timed(device: torch.device, run: Callable[..., Any], *arguments: Any) -> Contender:
@@ -167,29 +187,6 @@ def using_threads(count: int) -> Iterator[None]:
             stack.callback(put, get())
             put(count)
         yield
-
-
-def peak_mb(device: torch.device, run: Callable[..., Any], *arguments: Any) -> float | None:
-    """The most memory that `run` takes on `device` beyond what was in use, its result included. It runs in any case.
-
-    On the CPU that is the rise of the process's resident memory, which only Linux with glibc can tell; else None.
-    """
-    free_unused()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        run(*arguments)
-        synchronize(device)
-        return (torch.cuda.max_memory_allocated(device) - before) / MB
-    if device.type != "cpu" or not SEES_HOST_MEMORY:
-        run(*arguments)
-        return None
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    start = read_sizes("self/status")["VmRSS"]
-    result = run(*arguments)
-    after = read_sizes("self/status")  # the mark is kept less exactly than the current figure, so keep the result
-    del result
-    return max(after["VmHWM"], after["VmRSS"], start) - start
 
 
 def free_unused() -> None:

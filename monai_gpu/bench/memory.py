@@ -7,8 +7,8 @@ import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,9 +50,8 @@ def huge(bench: Bench) -> Table:
         f"rotated {sizes.tile[0]}^2 tiles, channels last; {workers} workers, and as many threads"
     )
     free_unused()
-    source_bytes, batch_bytes = (
-        math.prod(shape) * (2 * layers + 1) for shape in (sizes.source, (sizes.batch, *sizes.tile))
-    )
+    pixel_bytes = 2 * layers + 1
+    source_bytes, batch_bytes = pixel_bytes * math.prod(sizes.source), pixel_bytes * sizes.batch * math.prod(sizes.tile)
     needed = source_bytes + (3 * workers + 2) * batch_bytes
     if needed > free_host_bytes():
         table.notes.append(f"Not measured: it needs {needed / 1e9:.0f} GB of free memory. Lower --layers or --workers.")
@@ -77,13 +76,10 @@ def huge(bench: Bench) -> Table:
 
 
 def make_source(layers: int, size: tuple[int, int]) -> Sample:
-    """A slice of the MRI and its label, repeated until they fill `size`."""
+    """A slice of the MRI and its label, repeated until they fill `size`. Shared while empty, it is held only once."""
     source = {}
     for (key, motif), dtype in zip(pair((400, 460)).items(), (torch.float16, torch.uint8), strict=True):
-        shape = (layers if key == "image" else 1, *size)
-        # Made in shared memory, since `share_memory_()` would hold it twice for a moment.
-        storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
-        source[key] = torch.empty(0, dtype=dtype).set_(storage).view(shape)
+        source[key] = torch.empty((layers if key == "image" else 1, *size), dtype=dtype).share_memory_()
         band = motif.as_tensor().to(dtype).repeat(1, 1, math.ceil(size[1] / motif.shape[2]))[..., : size[1]]
         for rows in source[key].split(band.shape[1], dim=1):
             rows.copy_(band[:, : rows.shape[1]])
@@ -145,25 +141,19 @@ def ranks(bench: Bench) -> Table:
     if not SEES_HOST_MEMORY:
         return Table(table.title, notes=["Not measured: only Linux tells the PSS."])
     table.notes.append("ranks_mb is the rise of their PSS. Of the cache's files, the system holds one copy at most.")
+    barrier, rises = multiprocessing.get_context("spawn").Barrier(RANKS), torch.zeros(RANKS).share_memory_()
     with tempfile.TemporaryDirectory() as folder:
         files, cache = write_scan(folder, "scan.nii.gz", ct(shape)), Path(folder, "cache")
         records = [files | {"case": number} for number in range(count)]
         for way in _IN_MEMORY, _MAPPED:
-            own = sum(_run_ranks(way, records, cache, patch))
-            shared = sum(file.stat().st_size for file in cache.glob("*.pt")) / MB
+            torch.multiprocessing.spawn(_rank, (barrier, rises, way, records, cache, patch), RANKS)
+            own, shared = float(rises.sum()), sum(file.stat().st_size for file in cache.glob("*.pt")) / MB
             table.rows.append({"contender": way, "ranks_mb": own, "files_mb": shared, "machine_mb": own + shared})
     return table
 
 
-def _run_ranks(*arguments: Any) -> list[float]:
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(RANKS, context) as pool:
-        barrier = manager.Barrier(RANKS)
-        return [one.result() for one in [pool.submit(_rank, rank, barrier, *arguments) for rank in range(RANKS)]]
-
-
-def _rank(rank: int, barrier: Any, way: str, records: list[Any], cache: Path, patch: int) -> float:
-    """How far this rank's PSS rises. Ranks measure together, as each shared page is divided among them."""
+def _rank(rank: int, barrier: Barrier, rises: torch.Tensor, way: str, records: Any, cache: Path, patch: int) -> None:
+    """Note how far this rank's PSS `rises`. Ranks measure together, as each shared page is divided among them."""
 
     def measure() -> float:
         free_unused()
@@ -172,21 +162,16 @@ def _rank(rank: int, barrier: Any, way: str, records: list[Any], cache: Path, pa
         barrier.wait()
         return size
 
-    try:
-        torch.set_num_threads(1)
-        before = measure()
-        steps = [mt.LoadImaged(KEYS, ensure_channel_first=True), mt.RandSpatialCropd(KEYS, patch)]
-        sampler: Any = data.DistributedSampler(records, RANKS, rank)  # type: ignore[arg-type]
-        options: dict[str, Any] = {"batch_size": 2, "sampler": sampler}
-        if way == _IN_MEMORY:
-            loader = md.DataLoader(md.CacheDataset(records, steps, progress=False), **options)
-        else:
-            loader = DataLoader(md.PersistentDataset(records, steps, cache), device="cpu", **options)
-        for epoch in range(EPOCHS):
-            sampler.set_epoch(epoch)
-            for _ in loader:
-                pass
-        return measure() - before
-    except BaseException:
-        barrier.abort()  # or the other rank would wait for ever
-        raise
+    torch.set_num_threads(1)
+    before = measure()
+    steps = [mt.LoadImaged(KEYS, ensure_channel_first=True), mt.RandSpatialCropd(KEYS, patch)]
+    sampler: Any = data.DistributedSampler(records, RANKS, rank)
+    if way == _IN_MEMORY:
+        loader = md.DataLoader(md.CacheDataset(records, steps, progress=False), batch_size=2, sampler=sampler)
+    else:
+        loader = DataLoader(md.PersistentDataset(records, steps, cache), device="cpu", batch_size=2, sampler=sampler)
+    for epoch in range(EPOCHS):
+        sampler.set_epoch(epoch)
+        for _ in loader:
+            pass
+    rises[rank] = measure() - before
