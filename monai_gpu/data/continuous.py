@@ -201,13 +201,11 @@ def _team(plan: Plan, size: int, seed: int) -> Team:
 class _Draws(Workers):
     """The pool in the role of an epoch's only worker: it answers each task with a batch's samples.
 
-    Args:
-        kept: has the "pool", and the "refill" to stop if the epoch does not hand this back in good order.
+    It stops the `refill` if the epoch does not hand it back in good order.
     """
 
-    def __init__(self, kept: dict[str, Any], seed: int, loader: ContinuousDataLoader) -> None:
-        self._kept, self._count, self._stats = kept, loader.batch_size, loader.stats
-        self._pool: Pool = kept["pool"]
+    def __init__(self, pool: Pool, refill: Refill, seed: int, loader: ContinuousDataLoader) -> None:
+        self._pool, self._refill, self._count, self._stats = pool, refill, loader.batch_size, loader.stats
         self._rng = np.random.default_rng([seed, 1])  # the source's order comes from the seed alone
         is_hidden = not loader.progress or bool(loader.stats.uses)
         self._bar = tqdm(desc="Filling the pool", total=self._pool.minimum, disable=is_hidden)
@@ -229,15 +227,15 @@ class _Draws(Workers):
 
     def close(self, grace: float) -> None:
         self._bar.close()
-        if "refill" in self._kept:
-            self._kept["refill"].stop(grace=grace)
+        self._refill.stop(grace=grace)
 
 
 class _FromPool(Source):
     """One epoch's draws. A whole epoch leaves the workers running, and any other stops them."""
 
     def __init__(self, kept: dict[str, Any], maker: BatchMaker, team: Team, loader: ContinuousDataLoader) -> None:
-        self._pool, self._plan, draws = kept["pool"], maker.plan, _Draws(kept, Seeds.of(team.seed).own, loader)
+        self._pool, self._plan = kept["pool"], maker.plan
+        draws = _Draws(self._pool, kept["refill"], Seeds.of(team.seed).own, loader)
         tasks = itertools.repeat(range(loader.batch_size), loader.steps_per_epoch)
         self._background = Background(draws, tasks, POLL, maker, team.tails, loader.buffer_size + 1)
 

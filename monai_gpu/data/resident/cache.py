@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from monai.data import ImageDataset, ImageReader, get_track_meta
 from torch import Tensor
 from torch.utils.data import Subset
@@ -43,64 +42,21 @@ Key = tuple[int, Hashable]
 
 @dataclass(eq=False)
 class Block:
-    """Memory on a CUDA device, of which so many `items` have `used` the first bytes."""
+    """Memory on a CUDA device, of which so many `items` have `used` the first bytes. It is freed with the last of them.
+
+    torch serves a tensor of 1 to 10 MiB from a segment of 20 MiB, and rounds a larger one up to 2 MiB. Items of their
+    own would so take up to twice their size. Blocks are whole segments, so the budget counts what is really taken.
+    """
 
     memory: Tensor
     used: int = 0
     items: int = 0
 
 
-class Arena:
-    """Hands out at most ``budget`` bytes, counting what CUDA's allocator really takes for them.
-
-    torch serves a tensor of 1 to 10 MiB from a segment of 20 MiB, and rounds a larger one up to 2 MiB. Items of their
-    own would so take up to twice their size. They fill blocks instead, which are whole segments and are freed once all
-    their items are gone.
-    """
-
-    def __init__(self, budget: int, device: torch.device) -> None:
-        self._budget, self._device, self.nbytes = budget, device, 0
-        self.blocks: list[Block] = []
-
-    def claim(self, size: int, others: int) -> tuple[Block | None, Tensor | None] | None:
-        """``size`` bytes of a CUDA device's memory with their block, if those and ``others`` anywhere else fit."""
-        room = self._budget - self.nbytes - others
-        block = next((one for one in self.blocks if one.used + size <= len(one.memory)), None) if size else None
-        if room < 0 or (size and block is None and (block := self._grow(size, others, room)) is None):
-            return None
-        self.nbytes += others
-        if block is None:
-            return None, None
-        block.used, block.items = block.used + size, block.items + 1
-        return block, block.memory[block.used - size : block.used]
-
-    def release(self, block: Block | None, others: int) -> None:
-        self.nbytes -= others
-        if block:
-            block.items -= 1
-            if not block.items:
-                self.blocks.remove(block)
-                self.nbytes -= len(block.memory)
-
-    def _grow(self, size: int, others: int, room: int) -> Block | None:
-        count = 1 if size >= _ALONE else -(-min(max(self.nbytes // _GROWTH, _SMALLEST), _LARGEST) // size)
-        length = -(-count * size // _STEP) * _STEP
-        share = (room + others) * size // (size + others)  # the block's items need room for their other bytes too
-        if share < _SMALLEST:
-            length = 0 if self.blocks else share  # a budget under one segment can only be taken at its word
-        elif share - length < _SMALLEST:
-            length = share // _STEP * _STEP
-        if length < size:
-            return None
-        self.blocks.append(Block(lasting_memory(length, self._device)))
-        self.nbytes += length
-        return self.blocks[-1]
-
-
 class _Entry(NamedTuple):
     resident: Resident
     block: Block | None
-    others: int
+    others: int  # bytes outside of the block
     record: list[Any]
 
 
@@ -122,7 +78,8 @@ class DeviceCache(Opaque):
         self.entries: dict[Key, _Entry] = {}
         self.refused: set[Key] = set()
         self.location_bytes: dict[Key, int] = {}
-        self.arena, self.filling = Arena(budget, self.device), True
+        self._blocks: list[Block] = []
+        self.nbytes, self.filling = 0, True
 
     def fits(self, budget: int, maker: BatchMaker) -> bool:
         """Whether a new cache would come to hold the same."""
@@ -142,34 +99,57 @@ class DeviceCache(Opaque):
             if (key := packed.key) in self.entries or not self.filling:
                 return
             size, others = size_of(packed, self.device)
-            if (claim := self.arena.claim(size, others)) is None:
+            room = self.budget - self.nbytes - others
+            block = self._block_for(size, others, room) if size and room >= 0 else None
+            if room < 0 or (size and block is None):
                 self.refused.add(key)
                 return
-            block, memory = claim
-            try:
-                self.entries[key] = _Entry(Resident(packed, self.device, memory), block, others, record)
-            except BaseException:
-                self.arena.release(block, others)
-                raise
+            resident = Resident(packed, self.device, block.memory[block.used :] if block else None)
+            self.entries[key] = _Entry(resident, block, others, record)  # only now, as the copy may fail
+            self.nbytes += others
+            if block is not None:
+                if not block.items:
+                    self._blocks.append(block)
+                    self.nbytes += len(block.memory)
+                block.used, block.items = block.used + size, block.items + 1
+
+    def _block_for(self, size: int, others: int, room: int) -> Block | None:
+        """One that has `size` bytes left, or else a new one within the `room` that the item's `others` leave."""
+        if block := next((one for one in self._blocks if one.used + size <= len(one.memory)), None):
+            return block
+        count = 1 if size >= _ALONE else -(-min(max(self.nbytes // _GROWTH, _SMALLEST), _LARGEST) // size)
+        length = -(-count * size // _STEP) * _STEP
+        share = (room + others) * size // (size + others)  # the block's items need room for their other bytes too
+        if share < _SMALLEST:
+            length = 0 if self._blocks else share  # a budget under one segment can only be taken at its word
+        elif share - length < _SMALLEST:
+            length = share // _STEP * _STEP
+        return Block(lasting_memory(length, self.device)) if length >= size else None
 
     def drop(self, key: Key) -> None:
         with self._lock:
-            if (entry := self.entries.pop(key, None)) is not None:
-                self.arena.release(entry.block, entry.others)
-                self.location_bytes.pop(key, None)
+            if (entry := self.entries.pop(key, None)) is None:
+                return
+            self.location_bytes.pop(key, None)
+            self.nbytes -= entry.others
+            if (block := entry.block) is not None:
+                block.items -= 1
+                if not block.items:
+                    self._blocks.remove(block)
+                    self.nbytes -= len(block.memory)
 
     def back_off(self) -> None:
         """Stop filling, and give some memory back. A block goes as a whole, so the first stays unless this recurs."""
         with self._lock:
-            was_filling, self.filling, reached = self.filling, False, self.arena.nbytes
+            was_filling, self.filling, reached = self.filling, False, self.nbytes
             for key, entry in reversed(list(self.entries.items())):
-                is_spared = was_filling and entry.block in self.arena.blocks[:1]
-                if self.arena.nbytes >= _KEPT_AFTER_OOM * reached and not is_spared:
+                is_spared = was_filling and entry.block in self._blocks[:1]
+                if self.nbytes >= _KEPT_AFTER_OOM * reached and not is_spared:
                     self.drop(key)
         if was_filling:
             warnings.warn(
                 f"{self.device} ran out of memory when device_cache held {format_size(reached)} of its "
-                f"{format_size(self.budget)}. It stops filling and keeps {format_size(self.arena.nbytes)}; the other "
+                f"{format_size(self.budget)}. It stops filling and keeps {format_size(self.nbytes)}; the other "
                 "items are read in every epoch. Lower device_cache to leave the model more room.",
                 stacklevel=1,
             )
@@ -298,5 +278,5 @@ class CacheEpoch(Opaque):
         for key in used:
             if (entry := cache.entries.get(key)) and (size := entry.resident.location_bytes):
                 cache.location_bytes[key] = size
-        stats.cache_items, stats.cache_bytes = len(cache.entries), cache.arena.nbytes
+        stats.cache_items, stats.cache_bytes = len(cache.entries), cache.nbytes
         stats.location_bytes = sum(cache.location_bytes.values())

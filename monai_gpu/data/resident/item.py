@@ -192,7 +192,7 @@ class Resident:
     there on the host, without waiting for the device, holds for both.
 
     Args:
-        memory: bytes of a CUDA device, as many as `size_of` says, to hold the arrays that go there.
+        memory: bytes of a CUDA device, at least as many as `size_of` says, to hold the arrays that go there.
     """
 
     def __init__(self, packed: PackedItem, device: torch.device, memory: Tensor | None = None) -> None:

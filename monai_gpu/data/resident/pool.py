@@ -146,9 +146,7 @@ class Refill(Producer):
         self._gaps = 0
         self.start("monai_gpu-producer-pool", self._run, self._fail)
 
-    def close(self) -> None:
-        """The pool stays."""
-        self.stop()
+    close = Producer.stop  # the pool stays
 
     def _run(self) -> None:
         for _ in range(_DEPTH * self.workers.size):
