@@ -141,8 +141,9 @@ class SlidingWindowInferer(monai.inferers.SlidingWindowInferer):
                 with without_autocast():
                     streamed = trace_steps(self.postprocessing, image, classes, device)
                 stitcher = Stitcher(windows, streamed.pred)
-                size = math.prod(stitcher.held) * padded.itemsize
-                place = sw_device if (buffer_steps or 0) > 0 or _has_room(sw_device, size) else device
+                free = torch.cuda.mem_get_info(sw_device)[0] if sw_device.type == "cuda" else 0
+                has_room = math.prod(stitcher.held) * padded.itemsize <= free / 2
+                place = sw_device if has_room or (buffer_steps or 0) > 0 else device
                 voxels = stitcher.run(scores, self._weights(windows, padded.dtype, place), padded.dtype, place)
                 lines.append(self._describe(streamed.count, streamed.reason, stitcher, windows, place))
                 if streamed.count < len(self.postprocessing.transforms):
@@ -190,11 +191,6 @@ def _samples(batch: Any) -> list[Any]:
     if not isinstance(batch, torch.Tensor):
         return list(map(list, zip(*map(_samples, batch), strict=True)))
     return list(decollate_batch(batch) if getattr(batch, "is_batch", False) else batch.detach())
-
-
-def _has_room(device: torch.device, size: int) -> bool:
-    """Whether `size` bytes are at most half of what is free on a GPU, beside what the network has reserved."""
-    return device.type == "cuda" and 2 * size <= torch.cuda.mem_get_info(device)[0]
 
 
 class _Uneven(list):

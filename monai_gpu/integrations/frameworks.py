@@ -125,7 +125,7 @@ def _lead_accelerate() -> None:
         else:
             self._update_state_dict, self.load_state_dict = partial(_note_state, self), partial(_load_state, self)
 
-    module.DataLoader, module.DataLoaderAdapter.__init__ = _AnyLoader, adapt
+    module.DataLoader, module.DataLoaderAdapter.__init__ = _AnyLoader(), adapt
 
 
 def _refuse_state(setting: str) -> None:
@@ -148,8 +148,10 @@ def _source(arguments: dict[str, Any]) -> Any:
     return getattr(arguments.get("worker_init_fn"), "monai_gpu_loader", None)
 
 
-class _Builder(type):
-    def __call__(cls, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+class _AnyLoader:
+    """An instance takes the place of torch's class `DataLoader`."""
+
+    def __call__(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if (source := _source(kwargs)) is None:
             return DataLoader(dataset, *args, **kwargs)
         module, repeats = sys.modules[_ACCELERATE], source._skipped_repeats
@@ -159,12 +161,8 @@ class _Builder(type):
             kwargs["batch_sampler"] = module.SkipBatchSampler(sampler.batch_sampler, batches)
         return source._rebuilt(dataset, repeats, *args, **kwargs)
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, DataLoader)
-
-
-class _AnyLoader(metaclass=_Builder):
-    """In the place of torch's `DataLoader`."""
 
 
 def resumed_trainer(loader: Any) -> Any:
