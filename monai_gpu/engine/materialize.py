@@ -20,7 +20,7 @@ from monai_gpu.utils.arrays import HostArray, from_numpy
 from monai_gpu.utils.nested import map_leaves
 
 
-def materialize(group: Group, context: Context, reason: str = "", keep_metadata: bool = True) -> list[Any]:
+def materialize(group: Group, context: Context, reason: str, keep_metadata: bool = True) -> list[Any]:
     """The group's samples with all ops applied. Their arrays and containers are new, and may be written to."""
     if type(group.data) is Each and set(map(type, group.data)) == {dict}:
         return [one for part in evenly(Group.open, group) for one in materialize(part, context, reason, keep_metadata)]

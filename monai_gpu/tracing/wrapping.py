@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -14,13 +13,11 @@ from monai.data import MetaTensor
 from monai.utils import TraceKeys
 from torch.utils.data import default_collate
 
-from monai_gpu.core.rows import Each, Entry, first, listed
+from monai_gpu.core.rows import Each, first, listed
 from monai_gpu.tracing import history
 from monai_gpu.tracing.metadata import BLANK, Metadata, State, attribute, copy_item, meta_of
 from monai_gpu.utils.caching import LazyList
 from monai_gpu.utils.nested import map_leaves
-
-_Histories = Callable[[], list[list[Any]]]
 
 
 def wrap_rows(tensors: Sequence[torch.Tensor], metadata: Metadata) -> list[MetaTensor]:
@@ -59,7 +56,8 @@ def wrap_batch(tensor: torch.Tensor, parts: Sequence[Metadata], others: list[Any
     for name, values in notes.items():
         meta[name] = collate_items(values, others)
     meta["affine"] = torch.from_numpy(affines[0] if len(affines) == 1 else np.concatenate(affines))
-    return _wrap(tensor, parts[0].kind, state, meta, LazyList.of(partial(_collate_histories, histories)), is_batch=True)
+    records = LazyList.of(lambda: [row or TraceKeys.NONE for part in histories for row in part()])
+    return _wrap(tensor, parts[0].kind, state, meta, records, is_batch=True)
 
 
 def _wrap(
@@ -75,7 +73,7 @@ def written_histories(metadata: Metadata) -> list[list[Any]]:
     return later_histories(metadata)()
 
 
-def later_histories(metadata: Metadata) -> _Histories:
+def later_histories(metadata: Metadata) -> Callable[[], list[list[Any]]]:
     """A function that writes out each row's history as of now. It holds no voxels."""
     if metadata.collated is None:
         given = attribute(listed(metadata.states, metadata.count), "_applied_operations")
@@ -85,18 +83,14 @@ def later_histories(metadata: Metadata) -> _Histories:
     if earlier is None:
         rows = [row.copy() if row and isinstance(row, list) else () for row in given] if any(given) else []
         earlier = rows.copy
-    return partial(_write_out, earlier, metadata.records.copy(), metadata.count)
+    records, count = metadata.records.copy(), metadata.count
 
+    def write_out() -> list[list[Any]]:
+        # Inverses write to the records that they pop, and the old ones may belong to a cache.
+        copies = [list(map(history.copy_record, row)) if isinstance(row, list) else [] for row in earlier()]
+        return history.fill(copies if len(copies) == count else [[] for _ in range(count)], records)
 
-def _write_out(earlier: _Histories, records: list[Entry], count: int) -> list[list[Any]]:
-    rows = earlier()
-    # Inverses write to the records that they pop, and the old ones may belong to a cache.
-    rows = [list(map(history.copy_record, row)) if isinstance(row, list) else [] for row in rows]
-    return history.fill(rows if len(rows) == count else [[] for _ in range(count)], records)
-
-
-def _collate_histories(parts: list[_Histories]) -> list[Any]:
-    return [row or TraceKeys.NONE for part in parts for row in part()]
+    return write_out
 
 
 def _collate_metas(metas: list[dict[Any, Any]], others: list[Any]) -> dict[Any, Any]:
