@@ -60,10 +60,10 @@ class Windows:
         return [indices[start : start + length] for start in range(0, len(indices), length)]
 
 
-def can_cut(op: Any) -> bool:
-    """Whether `cut` takes `op`. A torch function that does not resample must work on each voxel alone."""
+def can_cut(op: Any, by_voxel: bool) -> bool:
+    """Whether `cut` takes `op`. A torch function must be known to work on each voxel alone, `by_voxel`."""
     if type(op) is Apply:
-        return not op.resamples
+        return by_voxel and not op.resamples
     if type(op) is Pointwise:
         return not (op.stream or op.field or op.region)
     return type(op) in (View, Filter, Cast, Argmax)

@@ -12,7 +12,7 @@ import torch
 from monai import config
 from monai.data import MetaTensor, get_track_meta
 
-from monai_gpu.core.ops import Apply, Warp
+from monai_gpu.core.ops import Warp
 from monai_gpu.core.rows import Each
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.engine.runner import Runner
@@ -113,11 +113,6 @@ class _WithoutVoxels(Context):
         raise _NeedsAll(reason)
 
 
-def _is_local(op: Any, steps: Sequence[Any]) -> bool:
-    """Of torch functions, only those of an activation or `AsDiscreted` are known to work on each voxel alone."""
-    return can_cut(op) and (type(op) is not Apply or any(type(step) in _ON_CHANNELS for step in steps))
-
-
 def _stand_in(image: torch.Tensor, classes: int, device: torch.device) -> Volumes:
     """MONAI's scores for `image`, without voxels that a lowering could read. A MetaTensor's are always float32."""
     is_tracked = isinstance(image, MetaTensor)
@@ -140,7 +135,8 @@ def trace_steps(chain: mt.Compose, image: torch.Tensor, classes: int, device: to
             return Streamed(number, columns, str(error))
         if type(result := group.data[PRED]) is not Volumes or result.arrays:
             return Streamed(number, columns, "it gives no tensor")
-        if uncut := [op for op, steps in result.row_ops(0)[1:] if not _is_local(op, steps)]:
+        ops = [(op, any(type(one) in _ON_CHANNELS for one in steps)) for op, steps in result.row_ops(0)[1:]]
+        if uncut := [op for op, by_voxel in ops if not can_cut(op, by_voxel)]:
             is_oblique = type(uncut[0]) is Warp or getattr(uncut[0], "resamples", False)
             return Streamed(number, columns, _OBLIQUE if is_oblique else _WHOLE)
         columns = group.data
