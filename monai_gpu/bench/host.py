@@ -40,7 +40,7 @@ _META = torch.device("meta")
 _NO_TRITON = "Not measured: Triton is not installed."
 _BATCHES = 20  # an epoch
 _MIXED = 16  # samples
-_COUNTED_BATCHES = 10
+_COUNTED = 10  # batches
 
 
 def host(bench: Bench) -> Table:
@@ -87,9 +87,7 @@ def _epoch(loader: ThreadDataLoader) -> Row:
 
 
 def launches(bench: Bench) -> Table:
-    table = Table(
-        f"the CUDA backend's launches for image and label on the device, the most in {_COUNTED_BATCHES} batches"
-    )
+    table = Table(f"the CUDA backend's launches for image and label on the device, the most in {_COUNTED} batches")
     if importlib.util.find_spec("triton") is None:
         return Table(table.title, notes=[_NO_TRITON])
     on_cuda = bench.device.type == "cuda"
@@ -98,7 +96,7 @@ def launches(bench: Bench) -> Table:
     for (name, (chain, side)), count in itertools.product(chains.items(), (1, 4, 16, 64)):
         samples = [{key: item.to(device) for key, item in pair((side,) * 3).items()} for _ in range(count)]
         batcher, figures = fused(chain(), backend="triton"), []
-        for _ in range(1 + _COUNTED_BATCHES):  # the first also has the backend check itself
+        for _ in range(1 + _COUNTED):  # the first also has the backend check itself
             waits = mock.patch.object(locations, "download", wraps=locations.download)
             with _as_on_cuda(device, launch=on_cuda) as launched, _TorchOperations() as seen, waits as download:
                 batcher(samples)

@@ -7,7 +7,7 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -235,7 +235,8 @@ def _rows(job: _Job, bench: Bench) -> Iterator[Row]:
         del loader
         gc.collect()  # frees the last loader's cache, and its batches, which a forked worker would die of collecting
         is_ours = isinstance(loader := make(), DataLoader)
-        with tracking(name != _GPU_CACHE), loader if is_ours else nullcontext(), closing(_forever(loader)) as batches:
+        batches = (batch for _ in itertools.count() for batch in loader)
+        with tracking(name != _GPU_CACHE), loader if is_ours else nullcontext(), closing(batches):
             ms = measure(batches, job.batches + 2 if is_ours else 3)  # ours fill a cache, and compile rare steps
             waiting = 100 * loader.stats.waiting_fraction if is_ours else None
         yield {"job": job.name, "loader": name, "ms": ms, "vs_no_loading": ms / alone, "waiting_percent": waiting}
@@ -279,11 +280,6 @@ def _loaders(job: _Job, device: torch.device, workers: int) -> dict[str, Callabl
         _GPU_CACHE: lambda: md.ThreadDataLoader(cached(to_device), **options),
         f"MONAI, {workers} workers": lambda: md.DataLoader(cached(), workers, persistent_workers=True, **pinned),
     }
-
-
-def _forever(loader: Iterable[Any]) -> Generator[Any, None, None]:
-    while True:
-        yield from loader
 
 
 def _milliseconds(bench: Bench, step: Step, batches: Iterator[Any], warm_up: int) -> float:

@@ -56,7 +56,6 @@ _STREAM_LENGTH = 1000  # the batches in an epoch of unknown length
 _MOST_WORKERS = 16
 _ITEMS_IN_A_WORKER = 8  # what its steps and its queue may hold, for each item of a batch
 
-
 Change = tuple[str, Trial]  # what the user would do, in words, and the trial as it would then be
 Ranks = dict[Any, list[int]]  # of the tensors under each key of a batch
 
@@ -145,7 +144,7 @@ def time_loader(trial: Trial, seconds: float, deadline: float = math.inf, stock:
 
         # This compiles kernels, starts persistent workers and fills the device cache.
         ranks = _ranks(run(1 if stock else len(trial.batches))[2])
-        count = min(length, _whole_rounds(max(_ROUNDS * stride, len(trial.batches)), stride))
+        count = min(length, stride * max(_ROUNDS, math.ceil(len(trial.batches) / stride)))
         end = perf_counter() + seconds
         found: list[float] = []
         while True:
@@ -159,11 +158,7 @@ def time_loader(trial: Trial, seconds: float, deadline: float = math.inf, stock:
             if room < 1 or len(found) == _REPEATS:
                 return statistics.median(found), ranks
             if count < length and room >= 3:
-                count, found = min(length, _whole_rounds(count * min(int(room / 1.5), 8), stride)), []
-
-
-def _whole_rounds(count: int, stride: int) -> int:
-    return math.ceil(count / stride) * stride
+                count, found = min(length, count * min(int(room / 1.5), 8)), []
 
 
 def _ranks(batch: Any) -> Ranks:

@@ -80,8 +80,7 @@ def place_boundaries(steps: Iterable[Step], device: DeviceLike) -> torch.device:
     try:
         device = resolve_device(boundaries[0].device if device is None and boundaries else device)
     except RuntimeError as error:
-        name = type(boundaries[0]).__name__
-        raise InputError(f"{name}: {one_line(error)} The device option overrides it.") from error
+        raise InputError(f"{one_line(error)} The device option overrides the chain's or the loader's.") from error
     for boundary in boundaries:
         boundary.device = device
     return device

@@ -12,7 +12,7 @@ from typing import Any
 import monai.transforms as mt
 import torch
 from monai.data import Dataset, MetaTensor
-from torch import Tensor
+from torch.utils.data import default_collate
 
 from monai_gpu import backends
 from monai_gpu.backends import selftest
@@ -98,11 +98,7 @@ lowers(_Stalling)(lambda step, call: step(None))
 
 @dataclass(slots=True)
 class _Slotted:
-    image: Tensor
-
-    @staticmethod
-    def collate(samples: list[dict[str, Tensor]]) -> _Slotted:
-        return _Slotted(torch.stack([sample["image"] for sample in samples]))
+    image: torch.Tensor
 
 
 def check_ordering(case: str, device: torch.device) -> tuple[str, bool]:
@@ -112,7 +108,7 @@ def check_ordering(case: str, device: torch.device) -> tuple[str, bool]:
     ``record_stream`` or a pinned buffer reused too soon shows as a batch that was overwritten.
     """
     stalls_loader, count = case == _SLOW_LOADER, _BATCHES.get(device.type, 30)
-    collate_fn = _Slotted.collate if case == _OWN_TYPE else None
+    collate_fn = (lambda samples: _Slotted(default_collate(samples)["image"])) if case == _OWN_TYPE else None
     pattern = torch.arange(32**3, dtype=torch.float32, device="cpu").reshape(1, 32, 32, 32)
     wanted = pattern.flip(1).to(device)
     steps = [CopyToDeviced("image", device), *[_Stalling(device)] * stalls_loader, mt.Flipd("image", 0)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import random
 import sys
 import tempfile
 import traceback
@@ -18,7 +17,6 @@ from typing import Any
 from unittest import mock
 
 import monai.data as md
-import numpy as np
 import torch
 from monai.transforms import Compose, apply_transform
 from torch.utils.data import BatchSampler, IterableDataset, default_collate
@@ -33,7 +31,7 @@ from monai_gpu.tracing.chains import is_plain, steps_in
 from monai_gpu.transforms.device import defer_copies
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.errors import InputError, one_line
-from monai_gpu.utils.generators import generators_kept
+from monai_gpu.utils.generators import GLOBAL, generators_kept, reseed
 from monai_gpu.utils.memory import free_host_bytes, parse_size
 
 _OF_WORKERS = ("timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers", "in_order")
@@ -200,9 +198,8 @@ def seeded(seed: int, *roots: Any) -> Iterator[None]:
     """Seed the global generators for the block. They, and all that `roots` reach, are put back afterwards."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with generators_kept(*roots), torch.random.fork_rng(gpus):
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        torch.default_generator.manual_seed(seed)
+        for generator in GLOBAL.values():
+            reseed(generator, seed)
         yield
 
 

@@ -16,7 +16,7 @@ from monai_gpu import checks
 from monai_gpu.cli.config import BuildError, Config, read_file
 from monai_gpu.cli.folders import pair_files
 from monai_gpu.cli.inputs import chain_for, find_cases
-from monai_gpu.utils.errors import InputError, one_line
+from monai_gpu.utils.errors import InputError
 
 _USUAL_IDS = ("train::dataloader", "train_dataloader", "train_loader", "dataloader", "train::dataset", "train_dataset")
 
@@ -95,10 +95,7 @@ def _read_datalist(file: Path, section: str, folder: Path | None, scratch: Path)
         raise InputError(f'{file}: the items must be a list like [{{"image": "a.png", "label": 1}}], and not empty')
     listed = scratch / "datalist.json"
     listed.write_text(json.dumps({"items": [{"image": one} if isinstance(one, str) else one for one in content]}))
-    try:
-        return md.load_decathlon_datalist(listed, False, "items", (folder or file.parent).resolve())
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{file}: {one_line(error)}") from error
+    return md.load_decathlon_datalist(listed, False, "items", (folder or file.parent).resolve())
 
 
 def _source_id(config: Config, given: str | None) -> str | None:

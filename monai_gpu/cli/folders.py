@@ -17,7 +17,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from unittest import mock
 
 import nibabel
@@ -164,22 +164,18 @@ def _pair(images: dict[str, Path], labels: dict[str, Path], image_place: Path, l
     groups: dict[str | None, dict[str, Path]] = defaultdict(dict)
     for name, path in images.items():
         groups[label_of(name)][name] = path
-    cases = [_unpaired(path, f"no label of the same name in {label_place}") for path in groups.pop(None, {}).values()]
+    cases, problems = [], dict.fromkeys(groups[None].values(), f"no label of the same name in {label_place}")
     for name, label in labels.items():
         if not (group := groups.get(name)):
-            cases.append(_unpaired(label, f"no image of the same name in {image_place}"))
+            problems[label] = f"no image of the same name in {image_place}"
         elif not any(_is_channel_of(image, name) for image in group) and len(group) == 1:
             cases += [Case(_stem(path), (path,), label) for path in group.values()]
         elif _channels_are_whole(group):
             cases.append(_case_of_channels(group, label))
         else:
             names = ", ".join(path.name for path in group.values())
-            cases.append(_unpaired(label, f"matches {names}, which are not the channels _0000, _0001, ... of one scan"))
-    return cases
-
-
-def _unpaired(path: Path, problem: str) -> Case:
-    return Case(_stem(path), (), problem=f"{path}: {problem}")
+            problems[label] = f"matches {names}, which are not the channels _0000, _0001, ... of one scan"
+    return [Case(_stem(path), (), problem=f"{path}: {text}") for path, text in problems.items()] + cases
 
 
 def _is_channel_of(image: str, label: str) -> bool:
@@ -228,32 +224,29 @@ def _problems(case: Case, scratch: Path, thorough: bool) -> Iterator[str]:
 def read_image(path: Path) -> MetaTensor:
     """The image as MONAI's default reader gives it, with its channels first."""
     try:
-        image: MetaTensor = Compose([LoadImage(ensure_channel_first=True)])(path)
+        return cast(MetaTensor, Compose([LoadImage(ensure_channel_first=True)])(path))
     except RuntimeError as error:
         if _suffix(path) not in _WITHOUT_ITK and not find_spec("itk"):
             raise InputError(f"{path}: MONAI needs ITK to read it; run `pip install itk-io`") from error
         raise InputError(f"{path}: is damaged, or MONAI cannot read it ({one_line(error):.300})") from error
-    return image
 
 
 def _nifti_grid(path: Path, scratch: Path, thorough: bool) -> _Grid:
     try:
-        scan = nibabel.load(_openable(path, scratch))
-        if not isinstance(scan, nibabel.Nifti1Image) or scan.ndim < 2:
-            raise InputError(f"{path}: holds no 2D or 3D image")
-        if min(scan.shape) < 1:
-            raise InputError(f"{path}: holds no voxels, as its shape is {scan.shape}; export it again")
-        if scan.get_data_dtype().names:
-            raise InputError(f"{path}: holds RGB records, which MONAI cannot load; store the colours as a fourth axis")
-        needed = scan.dataobj.offset + math.prod(scan.shape) * scan.get_data_dtype().itemsize  # type: ignore[attr-defined]
+        scan: Any = nibabel.load(_openable(path, scratch))
+        needed = scan.dataobj.offset + math.prod(scan.shape) * scan.get_data_dtype().itemsize
         if _length(path, needed, thorough) < needed:
             raise EOFError
     except EOFError as error:
         raise InputError(f"{path}: is truncated; copy or download it again") from error
-    except InputError:
-        raise
     except (ImageFileError, HeaderDataError, OSError, ValueError, OverflowError, zlib.error, _BAD_DEFLATE) as error:
         raise InputError(f"{path}: is damaged or no NIfTI file ({one_line(error)})") from error
+    if not isinstance(scan, nibabel.Nifti1Image) or scan.ndim < 2:
+        raise InputError(f"{path}: holds no 2D or 3D image")
+    if min(scan.shape) < 1:
+        raise InputError(f"{path}: holds no voxels, as its shape is {scan.shape}; export it again")
+    if scan.get_data_dtype().names:
+        raise InputError(f"{path}: holds RGB records, which MONAI cannot load; store the colours as a fourth axis")
     return _checked_grid(path, scan.shape[:3], scan.affine)
 
 

@@ -16,7 +16,7 @@ from monai_gpu.checks.copies import READERS, flat_copy, with_steps
 from monai_gpu.checks.synthetic import EXAMPLE, KEYS, MODES, in_ras, mri, synthetic_label, write_scan
 from monai_gpu.cli.config import Config
 from monai_gpu.cli.folders import Case, folded, pair_files, read_image, vet_cases
-from monai_gpu.tracing.chains import steps_in
+from monai_gpu.tracing.chains import dictionary_steps, steps_in
 from monai_gpu.transforms.rotate_flip import rotation_input_size
 from monai_gpu.utils.errors import InputError
 
@@ -52,7 +52,7 @@ def chain_for(args: argparse.Namespace, cases: Sequence[Case]) -> tuple[mt.Compo
         return fit_recipe(cases, make_labels=False).chain, KEYS
     print(f"Chain: from {', '.join(map(str, args.configs))} (a config is code: use only those you trust)", flush=True)
     chain = Config(args.configs, args.set).chain(args.id)
-    keyed = [step for step in steps_in(chain) if isinstance(step, mt.MapTransform)]
+    keyed = dictionary_steps(chain)
     readers = [step for step in keyed if isinstance(step, mt.LoadImaged)]
     keys = list(dict.fromkeys(key for step in readers or keyed for key in step.keys))
     if readers and len(keys) > 2:

@@ -1,7 +1,7 @@
 """The command line: the options of each command, and the exit status.
 
-A command is a function of the parsed `args`. Its docstring is its help. It returns the status or raises `InputError`.
-`args.scratch` is a folder that lasts as long as the command.
+A command is a function of the parsed `args`. Its docstring is its help. It raises `InputError`, and returns a status
+if it can fail otherwise. `args.scratch` is a folder that lasts as long as the command.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with tempfile.TemporaryDirectory(prefix="monai_gpu_") as scratch:
             args.scratch = Path(scratch)
-            return int(args.run(args))
+            return args.run(args) or 0
     except InputError as error:
         problems = str(error).splitlines()
     except OSError as error:
@@ -64,7 +64,7 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"monai_gpu {monai_gpu.__version__}")
     commands, count = parser.add_subparsers(dest="command", required=True), _whole_number(1)
 
-    def command(run: Callable[..., int], configs: str = "", scans: bool = False) -> Callable[..., object]:
+    def command(run: Callable[..., object], configs: str = "", scans: bool = False) -> Callable[..., object]:
         """With as many `configs` as `nargs` says, and the options for `scans`. Returns what adds further ones."""
         text, verbatim = inspect.getdoc(run) or "", argparse.RawDescriptionHelpFormatter
         own = commands.add_parser(run.__name__, help=text.split("\n")[0], description=text, formatter_class=verbatim)

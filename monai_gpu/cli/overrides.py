@@ -31,7 +31,7 @@ _LOOK_ALIKES = re.compile(r"Compose$|DataLoader$|SlidingWindow\w*$|SliceInferer$
 _IN_EXPRESSION = re.compile(rf"\b({'|'.join(_OURS)}|sliding_window_inference)\(")
 
 
-def overrides(args: argparse.Namespace) -> int:
+def overrides(args: argparse.Namespace) -> None:
     """Print the override file that switches a bundle to monai_gpu.
 
     It switches every Compose, every loader and the sliding windows, and moves post-processing into those where that
@@ -47,7 +47,6 @@ def overrides(args: argparse.Namespace) -> int:
             print("There is nothing to switch.")
     print("# Switches a bundle to monai_gpu. Name it last, after the configs that it was made for.")
     print(yaml.safe_dump(overrides, sort_keys=False, width=120), end="")
-    return 0
 
 
 def _switch(config: Config) -> Overrides:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from monai_gpu.cli.picture import TILE, Column, label_colour, render
+from monai_gpu.cli.show import TILE, Column, label_colour, render
 
 
 def box_of(picture, colour):
@@ -10,15 +10,15 @@ def box_of(picture, colour):
     return columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1
 
 
-def draw(label, spacing=None, affine=None, image=None):
+def draw(label, spacing=(1, 1, 1), affine=None, image=None):
     image = np.zeros((1, *label.shape[1:])) if image is None else image
-    return render([[Column("title", image, label, spacing or (1,) * (label.ndim - 1))]], "caption", affine)
+    return render([[Column("title", image, label, np.diag([*spacing, 1]))]], "caption", affine)
 
 
 def test_a_square_in_millimetres_is_drawn_square():
     label = np.zeros((1, 32, 8))
     label[0, 8:24, 2:6] = 117
-    assert box_of(draw(label, (1, 4)), label_colour(117))[2:] == (TILE // 2, TILE // 2)
+    assert box_of(draw(label, (1, 4, 1)), label_colour(117))[2:] == (TILE // 2, TILE // 2)
 
 
 def test_each_plane_goes_through_a_small_lesion_in_true_aspect():
@@ -53,11 +53,11 @@ def test_a_region_inside_another_stays_visible():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [np.nan, 0.0, 5.0])
 def test_an_image_without_contrast_is_black(value):
-    picture = render([[Column("", np.full((1, 4, 4), value), None, (1, 1))]], "")
+    picture = render([[Column("", np.full((1, 4, 4), value), None, np.eye(4))]], "")
     assert box_of(picture, (0, 0, 0))[2:] == (TILE, TILE)
 
 
 def test_a_group_shares_its_grey_scale():
-    dark, bright = (Column("", np.full((1, 4, 4), value), None, (1, 1)) for value in (1.0, 2.0))
+    dark, bright = (Column("", np.full((1, 4, 4), value), None, np.eye(4)) for value in (1.0, 2.0))
     picture = render([[dark, bright]], "")
     assert box_of(picture, (0, 0, 0))[0] + TILE < box_of(picture, (255, 255, 255))[0]
