@@ -16,7 +16,7 @@ from monai_gpu.checks.copies import READERS, flat_copy, with_steps
 from monai_gpu.checks.synthetic import EXAMPLE, KEYS, MODES, in_ras, mri, synthetic_label, write_scan
 from monai_gpu.cli.config import Config
 from monai_gpu.cli.folders import Case, folded, pair_files, read_image, vet_cases
-from monai_gpu.tracing.chains import dictionary_steps, steps_in
+from monai_gpu.tracing.chains import dictionary_steps, is_plain, steps_in
 from monai_gpu.transforms.rotate_flip import rotation_input_size
 from monai_gpu.utils.errors import InputError
 
@@ -73,7 +73,7 @@ def _with_loading(chain: mt.Compose, keys: Sequence[Hashable]) -> mt.Compose:
         else mt.LoadImage(ensure_channel_first=add_channel)
     )
     print(f"The chain loads no files, so {type(load).__name__} is put before it as step 0")
-    return with_steps(chain, (load, *flat_copy(chain).transforms))
+    return with_steps(chain if is_plain(chain) else mt.Compose(), (load, *flat_copy(chain).transforms))
 
 
 class Recipe(NamedTuple):

@@ -179,3 +179,8 @@ def test_unpaired_and_broken_files_are_named_in_one_go(tmp_path, write_scan, sca
         "b_0000.NII.GZ",
         "b.nii",
     ]
+
+
+def test_a_choice_of_steps_that_loads_nothing_still_loads_every_scan(scans, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"either": {"_target_": "OneOf", "transforms": [FLIP, FLIP]}}))
+    assert main(["check", "a.json", "--id", "either", *scans, "--batches", "1", "--seconds", "0"]) == 0
