@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,7 +39,7 @@ class Source(Opaque):
         return False
 
     def take(self) -> tuple[Any, int]:
-        """The next batch, with the number of its task among those drawn. Raises `StopIteration` at the end."""
+        """The next batch, with the number of its task if batches may come out of order, or else `StopIteration`."""
         raise StopIteration
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -89,7 +89,7 @@ class Progress:
             self.batches += 1
 
 
-class Epoch(Opaque):
+class Epoch(Opaque, Iterator[Any]):
     """The iterator over one epoch's batches. It stops everything when it ends, fails, is closed or is dropped.
 
     Args:
@@ -107,9 +107,6 @@ class Epoch(Opaque):
         self._source, self._progress, self._stats, self._repeats = source, progress, stats, repeats
         stats.waiting = time.perf_counter() - self._started
         self._owner._lifetime.epochs.add(self)
-
-    def __iter__(self) -> Epoch:
-        return self
 
     def __len__(self) -> int:
         return len(self._owner)

@@ -46,15 +46,12 @@ def explain_loader(wiring: Wiring, samples: Sequence[Any] | None) -> str:
         chains = plan.chains_of(member) if reads_as_stock(member) else list(plan.by_compose.values())
         lines = [f"{type(member).__name__}, per sample, in {place}"]
         settings = Settings([*plan.datasets, *plan.stateful.keepers.values()])
-        try:
-            with Turn({**GLOBAL_SLOTS, **plan.stateful.slots}):
-                response, settled = _peek(plan, member, chains, batch_size, samples)
-                lines += _head_lines(member, chains, settled)
-                if budget := wiring.budget and format_size(wiring.budget):
-                    lines.append(f"Up to {budget} of these items stay on the device, and skip all this next time")
-                lines += _tail_lines(maker, response, bool(settled), _THREADS[is_ahead and not maker.in_the_loop])
-        finally:
-            settings.restore()
+        with settings.restored(), Turn({**GLOBAL_SLOTS, **plan.stateful.slots}):
+            response, settled = _peek(plan, member, chains, batch_size, samples)
+            lines += _head_lines(member, chains, settled)
+            if budget := wiring.budget and format_size(wiring.budget):
+                lines.append(f"Up to {budget} of these items stay on the device, and skip all this next time")
+            lines += _tail_lines(maker, response, bool(settled), _THREADS[is_ahead and not maker.in_the_loop])
         sections.append("\n".join(lines))
     return "\n\n".join(sections)
 

@@ -46,7 +46,7 @@ class Foreground(Source):
     is_over = False  # the sampler is not asked ahead
 
     def __init__(self, wiring: Wiring, plan: Plan, run: Run) -> None:
-        self._wiring, self._count, self._left_at = wiring, 0, math.inf
+        self._wiring, self._left_at = wiring, math.inf
         self._guess: Guess | None = None
         self._left_with: Marks = {}  # the attributes of steps when the loop let go, which a thread may have moved on
         self._equip(plan)
@@ -102,10 +102,9 @@ class Foreground(Source):
 
     def take(self) -> tuple[Any, int]:
         task = next(self._tasks)
-        self._count += 1
         if self._guess is not None:
             if (found := self._guess.take(task)) is not None:
-                return found[0], self._count - 1
+                return found[0], 0
             served = self._guess.served
             self.stop()
             self._renew()
@@ -122,7 +121,7 @@ class Foreground(Source):
         is_repaid = self._wiring.stats.workers >= _WORTH_COPYING * (len(self._plan.chains) - 1)
         if self._may_guess and (self._is_eager or (is_slow and is_repaid)):
             self._start_guessing(task, before)
-        return batch, self._count - 1
+        return batch, 0
 
     def _start_guessing(self, last: Task, before: dict[str, State] | None) -> None:
         if not self._is_fresh:
@@ -152,15 +151,16 @@ class Foreground(Source):
             self._maker.stats.device_transforms -= response.seconds  # this runs inside of that stage
             yield from response.items or ()
 
-    def stop(self, error: BaseException | None = None, is_dropped: bool = False) -> None:
+    def stop(self, error: BaseException | None = None) -> None:
         guess, self._guess = self._guess, None
         if guess is not None:
-            guess.stop(error, is_dropped)
+            guess.stop(error)
 
     def drop(self) -> None:
         if self._guess is not None:
             self._left_with = {name: value for name, value in self._guess.taken.items() if ":" in name}
-        self.stop(is_dropped=True)
+            self._guess.background.drop()
+        self.stop()
 
 
 def _set_generators(kept: Kept, plan: Plan, run: Run) -> Marks:
@@ -201,7 +201,7 @@ class Guess(Opaque):
         self.taken, self.served = plan.shared.states() | plan.shared.numbers(), 0
         reader.begin(self._copies, {})
         workers, tails = InlineWorkers(reader), Tails(plan, self._copies, {}) if self._with_tails else own_tails
-        self._background = wiring.background(workers, tasks.guesses(), lambda _: tails, prepare=self._dealt)
+        self.background = wiring.background(workers, tasks.guesses(), lambda _: tails, prepare=self._dealt)
 
     def _dealt(self, task: Task) -> Task:
         self._seen.append(self._watch.look(task))
@@ -209,11 +209,10 @@ class Guess(Opaque):
 
     def take(self, task: Task) -> tuple[Any] | None:
         """The batch of `task`, or None if the guess was wrong."""
-        background = self._background
-        if self._is_checked and not (_is_same(task, next(iter(background.waiting.values()), ())) and self._holds(task)):
+        if self._is_checked and not self._holds(task):
             return None
         try:
-            response, rest = background.take()
+            response, rest = self.background.take()
         except Exception:
             if self._plan.reads_users_code or not self._is_checked:
                 raise
@@ -227,11 +226,13 @@ class Guess(Opaque):
         restore({name: marks[name] for name in marks.keys() & self._copies.origins.keys()}, self._plan.stateful)
         if response.has_ended:
             raise StopIteration
-        background.refill()
+        self.background.refill()
         return (batch,)
 
     def _holds(self, task: Task) -> bool:
-        is_same = self._watch.is_unchanged(task, self._seen.popleft())
+        guess = next(iter(self.background.waiting.values()), ())
+        is_same = task is guess or repr(task) == repr(guess) if task and type(task[0]) is not int else task == guess
+        is_same = is_same and self._watch.is_unchanged(task, self._seen.popleft())
         return is_same and self._plan.is_current() and self._tracks == get_track_meta()
 
     def _is_unchanged(self, number: int) -> bool:
@@ -243,13 +244,9 @@ class Guess(Opaque):
             if name in origins
         )
 
-    def stop(self, error: BaseException | None, is_dropped: bool = False) -> None:
+    def stop(self, error: BaseException | None) -> None:
         """Take back what was drawn for batches that the loop will not get, and hand the copies' attributes over."""
-        plan, is_ahead = self._plan, not self._background.is_over
-        self._background.drop() if is_dropped else self._background.stop(error)
+        plan, is_ahead = self._plan, not self.background.is_over
+        self.background.stop(error)
         keepers = {name: one for name, one in plan.stateful.keepers.items() if name not in plan.shared.keepers}
         restore(self.taken, Stateful(plan.shared.slots if is_ahead else {}, keepers))
-
-
-def _is_same(task: Task, guess: Task) -> bool:
-    return task is guess or repr(task) == repr(guess) if task and type(task[0]) is not int else task == guess

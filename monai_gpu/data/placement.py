@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import monai.data as md
 import monai.transforms as mt
@@ -25,7 +25,7 @@ from monai_gpu.engine.engine import Options
 from monai_gpu.engine.order import draws_as_stock, holds_foreign_code
 from monai_gpu.engine.steps import Mixing, bind, is_mixing
 from monai_gpu.lowering.utility.lambdas import variables_of
-from monai_gpu.tracing.chains import is_plain
+from monai_gpu.tracing.chains import both_forms, is_plain
 from monai_gpu.tracing.registry import draws_dense_field, has_users_lowering, kind_of, refusal
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
@@ -35,14 +35,9 @@ from monai_gpu.utils.nested import leaves
 
 _READING = (mt.LoadImage, mt.LoadImaged, mt.EnsureChannelFirst, mt.EnsureChannelFirstd)
 CROPS = (
-    *(mt.Crop, mt.Cropd, mt.ResizeWithPadOrCrop, mt.ResizeWithPadOrCropd, RandValidCrop, RandValidCropd),
-    *(mt.GridPatch, mt.GridPatchd),
-    *(
-        getattr(mt, f"Rand{name}{form}")
-        for name in ("SpatialCropSamples", "WeightedCrop", "CropByPosNegLabel", "CropByLabelClasses", "GridPatch")
-        for form in ("", "d")
-    ),
-    dt.RandCropBoxByPosNegLabeld,
+    *both_forms("Crop ResizeWithPadOrCrop GridPatch RandGridPatch RandSpatialCropSamples RandWeightedCrop"),
+    *both_forms("RandCropByPosNegLabel RandCropByLabelClasses"),
+    *(RandValidCrop, RandValidCropd, dt.RandCropBoxByPosNegLabeld),
 )
 _RESIZES = (mt.Resize, mt.Resized, mt.Spacing, mt.Spacingd, mt.SpatialResample, mt.ResampleToMatchd)
 _TAKE_ANY_CLASS = (mt.Lambda, mt.Lambdad, mt.RandLambda)  # RandLambdad hands its function a MetaTensor
@@ -54,7 +49,8 @@ Bound = tuple[int, str]
 """How many steps stay before the boundary, and why."""
 
 
-class Use(NamedTuple):
+@dataclass
+class Use:
     """How a chain is used. `members` are the stock datasets that return its result, alone or as a part of an item."""
 
     members: list[Any]
@@ -102,8 +98,9 @@ def cut_chains(plan: Plan, placer: Placer | None, any_dataset: bool, keeps_items
     while bounds:  # a step that stays in one head may keep a step that it shares a generator with in another
         for chain, bound in bounds.items():
             chain.cut = _cut(chain, uses[chain], placer, bound)
-            is_lazy = by_hand and _can_wait(chain)
             if chain.cut is not None:
+                can_wait = (chain.known[k] and has_one_form(chain.steps[k]) for k in chain.tail)  # so nobody can tell
+                is_lazy = by_hand and bool(chain.tail) and all(can_wait)
                 chain.cut = replace(chain.cut, is_lazy=is_lazy) if is_lazy or uses[chain].members else None
         held = _held_before_the_boundary(plan)
         bounds = {chain: last for chain in uses if (last := _last_held(chain, held))}
@@ -119,10 +116,9 @@ def _uses(plan: Plan, any_dataset: bool, keeps_items: bool) -> dict[DatasetChain
     for member in plan.members:
         is_whole = head_of(member) is not None
         for chain in plan.chains_of(member) if is_whole or any_dataset else ():
-            is_part = not is_whole or (_adds_class(member) and not _needs_class(chain, keeps_items))
-            members, was_part = uses.get(chain, Use([], False))
-            members.append(member)
-            uses[chain] = Use(members, is_part or was_part)
+            use = uses.setdefault(chain, Use([], False))
+            use.members.append(member)
+            use.is_part |= not is_whole or (_adds_class(member) and not (keeps_items or _needs_class(chain)))
     return uses
 
 
@@ -130,8 +126,8 @@ def _adds_class(member: Any) -> bool:
     return isinstance(member, md.ImageDataset) and member.labels is not None
 
 
-def _needs_class(chain: DatasetChain, keeps_items: bool) -> bool:
-    return keeps_items or any(isinstance(step, Boundary) or bind(step).mixes for step in chain.steps)
+def _needs_class(chain: DatasetChain) -> bool:
+    return any(isinstance(step, Boundary) or bind(step).mixes for step in chain.steps)
 
 
 def _cut(chain: DatasetChain, use: Use, placer: Placer | None, bound: Bound) -> Cut | None:
@@ -151,11 +147,6 @@ def _cut(chain: DatasetChain, use: Use, placer: Placer | None, bound: Bound) -> 
         return None
     placed = placer(chain, use, bound)
     return placed and Cut(placed[0], True, placed[1], use.is_part, with_class)
-
-
-def _can_wait(chain: DatasetChain) -> bool:
-    """Whether the tail is known, so that nobody can tell when it runs."""
-    return bool(chain.tail) and all(chain.known[k] and has_one_form(chain.steps[k]) for k in chain.tail)
 
 
 def _held_before_the_boundary(plan: Plan) -> set[int]:
@@ -210,10 +201,8 @@ class Placer:
             reason += ", and the items are in memory, from where only the windows that crops need are read"
         elif compose.lazy is False and not self._wiring.options.lazy:  # a cut between lazy steps would resample twice
             start, reason = _after_shrinking(steps, start, latest) or (start, reason)
-        if needs_it:
-            return (start, reason) if start != latest else (start, needs_it)
-        if self.always:
-            return start, reason
+        if needs_it or self.always:
+            return start, needs_it if needs_it and start == latest else reason
         if start == len(steps):
             return (start, reason) if in_memory and self._collates and not self.is_alone else None
         voxels = _voxels(use.members[0]) if in_memory else 0
@@ -230,16 +219,15 @@ class Placer:
     def _bounds(self, chain: DatasetChain) -> Iterator[Bound]:
         """The last step that must stay in the workers, for each end that the head may have."""
         for end, step in enumerate(chain.steps[chain.cached :], chain.cached + 1):
+            is_known = chain.known[end - 1]
             for leaf in leaves_of(step):
                 if isinstance(leaf, _READING):
                     yield end, "the steps before it read the files"
-                elif not isinstance(leaf, Mixing) and (why := why_it_falls_back(leaf, chain.known[end - 1])):
+                elif not isinstance(leaf, Mixing) and (why := why_it_falls_back(leaf, is_known)):
                     yield end, f"{name_step(leaf)} cannot be fused: {why}"
                 elif kind_of(leaf) in _TAKE_ANY_CLASS and not self._gets_tensors(leaf, _opened(chain.steps[:end])):
                     yield end, f"{name_step(leaf)} may get NumPy arrays, on which it may have to run on the host"
-            if not (
-                chain.known[end - 1] or self._moves_all or (self._moves_one and draws_as_stock(chain.reached[end - 1]))
-            ):
+            if not (is_known or self._moves_all or (self._moves_one and draws_as_stock(chain.reached[end - 1]))):
                 yield end, f"{name_step(step)} may use a global generator or have other effects"
 
     def _gets_tensors(self, leaf: Any, steps: list[Any]) -> bool:

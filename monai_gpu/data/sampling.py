@@ -15,15 +15,7 @@ from torch.utils.data import BatchSampler, IterableDataset, Sampler, SequentialS
 
 from monai_gpu.data.workers.tasks import Task
 from monai_gpu.engine.order import module_of
-from monai_gpu.utils.generators import (
-    State,
-    from_state,
-    global_states,
-    globals_at,
-    holds_global_generator,
-    is_generator,
-    state_of,
-)
+from monai_gpu.utils.generators import State, copy_of, global_states, globals_at, is_generator
 from monai_gpu.utils.objects import wrapped_in
 
 # These draw all that they take from a global generator with their first index.
@@ -67,7 +59,7 @@ def _outermost(loader: Any) -> Any:
 def _copied(sampler: Any) -> Any:
     """A known sampler that draws from generators of its own. Its lists and its dataset are shared."""
     if is_generator(sampler):
-        return sampler if holds_global_generator(sampler) else from_state(state_of(sampler))
+        return copy_of(sampler)
     if not hasattr(sampler, "__dict__"):
         return sampler
     twin, own = copy.copy(sampler), vars(sampler).items()
@@ -75,7 +67,7 @@ def _copied(sampler: Any) -> Any:
     return twin
 
 
-class Tasks:
+class Tasks(Iterator[Task]):
     """Iterates over a loader's sampler, calling it exactly when torch's loader would.
 
     Args:
@@ -89,9 +81,9 @@ class Tasks:
 
     def __init__(self, loader: Any, guessing: bool = False) -> None:
         self._sampler, self._is_batched = _outermost(loader), loader.batch_sampler is not None
-        if isinstance(loader.dataset, IterableDataset):
+        if is_stream := isinstance(loader.dataset, IterableDataset):
             self._sampler, self._is_batched = itertools.repeat(range(loader.batch_size or 1)), True
-        self._is_guessing = guessing and not isinstance(loader.dataset, IterableDataset)
+        self._is_guessing = guessing and not is_stream
         self._waiting: deque[Task] = deque()
         self._error: Exception | None = None
         self._unused: Any = None  # a copy of the sampler from before its first draw
@@ -105,9 +97,6 @@ class Tasks:
 
     def _tasks(self, sampler: Any) -> Iterator[Task]:
         return map(_listed if self._is_batched else lambda index: [index], iter(sampler))
-
-    def __iter__(self) -> Tasks:
-        return self
 
     def __next__(self) -> Task:
         if self._waiting:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from monai.transforms import Randomizable, TraceableTransform
 
 from monai_gpu.tracing.registry import ID_METHODS, is_transform
-from monai_gpu.utils.generators import from_state, holds_global_generator, is_generator, state_of
+from monai_gpu.utils.generators import copy_of, is_generator
 from monai_gpu.utils.objects import CACHES
 from monai_gpu.utils.settings import Settings
 
@@ -53,7 +53,7 @@ class Cloner:
     def _clone(self, item: Any) -> Any:
         contents = self._saved.get(id(item), item)
         if is_generator(item):
-            return item if holds_global_generator(item) else from_state(state_of(item))
+            return copy_of(item)
         if is_transform(item):
             return self._transform(item, vars(item) if contents is item else contents)
         if isinstance(item, MethodType) and _is_cloned(item):  # or it would use the original's draws

@@ -113,6 +113,11 @@ def from_state(state: State) -> Any:
     return generator
 
 
+def copy_of(generator: Any) -> Any:
+    """A generator that draws what this one would. A global one is not copied."""
+    return generator if holds_global_generator(generator) else from_state(state_of(generator))
+
+
 class _NoSeed(np.random.bit_generator.ISeedSequence):
     """Saves the time of seeding a generator whose state is set next."""
 

@@ -34,14 +34,11 @@ def _with_items(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 def leaves(data: Any, subclasses: bool = False) -> list[Any]:
     """What `map_leaves` would call its function with, in order."""
-    found: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf  # a container such as `torch.Size` takes nothing else
-
-    map_leaves(note, data, subclasses)
-    return found
+    if isinstance(data, Mapping if subclasses else dict):
+        data = data.values()
+    elif not (isinstance(data, list | tuple) and (subclasses or type(data) in (list, tuple) or hasattr(data, "_make"))):
+        return [data]
+    return [leaf for item in data for leaf in leaves(item, subclasses)]
 
 
 def rebuilt(like: Any, items: Iterable[Any]) -> Any:

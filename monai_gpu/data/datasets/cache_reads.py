@@ -25,14 +25,14 @@ import monai.transforms as mt
 import torch
 from monai.data import CacheDataset, CacheNTransDataset, PersistentDataset
 
+from monai_gpu.tracing.chains import both_forms
 from monai_gpu.tracing.registry import LOWERINGS
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 
-_CROPS = {
-    getattr(mt, name + suffix)
-    for name in ("RandSpatialCrop", "RandSpatialCropSamples", "RandCropByPosNegLabel", "RandCropByLabelClasses")
-    for suffix in ("", "d")
-} | {RandValidCrop, RandValidCropd}
+_CROPS = {  # these write neither to their input's voxels nor to its metadata
+    *both_forms("RandSpatialCrop RandSpatialCropSamples RandCropByPosNegLabel RandCropByLabelClasses"),
+    *(RandValidCrop, RandValidCropd),
+}
 _PRIVATE = getattr(mmap, "MAP_PRIVATE", None)
 _WEIGHTS_ONLY = monai.__version__ != "1.5.0"  # how the versions load that have no such option
 _WORTH_MAPPING = 4 << 20  # bytes
@@ -68,14 +68,13 @@ def read_cached(
             return mt.apply_transform(partial(chain, end=end), dataset.data[index], map_items=False)
         if (item := dataset._cache[slot]) is None:
             item = dataset._cache[slot] = CacheDataset._load_cache_item(settings, slot)
-        is_borrowed, may_borrow = dataset.copy_cache is True and start < len(chain.transforms), _only_crops
+        is_borrowed = dataset.copy_cache is True and start < len(chain.transforms)
     elif keeps_files(dataset):
-        item, is_borrowed = read_file(dataset, dataset.data[index], partial(type(dataset)._pre_transform, settings))
-        may_borrow = _keeps_nothing
+        item, is_borrowed = _read_file(dataset, dataset.data[index], partial(type(dataset)._pre_transform, settings))
     else:
         item, is_borrowed = dataset._cachecheck(dataset.data[index]), False
     if is_borrowed:
-        stop = _end_of_run(chain, start, end, may_borrow)
+        stop = _end_of_borrowing(chain, start, end, is_file=not isinstance(dataset, CacheDataset))
         item, start = chain(item, start=start, end=stop), stop
         item = item if lend and stop == end else copy_windows(item)
     return chain(item, start=start, end=end)
@@ -84,9 +83,8 @@ def read_cached(
 def is_cached(dataset: CacheDataset | PersistentDataset, index: int) -> bool:
     """Whether reading an item adds nothing to the cache."""
     if isinstance(dataset, CacheDataset):
-        return (
-            not dataset.runtime_cache or (slot := _slot_of(dataset, index)) is None or dataset._cache[slot] is not None
-        )
+        slot = _slot_of(dataset, index) if dataset.runtime_cache else None
+        return slot is None or dataset._cache[slot] is not None
     return not keeps_files(dataset) or file_of(dataset, dataset.data[index]).is_file()
 
 
@@ -97,23 +95,23 @@ def _slot_of(dataset: CacheDataset, index: int) -> int | None:
     return index if index % len(dataset) < dataset.cache_num else None
 
 
-def _only_crops(step: Any) -> bool:
-    """Whether `step` writes neither to its input's voxels nor to their metadata."""
-    return type(step) in _CROPS
-
-
 def _keeps_nothing(step: Any) -> bool:
-    """Whether `step` is known to hold on to none of its input. A mapped file may be written to."""
+    """Whether `step` is known to hold on to none of its input."""
     is_stock = type(step) in LOWERINGS and type(step).__module__.startswith(("monai.", "monai_gpu."))
     return is_stock and not isinstance(step, mt.Lambda | mt.Lambdad)
 
 
-def _end_of_run(chain: mt.Compose, start: int, end: int, holds: Callable[[Any], bool]) -> int:
-    """The first step from `start` on for which `holds` fails. A lazy chain is not parted, as that would resample."""
+def _end_of_borrowing(chain: mt.Compose, start: int, end: int, is_file: bool) -> int:
+    """The first step from `start` on that needs a copy. A mapped file may be written to, and a cached item may not.
+
+    A lazy chain is not parted, as that would resample.
+    """
     steps = chain.transforms
     if chain.lazy or any(getattr(step, "lazy", False) for step in steps):
         return start
-    return next((place for place in range(start, end) if not holds(steps[place])), end)
+    while start < end and (_keeps_nothing(steps[start]) if is_file else type(steps[start]) in _CROPS):
+        start += 1
+    return start
 
 
 def copy_windows(item: Any) -> Any:
@@ -122,9 +120,7 @@ def copy_windows(item: Any) -> Any:
         return item.clone()
     if type(item) is dict:
         return {key: copy_windows(value) for key, value in item.items()}
-    if type(item) is list:
-        return [copy_windows(part) for part in item]
-    return copy.deepcopy(item)
+    return list(map(copy_windows, item)) if type(item) is list else copy.deepcopy(item)
 
 
 def keeps_files(dataset: Any) -> bool:
@@ -137,7 +133,7 @@ def file_of(dataset: PersistentDataset, record: Any) -> Path:
     return dataset.cache_dir / f"{dataset.hash_func(record).decode()}{dataset.transform_hash}.pt"
 
 
-def read_file(dataset: PersistentDataset, record: Any, prepare: Callable[[Any], Any]) -> tuple[Any, bool]:
+def _read_file(dataset: PersistentDataset, record: Any, prepare: Callable[[Any], Any]) -> tuple[Any, bool]:
     """What ``dataset._cachecheck(record)`` gives, and whether its tensors are mapped from the file.
 
     Writing to those does not reach the file. `prepare` makes the item of a file that is missing or damaged.

@@ -13,14 +13,14 @@ from monai_gpu.data.datasets.marks import Stateful
 from monai_gpu.engine.order import draws_as_stock, is_library, is_monais, is_pure, module_of
 from monai_gpu.engine.steps import bind, walk
 from monai_gpu.lowering.utility.lambdas import LAMBDAS, variables_of
-from monai_gpu.tracing.chains import CONTAINERS, is_plain, makes_patches
+from monai_gpu.tracing.chains import CONTAINERS, both_forms, is_plain, makes_patches
 from monai_gpu.tracing.registry import LOWERINGS, draws_dense_field, is_transform, kind_of
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.generators import holds_global_generator
 from monai_gpu.utils.objects import reach
 
 # These write something, or look at the steps around them.
-_UNMOVABLE = (mt.SaveImage, mt.DataStats, mt.WriteFileMapping, mt.Invertd, getattr(mt, "Invert", mt.Invertd))
+_UNMOVABLE = (mt.SaveImage, mt.DataStats, mt.WriteFileMapping, *both_forms("Invert"))
 _TRANSFORM_MODULES = ("monai.transforms.", "monai.apps.detection.", "monai_gpu.")
 
 
@@ -134,10 +134,6 @@ class DatasetChain:
 
     def stateful_of(self, places: Iterable[int]) -> Stateful:
         return Stateful().add(*[self.stateful[place] for place in places])
-
-    def uncopied(self, span: range) -> Stateful:
-        """What may change in those of these steps that are never copied."""
-        return self.stateful_of(place for place in span if not self.copied[place])
 
     def users_reach(self, span: range) -> Iterator[Any]:
         """All that the user's code among these steps reaches."""

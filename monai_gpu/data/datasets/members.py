@@ -238,7 +238,7 @@ def files_of(dataset: Any, index: Any) -> list[str]:
 def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:
     """Add the item, the step and the underlying error to the message of one that reading the item raised."""
     # MONAI wraps a step's error once per `Compose`, and the frames that did so know the step and its input.
-    causes = list(causes_of(error))
+    causes = causes_of(error)
     frames = [frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__)]
     wrappers = apply_transform.__code__, raise_as_monai.__code__  # the caller of ours has the input
     calls = [{**caller.f_locals, **one.f_locals} for caller, one in pairwise(frames) if one.f_code in wrappers]
@@ -250,14 +250,9 @@ def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:
     add_context(error, text)
 
 
-def causes_of(error: BaseException) -> Iterator[BaseException]:
+def causes_of(error: BaseException) -> list[BaseException]:
     """``error`` and the errors that it was raised from, outermost first."""
-    seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        yield link
-        link = link.__cause__
+    return wrapped_in(error, lambda one: [one.__cause__])
 
 
 def files_in(value: Any) -> Iterator[str]:

@@ -188,7 +188,8 @@ class Plan(Opaque):
         """Whether reading can be taken back: all that draws or could be changed before the boundary can be a copy."""
         running = ((chain, k) for chain in self.by_compose.values() for k in chain.head[chain.cached :])
         outer = set(map(id, self.members))
-        fills = any(id(one) not in outer and _fills_a_cache(one) for one in self.datasets)
+        inner = (one for one in self.datasets if id(one) not in outer)
+        fills = any(isinstance(one, md.PersistentDataset) or vars(one).get("runtime_cache") for one in inner)
         return not (self.shared.slots or fills) and all(chain.copied[k] for chain, k in running)
 
     @cached_property
@@ -200,7 +201,8 @@ class Plan(Opaque):
     @cached_property
     def shared(self) -> Stateful:
         """What may change before the boundary, in objects that are never copied."""
-        return Stateful().add(self.outer, *(chain.uncopied(chain.head) for chain in self.chains))
+        heads = (chain.stateful[k] for chain in self.chains for k in chain.head if not chain.copied[k])
+        return Stateful().add(self.outer, *heads)
 
     def settings(self, with_tails: bool = True) -> dict[int, Settings]:
         """For each chain, the settings that it and its copied steps have now."""
@@ -259,14 +261,11 @@ class Plan(Opaque):
         return twin
 
 
-class _Skipped(mt.Randomizable, mt.Transform):
+class _Skipped(mt.Randomizable, mt.Identity):
     """Uses up the seed of a step that runs elsewhere."""
 
     def set_random_state(self, seed: Any = None, state: Any = None) -> _Skipped:
         return self
-
-    def __call__(self, data: Any) -> Any:
-        return data
 
 
 _SKIPPED, _NOTHING = _Skipped(), mt.Identity()
@@ -285,10 +284,6 @@ def _may_keep_state(part: Any) -> bool:
     """MONAI's steps remember nothing from one sample to the next, but for the number in the name of a saved file."""
     is_users = callable(part) and hasattr(part, "__dict__") and not is_library(type(part))
     return is_users or issubclass(type(part), mt.SaveImage | IterableDataset)
-
-
-def _fills_a_cache(dataset: Any) -> bool:
-    return isinstance(dataset, md.PersistentDataset) or bool(vars(dataset).get("runtime_cache"))
 
 
 def _has_idle_generator(part: Any) -> bool:

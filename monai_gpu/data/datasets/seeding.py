@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -68,6 +68,9 @@ class Seeds(NamedTuple):
             return Seeds(derive(seed, RANK, rank(), epoch), None)
         return Seeds(derive(seed, RANK, rank()) if rank() else seed, seed)
 
+    def start_of(self, target: Any) -> int | None:
+        return self.common if isinstance(target, IterableDataset) else self.own
+
 
 def worker_globals(seed: int, worker: int) -> dict[str, State]:
     """The states that torch gives the global generators of a worker process."""
@@ -126,10 +129,10 @@ def places_in(dataset: Any) -> list[tuple[Any, Place]]:
     return found
 
 
-def _objects(items: Any) -> Iterator[Any]:
+def _objects(items: Any) -> list[Any]:
     """Those of a list's `items` that `set_rnd` looks into. It takes a dictionary for a record."""
     kinds = {kind for kind in set(map(type, items)) if kind.__dictoffset__ or issubclass(kind, list | tuple)}
-    return (item for item in items if type(item) in kinds) if kinds else iter(())
+    return [item for item in items if type(item) in kinds] if kinds else []
 
 
 class Seeder:
@@ -174,6 +177,5 @@ class Seeder:
             else:
                 setattr(slot.holder, str(slot.key), np.random.RandomState(seed))
         for key, target in targets.items():
-            start = seeds.common if isinstance(target, IterableDataset) else seeds.own
-            if key in self.places and start is not None:
+            if key in self.places and (start := seeds.start_of(target)) is not None:
                 target.set_random_state(seed=self.places[key][1].seed(start, worker, self._stride))

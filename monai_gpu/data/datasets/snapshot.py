@@ -39,7 +39,8 @@ class Snapshot:
         self._values: list[Any] = [settings]
         for member in datasets_in(dataset) or [dataset]:
             if isinstance(member, Subset):
-                self._values += [_listed(member.indices)] * indices
+                chosen: Any = member.indices if indices else ()
+                self._values.append(list(chosen.tolist() if hasattr(chosen, "tolist") else chosen))
                 continue
             state = getattr(member, "__dict__", {})
             self._objects += [member, *map(state.get, ("_cache", *_SOURCES))]
@@ -100,7 +101,3 @@ def _stamp(array: np.ndarray) -> object:
     if not array.flags.writeable:
         return None
     return array.tobytes() if array.nbytes <= _SMALL else object()
-
-
-def _listed(indices: Any) -> list[Any]:
-    return list(indices.tolist() if hasattr(indices, "tolist") else indices)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import default_collate, default_convert
 
 from monai_gpu.core.rows import Each
-from monai_gpu.data.workers.transport import CAN_SEND_FILES, SMALL, Stack, is_dense
+from monai_gpu.data.workers.transport import SMALL, Stack, is_dense
 from monai_gpu.integrations import private
 from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.wrapping import wrap_batch
@@ -41,15 +41,8 @@ def is_users(collate: Collate) -> bool:
     return not any((function.func if type(function) is partial else function) is one for one in _KNOWN)
 
 
-def quicker(collate: Collate | None, to_send: bool) -> Collate | None:
-    """What a reader collates with. The batches of a worker process are only there `to_send`."""
-    if collate is not list_data_collate:
-        return collate
-    return partial(_collate_quickly, to_send=to_send and CAN_SEND_FILES)
-
-
-def _collate_quickly(items: list[Any], to_send: bool) -> Any:
-    """``list_data_collate``, which spends most of its time on the metadata of MetaTensors."""
+def collate_quickly(items: list[Any], to_send: bool) -> Any:
+    """``list_data_collate``, which spends most of its time on metadata. A process's batch is only there `to_send`."""
     if isinstance(items[0], Mapping) and type(items[0]) is not dict:  # of which only MONAI's makes a plain dictionary
         return list_data_collate(items)
     try:

@@ -24,16 +24,14 @@ from typing import Any
 
 import torch
 from monai.data import get_track_meta, set_track_meta
-from torch.utils.data import IterableDataset
 
 from monai_gpu.data.datasets.copies import Copies
 from monai_gpu.data.datasets.marks import Marks
-from monai_gpu.data.datasets.plan import Plan
-from monai_gpu.data.datasets.seeding import Seeds, worker_globals
+from monai_gpu.data.datasets.seeding import worker_globals
 from monai_gpu.data.workers import transport
 from monai_gpu.data.workers.collate import stack_small_tensors_privately
 from monai_gpu.data.workers.reader import Reader
-from monai_gpu.data.workers.tasks import Answer, Asking, Begin, InitFn, Response, Task, Workers
+from monai_gpu.data.workers.tasks import Answer, Asking, Begin, InitFn, Task, Workers
 from monai_gpu.data.workers.threads import Cancelled, join_threads, paused, start_thread
 from monai_gpu.data.workers.transport import RemoteError
 from monai_gpu.integrations.private import WorkerInfo, become_worker, thread_worker
@@ -299,12 +297,15 @@ def _serve(reader: Reader, number: int, size: int, init_fn: InitFn, tracks_meta:
     for _, order in inbox:
         try:
             if not isinstance(order, Begin):
-                _send(pipe, reader.read(order, inbox.is_closed))
+                transport.send(pipe, reader.read(order, inbox.is_closed))
             elif order.seeds is None:
                 reader.restart()
             else:
                 become_worker(WorkerInfo(id=number, num_workers=size, seed=order.seed + number, dataset=plan.dataset))
-                _seed_process(plan, order.seeds, number)
+                if (seed := order.seeds.start_of(plan.dataset)) is not None:
+                    for name, state in worker_globals(seed, number).items():
+                        set_state(GLOBAL[name], state)
+                plan.seed(order.seeds, number)
                 reader.begin(Copies(plan), order.marks, partial(inbox.ask, pipe.send), init, owns_globals=True)
                 init = None
         except BaseException as error:
@@ -312,13 +313,6 @@ def _serve(reader: Reader, number: int, size: int, init_fn: InitFn, tracks_meta:
                 error = transport.shared_memory_full(str(error))
             if not inbox.is_closed():
                 transport.send(pipe, RemoteError(error, f"DataLoader worker {number}"), inline=True)
-
-
-def _seed_process(plan: Plan, seeds: Seeds, worker: int) -> None:
-    if (seed := seeds.common if isinstance(plan.dataset, IterableDataset) else seeds.own) is not None:
-        for name, state in worker_globals(seed, worker).items():
-            set_state(GLOBAL[name], state)
-    plan.seed(seeds, worker)
 
 
 def _listen(pipe: Connection, inbox: _Inbox) -> None:
@@ -329,12 +323,3 @@ def _listen(pipe: Connection, inbox: _Inbox) -> None:
                 inbox.put(pipe.recv())
     if not inbox.is_closed():
         os._exit(1)
-
-
-def _send(pipe: Connection, response: Response) -> None:
-    try:
-        transport.send(pipe, response)
-    except Exception as error:
-        if not isinstance(error, OSError):
-            add_context(error, "A worker could not send its batch: everything in an item must be picklable.")
-        raise

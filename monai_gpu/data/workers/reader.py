@@ -29,7 +29,7 @@ from monai_gpu.data.datasets.members import (
 from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.reading import Reading
 from monai_gpu.data.datasets.unfinished import Item, detached, substituted
-from monai_gpu.data.workers.collate import Collate, is_users, quicker
+from monai_gpu.data.workers.collate import Collate, collate_quickly, is_users
 from monai_gpu.data.workers.tasks import Response, Task
 from monai_gpu.data.workers.threads import Cancelled, defer_pauses
 from monai_gpu.integrations.private import thread_worker
@@ -40,7 +40,6 @@ from monai_gpu.utils.objects import Opaque
 from monai_gpu.utils.profiling import profiled
 
 _INDICES = frozenset({int, np.int64})
-_END = object()
 _NOTHING = nullcontext()
 
 
@@ -91,7 +90,8 @@ class Reader(Opaque):
         self._batched = batched
         self._is_one_member = any(one is plan.dataset for one in plan.members)
         self._is_stream = isinstance(plan.dataset, IterableDataset)
-        self._together = batched and not self._is_stream and _reads_whole_batches(plan.dataset)
+        parts = plan.dataset, *members(plan.dataset)  # a `Subset` has `__getitems__` even if its dataset has none
+        self._together = batched and not self._is_stream and all(getattr(part, "__getitems__", None) for part in parts)
         self.reads_single_items = not (self._is_stream or self._together)
         self._stream: Iterator[tuple[int, list[Any]]] | None = None
         self._ways: dict[int, Way] = plan.ways
@@ -116,7 +116,9 @@ class Reader(Opaque):
         """
         plan, self._marker = self.plan, None if marks is None else Marker()
         self.reading = reading = Reading(plan, copies, self._marker, ask)
-        self.owns_globals, self.collate = owns_globals, quicker(self.collate, to_send=owns_globals)
+        self.owns_globals = owns_globals
+        if self.collate is md.list_data_collate:
+            self.collate = partial(collate_quickly, to_send=owns_globals)
         self._gate: Callable[[], AbstractContextManager[Any]] = nullcontext if copies.settings is None else defer_pauses
         self._outer = Stateful(dict(GLOBAL_SLOTS)).add(plan.outer) if owns_globals else plan.outer
         self._turn = Turn(plan.shared.slots) if copies.seeds and plan.shared.slots else _NOTHING
@@ -272,10 +274,10 @@ class Reader(Opaque):
             with self._gate():
                 if self._is_stream:
                     self._stream = self._stream or self._iterate()
-                    index, holder = next(self._stream, (0, [_END]))
+                    index, holder = next(self._stream, (0, []))
                 else:
                     holder = [self._fetch(index)]
-            if holder[0] is _END:
+            if not holder:
                 break
             items.append(self._item(self.reading.claim(holder, first), index))
         return items
@@ -309,7 +311,10 @@ class Reader(Opaque):
         try:
             if not reading.composes and reading.copies.settings is None:
                 return dataset[index]
-            member, place = (dataset, index) if self._is_one_member else _located(dataset, index)
+            try:
+                member, place = (dataset, index) if self._is_one_member else locate_all(dataset, [index])[0]
+            except (LookupError, TypeError):  # a list of indices, or one that the dataset will refuse
+                member, place = None, index
             chain, reading.may_stop, reading.by_hand, _ = self.way(member) if member is not None else Way(None, ())
             if chain and type(place) in _INDICES and isinstance(member, md.CacheDataset | md.PersistentDataset):
                 if not (self.may_write_ahead or reading.copies.settings is None or is_cached(member, place)):
@@ -341,7 +346,7 @@ class Reader(Opaque):
                     self.reading.may_stop, self.reading.by_hand = way.may_stop, way.by_hand
                     self.reading.item_seed = None
                     items = iter(member) if items is None else items
-                    if (holder := [next(items, _END)])[0] is _END:
+                    if not (holder := list(itertools.islice(items, 1))):
                         break
                     yield position, holder
                     position += 1
@@ -350,18 +355,6 @@ class Reader(Opaque):
             raise
 
 
-def _located(dataset: Any, index: Any) -> tuple[Any, Any]:
-    try:
-        return locate_all(dataset, [index])[0]
-    except (LookupError, TypeError):  # a list of indices, or one that the dataset will refuse
-        return None, index
-
-
 def add_batch_context(error: BaseException, dataset: Any, items: Sequence[Item]) -> None:
     names = ", ".join(name_item(dataset, item.index, item.sample) for item in items[:8])
     add_context(error, f"Failed to collate {names or 'a batch'}{', ...' if len(items) > 8 else ''}")
-
-
-def _reads_whole_batches(dataset: Any) -> bool:
-    """Every ``Subset`` has ``__getitems__``, but it only counts if the dataset inside has one too."""
-    return all(getattr(part, "__getitems__", None) for part in (dataset, *members(dataset)))

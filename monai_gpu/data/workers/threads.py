@@ -80,9 +80,6 @@ class _Gate:
     """Knows the threads that are ``busy``, with whether they use a device, and those that are ``pausing`` them."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self.changed = threading.Condition()
         self.busy: dict[int, bool] = {}
         self.pausing: list[int] = []
@@ -126,7 +123,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_garbage.before_fork, after_in_parent=_garbage.in_parent, after_in_child=_garbage.in_child
     )
-    os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
+    os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=lambda: _Gate.__init__(_gate))
 
 
 @contextmanager

@@ -13,8 +13,8 @@ import contextlib
 import errno
 import io
 import itertools
+import math
 import mmap
-import operator
 import os
 import pickle
 import socket
@@ -37,6 +37,7 @@ from torch import Tensor
 from monai_gpu.data.datasets.members import causes_of
 from monai_gpu.utils import mapped
 from monai_gpu.utils.errors import add_context, add_note
+from monai_gpu.utils.objects import wrapped_in
 
 SMALL = 1 << 15  # bytes; up to here, a copy through the pipe is cheaper than a mapping
 _ALIGNMENT = 64
@@ -57,7 +58,7 @@ class Stack:
         """Of large tensors that are alike. Stacking them as they are sent saves a copy."""
         is_alike = len({(one.shape, one.dtype) for one in tensors}) == 1
         is_plain = all(is_dense(one) and not one.requires_grad for one in tensors)
-        is_large = is_alike and is_plain and tensors[0].nbytes * len(tensors) > SMALL
+        is_large = CAN_SEND_FILES and is_alike and is_plain and tensors[0].nbytes * len(tensors) > SMALL
         return Stack([one.as_subclass(Tensor) for one in tensors]) if is_large else None
 
 
@@ -67,13 +68,18 @@ def send(connection: Connection, obj: Any, inline: bool = False) -> None:
     `inline` keeps a long pickle out of shared memory, for the message which says that there is none left.
     """
     with contextlib.closing(_Pickler(stream := io.BytesIO())) as pickler:
-        pickler.dump(obj)
+        try:
+            pickler.dump(obj)
+        except Exception as error:
+            if not isinstance(error, OSError):
+                add_context(error, "A worker could not send its batch: everything in an item must be picklable.")
+            raise
         payload = stream.getvalue()
         if pickler.file is None and (inline or len(payload) <= SMALL or not CAN_SEND_FILES):
             connection.send_bytes(payload)
             return
         # A short message never fills the pipe, so the worker goes on without waiting for the receiver.
-        connection.send(pickler.append([payload]).place)
+        connection.send(slice(pickler.append([payload]), None))
         assert pickler.file is not None
         with _socket_of(connection) as channel:
             socket.send_fds(channel, [b"."], [pickler.file.fileno()])
@@ -83,8 +89,15 @@ def receive(connection: Connection) -> Any:
     """The object in the next message. Raises ``EOFError`` if the sender is gone."""
     if type(message := connection.recv()) is not slice:
         return message
+    with _socket_of(connection) as channel:
+        marker, handles, _, _ = socket.recv_fds(channel, 1, 1)
+    if not marker:
+        raise EOFError
     try:
-        block = memoryview(_receive_block(connection))
+        if not handles:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        with io.FileIO(handles[0]) as file:
+            block = memoryview(mmap.mmap(file.fileno(), 0))
     except OSError as error:
         if error.errno == errno.EMFILE:
             add_context(error, "Each batch that is kept holds one: keep a `clone()` instead, or raise `ulimit -n`")
@@ -118,29 +131,6 @@ def _socket_of(connection: Connection) -> Iterator[socket.socket]:
         channel.detach()
 
 
-def _receive_block(connection: Connection) -> mmap.mmap:
-    with _socket_of(connection) as channel:
-        marker, handles, _, _ = socket.recv_fds(channel, 1, 1)
-    if not marker:
-        raise EOFError
-    if not handles:
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-    try:
-        return mmap.mmap(handles[0], 0)
-    finally:
-        os.close(handles[0])
-
-
-@dataclass
-class _Span:
-    """Arrives as a view of this `place` in the file."""
-
-    place: slice
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, (_BLOCK, self.place)
-
-
 class _Pickler(pickle.Pickler):
     """Writes large arrays to `file`, which it makes at first use."""
 
@@ -149,8 +139,8 @@ class _Pickler(pickle.Pickler):
         self.file: io.FileIO | None = None
         self._size = 0
 
-    def append(self, parts: Iterable[Any]) -> _Span:
-        """Write buffers end to end. Unlike a store to a mapping, a write fails politely."""
+    def append(self, parts: Iterable[Any]) -> int:
+        """Write buffers end to end, and say from where. Unlike a store to a mapping, a write fails politely."""
         start = self._size = -(-self._size // _ALIGNMENT) * _ALIGNMENT
         try:
             self.file = self.file or tempfile.TemporaryFile(dir=_FOLDER, buffering=0)  # noqa: SIM115
@@ -163,7 +153,7 @@ class _Pickler(pickle.Pickler):
             if error.errno in (errno.ENOSPC, errno.EFBIG, errno.ENOMEM, errno.EDQUOT):
                 raise shared_memory_full(f"a worker could not write a batch of over {self._size:,} bytes") from error
             raise
-        return _Span(slice(start, self._size))
+        return start
 
     def close(self) -> None:
         if self.file is not None:
@@ -177,8 +167,8 @@ class _Pickler(pickle.Pickler):
         if type(obj) is Stack:
             if obj.state is not None:
                 return _as_meta_tensor, (Stack(obj.parts), obj.state)
-            first, span = obj.parts[0], self.append(map(_bytes_of, obj.parts))
-            return _as_tensor, (span, first.dtype, (len(obj.parts), *first.shape), None)
+            first, start = obj.parts[0], self.append(map(_bytes_of, obj.parts))
+            return _as_tensor, (_BLOCK, start, first.dtype, (len(obj.parts), *first.shape), None)
         if isinstance(obj, np.ndarray) and type(obj) in (np.ndarray, np.memmap) and obj.dtype.kind in "biufc":
             if obj.nbytes <= SMALL:
                 return NotImplemented
@@ -186,7 +176,7 @@ class _Pickler(pickle.Pickler):
                 return mapped.FileRegion.open, (region,)
             flipped = obj.flags.f_contiguous and not obj.flags.c_contiguous
             raw = np.ascontiguousarray(obj.T if flipped else obj).reshape(-1).view(np.uint8)
-            return np.ndarray, (obj.shape, obj.dtype, self._store(raw), 0, None, "F" if flipped else "C")
+            return np.ndarray, (obj.shape, obj.dtype, *self._store(raw), None, "F" if flipped else "C")
         if type(obj) is torch.UntypedStorage and obj.is_shared():
             return pickle.loads, (bytes(ForkingPickler.dumps(obj)),)
         return NotImplemented
@@ -204,10 +194,11 @@ class _Pickler(pickle.Pickler):
         # NIfTI voxels are in Fortran order and a batch may be channels-last: write them as they lie in memory.
         order = None if tensor.is_contiguous() else sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         ordered = tensor if order is None else tensor.permute(order)
-        return _as_tensor, (self._store(_bytes_of(ordered)), dtype, tuple(ordered.shape), order)
+        return _as_tensor, (*self._store(_bytes_of(ordered)), dtype, tuple(ordered.shape), order)
 
-    def _store(self, raw: np.ndarray) -> _Span | bytearray:
-        return self.append([raw]) if raw.nbytes > SMALL and CAN_SEND_FILES else bytearray(raw.data)
+    def _store(self, raw: np.ndarray) -> tuple[Any, int]:
+        """The buffer that these bytes arrive in, and their offset there."""
+        return (_BLOCK, self.append([raw])) if raw.nbytes > SMALL and CAN_SEND_FILES else (bytearray(raw.data), 0)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -220,8 +211,8 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def _as_tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int] | None) -> Tensor:
-    tensor = torch.frombuffer(raw, dtype=dtype).view(shape)
+def _as_tensor(raw: Any, offset: int, dtype: torch.dtype, shape: tuple[int, ...], order: list[int] | None) -> Tensor:
+    tensor = torch.frombuffer(raw, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
     return tensor if order is None else tensor.permute([order.index(axis) for axis in range(len(order))])
 
 
@@ -270,7 +261,8 @@ class _Link:
             if str(error) == self._message:
                 return error
         # The class is local to a function, or its constructor takes other arguments than it stores.
-        known = {(cls.__module__, cls.__qualname__): cls for cls in _descendants(BaseException)}
+        classes = reversed(wrapped_in(BaseException, type.__subclasses__))  # of two with one name, the newer is last
+        known = {(cls.__module__, cls.__qualname__): cls for cls in classes}
         for cls in (known[name] for name in self._lineage if name in known):
             with contextlib.suppress(Exception):
                 error = cls.__new__(cls)
@@ -280,9 +272,3 @@ class _Link:
                 str(error)  # fails if the class's own `__str__` needs what was lost
                 return error
         return RuntimeError(self._message)
-
-
-def _descendants(cls: type[BaseException]) -> Iterator[type[BaseException]]:
-    yield cls
-    for child in cls.__subclasses__():
-        yield from _descendants(child)
