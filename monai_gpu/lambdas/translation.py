@@ -97,7 +97,9 @@ def _on_sample(function: Callable[[Any], Any], forms: tuple[tuple[Hashable, Any]
         if id(one) in opaque:
             found[key] = opaque[id(one)], None
         elif type(one) is StandIn:
-            start = _only_start(one.node)
+            start = one.node
+            while start.name:
+                start = _since_one_array(start)[0]
             found[key] = starts[start], None if one.node is start else _translation_of(one)
         else:
             found[key] = None, _translation_of(one)
@@ -108,12 +110,6 @@ def _stand_in(form: Any) -> Any:
     if type(form) is Array:
         return StandIn(Node("", shared(Each(form.shapes)), form.dtype), form.kind)
     return Opaque("an item that is no array") if form is ... else form
-
-
-def _only_start(node: Node) -> Node:
-    while node.name:
-        node = _since_one_array(node)[0]
-    return node
 
 
 def _translation_of(result: object) -> Translation:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +25,7 @@ _HOST_SLAB = 1 << 17  # voxels; a slab's masks stay in the cache
 _LISTED = 4096
 _MOST_BYTES = 64 << 20  # of a copy into pinned memory
 _EXACT_IN_FLOAT32 = 1 << 24
+_SlabMask = Callable[[int], np.ndarray]
 
 
 @lru_cache(64)
@@ -77,13 +77,17 @@ def rounded_down(threshold: float, dtype: torch.dtype) -> float:
 
 
 class Locations:
-    """Stands in for the sorted flat indices of a mask. It keeps a count for each slab, and looks into one on demand."""
+    """Stands in for the sorted flat indices of a mask. It keeps a count for each slab, and looks into one on demand.
 
-    def __init__(
-        self, counts: Sequence[int] | np.ndarray, slab_voxels: int, slab_mask: Callable[[int], np.ndarray]
-    ) -> None:
-        self._ends = np.asarray(counts).cumsum()
-        self._slab_voxels, self._slab_mask = slab_voxels, slab_mask
+    If it is `packed`, it keeps the mask as compressed bits, and so needs no voxels any more.
+    """
+
+    def __init__(self, counts: np.ndarray, slab_voxels: int, slab_mask: _SlabMask, packed: bool = False) -> None:
+        self._ends, self._slab_voxels, self._slab_mask = counts.cumsum(), slab_voxels, slab_mask
+        if packed:
+            filled = np.flatnonzero(counts).tolist()
+            slabs = {slab: zlib.compress(np.packbits(slab_mask(slab)).tobytes(), 1) for slab in filled}
+            self._slab_mask, self.nbytes = partial(_unpacked, slabs), sum(map(len, slabs.values())) + self._ends.nbytes
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -95,9 +99,10 @@ class Locations:
         while len(mask) > _LISTED:  # counting is far cheaper than listing
             half = len(mask) // 2
             count = int(np.count_nonzero(mask[:half]))
-            mask, start, rank = (
-                (mask[:half], start, rank) if rank < count else (mask[half:], start + half, rank - count)
-            )
+            if rank < count:
+                mask = mask[:half]
+            else:
+                mask, start, rank = mask[half:], start + half, rank - count
         return np.int64(start + mask.nonzero()[0][rank])
 
 
@@ -119,36 +124,21 @@ class Thinned:
         return np.int64(self._locations[self._ranks[rank]])
 
 
-class PackedLocations(Locations):
-    """`Locations` that keep the mask as compressed bits, and so need no voxels any more."""
-
-    def __init__(self, counts: np.ndarray, slab_voxels: int, slab_mask: Callable[[int], np.ndarray]) -> None:
-        filled = np.flatnonzero(counts).tolist()
-        slabs = {slab: zlib.compress(np.packbits(slab_mask(slab)).tobytes(), 1) for slab in filled}
-        super().__init__(counts, slab_voxels, partial(_unpacked, slabs))
-        self.nbytes = sum(map(len, slabs.values())) + self._ends.nbytes
-
-
 def _unpacked(slabs: dict[int, bytes], slab: int) -> np.ndarray:
     return np.unpackbits(np.frombuffer(zlib.decompress(slabs[slab]), np.uint8)).view(bool)
 
 
 def locate(
-    searches: Sequence[Search], selections: Sequence[Selection], backend: str | None, kept: Sequence[object]
+    searches: Sequence[Search], selections: Sequence[Selection], backend: str | None, kept: Sequence[bool]
 ) -> list[Any]:
     """For each search, the locations of each of `selections`. Those that are to be `kept` are packed."""
-    found: list[Any] = [None] * len(searches)
-    on_devices: dict[torch.device, list[int]] = {}
-    for place, search in enumerate(searches):
-        if device := _device_of(search, backend):
-            on_devices.setdefault(device, []).append(place)
-        else:
-            found[place] = on_host(search, selections, backend, bool(kept[place]))
-    for device, places in on_devices.items():
-        own, flags = [searches[place] for place in places], [bool(kept[place]) for place in places]
-        for place, locations in zip(places, on_device(own, selections, device, backend, flags), strict=True):
-            found[place] = locations
-    return found
+    devices = [_device_of(search, backend) for search in searches]
+    found: dict[int, list[Locations]] = {}
+    for device in filter(None, dict.fromkeys(devices)):
+        places = [place for place, own in enumerate(devices) if own == device]
+        own, flags = [searches[place] for place in places], [kept[place] for place in places]
+        found.update(zip(places, on_device(own, selections, device, backend, flags), strict=True))
+    return [found.get(place) or on_host(one, selections, backend, kept[place]) for place, one in enumerate(searches)]
 
 
 def _device_of(search: Search, backend: str | None) -> torch.device | None:
@@ -187,8 +177,8 @@ def on_host(search: Search, selections: Sequence[Selection], backend: str | None
         arrays = [None if one is None else one.reshape(len(one), -1) for one in arrays]
         plane, height = 1, COUNTED_BLOCK
         counts[:, -1] = list(map(np.count_nonzero, masks_in(counts.shape[1] - 1)))
-    kind = PackedLocations if kept else Locations
-    return [kind(own, height * plane, partial(mask_in, one)) for own, one in zip(counts, selections, strict=True)]
+    pairs = zip(counts, selections, strict=True)
+    return [Locations(own, height * plane, partial(mask_in, one), kept) for own, one in pairs]
 
 
 def _in_numpy(voxels: Any) -> Any:
@@ -222,11 +212,10 @@ def on_device(
     def mask_in(first: int, selection: int, block: int) -> np.ndarray:
         return masks.unpack(bits[first + block] if is_whole else download(bits[first + block]).numpy(), selection)
 
-    found = []
-    for (first, end), is_kept in zip(itertools.pairwise(masks.starts), kept, strict=True):
-        kind, columns = PackedLocations if is_kept else Locations, enumerate(counts[first:end].T)
-        found.append([kind(own, masks.block, partial(mask_in, first, selection)) for selection, own in columns])
-    return found
+    return [
+        [Locations(own, masks.block, partial(mask_in, first, place), is_kept) for place, own in enumerate(table.T)]
+        for first, table, is_kept in zip(masks.starts, np.split(counts, masks.starts[1:]), kept, strict=False)
+    ]
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,8 +17,7 @@ from monai_gpu.core.views import View, translation
 from monai_gpu.engine.single.samples import run_alone
 from monai_gpu.lowering.croppad.crops import centre_boxes, later_margins
 from monai_gpu.lowering.croppad.pads import padding
-from monai_gpu.lowering.spatial.matrices import about_centres, rotation
-from monai_gpu.lowering.spatial.resampling import warp
+from monai_gpu.lowering.spatial.resampling import about_centres, rotation, warp
 from monai_gpu.lowering.spatial.rotations import draw_angles
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import LINEAR, warp_mode, warp_padding

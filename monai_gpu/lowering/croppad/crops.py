@@ -78,21 +78,15 @@ def spatial_crop(t: Any, call: Call) -> None:
         push(image, crop(image, box, header))
 
 
-@lowers(mt.CenterSpatialCrop, mt.CenterSpatialCropd)
-def center_spatial_crop(t: Any, call: Call) -> None:
-    cropper = getattr(t, "cropper", t)
-    header = call.header(cropper)
-    for image in call.images(any_dtypes=True):
-        push(image, crop(image, centre_boxes(cropper.roi_size, image.size), header))
-
-
-@lowers(mt.CenterScaleCrop, mt.CenterScaleCropd)
-def center_scale_crop(t: Any, call: Call) -> None:
+@lowers(mt.CenterSpatialCrop, mt.CenterSpatialCropd, mt.CenterScaleCrop, mt.CenterScaleCropd)
+def center_crop(t: Any, call: Call) -> None:
     cropper = getattr(t, "cropper", t)
     for image in call.images(any_dtypes=True):
-        scales = np.array(ensure_tuple_rep(cropper.roi_scale, image.rank), float)
-        box = centre_boxes(as_shapes(np.ceil(scales * image.size)), image.size)
-        push(image, crop(image, box, call.header(cropper)))
+        if hasattr(cropper, "roi_scale"):
+            roi = as_shapes(np.ceil(np.array(ensure_tuple_rep(cropper.roi_scale, image.rank), float) * image.size))
+        else:
+            roi = cropper.roi_size
+        push(image, crop(image, centre_boxes(roi, image.size), call.header(cropper)))
 
 
 def random_starts(generator: np.random.RandomState, shape: Shape, size: Shape) -> list[int]:
@@ -142,38 +136,28 @@ def rand_spatial_crop(t: Any, call: Call) -> None:
         push(image, crop(image, boxes_in(image.size), header))
 
 
-def _cut_samples(sampler: mt.RandSpatialCropSamples, call: Call, boxes: list[View]) -> None:
-    outer, inner = call.header(sampler), call.header(sampler.cropper)
-    for image, box in zip(fan_out(call, sampler.num_samples), boxes, strict=True):
-        push(image, nest(outer, image, crop(image, box, inner)))
-
-
 @lowers(mt.RandSpatialCropSamples, needs="cropper._size")
-def rand_spatial_crop_samples(t: Any, call: Call) -> None:
-    (image,) = call.images(any_dtypes=True)
-    size = take(image.size, np.arange(call.count).repeat(t.num_samples))
-    _cut_samples(t, call, [_draw_boxes(t.cropper, size, call.count * t.num_samples)(size)])
-
-
 @lowers(mt.RandSpatialCropSamplesd, needs="cropper.cropper._size")
-def rand_spatial_crop_samples_d(t: Any, call: Call) -> None:
-    images, cropper, count = call.images(any_dtypes=True), t.cropper.cropper, t.cropper.num_samples
-    generator = cropper.set_random_state(0).R  # making one costs a hundred times as much as seeding it
+def rand_spatial_crop_samples(t: Any, call: Call) -> None:
+    sampler, images = t if call.keys is None else t.cropper, call.images(any_dtypes=True)
+    cropper, count = sampler.cropper, sampler.num_samples
 
     def draw(*sizes: Shape) -> list[View]:
         t.randomize()
         boxes = {}
         for size in dict.fromkeys(sizes):  # MONAI draws anew for each key, from one seed
-            generator.seed(int(t.sub_seed))
+            cropper.R.seed(int(t.sub_seed))
             boxes[size] = _draw_boxes(cropper, size, count)(size)
         return [boxes[size] for size in sizes]
 
-    rows = each(draw, *(Each(listed(image.size, call.count)) for image in images))
-    boxes = [
-        View(
-            shared(join_values([box.shape for box in key], [count] * call.count)),
-            np.concatenate([box.matrix for box in key]),
-        )
-        for key in zip(*rows, strict=True)
-    ]
-    _cut_samples(t.cropper, call, boxes)
+    if t is sampler:
+        size = take(images[0].size, np.arange(call.count).repeat(count))
+        boxes = [_draw_boxes(cropper, size, call.count * count)(size)]
+    else:
+        cropper.set_random_state(0)  # making a generator costs a hundred times as much as seeding it
+        boxes, rows = [], each(draw, *(Each(listed(image.size, call.count)) for image in images))
+        for key in zip(*rows, strict=True):
+            shape = shared(join_values([box.shape for box in key], [count] * call.count))
+            boxes.append(View(shape, np.concatenate([box.matrix for box in key])))
+    for image, box in zip(fan_out(call, count), boxes, strict=True):
+        push(image, nest(call.header(sampler), image, crop(image, box, call.header(cropper))))

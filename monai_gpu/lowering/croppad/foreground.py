@@ -53,7 +53,7 @@ def crop_foreground(t: Any, call: Call) -> None:
             raise Decline("there is no foreground")
         (mode,), box = for_key(t, cropper.padder, image.slot, "mode"), View.crop(low, as_shapes(high - low))
         widths = Each(tuple(map(tuple, row)) for row in np.stack([low - starts, stops - high], -1).tolist())
-        prepared, size = each(prepare_padding, widths, box.shape, image.dtype, mode, cropper.padder), image.size
+        prepared, size = each(prepare_padding, widths, box.shape, image, mode, cropper.padder.kwargs), image.size
         image.view(box)
         padded = add_padding(image, prepared, mode, call.header(cropper.padder))
         push(image, record(call.header(cropper), size, {"cropped": later_margins(size, box), "pad_info": padded}))

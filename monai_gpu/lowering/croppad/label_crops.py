@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import monai.transforms as mt
@@ -18,14 +18,15 @@ from monai.transforms.utils import generate_label_classes_crop_centers, generate
 
 from monai_gpu.core.backend import Search, Selection
 from monai_gpu.core.ops import Cast, Filter, Op, Warp, is_lossless
-from monai_gpu.core.rows import Each, Shape, each, listed, shared, take
+from monai_gpu.core.rows import Each, Shape, each, listed, take
 from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
+from monai_gpu.lowering.utility.items import even
 from monai_gpu.tracing import draws, locations
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call, fan_out
 from monai_gpu.tracing.history import nest, push, temporary
-from monai_gpu.tracing.reading import Stored, Uneven, question_about, trace
+from monai_gpu.tracing.reading import Stored, question_about, trace
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 
@@ -37,9 +38,10 @@ class _Guide:
 
     def __init__(self, t: Any, call: Call) -> None:
         self.call, self.cropper = call, getattr(t, "cropper", t)
-        found: list[Any]
         if call.keys is None:
-            found = [None if item is None else trace(Each([item] * call.count)) for item in (t.label, t.image)]
+            found: list[Any] = [
+                None if item is None else trace(Each([item] * call.count)) for item in (t.label, t.image)
+            ]
         else:
             found = [call.get(t.label_key), call.get(t.image_key)]
         if not set(map(type, found)) <= {Volumes, type(None)}:
@@ -63,8 +65,7 @@ class _Guide:
         if type(column) is Volumes:
             return column.arrays or self._voxels(column, range(column.count))
         rows = [default if item is None else item for item in column or [None] * self.call.count]
-        if type(missing := shared(Each([item is None for item in rows]))) is Each:
-            raise Uneven(missing)
+        missing = even(Each([item is None for item in rows]))
         return None if missing else [item.voxels if type(item) is Stored else item for item in rows]
 
     def locate(self, select: Callable[..., tuple[Selection, ...]], *settings: int) -> list[Any]:
@@ -91,7 +92,7 @@ class _Guide:
                 else Search(label, None, 0.0)
                 for row, label, *image in zip(unknown, *(self._voxels(one, unknown) for one in keys), strict=True)
             ]
-            answers = locations.locate(searches, selections, context.backend, [questions[row] for row in unknown])
+            answers = locations.locate(searches, selections, context.backend, [bool(questions[row]) for row in unknown])
             for row, answer in zip(unknown, answers, strict=True):
                 found[row] = answer
                 if questions[row]:
@@ -201,15 +202,11 @@ def rand_crop_by_label_classes(t: Any, call: Call) -> None:
     count = guide.label.channels[0] if guide.label and guide.label.channels[0] > 1 else c.num_classes
     if count is None or count < 1:
         raise Decline("it lacks num_classes")
-    guide.cut(_thinned_class_centres, guide.locate(locations.classes, count), key)
+    guide.cut(partial(_class_centres, limit=c.max_samples_per_class), guide.locate(locations.classes, count), key)
 
 
-def _thinned_class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any]) -> Any:
-    limit = c.max_samples_per_class
-    return _class_centres(c, size, [locations.Thinned(one, limit) for one in found] if limit else found)
-
-
-def _class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any]) -> Any:
+def _class_centres(c: mt.RandCropByLabelClasses, size: Shape, found: Sequence[Any], limit: int | None = None) -> Any:
+    found = [locations.Thinned(one, limit) for one in found] if limit else found
     options = c.ratios, c.R, c.allow_smaller, c.warn
     return generate_label_classes_crop_centers(c.spatial_size, c.num_samples, size, found, *options)
 

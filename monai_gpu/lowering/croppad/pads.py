@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Real
@@ -13,10 +12,12 @@ import numpy as np
 import torch
 
 from monai_gpu.core.ops import Apply, Filter, Padding, Warp
-from monai_gpu.core.rows import Shape, Subset, as_array, as_shapes, each, first, identity, listed, take
+from monai_gpu.core.rows import Each, Shape, as_array, as_shapes, each, identity
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_boxes, crop
+from monai_gpu.lowering.intensity.scaling import as_value_of
 from monai_gpu.lowering.inverses import Recorded
+from monai_gpu.lowering.spatial.resampling import resample_rows
 from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing import taps
 from monai_gpu.tracing.arguments import for_key, pad_mode, values_of
@@ -27,7 +28,7 @@ from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.caching import array_cache
 
 Widths = tuple[tuple[int, int], ...]
-Prepared = tuple[Widths, tuple[Filter | Apply, np.ndarray] | None]  # with the op and its index map, if it pads at all
+Prepared = tuple[Widths, Filter | Apply | None, np.ndarray]  # with the op, if it pads at all, and its index map
 
 WARP_PADDINGS = {
     "constant": Padding.ZEROS,
@@ -62,21 +63,22 @@ def _widths(padder: Any, size: Shape) -> Widths:
     return tuple((int(before), int(after)) for before, after in padder.compute_pad_width(size)[1:])
 
 
-def prepare_padding(widths: Widths, size: Shape, dtype: torch.dtype, given: Any, padder: Any) -> Prepared:
+def prepare_padding(widths: Widths, size: Shape, image: Volumes, given: Any, kwargs: Mapping[str, Any]) -> Prepared:
+    """For one row of `image` that will have `size`, by a transform's mode and extra arguments. It may decline."""
     if not any(map(any, widths)):
-        return widths, None
-    if given in _EXTREMES and not padder.kwargs and (dtype.is_signed or dtype.itemsize == 1):
-        shape = tuple(whole + sum(pair) for whole, pair in zip(size, widths, strict=True))
-        taps.check_length(max(size), max(shape))
-        op = Apply(partial(_pad_by_extreme, _EXTREMES[given], widths), shape, dtype)
-        return widths, (op, translation([-before for before, _ in widths]))
+        return widths, None, identity(len(size))
+    dtype = image.dtype
+    if given in _EXTREMES and not kwargs and (dtype.is_signed or dtype.itemsize == 1):
+        zeros, matrix = padding(size, widths, "constant")
+        function = partial(_pad_by_extreme, _EXTREMES[given], widths)
+        return widths, Apply(function, image.channels + zeros.shape, dtype), matrix
     mode = pad_mode(given)
     if mode in ("reflect", "wrap") and any(max(pair) >= whole for pair, whole in zip(widths, size, strict=True)):
         raise Decline(f"it pads by {mode} further than the image reaches")
-    fill = constant_of(mode, padder.kwargs)
-    if fill and not dtype.is_floating_point and (dtype is torch.bool or not _holds(dtype, fill)):
+    fill = constant_of(mode, kwargs)
+    if fill and not dtype.is_floating_point and (dtype is torch.bool or not fill.is_integer()):
         raise Decline(f"its fill {fill} is no value of {dtype}")
-    return widths, padding(size, widths, mode, fill and torch.tensor(fill, dtype=dtype, device="cpu").item())
+    return widths, *padding(size, widths, mode, fill and as_value_of(dtype, fill))
 
 
 def check_padding(modes: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -96,27 +98,13 @@ def _pad_by_extreme(extreme: Callable[..., torch.Tensor], widths: Widths, image:
     return image
 
 
-def _holds(dtype: torch.dtype, value: float) -> bool:
-    return value.is_integer() and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
-
-
 def add_padding(image: Volumes, prepared: Any, mode: Any, header: Record | None) -> Record | None:
     """Pad as `prepare_padding` said for all rows, or for each."""
-    size, ops = image.size, each(operator.itemgetter(1), prepared)
-    padded = Subset.of(np.array([op is not None for op in listed(ops, image.count)]))
-    if padded:
-        part, ops = image.only(padded), take(ops, padded.rows)
-        own = each(operator.itemgetter(0), ops)
-        if type(first(own)) is Apply:  # each has its spatial shape alone
-            shapes = each(lambda op: image.channels + op.full_shape, own)
-            part.apply(Apply(each(operator.attrgetter("function"), own), shapes, part.dtype))
-        else:
-            part.resample(Filter.stack(own))
-        part.move(as_array(each(operator.itemgetter(1), ops)))
-    if not padded.is_all:
-        image.move(identity(image.rank))
-    widths = Later(((0, 0),).__add__, each(operator.itemgetter(0), prepared))
-    return record(header, size, {"padded": widths, "mode": f"{mode}"})
+    size = image.size
+    widths, ops, matrices = map(Each, zip(*prepared, strict=True)) if type(prepared) is Each else prepared
+    resample_rows(image, ops)
+    image.move(as_array(matrices))
+    return record(header, size, {"padded": Later(((0, 0),).__add__, widths), "mode": f"{mode}"})
 
 
 @lowers(mt.SpatialPad, mt.SpatialPadd, mt.DivisiblePad, mt.DivisiblePadd, mt.BorderPad, mt.BorderPadd)
@@ -131,7 +119,7 @@ def pad(t: Any, call: Call) -> None:
             box = centre_boxes(cropper.roi_size, size) if cropper else View.whole(size)
             widths = each(_widths, padder, box.shape)
         (mode,) = for_key(t, padder, image.slot, "mode")
-        how = each(prepare_padding, widths, box.shape, image.dtype, mode, padder)
+        how = each(prepare_padding, widths, box.shape, image, mode, padder.kwargs)
         cropped = cropper and crop(image, box, call.header(cropper))
         padded = add_padding(image, how, mode, call.header(padder))
         push(image, record(call.header(inner), size, {"pad_info": padded, "crop_info": cropped}) if cropper else padded)
@@ -144,9 +132,10 @@ def undo_crop(t: Any, recorded: Recorded) -> None:
         widths = tuple(zip(margins[::2], margins[1::2], strict=True))
         if len(widths) != len(size) or set(map(type, margins)) != {int}:
             raise Decline("its record is of an image with other axes")
-        return widths, padding(size, widths, "constant") if any(margins) else None
+        return prepare_padding(widths, size, image, "constant", {})
 
-    add_padding(recorded.image, each(prepare, recorded.image.size, recorded.extra("cropped")), "constant", None)
+    image = recorded.image
+    add_padding(image, each(prepare, image.size, recorded.extra("cropped")), "constant", None)
 
 
 @undoes(mt.Pad)
@@ -159,13 +148,7 @@ def undo_pad(t: Any, recorded: Recorded) -> None:
     image.view(View.crop(widths[:, 1:, 0], as_shapes(shape)))
 
 
-@undoes(mt.CropForeground)
-def undo_crop_foreground(t: Any, recorded: Recorded) -> None:
-    undo_pad(t, recorded.inner("pad_info"))
-    undo_crop(t, recorded)
-
-
-@undoes(mt.ResizeWithPadOrCrop)
+@undoes(mt.ResizeWithPadOrCrop, mt.CropForeground)
 def undo_pad_or_crop(t: Any, recorded: Recorded) -> None:
     undo_pad(t, recorded.inner("pad_info"))
-    undo_crop(t, recorded.inner("crop_info"))
+    undo_crop(t, recorded if isinstance(t, mt.CropForeground) else recorded.inner("crop_info"))

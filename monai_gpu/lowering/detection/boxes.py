@@ -16,11 +16,12 @@ from monai.utils import ensure_tuple
 from monai_gpu.core.ops import Cast
 from monai_gpu.core.rows import Each, Shape, Subset, distinct, each, listed, take
 from monai_gpu.core.tensors import Tensors
+from monai_gpu.lowering.utility.items import record_for
 from monai_gpu.tracing.call import Call
-from monai_gpu.tracing.history import Later, Record, fill, record
+from monai_gpu.tracing.history import Later, Record, fill
 from monai_gpu.tracing.metadata import copy_item
 from monai_gpu.tracing.reading import trace
-from monai_gpu.tracing.registry import Decline, kind_of, lowers
+from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils.devices import full_precision
@@ -45,20 +46,17 @@ def read(call: Call, volumes: Volumes) -> Each:
     """Each row as a NumPy array if it is one, else as a plain tensor on the host. They are not to be written to."""
     if type(volumes.arrays) is Each:
         return volumes.arrays
-    tensors = _tensors(call, volumes)
-    return Each(tensor.numpy() for tensor in tensors) if volumes.arrays else tensors
-
-
-def _tensors(call: Call, volumes: Volumes) -> Each:
     (start, *waiting), rows = volumes.ops, range(volumes.count)
     if not waiting and start.places is None:
-        return Each(start.op.tensor(row).cpu() for row in rows)
-    if any(type(entry.op) not in (Tensors, Cast) for entry in volumes.resolved()):
-        return Each(row.cpu() for row in call.voxels(volumes, "its values are needed on the host"))
-    return Each(
-        reduce(torch.Tensor.to, [cast.dtype for cast, _ in casts], source.tensor(0).cpu())
-        for (source, _), *casts in map(volumes.row_ops, rows)
-    )
+        tensors = [start.op.tensor(row).cpu() for row in rows]
+    elif all(type(entry.op) in (Tensors, Cast) for entry in volumes.resolved()):
+        tensors = [
+            reduce(torch.Tensor.to, [cast.dtype for cast, _ in casts], source.tensor(0).cpu())
+            for (source, _), *casts in map(volumes.row_ops, rows)
+        ]
+    else:
+        tensors = [row.cpu() for row in call.voxels(volumes, "its values are needed on the host")]
+    return Each(map(torch.Tensor.numpy, tensors) if volumes.arrays else tensors)
 
 
 def write(call: Call, key: Hashable, rows: Sequence[Any], like: Volumes) -> Volumes:
@@ -121,7 +119,7 @@ def _record(call: Call, whole: Volumes, header: Record, notes: dict[int, tuple[b
     part = whole.only(Subset.of(np.array([row in notes for row in range(whole.count)])))
     fired, extras = map(Each, zip(*notes.values(), strict=True))
     extra = {name: Later(copy_item, Each(one[name] for one in extras)) for name in extras[0]}
-    entry = part.entry(record(header | {"do_transforms": fired}, each(lambda shape: shape[1:], part.shape), extra))
+    entry = part.entry(record_for(part, header | {"do_transforms": fired}, extra))
     if whole.metadata:
         whole.metadata.records.append(entry)
     else:
@@ -180,12 +178,8 @@ def apply_transform_to_points(t: Any, call: Call) -> None:
 
 
 @lowers(mt.ApplyTransformToPoints, mt.ConvertBoxToPoints, mt.ConvertPointsToBoxes)
-def convert(t: Any, call: Call) -> None:
-    call.put(None, _converted(call, None, t))
-
-
 @lowers(mt.ConvertBoxToPointsd, mt.ConvertPointsToBoxesd)
-def convert_d(t: Any, call: Call) -> None:
-    name = t.point_key if kind_of(t) is mt.ConvertBoxToPointsd else t.box_key
-    for converted in [_converted(call, key, t.converter) for _, key in call.keys or ()]:
+def convert(t: Any, call: Call) -> None:
+    name = getattr(t, "point_key", getattr(t, "box_key", None))
+    for converted in [_converted(call, key, getattr(t, "converter", t)) for _, key, _ in call.items()]:
         call.put(name, converted)

@@ -11,12 +11,12 @@ import torch
 from monai.apps.detection.transforms import dictionary as dt
 
 from monai_gpu.core.ops import Cast, Code, Filter, Padding, Pointwise, Warp
-from monai_gpu.core.rows import Each, Shape, as_shapes, distinct, each, shared
+from monai_gpu.core.rows import Each, Shape, as_shapes, distinct, each
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.detection.boxes import array_under, check_boxes, read, write
+from monai_gpu.lowering.utility.items import even
 from monai_gpu.tracing import taps
 from monai_gpu.tracing.call import Call, require_even
-from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import torch_dtype
@@ -38,10 +38,8 @@ def _paint(t: Any, boxes: Any, labels: Any, size: Shape) -> tuple[Any, Filter]:
             low, high = starts.min(0) // 2 * 2, stops.max(0)
             boxes = torch.from_numpy(corners - np.tile(low, 2))
     window = tuple((high - low).tolist())
-    axes = zip(window, low.tolist(), (size - high).tolist(), strict=True)
-    return t.converter(boxes, labels, window) - t.bg_label, Filter(
-        tuple(taps.padding(*one, "constant") for one in axes)
-    )
+    axes = [taps.padding(*one, "constant") for one in zip(window, low.tolist(), (size - high).tolist(), strict=True)]
+    return t.converter(boxes, labels, window) - t.bg_label, Filter(tuple(axes))
 
 
 def _is_empty(shapes: Any) -> bool:
@@ -62,8 +60,7 @@ def box_to_mask(t: Any, call: Call) -> None:
     if {*t.box_mask_keys} & {*t.box_keys, *t.label_keys, *t.box_ref_image_keys}:
         raise Decline("a mask would replace one of its inputs")
     for key in t.label_keys:
-        if type(channels := shared(each(lambda shape: max(shape[0], 1), call.get(key).shape))) is Each:
-            raise Uneven(channels)
+        even(each(lambda shape: max(shape[0], 1), call.get(key).shape))  # the masks' channels
     for box_key, label_key, key, size in zip(t.box_keys, t.label_keys, t.box_mask_keys, sizes, strict=True):
         boxes = call.get(box_key)
         painted = each(_paint, t, read(call, boxes), read(call, call.get(label_key)), size)
@@ -138,10 +135,10 @@ def _find_boxes(t: Any, call: Call, mask: Volumes) -> list[tuple[torch.Tensor, t
     parts = [part for row in range(mask.count) if (part := _filled_part(mask, row))]
     if len(parts) < mask.count:
         voxels = call.voxels(mask, "boxes are found in it, which waits for the device")
-        tables = torch.stack([_extents(one, t.bg_label) for one in voxels]).cpu()
     else:
         voxels = Each(call.context.tensors(one)[0] if one.has_ops() else one.ops[0].op.tensor(0) for one, _ in parts)
-        tables = torch.stack([_extents(one, t.bg_label) for one in voxels])
+    tables = torch.stack([_extents(one, t.bg_label) for one in voxels]).cpu()
+    if len(parts) == mask.count:
         tables[..., :-2] += torch.from_numpy(np.tile([start for _, start in parts], 2)[:, None])
     box_dtype, label_dtype = torch_dtype(t.converter.box_dtype), torch_dtype(t.converter.label_dtype)
     kept = [table[table[:, -2] > 0] for table in tables]

@@ -62,12 +62,11 @@ def flip_box(t: Any, call: Call) -> None:
 
 @lowers(dt.RotateBox90d)
 def rotate_box90(t: Any, call: Call) -> None:
-    rotator = t.img_rotator
-    images = with_plane(_images(t, call), rotator.spatial_axes)
+    images = with_plane(_images(t, call), t.img_rotator.spatial_axes)
     run_on_boxes(call, t.box_keys)
     for image, plane in images:
         call.put(image.key, image)
-        push(image, turn_image(image, plane, rotator.k % 4, call.header(rotator)))
+        push(image, turn_image(image, plane, t.img_rotator.k % 4, call.header(t.img_rotator)))
 
 
 @lowers(dt.RandRotateBox90d, needs="_do_transform _rand_k")

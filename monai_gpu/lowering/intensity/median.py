@@ -13,6 +13,7 @@ from monai.utils import ensure_tuple_rep
 
 from monai_gpu.core.ops import Apply
 from monai_gpu.core.rows import Shape
+from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing.call import Call
 from monai_gpu.tracing.registry import Decline, lowers
 
@@ -77,10 +78,10 @@ def _median(radii: Shape, images: torch.Tensor) -> torch.Tensor:
 
 @lowers(mt.MedianSmooth, mt.MedianSmoothd)
 def median_smooth(t: Any, call: Call) -> None:
-    cases = [(image, ensure_tuple_rep(getattr(t, "converter", t).radius, image.rank)) for image in call.images()]
-    if not all(isinstance(radius, int | np.integer) and radius >= 0 for _, radii in cases for radius in radii):
-        raise Decline("a radius is no whole number from 0 on")
-    for image, radii in cases:
+    for image in on_copies(call, call.images()):
+        radii = ensure_tuple_rep(getattr(t, "converter", t).radius, image.rank)
+        if not all(isinstance(radius, int | np.integer) and radius >= 0 for radius in radii):
+            raise Decline("a radius is no whole number from 0 on")
         image.cast(torch.float32)
         if any(radii):
             image.apply(Apply(partial(_median, tuple(map(int, radii))), image.shape, image.dtype, operands=()))

@@ -18,6 +18,7 @@ from monai.utils import TraceKeys
 from monai_gpu.core.ops import Apply, Code, Filter, Operand, Pointwise
 from monai_gpu.core.rows import Each, Subset, distinct, each, take
 from monai_gpu.lowering.utility.axes import move_axis
+from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import check_dtype, dtype_or_none, working_dtype
 from monai_gpu.tracing.call import Call, require_even
@@ -91,14 +92,6 @@ def draw_factors(
     return fired, numbers
 
 
-_without_factor_key = declines("factor_key is not fused", lambda t: set(getattr(t, "factor_key", ())) - {None})
-
-
-def _check_shift(images: Sequence[Volumes], whole: bool) -> None:
-    if any(image.dtype is torch.bool or (whole and image.dtype in (torch.int32, torch.int64)) for image in images):
-        raise Decline("MONAI would add in integer arithmetic")
-
-
 def _shift(image: Volumes, offset: Operand, safe: bool) -> None:
     dtype = image.dtype
     if dtype in (torch.float16, torch.bfloat16):  # torch rounds the offset before it adds
@@ -112,26 +105,23 @@ def _shift(image: Volumes, offset: Operand, safe: bool) -> None:
 
 
 @lowers(mt.ShiftIntensity, mt.ShiftIntensityd)
-@_without_factor_key
-@declines("its offset is no number", lambda s: not isinstance(s.offset, Real), of="shifter")
-@takes_pictures
-def shift_intensity(t: Any, call: Call) -> None:
-    shifter, images = getattr(t, "shifter", t), call.images()
-    offset = int(shifter.offset) if isinstance(shifter.offset, int | np.integer) else float(shifter.offset)
-    _check_shift(images, isinstance(offset, int))
-    for image in images:
-        _shift(image, offset, shifter.safe)
-
-
 @lowers(mt.RandShiftIntensity, needs="_do_transform _offset _shifter")
 @lowers(mt.RandShiftIntensityd, needs="_do_transform shifter._offset shifter._shifter")
-@_without_factor_key
-def rand_shift_intensity(t: Any, call: Call) -> None:
-    inner, images = getattr(t, "shifter", t), call.images()
-    _check_shift(images, False)
-    fired, offsets = draw_factors(t, inner, call, images, inner.offsets, "_offset")
-    for image in only(images, fired):
-        _shift(image, offsets[:, : image.channels[0]], inner._shifter.safe)
+@declines("factor_key is not fused", lambda t: set(getattr(t, "factor_key", ())) - {None})
+@declines("its offset is no number", lambda s: not isinstance(getattr(s, "offset", 0.0), Real), of="shifter")
+@takes_pictures
+def shift_intensity(t: Any, call: Call) -> None:
+    s, images = getattr(t, "shifter", t), call.images()
+    is_whole = isinstance(getattr(s, "offset", None), int | np.integer)
+    if any(image.dtype is torch.bool or (is_whole and image.dtype in (torch.int32, torch.int64)) for image in images):
+        raise Decline("MONAI would add in integer arithmetic")
+    if isinstance(s, mt.ShiftIntensity):
+        for image in images:
+            _shift(image, int(s.offset) if is_whole else float(s.offset), s.safe)
+    else:
+        fired, offsets = draw_factors(t, s, call, images, s.offsets, "_offset")
+        for image in only(images, fired):
+            _shift(image, offsets[:, : image.channels[0]], s._shifter.safe)
 
 
 def scale(image: Volumes, factor: Operand, dtype: Any) -> None:
@@ -202,10 +192,10 @@ def rand_gaussian_noise(t: Any, call: Call) -> None:
 
 def smooth(image: Volumes, sigmas: np.ndarray, approx: str) -> None:
     """Blur by a line of `sigmas` for each row, or by one for all."""
-    axis = partial(taps.gaussian, approx=approx)
-    axes = each(lambda size, line: tuple(map(axis, size, line)), image.size, Each(sigmas.tolist()))
+    axis, lines = partial(taps.gaussian, approx=approx), Each(sigmas.tolist()) if sigmas.ndim > 1 else sigmas.tolist()
+    axes = each(lambda size, line: tuple(map(axis, size, line)), image.size, lines)
     image.cast(torch.float32)
-    image.resample(Filter(axes if len(axes) == image.count else axes[0], shape=image.size))
+    image.resample(Filter(axes, shape=image.size))
 
 
 def given_sigmas(sigma: Any, image: Volumes) -> np.ndarray:
@@ -213,14 +203,14 @@ def given_sigmas(sigma: Any, image: Volumes) -> np.ndarray:
     sigmas = list(sigma) if isinstance(sigma, Sequence) else [sigma] * image.rank
     if len(sigmas) != image.rank or not all(isinstance(one, Real) and float(one) >= 0 for one in sigmas):
         raise Decline("its sigma is neither a number nor one for each axis")
-    return np.array([sigmas] * (image.count if type(image.size) is Each else 1), float)
+    return np.array(sigmas, float)
 
 
 @lowers(mt.GaussianSmooth, mt.GaussianSmoothd)
 def gaussian_smooth(t: Any, call: Call) -> None:
     inner = getattr(t, "converter", t)
-    for image, sigmas in [(image, given_sigmas(inner.sigma, image)) for image in call.images()]:
-        smooth(image, sigmas, inner.approx)
+    for image in on_copies(call, call.images()):
+        smooth(image, given_sigmas(inner.sigma, image), inner.approx)
 
 
 @lowers(mt.RandGaussianSmooth, mt.RandGaussianSmoothd, needs="_do_transform")

@@ -141,7 +141,7 @@ def rand_smooth_deform(t: Any, call: Call) -> None:
     if any(image.rank != len(size) for image in images):
         raise Decline("its grid has other axes than an image")
     for image in images:
-        mode = look_up_option(*for_key(t, inner, image.slot, "grid_mode"), GridSampleMode).value
+        mode = look_up_option(inner.grid_mode if t is inner else t.grid_mode[image.slot], GridSampleMode).value
         options = {"mode": mode, "padding_mode": padding, "align_corners": inner.grid_align_corners}
         # Rounding decides whether the rim lies inside the image, and what a blend of integers is truncated to.
         exact = padding == "zeros" if mode == "nearest" else not image.dtype.is_floating_point

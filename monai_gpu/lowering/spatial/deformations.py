@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import monai.transforms as mt
 import numpy as np
@@ -12,12 +12,19 @@ import torch
 from monai.utils import ensure_tuple_rep, fall_back_tuple
 
 from monai_gpu.core.ops import Code, Dense, Displacement, Field, Filter, Op, Padding, Pointwise, Taps, Warp
-from monai_gpu.core.rows import Each, Shape, Subset, each, first, listed, shared, take
-from monai_gpu.lowering.spatial.matrices import about_centres, affine, as_sampled
-from monai_gpu.lowering.spatial.resampling import modes_of
+from monai_gpu.core.rows import Each, Shape, each, first, shared, take
+from monai_gpu.lowering.spatial.resampling import about_centres, affine, as_sampled
 from monai_gpu.lowering.spatial.warps import centre
 from monai_gpu.tracing import draws, taps
-from monai_gpu.tracing.arguments import check_uncompiled, check_warp_modes, fit, for_key, values_of
+from monai_gpu.tracing.arguments import (
+    check_uncompiled,
+    check_warp_modes,
+    fit,
+    for_key,
+    values_of,
+    warp_mode,
+    warp_padding,
+)
 from monai_gpu.tracing.call import Call, check_ranks
 from monai_gpu.tracing.registry import Decline, foresees, lowers
 from monai_gpu.tracing.volumes import Volumes, only
@@ -27,27 +34,21 @@ _CELLS_PER_SIGMA = 2.0  # noise on finer cells than this looks the same once it 
 _FEWEST_CELLS = 16  # along an axis, however wide the Gaussian
 
 
-class _Key(NamedTuple):
-    image: Volumes
-    linear: bool
-    padding: Padding
-
-
 def _modes(mode: Any, padding: Any = "zeros") -> tuple[bool, Padding]:
+    """Whether it is linear, and the padding."""
     if mode == "bicubic":
         raise Decline("mode='bicubic' is not fused for a deformation")
-    modes = modes_of(2, mode, padding, False, torch.float64)
-    return modes.mode == "linear", modes.padding
+    return warp_mode(mode, 2) == "linear", warp_padding(padding)
 
 
 _deforms = foresees(check_uncompiled, lambda t: list(map(_modes, values_of(t, "mode"))), check_warp_modes)
 
 
-def _keys(t: Any, defaults: Any, call: Call) -> list[_Key]:
-    """Each image with its modes: a dictionary transform's own for that key, else those of `defaults`."""
+def _images(t: Any, defaults: Any, call: Call) -> tuple[list[Volumes], list[tuple[bool, Padding]]]:
+    """The images and their modes: a dictionary transform's own for that key, else those of `defaults`."""
     check_uncompiled()
     check_ranks(images := call.images())
-    return [_Key(image, *_modes(*for_key(t, defaults, image.slot, "mode", "padding_mode"))) for image in images]
+    return images, [_modes(*for_key(t, defaults, image.slot, "mode", "padding_mode")) for image in images]
 
 
 def _distorted_axis(size: int, cells: int, steps: Sequence[float]) -> np.ndarray:
@@ -61,35 +62,25 @@ def _distorted_axis(size: int, cells: int, steps: Sequence[float]) -> np.ndarray
     return (points - (size - 1) / 2).numpy().astype(np.float64)
 
 
+@lowers(mt.GridDistortion, mt.GridDistortiond)
 @lowers(mt.RandGridDistortion, mt.RandGridDistortiond, needs="_do_transform")
 @_deforms
-def rand_grid_distortion(t: Any, call: Call) -> None:
-    inner = getattr(t, "rand_grid_distortion", t)
-    keys = _keys(t, inner.grid_distortion.resampler, call)
-    rank = keys[0].image.rank
-    cells = ensure_tuple_rep(inner.grid_distortion.num_cells, rank)
-    fired, steps = draws.fire_each(
-        t, inner, call.count, lambda size: inner.randomize(size) or inner.distort_steps, keys[0].image.size
-    )
-    _distort(keys if fired else [], fired, cells, steps)
-
-
-@lowers(mt.GridDistortion, mt.GridDistortiond)
-@_deforms
 def grid_distortion(t: Any, call: Call) -> None:
-    inner = getattr(t, "grid_distortion", t)
-    keys = _keys(t, inner.resampler, call)
-    cells = ensure_tuple_rep(inner.num_cells, keys[0].image.rank)
-    steps = [list(own[: count + 1]) for own, count in zip(inner.distort_steps, cells, strict=False)]
-    if len(inner.distort_steps) != len(cells) or [len(own) - 1 for own in steps] != list(cells):
-        raise Decline("its distort_steps do not suit its cells")
-    _distort(keys, draws.everyone(call.count), cells, steps)
-
-
-def _distort(keys: list[_Key], rows: Subset, cells: Shape, steps: Any) -> None:
-    size = None
-    for image, linear, padding in keys:
-        if (part := image.only(rows)).size != size:
+    inner = getattr(t, "rand_grid_distortion", t)
+    fixed = getattr(inner, "grid_distortion", inner)
+    images, modes = _images(t, fixed.resampler, call)
+    cells, size = ensure_tuple_rep(fixed.num_cells, images[0].rank), None
+    steps: Any
+    if isinstance(t, mt.Randomizable):
+        sizes = images[0].size
+        fired, steps = draws.fire_each(t, inner, call.count, lambda x: inner.randomize(x) or inner.distort_steps, sizes)
+    else:
+        fired, given = draws.everyone(call.count), fixed.distort_steps
+        if len(given) != len(cells) or any(len(own) <= count for own, count in zip(given, cells, strict=True)):
+            raise Decline("its distort_steps do not suit its cells")
+        steps = [list(own[: count + 1]) for own, count in zip(given, cells, strict=True)]
+    for part, (linear, padding) in zip(only(images, fired), modes, strict=False):
+        if part.size != size:
             size = part.size
             grids = each(lambda size, steps: list(map(_distorted_axis, size, cells, steps)), size, steps)
         part.resample(Filter(each(_distortion, size, grids, linear, padding)))
@@ -101,31 +92,28 @@ def _distortion(size: Shape, grid: list[np.ndarray], linear: bool, padding: Padd
     return tuple(taps.linear(*pair, padding) if linear else taps.nearest(*pair, padding, len(size)) for pair in pairs)
 
 
-def _draw_affine(grid: mt.RandAffineGrid) -> tuple[Sequence[float], ...]:
-    grid.randomize()  # MONAI draws again as it builds the grid, and this draw counts
-    return tuple(one or () for one in (grid.rotate_params, grid.shear_params, grid.translate_params, grid.scale_params))
-
-
 def _deform(t: Any, inner: Any, call: Call, rank: int, draw_shifts: Callable[[Shape], Dense | None]) -> None:
     """Move each output voxel by a row's shifts and then by its affine. `draw_shifts` gives none if it does not fire."""
-    keys = _keys(t, inner, call)
-    if keys[0].image.rank != rank or len(inner.rand_affine_grid.rotate_range) > 3:
+    (images, modes), grid = _images(t, inner, call), inner.rand_affine_grid
+    if images[0].rank != rank or len(grid.rotate_range) > 3:
         raise Decline(f"it is for {rank}D images, or has more than three rotation ranges")
-    shape = shared(each(fit, inner.spatial_size, keys[0].image.size))
-    taps.check_length(max(first(keys[0].image.size)), max(first(shape)))
+    shape = shared(each(fit, inner.spatial_size, images[0].size))
+    taps.check_length(max(first(images[0].size)), max(first(shape)))
 
-    def draw(shape: Shape) -> tuple[Dense, Any] | None:
+    def draw(shape: Shape) -> tuple[Any, ...] | None:
         if t is not inner:
             t.randomize(None)
-        return (dense, _draw_affine(inner.rand_affine_grid)) if (dense := draw_shifts(shape)) else None
+        if not (dense := draw_shifts(shape)):
+            return None
+        grid.randomize()  # MONAI draws again as it builds the grid, and this draw counts
+        return dense, grid.rotate_params, grid.shear_params, grid.translate_params, grid.scale_params
 
-    drawn = each(draw, Each(listed(shape, call.count)))
-    fired = Subset.of(np.array([row is not None for row in drawn]))
+    fired, drawn = draws.fire_each(t, t, call.count, draw, shape)
     if fired:
-        shifts, parameters = zip(*filter(None, drawn), strict=True)
+        shifts, *parameters = zip(*drawn, strict=True)
         field, own = Field.of(Each(shifts)), shared(take(shape, fired.rows))
-        matrices = affine(rank, *(np.array(kind, float) for kind in zip(*parameters, strict=True)))
-    for image, linear, padding in keys:
+        matrices = affine(rank, *(np.array([one or () for one in kind], float) for kind in parameters))
+    for image, (linear, padding) in zip(images, modes, strict=True):
         for part in only([image], ~fired):
             centre(part, shared(take(shape, (~fired).rows)), linear, padding)
         for part in only([image], fired):

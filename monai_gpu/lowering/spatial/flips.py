@@ -40,8 +40,7 @@ def _spatial_axes(given: int | Shape | None, rank: int) -> Shape:
 
 
 def _with_axes(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
-    axes_of = _spatial_axes if given is None or type(given) is int else spatial_axes
-    return [(image, axes_of(given, image.rank)) for image in call.images(any_dtypes=True)]
+    return [(image, spatial_axes(given, image.rank)) for image in call.images(any_dtypes=True)]
 
 
 def transposition(size: Shape, axes: Shape) -> View:
@@ -61,9 +60,8 @@ def flip_image(image: Volumes, axes: Any, header: Record | None, given: Any) -> 
 @lowers(mt.Flip, mt.Flipd)
 def fixed_flip(t: Any, call: Call) -> None:
     flipper = getattr(t, "flipper", t)
-    header = call.header(flipper)
     for image, axes in _with_axes(call, flipper.spatial_axis):
-        push(image, flip_image(image, axes, header, flipper.spatial_axis))
+        push(image, flip_image(image, axes, call.header(flipper), flipper.spatial_axis))
 
 
 @lowers(mt.RandFlip, mt.RandFlipd, needs="_do_transform")
@@ -118,14 +116,11 @@ def rand_axis_flip(t: Any, call: Call) -> None:
         push(part, nest(header, part, done if t is inner else nest(call.header(inner), part, done)))
 
 
-@undoes(mt.Flip, mt.RandFlip, mt.RandFlipd)
+@undoes(mt.Flip, mt.RandFlip, mt.RandFlipd, mt.RandAxisFlip, mt.RandAxisFlipd)
 def undo_flip(t: Any, recorded: Recorded) -> None:
-    flip(recorded.image, spatial_axes(getattr(t, "flipper", t).spatial_axis, recorded.whole.rank))
-
-
-@undoes(mt.RandAxisFlip, mt.RandAxisFlipd)
-def undo_axis_flip(t: Any, recorded: Recorded) -> None:
-    flip(recorded.image, each(spatial_axes, recorded.extra("axes"), recorded.whole.rank))
+    is_drawn = isinstance(t, mt.RandAxisFlip | mt.RandAxisFlipd)
+    given = recorded.extra("axes") if is_drawn else getattr(t, "flipper", t).spatial_axis
+    flip(recorded.image, each(spatial_axes, given, recorded.whole.rank))
 
 
 def with_plane(images: list[Volumes], given: Any) -> list[tuple[Volumes, Shape]]:
@@ -147,7 +142,7 @@ def _turn_by_sines(size: Shape, k: int, plane: Shape) -> np.ndarray:
     return np.asarray(create_translate(rank, [(side - 1) / 2 for side in size]) @ move)
 
 
-def _turns(size: Any, k: Any, plane: Shape) -> tuple[View, np.ndarray]:
+def _turns(size: Any, k: Any, plane: Any) -> tuple[View, np.ndarray]:
     """The view and the affine's move."""
     return View.stack(each(View.rot90, size, k, plane)), np.array(each(_turn_by_sines, size, k, plane))
 
@@ -157,9 +152,9 @@ def _shared_turns(size: Shape, ks: tuple[int, ...], plane: Shape) -> tuple[View,
     return _turns(size, shared(Each(ks)), plane)
 
 
-def turn_image(image: Volumes, plane: Shape, k: Any, header: Record | None) -> Record | None:
-    size = image.size
-    view, move = _turns(size, k, plane) if type(size) is Each else _shared_turns(size, tuple(listed(k, 1)), plane)
+def turn_image(image: Volumes, plane: Any, k: Any, header: Record | None) -> Record | None:
+    size, vary = image.size, Each in (type(image.size), type(plane))
+    view, move = _turns(size, k, plane) if vary else _shared_turns(size, tuple(listed(k, 1)), plane)
     image.view(view, moves=False)
     image.move(move)
     return header and record(header, size, {"axes": list(plane), "k": k})
@@ -168,9 +163,8 @@ def turn_image(image: Volumes, plane: Shape, k: Any, header: Record | None) -> R
 @lowers(mt.Rotate90, mt.Rotate90d)
 def rotate90(t: Any, call: Call) -> None:
     rotator = getattr(t, "rotator", t)
-    header = call.header(rotator)
     for image, plane in with_plane(call.images(any_dtypes=True), rotator.spatial_axes):
-        push(image, turn_image(image, plane, rotator.k % 4, header))
+        push(image, turn_image(image, plane, rotator.k % 4, call.header(rotator)))
 
 
 @lowers(mt.RandRotate90, mt.RandRotate90d, needs="_do_transform _rand_k")
@@ -194,8 +188,5 @@ def rand_rotate90(t: Any, call: Call) -> None:
 
 @undoes(mt.Rotate90, mt.RandRotate90, mt.RandRotate90d)
 def undo_rotate90(t: Any, recorded: Recorded) -> None:
-    image = recorded.image
-    planes = each(spatial_axes, recorded.extra("axes"), image.rank)
-    view, move = _turns(image.size, Each(-int(k) % 4 for k in recorded.extra("k")), planes)
-    image.view(view, moves=False)
-    image.move(move)
+    planes = each(spatial_axes, recorded.extra("axes"), recorded.whole.rank)
+    turn_image(recorded.image, planes, Each(-int(k) % 4 for k in recorded.extra("k")), None)

@@ -28,9 +28,9 @@ def _patch_and_steps(p: mt.GridPatch, size: Shape) -> tuple[Shape, Shape]:
     return patch, tuple(round(side * (1.0 - overlap)) for side, overlap in zip(patch, overlaps, strict=True))
 
 
-def _padding(p: mt.GridPatch, size: Shape, dtype: torch.dtype) -> Any:
+def _padding(p: mt.GridPatch, size: Shape, image: Volumes) -> Any:
     widths = tuple((0, side if p.pad_mode else 0) for side in _patch_and_steps(p, size)[0])
-    return prepare_padding(widths, size, dtype, p.pad_mode, SimpleNamespace(kwargs=p.pad_kwargs))
+    return prepare_padding(widths, size, image, p.pad_mode, p.pad_kwargs)
 
 
 def _reads_voxels(p: mt.GridPatch) -> bool:
@@ -69,13 +69,12 @@ def _cut(p: mt.GridPatch, image: torch.Tensor, size: Shape) -> tuple[torch.Tenso
 
 
 def _patches(p: mt.GridPatch, image: torch.Tensor, size: Shape, device: torch.device) -> MetaTensor:
-    is_tracked = isinstance(image, MetaTensor)
     patches, locations = _cut(p, image.as_subclass(torch.Tensor), size)
     (patches,) = transfer.upload([patches], device)
     if p.threshold is None and (missing := (p.num_patches or 0) - len(patches)) > 0:
         blank = patches.new_full((missing, *patches.shape[1:]), p.pad_kwargs.get("constant_values", 0))
         patches, locations = torch.cat([patches, blank]), np.pad(locations, ((0, missing), (0, 0)))
-    meta = (vars(image)["_meta"] if is_tracked else MetaTensor.get_default_meta()) | {
+    meta = (vars(image)["_meta"] if isinstance(image, MetaTensor) else MetaTensor.get_default_meta()) | {
         PatchKeys.LOCATION: locations.T,
         PatchKeys.COUNT: len(locations),
         "spatial_shape": np.tile(p.patch_size, (len(locations), 1)).T,
@@ -105,7 +104,7 @@ def grid_patch(t: Any, call: Call) -> None:
     p, items = getattr(t, "patcher", t), call.items()
     for _, _, item in items:
         _check(p, item)
-    columns, paddings = [], [each(_padding, p, item.size, item.dtype) for _, _, item in items]
+    columns, paddings = [], [each(_padding, p, item.size, item) for _, _, item in items]
     for (slot, key, item), padding in zip(items, paddings, strict=True):
         image, sizes, metadata = call.volumes(slot, key, item), listed(item.size, call.count), item.metadata
         image.metadata = None  # the padding leaves the affine alone

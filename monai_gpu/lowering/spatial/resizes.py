@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
@@ -15,12 +16,12 @@ from monai.transforms.utils import scale_affine
 from monai.utils import TraceKeys, ensure_tuple, ensure_tuple_rep
 
 from monai_gpu.core.ops import Filter, Padding, Taps, Warp
-from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, distinct, each, listed, shared
+from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distinct, each, shared
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.croppad.crops import centre_box, margins
 from monai_gpu.lowering.croppad.pads import WARP_PADDINGS, Widths, constant_of, undo_pad_or_crop
 from monai_gpu.lowering.inverses import Recorded
-from monai_gpu.lowering.spatial.resampling import resample_rows
+from monai_gpu.lowering.spatial.resampling import ARGUMENTS, resample_rows
 from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing import draws, taps
 from monai_gpu.tracing.arguments import check_dtype, fit, for_key, pad_mode, resize_mode, values_of, working_dtype
@@ -78,13 +79,8 @@ def _scaling(size: Shape, scaled: Shape, final: Shape, mode: str, aligned: bool,
 
 
 def _scale(image: Volumes, how: _Scaling | Each) -> None:
-    if isinstance(how, _Scaling):
-        op, moves, part = how.op, how.moves, image
-    else:
-        rows, moves = Subset.of(np.array([one.op is not None for one in how])), np.array([one.moves for one in how])
-        op, part = (Filter.stack(Each([one.op for one in how if one.op])), image.only(rows)) if rows else (None, image)
-    if op:
-        part.resample(op)
+    resample_rows(image, each(attrgetter("op"), how))
+    moves = as_array(each(attrgetter("moves"), how))
     image.move(moves[..., 0, :, :])
     for shift in moves[..., 1, :, :], moves[..., 2, :, :]:
         if shift[..., :-1, -1].any():
@@ -109,8 +105,7 @@ class _Zooming(NamedTuple):
 
 def zooming_of(t: Any, inner: Any, image: Volumes, lows: list[float]) -> _Zooming:
     """How one key is zoomed, by factors that are `lows` at least."""
-    names = "mode", "padding_mode", "align_corners", "dtype"
-    mode, padding_mode, align_corners, dtype = for_key(t, inner, image.slot, *names)
+    mode, padding_mode, align_corners, dtype = for_key(t, inner, image.slot, *ARGUMENTS)
     smallest = min(lows)
     for size in distinct(image.size):
         if len(lows) > len(size) or (min(size) * smallest < 1 and min(np.multiply(size, spread(lows, len(size)))) < 1):
@@ -229,7 +224,7 @@ def resize(t: Any, call: Call) -> None:
         how = each(_scaling, image.size, shape, shape, resize_mode(mode, aligned, image.rank), bool(aligned))
         push(image, record(call.header(resizer), image.size, extra))
         if smooths:
-            resample_rows(image, Each(listed(each(_anti_aliasing, image.size, shape, sigma), call.count)))
+            resample_rows(image, each(_anti_aliasing, image.size, shape, sigma))
         _scale(image, how)
         image.cast(torch.float32)
 
@@ -262,22 +257,22 @@ def _resizing(size: Shape, shape: Shape, mode: str, aligned: bool) -> tuple[Taps
 
 @lowers(mt.RandSimulateLowResolution, mt.RandSimulateLowResolutiond, needs="_do_transform")
 def rand_simulate_low_resolution(t: Any, call: Call) -> None:
-    inner, cases = getattr(t, "sim_lowres_tfm", t), []
-    modes, aligned = (inner.downsample_mode, inner.upsample_mode), bool(inner.align_corners)
+    inner = getattr(t, "sim_lowres_tfm", t)
     was_plain = t is inner and getattr(call.get(None), "metadata", None) is None
-    for image in call.images():
-        for size in distinct(image.size):
-            if any(length > 1 and length * min(inner.zoom_range) <= 0.5 for length in size):
-                raise Decline(f"its zoom_range could leave nothing of an image of size {size}")
-        cases.append((image, *(resize_mode(mode, None, image.rank) for mode in modes)))
+    images, aligned = call.images(), bool(inner.align_corners)
+    for size in (size for image in images for size in distinct(image.size)):
+        if any(length > 1 and length * min(inner.zoom_range) <= 0.5 for length in size):
+            raise Decline(f"its zoom_range could leave nothing of an image of size {size}")
+    given = inner.downsample_mode, inner.upsample_mode
+    modes = [[resize_mode(mode, None, image.rank) for mode in given] for image in images]
     outer = draws.everyone(call.count) if t is inner else draws.gate(t, call.count)
 
     def draw() -> float:
         inner.randomize()
         return inner.zoom_factor if inner._do_transform else math.nan
 
-    zooms = np.array([[draw() for _ in cases] for _ in outer.rows]).T  # each key has a zoom of its own, as in MONAI
-    for (whole, down, up), drawn in zip(cases, zooms, strict=False):
+    zooms = np.array([[draw() for _ in images] for _ in outer.rows]).T  # each key has a zoom of its own, as in MONAI
+    for whole, (down, up), drawn in zip(images, modes, zooms, strict=False):
         fired = outer.within(Subset.of(~np.isnan(drawn)))
         if was_plain and not fired:  # the array form then returns what it was given
             whole.metadata, whole.checked = None, False
@@ -288,5 +283,5 @@ def rand_simulate_low_resolution(t: Any, call: Call) -> None:
             image.resample(Filter(each(_resizing, size, low, down, aligned and _monai_aligns_downsampling())))
             image.resample(Filter(each(_resizing, low, size, up, aligned)))
     if t is not inner:
-        for whole, *_ in cases:
+        for whole in images:
             whole.cast(torch.float32)

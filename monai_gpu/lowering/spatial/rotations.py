@@ -12,8 +12,19 @@ from monai.utils import ensure_tuple_rep
 
 from monai_gpu.core.rows import Each, Shape, Subset, as_array, as_shapes, distinct, each, listed, shared
 from monai_gpu.lowering.inverses import Recorded
-from monai_gpu.lowering.spatial.matrices import ON_TIES, about_centres, has_many_ties, rotation, tied_axes
-from monai_gpu.lowering.spatial.resampling import Modes, modes_of, move_affine_alone, resample_along, warp
+from monai_gpu.lowering.spatial.resampling import (
+    ARGUMENTS,
+    ON_TIES,
+    Modes,
+    about_centres,
+    has_many_ties,
+    modes_of,
+    move_affine_alone,
+    resample_along,
+    rotation,
+    tied_axes,
+    warp,
+)
 from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing import draws
 from monai_gpu.tracing.arguments import check_dtype, check_warp_modes, for_key, working_dtype
@@ -22,8 +33,6 @@ from monai_gpu.tracing.history import Record, nest, push, push_skipped, record, 
 from monai_gpu.tracing.registry import Decline, foresees, lowers, undoes
 from monai_gpu.tracing.taps import monai_shrinks_aligned_warps
 from monai_gpu.tracing.volumes import Volumes
-
-_ARGUMENTS = "mode", "padding_mode", "align_corners", "dtype"
 
 
 def _modes(image: Volumes, size: Shape | Each, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> Modes:
@@ -78,7 +87,7 @@ def fixed_rotate(t: Any, call: Call) -> None:
     order = {"rotate_order": inner.rotate_order} if hasattr(inner, "rotate_order") else {}
     for image in on_copies(call, call.images()):
         turn = create_rotate(image.rank, ensure_tuple_rep(inner.angle, 1 if image.rank == 2 else 3), **order)
-        modes = _modes(image, image.size, *for_key(t, inner, image.slot, *_ARGUMENTS))
+        modes = _modes(image, image.size, *for_key(t, inner, image.slot, *ARGUMENTS))
         shape, matrix = _maps(np.asarray(turn)[None].repeat(call.count, 0), image.size, inner.keep_size)
         if modes.mode == "nearest" and any(map(has_many_ties, map(bytes, matrix), listed(shape, call.count))):
             raise Decline(ON_TIES)
@@ -90,7 +99,7 @@ def fixed_rotate(t: Any, call: Call) -> None:
 @foresees(check_warp_modes, check_dtype)
 def rand_rotate(t: Any, call: Call) -> None:
     inner = getattr(t, "rand_rotate", t)
-    cases = [(image, _modes(image, image.size, *for_key(t, inner, image.slot, *_ARGUMENTS))) for image in call.images()]
+    cases = [(image, _modes(image, image.size, *for_key(t, inner, image.slot, *ARGUMENTS))) for image in call.images()]
     (fired, angles), header, size = draw_angles(t, call.count), call.header(t), None
     for image, modes in cases:
         push_skipped(image, fired, header)
@@ -106,7 +115,7 @@ def rand_rotate(t: Any, call: Call) -> None:
 
 @undoes(mt.Rotate, mt.RandRotate, mt.RandRotated)
 def undo_rotate(t: Any, recorded: Recorded) -> None:
-    for part, mode, padding_mode, corners, dtype in recorded.by(*_ARGUMENTS):
+    for part, mode, padding_mode, corners, dtype in recorded.by(*ARGUMENTS):
         size, shapes, matrices = part.image.size, part.sizes(), np.linalg.inv(part.arrays("rot_mat"))
         modes = _modes(part.image, shapes, mode, padding_mode, corners, getattr(torch, dtype))
         sampled = _sampled(matrices, size, shapes, modes)

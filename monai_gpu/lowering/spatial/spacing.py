@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import warnings
 from collections.abc import Iterator, MutableMapping
 from functools import cache
@@ -14,13 +13,13 @@ import nibabel
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.data.utils import compute_shape_offset, is_supported_format
+from monai.data.utils import compute_shape_offset, is_no_channel, is_supported_format
 from monai.utils import SpaceKeys
 
-from monai_gpu.core.rows import Each, Shape, each, first, listed, shared
+from monai_gpu.core.rows import Each, Shape, each, listed, shared
 from monai_gpu.core.views import View
 from monai_gpu.lowering.inverses import Recorded
-from monai_gpu.lowering.spatial.resampling import Modes, modes_of, resample_to, spatial_affine
+from monai_gpu.lowering.spatial.resampling import ARGUMENTS, Modes, modes_of, resample_to, spatial_affine
 from monai_gpu.lowering.utility.items import on_copies
 from monai_gpu.tracing.arguments import check_dtype, check_uncompiled, check_warp_modes, for_key, working_dtype
 from monai_gpu.tracing.call import Call
@@ -92,12 +91,9 @@ def _monai_follows_space() -> bool:
     return bool(mt.Orientation("RA", labels=None)(image).affine[0, 0] < 0)  # type: ignore[attr-defined]
 
 
-_ARGUMENTS = "mode", "padding_mode", "align_corners", "dtype"
-
-
 def _resampler(t: Any, inner: mt.SpatialResample, image: Volumes) -> Modes:
     check_uncompiled()
-    *modes, dtype = for_key(t, inner, image.slot, *_ARGUMENTS)
+    *modes, dtype = for_key(t, inner, image.slot, *ARGUMENTS)
     modes = [getattr(one, "value", one) for one in modes]  # the record holds no enumerations
     return modes_of(image.rank, *modes, working_dtype(dtype, image.dtype))
 
@@ -124,8 +120,7 @@ def _new_grid(t: mt.Spacing, affine: np.ndarray, size: Shape, options: dict[str,
 def _lacks_channel_axis(meta: dict[Any, Any], ndim: int) -> bool:
     """Whether an image with `ndim` axes was loaded without channels, and has not been given an axis for them."""
     axis = meta.get("original_channel_dim")
-    has_none = axis == "no_channel" if isinstance(axis, str) else isinstance(axis, float) and math.isnan(axis)
-    return has_none and np.size(meta.get("spatial_shape", ())) == ndim
+    return isinstance(axis, str | float) and is_no_channel(axis) and np.size(meta.get("spatial_shape", ())) == ndim
 
 
 def _warn_without_channel_axis(call: Call) -> None:
@@ -154,7 +149,8 @@ def spacing(t: Any, call: Call) -> None:
             if (key := (affine.tobytes(), size, *options.values())) not in known:
                 known[key] = _new_grid(inner, affine, size, options)
             grids.append(known[key])
-        before = Each(zip(sizes, _spacings(metadata), strict=True))
+        spacings = np.sqrt((affines[:, : metadata.rank, : metadata.rank] ** 2).sum(1))
+        before = Each(zip(sizes, spacings, strict=True))
         if earliest and t.ensure_same_shape:
             grids = each(_with_shape_of, grids, before, *earliest)
         earliest = earliest or (grids, before)
@@ -162,11 +158,6 @@ def spacing(t: Any, call: Call) -> None:
         resample_to(image, targets, shared(shapes), how, call.header(inner.sp_resample))
     for _, _, image in call.items() if t is not inner else ():
         _update_meta_dicts(call, image)
-
-
-def _spacings(metadata: Metadata) -> np.ndarray:
-    spacings: np.ndarray = np.sqrt((metadata.affines[:, : metadata.rank, : metadata.rank] ** 2).sum(1))
-    return spacings
 
 
 def _with_shape_of(grid: Any, before: Any, first_grid: Any, first_before: Any) -> Any:
@@ -216,7 +207,7 @@ def spatial_resample(t: Any, call: Call) -> None:
 @undoes(mt.SpatialResample)
 def undo_spatial_resample(t: Any, recorded: Recorded) -> None:
     check_uncompiled()
-    for part, *modes, dtype in recorded.by(*_ARGUMENTS):
+    for part, *modes, dtype in recorded.by(*ARGUMENTS):
         image = part.image
         how = modes_of(image.rank, *modes, working_dtype(getattr(torch, dtype), image.dtype))
         targets = np.array([spatial_affine(one, image.rank) for one in part.arrays("src_affine")])
@@ -241,7 +232,7 @@ def resample_to_match(t: Any, call: Call) -> None:
         affines = other.metadata.apply_moves()
         metas = Each(other.metadata.current_metas(affines))
         resample_to(image, affines, other.size, _resampler(t, t.resampler, image), call.header(t.resampler))
-        metadata.set_affines(affines, min(affines.shape[-1] - 1, len(first(image.size))))
+        metadata.set_affines(affines, min(affines.shape[-1] - 1, image.rank))
         metadata.edit(_with_meta, metas)
 
 

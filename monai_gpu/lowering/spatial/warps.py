@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import monai.transforms as mt
 import numpy as np
@@ -16,13 +16,18 @@ from monai_gpu.core.backend import Sampling
 from monai_gpu.core.ops import Filter, Padding, Taps, Warp
 from monai_gpu.core.rows import Each, Shape, Subset, as_shapes, each, identity, listed, shared, take
 from monai_gpu.lowering.inverses import Recorded
-from monai_gpu.lowering.spatial.matrices import ON_TIES, about_centres, affine, as_sampled, has_many_ties, tied_axes
 from monai_gpu.lowering.spatial.resampling import (
+    ON_TIES,
     Modes,
+    about_centres,
+    affine,
+    as_sampled,
+    has_many_ties,
     modes_of,
     move_affine_alone,
     resample_rows,
     spatial_affine,
+    tied_axes,
     warp,
 )
 from monai_gpu.lowering.utility.items import on_copies
@@ -36,14 +41,11 @@ from monai_gpu.utils.caching import array_cache
 from monai_gpu.utils.devices import full_precision
 
 
-class _Parameters(NamedTuple):
-    """Where a `RandAffineGrid` draws its angles, shears, shifts and scales from, and where each kind ends."""
-
-    bounds: draws.Ranges
-    stops: list[int]
-
-
-def _parameters(grid: mt.RandAffineGrid) -> _Parameters:
+def _parameters(grid: mt.RandAffineGrid) -> tuple[draws.Ranges, list[int]]:
+    """Where `grid` draws its angles, shears, shifts and scales from, and where each kind ends among them."""
+    check_uncompiled()
+    if len(grid.rotate_range) > 3:
+        raise Decline("it has more than three rotation ranges")
     pairs: list[Any] = []
     stops = []
     for given in (grid.rotate_range, grid.shear_range, grid.translate_range, grid.scale_range):
@@ -56,16 +58,16 @@ def _parameters(grid: mt.RandAffineGrid) -> _Parameters:
             elif one is not None:
                 raise Decline(f"{given} are not numbers or pairs of them")
         stops.append(len(pairs))
-    return _Parameters(draws.ranges(*pairs), stops)
+    return draws.ranges(*pairs), stops
 
 
-def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: list[int], fired: Subset, rank: int) -> Any:
+def _draw_affines(grid: mt.RandAffineGrid, parameters: Any, calls: list[int], fired: Subset, rank: int) -> Any:
     """Use up so many `calls` of `grid.randomize()` for each row. MONAI builds a matrix from the second."""
-    (a, b, c, width), seconds = parameters.stops, list(accumulate(calls, initial=1))
+    (bounds, (a, b, c, width)), seconds = parameters, list(accumulate(calls, initial=1))
     numbers = grid.R.random_sample((seconds[-1] - 1, width))
     if not fired.mask:
         return None
-    drawn = draws.to_ranges(numbers.take([seconds[row] for row in fired.rows.tolist()], 0), parameters.bounds)
+    drawn = draws.to_ranges(numbers.take([seconds[row] for row in fired.rows.tolist()], 0), bounds)
     drawn[:, c:] += 1
     last = drawn[-1].tolist()
     grid.rotate_params, grid.shear_params = last[:a], last[a:b]
@@ -73,23 +75,19 @@ def _draw_affines(grid: mt.RandAffineGrid, parameters: _Parameters, calls: list[
     return affine(rank, drawn[:, :a], drawn[:, a:b], drawn[:, b:c], drawn[:, c:])
 
 
-def _affine_modes(t: mt.RandAffine, image: Volumes, mode: Any, padding_mode: Any) -> Modes:
-    check_uncompiled()
-    if len(t.rand_affine_grid.rotate_range) > 3:
-        raise Decline("it has more than three rotation ranges")
-    mode, padding_mode = t.mode if mode is None else mode, t.padding_mode if padding_mode is None else padding_mode
-    return modes_of(image.rank, mode, padding_mode, False, torch.float64)
+def _affine_modes(t: Any, inner: mt.RandAffine, image: Volumes) -> Modes:
+    return modes_of(image.rank, *for_key(t, inner, image.slot, "mode", "padding_mode"), False, torch.float64)
 
 
 def _record(header: Record | None, size: Any, drawn: Any, modes: Modes, resamples: bool) -> Record | None:
-    matrix = Later(_identity_tensor, size) if drawn is None else Later(torch.from_numpy, drawn)
-    extra = {"affine": matrix, "do_resampling": resamples, **modes.extra}
+    unmoved = Later(lambda size: torch.eye(len(size) + 1, dtype=torch.float32, device="cpu"), size)
+    extra = {
+        "affine": unmoved if drawn is None else Later(torch.from_numpy, drawn),
+        "do_resampling": resamples,
+        **modes.extra,
+    }
     del extra["dtype"]
     return header and record(header, size, extra)
-
-
-def _identity_tensor(size: Shape) -> torch.Tensor:
-    return torch.eye(len(size) + 1, dtype=torch.float32, device="cpu")
 
 
 def _resample_affine(images: list[tuple[Volumes, Modes]], drawn: np.ndarray | None, shape: Any) -> None:
@@ -124,7 +122,7 @@ def _settle_ties(image: Volumes, centred: np.ndarray, shape: Any, padding: Paddi
 def centre(image: Volumes, shape: Shape | Each, linear: bool, padding: Padding) -> None:
     """MONAI's resampling of the image's centre to `shape`. The affine stays as it is."""
     if shape != image.size:
-        resample_rows(image, Each(listed(each(_centring, image.size, shape, linear, padding), image.count)))
+        resample_rows(image, each(_centring, image.size, shape, linear, padding))
 
 
 @array_cache(256)
@@ -138,18 +136,13 @@ def _centring(size: Shape, shape: Shape, linear: bool, padding: Padding) -> Filt
     return Filter(tuple(taps.centred(*pair, padding, len(size)) for pair in pairs), as_warp=op)
 
 
-def _resized(shape: Any, size: Any, count: int) -> np.ndarray:
-    """Which rows have another `shape` than `size`."""
-    return np.full(count, each(operator.ne, shape, size))
-
-
 @lowers(mt.RandAffine, needs="_do_transform")
 @foresees(check_uncompiled, check_warp_modes)
 def rand_affine(t: Any, call: Call) -> None:
     (image,), header = call.images(), call.header(t)
-    modes, parameters = _affine_modes(t, image, None, None), _parameters(t.rand_affine_grid)
+    modes, parameters = _affine_modes(t, t, image), _parameters(t.rand_affine_grid)
     shape = shared(each(fit, t.spatial_size, image.size))
-    fired, resized = draws.gate(t, call.count), _resized(shape, image.size, call.count)
+    fired, resized = draws.gate(t, call.count), np.full(call.count, each(operator.ne, shape, image.size))
     drawn = _draw_affines(t.rand_affine_grid, parameters, (2 * fired.flags).tolist(), fired, image.rank)
     skipped = header and {**header, "do_transforms": False}
     for part in only([image], Subset.of(~fired.flags & ~resized)):
@@ -167,7 +160,7 @@ def rand_affine(t: Any, call: Call) -> None:
 @foresees(check_uncompiled, check_warp_modes)
 def rand_affine_d(t: Any, call: Call) -> None:
     inner, images = t.rand_affine, call.images()
-    all_modes = [_affine_modes(inner, image, t.mode[image.slot], t.padding_mode[image.slot]) for image in images]
+    all_modes = [_affine_modes(t, inner, image) for image in images]
     size, rank, grid = images[0].size, images[0].rank, inner.rand_affine_grid
     shape, parameters = shared(each(fit, inner.spatial_size, size)), _parameters(grid)
     for image in images:
@@ -175,7 +168,7 @@ def rand_affine_d(t: Any, call: Call) -> None:
             raise Decline("its keys differ in shape")
     fired = done = draws.gate(t, call.count)
     if not fired.is_all and shape != size:
-        done = Subset.of(fired.flags | _resized(shape, size, call.count))
+        done = Subset.of(fired.flags | np.array(each(operator.ne, shape, size)))
         t._do_transform = bool(done.flags[-1])
     inner.R.random_sample(call.count)  # a gate that always opens
     # MONAI draws that gate and the parameters once more for each key, and ignores them.

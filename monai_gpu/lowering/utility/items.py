@@ -35,18 +35,6 @@ def _convert(call: Call, converter: Any, slot: int, key: Any, item: Volumes, dty
     return volumes
 
 
-def _convert_sample(t: Any, call: Call) -> None:
-    """An array transform converts each item of a dictionary, and keeps their histories."""
-    items = call.items()
-    if not all(type(item) is Volumes or all(map(is_plain, item)) for _, _, item in items):
-        raise Decline("an item is no array, number, string or list of those")
-    for slot, key, item in items:
-        if type(item) is Volumes:
-            _convert(call, t, slot, key, item, t.dtype)
-        else:
-            call.put(key, Each(t({"item": one})["item"] for one in item))
-
-
 @lowers(mt.CastToType, mt.CastToTyped, mt.ToNumpy, mt.ToNumpyd)
 def cast(t: Any, call: Call) -> None:
     """NumPy arrays stay such. All steps but `CastToType` make arrays of tensors too."""
@@ -70,27 +58,29 @@ def cast(t: Any, call: Call) -> None:
 
 @lowers(mt.EnsureType, mt.EnsureTyped)
 def ensure_type(t: Any, call: Call) -> None:
+    """An array transform converts each item of a dictionary, and keeps their histories. So does `ToTensor`."""
     converter = getattr(t, "converter", t)
-    if converter.data_type != "tensor":
+    if getattr(converter, "data_type", "tensor") != "tensor":
         cast(t, call)
         return
-    if call.take_all_keys():
-        _convert_sample(t, call)
-        return
-    items = call.items()
+    call.take_all_keys()
+    items, is_sample = call.items(), t is converter and call.keys is not None
+    if is_sample and not all(type(item) is Volumes or all(map(is_plain, item)) for _, _, item in items):
+        raise Decline("an item is no array, number, string or list of those")
     if call.keys is None and any(isinstance(item, Mapping | list | tuple) for item in listed(call.group.data, 1)):
         raise Decline("the sample is no single array")
     for slot, key, item in items:
+        (dtype,) = for_key(t, converter, slot, "dtype")
         if type(item) is Volumes:
-            _convert(call, converter, slot, key, item, *for_key(t, converter, slot, "dtype"))
+            _convert(call, converter, slot, key, item, dtype)
         else:
-            call.put(key, each(converter, item, *for_key(t, converter, slot, "dtype")))
+            call.put(key, Each(t({"item": one})["item"] for one in item) if is_sample else each(converter, item, dtype))
 
 
 @lowers(mt.ToTensor, mt.ToTensord)
 def to_tensor(t: Any, call: Call) -> None:
     if call.take_all_keys():
-        _convert_sample(t, call)
+        ensure_type(t, call)
         return
     converter, items = getattr(t, "converter", t), call.items()
     names = [key for _, key, item in items if call.keys and type(item) is Each and set(map(type, item)) == {str}]
