@@ -16,7 +16,7 @@ import monai_gpu
 from monai_gpu import BatchCompose, CopyToDevice, CopyToDeviced
 from monai_gpu.tracing import taps
 from monai_gpu.utils.errors import raise_late_errors
-from monai_gpu.utils.nested import map_leaves
+from monai_gpu.utils.objects import map_leaves
 from tests.data.simulated_cuda import simulated_gpu
 from tests.parity.harness import KEYS, assert_same, plain, scan
 from tests.parity.table import ROWS

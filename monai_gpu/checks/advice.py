@@ -42,7 +42,7 @@ from monai_gpu.utils.arrays import is_numeric
 from monai_gpu.utils.devices import synchronize
 from monai_gpu.utils.errors import name_step
 from monai_gpu.utils.memory import format_size, free_host_bytes
-from monai_gpu.utils.nested import leaves
+from monai_gpu.utils.objects import leaves
 
 _TIMINGS = 40  # that should fit into the time for all changes
 _LEAST_SECONDS = 0.5  # of one timing, unless five whole epochs take less

@@ -28,8 +28,7 @@ from monai_gpu.tracing.registry import is_transform
 from monai_gpu.transforms.device import Boundary
 from monai_gpu.utils.devices import DeviceLike, resolve_device
 from monai_gpu.utils.errors import InputError, name_step, one_line
-from monai_gpu.utils.nested import map_leaves
-from monai_gpu.utils.objects import reach
+from monai_gpu.utils.objects import map_leaves, reach
 
 Step = Callable[..., Any]
 READERS = (LoadImage, LoadImaged)

@@ -26,7 +26,7 @@ from torch.utils.data import Dataset
 
 from monai_gpu.engine.limits import check_limits
 from monai_gpu.utils.errors import InputError, one_line
-from monai_gpu.utils.nested import leaves
+from monai_gpu.utils.objects import leaves
 
 _USUAL_ID = "train::preprocessing"  # where the model zoo's bundles keep the training chain
 _YAML = (".yaml", ".yml")

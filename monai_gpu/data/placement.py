@@ -31,7 +31,7 @@ from monai_gpu.transforms.device import Boundary
 from monai_gpu.transforms.valid_crop import RandValidCrop, RandValidCropd
 from monai_gpu.utils.devices import DeviceLike
 from monai_gpu.utils.errors import name_step
-from monai_gpu.utils.nested import leaves
+from monai_gpu.utils.objects import leaves
 
 _READING = (mt.LoadImage, mt.LoadImaged, mt.EnsureChannelFirst, mt.EnsureChannelFirstd)
 CROPS = (

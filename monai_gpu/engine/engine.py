@@ -26,7 +26,7 @@ from monai_gpu.tracing.context import Context
 from monai_gpu.tracing.group import Group, evenly, in_order
 from monai_gpu.tracing.history import Record
 from monai_gpu.utils.errors import stop_iteration_is_an_error
-from monai_gpu.utils.nested import rebuilt
+from monai_gpu.utils.objects import rebuilt
 
 _MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 

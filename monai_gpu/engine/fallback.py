@@ -26,7 +26,7 @@ from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import plain_torch
 from monai_gpu.utils.devices import full_precision, users_default_device
 from monai_gpu.utils.errors import name_step
-from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.objects import leaves, map_leaves
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that a function looked up, not a buffer that it fills
 _PLACE_DATA = (mt.ToDevice, mt.ToDeviced, mt.EnsureType, mt.EnsureTyped, mt.ToTensor, mt.ToTensord, mt.Invertd)

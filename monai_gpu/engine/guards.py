@@ -24,7 +24,7 @@ from monai_gpu.tracing.history import stock_to_tensor
 from monai_gpu.tracing.metadata import copy_item
 from monai_gpu.tracing.registry import LOWERINGS, has_users_lowering, kind_of
 from monai_gpu.utils.arrays import from_numpy, plain_torch
-from monai_gpu.utils.nested import rebuilt
+from monai_gpu.utils.objects import rebuilt
 
 _ARRAYS = torch.Tensor, np.ndarray
 INVERTS = both_forms("Invert")

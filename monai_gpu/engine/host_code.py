@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from monai_gpu.utils.arrays import plain_torch
-from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.objects import leaves, map_leaves
 
 _CPU = torch.device("cpu")
 _RESAMPLING = Resample.__call__.__code__  # it asks `is_cuda` to choose between CuPy's splines and SciPy's

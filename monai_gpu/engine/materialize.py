@@ -17,7 +17,7 @@ from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.tracing.wrapping import wrap_rows
 from monai_gpu.utils import mapped
 from monai_gpu.utils.arrays import HostArray, from_numpy
-from monai_gpu.utils.nested import map_leaves
+from monai_gpu.utils.objects import map_leaves
 
 
 def materialize(group: Group, context: Context, reason: str, keep_metadata: bool = True) -> list[Any]:

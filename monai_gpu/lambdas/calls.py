@@ -17,7 +17,7 @@ from monai_gpu.core.tensors import split_shape
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.utils.arrays import value_range
-from monai_gpu.utils.nested import leaves
+from monai_gpu.utils.objects import leaves
 
 
 def _names(text: str) -> frozenset[str]:

@@ -24,7 +24,7 @@ from monai_gpu.lambdas.calls import Node
 from monai_gpu.lambdas.purity import ATTRIBUTES, is_known, is_plain, reached_by
 from monai_gpu.tracing.reading import Uneven
 from monai_gpu.tracing.registry import Decline
-from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.objects import leaves, map_leaves
 
 NEEDS_VALUES = "its function needs the values of the voxels"
 _NUMPY = (np.ndarray, np.generic)

@@ -17,7 +17,7 @@ from monai_gpu.core.rows import Each, first, listed
 from monai_gpu.tracing import history
 from monai_gpu.tracing.metadata import BLANK, Metadata, State, attribute, copy_item, meta_of
 from monai_gpu.utils.caching import LazyList
-from monai_gpu.utils.nested import map_leaves
+from monai_gpu.utils.objects import map_leaves
 
 
 def wrap_rows(tensors: Sequence[torch.Tensor], metadata: Metadata) -> list[MetaTensor]:

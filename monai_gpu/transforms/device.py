@@ -23,7 +23,7 @@ from monai_gpu.transforms.checks import per_key, title
 from monai_gpu.utils.arrays import from_numpy, is_numeric, plain_torch, torch_dtype
 from monai_gpu.utils.devices import DeviceLike, default_device_type, parse_device, resolve_device, supported_dtype
 from monai_gpu.utils.errors import add_context
-from monai_gpu.utils.nested import map_leaves
+from monai_gpu.utils.objects import map_leaves
 
 _deferred: ContextVar[list[Boundary] | None] = ContextVar("deferred", default=None)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from monai_gpu.integrations.private import DeviceContext, function_modes, pop_function_mode, push_function_mode
-from monai_gpu.utils.nested import map_leaves
+from monai_gpu.utils.objects import map_leaves
 
 DeviceLike = torch.device | str | int | None
 

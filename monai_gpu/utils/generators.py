@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from monai_gpu.utils.nested import map_leaves
-from monai_gpu.utils.objects import attributes_of, by_name, reach
+from monai_gpu.utils.objects import attributes_of, by_name, map_leaves, reach
 
 State = tuple[Any, ...]
 """The kind of generator, and then what that kind needs."""

@@ -19,7 +19,7 @@ from torch import Tensor
 from monai_gpu.integrations import private
 from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.memory import allocate
-from monai_gpu.utils.nested import leaves, map_leaves
+from monai_gpu.utils.objects import leaves, map_leaves
 from monai_gpu.utils.profiling import Stopwatch, unlocked
 
 _CPU = torch.device("cpu")

@@ -18,7 +18,7 @@ from monai_gpu.integrations.private import register_container
 from monai_gpu.utils import mapped
 from monai_gpu.utils.arrays import is_numeric, plain_torch
 from monai_gpu.utils.caching import Lazy
-from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
+from monai_gpu.utils.objects import leaves, map_leaves, rebuilt
 
 _BUFFER_BYTES = 1 << 30  # anything larger is a source that the user's code looked up, not a buffer that it fills
 

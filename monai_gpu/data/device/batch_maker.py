@@ -30,8 +30,7 @@ from monai_gpu.integrations.private import pin_memory
 from monai_gpu.transforms.device import copy_to_device
 from monai_gpu.utils import transfer
 from monai_gpu.utils.devices import DeviceLike
-from monai_gpu.utils.nested import map_leaves
-from monai_gpu.utils.objects import Opaque
+from monai_gpu.utils.objects import Opaque, map_leaves
 from monai_gpu.utils.profiling import profiled
 
 _UNREACHABLE = "a boundary that cannot be reached"

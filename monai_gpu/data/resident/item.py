@@ -26,7 +26,7 @@ from monai_gpu.utils.arrays import from_numpy
 from monai_gpu.utils.devices import supported_dtype
 from monai_gpu.utils.generators import global_states, own_state
 from monai_gpu.utils.memory import allocate
-from monai_gpu.utils.nested import leaves, map_leaves, rebuilt
+from monai_gpu.utils.objects import leaves, map_leaves, rebuilt
 from monai_gpu.utils.profiling import profiled
 
 _SMALL = 4096  # bytes; classes and boxes are stacked on the host, and cross in one piece for the whole batch

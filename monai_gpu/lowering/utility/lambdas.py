@@ -29,7 +29,7 @@ from monai_gpu.tracing.metadata import Metadata
 from monai_gpu.tracing.registry import Decline, foresees, kind_of, lowers, undoes
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.devices import users_default_device
-from monai_gpu.utils.nested import leaves
+from monai_gpu.utils.objects import leaves
 
 LAMBDAS = (mt.Lambda, mt.Lambdad, mt.RandLambda, mt.RandLambdad)
 _ANY_IMAGE = Array(MetaTensor, torch.float32, ((1, 2, 2, 2),))
