@@ -18,6 +18,7 @@ INTENSITIES = {
     "ThresholdIntensity": (2,),
     "ShiftIntensity": (2.5,),
     "AdjustContrast": (0.5,),
+    "RandAdjustContrast": (0.6,),
 }
 
 

@@ -92,6 +92,13 @@ def draw_factors(
     return fired, numbers
 
 
+def _images_to_shift(call: Call, whole: bool) -> list[Volumes]:
+    for image in (images := call.images()):
+        if image.dtype is torch.bool or (whole and image.dtype in (torch.int32, torch.int64)):
+            raise Decline("MONAI would add in integer arithmetic")
+    return images
+
+
 def _shift(image: Volumes, offset: Operand, safe: bool) -> None:
     dtype = image.dtype
     if dtype in (torch.float16, torch.bfloat16):  # torch rounds the offset before it adds
@@ -104,24 +111,28 @@ def _shift(image: Volumes, offset: Operand, safe: bool) -> None:
     image.cast(dtype)
 
 
+_without_factor_key = declines("factor_key is not fused", lambda t: set(getattr(t, "factor_key", ())) - {None})
+
+
 @lowers(mt.ShiftIntensity, mt.ShiftIntensityd)
-@lowers(mt.RandShiftIntensity, needs="_do_transform _offset _shifter")
-@lowers(mt.RandShiftIntensityd, needs="_do_transform shifter._offset shifter._shifter")
-@declines("factor_key is not fused", lambda t: set(getattr(t, "factor_key", ())) - {None})
-@declines("its offset is no number", lambda s: not isinstance(getattr(s, "offset", 0.0), Real), of="shifter")
+@_without_factor_key
+@declines("its offset is no number", lambda s: not isinstance(s.offset, Real), of="shifter")
 @takes_pictures
 def shift_intensity(t: Any, call: Call) -> None:
-    s, images = getattr(t, "shifter", t), call.images()
-    is_whole = isinstance(getattr(s, "offset", None), int | np.integer)
-    if any(image.dtype is torch.bool or (is_whole and image.dtype in (torch.int32, torch.int64)) for image in images):
-        raise Decline("MONAI would add in integer arithmetic")
-    if isinstance(s, mt.ShiftIntensity):
-        for image in images:
-            _shift(image, int(s.offset) if is_whole else float(s.offset), s.safe)
-    else:
-        fired, offsets = draw_factors(t, s, call, images, s.offsets, "_offset")
-        for image in only(images, fired):
-            _shift(image, offsets[:, : image.channels[0]], s._shifter.safe)
+    s = getattr(t, "shifter", t)
+    offset = int(s.offset) if isinstance(s.offset, int | np.integer) else float(s.offset)
+    for image in _images_to_shift(call, isinstance(offset, int)):
+        _shift(image, offset, s.safe)
+
+
+@lowers(mt.RandShiftIntensity, needs="_do_transform _offset _shifter")
+@lowers(mt.RandShiftIntensityd, needs="_do_transform shifter._offset shifter._shifter")
+@_without_factor_key
+def rand_shift_intensity(t: Any, call: Call) -> None:
+    inner, images = getattr(t, "shifter", t), _images_to_shift(call, False)
+    fired, offsets = draw_factors(t, inner, call, images, inner.offsets, "_offset")
+    for image in only(images, fired):
+        _shift(image, offsets[:, : image.channels[0]], inner._shifter.safe)
 
 
 def scale(image: Volumes, factor: Operand, dtype: Any) -> None:

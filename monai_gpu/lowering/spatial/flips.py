@@ -40,7 +40,8 @@ def _spatial_axes(given: int | Shape | None, rank: int) -> Shape:
 
 
 def _with_axes(call: Call, given: Any) -> list[tuple[Volumes, Shape]]:
-    return [(image, spatial_axes(given, image.rank)) for image in call.images(any_dtypes=True)]
+    axes_of = _spatial_axes if given is None or type(given) is int else spatial_axes
+    return [(image, axes_of(given, image.rank)) for image in call.images(any_dtypes=True)]
 
 
 def transposition(size: Shape, axes: Shape) -> View:

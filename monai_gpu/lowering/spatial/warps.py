@@ -75,19 +75,15 @@ def _draw_affines(grid: mt.RandAffineGrid, parameters: Any, calls: list[int], fi
     return affine(rank, drawn[:, :a], drawn[:, a:b], drawn[:, b:c], drawn[:, c:])
 
 
-def _affine_modes(t: Any, inner: mt.RandAffine, image: Volumes) -> Modes:
-    return modes_of(image.rank, *for_key(t, inner, image.slot, "mode", "padding_mode"), False, torch.float64)
-
-
 def _record(header: Record | None, size: Any, drawn: Any, modes: Modes, resamples: bool) -> Record | None:
-    unmoved = Later(lambda size: torch.eye(len(size) + 1, dtype=torch.float32, device="cpu"), size)
-    extra = {
-        "affine": unmoved if drawn is None else Later(torch.from_numpy, drawn),
-        "do_resampling": resamples,
-        **modes.extra,
-    }
+    matrix = Later(_identity_tensor, size) if drawn is None else Later(torch.from_numpy, drawn)
+    extra = {"affine": matrix, "do_resampling": resamples, **modes.extra}
     del extra["dtype"]
     return header and record(header, size, extra)
+
+
+def _identity_tensor(size: Shape) -> torch.Tensor:
+    return torch.eye(len(size) + 1, dtype=torch.float32, device="cpu")
 
 
 def _resample_affine(images: list[tuple[Volumes, Modes]], drawn: np.ndarray | None, shape: Any) -> None:
@@ -140,7 +136,10 @@ def _centring(size: Shape, shape: Shape, linear: bool, padding: Padding) -> Filt
 @foresees(check_uncompiled, check_warp_modes)
 def rand_affine(t: Any, call: Call) -> None:
     (image,), header = call.images(), call.header(t)
-    modes, parameters = _affine_modes(t, t, image), _parameters(t.rand_affine_grid)
+    modes, parameters = (
+        modes_of(image.rank, t.mode, t.padding_mode, False, torch.float64),
+        _parameters(t.rand_affine_grid),
+    )
     shape = shared(each(fit, t.spatial_size, image.size))
     fired, resized = draws.gate(t, call.count), np.full(call.count, each(operator.ne, shape, image.size))
     drawn = _draw_affines(t.rand_affine_grid, parameters, (2 * fired.flags).tolist(), fired, image.rank)
@@ -160,7 +159,8 @@ def rand_affine(t: Any, call: Call) -> None:
 @foresees(check_uncompiled, check_warp_modes)
 def rand_affine_d(t: Any, call: Call) -> None:
     inner, images = t.rand_affine, call.images()
-    all_modes = [_affine_modes(t, inner, image) for image in images]
+    names = "mode", "padding_mode"
+    all_modes = [modes_of(one.rank, *for_key(t, inner, one.slot, *names), False, torch.float64) for one in images]
     size, rank, grid = images[0].size, images[0].rank, inner.rand_affine_grid
     shape, parameters = shared(each(fit, inner.spatial_size, size)), _parameters(grid)
     for image in images:
