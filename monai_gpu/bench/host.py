@@ -24,8 +24,8 @@ from monai_gpu.bench import workloads
 from monai_gpu.bench.comparing import CPU, OURS, Bench, Contender, Row, Table, timed
 from monai_gpu.bench.workloads import flips, fused, plain
 from monai_gpu.checks.synthetic import KEYS, MODES, pair
-from monai_gpu.core.backend import Masks
 from monai_gpu.core.executor import upload
+from monai_gpu.core.searches import Masks
 from monai_gpu.core.stages import Upload
 from monai_gpu.core.tensors import Tensors
 from monai_gpu.core.views import View

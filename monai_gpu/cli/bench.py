@@ -19,7 +19,7 @@ import torch
 
 import monai_gpu
 from monai_gpu import backends
-from monai_gpu.bench import batches, fusing, host, kernels, loaders, memory, scans, workloads
+from monai_gpu.bench import batches, fusing, host, kernels, loaders, memory, scans, training, workloads
 from monai_gpu.bench.comparing import Bench, Table, using_threads
 from monai_gpu.bench.peers import PEERS, problem_with
 from monai_gpu.checks.machine import describe_device, usable_cores, versions
@@ -29,7 +29,7 @@ from monai_gpu.utils.errors import InputError, one_line
 from monai_gpu.utils.memory import free_host_bytes
 
 _OTHERS = (
-    *(scans.jobs, scans.scans, loaders.training, memory.ranks, memory.huge),
+    *(scans.jobs, scans.scans, training.training, memory.ranks, memory.huge),
     *(loaders.epochs, loaders.placement, loaders.overlap, loaders.continuous),
     *(batches.artefacts, batches.mixing, batches.nnunet, batches.scaling, batches.startup),
     *(fusing.fusing, fusing.small, host.host, host.launches, host.copies, kernels.kernels),

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from monai_gpu import backends
-from monai_gpu.core.backend import COUNTED_BLOCK, Masks, Search, Selection, select
 from monai_gpu.core.rows import each
+from monai_gpu.core.searches import COUNTED_BLOCK, Masks, Search, Selection, select
 from monai_gpu.tracing.registry import Decline
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils import transfer

@@ -1,31 +1,22 @@
-"""From the arrays that samples hold to `Volumes`. Each is asked for its shape, strides and metadata once.
-
-Voxels that a loader keeps between batches have an `Origin`, which remembers what was found out about them.
-"""
+"""From the arrays that samples hold to `Volumes`. Each is asked for its shape, strides and metadata once."""
 
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from functools import partial
 from operator import attrgetter
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms import Randomizable
 from monai.transforms.lazy.functional import apply_pending_transforms
 
-from monai_gpu.core.ops import Filter, Measure, Op, Taps
 from monai_gpu.core.rows import Each, masks_by_kind, rows_of, runs, shared, take
 from monai_gpu.core.tensors import Tensors, is_ordinary, split_shape
-from monai_gpu.core.views import View
 from monai_gpu.tracing.metadata import Metadata, affine_of, attribute
+from monai_gpu.tracing.origins import Origin
 from monai_gpu.tracing.volumes import Volumes
 from monai_gpu.utils.arrays import HostArray, for_reading, is_numeric, plain_torch
 
@@ -33,64 +24,6 @@ _DENSE = (None, torch.strided)
 _STORAGE = attrgetter("dtype", "device", "requires_grad", "layout")
 _SHAPE = attrgetter("shape")
 _FIELDS = attrgetter("voxels", "dtype", "kind", "state", "origin")
-_ANSWERS = 4  # for each origin; a chain seldom asks more than one question, but a schedule may change it every epoch
-_PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, np.generic)
-_lock = threading.Lock()
-
-
-class Origin:
-    """Stands for voxels that never change, whichever device a copy of them is on."""
-
-    def __init__(self) -> None:
-        self.answers: dict[Hashable, Any] = {}
-
-    def remember(self, question: Hashable, answer: Any) -> None:
-        with _lock:  # readers need none, as the dictionary is replaced
-            self.answers = dict([*self.answers.items(), (question, answer)][-_ANSWERS:])
-
-
-class _Unrepeatable(Exception):
-    """Ops cannot be told from others by their values."""
-
-
-def question_about(
-    origins: Sequence[Origin | None], chains: Sequence[Sequence[tuple[Op, tuple[Any, ...]]]], settings: tuple[Any, ...]
-) -> Hashable | None:
-    """A key that is equal only if `settings` are, and the voxels that each chain of ops makes of its origin.
-
-    None if voxels are not kept, or if an op was drawn at random and will hardly come again. Each op comes with its
-    steps. The answer belongs with the first origin.
-    """
-    if None in origins or any(
-        isinstance(step, Randomizable) for chain in chains for _, steps in chain for step in steps
-    ):
-        return None
-    others = tuple(None if origin is origins[0] else origin for origin in origins)
-    try:
-        return _frozen(settings, ()), others, tuple(_frozen(ops, ops) for ops in ([op for op, _ in c] for c in chains))
-    except _Unrepeatable:
-        return None
-
-
-def _frozen(item: Any, ops: Sequence[Op]) -> tuple[Any, ...]:
-    if isinstance(item, _PLAIN):
-        return type(item), item
-    if isinstance(item, tuple | list):
-        return type(item), *(_frozen(one, ops) for one in item)
-    if isinstance(item, np.ndarray):
-        return item.dtype, item.shape, item.tobytes()
-    if isinstance(item, View):
-        return View, item.shape, item.matrix.tobytes()
-    if isinstance(item, Filter):
-        return Filter, _frozen((item.taps, item.fill), ops)
-    if isinstance(item, Taps):
-        return _frozen((item.first, item.count, item.weights, item.divisor), ops)
-    if isinstance(item, Measure) and (places := [place for place, op in enumerate(ops) if op is item]):
-        return Measure, places[0], item.channel_wise, item.nonzero
-    if isinstance(item, partial) and isinstance(item.func, BuiltinFunctionType | FunctionType):
-        options = [pair for pair in item.keywords.items() if pair[0] != "check"]  # which changes no voxel
-        return item.func, _frozen((item.args, options), ops)
-    raise _Unrepeatable
 
 
 class Uneven(Exception):

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from monai_gpu.backends.numba_backend import counting, threads
-from monai_gpu.core.backend import Search, Selection
 from monai_gpu.core.ops import Code, Measure, Measured, Padding, Pointwise, Statistic
+from monai_gpu.core.searches import Search, Selection
 from monai_gpu.core.views import View
 from tests.backends.engines import NUMBA
 from tests.backends.harness import blur, run, skew, voxels

@@ -11,7 +11,7 @@ import torch
 from monai.data import get_track_meta
 
 from monai_gpu import BatchCompose, backends
-from monai_gpu.bench import batches, comparing, host, loaders, memory, workloads
+from monai_gpu.bench import batches, comparing, host, loaders, memory, training, workloads
 from monai_gpu.bench.comparing import OURS, Bench, Contender, Table
 from monai_gpu.bench.peers import PEERS, Peer, problem_with
 from monai_gpu.bench.workloads import Chance, Outline, plain
@@ -227,21 +227,21 @@ def test_launches_do_not_grow_with_the_batch():
 @pytest.fixture
 def one_tiny_job(monkeypatch):
     """`training` with a network that notes each input's shape and the global settings, and may be told to raise."""
-    job, seen = loaders._jobs(small=True)[0], mock.Mock(return_value=None)
+    job, seen = training._jobs(small=True)[0], mock.Mock(return_value=None)
 
     def network():
         model = torch.nn.Conv3d(1, 2, 1)
         model.register_forward_pre_hook(lambda _, x: seen(x[0].shape, get_track_meta(), torch.backends.cudnn.benchmark))
         return model
 
-    monkeypatch.setattr(loaders, "_jobs", lambda small: [dataclasses.replace(job, network=network)])
+    monkeypatch.setattr(training, "_jobs", lambda small: [dataclasses.replace(job, network=network)])
     return seen
 
 
 @pytest.mark.slow
 def test_training_feeds_one_network_alike_from_every_loader(one_tiny_job, monkeypatch):
-    monkeypatch.setattr(loaders, "usable_cores", lambda: 4)
-    rows = loaders.training(dataclasses.replace(TINY, small=False)).rows  # a CPU shrinks it regardless
+    monkeypatch.setattr(training, "usable_cores", lambda: 4)
+    rows = training.training(dataclasses.replace(TINY, small=False)).rows  # a CPU shrinks it regardless
     assert (rows[0]["loader"], rows[-1]["loader"], len(rows)) == ("no loading", "MONAI, 2 workers", 6)
     assert [row["vs_no_loading"] for row in rows] == [row["ms"] / rows[0]["ms"] for row in rows]
     steps = [((8, 1, 16, 16, 16), "GPU cache" not in row["loader"], True) for row in rows for _ in range(2)]
@@ -253,15 +253,15 @@ def test_training_feeds_one_network_alike_from_every_loader(one_tiny_job, monkey
 def test_training_raises_a_steps_error_and_restores_the_global_settings(one_tiny_job):
     one_tiny_job.side_effect = lambda shape, tracks, tunes: None if tracks else 1 / 0
     with pytest.raises(ZeroDivisionError):
-        loaders.training(TINY)
+        training.training(TINY)
     assert (get_track_meta(), torch.backends.cudnn.benchmark) == (True, False)
 
 
 def test_training_times_the_steps_that_start_in_three_seconds_after_the_warm_up(monkeypatch):
     taken = []
-    monkeypatch.setattr(loaders, "time", mock.Mock(perf_counter=lambda: sum(taken)))
+    monkeypatch.setattr(training, "time", mock.Mock(perf_counter=lambda: sum(taken)))
     bench = dataclasses.replace(TINY, small=False)
-    assert loaders._milliseconds(bench, taken.append, iter([9, 9, 1, 1, 2.5, 7]), warm_up=2) == 1500
+    assert training._milliseconds(bench, taken.append, iter([9, 9, 1, 1, 2.5, 7]), warm_up=2) == 1500
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from monai_gpu import check
 from monai_gpu.cli.folders import pair_files
 from monai_gpu.cli.inputs import fit_recipe
 from monai_gpu.cli.main import main
-from monai_gpu.cli.show import TILE, label_colour
+from monai_gpu.cli.picture import TILE, label_colour
 
 KEYS = ["seg", "img"]
 LOAD = {"_target_": "LoadImaged", "keys": KEYS, "ensure_channel_first": True}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from monai_gpu.cli.show import TILE, Column, label_colour, render
+from monai_gpu.cli.picture import TILE, Column, label_colour, render
 
 
 def box_of(picture, colour):

@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from monai_gpu.backends.triton_backend import counting
-from monai_gpu.core.backend import Masks, Search, Selection
+from monai_gpu.core.searches import Masks, Search, Selection
 from tests.backends.compile_for_gpu import usage
 
 DTYPES = [(torch.uint8, torch.float32), (torch.int64, torch.bfloat16), (torch.bool, torch.float64)]

@@ -20,10 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from monai_gpu import BatchCompose
 from monai_gpu.backends import fallback
 from monai_gpu.backends.torch_backend import labels as torch_labels
-from monai_gpu.core import backend as core_backend
-from monai_gpu.core.backend import Masks, Search
+from monai_gpu.core import searches
+from monai_gpu.core.searches import Masks, Search
 from monai_gpu.tracing import locations
-from monai_gpu.tracing.reading import Origin, Stored
+from monai_gpu.tracing.origins import Origin
+from monai_gpu.tracing.reading import Stored
 from tests.backends.engines import ENGINES, TRITON_PARAM, needs_triton
 from tests.data.simulated_cuda import simulated_gpu
 from tests.parity.harness import KEYS, stock_batch
@@ -37,7 +38,7 @@ with_triton = pytest.mark.parametrize("engine", [TRITON_PARAM])
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """Small labels span several blocks, and several of torch's slabs."""
-    monkeypatch.setattr(core_backend, "_LARGEST_BLOCK", 2 * torch_labels.TILE_VOXELS)
+    monkeypatch.setattr(searches, "_LARGEST_BLOCK", 2 * torch_labels.TILE_VOXELS)
     monkeypatch.setattr(torch_labels, "_SLAB", 4 * torch_labels.TILE_VOXELS)
 
 

@@ -10,7 +10,7 @@ from monai.transforms import CastToTyped, RandCropByPosNegLabeld
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
 from monai_gpu.backends.numba_backend import counting
-from monai_gpu.core.backend import Search
+from monai_gpu.core.searches import Search
 from monai_gpu.tracing import locations
 from tests.parity.harness import check_parity
 

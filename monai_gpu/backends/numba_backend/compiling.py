@@ -50,10 +50,10 @@ def _digest() -> str:
     numba itself watches only the file that defines each piece. It numbers a piece's files for different CPUs in an
     index that it does not lock, so two machines can take one number, and then run each other's code.
     """
-    here, core = Path(__file__).parent, Path(__file__).parents[2] / "core"
-    files = [*sorted(here.glob("*.py")), here.parent / "table.py", core / "ops.py", core / "backend.py"]
+    patterns = "backends/numba_backend/*.py", "backends/table.py", "core/*.py"
+    files = [file for pattern in patterns for file in sorted(Path(__file__).parents[2].glob(pattern))]
     target = numba.__version__, llvmlite.__version__, cpu_target.target_context.codegen().magic_tuple()
-    sources = b"".join(file.read_bytes() for file in files if file.exists())
+    sources = b"".join(file.read_bytes() for file in files)
     return hashlib.sha256(sources + repr(target).encode()).hexdigest()[:12]
 
 

@@ -13,8 +13,8 @@ from monai_gpu.backends.numba_backend.memory import Pointer, claim, load, on_sta
 from monai_gpu.backends.numba_backend.threads import call, threads_for
 from monai_gpu.backends.numba_backend.tiles import doubles, words
 from monai_gpu.backends.numba_backend.vectors import LANES, Vector, convert, sum_of_lanes, where
-from monai_gpu.core.backend import COUNTED_BLOCK as BLOCK
-from monai_gpu.core.backend import Search, Selection
+from monai_gpu.core.searches import COUNTED_BLOCK as BLOCK
+from monai_gpu.core.searches import Search, Selection
 
 _READABLE = table.DTYPES - {torch.bfloat16}
 _BLOCKS_PER_CLAIM = 128

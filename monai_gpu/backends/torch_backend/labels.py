@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_gpu.core.backend import TILE_VOXELS, Masks, Search, Selection, exceeds, select
+from monai_gpu.core.searches import TILE_VOXELS, Masks, Search, Selection, exceeds, select
 from monai_gpu.core.stages import Contest, Ties
 
 _SLAB = 1 << 25  # bits that torch makes at a time, each of which takes a few bytes on the way

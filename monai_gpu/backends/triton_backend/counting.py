@@ -20,7 +20,7 @@ import triton.language as tl
 from monai_gpu.backends import fallback, table, torch_backend
 from monai_gpu.backends.triton_backend import launch
 from monai_gpu.backends.triton_backend.numerics import pointer_at, read
-from monai_gpu.core.backend import TILE_VOXELS, Masks, Search, Selection
+from monai_gpu.core.searches import TILE_VOXELS, Masks, Search, Selection
 from monai_gpu.utils import transfer
 
 Dtypes = tuple[torch.dtype, torch.dtype]  # of a label and its image

@@ -19,7 +19,8 @@ from monai_gpu.data.datasets.plan import Plan
 from monai_gpu.data.datasets.unfinished import Item
 from monai_gpu.data.workers.reader import Reader
 from monai_gpu.data.workers.tasks import Response, Task
-from monai_gpu.tracing.reading import Origin, Stored, can_trace
+from monai_gpu.tracing.origins import Origin
+from monai_gpu.tracing.reading import Stored, can_trace
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviced
 from monai_gpu.utils import transfer
 from monai_gpu.utils.arrays import from_numpy

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from monai.transforms.utils import generate_label_classes_crop_centers, generate_pos_neg_label_crop_centers
 
-from monai_gpu.core.backend import Search, Selection
 from monai_gpu.core.ops import Cast, Filter, Op, Warp, is_lossless
 from monai_gpu.core.rows import Each, Shape, each, listed, take
+from monai_gpu.core.searches import Search, Selection
 from monai_gpu.core.views import View, contiguous_strides
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.lowering.utility.items import even
@@ -26,7 +26,8 @@ from monai_gpu.tracing import draws, locations
 from monai_gpu.tracing.arguments import fit
 from monai_gpu.tracing.call import Call, fan_out
 from monai_gpu.tracing.history import nest, push, temporary
-from monai_gpu.tracing.reading import Stored, question_about, trace
+from monai_gpu.tracing.origins import question_about
+from monai_gpu.tracing.reading import Stored, trace
 from monai_gpu.tracing.registry import Decline, lowers
 from monai_gpu.tracing.volumes import Volumes
 

@@ -15,8 +15,8 @@ from monai.apps.detection.transforms.box_ops import select_labels
 from monai.data.box_utils import spatial_crop_boxes
 from monai.utils import fall_back_tuple
 
-from monai_gpu.core.backend import Search
 from monai_gpu.core.rows import Each, Shape, Subset, each, shared, take
+from monai_gpu.core.searches import Search
 from monai_gpu.core.views import View
 from monai_gpu.lowering.croppad.crops import box_around, check_fits, crop
 from monai_gpu.lowering.detection.boxes import array_under, check_boxes, read, run_on_boxes, write

@@ -13,9 +13,9 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from monai_gpu.core.backend import Selection, select
 from monai_gpu.core.ops import Apply, Code, Pointwise, is_lossless
 from monai_gpu.core.rows import Each, each
+from monai_gpu.core.searches import Selection, select
 from monai_gpu.lowering.intensity.scaling import as_compared_with, as_value_of
 from monai_gpu.lowering.utility.axes import shape_with
 from monai_gpu.lowering.utility.items import array_items, kept_as_they_are, tensor_items
