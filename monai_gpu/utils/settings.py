@@ -26,26 +26,24 @@ class Settings:
     """
 
     def __init__(self, parts: Iterable[Any]) -> None:
-        self._parts = [(part, contents) for part in parts if (contents := _contents(part)) is not None]
-        tracing = ((part, attributes_of(part).get("_tracing")) for part, _ in self._parts)
+        given = {id(part): part for part in parts}
+        self.saved = {key: contents for key, part in given.items() if (contents := _contents(part)) is not None}
+        self._parts = list(map(given.get, self.saved))
+        tracing = ((part, attributes_of(part).get("_tracing")) for part in self._parts)
         self.untraced = {id(part) for part, local in tracing if not getattr(local, "value", True)}
 
-    @property
-    def saved(self) -> dict[int, Any]:
-        return {id(part): contents for part, contents in self._parts}
-
     def changed(self) -> bool:
-        return not all(_is_unchanged(part, contents) for part, contents in self._parts)
+        return not all(map(_is_unchanged, self._parts, self.saved.values()))
 
     def restore(self) -> None:
-        for part, contents in self._parts:
+        for part, contents in zip(self._parts, self.saved.values(), strict=True):
             if not _is_unchanged(part, contents):
                 _put_back(part, contents)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Give the parts their old settings for the block."""
-        now = Settings(part for part, _ in self._parts)
+        now = Settings(self._parts)
         self.restore()
         try:
             yield

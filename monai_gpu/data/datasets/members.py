@@ -208,8 +208,7 @@ def chain_attribute(dataset: Any) -> str | None:
         return None
     name = "patch_transform" if runs(dataset, md.PatchDataset, "__iter__") else "transform"
     if runs(dataset, md.Dataset, "__getitem__"):
-        kinds = md.Dataset, md.CacheDataset, md.PersistentDataset
-        known = any(runs(dataset, cls, "_transform") for cls in kinds)
+        known = any(runs(dataset, cls, "_transform") for cls in (md.Dataset, md.CacheDataset, md.PersistentDataset))
     elif runs(dataset, md.ImageDataset, "__getitem__"):
         known = dataset.seg_files is None and dataset.image_only
     elif runs(dataset, md.GridPatchDataset, "__iter__"):
@@ -229,10 +228,9 @@ def name_item(dataset: Any, index: Any, sample: Any = None) -> str:
 
 def files_of(dataset: Any, index: Any) -> list[str]:
     """The files that an item is made from, as far as the dataset's records tell."""
-    record = None
     with contextlib.suppress(Exception):  # the index itself may be what is wrong
-        record = record_of(*locate_all(dataset, [index])[0])
-    return list(dict.fromkeys(files_in(record)))
+        return list(dict.fromkeys(files_in(record_of(*locate_all(dataset, [index])[0]))))
+    return []
 
 
 def add_item_context(error: BaseException, dataset: Any, index: Any) -> None:
