@@ -39,7 +39,7 @@ def test_a_counter_that_the_thread_has_moved_on_is_stored_as_the_loop_left_it():
     state, rest = CASES["no workers", 1]
     first = resumed(LOADERS["no workers"], state)
     next(epoch := iter(first))
-    ready = epoch._source._guess._background._results
+    ready = epoch._source._guess.background._results
     until(lambda: ready.qsize() == 2)
     del epoch
     assert_close(seen(resumed(LOADERS["no workers"], stored(first.state_dict()))), rest[1:])
