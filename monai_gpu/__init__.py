@@ -8,12 +8,10 @@ from monai_gpu.engine.compose import BatchCompose
 from monai_gpu.engine.single.compose import Compose
 from monai_gpu.inferers.postprocessing import split_postprocessing
 from monai_gpu.inferers.sliding_window import SlidingWindowInferer
+from monai_gpu.transforms.copy_paste import RandCopyPasteD, RandCopyPasted, RandCopyPasteDict
 from monai_gpu.transforms.device import CopyToDevice, CopyToDeviceD, CopyToDeviced, CopyToDeviceDict, copy_to_device
 from monai_gpu.transforms.erase import RandErase, RandEraseD, RandErased, RandEraseDict
 from monai_gpu.transforms.mixing import (
-    RandCopyPasteD,
-    RandCopyPasted,
-    RandCopyPasteDict,
     RandCutMix,
     RandCutMixD,
     RandCutMixd,
