@@ -122,7 +122,7 @@ def _encode_job(job: Job, heap: Table) -> np.ndarray:
         rows[:, table.TARGET] -= (walked * matrix[..., :-1, -1]).sum(1).astype(np.int64) * target.dtype.itemsize
         rows[:, table.PROGRAM - rank : table.PROGRAM] = walked
     if stage.program:
-        _encode_program(rows, job, heap)
+        encode_program(rows, job, heap)
     if type(sampler) is Warp:
         _encode_warp(rows, sampler, rank, heap)
     elif type(sampler) is Filter:
@@ -165,7 +165,7 @@ def _encode_filter(rows: np.ndarray, job: Job, op: Filter, rank: int, heap: Tabl
         rows[:, table.FILL] = int.from_bytes(value.to(kernel.work).numpy().tobytes(), "little", signed=True)
 
 
-def _encode_program(rows: np.ndarray, job: Job, heap: Table) -> None:
+def encode_program(rows: np.ndarray, job: Job, heap: Table) -> None:
     """Every row gets instructions of its own, and has those left out whose gate is shut."""
     program, count, channels = job.stage.program, len(rows), job.source.channels[0]
     if channels > 1 and not any(_varies(operand) for op, _ in program for operand in op[1:5]):
@@ -184,7 +184,7 @@ def _encode_program(rows: np.ndarray, job: Job, heap: Table) -> None:
             np.add(job.statistics[measure].layout[:, :1], offsets, words[:, :, place, word])
             if type(scale) is not float or scale != 1 or offset:
                 floats[:, :, place, word + 1], floats[:, :, place, word + 2] = scale, offset
-        if op.stream or op.field or op.region:
+        if op.follows_places:
             _put_places(words[:, :, place].swapaxes(0, 1), op, job, heap)
             has_regions |= op.region is not None
         has_gates |= gate is not None and place + 1 < len(program)

@@ -55,7 +55,7 @@ def _is_voxelwise(op: Op) -> bool:
     """Whether `op` makes a voxel's scores of those alone, and keeps them equal if they are."""
     if type(op) is Pointwise:
         alike = all(type(one) is float or (type(one) is np.ndarray and one[0].size == 1) for one in op[1:5])
-        return alike and not (op.stream or op.field or op.region)
+        return alike and not op.follows_places
     return type(op) is Cast or (type(op) is Apply and op.activates)
 
 

@@ -221,17 +221,17 @@ class Pointwise(NamedTuple):
     region: Region | None = None
     factors: Field | None = None  # in the array of `field`. Two flat fields can so stand for a full one.
 
+    @property
+    def follows_places(self) -> bool:
+        """Whether it matters where a voxel is."""
+        return bool(self.stream or self.field or self.region)
+
     def viewed(self, view: View) -> Pointwise:
         """The op that does after `view` what this one does before it."""
-        stream, field, region = self.stream, self.field, self.region
-        if not (stream or field or region):
+        if not self.follows_places:
             return self
-        return self._replace(
-            stream=stream and stream.viewed(view),
-            field=field and field.viewed(view),
-            region=region and region.viewed(view),
-            factors=self.factors and self.factors.viewed(view),
-        )
+        placed = self.stream, self.field, self.region, self.factors
+        return Pointwise._make([*self[:5], *[one and one.viewed(view) for one in placed]])
 
     def for_rows(self, rows: Index) -> Pointwise:
         return Pointwise._make([one if one is None or type(one) is float else take(one, rows) for one in self])

@@ -334,9 +334,8 @@ def _follow_sampler(stage: Pass, view: View) -> None:
         stage.turn = view
     else:
         stage.crop, stage.turn = view.split()
-    if any(op.stream or op.field or op.region for op, _ in stage.program):
-        back = stage.turn.inverse(stage.visited)
-        stage.program = [Instruction(op.viewed(back), gate) for op, gate in stage.program]
+    if any(op.follows_places for op, _ in stage.program):
+        stage.program = stage.program_for(stage.turn.inverse(stage.visited))
 
 
 def _as_spacing(op: Filter) -> View:

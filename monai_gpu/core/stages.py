@@ -72,6 +72,10 @@ class Pass:
         """The spatial shape of the result."""
         return self.turn.shape if self.turn else self.visited
 
+    def program_for(self, view: View) -> list[Instruction]:
+        """The program for a kernel that walks through `view` of what this one visits."""
+        return [Instruction(op.viewed(view), gate) for op, gate in self.program]
+
     def needs(self) -> list[Dense]:
         """What the sampler and the program read beside the window."""
         needed: list[Dense] = []
@@ -169,7 +173,7 @@ def join_passes(stages: list[Stage]) -> list[Stage]:
 def _can_join(pointwise: Pass, after: Pass) -> bool:
     if pointwise.sampler or type(after.sampler) is not Filter or len(after.channels) != 1:
         return False
-    follows_places = any(op.stream or op.field or op.region for op, _ in (*pointwise.program, *after.program))
+    follows_places = any(op.follows_places for op, _ in (*pointwise.program, *after.program))
     return (
         math.prod(pointwise.size) >= 2 * SLAB_VOXELS
         and math.prod(after.size) >= 2 * LARGE_VOXELS

@@ -65,7 +65,7 @@ def can_cut(op: Any, by_voxel: bool) -> bool:
     if type(op) is Apply:
         return by_voxel and not op.resamples
     if type(op) is Pointwise:
-        return not (op.stream or op.field or op.region)
+        return not op.follows_places
     return type(op) in (View, Filter, Cast, Argmax)
 
 

@@ -23,6 +23,10 @@ CHAINS = {
     "pad": lambda: [mt.SpatialPad(75, value=3), mt.CenterSpatialCrop(73), mt.Rotate90(1, (0, 2))],
     "filter": lambda: [mt.ScaleIntensity(), mt.Spacing((1.1, 0.7, 0.9)), mt.ShiftIntensity(1), mt.Flip(2)],
     "noise": lambda: [mt.RandGaussianNoise(1.0)],
+    "noise for some, turned": lambda: [mt.RandGaussianNoise(0.7), mt.Flip(0), mt.Rotate90(2, (0, 2))],
+    "filter and noise": lambda: [mt.GaussianSmooth(0.6), mt.RandRicianNoise(1.0), mt.Flip(1)],
+    "field": lambda: [mt.ScaleIntensityRange(0, 100, 0, 1), mt.RandBiasField(prob=1.0), mt.Flip(2)],
+    "boxes": lambda: [mt.RandCoarseDropout(4, (9, 20, 31), fill_value=7, prob=1.0), mt.Rotate90(1, (0, 2))],
 }
 
 
@@ -82,3 +86,9 @@ def test_pictures_whose_colours_lie_together(order, dtype):
         [mt.Resize((9, 50), mode="nearest")],
     ):
         assert_as_torch(steps.copy, [laid_out((3, 301, 333), order, dtype)])
+
+
+@pytest.mark.parametrize("make", CHAINS.values(), ids=list(CHAINS))
+def test_rows_of_one_batch_in_different_orders(make):
+    orders = (0, 1, 2, 3), (0, 3, 2, 1), (0, 1, 3, 2), (3, 2, 1, 0), (1, 2, 3, 0)
+    assert_as_torch(make, [laid_out((2, 70, 65, 61), order, torch.float32) for order in orders])

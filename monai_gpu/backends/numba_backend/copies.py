@@ -111,7 +111,7 @@ def copier(work: str) -> Callable[..., None]:
         width, top, bottom = job[table.SIZE + 2], tile[tiles.Y_START], tile[tiles.Y_STOP]
         most = BLOCK if abs(strides[3]) < LANES else 2 * LANES  # a turn's next rows need the same cache lines
         nontemporal = int(_IS_ZEN and most == BLOCK and to_strides[3] == 1 and _bypasses_caches(tile, job))
-        for c in range(job[table.CHANNELS]):
+        for c in range(tile[tiles.C_START], job[table.CHANNELS]):
             for x in range(0, width, most):
                 count = min(most, width - x)
                 pitch = tiles.padded(count)

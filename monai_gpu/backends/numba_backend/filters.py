@@ -72,7 +72,7 @@ def taker(work: str) -> Callable[..., None]:
         for x in range(0, job[table.SIZE + 2], _ROW):
             count = min(_ROW, job[table.SIZE + 2] - x)
             low, high = _columns(x_taps + x, x_length, count, starts)
-            for c in range(job[table.CHANNELS]):
+            for c in range(tile[tiles.C_START], job[table.CHANNELS]):
                 for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                     for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
                         inside = z_taps[_COUNT * z_length + z] * y_taps[_COUNT * y_length + y]
@@ -154,7 +154,7 @@ def filterer(work: str) -> Callable[..., None]:
             in_place = tile[tiles.SOURCE_IS_WORK] and job[table.SOURCE_STRIDES + 3] == 1 and span >= LANES
             _clear(line, high - low)
             inner = line + (left - low)
-            for c in range(job[table.CHANNELS]):
+            for c in range(tile[tiles.C_START], job[table.CHANNELS]):
                 for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                     z_start, z_stop = _reach(z_taps, z_length, z, job[table.WINDOW])
                     near, z_weights = z_taps[z] + z_start, z_floats + ((_WEIGHTS + z_start) * z_length + z)

@@ -20,8 +20,9 @@ SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT = range(6, 1
 FORMULAS = 11  # the address of a piece for each pointwise code that the job uses
 RECIPE_WORDS = FORMULAS + len(Code)
 # A tile, as its walker gets it: the recipe, then these.
-TILE_WORDS = RECIPE_WORDS + 9
-TABLE, JOB, SCRATCH, ALL_TARGET_BYTES, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, TILE_WORDS)
+TILE_WORDS = RECIPE_WORDS + 10
+TABLE, JOB, SCRATCH, ALL_TARGET_BYTES, NUMBER = range(RECIPE_WORDS, RECIPE_WORDS + 5)
+C_START, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS + 5, TILE_WORDS)
 
 BLOCK = 1024  # the most voxels that a walker holds at a time, which stay in the first-level cache
 _ROWS_AHEAD = 6  # what to prefetch: rows are too short and far apart for the CPU to see them coming
@@ -49,7 +50,7 @@ def scheduler() -> Callable[..., None]:
         """Run tiles until the counter, which all threads share, has passed the last."""
         request, tile = words(address), on_stack(TILE_WORDS, "int64")
         counter, recipes = request + _TILES_DEALT, request + _RECIPES
-        tile[TABLE] = request[_JOBS]
+        tile[TABLE], tile[C_START] = request[_JOBS], 0
         tile[SCRATCH] = request[_ALL_SCRATCH] + claim(request + _THREADS_BEGUN) * request[_SCRATCH_BYTES]
         total = 0
         for index in range(request[_JOB_COUNT]):

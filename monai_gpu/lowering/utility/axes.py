@@ -119,7 +119,7 @@ def _moved_entry(entry: Entry, axis: int | None, count: int) -> Entry:
 
 def _ignores_axes(op: Any) -> bool:
     if type(op) is Pointwise:
-        return all(type(operand) is float for operand in op[1:5]) and not (op.stream or op.field or op.region)
+        return all(type(operand) is float for operand in op[1:5]) and not op.follows_places
     return type(op) is Cast
 
 
