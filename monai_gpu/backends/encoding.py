@@ -122,7 +122,7 @@ def _encode_job(job: Job, heap: Table) -> np.ndarray:
         rows[:, table.TARGET] -= (walked * matrix[..., :-1, -1]).sum(1).astype(np.int64) * target.dtype.itemsize
         rows[:, table.PROGRAM - rank : table.PROGRAM] = walked
     if stage.program:
-        encode_program(rows, job, heap)
+        _encode_program(rows, job, heap)
     if type(sampler) is Warp:
         _encode_warp(rows, sampler, rank, heap)
     elif type(sampler) is Filter:
@@ -165,7 +165,7 @@ def _encode_filter(rows: np.ndarray, job: Job, op: Filter, rank: int, heap: Tabl
         rows[:, table.FILL] = int.from_bytes(value.to(kernel.work).numpy().tobytes(), "little", signed=True)
 
 
-def encode_program(rows: np.ndarray, job: Job, heap: Table) -> None:
+def _encode_program(rows: np.ndarray, job: Job, heap: Table) -> None:
     """Every row gets instructions of its own, and has those left out whose gate is shut."""
     program, count, channels = job.stage.program, len(rows), job.source.channels[0]
     if channels > 1 and not any(_varies(operand) for op, _ in program for operand in op[1:5]):

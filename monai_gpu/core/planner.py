@@ -335,7 +335,8 @@ def _follow_sampler(stage: Pass, view: View) -> None:
     else:
         stage.crop, stage.turn = view.split()
     if any(op.follows_places for op, _ in stage.program):
-        stage.program = stage.program_for(stage.turn.inverse(stage.visited))
+        back = stage.turn.inverse(stage.visited)
+        stage.program = [Instruction(op.viewed(back), gate) for op, gate in stage.program]
 
 
 def _as_spacing(op: Filter) -> View:

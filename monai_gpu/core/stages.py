@@ -72,10 +72,6 @@ class Pass:
         """The spatial shape of the result."""
         return self.turn.shape if self.turn else self.visited
 
-    def program_for(self, view: View) -> list[Instruction]:
-        """The program for a kernel that walks through `view` of what this one visits."""
-        return [Instruction(op.viewed(view), gate) for op, gate in self.program]
-
     def needs(self) -> list[Dense]:
         """What the sampler and the program read beside the window."""
         needed: list[Dense] = []

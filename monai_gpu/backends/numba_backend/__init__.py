@@ -42,7 +42,7 @@ def run(jobs: Sequence[Job]) -> None:
     for job, rows in zip(jobs, made.rows, strict=True):
         recipe, room = recipes.for_job(job), 0
         voxels += count_voxels(len(rows), job.target.channels, job.target.size)
-        if any(transposed := transposing.swap_axes(job, rows, made)):
+        if any(transposed := transposing.swap_axes(job, rows)):
             recipe, room = transposing.recipes_around(recipe, rows, transposed)
         else:
             recipe *= len(rows)

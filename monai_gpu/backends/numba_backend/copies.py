@@ -10,12 +10,13 @@ from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import memory, tiles
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import Pointer, call, on_stack, pointer, prefetch, store
-from monai_gpu.backends.numba_backend.tiles import BLOCK, locate_row, offset, program_of, words
+from monai_gpu.backends.numba_backend.tiles import BLOCK, locate_row, offset, program_of, store_rows, words
 from monai_gpu.backends.numba_backend.vectors import LANES, Vector, convert
 
 # A target this large has left the caches before anyone reads it. Non-temporal stores save fetching its old contents.
 _NONTEMPORAL_BYTES = 16 << 20
 _IS_ZEN = llvmlite.binding.get_host_cpu_name().startswith("znver")  # not every CPU gains from them
+_COLUMN = 8  # voxels of a turned line that are read together; more would leave the rows of a block too short
 
 
 @piece
@@ -100,6 +101,22 @@ def _bypasses_caches(tile: Pointer, job: Pointer) -> bool:
     return tile[tiles.ALL_TARGET_BYTES] >= _NONTEMPORAL_BYTES and bits % memory.CACHE_LINE == 0 and width % LANES == 0
 
 
+@inline
+def _copy_turned(tile: Pointer, block: Pointer, c: int, along_z: bool) -> None:
+    """For a source whose lines run along z or y. A few neighbours from each become a column of `block`."""
+    job = words(tile[tiles.JOB])
+    strides, width = job + table.SOURCE_STRIDES, job[table.SIZE + 2]
+    for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP], _COLUMN if along_z else 1):
+        for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP], 1 if along_z else _COLUMN):
+            rows = min(_COLUMN, tile[tiles.Z_STOP] - z if along_z else tile[tiles.Y_STOP] - y)
+            for x in range(0, width, BLOCK // _COLUMN):
+                count = min(BLOCK // _COLUMN, width - x)
+                pitch, source = tiles.padded(count), (locate_row(tile, c, z, y, x), strides[3], strides[2 - along_z], 0)
+                call(tile[tiles.READ], (block, 1, pitch, 0, source, rows, count, 0))
+                for plane in range(rows if along_z else 1):
+                    store_rows(tile, block + plane * pitch, 1 if along_z else rows, c, z + plane, y, x, count)
+
+
 @piece
 def copier(work: str) -> Callable[..., None]:
     """Takes a block of rows for each call, as most are short. The next block is fetched while this one is worked on."""
@@ -109,11 +126,13 @@ def copier(work: str) -> Callable[..., None]:
         job = words(tile[tiles.JOB])
         strides, to_strides = job + table.SOURCE_STRIDES, job + table.TARGET_STRIDES
         width, top, bottom = job[table.SIZE + 2], tile[tiles.Y_START], tile[tiles.Y_STOP]
-        most = BLOCK if abs(strides[3]) < LANES else 2 * LANES  # a turn's next rows need the same cache lines
-        nontemporal = int(_IS_ZEN and most == BLOCK and to_strides[3] == 1 and _bypasses_caches(tile, job))
-        for c in range(tile[tiles.C_START], job[table.CHANNELS]):
-            for x in range(0, width, most):
-                count = min(most, width - x)
+        nontemporal = int(_IS_ZEN and to_strides[3] == 1 and _bypasses_caches(tile, job))
+        for c in range(job[table.CHANNELS]):
+            if abs(strides[3]) >= LANES:
+                _copy_turned(tile, block, c, 0 < abs(strides[1]) < abs(strides[2]))
+                continue
+            for x in range(0, width, BLOCK):
+                count = min(BLOCK, width - x)
                 pitch = tiles.padded(count)
                 height, held = BLOCK // pitch, (block, pitch, 1, 0)
                 for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):

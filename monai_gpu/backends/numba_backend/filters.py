@@ -72,12 +72,12 @@ def taker(work: str) -> Callable[..., None]:
         for x in range(0, job[table.SIZE + 2], _ROW):
             count = min(_ROW, job[table.SIZE + 2] - x)
             low, high = _columns(x_taps + x, x_length, count, starts)
-            for c in range(tile[tiles.C_START], job[table.CHANNELS]):
+            for c in range(job[table.CHANNELS]):
                 for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                     for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP]):
                         inside = z_taps[_COUNT * z_length + z] * y_taps[_COUNT * y_length + y]
                         if inside:
-                            read(tile, line, 1, c, z_taps[z], y_taps[y], low, high - low)
+                            read(tile, line, 0, 1, 2, (c, z_taps[z], y_taps[y], low), high - low)
                         for i in range(0, count, LANES):
                             used = load(x_taps + (_COUNT * x_length + x + i)) * inside > 0
                             store(row + i, where(used, _fetch(line, starts + i, _is_consecutive(starts + i)), fill))
@@ -154,7 +154,7 @@ def filterer(work: str) -> Callable[..., None]:
             in_place = tile[tiles.SOURCE_IS_WORK] and job[table.SOURCE_STRIDES + 3] == 1 and span >= LANES
             _clear(line, high - low)
             inner = line + (left - low)
-            for c in range(tile[tiles.C_START], job[table.CHANNELS]):
+            for c in range(job[table.CHANNELS]):
                 for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
                     z_start, z_stop = _reach(z_taps, z_length, z, job[table.WINDOW])
                     near, z_weights = z_taps[z] + z_start, z_floats + ((_WEIGHTS + z_start) * z_length + z)
@@ -173,11 +173,11 @@ def filterer(work: str) -> Callable[..., None]:
                             y_rows[j] = address_of(ring + slot * pitch)
                             if held[slot] != source_y:
                                 held[slot] = source_y
+                                if not in_place:
+                                    read(tile, terms, pitch, z_stop - z_start, 1, (c, near, source_y, left), span)
                                 for k in range(z_stop - z_start):
-                                    z_rows[k] = locate_row(tile, c, near + k, source_y, left)
-                                    if not in_place:
-                                        read(tile, terms + k * pitch, 1, c, near + k, source_y, left, span)
-                                        z_rows[k] = address_of(terms + k * pitch)
+                                    own = locate_row(tile, c, near + k, source_y, left)
+                                    z_rows[k] = own if in_place else address_of(terms + k * pitch)
                                 _combine(ring + slot * pitch, z_rows, z_weights, z_length, z_stop - z_start, span)
                             slot = slot + 1 if slot + 1 < slots else 0
                         y_weights = y_floats + ((_WEIGHTS + y_start) * y_length + y)

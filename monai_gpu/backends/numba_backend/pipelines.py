@@ -30,7 +30,7 @@ class _PieceLibrary(codegen.JITCodeLibrary):
 
     def _optimize_final_module(self) -> None:
         try:
-            passes, builder = self.codegen._module_pass_manager(opt=2, loop_vectorize=False)
+            passes, builder = self.codegen._module_pass_manager(opt=3, loop_vectorize=False)
         except (AttributeError, TypeError):  # another release of numba
             super()._optimize_final_module()
         else:

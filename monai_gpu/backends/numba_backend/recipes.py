@@ -69,8 +69,6 @@ def for_kernel(kernel: Kernel, program: Program, coordinates: str) -> bytes:
     source, work, target = names(kernel.source, kernel.work, kernel.target)
     if kernel.sampler is Sampler.COPY:
         tile, pieces = (8, 256), {tiles.WALK: copies.copier(work), tiles.MOVE: copies.mover(source, work, target)}
-        if not program.codes:
-            return _packed(kernel, tile, pieces)
         pieces[tiles.READ] = copies.mover(source, work, work)
     elif kernel.sampler in _WARPS:
         rank, linear = _WARPS[kernel.sampler]

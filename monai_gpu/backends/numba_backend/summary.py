@@ -35,7 +35,7 @@ def _sum_tile(tile: Pointer, block: Pointer, c: int, pivot: float) -> tuple[int,
         for z in range(tile[tiles.Z_START], tile[tiles.Z_STOP]):
             for y in range(tile[tiles.Y_START], tile[tiles.Y_STOP], height):
                 rows = min(height, tile[tiles.Y_STOP] - y)
-                read(tile, block, rows, c, z, y, x, count)
+                read(tile, block, padded(count), rows, 2, (c, z, y, x), count)
                 for row in range(rows):
                     for i in range(0, count, LANES):
                         values = load(block + (row * padded(count) + i))

@@ -20,9 +20,8 @@ SOURCE_BYTES, TARGET_BYTES, SOURCE_IS_WORK, TILE_DEPTH, TILE_HEIGHT = range(6, 1
 FORMULAS = 11  # the address of a piece for each pointwise code that the job uses
 RECIPE_WORDS = FORMULAS + len(Code)
 # A tile, as its walker gets it: the recipe, then these.
-TILE_WORDS = RECIPE_WORDS + 10
-TABLE, JOB, SCRATCH, ALL_TARGET_BYTES, NUMBER = range(RECIPE_WORDS, RECIPE_WORDS + 5)
-C_START, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS + 5, TILE_WORDS)
+TILE_WORDS = RECIPE_WORDS + 9
+TABLE, JOB, SCRATCH, ALL_TARGET_BYTES, NUMBER, Z_START, Z_STOP, Y_START, Y_STOP = range(RECIPE_WORDS, TILE_WORDS)
 
 BLOCK = 1024  # the most voxels that a walker holds at a time, which stay in the first-level cache
 _ROWS_AHEAD = 6  # what to prefetch: rows are too short and far apart for the CPU to see them coming
@@ -50,7 +49,7 @@ def scheduler() -> Callable[..., None]:
         """Run tiles until the counter, which all threads share, has passed the last."""
         request, tile = words(address), on_stack(TILE_WORDS, "int64")
         counter, recipes = request + _TILES_DEALT, request + _RECIPES
-        tile[TABLE], tile[C_START] = request[_JOBS], 0
+        tile[TABLE] = request[_JOBS]
         tile[SCRATCH] = request[_ALL_SCRATCH] + claim(request + _THREADS_BEGUN) * request[_SCRATCH_BYTES]
         total = 0
         for index in range(request[_JOB_COUNT]):
@@ -94,11 +93,11 @@ def locate_row(tile: Pointer, c: int, z: int, y: int, x: int) -> int:
 
 
 @inline
-def read(tile: Pointer, block: Pointer, rows: int, c: int, z: int, y: int, x: int, count: int) -> None:
-    """Fill `block` with `rows` of the job's window."""
-    strides = words(tile[JOB]) + table.SOURCE_STRIDES
-    source = locate_row(tile, c, z, y, x), strides[2], strides[3], _ROWS_AHEAD * strides[2]
-    call(tile[READ], (block, padded(count), 1, 0, source, count, rows, 0))
+def read(tile: Pointer, block: Pointer, pitch: int, rows: int, axis: int, place: tuple, count: int) -> None:
+    """Fill `block` with `rows` of the job's window, from the voxel at `place` on along `axis`: 1 is z, and 2 is y."""
+    strides, (c, z, y, x) = words(tile[JOB]) + table.SOURCE_STRIDES, place
+    source = locate_row(tile, c, z, y, x), strides[axis], strides[3], _ROWS_AHEAD * strides[2]
+    call(tile[READ], (block, pitch, 1, 0, source, count, rows, 0))
 
 
 @inline

@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from monai_gpu.backends import encoding, table
+from monai_gpu.backends import table
 from monai_gpu.backends.numba_backend import tiles
 from monai_gpu.backends.numba_backend.compiling import intrinsic, piece
 from monai_gpu.backends.numba_backend.memory import address_of, call, on_stack, pointer
@@ -34,33 +34,28 @@ _INNER = tiles.LOCATE  # where the recipe keeps the usual walker; only warps loc
 _JOB_WORDS, _TILE_WORDS = table.JOB_WORDS, tiles.TILE_WORDS
 
 
-def swap_axes(job: Job, rows: np.ndarray, made: encoding.Table) -> list[bool]:
+def swap_axes(job: Job, rows: np.ndarray) -> list[bool]:
     """Put the axes of a job's `rows` in the order that suits their memory. Says which rows must be transposed."""
     stage = job.stage
     voxels = max(math.prod(first(job.target.size)), math.prod(first(stage.window.shape))) * stage.channels[0]
     if voxels < LARGE_VOXELS or type(stage.sampler) is Warp:
         return []
-    filters, follows_places = type(stage.sampler) is Filter, any(op.follows_places for op, _ in stage.program)
-    if follows_places and stage.window.rank == 2:  # a view of a picture cannot name the third axis of the table
+    if any(op.follows_places for op, _ in stage.program):
         return []
-    orders, transposed = zip(*[swap_row(row, filters, follows_places) for row in rows], strict=True)
-    if follows_places and any(order != sorted(order) for order in orders):
-        swaps = View(None, np.array([np.eye(4)[:, [z - 1, y - 1, x - 1, 3]] for _, z, y, x in orders]))
-        encoding.encode_program(rows, job._replace(stage=replace(stage, program=stage.program_for(swaps))), made)
-    return list(transposed)
+    return [swap_row(row, type(stage.sampler) is Filter) for row in rows]
 
 
-def swap_row(row: np.ndarray, filters: bool, keeps_channels: bool) -> tuple[list[int], bool]:
+def swap_row(row: np.ndarray, filters: bool) -> bool:
     sizes = row[table.CHANNELS : table.CHANNELS + 4].tolist()
     sources, targets = (np.abs(row[word : word + 4]).tolist() for word in (table.SOURCE_STRIDES, table.TARGET_STRIDES))
     # An image without a channel axis has its first axis in that place.
-    movable = range(int(filters or keeps_channels or row[table.PROGRAM_STRIDE] > 0 or sources[0] != 1), 4)
+    movable = range(int(filters or row[table.PROGRAM_STRIDE] > 0 or sources[0] != 1), 4)
     reads, writes = (
         next((axis for axis in reversed(movable) if strides[axis] in quick and sizes[axis] >= LANES), None)
         for strides, quick in ((sources, (1, 3)), (targets, (1,)))
     )
     if reads is None or reads == 3 == (writes or 3):
-        return [0, 1, 2, 3], False
+        return False
     order = [axis for axis in range(4) if axis not in (reads, writes)]
     order[movable.start :] = sorted(order[movable.start :], key=lambda axis: (sizes[axis] > 1, -sources[axis]))
     order = [*order, reads] if writes in (None, reads) else [order[0], writes, order[1], reads]
@@ -70,7 +65,7 @@ def swap_row(row: np.ndarray, filters: bool, keeps_channels: bool) -> tuple[list
         spatial = np.array(order[1:]) - 1
         row[table.WINDOW : table.WINDOW + 3] = row[table.WINDOW : table.WINDOW + 3][spatial]
         row[table.TAPS : table.FILL] = row[table.TAPS : table.FILL].reshape(3, 4)[spatial].ravel()
-    return order, writes not in (None, reads)
+    return writes not in (None, reads)
 
 
 def in_memory_order(probe: Probe) -> Probe:
@@ -133,10 +128,11 @@ def walker(integer: str) -> Callable[..., None]:
         plane, held = tile[tiles.TILE_HEIGHT] * width, pointer(tile[tiles.SCRATCH], integer, "int64")
         inner[tiles.JOB], inner[tiles.Z_START], inner[tiles.ALL_TARGET_BYTES] = address_of(own), near, 0
         inner[tiles.SCRATCH] = address_of(held + tile[tiles.TILE_DEPTH] * plane)
-        own[table.TARGET], own[table.TARGET_STRIDES] = address_of(held) - (near * plane + top * width) * itemsize, 0
+        own[table.CHANNELS], own[table.TARGET] = 1, address_of(held) - (near * plane + top * width) * itemsize
         own[table.TARGET_STRIDES + 1], own[table.TARGET_STRIDES + 2], own[table.TARGET_STRIDES + 3] = plane, width, 1
         for c in range(job[table.CHANNELS]):
-            inner[tiles.C_START], own[table.CHANNELS] = c, c + 1
+            own[table.SOURCE] = job[table.SOURCE] + c * job[table.SOURCE_STRIDES] * tile[tiles.SOURCE_BYTES]
+            own[table.PROGRAM] = job[table.PROGRAM] + c * job[table.PROGRAM_STRIDE]
             call(tile[_INNER], (inner,))
             for across in range(0, width, LANES):
                 x = min(across, width - LANES)
