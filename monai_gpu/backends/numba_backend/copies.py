@@ -126,7 +126,7 @@ def copier(work: str) -> Callable[..., None]:
         job = words(tile[tiles.JOB])
         strides, to_strides = job + table.SOURCE_STRIDES, job + table.TARGET_STRIDES
         width, top, bottom = job[table.SIZE + 2], tile[tiles.Y_START], tile[tiles.Y_STOP]
-        nontemporal = int(_IS_ZEN and to_strides[3] == 1 and _bypasses_caches(tile, job))
+        nontemporal = 1 if _IS_ZEN and to_strides[3] == 1 and _bypasses_caches(tile, job) else 0
         for c in range(job[table.CHANNELS]):
             if abs(strides[3]) >= LANES:
                 _copy_turned(tile, block, c, 0 < abs(strides[1]) < abs(strides[2]))

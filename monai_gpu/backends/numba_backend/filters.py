@@ -9,7 +9,7 @@ from monai_gpu.backends.numba_backend import memory, tiles, vectors
 from monai_gpu.backends.numba_backend.compiling import inline, piece
 from monai_gpu.backends.numba_backend.memory import Pointer, address_of, gather, load, on_stack, pointer, store
 from monai_gpu.backends.numba_backend.tiles import BLOCK, locate_row, padded, read, store_rows, words
-from monai_gpu.backends.numba_backend.vectors import LANES, Vector, convert, multiply_add, where
+from monai_gpu.backends.numba_backend.vectors import LANES, convert, multiply_add, where
 
 _ROW = 256  # rows are made in parts of this many voxels
 _FIRST, _COUNT, _DIVISOR, _WEIGHTS = range(4)  # the rows of `Taps.packed`
@@ -37,11 +37,6 @@ def _columns(taps: Pointer, length: int, count: int, starts: Pointer) -> tuple[i
     for i in range(padded(count)):
         starts[i] = taps[i] - low if i < count and taps[_COUNT * length + i] else 0
     return (low, high) if low < high else (0, 0)
-
-
-@inline
-def _fetch(line: Pointer, starts: Pointer, consecutive: bool) -> Vector:
-    return load(line + starts[0]) if consecutive else gather(line, starts)
 
 
 @inline
@@ -80,7 +75,8 @@ def taker(work: str) -> Callable[..., None]:
                             read(tile, line, 0, 1, 2, (c, z_taps[z], y_taps[y], low), high - low)
                         for i in range(0, count, LANES):
                             used = load(x_taps + (_COUNT * x_length + x + i)) * inside > 0
-                            store(row + i, where(used, _fetch(line, starts + i, _is_consecutive(starts + i)), fill))
+                            values = load(line + starts[i]) if _is_consecutive(starts + i) else gather(line, starts + i)
+                            store(row + i, where(used, values, fill))
                         row, rows = _hold_row(tile, block, rows + 1, (c, z, y, x), count)
 
     return walk
@@ -115,16 +111,17 @@ def _along_x(
 ) -> None:
     floats = pointer(address_of(taps), "float32", line)
     for i in range(0, count, LANES):
-        counts, consecutive, total = load(taps + (_COUNT * length + i)), _is_consecutive(starts + i), convert(0, row)
-        paired = 0 if consecutive else most & -2
-        for k in range(0, paired, 2):
-            first, second = memory.gather_pairs(line + k, starts + i)
-            weights = floats + ((_WEIGHTS + k) * length + i)
-            total = where(counts > k, multiply_add(first, load(weights), total), total)
-            total = where(counts > k + 1, multiply_add(second, load(weights + length), total), total)
-        for k in range(paired, most):
-            values, weights = _fetch(line + k, starts + i, consecutive), load(floats + ((_WEIGHTS + k) * length + i))
-            total = where(counts > k, multiply_add(values, weights, total), total)
+        counts, weights, total = load(taps + (_COUNT * length + i)), floats + (_WEIGHTS * length + i), convert(0, row)
+        if _is_consecutive(starts + i):
+            for k in range(most):
+                values = load(line + (starts[i] + k))
+                total = where(counts > k, multiply_add(values, load(weights + k * length), total), total)
+        else:
+            for k in range(0, most, 2):  # what is read beyond an odd number of taps does not count
+                first, second = memory.gather_pairs(line + k, starts + i)
+                total = where(counts > k, multiply_add(first, load(weights + k * length), total), total)
+                later = load(weights + min(k + 1, most - 1) * length)
+                total = where(counts > k + 1, multiply_add(second, later, total), total)
         store(row + i, total / (load(floats + (_DIVISOR * length + i)) * divisor))
 
 

@@ -30,7 +30,7 @@ class _PieceLibrary(codegen.JITCodeLibrary):
 
     def _optimize_final_module(self) -> None:
         try:
-            passes, builder = self.codegen._module_pass_manager(opt=3, loop_vectorize=False)
+            passes, builder = self.codegen._module_pass_manager(opt=2, loop_vectorize=False)
         except (AttributeError, TypeError):  # another release of numba
             super()._optimize_final_module()
         else:
@@ -52,6 +52,9 @@ def _remembering(context: Any) -> Any:
     """A typing context that works out each kind of call once. numba would try all of NumPy's rules for every `+`."""
     twin, resolve = copy.copy(context), cache(partial(context.resolve_function_type, kws={}))
     twin.resolve_function_type = lambda function, arguments, _: resolve(function, tuple(arguments))
+    twin.resolve_value_type = lambda one: context.resolve_value_type(
+        _min if one is min else _max if one is max else one
+    )
     return twin
 
 
@@ -112,3 +115,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
     templates.infer_global(function, types.Function(Template))
     return function
+
+
+# What kernels get for `min` and `max`. numba would take its own through its whole compiler for each pair of types.
+_min, _max = inline(lambda a, b: b if b < a else a), inline(lambda a, b: b if b > a else a)  # noqa: FURB136
