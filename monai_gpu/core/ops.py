@@ -369,7 +369,7 @@ class Filter:
 
     def __post_init__(self) -> None:
         if self.shape is None:
-            self.shape = shared(each(_lengths, self.taps))
+            self.shape = shared(each(lambda axes: tuple(map(len, axes)), self.taps))
 
     @staticmethod
     def stack(filters: Filter | Each) -> Filter:
@@ -392,10 +392,6 @@ class Filter:
         pads, shape = shared(take(self.pads, rows)), shared(take(self.shape, rows))
         warp = take(self.as_warp, rows) if type(self.as_warp) is Each else self.as_warp
         return Filter(take(self.taps, rows), self.fill, warp, pads, shape)
-
-
-def _lengths(taps: tuple[Taps, ...]) -> Shape:
-    return tuple([len(axis.first) for axis in taps])
 
 
 class Apply(NamedTuple):

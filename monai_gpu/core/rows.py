@@ -129,12 +129,7 @@ def take_mask(mask: int, count: int, rows: np.ndarray) -> int:
     """Which of `rows` are in `mask`."""
     if mask in (0, full_mask(count)):
         return mask and full_mask(len(rows))
-    if len(rows) > _FEW_ROWS:
-        return mask_of(flags_of(mask, count)[rows])
-    taken = 0
-    for row in reversed(rows.tolist()):
-        taken = taken << 1 | mask >> row & 1
-    return taken
+    return mask_of(flags_of(mask, count)[rows])
 
 
 def masks_by_kind(kinds: Any, count: int) -> dict[Any, int]:
@@ -154,8 +149,9 @@ def identity(rank: int) -> np.ndarray:
 
 
 @array_cache(64)
-def _identities(count: int, rank: int) -> np.ndarray:
-    return identity(rank)[None].repeat(count, 0)
+def identities(count: int, rank: int, dtype: type = np.float64) -> np.ndarray:
+    """An `identity` for each row. They are shared too."""
+    return identity(rank).astype(dtype)[None].repeat(count, 0)
 
 
 class Subset:
@@ -207,7 +203,7 @@ class Subset:
         for given, result in self._filled:  # every key of a step asks the same, and flips do so in every batch
             if given is matrices:
                 return result
-        result = _identities(len(self.flags), matrices.shape[-1] - 1).copy()
+        result = identities(len(self.flags), matrices.shape[-1] - 1).copy()
         result[self.rows] = matrices
         self._filled = (matrices, result), *self._filled[:2]
         return result

@@ -15,7 +15,7 @@ from torch.nn.functional import grid_sample
 
 from monai_gpu.core.backend import Grid, Sampling
 from monai_gpu.core.ops import Apply, Filter, Padding, Warp, arithmetic_dtype
-from monai_gpu.core.rows import Each, Shape, Subset, as_array, distinct, each, identity, listed, shared, take
+from monai_gpu.core.rows import Each, Shape, Subset, as_array, distinct, each, identities, listed, shared, take
 from monai_gpu.core.views import View, translation
 from monai_gpu.lowering.spatial.flips import transposition
 from monai_gpu.tracing import taps
@@ -23,7 +23,6 @@ from monai_gpu.tracing.arguments import warp_mode, warp_padding
 from monai_gpu.tracing.history import Later, Record, push, record
 from monai_gpu.tracing.metadata import torch_product
 from monai_gpu.tracing.volumes import Volumes
-from monai_gpu.utils.caching import array_cache
 
 _TIE_WIDTH = 1e-3  # voxels, within which rounding errors may pick either neighbour
 _NARROW_TIE_WIDTH = 2e-5  # by chance, about one point in 8,000 lies so near to a tie
@@ -39,7 +38,7 @@ _NEGLIGIBLE = 1e-4  # voxels, by which an axis may lean over the whole image and
 def _turns(rank: int, cosines: np.ndarray, sines: np.ndarray) -> list[np.ndarray]:
     """The matrices of the turn in each plane, from a column of `cosines` and of `sines` for each."""
     count, planes = cosines.shape
-    numbers = np.concatenate((_identities(count, 1)[:, 1], cosines, sines, -sines), 1)
+    numbers = np.concatenate((identities(count, 1, np.float32)[:, 1], cosines, sines, -sines), 1)
     return [numbers.take(places, 1) for places in _turn_places(rank, planes)]
 
 
@@ -55,7 +54,7 @@ def _turn_places(rank: int, planes: int) -> list[np.ndarray]:
 def rotation(rank: int, angles: np.ndarray) -> np.ndarray:
     """MONAI's rotation for each row of `angles`: by the first in 2D, and about each axis in turn in 3D."""
     if not (used := angles[:, : len(_PLANES[rank])]).shape[1]:
-        return identity(rank)[None].repeat(len(angles), 0)
+        return identities(len(angles), rank).copy()
     return reduce(np.matmul, _turns(rank, np.cos(used), np.sin(used)))
 
 
@@ -65,7 +64,7 @@ def affine(rank: int, angles: np.ndarray, shears: np.ndarray, shifts: np.ndarray
     They are rounded at each step as MONAI's are. Their errors stay in the affine when the step is undone, and settle
     the ties of a resampling that is undone next.
     """
-    eye, factors = _identities(len(angles), rank), []
+    eye, factors = identities(len(angles), rank, np.float32), []
     if angles.shape[1]:
         given = torch.from_numpy(angles[:, : len(_PLANES[rank])].astype(np.float32))
         factors = _turns(rank, given.cos().numpy(), given.sin().numpy())
@@ -84,11 +83,6 @@ def affine(rank: int, angles: np.ndarray, shears: np.ndarray, shifts: np.ndarray
     if used := min(scales.shape[1], rank):
         matrix[..., :used] *= scales[:, None, :used].astype(np.float32)
     return matrix
-
-
-@array_cache(64)
-def _identities(count: int, rank: int) -> np.ndarray:
-    return identity(rank).astype(np.float32)[None].repeat(count, 0)
 
 
 def about_centres(matrix: np.ndarray, size: Any, shape: Any) -> np.ndarray:
@@ -200,7 +194,7 @@ def move_affine_alone(image: Volumes, matrices: np.ndarray) -> None:
 def spatial_affine(affine: Any, rank: int) -> np.ndarray:
     """An affine, or one for each row, cut or filled to `rank` axes."""
     affine = np.asarray(affine, np.float64)
-    result, kept = np.tile(identity(rank), (*affine.shape[:-2], 1, 1)), min(rank, affine.shape[-1] - 1)
+    result, kept = np.tile(np.eye(rank + 1), (*affine.shape[:-2], 1, 1)), min(rank, affine.shape[-1] - 1)
     result[..., :kept, :kept], result[..., :kept, -1] = affine[..., :kept, :kept], affine[..., :kept, -1]
     return result
 
@@ -249,7 +243,7 @@ def _index_map(source: np.ndarray, target: np.ndarray, size: Shape, shape: Shape
     if not np.isfinite(matrix).all() or min(shape) < 1:
         raise ValueError(f"There is no resampling to the size {shape}, from the affine\n{source}\nto\n{target}")
     close = partial(np.allclose, atol=AFFINE_TOL)
-    return None if size == shape and (close(source, target) or close(matrix, identity(len(size)))) else matrix
+    return None if size == shape and (close(source, target) or close(matrix, np.eye(len(size) + 1))) else matrix
 
 
 def _row(
