@@ -77,8 +77,11 @@ def counter_of(label_dtype: str, image_dtype: str, label_work: str, image_work: 
                 for kind in range(kinds):
                     start, stop, value, wants_equal, masked = unpack(selections + 8 * kind * _SELECTION_WORDS, 5)
                     if (start, stop, value) != tested:  # foreground and background share a test
-                        voxels = labels + (start * pitch + block * BLOCK)
-                        equal, marked_equal = _count_equal(voxels, pitch, stop - start, convert(value, labels), marks)
+                        voxels, wanted = labels + (start * pitch + block * BLOCK), convert(value, labels)
+                        if stop - start == 1:  # as a constant, which takes the loop over channels out
+                            equal, marked_equal = _count_equal(voxels, pitch, 1, wanted, marks)
+                        else:
+                            equal, marked_equal = _count_equal(voxels, pitch, stop - start, wanted, marks)
                     tested = start, stop, value
                     found, among = (marked_equal, marked) if masked else (equal, BLOCK)
                     words(result)[kind * (blocks + 1) + block] = found if wants_equal else among - found
