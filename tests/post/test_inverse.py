@@ -320,3 +320,11 @@ def test_a_step_that_met_pending_operations_cannot_be_undone():
     for function, data in *ways, (BatchCompose([mt.Invertd("label", chain)]), batch):
         with pytest.raises(RuntimeError, match="Unable to run inverse"):
             function(data)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_rotation_with_aligned_corners_is_undone_from_an_axis_of_one_voxel(mode):
+    chain = mt.Compose([mt.Rotated(KEYS, (0.3, 0.1, 0.2), mode=mode, padding_mode="zeros", align_corners=True)])
+    sample = predicted(chain)
+    sample["pred"] = MetaTensor(plain(sample["pred"])[:, :, :1].clone())
+    assert_as_monai([mt.Invertd("pred", chain, "image", nearest_interp=False)], sample)

@@ -37,7 +37,7 @@ from monai_gpu.tracing.volumes import Volumes
 
 def _modes(image: Volumes, size: Shape | Each, mode: Any, padding_mode: Any, align_corners: Any, dtype: Any) -> Modes:
     modes = modes_of(image.rank, mode, padding_mode, align_corners, working_dtype(dtype, image.dtype))
-    if modes.sampling.align_corners and any(1 in one for one in distinct(size)):
+    if modes.sampling.align_corners and any(1 in one for one in (*distinct(size), *distinct(image.size))):
         raise Decline("align_corners=True is not fused for an axis of one voxel")
     return modes
 
