@@ -230,8 +230,12 @@ class Pointwise(NamedTuple):
         """The op that does after `view` what this one does before it."""
         if not self.follows_places:
             return self
-        placed = self.stream, self.field, self.region, self.factors
-        return Pointwise._make([*self[:5], *[one and one.viewed(view) for one in placed]])
+        return self._replace(
+            stream=self.stream and self.stream.viewed(view),
+            field=self.field and self.field.viewed(view),
+            region=self.region and self.region.viewed(view),
+            factors=self.factors and self.factors.viewed(view),
+        )
 
     def for_rows(self, rows: Index) -> Pointwise:
         return Pointwise._make([one if one is None or type(one) is float else take(one, rows) for one in self])

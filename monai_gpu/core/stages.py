@@ -169,12 +169,9 @@ def join_passes(stages: list[Stage]) -> list[Stage]:
 def _can_join(pointwise: Pass, after: Pass) -> bool:
     if pointwise.sampler or type(after.sampler) is not Filter or len(after.channels) != 1:
         return False
-    follows_places = any(op.follows_places for op, _ in (*pointwise.program, *after.program))
-    return (
-        math.prod(pointwise.size) >= 2 * SLAB_VOXELS
-        and math.prod(after.size) >= 2 * LARGE_VOXELS
-        and not follows_places
-    )
+    if any(op.follows_places for op, _ in (*pointwise.program, *after.program)):
+        return False
+    return math.prod(pointwise.size) >= 2 * SLAB_VOXELS and math.prod(after.size) >= 2 * LARGE_VOXELS
 
 
 def narrow(stage: Pass) -> View:

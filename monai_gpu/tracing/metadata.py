@@ -20,7 +20,7 @@ from monai.data import MetaTensor
 from monai.transforms import Resize
 from monai.utils import SpaceKeys
 
-from monai_gpu.core.rows import Each, Entry, each, join_values, listed, take, take_entries, take_mask
+from monai_gpu.core.rows import Each, Entry, each, identities, join_values, listed, take, take_entries, take_mask
 from monai_gpu.utils.arrays import count_rows, plain_torch, unbind
 
 State = dict[str, Any]
@@ -275,7 +275,7 @@ def _product_for(dtype: np.dtype, size: int, flips: bool = False) -> Product:
     left, right = np.sin(np.arange(16 * size**2)).astype(dtype).reshape(2, -1, size, size)
     if flips:
         left = np.concatenate([left, right] * (size - 1))
-        right = np.eye(size, dtype=dtype)[None].repeat(len(left), 0)
+        right = identities(len(left), size - 1, dtype.type).copy()
         for row, flip in enumerate(right):
             flip[row // 16, [row // 16, -1]] = -1, 2 * row + 3
     wanted = _row_by_row(left, right)

@@ -52,9 +52,8 @@ def _remembering(context: Any) -> Any:
     """A typing context that works out each kind of call once. numba would try all of NumPy's rules for every `+`."""
     twin, resolve = copy.copy(context), cache(partial(context.resolve_function_type, kws={}))
     twin.resolve_function_type = lambda function, arguments, _: resolve(function, tuple(arguments))
-    twin.resolve_value_type = lambda one: context.resolve_value_type(
-        _min if one is min else _max if one is max else one
-    )
+    type_of = context.resolve_value_type
+    twin.resolve_value_type = lambda value: type_of(_min if value is min else _max if value is max else value)
     return twin
 
 
